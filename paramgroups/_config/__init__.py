@@ -1,0 +1,1 @@
+"""Stage 1, config -> settings: parse and check. Knows no model."""

@@ -1,0 +1,74 @@
+"""Checks of values that are each valid, but wrong together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from .._errors import Problems
+from .settings import Group
+
+# Absolute rates in a schedule: those that replace a group's lr, and those that it decays to.
+_PEAKS = ("max_lr", "base_lr")
+_FLOORS = ("final_value", "eta_min", "min_lr")
+
+
+def check_groups(groups: list[Group], problems: Problems) -> None:
+    for group in groups:
+        _check_weight_decay(group, problems)
+        _check_momentum(group, problems)
+    _check_shared_rates(groups, problems)
+    decayed = [group for group in groups if "weight_decay" in group.schedules]
+    if decayed and not any(group.base("weight_decay") for group in decayed):
+        problems.warn(decayed[0].schedules["weight_decay"].path, "does nothing, as weight_decay is 0. Set it.")
+
+
+def _check_weight_decay(group: Group, problems: Problems) -> None:
+    if group.weight_decay and not group.optimizer.takes_weight_decay and group.multipliers.get("weight_decay") != 0:
+        problems.add(
+            group.sources["weight_decay"],
+            f"is {group.weight_decay}, but {group.optimizer.cls.__name__} has no weight decay. "
+            f"Set {group.path}.weight_decay to 0.",
+        )
+
+
+def _check_momentum(group: Group, problems: Problems) -> None:
+    name = group.optimizer.cls.__name__
+    schedule, lr_schedule = group.schedules.get("momentum"), group.schedules.get("lr")
+    scheduled = schedule is not None and not schedule.is_flat
+    if schedule and scheduled:
+        if group.optimizer.momentum is None:
+            remedy = f"Set {group.path}.momentum_schedule to constant."
+            problems.add(schedule.path, f"{name} has neither momentum nor betas. {remedy}")
+        elif (
+            schedule.options.get("final_value", schedule.options.get("final_factor", 0) * group.optimizer.momentum) >= 1
+        ):
+            problems.add(schedule.path, "takes momentum to 1 or above. Lower final_value or final_factor.")
+    if lr_schedule and lr_schedule.may_cycle_momentum:
+        path = lr_schedule.path_of("cycle_momentum")
+        asked = lr_schedule.options.keys() & {"cycle_momentum", "base_momentum", "max_momentum"}
+        if scheduled:
+            problems.add(path, f"{lr_schedule.type.__name__} and momentum_schedule both set momentum. Set it to false.")
+        elif not asked and group.optimizer.options.keys() & {"betas", "momentum"}:
+            problems.warn(
+                path,
+                f"{lr_schedule.type.__name__} replaces the momentum given to {name}, {group.optimizer.momentum}, "
+                "by its own cycle. Set it to false to keep yours, or to true to accept that.",
+            )
+
+
+def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
+    sharers: dict[tuple[str, str, float], dict[str, float]] = defaultdict(dict)
+    for group in groups:
+        if group.lr and group.frozen is not True and (schedule := group.schedules.get("lr")):
+            for key in (*_PEAKS, *_FLOORS):
+                if isinstance(value := schedule.options.get(key), (int, float)):
+                    sharers[key, schedule.path_of(key), value][group.name] = group.lr
+    for (key, path, value), rates in sharers.items():
+        if len(set(rates.values())) == 1:
+            continue
+        if key in _PEAKS:
+            listed = ", ".join(f"{name} {lr:g}" for name, lr in rates.items())
+            problems.add(path, f"would give one rate to groups that differ ({listed}). Remove it, or use lr_mult.")
+        elif below := [f"{name} ({lr:g})" for name, lr in rates.items() if lr < value]:
+            remedy = "Use final_factor" if key == "final_value" else "Lower it"
+            problems.add(path, f"{value:g} is above the lr of {', '.join(below)}. {remedy}, or set it for each group.")

@@ -1,0 +1,193 @@
+"""Reads a whole config into `Settings`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from .._errors import Problems, config_error
+from . import values as parse
+from .consistency import check_groups
+from .optimizers import read_optimizer
+from .plain import to_plain
+from .schedules import SCHEDULE_KEYS, read_schedule
+from .selectors import read_selector
+from .settings import DEFAULT, Group, Multiplier, Rule, Settings
+from .typed import HYDRA_KEYS, typed_block
+from .values import Block, Invalid
+
+_BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
+_VALUES = ("lr", "weight_decay", *_BLOCKS, "max_grad_norm")
+_ENTRY = ("match", "exclude", "optional", "lr_mult", "weight_decay_mult", "frozen")
+TOP_KEYS = (*_VALUES, "groups", "rules", "total_steps", "strict")
+GROUP_KEYS = (*_VALUES, *_ENTRY, "frozen_until")
+RULE_KEYS = (*_ENTRY, "layer_decay", "layers")
+
+# Remedies for a real key that stands in the wrong place.
+_MISPLACED = {
+    **dict.fromkeys(TOP_KEYS, "It belongs at the top level."),
+    **dict.fromkeys(RULE_KEYS, "It belongs in a rule."),
+    **dict.fromkeys(GROUP_KEYS, "It belongs in a group."),
+    **dict.fromkeys(_ENTRY, "It belongs in a group or a rule."),
+    **dict.fromkeys(("betas", "eps", "momentum", "nesterov", "fused", "type"), "It belongs in the optimizer block."),
+    **dict.fromkeys(("warmup", "warmup_steps"), "Write schedule: {type: ..., warmup: ...}."),
+    **dict.fromkeys(("lr", "learning_rate"), "Set lr in a group or at the top. A rule has lr_mult."),
+    **dict.fromkeys(("weight_decay", "wd"), "Set weight_decay in a group or at the top. A rule has weight_decay_mult."),
+}
+
+
+def read_settings(config: Mapping[str, Any]) -> Settings:
+    if not isinstance(config, Mapping):
+        raise config_error([("config", f"found {parse.show(config)}. Pass a mapping, such as cfg.optim.")])
+    problems = Problems()
+    root = Block(to_plain(config, problems), "", problems)
+    root.entries = {key: value for key, value in root.entries.items() if key not in HYDRA_KEYS}
+    root.allow(TOP_KEYS, "key", _MISPLACED)
+    strict = root.get("strict", parse.boolean)
+    total_steps = root.get("total_steps", parse.count)
+
+    group_configs, rule_configs = _named(root, "groups"), _named(root, "rules")
+    for name in rule_configs.keys() & {DEFAULT, *group_configs}:
+        problems.add(f"rules.{name}", "a group has this name, and groups and rules share their names. Rename one.")
+    top = _Values(root, None)
+    groups = {}
+    for name, entries in {DEFAULT: None, **group_configs}.items():
+        block = Block(entries, f"groups.{name}", problems)
+        block.allow(GROUP_KEYS, "key of a group", _MISPLACED)
+        values = _Values(block, top)
+        if "lr" not in values.sources and (name != DEFAULT or not group_configs.keys() - {DEFAULT}):
+            problems.add("lr", "is missing. Set it at the top level, or in every group.")
+        groups[name] = values.group(name, block)
+    rules = {
+        name: _rule(name, Block(entries, f"rules.{name}", problems), groups)
+        for name, entries in rule_configs.items()
+        if entries is not None
+    }
+    top_group = top.group(DEFAULT, Block(None, "", problems))
+    valid = {name: group for name, group in groups.items() if group}
+    check_groups(list(valid.values()), problems)
+    problems.raise_any()
+    assert top_group
+    return Settings(
+        top=top_group,
+        groups=valid,
+        rules=rules,
+        rules_off=frozenset(rule_configs.keys() - rules.keys()),
+        total_steps=total_steps,
+        strict=strict is not False,
+        warnings=tuple(problems.warnings),
+    )
+
+
+def _named(root: Block, key: str) -> dict[str, Any]:
+    named = {}
+    for name, entries in Block(root.entries.get(key), key, root.problems).entries.items():
+        if isinstance(name, bool) or not isinstance(name, (str, int)):
+            root.problems.add(f"{key}.{name}", "YAML did not read this name as text. Put it in quotes.")
+        elif not str(name) or re.search(r"[./:@]", str(name)):
+            root.problems.add(f"{key}.{name}", "a name cannot be empty or hold . / : @. Rename it; paths go in match.")
+        else:
+            named[str(name)] = entries
+    return named
+
+
+def _max_grad_norm(value: Any) -> float | None:
+    if value is False or str(value).lower() == "false":
+        return None
+    if parse.number(value) == 0:
+        raise Invalid("found 0, which would erase every gradient. Write false for no clipping.")
+    return parse.number(value)
+
+
+class _Values:
+    """The inherited keys of the top level or of one group."""
+
+    def __init__(self, block: Block, top: _Values | None) -> None:
+        self.sources: dict[str, str] = dict(top.sources) if top else {}
+        self.sources.update({key: block.path_of(key) for key in _VALUES if block.has(key)})
+        self.blocks: dict[str, Block] = {
+            key: typed_block(
+                block.entries.get(key), block.path_of(key), block.problems, top.blocks[key] if top else None
+            )
+            for key in _BLOCKS
+            if top is None or block.has(key)
+        }
+        self.parsed: dict[str, Any] = dict(top.parsed) if top else {}
+        for key in ("lr", "weight_decay"):
+            self._read_base(key, block)
+        for key, inner in self.blocks.items():
+            self.parsed[key] = read_optimizer(inner) if key == "optimizer" else read_schedule(inner)
+        if block.has("max_grad_norm"):
+            self.parsed["max_grad_norm"] = block.get("max_grad_norm", _max_grad_norm)
+
+    def _read_base(self, key: str, block: Block) -> None:
+        """A base value stands beside the optimizer block, or inside it."""
+        inner = self.blocks.get("optimizer")
+        places = [place for place in (inner, block) if place and place.has(key) and key not in place.inherited]
+        found = [place.get(key, parse.number) for place in places]
+        if len(set(found) - {None}) > 1:
+            text = f"is {found[0]}, but {block.path_of(key)} is {found[1]}. Keep one of the two."
+            block.problems.add(places[0].path_of(key), text)
+        if places:
+            self.parsed[key] = found[-1]
+            self.sources[key] = places[-1].path_of(key)
+            given = places[-1].entries[key]
+            if key == "lr":
+                self.parsed["lr_like"] = (given.dtype, given.device) if isinstance(given, torch.Tensor) else None
+
+    def group(self, name: str, block: Block) -> Group | None:
+        """None if the optimizer's type is wrong, which has been reported."""
+        entry = _entry(name, block, None)
+        frozen_until = block.get("frozen_until", parse.duration) or 0
+        for key in ("match", "exclude"):
+            if name == DEFAULT and block.has(key):
+                block.problems.add(block.path_of(key), "default takes what no other group does. Use another name.")
+        if name == DEFAULT and not any(map(block.has, block.entries)):
+            entry["optional"] = True
+        if self.parsed["optimizer"] is None:
+            return None
+        return Group(
+            **entry,
+            lr=self.parsed.get("lr"),
+            lr_like=self.parsed.get("lr_like"),
+            weight_decay=self.parsed.get("weight_decay"),
+            optimizer=self.parsed["optimizer"],
+            schedules={what: self.parsed[key] for what, key in SCHEDULE_KEYS.items() if self.parsed[key]},
+            max_grad_norm=self.parsed.get("max_grad_norm"),
+            clips_alone=block.has("max_grad_norm"),
+            frozen_until=frozen_until,
+            sources=self.sources,
+        )
+
+
+def _multiplier(value: Any) -> Multiplier:
+    return value if callable(value) else parse.number(value)
+
+
+def _entry(name: str, block: Block, groups: Collection[str] | None) -> dict[str, Any]:
+    multipliers = {what: block.get(f"{what}_mult", _multiplier) for what in ("lr", "weight_decay")}
+    return {
+        "name": name,
+        "path": block.path,
+        "match": read_selector(block, "match", groups),
+        "exclude": read_selector(block, "exclude", groups),
+        "optional": bool(block.get("optional", parse.boolean)),
+        "multipliers": {what: value for what, value in multipliers.items() if value is not None},
+        "frozen": block.get("frozen", parse.boolean),
+    }
+
+
+def _rule(name: str, block: Block, groups: Collection[str]) -> Rule:
+    block.allow(RULE_KEYS, "key of a rule", _MISPLACED)
+    if block.has("layers") and not block.has("layer_decay"):
+        block.problems.add(block.path_of("layers"), "does nothing without layer_decay. Add the rate.")
+    if not any(map(block.has, ("lr_mult", "weight_decay_mult", "frozen", "layer_decay"))):
+        block.problems.warn(block.path, "does nothing. Add lr_mult, weight_decay_mult, frozen or layer_decay.")
+    return Rule(
+        **_entry(name, block, groups),
+        layer_decay=block.get("layer_decay", parse.positive),
+        layers=block.get("layers", parse.each(parse.text)),
+    )

@@ -1,0 +1,96 @@
+"""The syntax of `match` and `exclude`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import Problems, suggest
+from . import values as parse
+from .typed import locate
+from .values import Block, Invalid
+
+ROLES = ("bias", "norm", "embedding", "head", "hidden", "no_decay")
+
+
+@dataclass(frozen=True)
+class Test:
+    """One condition on a tensor."""
+
+    kind: str  # a key of a selector mapping, or "function"
+    value: Any
+    path: str
+
+    def __str__(self) -> str:
+        value = self.value.pattern if self.kind == "regex" else getattr(self.value, "__name__", self.value)
+        return f'"{value}"' if self.kind == "name" else f"{self.kind} {value}"
+
+
+# Any of several alternatives. An alternative is all of its entries, and an entry any of its tests.
+Selector = tuple[tuple[tuple[Test, ...], ...], ...]
+
+
+def describe(selector: Selector) -> str:
+    return " or ".join(" and ".join(" or ".join(map(str, entry)) for entry in entries) for entries in selector)
+
+
+def _regex(value: Any) -> re.Pattern[str]:
+    try:
+        return value if isinstance(value, re.Pattern) else re.compile(parse.text(value))
+    except re.error as error:
+        raise Invalid(f"{value!r} is not a regular expression: {error}. For a glob, write name.") from None
+
+
+def _module_type(value: Any) -> type | str:
+    found = value if isinstance(value, str) and "." not in value else locate(value, {})
+    if not isinstance(found, (type, str)):
+        raise Invalid(f"found {parse.show(value)}. Write a module class's name or dotted path.")
+    return found
+
+
+def read_selector(block: Block, key: str, groups: Collection[str] | None) -> Selector | None:
+    """`groups` holds the names that a `group` entry may use, and is None where there may be no such entry."""
+    if not block.has(key):
+        return None
+    return tuple(_alternatives(block.entries[key], block.path_of(key), block.problems, groups))
+
+
+def _alternatives(value: Any, path: str, problems: Problems, groups: Collection[str] | None) -> list[Any]:
+    if isinstance(value, list):
+        return [found for item in value for found in _alternatives(item, path, problems, groups)]
+    if isinstance(value, dict):
+        return [_entries(Block(value, path, problems), groups)]
+    try:
+        return [((Test("function", value, path) if callable(value) else Test("name", parse.text(value), path),),)]
+    except Invalid as error:
+        problems.add(path, str(error))
+        return []
+
+
+def _entries(block: Block, groups: Collection[str] | None) -> tuple[tuple[Test, ...], ...]:
+    def group(value: Any) -> str:
+        if groups is None:
+            raise Invalid("only a rule can select by group. Move this entry to rules.")
+        if str(value) not in groups:
+            raise Invalid(f'there is no group "{value}". {suggest(value, groups)}')
+        return str(value)
+
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "name": parse.text,
+        "regex": _regex,
+        "type": _module_type,
+        "ndim": parse.whole,
+        "attr": parse.text,
+        "group": group,
+        "role": parse.one_of(*ROLES),
+    }
+    block.allow(parsers, "selector")
+    if not any(map(block.has, block.entries)):
+        block.problems.add(block.path, f'is empty. Write "*" for everything, or use: {", ".join(parsers)}.')
+    return tuple(
+        tuple(Test(kind, value, block.path_of(kind)) for value in block.get(kind, parse.each(parsers[kind])) or ())
+        for kind in parsers
+        if block.has(kind)
+    )

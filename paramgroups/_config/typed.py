@@ -1,0 +1,143 @@
+"""Blocks that name a class or function and its options: the optimizer and the schedules."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._errors import Problems, suggest
+from .plain import join, to_plain
+from .values import Block, Invalid, as_float, boolean, number, show, whole
+
+REQUIRED = inspect.Parameter.empty
+HYDRA_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_")
+
+
+def typed_block(value: Any, path: str, problems: Problems, inherited: Block | None = None) -> Block:
+    """Bring every spelling to `{type, ...options}`. A block without a type amends `inherited`."""
+    entries = dict(value) if isinstance(value, dict) else {"type": value}
+    block = Block({key: item for key, item in entries.items() if key not in HYDRA_KEYS}, path, problems)
+    if entries.get("_target_") is not None:
+        if block.has("type") and entries["type"] != entries["_target_"]:
+            problems.add(path, "has both type and _target_, which mean the same. Keep one.")
+        block.entries["type"] = entries["_target_"]
+        block.inherited["type"] = join(path, "_target_")
+    if isinstance(partial := block.entries.get("type"), functools.partial):
+        if partial.args:
+            problems.add(path, "a partial with positional arguments cannot be used. Pass them by keyword.")
+        block.entries = {**to_plain(partial.keywords, problems, path), **block.entries, "type": partial.func}
+    if inherited and not block.has("type"):
+        for key, item in inherited.entries.items():
+            if not block.has(key):
+                block.entries[key] = item
+                block.inherited[key] = inherited.path_of(key)
+    return block
+
+
+def locate(name: Any, known: Mapping[str, Any]) -> Any:
+    """What a known name in any letter case, or a dotted path, stands for."""
+    if callable(name):
+        return name
+    if not isinstance(name, str):
+        raise Invalid(f"found {show(name)}. Write a name or a dotted import path.")
+    for key, value in known.items():
+        if key.lower() == name.strip().lower():
+            return value
+    if "." not in name:
+        raise Invalid(f'unknown type "{name}". {suggest(name, known)} Anything else needs a dotted import path.')
+    try:
+        return pkgutil.resolve_name(name.strip())
+    except Exception as error:  # importing runs other people's code
+        hint = f" {suggest(name.rpartition('.')[2], known)}" if known and name.startswith("torch.optim.") else ""
+        raise Invalid(f'cannot import "{name}" ({error}). Check the path, and that it is installed.{hint}') from None
+
+
+def dotted_name(target: Any) -> str:
+    kind = target if hasattr(target, "__qualname__") else type(target)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The options of a class or function: its parameters after the first."""
+
+    first: str
+    defaults: dict[str, Any]
+    whole: frozenset[str]  # annotated as int
+    open: bool  # takes any keyword
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name, default in self.defaults.items() if default is REQUIRED]
+
+
+def signature_of(target: Callable[..., Any]) -> Signature:
+    """Follows `**kwargs` to the base classes, so that a thin subclass keeps its parent's options."""
+    if isinstance(target, type):
+        bases = [base for base in target.__mro__ if "__init__" in vars(base)]
+        roots = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, object)
+        functions = [vars(base)["__init__"] for base in bases if base not in roots] or [vars(bases[0])["__init__"]]
+        lists = [list(inspect.signature(function).parameters.values())[1:] for function in functions]
+    else:
+        lists = [list(inspect.signature(target).parameters.values())]
+    found: dict[str, inspect.Parameter] = {}
+    for parameters in lists:
+        for parameter in parameters[1:]:
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                found.setdefault(parameter.name, parameter)
+        is_open = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+        if not is_open:
+            break
+    return Signature(
+        first=lists[0][0].name if lists[0] else "",
+        defaults={name: parameter.default for name, parameter in found.items()},
+        whole=frozenset(name for name, parameter in found.items() if parameter.annotation in (int, "int")),
+        open=is_open,
+    )
+
+
+def read_options(block: Block, signature: Signature, owner: str, apart: tuple[str, ...]) -> dict[str, Any]:
+    """The block's options, checked against `signature`. The keys in `apart` are the caller's to read."""
+    if not signature.open:
+        block.allow([*signature.defaults, *apart], f"option of {owner}")
+    options = {}
+    for key in block.entries:
+        if key not in apart and (signature.open or key in signature.defaults):
+            default = signature.defaults.get(key)
+            if key in ("fused", "foreach"):
+                default = False
+            value = block.get(key, whole if key in signature.whole else functools.partial(_like, default))
+            if value is not None:
+                options[key] = value
+    return options
+
+
+def _like(default: Any, value: Any) -> Any:
+    """`value` as the kind of thing that the option's default is."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(default, bool):
+        return boolean(value)
+    if isinstance(default, numbers.Real):
+        if isinstance(value, list):  # one value for each torch group, in torch's schedulers
+            raise Invalid(f"found {show(value)}. Write one number. Give a group its own block for another value.")
+        result = number(value, signed=default < 0)
+        return int(result) if isinstance(default, int) and result.is_integer() else result
+    if isinstance(default, tuple) and default:
+        if not isinstance(value, list) or len(value) != len(default):
+            remedy = f"Write a list of {len(default)}, such as {list(default)}, with decimal points and not commas."
+            raise Invalid(f"found {show(value)}. {remedy}")
+        return tuple(None if item is None and like is None else _like(like, item) for like, item in zip(default, value))
+    if isinstance(value, list):
+        return tuple(_like(None, item) for item in value)
+    if as_float(value) is not None and not isinstance(default, str):
+        result = number(value, signed=True)
+        return int(result) if result.is_integer() else result
+    return value

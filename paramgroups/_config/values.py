@@ -1,0 +1,170 @@
+"""Parsers for single values, and a reader that applies them to a mapping's keys."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+import reprlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, TypeVar
+
+import torch
+
+from .._errors import Problems, suggest
+from .plain import join
+
+T = TypeVar("T")
+
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = 100
+show = _repr.repr
+
+
+class Invalid(Exception):
+    """One value is wrong. The reader adds the key's path."""
+
+
+def as_float(value: Any) -> float | None:
+    """The number that a value holds. Text counts, because PyYAML and `oc.env` deliver 1e-4 as text."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return float(value)
+    if isinstance(value, bool) or not isinstance(value, (numbers.Real, str)):
+        return None
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def number(value: Any, *, signed: bool = False) -> float:
+    result = as_float(value)
+    if result is None:
+        comma = isinstance(value, str) and re.match(r"\s*\d+,\d", value)
+        remedy = "Write a decimal point, not a comma, and no separators." if comma else "Write a number, such as 1e-4."
+        raise Invalid(f"found {show(value)}. {remedy}")
+    if not math.isfinite(result) or (result < 0 and not signed):
+        raise Invalid(f"found {show(value)}. Write a finite number{'' if signed else ' that is not negative'}.")
+    return result
+
+
+def positive(value: Any) -> float:
+    if number(value) == 0:
+        raise Invalid("found 0. Write a number above 0.")
+    return number(value)
+
+
+def whole(value: Any) -> int:
+    if (as_float(value) is None and "," not in str(value)) or not number(value).is_integer():
+        raise Invalid(f"found {show(value)}. Write a whole number.")
+    return int(number(value))
+
+
+def count(value: Any) -> int:
+    if whole(value) == 0:
+        raise Invalid("found 0. Write a whole number above 0.")
+    return whole(value)
+
+
+def boolean(value: Any) -> bool:
+    if isinstance(value, (bool, str)) and str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    raise Invalid(f"found {show(value)}. Write true or false.")
+
+
+def text(value: Any) -> str:
+    """A name or pattern. YAML reads the name of a Sequential's member as a number."""
+    if isinstance(value, bool) or not isinstance(value, (str, int)) or not str(value).strip():
+        raise Invalid(f"found {show(value)}. Write a name, in quotes if YAML would read it as something else.")
+    return str(value)
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in choices:
+            raise Invalid(f"found {show(value)}. {suggest(value, choices)}")
+        return value.lower()
+
+    return parse
+
+
+def each(parse: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
+    """A parser of one value or a list of them."""
+    return lambda value: tuple(map(parse, value if isinstance(value, list) else [value]))
+
+
+@dataclass(frozen=True)
+class Percent:
+    # Exact, because 7% of 100 rounds up to 8 in floating point.
+    share: Fraction
+
+    def __repr__(self) -> str:
+        return f"{float(self.share * 100):g}%"
+
+
+Duration = int | Percent
+
+
+def duration(value: Any) -> Duration:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        percent = number(value.strip()[:-1].strip())
+        if percent > 100:
+            raise Invalid(f"found {show(value)}. Write at most 100%, or a number of steps.")
+        return Percent(Fraction(str(percent)) / 100)
+    steps = as_float(value)
+    if steps is not None and 0 < steps < 1:
+        raise Invalid(f"found {show(value)}. Write a whole number of steps, or a percentage such as {steps * 100:g}%.")
+    if steps is None and "," not in str(value):
+        raise Invalid(f"found {show(value)}. Write a whole number of steps, or a percentage such as 5%.")
+    return whole(value)
+
+
+def length(value: Any) -> Duration:
+    """A duration that is divided by."""
+    result = duration(value)
+    if result in (0, Percent(Fraction(0))):
+        raise Invalid(f"found {show(value)}. Write a duration above 0.")
+    return result
+
+
+class Block:
+    """A mapping of the config. A key that is null counts as left out, and faults go to `problems`."""
+
+    def __init__(self, entries: Any, path: str, problems: Problems) -> None:
+        if entries is not None and not isinstance(entries, dict):
+            problems.add(path, f"found {show(entries)}. Write a mapping of keys to values.")
+            entries = None
+        self.entries: dict[Any, Any] = dict(entries or {})
+        self.path = path
+        self.problems = problems
+        self.inherited: dict[Any, str] = {}  # the paths of entries that were written elsewhere
+
+    def path_of(self, key: object) -> str:
+        return self.inherited.get(key) or join(self.path, key)
+
+    def has(self, key: str) -> bool:
+        return self.entries.get(key) is not None
+
+    def get(self, key: str, parse: Callable[[Any], T]) -> T | None:
+        if not self.has(key):
+            return None
+        try:
+            return parse(self.entries[key])
+        except Invalid as error:
+            self.problems.add(self.path_of(key), str(error))
+            return None
+
+    def allow(self, keys: Collection[str], what: str, hints: dict[str, str] | None = None) -> None:
+        """Report every key but `keys`."""
+        for key in self.entries:
+            if key in keys:
+                continue
+            if hints and key in hints:
+                remedy = hints[key]
+            elif not self.has(key) and re.match(r"\d", str(key)):  # {lr: 0,001} reads as two keys
+                remedy = "Does it follow a decimal comma? Write a decimal point."
+            else:
+                remedy = suggest(key, keys)
+            self.problems.add(self.path_of(key), f"unknown {what}. {remedy}")

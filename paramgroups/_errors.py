@@ -1,0 +1,79 @@
+"""Errors and warnings, and the helpers that word them."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+
+
+class ConfigError(ValueError):
+    """The settings are wrong, or do not fit the model. The message lists every problem found."""
+
+    # Each problem's key path and text, so that the command line can add file and line.
+    _problems: Sequence[tuple[str, str]] = ()
+
+
+class ParamGroupsWarning(UserWarning):
+    """Something is probably a mistake, but training can go on."""
+
+
+def config_error(problems: Sequence[tuple[str, str]]) -> ConfigError:
+    lines = [f"{len(problems)} problem{'s' if len(problems) > 1 else ''}"]
+    lines += [f"  {path}: {text}" for path, text in problems]
+    error = ConfigError("\n".join(lines))
+    error._problems = tuple(problems)
+    return error
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the nearest caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("paramgroups."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ParamGroupsWarning, stacklevel=level)
+
+
+class Problems:
+    """Collects what is wrong, so that one error can list it all."""
+
+    def __init__(self, *, strict: bool = True) -> None:
+        self.strict = strict
+        self.errors: list[tuple[str, str]] = []
+        self.warnings: list[str] = []
+
+    def add(self, path: str, text: str) -> None:
+        if (path, text) not in self.errors:  # an inherited block is checked once for each group
+            self.errors.append((path, text))
+
+    def warn(self, path: str, text: str) -> None:
+        if f"{path}: {text}" not in self.warnings:
+            self.warnings.append(f"{path}: {text}")
+
+    def add_if_strict(self, path: str, text: str) -> None:
+        (self.add if self.strict else self.warn)(path, text)
+
+    def raise_any(self) -> None:
+        if self.errors:
+            raise config_error(self.errors)
+
+
+def nearest(word: object, valid: Iterable[str]) -> str | None:
+    by_lower = {name.lower(): name for name in valid}
+    found = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
+    return by_lower[found[0]] if found else None
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """A sentence with the nearest valid name, or else with the valid names."""
+    names = list(dict.fromkeys(valid))
+    if near := nearest(word, names):
+        return f'Did you mean "{near}"?'
+    return f"Choose from: {some(names, 24)}." if names else "There is none to choose from."
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, and a count of the rest."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
