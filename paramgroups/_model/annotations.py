@@ -1,0 +1,158 @@
+"""Reads `param_groups` annotations, and works out which of them lie over each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._errors import Problems, suggest
+from .members import Members
+from .tree import ANNOTATED, Ints, Tree
+from .wrappers import class_of, unwrap
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Tag(NamedTuple):
+    """One annotation, over one chain of farther ones. Repeated blocks share their tags."""
+
+    farther: int  # the index of the next annotation outward; 0 for none
+    names: tuple[str, ...]
+    source: str  # `Detector.param_groups`; empty for a key of a mapping that is the model
+    key: str
+
+    def __str__(self) -> str:
+        return f'{self.source}["{self.key}"]' if self.source else f'the model\'s key "{self.key}"'
+
+
+class Annotations(NamedTuple):
+    tags: list[Tag]  # the first is a blank, and every tag comes after its farther one
+    nearest: Ints  # for each row, the index of its nearest tag
+
+    def chain(self, index: int) -> Iterator[Tag]:
+        while index:
+            yield self.tags[index]
+            index = self.tags[index].farther
+
+
+def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
+    """Add `param_groups` entries to this one instance, leaving its class alone, and return it.
+
+    An entry replaces an earlier one with the same key.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"annotate takes a module, not a {type(module).__name__}.")
+    problems = Problems()
+    entries = _checked(mapping, "annotate", problems)
+    problems.raise_any()
+    own = vars(unwrap(module))
+    # A new dict, as shallow copies of the module share the old one. Lists, as TorchScript can keep those.
+    own[ANNOTATED] = {**own.get(ANNOTATED, {}), **{key: list(names) for key, names in entries.items()}}
+    return module
+
+
+def read_annotations(tree: Tree, problems: Problems) -> Annotations:
+    node_of: dict[str, int] = {}
+    known: dict[type, dict[str, tuple[str, tuple[str, ...]]]] = {}
+    placed = []  # (is for a parameter, target, source node, ends in .self, names, source, key)
+    for node, module in tree.annotated:
+        entries = _entries_of(module, node, known, problems)
+        if entries and not node_of:
+            node_of = dict(zip(tree.prefixes, range(len(tree.prefixes))))
+        prefix = tree.prefixes[node]
+        for key, (source, names) in entries.items():
+            target = node if key == "self" and source else node_of.get(f"{prefix}{key}.")
+            if target is not None:
+                placed.append((False, target, node, False, names, source, key))
+            elif rows := _parameter_rows(tree, node_of, node, key):
+                placed += [(True, row, node, False, names, source, key) for row in rows]
+            elif key.endswith(".self") and (target := node_of.get(prefix + key[:-4])) is not None:
+                placed.append((False, target, node, True, names, source, key))
+            else:
+                _report_unless_none(tree, node_of, node, source, key, problems)
+                placed.append((True, len(tree), node, False, names, source, key))  # its names still get checked
+
+    # Outermost first. So each slice is uniform when its turn comes, and what it held is the next annotation outward.
+    placed.sort(key=lambda item: item[:4])
+    indices: dict[tuple[Any, ...], int] = {(0, (), "", ""): 0}
+    nearest = np.zeros(len(tree) + 1, np.int64)
+    for is_parameter, target, _, _, names, source, key in placed:
+        where = slice(target, target + 1) if is_parameter else tree.rows(target)
+        nearest[where] = indices.setdefault((nearest.item(where.start), names, source, key), len(indices))
+    return Annotations([Tag(*fields) for fields in indices], nearest[:-1])
+
+
+def _entries_of(
+    module: nn.Module, node: int, known: dict[type, Any], problems: Problems
+) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """A module's own entries as key -> (source, names). `known` keeps those that a whole class shares."""
+    cls, own = type(module), vars(module)
+    if cls in known and "param_groups" not in own and ANNOTATED not in own:
+        return known[cls]
+    if isinstance(module, Members):
+        return {} if node else {key: ("", (key,)) for key in (*module._parameters, *module._modules)}
+    name = class_of(module).__name__
+    declared, added = None, own.get(ANNOTATED)
+    if isinstance(module, torch.jit.ScriptModule):
+        declared, added = getattr(module, "param_groups", None), added or getattr(module, ANNOTATED, None)
+    elif "param_groups" in own or hasattr(cls, "param_groups"):
+        try:
+            # Not getattr: wrappers forward it, and Module.__getattr__ hides a property's own error.
+            declared = object.__getattribute__(module, "param_groups")
+        except AttributeError as error:
+            problems.add(f"{name}.param_groups", f"reading it raised AttributeError: {error}. Correct the property.")
+    entries = {}
+    for source, mapping in ((f"{name}.param_groups", declared), (f"annotate({name})", added)):
+        if mapping is not None:
+            entries.update({key: (source, names) for key, names in _checked(mapping, source, problems).items()})
+    if (
+        declared is getattr(cls, "param_groups", None)
+        and added is None
+        and not isinstance(module, torch.jit.ScriptModule)
+    ):
+        known[cls] = entries
+    return entries
+
+
+def _checked(mapping: Any, source: str, problems: Problems) -> dict[str, tuple[str, ...]]:
+    if not isinstance(mapping, Mapping):
+        remedy = 'Make it a mapping such as {"self": "encoder"}, or a property that returns one.'
+        problems.add_if_strict(source, f"is a {type(mapping).__name__}. {remedy}")
+        return {}
+    entries = {}
+    for key, value in mapping.items():
+        names = (value,) if isinstance(value, str) or not isinstance(value, Sequence) else tuple(value)
+        if isinstance(key, str) and all(isinstance(name, str) for name in names):
+            entries[key] = names
+        else:
+            problems.add(f"{source}[{key!r}]", f"found {value!r}. Map a name to a group or rule, or to a list of them.")
+    return entries
+
+
+def _parameter_rows(tree: Tree, node_of: dict[str, int], node: int, key: str) -> list[int]:
+    name = tree.prefixes[node] + key
+    owner = node_of.get(name[: name.rfind(".") + 1], node)
+    return [row for row in tree.own_rows(owner) if tree.names[row] == name]
+
+
+def _report_unless_none(
+    tree: Tree, node_of: dict[str, int], node: int, source: str, key: str, problems: Problems
+) -> None:
+    """The key names no module or parameter. That is fine if its path runs into a member that is None."""
+    for part in key.split("."):
+        if (child := node_of.get(f"{tree.prefixes[node]}{part}.")) is None:
+            break
+        node = child
+    module = tree.modules[node]
+    if not source or any(part in held and held[part] is None for held in (module._modules, module._parameters)):
+        return
+    if getattr(module, part, True) is not None:
+        start = len(tree.prefixes[node])
+        members = [tree.prefixes[child][start:-1] for child in tree.children(node)]
+        members += [tree.names[row][start:] for row in tree.own_rows(node)]
+        text = f'{class_of(module).__name__} has no module or parameter "{part}". {suggest(part, [*members, "self"])}'
+        problems.add_if_strict(f'{source}["{key}"]', text)

@@ -1,0 +1,130 @@
+"""Finds the stacks of repeated blocks in a model, from its structure and the names of its containers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from .tree import Tree
+
+# A member that counts up: `3` in a container, or `layer3`, `blocks_3`.
+_NUMBERED = re.compile(r"((?:[a-z]+_)?(?:layer|block|stage|level)s?_?|)\d+", re.IGNORECASE)
+# What a list of blocks that run one after another is called. Experts, heads and branches are called otherwise.
+_IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h)\.?$", re.IGNORECASE)
+# What a stage calls its own list of blocks.
+_STAGE_LIST = re.compile(r"(?:[a-z]+_)?(?:layers|blocks)|block")
+_STAGE = re.compile(r"stage|level", re.IGNORECASE)
+_GENERIC = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+@dataclass(frozen=True)
+class Stack:
+    blocks: list[int]  # nodes, in model order
+    glob: str  # what `layers` would say
+    is_named: bool  # its container's name says that it holds layers
+    is_simple: bool  # its blocks are single layers, such as Linears
+
+
+def find_stacks(tree: Tree) -> list[Stack]:
+    """The outermost stacks, in model order. A stack inside a block belongs to that block."""
+    stacks: list[Stack] = []
+    pending = [0]
+    while pending:
+        node = pending.pop()
+        taken: set[int] = set()
+        for stem, members in _series(tree, node).items():
+            if stack := _stack(tree, node, stem, members):
+                stacks.append(stack)
+                taken.update(m for m in members if tree.after.get(m, m + 1) > stack.blocks[0] and m <= stack.blocks[-1])
+        pending += [child for child in tree.children(node) if not _is_simple(tree, child) and child not in taken]
+    return sorted(stacks, key=lambda stack: stack.blocks[0])
+
+
+def _name(tree: Tree, parent: int, child: int) -> str:
+    return tree.prefixes[child][len(tree.prefixes[parent]) : -1]
+
+
+def _is_simple(tree: Tree, node: int) -> bool:
+    return node not in tree.after or node in tree.adapted
+
+
+def _shapes(tree: Tree, node: int) -> tuple[Any, ...]:
+    rows = tree.own_rows(node) if node in tree.adapted else tree.rows(node)
+    return tuple(tree.shapes[rows.start : rows.stop])
+
+
+def _series(tree: Tree, node: int) -> dict[str, list[int]]:
+    """The numbered members that hold tensors, by what stands before the number."""
+    series = defaultdict(list)
+    for child in tree.children(node):
+        rows = tree.rows(child)
+        if rows.start < rows.stop and (match := _NUMBERED.fullmatch(_name(tree, node, child))):
+            series[match[1]].append(child)
+    return series
+
+
+def _kind(tree: Tree, node: int) -> Any:
+    """Members of one kind are repeats of each other."""
+    cls = type(tree.modules[node])
+    if _is_simple(tree, node):
+        return cls.__name__.removeprefix("Parametrized"), _shapes(tree, node)
+    if cls in _GENERIC:
+        return cls, tuple(_name(tree, node, child) for child in tree.children(node))
+    return cls.__name__.removeprefix("FSDP")
+
+
+def _stack(tree: Tree, node: int, stem: str, members: list[int]) -> Stack | None:
+    start = tree.prefixes[node] + stem
+    is_named = bool(_IN_SERIES.search(start))
+    composite = [member for member in members if not _is_simple(tree, member)]
+    inner = {member: found for member in composite if (found := _blocks_of_stage(tree, member))}
+    if inner and (is_named or isinstance(tree.modules[node], nn.Sequential)) and _are_stages(tree, start, inner):
+        blocks = [block for _, found in inner.values() for block in found]
+        path = next(iter(inner.values()))[0]
+        return Stack(blocks, f"{start}*.{path}*", is_named=True, is_simple=False)
+    if any(path and len(found) > 1 for path, found in inner.values()):
+        return None  # towers side by side, each with a stack of its own
+    if is_named and composite and (len(composite) == len(members) or len(composite) > 1):
+        return Stack(composite, f"{start}*", is_named, is_simple=False)
+    for candidates in (composite, members):
+        kinds = [_kind(tree, member) for member in candidates]
+        counts = Counter(kinds)
+        if repeats := [index for index, kind in enumerate(kinds) if counts[kind] > 1]:
+            blocks = candidates[repeats[0] : repeats[-1] + 1]  # without a stem before them and a head behind
+            return Stack(blocks, f"{start}*", is_named, is_simple=candidates is members)
+    return None
+
+
+def _blocks_of_stage(tree: Tree, node: int) -> tuple[str, list[int]] | None:
+    """If `node` could be a stage: the path to its list of blocks, and the blocks."""
+    lists = [("", node)] if isinstance(tree.modules[node], (nn.Sequential, nn.ModuleList)) else []
+    lists += [
+        (f"{name}.", child)
+        for child in tree.children(node)
+        if child in tree.after and _STAGE_LIST.fullmatch(name := _name(tree, node, child))
+    ]
+    for path, container in lists:
+        members = _series(tree, container).get("", [])
+        blocks = [member for member in members if not _is_simple(tree, member)]
+        alike = len({type(tree.modules[block]).__name__ for block in blocks}) == 1
+        if blocks and 2 * len(blocks) >= len(members) and (alike or _STAGE.search(_label(tree, node))):
+            return path, blocks
+    return None
+
+
+def _label(tree: Tree, node: int) -> str:
+    return f"{'.'.join(tree.prefixes[node].split('.')[-3:])} {type(tree.modules[node]).__name__}"
+
+
+def _are_stages(tree: Tree, start: str, inner: dict[int, tuple[str, list[int]]]) -> bool:
+    """Blocks hold lists too. Stages are called so, or differ in width, or are plain chunks of equal blocks."""
+    if any(_STAGE.search(_label(tree, stage)) for stage in inner):
+        return True
+    if len({_shapes(tree, stage) for stage in inner}) > 1:
+        return True
+    path, blocks = next(iter(inner.values()))
+    return not path and len(blocks) > 1 and len({_shapes(tree, block) for block in blocks}) == 1

@@ -1,0 +1,269 @@
+"""The traverser: one pass over a model, into columns.
+
+A *row* is one name of one tensor, in the order of `named_parameters()`; a tied tensor has several rows. A *node* is
+one name of one module, parents first. The rows of a node and all below it are consecutive, so "everything below"
+is a slice. Columns, and not an object for each tensor, keep this about as fast as `named_parameters()` itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import nn
+
+from .._errors import config_error, some
+from . import wrappers
+from .members import as_module
+
+MAX_DEPTH = 200
+MAX_REPEATS = 500_000  # further names of modules that are shared
+ANNOTATED = "_paramgroups_annotations"  # where `annotate` keeps its entries
+
+Model = nn.Module | Mapping[str, Any]
+Mask = npt.NDArray[np.bool_]
+Ints = npt.NDArray[np.int64]
+
+
+class Tree:
+    def __init__(self, model: Model) -> None:
+        # By row. Names are those that selectors see; `suffixes` tells apart tensors that stand for one.
+        self.names: list[str] = []
+        self.tensors: list[torch.Tensor] = []
+        self.suffixes: dict[int, str] = {}
+        # By node. A prefix is the node's name and a dot, and a module is free of its wrappers.
+        self.prefixes: list[str] = []
+        self.modules: list[nn.Module] = []
+        self.starts: list[int] = []
+        self.after: dict[int, int] = {}  # for a node with children, the next node that is not below it
+        # The few nodes that need a second look.
+        self.annotated: list[tuple[int, nn.Module]] = []
+        self.sparse_tables: list[int] = []
+        self.adapted: set[int] = set()
+        self.distributed: list[int] = []
+        self.fsdp1: list[Any] = []
+
+        self._bare: dict[type, bool] = {}
+        self._walk(as_module(model))
+        self.starts.append(len(self.names))
+        self.ties = self._find_ties()
+        if isinstance(model, Mapping) and len(set(self.stored_names)) < len(self.names):
+            raise config_error([("model", "two tensors get one name from the mapping's keys. Rename a key.")])
+
+    def _walk(self, root: nn.Module) -> None:
+        names, tensors, prefixes, modules, starts = self.names, self.tensors, self.prefixes, self.modules, self.starts
+        ordinary: set[type] = set()
+        above: dict[int, str] = {}
+        check_at = MAX_REPEATS
+
+        def visit(members: Any, parent: str, dot: str) -> None:
+            nonlocal check_at
+            for member, module in members.items():
+                if module is None:
+                    continue
+                prefix = f"{parent}{member}{dot}"
+                prefixes.append(prefix)
+                modules.append(module)
+                starts.append(len(names))
+                own = module.__dict__
+                if type(module) in ordinary and not (
+                    own["_forward_pre_hooks"] or "param_groups" in own or ANNOTATED in own
+                ):
+                    parameters, children = own["_parameters"], own["_modules"]
+                else:
+                    parameters, children = self._look_closer(module, ordinary)
+                for name, tensor in parameters.items():
+                    if tensor is not None:
+                        names.append(prefix + name)
+                        tensors.append(tensor)
+                if children:
+                    node, key = len(modules) - 1, id(modules[-1])
+                    if key in above or len(above) >= MAX_DEPTH:
+                        raise _too_deep(prefix, above.get(key))
+                    if node > check_at:
+                        check_at = self._check_repeats()
+                    above[key] = prefix
+                    visit(children, prefix, ".")
+                    del above[key]
+                    self.after[node] = len(modules)
+
+        try:
+            visit({"": root}, "", "")
+        finally:
+            visit = None  # type: ignore[assignment]  # it refers to itself, and would keep the tensors alive
+
+    def _look_closer(self, module: Any, ordinary: set[type]) -> tuple[Any, Any]:
+        """Record what is special about the newest node, and give its parameters and children."""
+        node, cls = len(self.modules) - 1, type(module)
+        if cls not in self._bare:
+            self._bare[cls] = cls is not wrappers.Copies and wrappers.is_bare(module)
+            if self._bare[cls] and not hasattr(cls, "param_groups") and not issubclass(cls, _TABLES):
+                ordinary.add(cls)
+        if self._bare[cls] and not module._forward_pre_hooks:
+            self.annotated.append((node, module))
+            parameters, children = module._parameters, module._modules
+        else:
+            parameters, children = {}, self._add_wrapped(module, node)
+        core = self.modules[node]
+        if isinstance(core, _TABLES) and core.sparse:
+            self.sparse_tables.append(node)
+        return parameters, children
+
+    def _add_wrapped(self, module: Any, node: int) -> dict[str, Any]:
+        copies = module if isinstance(module, wrappers.Copies) else wrappers.Copies([(module, "")])
+        view = wrappers.view(copies)
+        self.modules[node] = wrappers.unwrap(copies[0][0])
+        for layer in view.layers:
+            self.annotated.append((node, layer))
+            lineage = wrappers.lineage(type(layer))
+            if lineage & wrappers.DISTRIBUTED:
+                self.distributed.append(node)
+            if wrappers.ADAPTED in lineage:
+                self.adapted.add(node)
+            if wrappers.FSDP1 in lineage:
+                if not layer._use_orig_params:
+                    text = "FSDP hides the parameters in one flat tensor. Wrap with use_orig_params=True."
+                    raise config_error([("model", text)])
+                self.fsdp1.append(layer)
+        for (name, suffix), tensor in view.parameters.items():
+            if suffix:
+                self.suffixes[len(self.names)] = suffix
+            self.names.append(self.prefixes[node] + name)
+            self.tensors.append(tensor)
+        return {name: kin[0][0] if len(kin) == 1 and not kin[0][1] else kin for name, kin in view.children.items()}
+
+    def _check_repeats(self) -> int:
+        """Shared modules inside shared modules have exponentially many names."""
+        if len(self.modules) - len(set(map(id, self.modules))) > MAX_REPEATS:
+            text = f"shared modules have more than {MAX_REPEATS:,} names. Register each of them in fewer places."
+            raise config_error([("model", text)])
+        return len(self.modules) + MAX_REPEATS // 4
+
+    def _find_ties(self) -> dict[int, list[int]]:
+        """For each tensor with several names, its first row and all its rows."""
+        # By id, because every tensor on the meta device has the same data pointer.
+        ids = np.fromiter(map(id, self.tensors), np.uint64, len(self.tensors))
+        ordered = np.sort(ids)
+        rows: dict[int, list[int]] = {}
+        for row in np.flatnonzero(np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
+            rows.setdefault(id(self.tensors[row]), []).append(row)
+        return {tied[0]: tied for tied in rows.values()}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def rows(self, node: int) -> slice:
+        """The rows of a node and of all below it."""
+        return slice(self.starts[node], self.starts[self.after.get(node, node + 1)])
+
+    def own_rows(self, node: int) -> range:
+        return range(self.starts[node], self.starts[node + 1])
+
+    def children(self, node: int) -> Iterator[int]:
+        child, end = node + 1, self.after.get(node, 0)
+        while child < end:
+            yield child
+            child = self.after.get(child, child + 1)
+
+    def nothing(self) -> Mask:
+        return np.zeros(len(self), bool)
+
+    def mask(self, flags: Any) -> Mask:
+        return np.fromiter(flags, bool, len(self))
+
+    def under_any_name(self, mask: Mask) -> Mask:
+        """`mask`, with all the rows of a tied tensor set where one is."""
+        if not self.ties:
+            return mask
+        hit = self.nothing()
+        hit[self.first_rows[mask]] = True
+        return hit[self.first_rows]
+
+    @cached_property
+    def first_rows(self) -> Ints:
+        """For each row, the first row of its tensor."""
+        first = np.arange(len(self))
+        for row, rows in self.ties.items():
+            first[rows] = row
+        return first
+
+    @cached_property
+    def is_first(self) -> Mask:
+        return self.first_rows == np.arange(len(self))
+
+    @cached_property
+    def stored_names(self) -> list[str]:
+        names = self.names.copy()
+        for row, suffix in self.suffixes.items():
+            names[row] += suffix
+        return names
+
+    @cached_property
+    def requires_grad(self) -> Mask:
+        return self.mask(map(attrgetter("requires_grad"), self.tensors))
+
+    @cached_property
+    def _fsdp1_parameters(self) -> dict[int, tuple[torch.Size, Any]]:
+        """FSDP1 makes every tensor look flat. By id: the real shape, and the processes that share the tensor."""
+        found = {}
+        for wrapper in self.fsdp1:
+            if (handle := wrapper._handle) is not None:
+                group = handle.process_group if handle.uses_sharded_strategy else None
+                for tensor, shape in zip(handle.flat_param._params, handle.flat_param._shapes):
+                    found[id(tensor)] = (shape, group)
+        return found
+
+    def shard_group(self, row: int) -> Any:
+        """The process group over which FSDP1 has spread a row's tensor, if it has."""
+        return self._fsdp1_parameters.get(id(self.tensors[row]), (None, None))[1]
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the whole, unsharded tensors."""
+        try:
+            shapes = list(map(attrgetter("shape"), self.tensors))
+        except RuntimeError:
+            lazy = [name for name, tensor in zip(self.names, self.tensors) if nn.parameter.is_lazy(tensor)]
+            text = f"lazy parameters have no shape yet: {some(lazy)}. Run one forward pass first."
+            raise config_error([("model", text)]) from None
+        if flat := self._fsdp1_parameters:
+            shapes = [flat.get(id(tensor), (shape,))[0] for tensor, shape in zip(self.tensors, shapes)]
+        return shapes
+
+    @cached_property
+    def ndims(self) -> Ints:
+        return np.fromiter(map(len, self.shapes), np.int64, len(self))
+
+    @cached_property
+    def owners(self) -> Ints:
+        """For each row, the node that holds it."""
+        return np.repeat(np.arange(len(self.modules)), np.diff(self.starts))
+
+    @cached_property
+    def nodes_by_class(self) -> dict[type, list[int]]:
+        nodes: dict[type, list[int]] = {cls: [] for cls in set(map(type, self.modules))}
+        for node, cls in enumerate(map(type, self.modules)):
+            nodes[cls].append(node)
+        for cls in [cls for cls in nodes if issubclass(cls, torch.jit.ScriptModule)]:
+            for node in nodes.pop(cls):
+                nodes.setdefault(wrappers.class_of(self.modules[node]), []).append(node)
+        return nodes
+
+
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+
+def _too_deep(prefix: str, ancestor: str | None) -> Exception:
+    if ancestor is not None:
+        text = (
+            f'is a cycle: "{prefix[:-1]}" is its own ancestor "{ancestor[:-1] or "(the model)"}". '
+            "Keep the reference out of torch's sight, in a list or a weakref."
+        )
+    else:
+        text = f'is nested to a depth of more than {MAX_DEPTH}, at "{prefix[:60]}...". Use a flat ModuleList.'
+    return config_error([("model", text)])
