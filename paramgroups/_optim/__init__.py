@@ -1,0 +1,1 @@
+"""Stage 4, layout -> torch: the optimizer, the scheduler, clipping and loading by name."""

@@ -1,0 +1,64 @@
+"""Gradient clipping by the true norm, over dense, sparse and sharded gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .kernels import is_dtensor
+
+
+def whole_norm(
+    params: Sequence[Tensor], tensors: Sequence[Tensor | None], shard_groups: Mapping[Tensor, Any]
+) -> Tensor:
+    """The norm of `tensors`, one for each of `params`, as if nothing were sharded. Every rank must call it.
+
+    `shard_groups` has the process group of each parameter that FSDP1 has sharded.
+    """
+    if not shard_groups:
+        return _norm([tensor for tensor in tensors if tensor is not None])
+    # A rank that holds no piece of a parameter has no gradient for it, and must still join the sum.
+    shards: dict[Any, list[Tensor]] = {}
+    for param, tensor in zip(params, tensors):
+        shards.setdefault(shard_groups.get(param), []).extend([] if tensor is None else [tensor])
+    squares = []
+    for group, local in shards.items():
+        squares.append(_norm(local).to(params[0].device, torch.float32) ** 2)
+        if group is not None:
+            torch.distributed.all_reduce(squares[-1], group=group)
+    return torch.stack(squares).sum().sqrt()
+
+
+def _norm(tensors: list[Any]) -> Tensor:
+    # A row of a sparse gradient that was looked up twice counts as the sum.
+    tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    if set(map(type, tensors)) <= {Tensor}:
+        return torch.nn.utils.get_total_norm(tensors)
+    alike: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        alike.setdefault((tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None, []).append(tensor)
+    norms: list[Any] = [torch.nn.utils.get_total_norm(part) for part in alike.values()]
+    norms = [norm.full_tensor() if is_dtensor(norm) else norm for norm in norms]
+    return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
+
+
+@torch.no_grad()
+def clip(params: Sequence[Tensor], max_norm: float, shard_groups: Mapping[Tensor, Any]) -> None:
+    """As `clip_grad_norm_`, bit for bit where that works."""
+    grads: list[Any] = [param.grad for param in params]
+    scale = torch.clamp(max_norm / (whole_norm(params, grads, shard_groups) + 1e-6), max=1.0)
+    if scale.is_cpu and scale == 1:  # on an accelerator, asking would stall the queue
+        return
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for grad in grads:
+        if grad is not None:
+            by_device.setdefault(grad.device, []).append(grad if type(grad) is Tensor else _local(grad))
+    for device, local in by_device.items():
+        torch._foreach_mul_(local, scale.to(device))
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if is_dtensor(tensor) else tensor

@@ -1,0 +1,44 @@
+"""The curves that the plot and the page draw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .._layout.layout import Layout, Unit
+
+_POINTS = 500
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c6d31")
+
+
+@dataclass(frozen=True)
+class Curves:
+    steps: list[int]
+    values: dict[str, dict[Unit, list[float]]]  # by lr and weight_decay
+
+
+def colours(layout: Layout) -> dict[str, str]:
+    """One for each group."""
+    return {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(layout.settings.groups)}
+
+
+def sample(layout: Layout) -> Curves:
+    corners = {0}
+    for timeline in layout.timelines().values():
+        corners.add(timeline.frozen_until)
+        for source, _ in timeline.tracks.values():
+            corners.update(
+                [getattr(source, "warmup", 0), getattr(source, "steps", 0) or 0, *getattr(source, "milestones", ())]
+            )
+    end = layout.total_steps or max(1000, round(1.25 * max(corners)))
+    # With the step before each corner, so that a jump is drawn as one.
+    steps = {end * point // _POINTS for point in range(_POINTS + 1)} | corners | {corner - 1 for corner in corners}
+    ordered = sorted(step for step in steps if 0 <= step <= end)
+    rows = list(layout.values_over(ordered))
+    return Curves(
+        ordered,
+        {
+            what: {unit: [row[unit.name][what] for row in rows] for unit in layout.units}
+            for what in ("lr", "weight_decay")
+        },
+    )

@@ -1,0 +1,78 @@
+"""A plan as plain data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._config.schedules import SCHEDULE_KEYS
+from .._layout.layout import Layout, Unit
+from .._optim.groups import IMPLEMENTATION, plain
+
+
+def elements(layout: Layout, rows: Any) -> int:
+    return sum(math.prod(layout.shapes[row]) for row in rows)
+
+
+def block_factors(layout: Layout, rule: str) -> dict[str, float]:
+    blocks, rate = layout.blocks[rule], layout.settings.rules[rule].layer_decay or 1
+    return {block: rate ** (len(blocks) - index) for index, block in enumerate(blocks)}
+
+
+def _json(value: Any) -> Any:
+    value = plain(value)
+    if isinstance(value, tuple):
+        return list(map(_json, value))
+    return value if isinstance(value, (int, float, str, type(None))) else str(value)
+
+
+def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
+    timelines = layout.timelines()
+
+    def describe(unit: Unit) -> dict[str, Any]:
+        group = unit.group
+        hidden = {"lr", "weight_decay", *IMPLEMENTATION} - group.optimizer.options.keys()
+        return {
+            "group": group.name,
+            "rules": list(unit.rules),
+            "optimizer": group.optimizer.cls.__name__,
+            "options": {key: _json(value) for key, value in group.optimizer.values.items() if key not in hidden},
+            "lr": unit.base("lr"),
+            "weight_decay": unit.base("weight_decay") or 0.0,
+            **{
+                key: str(group.schedules[what]) if what in group.schedules else None
+                for what, key in SCHEDULE_KEYS.items()
+            },
+            "max_grad_norm": group.max_grad_norm,
+            "frozen_until": timelines[group.name].frozen_until,
+            "tensors": len(unit.rows),
+            "elements": elements(layout, unit.rows),
+        }
+
+    return {unit.name: describe(unit) for unit in layout.units}
+
+
+def to_dict(layout: Layout) -> dict[str, Any]:
+    groups = torch_groups(layout)
+    tensors = {}
+    for row in np.flatnonzero(layout.is_first).tolist():
+        unit = layout.unit_of.get(row)
+        tensors[layout.names[row]] = {
+            "shape": list(layout.shapes[row]),
+            "group": layout.group_of(row).name,
+            "rules": layout.rules_of(row),
+            "torch_group": unit and unit.name,
+            **{key: unit and groups[unit.name][key] for key in ("optimizer", "lr", "weight_decay")},
+            "frozen": unit is None,
+            "tied": layout.other_names(row),
+        }
+    return {
+        "model": layout.model_name,
+        "total_steps": layout.total_steps,
+        "torch_groups": groups,
+        "tensors": tensors,
+        "layer_decay": {rule: block_factors(layout, rule) for rule in layout.blocks},
+        "warnings": list(layout.warnings),
+    }

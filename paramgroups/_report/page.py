@@ -1,0 +1,60 @@
+"""A plan as HTML: a table for notebooks, and a page that stands alone."""
+
+from __future__ import annotations
+
+import json
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from .._layout.layout import Layout
+from .curves import colours, sample
+from .data import torch_groups
+from .table import HEADER, headline, summary_rows
+from .text import figure
+from .why import reasons
+
+
+def notebook_table(layout: Layout) -> str:
+    def row(cells: Any, tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(row(cells, "td") for cells in summary_rows(torch_groups(layout)))
+    warnings = "".join(f'<p class="warning">Warning: {escape(text)}</p>' for text in layout.warnings)
+    caption = f"<caption>{escape(headline(layout))}</caption>"
+    return f"<table>{caption}<thead>{row(HEADER, 'th')}</thead><tbody>{body}</tbody></table>{warnings}"
+
+
+def page(layout: Layout) -> str:
+    curves = sample(layout)
+    texts: dict[str, int] = {}  # repeated blocks share their reasons
+    tensors = []
+    for row in np.flatnonzero(layout.is_first).tolist():
+        unit = layout.unit_of.get(row)
+        values = f"lr {figure(unit.base('lr'))}, weight decay {figure(unit.base('weight_decay'))}" if unit else ""
+        reason = texts.setdefault("\n".join(reasons(layout, row)), len(texts))
+        tensors.append(
+            [layout.names[row], list(layout.shapes[row]), unit and unit.group.name, unit and unit.name, values, reason]
+        )
+    data = {
+        "colours": [[name, colour] for name, colour in colours(layout).items() if any(t[2] == name for t in tensors)],
+        "tensors": tensors,
+        "reasons": list(texts),
+        "steps": curves.steps,
+        "curves": {
+            what: [
+                [unit.name, unit.group.name, [float(f"{value:.5g}") for value in values]]
+                for unit, values in lines.items()
+            ]
+            for what, lines in curves.values.items()
+        },
+    }
+    filled = {
+        "title": escape(layout.model_name),
+        "table": notebook_table(layout),
+        "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # no name can close the script
+    }
+    parts = files(__package__).joinpath("page.html").read_text(encoding="utf-8").split("@@")
+    return "".join(filled[part] if index % 2 else part for index, part in enumerate(parts))

@@ -1,0 +1,41 @@
+"""A plan as a picture. Needs the `plot` extra."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from .._layout.layout import Layout
+from .curves import colours, sample
+from .data import block_factors
+from .text import printable
+
+
+def save_plot(layout: Layout, path: Path) -> None:
+    curves, colour = sample(layout), colours(layout)
+    with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        panels = 2 + bool(layout.blocks)
+        figure = Figure(figsize=(4.4 * panels, 3.8), layout="constrained")
+        axes = figure.subplots(1, panels, squeeze=False)[0]
+        legend = {}
+        for ax, (what, lines) in zip(axes, curves.values.items()):
+            distinct = {(unit.group.name, tuple(values)): None for unit, values in lines.items()}
+            names = list(dict.fromkeys(name for name, _ in distinct))
+            for name, values in distinct:
+                # Dashes of different lengths keep groups with one curve from hiding each other.
+                dashes = (None, None) if name == names[0] else (2 + 2 * names.index(name), 2)
+                (legend[name],) = ax.plot(curves.steps, values, color=colour[name], linewidth=1.4, dashes=dashes)
+            ax.set(title=what.replace("_", " "), xlabel="step")
+            ax.grid(alpha=0.25)
+        for rule, blocks in layout.blocks.items():
+            factors = list(block_factors(layout, rule).values())
+            axes[2].plot(range(len(blocks) + 2), [factors[0] * factors[-1], *factors, 1], "o-", label=printable(rule))
+            axes[2].set(title="lr factor by depth", xlabel="depth", ylim=(0, None))
+            axes[2].xaxis.get_major_locator().set_params(integer=True)
+            axes[2].grid(alpha=0.25)
+        if layout.blocks:
+            axes[2].legend(axes[2].get_lines(), map(printable, layout.blocks), frameon=False)
+        figure.legend(legend.values(), map(printable, legend), loc="outside lower center", ncols=6, frameon=False)
+        figure.savefig(path, dpi=130)

@@ -1,0 +1,81 @@
+"""Which annotation or key decided each value of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .._config.schedules import SCHEDULE_KEYS
+from .._config.selectors import describe
+from .._errors import config_error, some, suggest
+from .._layout.layout import Layout, Unit
+from .table import is_coupled
+from .text import figure, wrap
+
+
+def why(layout: Layout, name: str) -> str:
+    # Several tensors may stand for one name: `weight:g` and `weight:v`.
+    rows = [row for row, stored in enumerate(layout.names) if stored == name or stored.startswith(f"{name}:")]
+    if not rows:
+        below = [stored for stored in layout.names if stored.startswith(f"{name}.")]
+        remedy = f"It is a module: ask about one of {some(below, 4)}." if below else suggest(name, layout.names)
+        raise config_error([(str(name), f"the plan has no parameter of this name. {remedy}")])
+    first_of = {row: first for first, tied in layout.ties.items() for row in tied}
+    return "\n\n".join(explain(layout, first_of.get(row, row)) for row in rows)
+
+
+def explain(layout: Layout, row: int) -> str:
+    title = f"{layout.names[row]} {tuple(layout.shapes[row])}"
+    return "\n".join([wrap(title), *(wrap(line, 2) for line in reasons(layout, row))])
+
+
+def reasons(layout: Layout, row: int) -> Iterator[str]:
+    group, rules = layout.group_of(row), [layout.settings.rules[name] for name in layout.rules_of(row)]
+    if others := layout.other_names(row):
+        yield f"tied to: {some(others)}"
+    yield f"group: {group.name}, as {layout.claims[layout.winner[row]].reason}"
+    annotations = layout.annotations
+    tags = [tag for name in layout.ties.get(row, [row]) for tag in annotations.chain(annotations.nearest[name])]
+    for name, rows in layout.excluded.items():
+        if rows[row] and (entry := layout.settings.groups.get(name) or layout.settings.rules[name]).exclude:
+            yield f"not in {name}: {entry.path}.exclude: {describe(entry.exclude)}"
+    for rule in rules:
+        if tag := next((tag for tag in tags if tag.source and rule.name in tag.names), None):
+            yield f"rule: {rule.name}, as {tag} names it"
+        else:
+            reason = f"{rule.path}.match: {describe(rule.match)}" if rule.match else "it applies everywhere"
+            yield f"rule: {rule.name}, as {reason}"
+    unit = layout.unit_of.get(row)
+    switches = [f"{entry.path}.frozen" for entry in (group, *rules) if entry.frozen is (unit is None)]
+    if unit is None:
+        yield f"frozen: {'by ' + ' and '.join(switches) if switches else 'it arrived with requires_grad=False'}"
+        return
+    if not layout.arrived_trainable[row]:
+        yield f"unfrozen: by {' and '.join(switches)}"
+    yield from _values(unit)
+
+
+def _values(unit: Unit) -> Iterator[str]:
+    group, sources = unit.group, unit.group.sources
+    name = group.optimizer.cls.__name__
+
+    def origin(key: str) -> str:
+        return sources[key] if "." in sources[key] else f"top-level {key}"
+
+    yield f"torch group: {unit.name}"
+    yield f"optimizer: {name}, {'from ' + origin('optimizer') if 'optimizer' in sources else 'the default'}"
+    for key, value in group.optimizer.options.items():
+        yield f"{key}: {value}, from {group.optimizer.paths[key]}"
+    for what in ("lr", "weight_decay"):
+        if group.base(what) is None:
+            continue
+        base = f"from {origin(what)}" if what in sources else f"the default of {name}"
+        factors = "".join(f" x {figure(f.value)} ({f.source})" for f in unit.factors if f.what == what)
+        text = f" = {figure(group.base(what))} ({base}){factors}" if factors else f", {base}"
+        coupled = "; coupled L2" if what == "weight_decay" and unit.base(what) and is_coupled(group) else ""
+        yield f"{what}: {figure(unit.base(what))}{text}{coupled}"
+    for what, schedule in group.schedules.items():
+        yield f"{SCHEDULE_KEYS[what]}: {schedule}, from {origin(SCHEDULE_KEYS[what])}"
+    if "max_grad_norm" in sources:
+        yield f"max_grad_norm: {group.max_grad_norm or 'none'}, from {origin('max_grad_norm')}"
+    if group.frozen_until:
+        yield f"frozen_until: {group.frozen_until}, from {group.path}.frozen_until"

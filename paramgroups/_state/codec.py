@@ -1,0 +1,108 @@
+"""Turns a state dict into JSON and a list of tensors, and back, without losing a type."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._optim.kernels import is_dtensor
+
+SHARDED = (
+    "The optimizer's state is sharded over processes, and save_state writes whole tensors. "
+    "Use torch.distributed.checkpoint, with get_state_dict and set_state_dict."
+)
+_AS_IS = (str, int, bool, type(None))
+
+
+class Unsupported(TypeError):
+    def __init__(self, value: Any) -> None:
+        self.kind, self.path = type(value).__name__, list[Any]()
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []  # dense, on the CPU, each with a storage of its own
+        self._encoded: dict[int, tuple[Tensor, Any]] = {}  # by id, which stays unique while we hold the tensor
+        self._storages: set[int] = set()
+
+    def encode(self, value: Any) -> Any:
+        if type(value) in _AS_IS:
+            return value
+        if isinstance(value, Tensor):
+            if id(value) not in self._encoded:
+                self._encoded[id(value)] = value, self._tensor(value)
+            return self._encoded[id(value)][1]
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else {"$float": str(value)}
+        if isinstance(value, Mapping):
+            if not isinstance(value, Counter) and all(type(key) is str and key[:1] != "$" for key in value):
+                return {key: self._item(key, item) for key, item in value.items()}
+            pairs = [[self._item(key, key), self._item(key, item)] for key, item in value.items()]
+            return {"$counter" if isinstance(value, Counter) else "$dict": pairs}
+        if isinstance(value, (list, tuple)):
+            items = [item if type(item) in _AS_IS else self._item(index, item) for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"$tuple": items}
+        if isinstance(value, torch.dtype):
+            return {"$dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+            return self.encode(value.item())
+        raise Unsupported(value)
+
+    def _item(self, key: Any, value: Any) -> Any:
+        try:
+            return self.encode(value)
+        except Unsupported as error:
+            error.path.insert(0, key)
+            raise
+
+    def _tensor(self, tensor: Tensor) -> Any:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            raise ValueError(SHARDED) if is_dtensor(tensor) else Unsupported(tensor)
+        if tensor.is_sparse:  # SGD's momentum for a sparse table
+            parts = [self._tensor(tensor._indices()), self._tensor(tensor._values())]
+            return {"$sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+            raise Unsupported(tensor)
+        if tensor.is_complex():
+            return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()))}
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in self._storages or storage.nbytes() != tensor.nbytes:
+            tensor = tensor.clone()  # safetensors refuses views of one storage
+        self._storages.add(tensor.untyped_storage().data_ptr())
+        self.tensors.append(tensor)
+        return {"$tensor": len(self.tensors) - 1}
+
+
+def decode(value: Any, tensors: Sequence[Tensor]) -> Any:
+    """Raises whatever comes of bad input. The caller names the file."""
+    if type(value) is list:
+        return [item if type(item) in _AS_IS else decode(item, tensors) for item in value]
+    if type(value) is not dict:
+        return value
+    tag = next(iter(value), "")
+    if tag[:1] != "$":
+        return {key: decode(item, tensors) for key, item in value.items()}
+    if tag == "$tensor":
+        return tensors[value[tag]]
+    inner = decode(value[tag], tensors)
+    if tag == "$sparse":
+        indices, values, shape, coalesced = inner
+        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
+    return _BUILDERS[tag](inner)
+
+
+_BUILDERS: dict[str, Any] = {
+    "$tuple": tuple,
+    "$dict": dict,
+    "$counter": lambda pairs: Counter(dict(pairs)),
+    "$float": float,
+    "$complex": torch.view_as_complex,
+    "$dtype": {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}.__getitem__,
+}
