@@ -1,0 +1,1 @@
+"""Hydra presets. Reach them with `hydra.searchpath: [pkg://paramgroups.configs]`."""

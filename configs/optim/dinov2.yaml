@@ -1,0 +1,18 @@
+# DINOv2's student. Numbers: ssl_default_config.yaml of facebookresearch/dinov2@b8931f7, at batch 1024 over 100 epochs.
+defaults:
+  - base
+  - override schedule: cosine
+  - _self_
+
+lr: 4e-3
+weight_decay: 0.04
+max_grad_norm: 3.0
+schedule: {warmup: 10%, final_value: 1e-6}
+weight_decay_schedule: {type: cosine, final_value: 0.4}
+groups:
+  backbone: {match: backbone, max_grad_norm: 3.0}  # clipped apart from the heads
+  last_layer: {match: "*.last_layer", frozen_until: 1%}
+rules:
+  depth: {match: backbone, layer_decay: 0.9}
+  patch_embed: {match: backbone.patch_embed, lr_mult: 0.2}
+  no_decay: {match: ["*.bias", "*norm*", "*gamma*"], weight_decay_mult: 0}

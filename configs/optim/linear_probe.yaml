@@ -1,0 +1,14 @@
+# A linear probe: only the head trains. Numbers: main_linprobe.py of facebookresearch/mae@efb2a80, at batch 256.
+# That uses LARS, which torch lacks. This uses SGD with the same momentum.
+defaults:
+  - base
+  - override optimizer: sgd
+  - override schedule: cosine
+  - _self_
+
+lr: 0.1
+weight_decay: 0
+schedule: {warmup: 11.11%}
+groups:
+  default: {frozen: true}
+  head: {match: {role: head}, frozen: false}

@@ -1,0 +1,3 @@
+type: Adadelta
+rho: 0.9
+eps: 1e-6

@@ -1,0 +1,3 @@
+type: Adagrad
+lr_decay: 0
+eps: 1e-10

@@ -1,0 +1,3 @@
+type: NAdam
+betas: [0.9, 0.999]
+eps: 1e-8

@@ -1,0 +1,3 @@
+type: SGD
+momentum: 0.9  # torch's default is 0
+nesterov: false

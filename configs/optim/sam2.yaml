@@ -1,0 +1,15 @@
+# SAM 2 fine-tuning. Numbers: sam2.1_hiera_b+_MOSE_finetune.yaml of facebookresearch/sam2.
+defaults:
+  - base
+  - override schedule: cosine
+  - _self_
+
+lr: 5e-6
+weight_decay: 0.1
+max_grad_norm: 0.1
+schedule: {final_factor: 0.1}
+groups:
+  image_encoder: {match: image_encoder, lr: 3e-6}
+rules:
+  depth: {match: image_encoder.trunk, exclude: "*pos_embed*", layer_decay: 0.9, layers: image_encoder.trunk.blocks.*}
+  no_decay: {match: ["*bias*", {type: torch.nn.LayerNorm}], weight_decay_mult: 0}

@@ -1,0 +1,3 @@
+type: constant
+warmup: 0
+warmup_from: 0
