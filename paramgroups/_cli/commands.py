@@ -1,0 +1,131 @@
+"""`explain` and `diff`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .._errors import ConfigError, ParamGroupsWarning, config_error, suggest
+from .._report import diff as differences
+from .._report.text import printable
+from . import Mistake
+from .compose import Composed, compose_file
+
+if TYPE_CHECKING:
+    from .._plan import Plan
+
+
+def explain(args: argparse.Namespace) -> None:
+    plan = _plan(args.config, args.overrides, args)
+    text = plan.why(args.why) if args.why else json.dumps(plan.to_dict(), indent=2) if args.json else str(plan)
+    try:
+        if args.plot:
+            from .._report.plot import save_plot
+
+            save_plot(plan._layout, args.plot)
+        if args.html:
+            from .._report.page import page
+
+            args.html.write_text(page(plan._layout), encoding="utf-8")
+    except ImportError:
+        raise Mistake("--plot needs matplotlib. Install it, or paramgroups' plot extra.") from None
+    except ValueError as error:  # an unknown file ending, or a schedule function that fails late
+        raise Mistake(str(error)) from None
+    if args.why:
+        _print_warnings(plan)
+    print(text)
+
+
+def diff(args: argparse.Namespace) -> None:
+    other, overrides = args.config, list(args.overrides)
+    if not overrides:
+        raise Mistake("diff needs a second config, or overrides such as optim.lr=1e-3.")
+    if Path(overrides[0]).is_file() or not re.search(r"=|^~", overrides[0]):
+        other = Path(overrides.pop(0))
+    plans = [_plan(args.config, [], args), _plan(other, overrides, args)]
+    _print_warnings(*plans)
+    print(differences.diff(*(plan.to_dict() for plan in plans)))
+
+
+def _print_warnings(*plans: Plan) -> None:
+    for warning in dict.fromkeys(text for plan in plans for text in plan._layout.warnings):
+        print(f"paramgroups: warning: {printable(warning)}", file=sys.stderr)
+
+
+def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
+    # The user's modules lie in the working directory, beside the config, or beside its folder.
+    sys.path.insert(0, str(Path.cwd()))
+    sys.path += map(str, list(path.resolve().parents)[:2])
+    composed = compose_file(path, overrides)
+    key, settings = _settings(composed.config, args.key)
+    _refuse_octal(composed, key)
+
+    from .._factory import OptimizerFactory  # with torch, so only once the files are known to be sound
+    from .models import build_model
+
+    try:
+        factory = OptimizerFactory.from_config(settings)
+        model = build_model(args.model, composed.config)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ParamGroupsWarning)  # the plan lists them
+            return factory.plan(model, total_steps=args.total_steps)
+    except ConfigError as error:
+        problems = []
+        for where, text in error._problems:
+            place = composed.place(f"{key}.{where}" if key else where, text)
+            text = text.replace("Pass it to the factory's call", "Pass --total-steps")
+            problems.append((f"{where} ({place})" if place else where, text))
+        raise config_error(problems) from None
+
+
+def _settings(config: DictConfig, key: str | None) -> tuple[str, Any]:
+    if key is None:
+        key = "optim" if "optim" in config else ""
+    if key in ("", "."):
+        if not config.keys() & {"lr", "groups", "optimizer"}:
+            raise Mistake("the config has no optim key, and no lr at its root. Say where the settings are with --key.")
+        return "", _Without(config, ("hydra", "model"))
+    try:
+        found = OmegaConf.select(config, key)
+    except OmegaConfBaseException as error:
+        raise Mistake(f"--key {key}: {error}") from None
+    if not isinstance(found, DictConfig):
+        names = [str(name) for name in config if name != "hydra"]
+        raise Mistake(f"--key {key}: the config has no mapping there. {suggest(key, names)}")
+    return key, found
+
+
+class _Without(Mapping[Any, Any]):
+    """A config less some keys. A view, since the settings may interpolate from those."""
+
+    def __init__(self, config: DictConfig, hidden: tuple[str, ...]) -> None:
+        self._config, self._keys = config, [key for key in config if key not in hidden]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._config[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def _refuse_octal(composed: Composed, key: str) -> None:
+    """YAML reads 0100 as 64, and [1,000] as two numbers."""
+    top = key.partition(".")[0]
+    for file in composed.files:
+        for path, (line, typed) in file.places.items():
+            ours = not top or top in (path.partition(".")[0], *file.path.parts[-3:-1])
+            if ours and not path.startswith("model.") and re.fullmatch(r"0\d+", typed):
+                remedy = "Write numbers without leading zeros, decimal commas or separators."
+                raise Mistake(f"{file.path}, line {line}: {typed} is ambiguous. {remedy}")

@@ -1,0 +1,72 @@
+"""The arguments, and how a command ends. Imports nothing slow, so that --help is quick."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._errors import ConfigError
+from .._report.text import printable
+from . import Mistake
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="paramgroups", description="See what an optimizer config will do.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    runs_code = "Like any Hydra config, CONFIG imports and runs the code that it names."
+
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("config", type=Path, metavar="CONFIG", help="a Hydra config, or a plain YAML file")
+    common.add_argument("--model", help="module:callable or hf:NAME_OR_FOLDER (default: the config's model node)")
+    common.add_argument("--key", help="where the settings are (default: optim, or else the file's root)")
+    common.add_argument("--total-steps", metavar="N", help="the length of the run")
+
+    about = "print what each tensor gets"
+    explain = commands.add_parser("explain", parents=[common], help=about, description=about, epilog=runs_code)
+    explain.add_argument("overrides", nargs="*", default=[], metavar="OVERRIDE", help="as in Hydra: optim.lr=3e-4")
+    output = explain.add_mutually_exclusive_group()
+    output.add_argument("--why", metavar="NAME", help="print what decided this parameter's values")
+    output.add_argument("--json", action="store_true", help="print the plan as JSON, with every tensor")
+    explain.add_argument("--plot", type=Path, metavar="FILE", help="draw the schedules (needs matplotlib)")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="write a page with the module tree and the reasons")
+
+    about = "print which tensors change, from CONFIG to a second config or under overrides"
+    diff = commands.add_parser("diff", parents=[common], help=about, description=about, epilog=runs_code)
+    diff.add_argument(
+        "overrides", nargs="*", default=[], metavar="OTHER|OVERRIDE", help="the second config, and overrides for it"
+    )
+
+    about = "print the steps, groups and sizes in saved state"
+    inspect = commands.add_parser("inspect", help=about, description=about)
+    inspect.add_argument("directory", type=Path, metavar="DIRECTORY", help="what save_state was given")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)  # overrides may stand after the options
+    if rest and (args.command == "inspect" or any(item.startswith("-") for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if args.command == "inspect":
+            from .inspect import inspect
+
+            inspect(args.directory)
+        else:
+            from . import commands
+
+            args.overrides = [*args.overrides, *rest]
+            getattr(commands, args.command)(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Mistake, ConfigError, OSError) as error:
+        print("paramgroups: error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,1 @@
+"""One module for each trainer. Each needs the extra of its name."""

@@ -1,0 +1,39 @@
+"""Accelerate: `model, optimizer, scheduler = prepare(accelerator, model, factory, total_steps=...)`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from .._factory import OptimizerFactory
+from ._shared import refuse_deepspeed
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+__all__ = ["prepare"]
+
+
+def prepare(
+    accelerator: Accelerator, model: nn.Module, factory: OptimizerFactory, *, total_steps: int | None
+) -> tuple[Any, Any, Any]:
+    """Freeze, wrap the model, and build an optimizer and a scheduler that `accelerator.save_state` knows.
+
+    `total_steps` counts updates. Call `scheduler.step()` after every `optimizer.step()`: it advances once an update,
+    whatever the number of processes, and not while gradients accumulate or after a skipped step.
+    """
+    refuse_deepspeed(accelerator.distributed_type == "DEEPSPEED")
+    plan = factory.plan(model, total_steps=total_steps)
+    plan.freeze(model)
+    if accelerator.is_fsdp2:  # Accelerate shards only beside an optimizer, whose tensors it then swaps
+        optimizer, inner = plan.build(model)
+        model, optimizer = accelerator.prepare(model, optimizer)
+    else:
+        model = accelerator.prepare(model)
+        optimizer, inner = plan.build(model)
+        optimizer = accelerator.prepare(optimizer)
+    scheduler = accelerator.prepare(inner)
+    scheduler.split_batches = True  # otherwise it steps once for each process
+    scheduler.step_with_optimizer = not inner._takes_metric  # a metric must never be dropped
+    return model, optimizer, scheduler

@@ -1,0 +1,109 @@
+"""Hugging Face: `Trainer(..., optimizer_factory=factory)`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any
+
+import transformers
+
+from .._errors import config_error, warn
+from .._factory import OptimizerFactory
+from .._optim.scheduler import GroupScheduler
+from .._plan import Plan
+from .._report.monitor import learning_rates
+from ._shared import decides_clipping, refuse_deepspeed
+
+__all__ = ["Trainer"]
+
+# The training arguments that the factory's config replaces.
+_REPLACED = (
+    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
+)
+
+
+class Trainer(transformers.Trainer):
+    """A `transformers.Trainer` whose optimizer and schedule come from `optimizer_factory`.
+
+    It logs each torch group's rate as `lr/<name>`. Without a factory it is the ordinary Trainer.
+    """
+
+    args: Any
+    optimizer: Any
+    lr_scheduler: Any
+
+    def __init__(self, *args: Any, optimizer_factory: OptimizerFactory | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.optimizer_factory = optimizer_factory
+        self._plan: Plan | None = None
+        self._scheduler: GroupScheduler | None = None
+        self._rates: dict[str, float] = {}
+        if optimizer_factory is None:
+            return
+        if self.optimizer is not None or self.lr_scheduler is not None or self.optimizer_cls_and_kwargs is not None:
+            raise ValueError("Pass optimizer_factory, or optimizers or optimizer_cls_and_kwargs, but not both.")
+        refuse_deepspeed(self.is_deepspeed_enabled)
+        defaults = {field.name: field.default for field in dataclasses.fields(self.args)}
+        given = {name: getattr(self.args, name) for name in _REPLACED}
+        if unused := [f"{name}={value}" for name, value in given.items() if value not in (defaults[name], None, {})]:
+            warn(f"The optimizer_factory's config holds, and these training arguments do nothing: {', '.join(unused)}.")
+
+    def _make_plan(self, total_steps: int | None) -> None:
+        """Before the model is wrapped, which is also the last moment to freeze."""
+        assert self.optimizer_factory
+        self._plan = self.optimizer_factory.plan(self.model, total_steps=total_steps)
+        self._plan.freeze(self.model)
+        if self.args.max_grad_norm and decides_clipping(self._plan):
+            warn(f"The config's max_grad_norm holds, and the Trainer's max_grad_norm={self.args.max_grad_norm} is off.")
+            self.args = copy.copy(self.args)  # the caller may use them for another trainer
+            self.args.max_grad_norm = 0.0
+
+    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer_factory:
+            self._make_plan(max_steps)
+            if self.optimizer is not None and self._scheduler:  # as the base class: the old state, a new schedule
+                self._scheduler._run_length = max_steps
+                self.optimizer_factory.refresh(self.model, self.optimizer, self._scheduler)
+                self._scheduler._move_to(0, [])
+        return super()._prepare_for_training(max_steps, *args, **kwargs)
+
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
+        if self.optimizer_factory and self.optimizer is None:
+            self._make_plan(num_training_steps)
+        super().create_optimizer_and_scheduler(num_training_steps)
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer_factory and self.optimizer is None:
+            if self._plan is None:
+                self._make_plan(self.args.max_steps if self.args.max_steps > 0 else None)
+            assert self._plan
+            self.optimizer, self._scheduler = self._plan.build(self.model if model is None else model)
+            self._scheduler._metric_comes_apart = True
+            if self._scheduler._takes_metric and self.args.eval_strategy == "no":
+                raise config_error([("schedule", "ReduceLROnPlateau needs a metric. Set the Trainer's eval_strategy.")])
+        return super().create_optimizer(model)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        self.lr_scheduler = self._scheduler or self.lr_scheduler
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def _get_learning_rate(self) -> Any:
+        if self._scheduler:  # called between the update and the scheduler's step, so these are the rates just used
+            self._rates = learning_rates(self.optimizer)
+        return super()._get_learning_rate()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "learning_rate" in logs:
+            logs.update({f"lr/{name}": lr for name, lr in self._rates.items()})
+        super().log(logs, *args, **kwargs)
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
+        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        if self._scheduler and self._scheduler._takes_metric and not skip_scheduler:
+            key = "eval_" + (self.args.metric_for_best_model or "loss").removeprefix("eval_")
+            if key not in metrics:
+                raise KeyError(f"ReduceLROnPlateau reads {key}. Set metric_for_best_model to one of {list(metrics)}.")
+            self._scheduler._observe(metrics[key])
+        return metrics
