@@ -60,6 +60,8 @@ def _groups(directory: Path, step: int) -> list[tuple[str, str, int, float | Non
 
     def size_of(value: Any) -> int:
         if isinstance(value, dict):
+            if "$row" in value:
+                return int(sizes[value["$row"][0]] // slices[value["$row"][0]].get_shape()[0])
             return sizes[value["$tensor"]] if "$tensor" in value else size_of(list(value.values()))
         return sum(map(size_of, value)) if isinstance(value, list) else 0
 

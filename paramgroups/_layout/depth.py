@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
+import os
 import re
 
 import numpy as np
@@ -17,6 +18,9 @@ from .selection import Selection, nearest_glob
 
 # A stack that may be something else (heads, a small MLP) yields to one this many times its size.
 _DOMINANCE = 4
+# Before the largest stack, one of these is its stem, as wav2vec 2.0's convolutions are.
+_STEM = re.compile(r"conv_layers|subsampl|stem|embed")
+_TOWER = re.compile(r"encoder|tower")
 # With a smaller share of the tensors, a stack is a detail of a model whose real depth was not found.
 _LEAST_SHARE = 0.2
 
@@ -86,6 +90,10 @@ def _found(rule: Rule, rows: Mask, selection: Selection, problems: Problems) -> 
     if len(stacks) > 1:
         sizes = [_elements(tree, stack) for stack in stacks]
         sure = [stack.is_named and not stack.is_simple for stack in stacks]
+        largest = sizes.index(max(sizes))
+        for index, stack in enumerate(stacks[:largest]):
+            apart = stack.glob.removeprefix(os.path.commonprefix([stack.glob, stacks[largest].glob]))
+            sure[index] &= not _STEM.search(apart) or bool(_TOWER.search(apart))
         stacks = [stack for stack, size, kept in zip(stacks, sizes, sure) if kept or size * _DOMINANCE > max(sizes)]
     if len(stacks) == 1:
         blocks = stacks[0].blocks

@@ -14,6 +14,8 @@ from .layout import Unit
 def check_fitness(units: tuple[Unit, ...], tree: Tree, sparse: Mask, problems: Problems) -> None:
     for unit in units:
         group, cls = unit.group, unit.group.optimizer.cls
+        if not (tree.sparse_tables or issubclass(cls, (torch.optim.Muon, torch.optim.SparseAdam))):
+            continue
         path = f"{group.path}.optimizer"
 
         def refuse(test: Callable[[int], object], text: str, remedy: str, unit: Unit = unit, path: str = path) -> None:

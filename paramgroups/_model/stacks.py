@@ -11,12 +11,12 @@ from torch import nn
 
 from .tree import Tree
 
-# A member that counts up: `3` in a container, or `layer3`, `blocks_3`.
-_NUMBERED = re.compile(r"((?:[a-z]+_)?(?:layer|block|stage|level)s?_?|)\d+", re.IGNORECASE)
+# A member that counts up: `3` in a container, or `layer3`, `blocks_3`, or RegNet's `s3` and `b3`.
+_NUMBERED = re.compile(r"([a-z_]*(?:layer|block|stage|level)s?_?|s|b|)\d+", re.IGNORECASE)
 # What a list of blocks that run one after another is called. Experts, heads and branches are called otherwise.
-_IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h)\.?$", re.IGNORECASE)
+_IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h|s)\.?$", re.IGNORECASE)
 # What a stage calls its own list of blocks.
-_STAGE_LIST = re.compile(r"(?:[a-z]+_)?(?:layers|blocks)|block")
+_STAGE_LIST = re.compile(r"(?:[a-z]+_)?(?:layers|blocks)|block|stage")
 _STAGE = re.compile(r"stage|level", re.IGNORECASE)
 _GENERIC = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -81,12 +81,14 @@ def _stack(tree: Tree, node: int, stem: str, members: list[int]) -> Stack | None
     start = tree.prefixes[node] + stem
     is_named = bool(_IN_SERIES.search(start))
     composite = [member for member in members if not _is_simple(tree, member)]
-    inner = {member: found for member in composite if (found := _blocks_of_stage(tree, member))}
+    inner = _blocks_of_stages(tree, composite)
     if inner and (is_named or isinstance(tree.modules[node], nn.Sequential)) and _are_stages(tree, start, inner):
-        blocks = [block for _, found in inner.values() for block in found]
         path = next(iter(inner.values()))[0]
+        if is_named:  # beside a stage, a list of mixed blocks is one too
+            inner = {member: found for member in composite if (found := _blocks_of_stage(tree, member, mixed=True))}
+        blocks = [block for _, found in inner.values() for block in found]
         return Stack(blocks, f"{start}*.{path}*", is_named=True, is_simple=False)
-    if any(path and len(found) > 1 for path, found in inner.values()):
+    if any(path.endswith(".") and len(found) > 1 for path, found in inner.values()):
         return None  # towers side by side, each with a stack of its own
     if is_named and composite and (len(composite) == len(members) or len(composite) > 1):
         return Stack(composite, f"{start}*", is_named, is_simple=False)
@@ -99,19 +101,29 @@ def _stack(tree: Tree, node: int, stem: str, members: list[int]) -> Stack | None
     return None
 
 
-def _blocks_of_stage(tree: Tree, node: int) -> tuple[str, list[int]] | None:
+def _blocks_of_stages(tree: Tree, members: list[int]) -> dict[int, tuple[str, list[int]]]:
+    """For those members that could be stages. Of many equal members that are none, only the first is looked into."""
+    found, ruled_out = {}, set()
+    for member in members:
+        outline = (type(tree.modules[member]), tree.after[member] - member)
+        if outline not in ruled_out and (stage := _blocks_of_stage(tree, member)):
+            found[member] = stage
+        elif outline[0] not in _GENERIC:
+            ruled_out.add(outline)
+    return found
+
+
+def _blocks_of_stage(tree: Tree, node: int, *, mixed: bool = False) -> tuple[str, list[int]] | None:
     """If `node` could be a stage: the path to its list of blocks, and the blocks."""
-    lists = [("", node)] if isinstance(tree.modules[node], (nn.Sequential, nn.ModuleList)) else []
-    lists += [
-        (f"{name}.", child)
+    lists = [
+        (f"{name}.", _series(tree, child).get("", []))
         for child in tree.children(node)
         if child in tree.after and _STAGE_LIST.fullmatch(name := _name(tree, node, child))
     ]
-    for path, container in lists:
-        members = _series(tree, container).get("", [])
+    for path, members in [*lists, *_series(tree, node).items()]:
         blocks = [member for member in members if not _is_simple(tree, member)]
         alike = len({type(tree.modules[block]).__name__ for block in blocks}) == 1
-        if blocks and 2 * len(blocks) >= len(members) and (alike or _STAGE.search(_label(tree, node))):
+        if blocks and 2 * len(blocks) >= len(members) and (alike or mixed or _STAGE.search(_label(tree, node))):
             return path, blocks
     return None
 

@@ -56,6 +56,7 @@ def add_group(optimizer: Managed, given: dict[str, Any]) -> None:
     prime(book.classes[kind], group, optimizer.state)
     optimizer.param_groups.append(group)
     book.added.add(name)
+    book.fusion.steps = 0
     if scheduler := book.live_scheduler():
         scheduler._join(group)
 

@@ -12,6 +12,7 @@ from .._config.settings import Group
 from .._errors import some, warn
 from .clipping import clip
 from .groups import TorchGroup, configured
+from .kernels import FusionGuard
 
 # Updates at a rate of 0, with no scheduler step between them, after which we warn.
 _PATIENCE = 3
@@ -21,12 +22,14 @@ _PATIENCE = 3
 class Book:
     home: Group  # the settings for groups that are added by hand; without schedules or selectors, so it pickles
     classes: dict[str, type]  # by the groups' `optimizer` key
+    fusion: FusionGuard
     order: dict[str, int] = field(default_factory=dict)  # each name's place in the model
     other_names: dict[str, list[str]] = field(default_factory=dict)  # of tied tensors
     shard_groups: dict[Tensor, Any] = field(default_factory=dict)  # FSDP1's process groups
     flattened: bool = False  # FSDP1 hides the shapes
     added: set[str] = field(default_factory=set)  # the names of groups from add_param_group
     on_meta: bool = False
+    last_thaw: int = 0  # the latest frozen_until
 
     scheduler: weakref.ref[Any] | None = None
     scheduler_step: int = 0

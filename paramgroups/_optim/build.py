@@ -20,7 +20,7 @@ from .book import Book
 from .combined import CombinedOptimizer
 from .construct import Request, construct
 from .groups import TorchGroup, label
-from .kernels import split_by_kernel, unfusable
+from .kernels import FusionGuard, split_by_kernel, unfusable
 from .managed import Managed, manage, needs_closure
 from .scheduler import GroupScheduler, describe_schedules
 
@@ -146,7 +146,8 @@ def _labels(classes: list[type]) -> dict[type, str]:
 def _book(
     layout: Layout, tree: Tree, rows: list[int], home: Group, classes: dict[str, type], groups: list[Any]
 ) -> Book:
-    on_meta = any(param.is_meta for group in groups for param in group["params"])
+    params = [param for group in groups for param in group["params"]]
+    on_meta = any(param.is_meta for param in params)
     if on_meta:
         warn(
             "The model has tensors on the meta device, so this optimizer cannot step. "
@@ -155,9 +156,11 @@ def _book(
     return Book(
         home=dataclasses.replace(home, schedules={}, match=None, exclude=None, multipliers={}),
         classes=classes,
+        fusion=FusionGuard.over(params),
         order={name: row for row, name in enumerate(layout.names)},
         other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
         shard_groups={tree.tensors[row]: group for row in rows if tree.fsdp1 and (group := tree.shard_group(row))},
         flattened=bool(tree.fsdp1),
         on_meta=on_meta,
+        last_thaw=max(group["configured"]["frozen_until"] for group in groups),
     )

@@ -39,14 +39,21 @@ class Conformer:
     """Puts state on its parameter's device and into its layout. Tensors that were shared stay shared."""
 
     def __init__(self, *, copies: bool) -> None:
-        self._copies = copies  # false if nobody else holds the tensors
+        self._copies = copies  # false for tensors just read from a file, which nobody else holds
         self._done: dict[tuple[int, Any], Tensor] = {}
 
     def entry(self, entry: dict[Any, Any], param: Tensor, group: TorchGroup, old_dtype: str | None) -> dict[Any, Any]:
         """State of `old_dtype`, the parameter's at the time, follows the parameter. With None, all floats do."""
         if old_dtype == str(param.dtype):
             old_dtype = ""
+            if self._is_in_place(entry, param):
+                return entry
         return {key: self._value(value, key, param, group, old_dtype) for key, value in entry.items()}
+
+    def _is_in_place(self, entry: dict[Any, Any], param: Tensor) -> bool:
+        """The common case, told quickly: tensors from a file are contiguous and on the CPU, and so is `param`."""
+        alike = not self._copies and type(param) is torch.nn.Parameter and param.is_cpu and param.is_contiguous()
+        return alike and ("step" not in entry or getattr(entry["step"], "dtype", None) is torch.float32)
 
     def _value(self, value: Any, key: Any, param: Tensor, group: TorchGroup, old_dtype: str | None) -> Any:
         if isinstance(value, Tensor):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .kernels import is_dtensor
+
+_KIND = attrgetter("device", "dtype", "is_sparse")
 
 
 def whole_norm(
@@ -33,10 +36,10 @@ def whole_norm(
 
 
 def _norm(tensors: list[Any]) -> Tensor:
+    if not tensors:
+        return torch.tensor(0.0)
     # A row of a sparse gradient that was looked up twice counts as the sum.
     tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    if set(map(type, tensors)) <= {Tensor}:
-        return torch.nn.utils.get_total_norm(tensors)
     alike: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
         alike.setdefault((tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None, []).append(tensor)
@@ -45,20 +48,33 @@ def _norm(tensors: list[Any]) -> Tensor:
     return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
 
 
+def _are_uniform(tensors: list[Any]) -> bool:
+    """Plain and dense, of one dtype, and on one device."""
+    plain = set(map(type, tensors)) == {Tensor}
+    return plain and len(set(map(_KIND, tensors))) == 1 and not tensors[0].is_sparse
+
+
+def _uniform_norm(tensors: list[Tensor]) -> Tensor:
+    """What `get_total_norm` computes, in half the time on many small tensors."""
+    total: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    return total
+
+
 @torch.no_grad()
 def clip(params: Sequence[Tensor], max_norm: float, shard_groups: Mapping[Tensor, Any]) -> None:
     """As `clip_grad_norm_`, bit for bit where that works."""
     grads: list[Any] = [param.grad for param in params]
-    scale = torch.clamp(max_norm / (whole_norm(params, grads, shard_groups) + 1e-6), max=1.0)
+    present = [grad for grad in grads if grad is not None]
+    uniform = not shard_groups and _are_uniform(present)
+    norm = _uniform_norm(present) if uniform else whole_norm(params, grads, shard_groups)
+    scale = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
     if scale.is_cpu and scale == 1:  # on an accelerator, asking would stall the queue
         return
+    if uniform:
+        torch._foreach_mul_(present, scale)
+        return
     by_device: dict[torch.device, list[Tensor]] = {}
-    for grad in grads:
-        if grad is not None:
-            by_device.setdefault(grad.device, []).append(grad if type(grad) is Tensor else _local(grad))
+    for grad in present:
+        by_device.setdefault(grad.device, []).append(grad.to_local() if is_dtensor(grad) else grad)
     for device, local in by_device.items():
         torch._foreach_mul_(local, scale.to(device))
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if is_dtensor(tensor) else tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ _FUSED_DEVICES = {
 }
 # On the CPU foreach saves only Python overhead, and costs temporaries: a gain for these classes on small tensors.
 _FOREACH_ON_CPU = (*_FUSED_DEVICES, optim.RMSprop, optim.NAdam, optim.Adamax, optim.Adadelta)
-_SMALL = 2048  # elements in the mean tensor
+_SMALL, _LARGE = 2048, 65536  # elements in the mean tensor
+_FIRST_STEPS, _SAMPLE_EVERY = 4, 16
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -78,16 +80,51 @@ def _gains_by_foreach(settings: OptimizerSettings, tensors: list[Tensor]) -> boo
     )
 
 
-def can_fuse_now(cls: type, group: dict[str, Any], state: dict[Tensor, Any]) -> bool:
-    """Whether this step's gradients suit the fused kernel, which is more than the parameters could tell."""
-    params = group["params"]
-    if cls is optim.SGD and params:
-        if params[0].dtype in _HALVES and params[0].is_cpu:  # the model was cast after the build
-            return False
-        # It fails when a tensor gets its first gradient later than the others.
-        if group["momentum"] and len({"momentum_buffer" in state.get(p, ()) for p in params if p.grad is not None}) > 1:
-            return False
-    # On the CPU it pairs elements by their place in memory. A gradient set by hand may have another layout.
+@dataclass
+class FusionGuard:
+    """Takes a group off the fused kernel for one step if its gradients do not suit that, which no parameter can tell.
+
+    Looking at each gradient would add up to 7% to a step on tiny tensors. So for those it looks at the first steps
+    and then at samples, until it has found something.
+    """
+
+    always: bool
+    steps: int = 0
+
+    @classmethod
+    def over(cls, params: list[Tensor]) -> FusionGuard:
+        return cls(always=sum(map(Tensor.numel, params)) >= _LARGE * len(params))
+
+    def vet(self, groups: list[dict[str, Any]], classes: dict[str, type], state: dict[Tensor, Any]) -> list[Any]:
+        looks = self.always or self.steps < _FIRST_STEPS or self.steps % _SAMPLE_EVERY == 0
+        self.steps += 1
+        late = optim.SGD in classes.values() and len(state) < sum(len(group["params"]) for group in groups)
+        if not (looks or late):
+            return groups
+        vetted = []
+        for group in groups:
+            cls = classes.get(group.get("optimizer", ""))
+            if group.get("fused") and cls in _FUSED_DEVICES:
+                unfit = looks and not _suits(cls, group["params"])
+                self.always |= unfit
+                if unfit or (cls is optim.SGD and _has_latecomer(group, state)):
+                    group = {**group, "fused": False, "foreach": False}
+            vetted.append(group)
+        return vetted
+
+
+def _has_latecomer(group: dict[str, Any], state: dict[Tensor, Any]) -> bool:
+    """Fused SGD fails when a tensor gets its first gradient later than the others."""
+    started = {
+        "momentum_buffer" in state.get(p, ()) for p in group["params"] if group["momentum"] and p.grad is not None
+    }
+    return len(started) > 1
+
+
+def _suits(cls: type, params: list[Tensor]) -> bool:
+    if cls is optim.SGD and any(param.dtype in _HALVES and param.is_cpu for param in params):  # cast after the build
+        return False
+    # On the CPU the kernel pairs elements by their place in memory. A gradient set by hand may have another layout.
     for param in params:
         grad = param.grad
         if grad is not None and (grad.is_sparse or (grad.stride() != param.stride() and not _same_order(grad, param))):

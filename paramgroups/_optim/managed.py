@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,8 @@ from . import dcp
 from .added import add_group
 from .book import Book
 from .groups import TorchGroup
-from .kernels import can_fuse_now
 from .resume import LoadReport, prepare_load
 from .unwrap import unwrap
-
-_FUSING = frozenset(TORCH_OPTIMIZERS.values())
 
 
 @by_class
@@ -43,7 +41,8 @@ def needs_closure(cls: type) -> bool:
 @by_class
 def _may_use_closure(cls: type) -> bool:
     """Whether it may do more with a closure than to call it once, as LBFGS and SAM do."""
-    return needs_closure(cls) if cls in _FUSING else "closure" in inspect.signature(own_step(cls)).parameters
+    is_torch = cls in TORCH_OPTIMIZERS.values()
+    return needs_closure(cls) if is_torch else "closure" in inspect.signature(own_step(cls)).parameters
 
 
 class Managed(Optimizer):
@@ -61,7 +60,7 @@ class Managed(Optimizer):
     def _update(self, groups: list[TorchGroup], *args: Any, **kwargs: Any) -> Any:
         (cls,) = self._book.classes.values()
         everything = self.param_groups
-        if len(groups) == len(everything) and all(a is b for a, b in zip(groups, everything)):
+        if len(groups) == len(everything) and all(map(operator.is_, groups, everything)):
             return own_step(cls)(self, *args, **kwargs)
         self.param_groups = groups
         try:
@@ -100,18 +99,14 @@ class Managed(Optimizer):
             return None
         self._unpad()
         book.check(self.param_groups)
+        if book.scheduler_step >= book.last_thaw:
+            return self.param_groups
         return [group for group in self.param_groups if not book.is_held(group)]
 
     @torch._disable_dynamo
     def _ready(self, groups: list[TorchGroup]) -> list[TorchGroup]:
-        """Clip, and take a group off the fused kernel for this one step if its gradients do not suit that."""
         self._book.clip(groups)
-        ready = []
-        for group in groups:
-            cls = self._book.classes.get(group.get("optimizer", ""))
-            unfit = group.get("fused") and cls in _FUSING and not can_fuse_now(cls, group, self.state)
-            ready.append({**group, "fused": False, "foreach": False} if unfit else group)
-        return ready
+        return self._book.fusion.vet(groups, self._book.classes, self.state)
 
     def _pad_for_dcp(self) -> bool:
         if self._book.flattened or not dcp.is_calling():

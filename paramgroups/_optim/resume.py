@@ -208,6 +208,7 @@ def _install(optimizer: Managed, state: dict[Any, Any], values: list[dict[str, A
         live.update(state)
         optimizer.param_groups, optimizer.state = groups, live
     book.padded = book.pristine = False
+    book.fusion.steps = 0
     steps = [group.get("scheduler_step") for group in stored.groups]
     book.loaded_step = max((step for step in steps if isinstance(step, int)), default=0)
     if (scheduler := book.live_scheduler()) and scheduler._placed:

@@ -52,6 +52,7 @@ class GroupScheduler(LRScheduler):
         self._metric_comes_apart = False  # a trainer steps at each update, and reports the metric by `_observe`
         self._placed = False  # stepped, loaded or started late
         self._tracks: dict[str, list[tuple[str, Source, float]]] = {}  # by torch group: what, source, scale
+        self._sources: dict[Source, Source] = {}  # so that equal curves are one object, and evaluated once
         self._takes_metric = False
         self._link()
 
@@ -63,8 +64,10 @@ class GroupScheduler(LRScheduler):
         self._link()
 
     def _follow(self, name: str, timeline: Timeline, multipliers: Mapping[str, float]) -> None:
-        tracks = timeline.tracks.items()
-        self._tracks[name] = [(what, source, scale * multipliers.get(what, 1.0)) for what, (source, scale) in tracks]
+        self._tracks[name] = [
+            (what, self._sources.setdefault(source, source), scale * multipliers.get(what, 1.0))
+            for what, (source, scale) in timeline.tracks.items()
+        ]
         self._takes_metric |= timeline.takes_metric
 
     def _join(self, group: TorchGroup) -> None:

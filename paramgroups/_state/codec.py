@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ SHARDED = (
     "The optimizer's state is sharded over processes, and save_state writes whole tensors. "
     "Use torch.distributed.checkpoint, with get_state_dict and set_state_dict."
 )
+# Small tensors of one dtype and shape are stacked, because an entry of a safetensors file costs 20 µs to load.
+_SMALL = 4096  # bytes
 _AS_IS = (str, int, bool, type(None))
 
 
@@ -27,7 +29,8 @@ class Unsupported(TypeError):
 
 class Encoder:
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []  # dense, on the CPU, each with a storage of its own
+        self._entries: list[Tensor | list[Tensor]] = []
+        self._stacks: dict[tuple[Any, ...], int] = {}
         self._encoded: dict[int, tuple[Tensor, Any]] = {}  # by id, which stays unique while we hold the tensor
         self._storages: set[int] = set()
 
@@ -72,30 +75,51 @@ class Encoder:
         if tensor.is_complex():
             return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()))}
         tensor = tensor.detach().cpu().contiguous()
+        if tensor.nbytes <= _SMALL:
+            number = self._stacks.setdefault((tensor.dtype, tensor.shape), len(self._entries))
+            if number == len(self._entries):
+                self._entries.append([])
+            stack = cast(list[Tensor], self._entries[number])
+            stack.append(tensor)
+            return {"$row": [number, len(stack) - 1]}
         storage = tensor.untyped_storage()
         if storage.data_ptr() in self._storages or storage.nbytes() != tensor.nbytes:
             tensor = tensor.clone()  # safetensors refuses views of one storage
         self._storages.add(tensor.untyped_storage().data_ptr())
-        self.tensors.append(tensor)
-        return {"$tensor": len(self.tensors) - 1}
+        self._entries.append(tensor)
+        return {"$tensor": len(self._entries) - 1}
+
+    def tensors(self) -> list[Tensor]:
+        """Dense, on the CPU, and each with a storage of its own."""
+        return [torch.stack(entry) if isinstance(entry, list) else entry for entry in self._entries]
 
 
-def decode(value: Any, tensors: Sequence[Tensor]) -> Any:
+class Decoder:
     """Raises whatever comes of bad input. The caller names the file."""
-    if type(value) is list:
-        return [item if type(item) in _AS_IS else decode(item, tensors) for item in value]
-    if type(value) is not dict:
-        return value
-    tag = next(iter(value), "")
-    if tag[:1] != "$":
-        return {key: decode(item, tensors) for key, item in value.items()}
-    if tag == "$tensor":
-        return tensors[value[tag]]
-    inner = decode(value[tag], tensors)
-    if tag == "$sparse":
-        indices, values, shape, coalesced = inner
-        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
-    return _BUILDERS[tag](inner)
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+        self._rows: dict[int, Sequence[Tensor]] = {}
+
+    def decode(self, value: Any) -> Any:
+        if type(value) is list:
+            return [item if type(item) in _AS_IS else self.decode(item) for item in value]
+        if type(value) is not dict:
+            return value
+        if "$row" in value:
+            number, row = value["$row"]
+            if number not in self._rows:
+                self._rows[number] = torch.unbind_copy(self._tensors[number])
+            return self._rows[number][row]
+        tag = next(iter(value), "")
+        if tag[:1] != "$":
+            return {key: self.decode(item) for key, item in value.items()}
+        return self._tensors[value[tag]] if tag == "$tensor" else _BUILDERS[tag](self.decode(value[tag]))
+
+
+def _sparse(parts: list[Any]) -> Tensor:
+    indices, values, shape, coalesced = parts
+    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
 
 
 _BUILDERS: dict[str, Any] = {
@@ -103,6 +127,7 @@ _BUILDERS: dict[str, Any] = {
     "$dict": dict,
     "$counter": lambda pairs: Counter(dict(pairs)),
     "$float": float,
+    "$sparse": _sparse,
     "$complex": torch.view_as_complex,
     "$dtype": {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}.__getitem__,
 }

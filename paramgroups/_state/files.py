@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .codec import Encoder, Unsupported, decode
+from .codec import Decoder, Encoder, Unsupported
 from .index import damaged, index_path, index_text, read_index
 
 _BLOCK = 4096
@@ -50,16 +50,16 @@ def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
             f"{'/'.join(map(str, error.path))} is a {error.kind}, which cannot be stored without pickle. "
             "Keep tensors, numbers, text, None, lists, tuples and dicts in the state."
         ) from None
-    index = index_path(directory, step)
+    index, entries = index_path(directory, step), encoder.tensors()
     # Named by its content, so that it never overwrites the file which the old index points to with anything else.
-    tensors = index.with_suffix(f".{checksum(encoder.tensors)}.safetensors")
+    tensors = index.with_suffix(f".{checksum(entries)}.safetensors")
     directory.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(directory)
     with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=directory) as scratch:
         new_index, new_tensors = Path(scratch, "index"), Path(scratch, "tensors")
         new_index.write_text(index_text({"tensors": tensors.name, "state": encoded}), encoding="ascii")
         try:
-            save_file({str(number): tensor for number, tensor in enumerate(encoder.tensors)}, new_tensors)
+            save_file({str(number): tensor for number, tensor in enumerate(entries)}, new_tensors)
         except SafetensorError as error:
             raise OSError(f"Could not write {tensors}: {error}. Earlier checkpoints are untouched.") from None
         shutil.copymode(new_index, new_tensors)  # safetensors makes its file private
@@ -114,7 +114,7 @@ def read_step(directory: Path, step: int) -> dict[str, Any]:
     if checksum(tensors) != path.name.split(".")[1]:
         raise damaged(path, "is corrupt: its tensors do not match their checksum")
     try:
-        state: dict[str, Any] = dict(decode(content["state"], tensors))
-    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError) as error:
+        state: dict[str, Any] = dict(Decoder(tensors).decode(content["state"]))
+    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, AttributeError) as error:
         raise damaged(index, f"is corrupt ({type(error).__name__}: {error})") from None
     return state

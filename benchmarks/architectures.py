@@ -1,0 +1,121 @@
+"""Builds every transformers architecture on the meta device, and checks the grouping, no-decay and layer decay.
+
+python benchmarks/architectures.py [--every N] [--verbose]
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # some default configs would fetch a backbone or a kernel
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+from paramgroups import ConfigError, OptimizerFactory
+
+NO_DECAY = OptimizerFactory(
+    optimizer="AdamW", lr=1, weight_decay=1, rules={"no_decay": {"match": {"role": "no_decay"}, "weight_decay_mult": 0}}
+)
+LAYER_DECAY = OptimizerFactory(lr=1, rules={"depth": {"layer_decay": 0.9}})
+WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, transformers.pytorch_utils.Conv1D)
+
+
+@dataclass
+class Result:
+    name: str
+    faults: dict[str, list[str]] = field(default_factory=dict)  # ours, by kind
+    trainer_decays: list[str] = field(default_factory=list)  # norm weights that the Hugging Face Trainer decays
+    blocks: list[str] = field(default_factory=list)
+    refusal: str = ""  # the error, where no blocks were found
+
+
+def models(names: list[str]) -> Iterator[tuple[str, nn.Module]]:
+    """Those that build from their default config."""
+    for name in names:
+        try:
+            with torch.device("meta"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name))
+        except Exception:
+            continue
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            yield name, model
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Deliberately not the library's test, and wider: "norm" anywhere in the name of a class without Linears."""
+    named = any(re.search(r"norm(?!al(?!i[sz]ation))", cls.__name__, re.IGNORECASE) for cls in type(module).__mro__)
+    return named and not isinstance(module, (*WEIGHTED, nn.Embedding))
+
+
+def declared(model: Any, name: str) -> bool:
+    names = [name for module in model.modules() for name in getattr(module, "no_weight_decay", tuple)()]
+    return any(part in name for part in names) or getattr(model.get_parameter(name), "_no_weight_decay", False)
+
+
+def examine(name: str, model: nn.Module) -> Result:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The model has tensors on the meta device")
+        optimizer, _ = NO_DECAY(model)
+    held = Counter(id(tensor) for group in optimizer.param_groups for tensor in group["params"])
+    decay = {id(tensor): group["weight_decay"] for group in optimizer.param_groups for tensor in group["params"]}
+    trainable = {key: tensor for key, tensor in model.named_parameters() if tensor.requires_grad}
+    owners = {key: model.get_submodule(re.sub(r"(^|\.)(parametrizations\.\w+\.)?[^.]*$", "", key)) for key in trainable}
+    norms = [key for key in trainable if is_norm(owners[key])]
+    weights = [key for key in trainable if isinstance(owners[key], WEIGHTED) and "weight" in key.split(".")[-2:]]
+    faults = {
+        "not in exactly one group": [key for key, tensor in trainable.items() if held[id(tensor)] != 1],
+        "norm decayed": [key for key in norms if decay.get(id(trainable[key]))],
+        "weight spared": [key for key in weights if not decay.get(id(trainable[key])) and not declared(model, key)],
+    }
+    by_trainer = set(transformers.Trainer.get_decay_parameter_names(None, model))
+    result = Result(name, {kind: keys for kind, keys in faults.items() if keys}, [k for k in norms if k in by_trainer])
+    try:
+        result.blocks = list(LAYER_DECAY.plan(model).to_dict()["layer_decay"]["depth"])
+    except ConfigError as error:
+        result.refusal = str(error).splitlines()[1].strip()
+        if "rules.depth.layers" not in result.refusal:
+            result.faults["error without a remedy"] = [result.refusal]
+    return result
+
+
+def sweep(every: int) -> Iterator[Result]:
+    transformers.logging.set_verbosity_error()
+    return (examine(name, model) for name, model in models(sorted(MODEL_MAPPING_NAMES)[::every]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take one architecture in N")
+    parser.add_argument("--verbose", action="store_true", help="print each one's blocks, to check by eye")
+    args = parser.parse_args()
+    results = []
+    for result in sweep(args.every):
+        results.append(result)
+        if args.verbose:
+            stacks = Counter(re.sub(r"\d+", "*", block) for block in result.blocks)
+            print(f"{result.name}: {', '.join(f'{glob} x{n}' for glob, n in stacks.items()) or result.refusal}")
+        for kind, keys in result.faults.items():
+            print(f"FAULT {result.name}: {kind}: {', '.join(keys[:3])}")
+    found = sum(bool(result.blocks) for result in results)
+    print(f"transformers {transformers.__version__}: {len(results)} architectures build from a default config")
+    for kind in ("not in exactly one group", "norm decayed", "weight spared", "error without a remedy"):
+        print(f"  {kind}: {sum(kind in result.faults for result in results)}")
+    print(f"  norm decayed by the Hugging Face Trainer: {sum(bool(result.trainer_decays) for result in results)}")
+    print(f"  layers found unaided: {found} ({found / len(results):.0%})")
+    return int(any(result.faults for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
