@@ -6,7 +6,6 @@ python benchmarks/architectures.py [--every N] [--verbose]
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 import warnings
@@ -14,8 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-os.environ.setdefault("HF_HUB_OFFLINE", "1")  # some default configs would fetch a backbone or a kernel
+from unittest import mock
 
 import torch
 import transformers
@@ -44,7 +42,9 @@ def models(names: list[str]) -> Iterator[tuple[str, nn.Module]]:
     """Those that build from their default config."""
     for name in names:
         try:
-            with torch.device("meta"), warnings.catch_warnings():
+            # Offline, because some default configs would fetch a backbone or a kernel.
+            offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+            with offline, torch.device("meta"), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name))
         except Exception:

@@ -161,7 +161,7 @@ def _peak(action: str, size: int, directory: str) -> float:
 
     optimizer = _stepped(_megabytes(size, "cpu"))
     state = sum(tensor.nbytes for entry in optimizer.state.values() for tensor in entry.values())
-    function = {"save_state": save_state, "load_state": load_state}[action]
+    function = save_state if action == "save_state" else load_state
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = kilobytes("VmRSS")
     function(directory, optimizer)
@@ -178,9 +178,8 @@ def memory(device: str) -> None:
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     ratio = pool.apply(_peak, (action, size, directory))
                 verdict = "met" if ratio <= 1.1 else "MISSED"
-                print(
-                    f"| peak extra memory of {action}, {size:,} MB | the state's size | | | {ratio:.2f} | 1.10 {verdict} |"
-                )
+                what = f"peak extra memory of {action}, {size:,} MB"
+                print(f"| {what} | the state's size | | | {ratio:.2f} | 1.10 {verdict} |")
 
 
 def growth(device: str) -> None:

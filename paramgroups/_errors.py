@@ -14,6 +14,10 @@ class ConfigError(ValueError):
     # Each problem's key path and text, so that the command line can add file and line.
     _problems: Sequence[tuple[str, str]] = ()
 
+    def __repr__(self) -> str:
+        # Hydra's instantiate quotes the repr, which would otherwise put all problems on one line.
+        return f"ConfigError: {self}"
+
 
 class ParamGroupsWarning(UserWarning):
     """Something is probably a mistake, but training can go on."""

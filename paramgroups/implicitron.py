@@ -14,12 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ._config.read import read_settings
 from ._errors import Problems, config_error, suggest, warn
 from ._factory import OptimizerFactory
 from ._layout.layout import Layout
+from ._layout.planner import make_layout
 from ._model.tree import Tree
 from ._model.wrappers import unwrap
 from ._optim.scheduler import GroupScheduler
+from ._plan import Plan
 
 __all__ = ["ImplicitronOptimizerFactory"]
 
@@ -95,11 +98,13 @@ class ImplicitronOptimizerFactory:
             tensors, config["groups"], names = _translate(own_groups(self.lr, wd=self.weight_decay), Tree(model))
             optimizer, scheduler = OptimizerFactory(**config)(tensors, start_step=last_epoch)
         else:
-            plan = OptimizerFactory(**config).plan(model)
-            _require_rates(plan._layout)
-            units = sorted(plan._layout.units, key=lambda unit: unit.rows[0])  # in order of first appearance
-            names = [[plan._layout.names[row] for row in unit.rows] for unit in units]
-            optimizer, scheduler = plan.build(model, start_step=last_epoch)
+            layout = make_layout(read_settings(config), Tree(model), None)
+            _require_rates(layout)
+            for message in layout.warnings:
+                warn(message)
+            units = sorted(layout.units, key=lambda unit: unit.rows[0])  # in order of first appearance
+            names = [[layout.names[row] for row in unit.rows] for unit in units]
+            optimizer, scheduler = Plan(layout).build(model, start_step=last_epoch)
         if checkpoint:
             _resume(optimizer, checkpoint, names)
             scheduler.load_state_dict(scheduler.state_dict())  # the schedule sets the rates, not the checkpoint

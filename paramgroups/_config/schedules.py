@@ -145,6 +145,9 @@ def _built_in_options(kind: str, block: Block) -> dict[str, Any]:
     for key in ("gamma", "milestones"):
         if key in keys and not block.has(key):
             fault(key, f"a {kind} schedule needs this key. Give it a value.")
+    for key in ("warmup_from", "warmup_curve"):
+        if block.has(key) and not block.has("warmup"):
+            fault(key, "does nothing without a warmup. Add its length.")
     if block.has("final_factor") and block.has("final_value"):
         fault("final_value", f"{block.path_of('final_factor')} is set too. Keep one of the two.")
     if kind == "geometric" and not (options.get("final_factor") or options.get("final_value")):

@@ -60,6 +60,8 @@ def read_selector(block: Block, key: str, groups: Collection[str] | None) -> Sel
 def _alternatives(value: Any, path: str, problems: Problems, groups: Collection[str] | None) -> list[Any]:
     if isinstance(value, list):
         return [found for item in value for found in _alternatives(item, path, problems, groups)]
+    if isinstance(value, (type, re.Pattern)):
+        value = {"type" if isinstance(value, type) else "regex": value}
     if isinstance(value, dict):
         return [_entries(Block(value, path, problems), groups)]
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fnmatch
 import math
-import os
 import re
 
 import numpy as np
@@ -92,7 +91,7 @@ def _found(rule: Rule, rows: Mask, selection: Selection, problems: Problems) -> 
         sure = [stack.is_named and not stack.is_simple for stack in stacks]
         largest = sizes.index(max(sizes))
         for index, stack in enumerate(stacks[:largest]):
-            apart = stack.glob.removeprefix(os.path.commonprefix([stack.glob, stacks[largest].glob]))
+            apart = " ".join(set(stack.glob.split(".")) - set(stacks[largest].glob.split(".")))
             sure[index] &= not _STEM.search(apart) or bool(_TOWER.search(apart))
         stacks = [stack for stack, size, kept in zip(stacks, sizes, sure) if kept or size * _DOMINANCE > max(sizes)]
     if len(stacks) == 1:

@@ -45,6 +45,7 @@ class Replay:
     def __init__(self, schedule: Schedule, defaults: dict[str, Any], total_steps: int | None) -> None:
         self.schedule, self.defaults, self.total_steps = schedule, defaults, total_steps
         self.takes_metric = schedule.is_a(lr_scheduler.ReduceLROnPlateau)
+        self._metrics: Sequence[float] = ()
         self._restart()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,8 +75,9 @@ class Replay:
         target = len(metrics) if self.takes_metric else step
         if isinstance(self._scheduler, lr_scheduler.OneCycleLR):
             target = min(target, self._scheduler.total_steps)  # it raises past its end, where we hold the last value
-        if target < self._done:
+        if target < self._done or metrics is not self._metrics:  # another history is replayed from its start
             self._restart()
+            self._metrics = metrics
         for index in range(self._done, target):
             self._scheduler.step(*[metrics[index]] if self.takes_metric else ())
         self._done = target

@@ -51,6 +51,9 @@ def make_timeline(group: Group, total_steps: int | None, problems: Problems) -> 
             except Exception as error:  # other people's code, on the user's options
                 problems.add(schedule.path, f"{schedule} failed with: {error}. Correct its options.")
     frozen_until = _steps(group.frozen_until, total_steps, f"{group.path}.frozen_until", problems)
+    if total_steps and frozen_until >= total_steps:
+        text = f"step {frozen_until} is not within the run's {total_steps}, so the group never trains. Lower it."
+        problems.warn(f"{group.path}.frozen_until", text)
     if frozen_until:
         tracks.setdefault("lr", (Curve(type="constant"), group.lr or 0.0))
     return Timeline(tracks, frozen_until)

@@ -98,7 +98,8 @@ def _entries_of(
     name = class_of(module).__name__
     declared, added = None, own.get(ANNOTATED)
     if isinstance(module, torch.jit.ScriptModule):
-        declared, added = getattr(module, "param_groups", None), added or getattr(module, ANNOTATED, None)
+        declared = getattr(module, "param_groups", getattr(class_of(module), "param_groups", None))
+        added = added or getattr(module, ANNOTATED, None)
     elif "param_groups" in own or hasattr(cls, "param_groups"):
         try:
             # Not getattr: wrappers forward it, and Module.__getattr__ hides a property's own error.

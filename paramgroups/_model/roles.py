@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import repeat
+from itertools import compress, count, repeat
+from operator import contains
 
 import numpy as np
 from torch import nn
@@ -131,7 +132,9 @@ class Roles:
                 rows, start = tree.rows(node), len(tree.prefixes[node])
                 names = [name[start:] for name in tree.names[rows]]
                 declared = getattr(tree.modules[node], method)
-                declared = (declared() if callable(declared) else declared) or ()
+                declared = declared() if callable(declared) else declared
+                if not isinstance(declared, Iterable):  # an option of that name
+                    continue
                 for item in [declared] if isinstance(declared, str) else declared:
                     if method == "no_weight_decay":
                         mask[rows] |= Names(names).matching(item)
@@ -140,6 +143,6 @@ class Roles:
         return mask
 
     def _declaring(self, method: str) -> list[int]:
-        """Nodes that have the method from their class, and the root if it was given one."""
-        nodes = self._nodes(lambda cls: callable(getattr(cls, method, None)))
-        return nodes + [0] * (method in vars(self.tree.modules[0]))
+        """The nodes that have the method, from their class or as instances."""
+        given = compress(count(), map(contains, map(vars, self.tree.modules), repeat(method)))
+        return [*self._nodes(lambda cls: hasattr(cls, method)), *given]

@@ -58,9 +58,10 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def class_of(module: nn.Module) -> type:
-    """Of a scripted module's class only the name is left."""
+    """For a scripted module, the class that it was made from. Of one that was loaded, only the name is left."""
     if isinstance(module, torch.jit.ScriptModule):
-        return _named_class(getattr(module, "original_name", type(module).__name__))
+        origin = getattr(getattr(module, "_concrete_type", None), "py_class", None)
+        return origin or _named_class(getattr(module, "original_name", type(module).__name__))
     return type(module)
 
 

@@ -39,7 +39,7 @@ def add_group(optimizer: Managed, given: dict[str, Any]) -> None:
         problems.add("params", f"Muon takes 2-D tensors only, and not {some(unfit)}. Name another optimizer.")
     problems.raise_any()
 
-    members = optimizer._members()
+    members = optimizer._member_optimizers()
     if kind in members:
         group = _add_to(members[kind], book.classes[kind], {**values, "params": params})
     else:
@@ -92,7 +92,7 @@ def _class_of(optimizer: Managed, named: Any, values: dict[str, Any], problems: 
     block = parse.Block({**values, "optimizer": named}, "", problems)
     cls = book.classes.get(named) or block.get("optimizer", optimizer_class) or home.optimizer.cls
     kind = next((key for key, known in book.classes.items() if known is cls), None)
-    if kind is None and optimizer in optimizer._members().values():
+    if kind is None and optimizer in optimizer._member_optimizers().values():
         remedy = "Put the tensors in the model, name the class in the config and call factory.refresh."
         problems.add(
             "optimizer", f"this optimizer is one {', '.join(book.classes)}, and has no {cls.__name__}. {remedy}"

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._config.settings import Group
 from .._errors import some, warn
 from .clipping import clip
+from .compiling import CompileGuard
 from .groups import TorchGroup, configured
 from .kernels import FusionGuard
 
@@ -23,6 +24,7 @@ class Book:
     home: Group  # the settings for groups that are added by hand; without schedules or selectors, so it pickles
     classes: dict[str, type]  # by the groups' `optimizer` key
     fusion: FusionGuard
+    compiling: CompileGuard
     order: dict[str, int] = field(default_factory=dict)  # each name's place in the model
     other_names: dict[str, list[str]] = field(default_factory=dict)  # of tied tensors
     shard_groups: dict[Tensor, Any] = field(default_factory=dict)  # FSDP1's process groups

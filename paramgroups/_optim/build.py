@@ -18,6 +18,7 @@ from .._layout.units import unique_name
 from .._model.tree import Tree
 from .book import Book
 from .combined import CombinedOptimizer
+from .compiling import CompileGuard
 from .construct import Request, construct
 from .groups import TorchGroup, label
 from .kernels import FusionGuard, split_by_kernel, unfusable
@@ -78,11 +79,12 @@ def build(
         )
         groups.append(group)
 
-    book = _book(layout, tree, rows, home, {name: cls for cls, name in labels.items()}, groups)
+    fused = frozenset(piece.name for piece in pieces if piece.request.extra.get("fused"))
+    book = _book(layout, tree, rows, home, {name: cls for cls, name in labels.items()}, groups, fused)
     optimizer = CombinedOptimizer(members, groups, book) if len(members) > 1 else manage(members.popitem()[1], book)
     scheduler = GroupScheduler(optimizer, home, layout.total_steps, names)
     for piece in pieces:
-        scheduler._follow(piece.name, timelines[piece.unit.group.name], piece.request.multipliers)
+        scheduler._follow(group_of[piece.name], timelines[piece.unit.group.name], piece.request.multipliers)
     scheduler._placed = start > 0
     scheduler._move_to(start, [])
     return optimizer, scheduler
@@ -144,7 +146,13 @@ def _labels(classes: list[type]) -> dict[type, str]:
 
 
 def _book(
-    layout: Layout, tree: Tree, rows: list[int], home: Group, classes: dict[str, type], groups: list[Any]
+    layout: Layout,
+    tree: Tree,
+    rows: list[int],
+    home: Group,
+    classes: dict[str, type],
+    groups: list[Any],
+    fused: frozenset[str],
 ) -> Book:
     params = [param for group in groups for param in group["params"]]
     on_meta = any(param.is_meta for param in params)
@@ -157,6 +165,7 @@ def _book(
         home=dataclasses.replace(home, schedules={}, match=None, exclude=None, multipliers={}),
         classes=classes,
         fusion=FusionGuard.over(params),
+        compiling=CompileGuard(fused),
         order={name: row for row, name in enumerate(layout.names)},
         other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
         shard_groups={tree.tensors[row]: group for row in rows if tree.fsdp1 and (group := tree.shard_group(row))},

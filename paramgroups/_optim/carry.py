@@ -104,6 +104,9 @@ def carried_values(live: TorchGroup, stored: TorchGroup) -> tuple[dict[str, Any]
     if "schedule" in controls:  # it may have cycled the momentum
         kept.add(momentum_key(live))
     values = {key: copy.deepcopy(value) for key, value in stored.items() if key not in kept}
+    for key in values.keys() & after.keys():
+        if isinstance(after[key], float) and not isinstance(plain(values[key]), (int, float, type(None))):
+            raise ValueError(f"The checkpoint is damaged: {key} of {live.get('name')} is {values[key]!r}.")
     if "lr" in differing:
         for key in values.keys() & set(_RATES):
             if before["lr"]:

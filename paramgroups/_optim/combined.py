@@ -37,18 +37,18 @@ class CombinedOptimizer(Managed):
         if moving and "betas" not in self.defaults:
             self.defaults["momentum"] = moving[0]["betas"][0] if "betas" in moving[0] else moving[0]["momentum"]
 
-    def _members(self) -> dict[str, Optimizer]:
+    def _member_optimizers(self) -> dict[str, Optimizer]:
         for label, member in self._optimizers.items():
-            member.param_groups, member.state = self._groups_of(label, self.param_groups), self.state
+            member.param_groups, member.state = self._groups_labelled(label, self.param_groups), self.state
         return self._optimizers
 
-    def _groups_of(self, label: str, groups: list[TorchGroup]) -> list[TorchGroup]:
+    def _groups_labelled(self, label: str, groups: list[TorchGroup]) -> list[TorchGroup]:
         return [group for group in groups if group.get("optimizer") == label]
 
     def _passes_closure(self) -> bool:
         return False
 
-    def _update(self, groups: list[TorchGroup]) -> None:
+    def _step_groups(self, groups: list[TorchGroup]) -> None:
         shares: dict[str, list[TorchGroup]] = {label: [] for label in self._optimizers}
         for group in groups:
             if group.get("optimizer") not in shares:
@@ -67,7 +67,7 @@ class CombinedOptimizer(Managed):
     def state_dict(self) -> dict[str, Any]:
         """One flat state dict, as from a single optimizer."""
         state_dict = super().state_dict()
-        extras = {label: found for label, member in self._members().items() if (found := extras_of(member))}
+        extras = {label: found for label, member in self._member_optimizers().items() if (found := extras_of(member))}
         return {**state_dict, "extras": extras} if extras else state_dict
 
     def train(self) -> None:
@@ -79,6 +79,6 @@ class CombinedOptimizer(Managed):
         self._forward("eval")
 
     def _forward(self, method: str) -> None:
-        for member in self._members().values():
+        for member in self._member_optimizers().values():
             if callable(getattr(member, method, None)):
                 getattr(member, method)()

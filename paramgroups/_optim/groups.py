@@ -32,7 +32,6 @@ def label(group: TorchGroup, *, name: str, owner: str, optimizer: str, names: li
     values = {key: value for key, value in values.items() if _is_builtin(value)}
     group.update(name=name, group=owner, optimizer=optimizer, param_names=names)
     group["configured"] = {**NOTHING_CONFIGURED, "values": values, **controls}
-    group.setdefault("initial_lr", values["lr"])  # the base rate, where torch's schedulers look for it
 
 
 def configured(group: TorchGroup) -> dict[str, Any]:

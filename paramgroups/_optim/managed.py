@@ -20,8 +20,9 @@ from .._memo import by_class
 from . import dcp
 from .added import add_group
 from .book import Book
-from .groups import TorchGroup
+from .groups import TorchGroup, configured
 from .resume import LoadReport, prepare_load
+from .rollback import all_or_nothing
 from .unwrap import unwrap
 
 
@@ -46,18 +47,20 @@ def _may_use_closure(cls: type) -> bool:
 
 
 class Managed(Optimizer):
+    """Its private names are long, because they would hide those of the class that it is mixed into."""
+
     _book: Book
 
     # `CombinedOptimizer` overrides these four.
 
-    def _members(self) -> dict[str, Optimizer]:
+    def _member_optimizers(self) -> dict[str, Optimizer]:
         """The optimizers that do the work, by the groups' `optimizer` key."""
         return dict.fromkeys(self._book.classes, self)
 
-    def _groups_of(self, label: str, groups: list[TorchGroup]) -> list[TorchGroup]:
+    def _groups_labelled(self, label: str, groups: list[TorchGroup]) -> list[TorchGroup]:
         return groups
 
-    def _update(self, groups: list[TorchGroup], *args: Any, **kwargs: Any) -> Any:
+    def _step_groups(self, groups: list[TorchGroup], *args: Any, **kwargs: Any) -> Any:
         (cls,) = self._book.classes.values()
         everything = self.param_groups
         if len(groups) == len(everything) and all(map(operator.is_, groups, everything)):
@@ -72,7 +75,7 @@ class Managed(Optimizer):
         return _may_use_closure(*self._book.classes.values())
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        groups = self._begin_step()
+        groups = self._groups_for_step()
         if groups is None:
             return None
         if closure is not None and groups and self._passes_closure():
@@ -82,43 +85,54 @@ class Managed(Optimizer):
                 self._book.clip(groups)
                 return loss
 
-            return self._update(groups, clipped, *args, **kwargs)
+            return self._step_groups(groups, clipped, *args, **kwargs)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        result = self._update(self._ready(groups), *args, **kwargs)
+        if torch.compiler.is_compiling() and not self._may_compile(groups):
+            result = self._step_groups_uncompiled(self._clipped_and_vetted(groups), *args, **kwargs)
+        else:
+            result = self._step_groups(self._clipped_and_vetted(groups), *args, **kwargs)
         return result if closure is None else loss
 
     # Not compiled: these read counters that change with every step, and each change would compile the step anew.
     @torch._disable_dynamo
-    def _begin_step(self) -> list[TorchGroup] | None:
+    def _groups_for_step(self) -> list[TorchGroup] | None:
         """The groups that take part. None for the dummy step of distributed checkpointing."""
         book = self._book
         if not self.state and self._pad_for_dcp():
             return None
-        self._unpad()
+        self._unpad_for_dcp()
         book.check(self.param_groups)
         if book.scheduler_step >= book.last_thaw:
             return self.param_groups
         return [group for group in self.param_groups if not book.is_held(group)]
 
     @torch._disable_dynamo
-    def _ready(self, groups: list[TorchGroup]) -> list[TorchGroup]:
+    def _clipped_and_vetted(self, groups: list[TorchGroup]) -> list[TorchGroup]:
         self._book.clip(groups)
         return self._book.fusion.vet(groups, self._book.classes, self.state)
+
+    @torch._disable_dynamo
+    def _may_compile(self, groups: list[TorchGroup]) -> bool:
+        return self._book.compiling.admits(groups, self._book.classes, self.state)
+
+    @torch._disable_dynamo
+    def _step_groups_uncompiled(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step_groups(*args, **kwargs)
 
     def _pad_for_dcp(self) -> bool:
         if self._book.flattened or not dcp.is_calling():
             return False
         state = self.state
-        for label, member in self._members().items():
+        for label, member in self._member_optimizers().items():
             step = functools.partial(own_step(self._book.classes[label]), member)
-            dcp.pad(member, self._groups_of(label, self.param_groups), state, step)
+            dcp.pad(member, self._groups_labelled(label, self.param_groups), state, step)
         self._book.padded = True
         return True
 
-    def _unpad(self) -> None:
+    def _unpad_for_dcp(self) -> None:
         if self._book.padded:
             dcp.unpad(self.state)
             self._book.padded = False
@@ -126,10 +140,10 @@ class Managed(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         for_dcp = self._pad_for_dcp()
         if not for_dcp:
-            self._unpad()
+            self._unpad_for_dcp()
         state_dict = super().state_dict()
         for live, stored in zip(self.param_groups, state_dict.get("param_groups", ())):
-            stored.update(copy.deepcopy({key: stored[key] for key in ("configured",) if key in stored}))
+            stored["configured"] = copy.deepcopy(configured(live))  # distributed checkpointing loads into it
             stored["scheduler_step"] = self._book.scheduler_step
             if not for_dcp and not self._book.flattened:  # that package checks shapes itself
                 stored["param_shapes"] = [list(param.shape) for param in live["params"]]
@@ -139,7 +153,8 @@ class Managed(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> LoadReport:  # type: ignore[override]
         """Load state by parameter name. If it raises, nothing has changed."""
         load = prepare_load(unwrap(self), state_dict)
-        load.commit()
+        with all_or_nothing([(unwrap(self), None)]):
+            load.commit()
         load.report._warn()
         return load.report
 

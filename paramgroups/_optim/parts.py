@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from .._errors import suggest, warn
 from .managed import Managed
 from .resume import Load, LoadReport, prepare_load
+from .rollback import all_or_nothing
 from .scheduler import GroupScheduler, read_position
 from .stored import read_stored
 
@@ -78,7 +79,8 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
                 "Load the common parts one by one, or use save_state and load_state, which allow parts to change."
             )
         load = prepare_parts(self._pairs, state_dict, copies=True)
-        load.commit()
+        with all_or_nothing(self.values()):
+            load.commit()
         load.report._warn()
         return load.report
 

@@ -21,7 +21,7 @@ def transplant(
     old: Managed, scheduler: GroupScheduler, new: Managed, new_scheduler: GroupScheduler, tree: Tree
 ) -> None:
     """Give `old` and `scheduler` the contents of a pair that was just built, with the state and step that they had."""
-    old._unpad()
+    old._unpad_for_dcp()
     in_model = set(map(id, tree.tensors))
     # What was added by hand and is no part of the model stays: the plan knows nothing of it.
     by_hand = [_without(group, in_model) for group in old.param_groups if group.get("name") in old._book.added]

@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.optimizers import TORCH_OPTIMIZERS
 from .._errors import some, warn
 from . import dcp
-from .carry import Conformer, carried_values, misfit
+from .carry import Conformer, carried_values
 from .construct import prime
 from .groups import IMPLEMENTATION, TorchGroup, configured, set_value
 from .stored import Record, Stored, by_position, read_stored
@@ -54,7 +53,7 @@ class LoadReport:
 class Load:
     report: LoadReport
     used: set[str]  # the stored names that found their tensor
-    commit: Callable[[], None]
+    commit: Callable[[], None]  # to be called under `all_or_nothing`
 
 
 def prepare_load(
@@ -140,9 +139,7 @@ class _Pairing:
             if "configured" not in record.group and id(record.group) not in judged:
                 judged.add(id(record.group))
                 yield from _other_class(group, record.group, cls)
-            shape = misfit(record.entry, param, cls) if record.shape is None else record.shape
-            if shape is not None and list(shape) != list(param.shape):
-                yield f"{name} has the shape {tuple(param.shape)}, but its state is for {tuple(shape)}"
+            yield from record.shape_faults(name, param, cls)
         if issubclass(cls, torch.optim.LBFGS) and any(record and record.entry for record in records):
             saved = self._stored.groups[0].get("param_names", _names(group))
             if list(saved) != _names(group):
@@ -183,40 +180,24 @@ def _other_class(group: TorchGroup, stored: TorchGroup, cls: type) -> Iterator[s
 def _install(optimizer: Managed, state: dict[Any, Any], values: list[dict[str, Any]], stored: Stored) -> None:
     """In place, because trainers hold on to `state`, `param_groups` and the dicts in it."""
     book, groups, live = optimizer._book, optimizer.param_groups, optimizer.state
-    before = dict(live), [{key: _copy(value) for key, value in group.items()} for group in groups]
-    try:
-        for group, taken in zip(groups, values):
-            for key, value in taken.items():
-                set_value(group, key, value)
-        members = optimizer._members()
-        for label, member in members.items():
-            own = optimizer._groups_of(label, groups)
-            extras = stored.extras if member is optimizer else stored.extras.get("extras", {}).get(label, {})
-            state.update(_let_class_load(member, book.classes[label], own, state, extras, stored.loose))
-            for group in own:
-                prime(book.classes[label], group, state)
-    except BaseException:
-        state = before[0]
-        for group, old in zip(groups, before[1]):
-            for key in group.keys() - old.keys():
-                del group[key]
-            for key, value in old.items():
-                set_value(group, key, value)
-        raise
-    finally:
-        live.clear()
-        live.update(state)
-        optimizer.param_groups, optimizer.state = groups, live
+    for group, taken in zip(groups, values):
+        for key, value in taken.items():
+            set_value(group, key, value)
+    for label, member in optimizer._member_optimizers().items():
+        own = optimizer._groups_labelled(label, groups)
+        extras = stored.extras if member is optimizer else stored.extras.get("extras", {}).get(label, {})
+        state.update(_let_class_load(member, book.classes[label], own, state, extras, stored.loose))
+        for group in own:
+            prime(book.classes[label], group, state)
+    live.clear()
+    live.update(state)
+    optimizer.param_groups, optimizer.state = groups, live
     book.padded = book.pristine = False
     book.fusion.steps = 0
     steps = [group.get("scheduler_step") for group in stored.groups]
     book.loaded_step = max((step for step in steps if isinstance(step, int)), default=0)
     if (scheduler := book.live_scheduler()) and scheduler._placed:
         scheduler._write(groups)
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _let_class_load(

@@ -63,12 +63,15 @@ class GroupScheduler(LRScheduler):
         vars(self).update(state)
         self._link()
 
-    def _follow(self, name: str, timeline: Timeline, multipliers: Mapping[str, float]) -> None:
-        self._tracks[name] = [
+    def _follow(self, group: TorchGroup, timeline: Timeline, multipliers: Mapping[str, float]) -> None:
+        if "lr" in timeline.tracks:  # the base rate, where torch's schedulers look for it
+            group.setdefault("initial_lr", configured(group)["values"]["lr"])
+        self._tracks[group["name"]] = [
             (what, self._sources.setdefault(source, source), scale * multipliers.get(what, 1.0))
             for what, (source, scale) in timeline.tracks.items()
         ]
         self._takes_metric |= timeline.takes_metric
+        self.optimizer._book.compiling.moves_other_values |= bool(timeline.tracks.keys() - {"lr"})
 
     def _join(self, group: TorchGroup) -> None:
         """A group that was added by hand follows the top-level schedules, from its own base values."""
@@ -87,7 +90,7 @@ class GroupScheduler(LRScheduler):
             self.optimizer.param_groups.pop()
             problems.raise_any()
         group["configured"].update(describe_schedules(settings, timeline, self._run_length))
-        self._follow(group["name"], timeline, {})
+        self._follow(group, timeline, {})
         self._write([group])
 
     def step(self, metric: float | Tensor | None = None) -> None:
@@ -109,10 +112,6 @@ class GroupScheduler(LRScheduler):
         self._write(self.optimizer.param_groups)
 
     def _move_to(self, step: int, metrics: list[float]) -> None:
-        if metrics[: len(self._metrics)] != self._metrics:  # another history: replay it from the start
-            for tracks in self._tracks.values():
-                for _, source, _ in tracks:
-                    source.at(0)
         self.last_epoch, self._metrics = step, metrics
         self._write(self.optimizer.param_groups)
 

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from . import dcp
+from .carry import misfit
 from .groups import TorchGroup
 
 
@@ -17,6 +20,12 @@ class Record(NamedTuple):
     entry: dict[Any, Any]
     shape: list[int] | None
     dtype: str | None
+
+    def shape_faults(self, name: str, param: Tensor, cls: type) -> list[str]:
+        shape = misfit(self.entry, param, cls) if self.shape is None else self.shape
+        if shape is None or tuple(shape) == param.shape:
+            return []
+        return [f"{name} has the shape {tuple(param.shape)}, but its state is for {tuple(shape)}"]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from .._errors import some, warn
@@ -15,11 +16,12 @@ from .._optim.kernels import is_dtensor
 from .._optim.managed import Managed
 from .._optim.parts import GroupOptimizers, prepare_parts
 from .._optim.resume import Load, LoadReport, prepare_load
-from .._optim.scheduler import GroupScheduler, read_position
+from .._optim.rollback import all_or_nothing
+from .._optim.scheduler import GroupScheduler
 from .._optim.unwrap import optimizers_in, unwrap
 from .codec import SHARDED
 from .files import read_step, write_step
-from .index import index_path, steps_in
+from .index import damaged, index_path, steps_in
 from .lerobot import read_lerobot
 from .plain import prepare_plain
 
@@ -83,9 +85,14 @@ def load_state(
         load = _prepare(state, optimizer, scheduler)
         if strict and (lines := load.report._lines()):
             raise ValueError(f"strict is set, and these tensors differ: {'; '.join(lines)}.")
+        with all_or_nothing(optimizer.values() if isinstance(optimizer, GroupOptimizers) else [(optimizer, scheduler)]):
+            load.commit()
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
-    load.commit()
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise damaged(source, f"holds state that this optimizer cannot read ({error!r})") from error
     load.report._warn()
     return dataclasses.replace(load.report, step=step)
 
@@ -126,13 +133,12 @@ def _prepare(state: dict[str, Any], optimizer: Any, scheduler: Any) -> Load:
         return load
     if not isinstance(position, dict):
         raise ValueError("it was saved without a scheduler. Load it without one, and pass start_step to the factory.")
-    if isinstance(scheduler, GroupScheduler):
-        read_position(position)
-    elif (saved := state.get("scheduler_class", type(scheduler).__name__)) != type(scheduler).__name__:
+    saved = state.get("scheduler_class", type(scheduler).__name__)
+    if saved != type(scheduler).__name__ and not isinstance(scheduler, GroupScheduler):
         raise ValueError(f"it holds the state of a {saved}, not of a {type(scheduler).__name__}. Pass that, or none.")
 
     def commit() -> None:
-        scheduler.load_state_dict(position)  # first, as one that is not ours is the only thing left that can fail
         load.commit()
+        scheduler.load_state_dict(position)
 
     return dataclasses.replace(load, commit=commit)

@@ -109,7 +109,7 @@ class Decoder:
         if "$row" in value:
             number, row = value["$row"]
             if number not in self._rows:
-                self._rows[number] = torch.unbind_copy(self._tensors[number])
+                self._rows[number] = torch.unbind_copy(self._tensors[number])  # type: ignore[func-returns-value,assignment]
             return self._rows[number][row]
         tag = next(iter(value), "")
         if tag[:1] != "$":

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import some
-from .._optim.carry import Conformer, misfit
+from .._optim.carry import Conformer
 from .._optim.groups import IMPLEMENTATION, STORED
 from .._optim.resume import Load, LoadReport
 from .._optim.stored import by_position, read_stored
@@ -24,9 +24,8 @@ def prepare_plain(optimizer: Optimizer, state_dict: Any) -> Load:
         if "param_names" in group and list(saved.get("param_names", names)) != list(names):
             faults.append(f"group {number} has other names or another order")
         for name, param, record in zip(names, group["params"], records):
-            if shape := misfit(record.entry, param, type(optimizer)):
-                faults.append(f"{name} has the shape {tuple(param.shape)}, but its state is for {shape}")
-            elif record.entry:
+            faults += record.shape_faults(name, param, type(optimizer))
+            if record.entry and not faults:
                 state[param] = conformer.entry(record.entry, param, group, record.dtype or "")
         groups.append({key: value for key, value in saved.items() if key not in STORED})
         groups[-1].update({key: group[key] for key in IMPLEMENTATION if key in group})

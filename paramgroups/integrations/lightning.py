@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
+from lightning import Callback, LightningModule, Trainer
 
-from .._errors import warn
+from .._errors import suggest, warn
 from .._factory import OptimizerFactory
 from .._model.wrappers import unwrap
 from .._optim.scheduler import GroupScheduler
 from ._shared import decides_clipping, refuse_deepspeed
-
-if TYPE_CHECKING:
-    from lightning import LightningModule
 
 __all__ = ["configure_optimizers"]
 
@@ -22,8 +19,8 @@ __all__ = ["configure_optimizers"]
 def configure_optimizers(module: LightningModule, factory: OptimizerFactory, *, monitor: str = "val_loss") -> Any:
     """What `LightningModule.configure_optimizers` should return: schedules that step with each update.
 
-    ReduceLROnPlateau reads the logged value `monitor` after each validated epoch. Under manual optimisation there is
-    one optimizer and one scheduler for each group, in the plan's order.
+    ReduceLROnPlateau reads the logged value `monitor` after each validation, or without one after each epoch. Under
+    manual optimisation there is one optimizer and one scheduler for each group, in the plan's order.
     """
     trainer = module.trainer
     refuse_deepspeed("DeepSpeed" in type(trainer.strategy).__name__)
@@ -43,25 +40,36 @@ def configure_optimizers(module: LightningModule, factory: OptimizerFactory, *, 
             f"The config's max_grad_norm holds, and the Trainer's gradient_clip_val={trainer.gradient_clip_val} is off."
         )
         trainer.gradient_clip_val = None
-    # Under one name, or LearningRateMonitor would log every rate twice.
-    name = f"lr-{type(optimizer).__name__}"
-    schedulers = [{"scheduler": scheduler, "interval": "step", "name": name}]
-    if not scheduler._takes_metric:
-        return {"optimizer": optimizer, "lr_scheduler": schedulers[0]}
-    scheduler._metric_comes_apart = True
-    every = trainer.check_val_every_n_epoch or 1
-    feed = {"scheduler": _MetricFeed(scheduler), "reduce_on_plateau": True, "monitor": monitor, "frequency": every}
-    return [optimizer], [*schedulers, {**feed, "interval": "epoch", "name": name}]
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _MetricFeed)]
+    if scheduler._takes_metric:
+        scheduler._metric_comes_apart = True
+        callbacks.insert(0, _MetricFeed(scheduler, monitor))
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-class _MetricFeed(LRScheduler):
-    """Hands each epoch's metric to the scheduler, without making it a step. The scheduler stores the metrics."""
+class _MetricFeed(Callback):
+    """Hands the metric to the scheduler. Lightning's own plateau step comes after the checkpoint, and is lost to it."""
 
-    def __init__(self, scheduler: GroupScheduler) -> None:
-        self.optimizer, self._scheduler = scheduler.optimizer, scheduler
+    def __init__(self, scheduler: GroupScheduler, monitor: str) -> None:
+        self._scheduler, self._monitor, self._fed_at = scheduler, monitor, 0
 
-    def step(self, metric: Any) -> None:  # type: ignore[override]
-        self._scheduler._observe(metric)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fed_at = self._scheduler.last_epoch  # a resumed run may validate again where it was saved
 
-    def state_dict(self) -> dict[str, Any]:
-        return {}
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._feed(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation:
+            self._feed(trainer)
+
+    def _feed(self, trainer: Trainer) -> None:
+        if self._scheduler.last_epoch == self._fed_at:
+            return
+        if self._monitor not in trainer.callback_metrics:
+            logged = suggest(self._monitor, trainer.callback_metrics)
+            raise KeyError(f'ReduceLROnPlateau reads "{self._monitor}", which is not logged. Pass monitor=. {logged}')
+        self._fed_at = self._scheduler.last_epoch
+        self._scheduler._observe(trainer.callback_metrics[self._monitor])

@@ -1,0 +1,73 @@
+"""Accelerate keeps global state, so the checks run in processes of their own: this file, as a script."""
+
+import sys
+
+import pytest
+import torch
+import trainers
+from accelerate import Accelerator
+from helpers import Net, assert_same_weights, loss_of, python, torchrun
+from trainers import STEPS, TOKENS, plain_loop
+
+from paramgroups import OptimizerFactory, learning_rates, load_state, save_state
+from paramgroups.integrations.accelerate import prepare
+
+
+@pytest.mark.parametrize("launch", [python, torchrun])
+def test_with_one_and_two_processes(tmp_path, launch):
+    assert "all checks ran" in launch(__file__, tmp_path)
+
+
+def run(factory, updates, total_steps=STEPS, accumulation=1, load=None, save=None):
+    """Gives the model, and the rate that each update used."""
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
+    model, optimizer, scheduler = prepare(accelerator, Net(), factory, total_steps=total_steps)
+    if load:
+        accelerator.load_state(load)
+    rates = []
+    for update in updates:
+        for tokens in TOKENS.split(8)[update][accelerator.process_index :: accelerator.num_processes].chunk(
+            accumulation
+        ):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, tokens))
+                rates += [learning_rates(optimizer)["default"]] * accelerator.sync_gradients
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+    if save:
+        accelerator.save_state(save)
+        save_state(f"{save}/ours", optimizer, scheduler)
+        assert load_state(f"{save}/ours", optimizer, scheduler).step == len(updates)
+        accelerator.wait_for_everyone()
+    return accelerator.unwrap_model(model), rates
+
+
+def check_skipped_steps():
+    accelerator = Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # it makes its own only on a GPU
+    model, optimizer, scheduler = prepare(
+        accelerator, Net(), OptimizerFactory(lr=0.1, schedule="linear"), total_steps=4
+    )
+    for factor, expected in ((1, 0.075), (torch.inf, 0.075), (1, 0.05)):
+        accelerator.backward(loss_of(model, TOKENS) * factor)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        assert scheduler.get_last_lr() == [pytest.approx(expected)]
+
+
+if __name__ == "__main__":
+    for accumulation in (1, 2):
+        _, rates = run(OptimizerFactory(lr=0.1, schedule="linear"), range(4), 4, accumulation)
+        assert rates == pytest.approx([0.1, 0.075, 0.05, 0.025]), rates
+    check_skipped_steps()
+    for kind, tolerance in trainers.TOLERANCE.items():
+        factory = trainers.factory(kind)
+        unbroken, _ = run(factory, range(STEPS))
+        assert_same_weights(unbroken, plain_loop(kind), tolerance)
+        for stop in (2, 4):
+            run(factory, range(stop), save=(path := f"{sys.argv[1]}/{kind}{stop}"))
+            assert_same_weights(run(factory, range(stop, STEPS), load=path)[0], unbroken)
+    print("all checks ran")
+    Accelerator(cpu=True).end_training()

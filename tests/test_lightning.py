@@ -1,0 +1,140 @@
+import csv
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import trainers
+from helpers import MUON, ROOT, Net, assert_same_weights, loss_of, torchrun, train
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader
+from trainers import STEPS, TOKENS, plain_loop
+
+from paramgroups import ConfigError, OptimizerFactory, learning_rates
+from paramgroups.integrations.lightning import configure_optimizers
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, factory):
+        super().__init__()
+        self.factory = factory
+        self.embed, self.blocks, self.head = Net().children()
+
+    forward = Net.forward
+
+    def training_step(self, tokens):
+        return loss_of(self, tokens)
+
+    def configure_optimizers(self):
+        return configure_optimizers(self, self.factory)
+
+
+def fit(module, size=8, ckpt_path=None, tokens=TOKENS, val=None, **options):
+    trainer = lightning.Trainer(**{"max_epochs": 1, "logger": False, "enable_checkpointing": False, **QUIET, **options})
+    trainer.fit(module, DataLoader(tokens, size), val, ckpt_path=ckpt_path)
+    return module
+
+
+@pytest.mark.parametrize("kind", trainers.CONFIGS)
+def test_it_equals_a_plain_loop_also_with_accumulation(kind):
+    assert_same_weights(fit(Module(trainers.factory(kind))), plain_loop(kind))
+    accumulated = fit(Module(trainers.factory(kind)), size=4, accumulate_grad_batches=2)
+    assert_same_weights(accumulated, plain_loop(kind), trainers.TOLERANCE[kind])
+
+
+@pytest.mark.parametrize("kind", trainers.CONFIGS)
+def test_it_resumes_from_lightnings_checkpoints(tmp_path, kind):
+    options = {"max_epochs": 3, "tokens": TOKENS[:16]}
+    saving = {"callbacks": ModelCheckpoint(tmp_path, save_top_k=-1), "enable_checkpointing": True}
+    unbroken = fit(Module(trainers.factory(kind)), **options, **saving)
+    paths = list(tmp_path.iterdir())
+    assert len(paths) == 3
+    for path in paths:
+        assert_same_weights(fit(Module(trainers.factory(kind)), ckpt_path=path, **options), unbroken)
+
+
+def test_our_clipping_holds_and_the_user_is_told():
+    with pytest.warns(UserWarning, match="max_grad_norm holds, and the Trainer's gradient_clip_val=0.01 is off"):
+        module = fit(Module(trainers.factory("one")), gradient_clip_val=0.01)
+    assert_same_weights(module, plain_loop("one"))
+
+
+def test_without_ours_lightnings_clipping_holds_also_under_mixed_precision():
+    factory = OptimizerFactory(optimizer="SGD", lr=1)
+    module = fit(Module(factory), gradient_clip_val=0.01, max_steps=1, precision="bf16-mixed")
+    moved = torch.cat([(a - b).flatten() for a, b in zip(module.parameters(), Net().parameters())])
+    assert moved.norm().item() == pytest.approx(0.01, rel=1e-2)
+
+
+class Validating(Module):
+    def validation_step(self, tokens):
+        self.log("score", float(self.current_epoch))
+
+    def configure_optimizers(self):
+        return configure_optimizers(self, self.factory, monitor="score")
+
+
+def test_plateau_reads_its_monitor_each_epoch_and_groups_are_logged_by_name(tmp_path):
+    plateau = {"type": "ReduceLROnPlateau", "patience": 0, "factor": 0.5}
+    factory = OptimizerFactory(lr=0.12, schedule="linear", groups={"head": {"match": "head", "schedule": plateau}})
+    logger = CSVLogger(tmp_path)
+    options = {"callbacks": LearningRateMonitor("step"), "logger": logger, "log_every_n_steps": 1}
+    fit(Validating(factory), size=24, val=DataLoader(TOKENS, 48), max_epochs=3, **options)
+    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
+    assert {key: [float(row[key]) for row in rows if row[key]] for key in rows[0] if key.startswith("lr")} == {
+        "lr-Adam/default": pytest.approx([0.12, 0.1, 0.08, 0.06, 0.04, 0.02]),
+        "lr-Adam/head": [0.12] * 4 + [0.06] * 2,
+    }
+
+
+def test_a_resumed_plateau_keeps_its_metrics(tmp_path):
+    factory = OptimizerFactory(lr=0.1, schedule={"type": "ReduceLROnPlateau", "patience": 0, "factor": 0.5})
+    options = {"size": 24, "val": DataLoader(TOKENS, 48), "max_epochs": 4}
+    saving = {"callbacks": ModelCheckpoint(tmp_path, save_top_k=-1), "enable_checkpointing": True}
+    unbroken = fit(Validating(factory), **options, **saving)
+    for path in tmp_path.iterdir():
+        assert_same_weights(fit(Validating(factory), ckpt_path=path, **options), unbroken)
+
+
+def test_manual_optimisation_gets_a_pair_for_each_group():
+    class Manual(Module):
+        def training_step(self, tokens):
+            self.zero_grad()
+            self.manual_backward(loss_of(self, tokens))
+            for stepper in (*self.optimizers(), *self.lr_schedulers()):
+                stepper.step()
+
+    factory = OptimizerFactory(lr=0.01, schedule="linear", groups=MUON)
+    module, plain = Manual(factory), Net()
+    module.automatic_optimization = False
+    assert_same_weights(fit(module), train(plain, *factory(plain, total_steps=STEPS), range(STEPS)))
+    assert [learning_rates(optimizer) for optimizer in module.optimizers()] == [{"default": 0}, {"hidden": 0}]
+
+
+def test_under_ddp(tmp_path):
+    torchrun(ROOT / "tests" / "test_lightning.py", tmp_path)
+    for kind, tolerance in trainers.TOLERANCE.items():
+        torch.testing.assert_close(torch.load(tmp_path / kind), plain_loop(kind).state_dict(), rtol=0, atol=tolerance)
+
+
+class FreezingEarly(Module):
+    def setup(self, stage):
+        self.factory.plan(self, total_steps=self.trainer.estimated_stepping_batches).freeze(self)
+
+
+if __name__ == "__main__":
+    import os
+    import sys
+
+    rank = int(os.environ["RANK"])
+    ddp = {"size": 4, "tokens": TOKENS[rank::2], "devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    for kind in trainers.CONFIGS:
+        weights = fit(FreezingEarly(trainers.factory(kind)), **ddp).state_dict()
+        if rank == 0:
+            torch.save(weights, f"{sys.argv[1]}/{kind}")
+    with pytest.raises(ConfigError, match="plan.freeze"):
+        fit(Module(trainers.factory("one")), **ddp)

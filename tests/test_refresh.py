@@ -1,0 +1,150 @@
+import copy
+
+import pytest
+import torch
+import zoo
+from helpers import MUON, Net, assert_same_weights, box, by_name, set_grads, train
+from torch import nn, optim
+from torch.optim.lr_scheduler import StepLR
+
+from paramgroups import CombinedOptimizer, ConfigError, OptimizerFactory, audit, learning_rates
+
+
+def started(model, **settings):
+    factory = OptimizerFactory(**{"lr": 1e-2, "schedule": "linear", **settings})
+    optimizer, scheduler = factory(model, total_steps=10)
+    train(model, optimizer, scheduler, range(3))
+    return factory, optimizer, scheduler
+
+
+def steps_taken(optimizer):
+    named = ((name, p) for group in optimizer.param_groups for name, p in zip(group["param_names"], group["params"]))
+    return {name: int(optimizer.state[p]["step"]) for name, p in named if "step" in optimizer.state.get(p, ())}
+
+
+@pytest.mark.parametrize("settings", [{}, {"groups": MUON}, {"schedule": "OneCycleLR"}, {"optimizer": "Adagrad"}])
+def test_a_refresh_of_an_unchanged_model_changes_nothing(settings):
+    ours, theirs = Net(), Net()
+    factory, optimizer, scheduler = started(ours, max_grad_norm=0.1, **settings)
+    held = (optimizer.param_groups, optimizer.param_groups[0], optimizer.state)
+    factory.refresh(ours, optimizer, scheduler)
+    assert all(a is b for a, b in zip(held, (optimizer.param_groups, optimizer.param_groups[0], optimizer.state)))
+    assert_same_weights(
+        train(ours, optimizer, scheduler), train(theirs, *started(theirs, max_grad_norm=0.1, **settings)[1:])
+    )
+
+
+def test_an_unfrozen_part_joins_at_the_current_step_although_the_config_froze_it():
+    model = Net()
+    groups = {"embed": {"match": "embed", "frozen": True, "lr": 1}}
+    factory, optimizer, scheduler = started(model, groups=groups)
+    model.embed.requires_grad_(True)
+    model.head.requires_grad_(False)
+    factory.refresh(model, optimizer, scheduler)
+    assert learning_rates(optimizer) == pytest.approx({"default": 0.007, "embed": 0.7})
+    train(model, optimizer, scheduler, [3])
+    assert (steps_taken(optimizer)["embed.weight"], steps_taken(optimizer)["blocks.0.fc.bias"]) == (1, 4)
+    assert model.head.weight not in optimizer.state and audit(model, optimizer) == []
+
+
+def test_replaced_tensors_keep_their_state_only_if_name_and_shape_remain():
+    model = Net()
+    factory, optimizer, scheduler = started(model)
+    moment = optimizer.state[model.blocks[0].fc.weight]["exp_avg"].clone()
+    model.blocks[0].fc = nn.Linear(8, 8)
+    model.head = nn.Linear(8, 12)
+    model.embed.weight.data, model.embed.weight.grad = torch.zeros(12, 8), None  # resized in place
+    del model.blocks[1]
+    factory.refresh(model, optimizer, scheduler)
+    assert torch.equal(optimizer.state[model.blocks[0].fc.weight]["exp_avg"], moment)
+    assert set(optimizer.state) == set(model.blocks.parameters())
+    train(model, optimizer, scheduler, [3])
+    assert steps_taken(optimizer) == {name: 4 if "blocks" in name else 1 for name, _ in model.named_parameters()}
+
+
+def test_a_resized_vocabulary():
+    model, factory = zoo.gpt2(), OptimizerFactory(lr=0.1)
+    optimizer, scheduler = factory(model)
+    for size in (40, 48):
+        set_grads(model, 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        model.resize_token_embeddings(size, mean_resizing=False)
+        factory.refresh(model, optimizer, scheduler)
+    assert "transformer.wte.weight" not in steps_taken(optimizer) and set(steps_taken(optimizer).values()) == {2}
+
+
+def test_grown_gaussians_in_separate_parts():
+    gaussians = {"means": nn.Parameter(torch.ones(1, 3)), "sky": nn.Parameter(torch.ones(3))}
+    factory = OptimizerFactory(lr=0.1, groups={"means": {}})
+    parts = factory.per_group(gaussians)
+    for count in (5, 9):
+        sum(tensor.sum() for tensor in gaussians.values()).backward()
+        parts.step()
+        gaussians["means"] = nn.Parameter(torch.ones(count, 3))
+        for pair in parts.values():
+            factory.refresh(gaussians, *pair)
+    assert audit(gaussians, parts) == [] and [steps_taken(pair[0]) for pair in parts.values()] == [{"sky": 2}, {}]
+
+
+def test_a_second_class_turns_the_optimizer_into_a_combined_one_in_place():
+    ours, theirs, calls = Net(), Net(), []
+    for model in (ours, theirs):
+        model.blocks.requires_grad_(False)
+    factory, optimizer, scheduler = started(
+        ours, schedule=None, groups={"hidden": {**MUON["hidden"], "optional": True}}
+    )
+    on_top = StepLR(optimizer, 100)
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    adam = optim.Adam([*theirs.embed.parameters(), *theirs.head.parameters()], lr=1e-2, fused=True)
+    train(theirs, adam, steps=range(3))
+    for model in (ours, theirs):
+        model.blocks[0].fc.weight.requires_grad_(True)
+    factory.refresh(ours, optimizer, scheduler)
+    assert type(optimizer) is CombinedOptimizer
+    assert_same_weights(
+        train(ours, optimizer, on_top), train(theirs, [adam, optim.Muon([theirs.blocks[0].fc.weight], lr=0.02)])
+    )
+    assert len(calls) == 5
+
+
+def test_hand_edits_and_groups_from_outside_the_model_survive():
+    model, outside = Net(), box(w=(1,))
+    factory, optimizer, scheduler = started(model)
+    optimizer.param_groups[0]["eps"] = 0.5
+    model.extra = nn.Linear(1, 1)
+    optimizer.add_param_group({"params": [outside.w, model.extra.weight], "lr": 1.0})
+    factory.refresh(model, optimizer, scheduler)
+    scheduler.step()
+    assert optimizer.param_groups[0]["eps"] == 0.5 and learning_rates(optimizer)["added"] == pytest.approx(0.6)
+    assert (
+        optimizer.param_groups[1]["param_names"] == ["added.0"]
+        and by_name(optimizer, "name")["extra.weight"] == "default"
+    )
+
+
+def test_a_refresh_that_fails_changes_nothing():
+    model = Net()
+    factory, optimizer, scheduler = started(model, groups={"head": {"match": "head"}})
+    before = copy.deepcopy(optimizer.state_dict()["param_groups"])
+    del model.head
+    with pytest.raises(ConfigError, match="groups.head.match"):
+        factory.refresh(model, optimizer, scheduler)
+    assert optimizer.state_dict()["param_groups"] == before
+    with pytest.raises(TypeError, match="the scheduler that the factory returned"):
+        factory.refresh(model, optimizer, StepLR(optimizer, 1))
+
+
+def test_audit_of_any_optimizer():
+    model = Net()
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = optim.SGD([*model.parameters(), model.embed.weight])
+    model.head.bias = nn.Parameter(torch.zeros(10))
+    model.frozen = nn.Linear(1, 1).requires_grad_(False)
+    findings = audit(model, optimizer)
+    assert [finding[:2] for finding in findings] == [
+        ("stale", "group0[10]"),
+        ("duplicate", "embed.weight"),
+        ("missing", "head.bias"),
+    ]
+    assert all(finding.name in str(finding) for finding in findings)
