@@ -103,6 +103,7 @@ INTERPOLATIONS = "lr: ${a59}\na0: x\n" + "".join(f"a{n}: ${{a{n - 1}}}${{a{n - 1
     ("text", "message"),
     [
         (CLEAN.replace("    match", "\tmatch"), "line 7: there is a tab"),
+        (CLEAN.replace("lr: ", "lr:\xa0"), "line 2: there is a no-break space"),
         (CLEAN + "lr: 1\n", "line 9: found duplicate key lr"),
         (CLEAN.replace("0.0001", "0,0001"), "line 2): found '0,0001'. Write a decimal point"),
         (CLEAN.replace("5%", "2,5"), "line 4): unknown key of a cosine schedule. Does it follow a decimal comma"),

@@ -57,7 +57,8 @@ class Counting(Sign):
 
     def load_state_dict(self, state_dict):
         self.calls = state_dict["calls"]
-        super().load_state_dict(state_dict)
+        with self.register_load_state_dict_pre_hook(lambda *_: None):  # as some of timm's classes do
+            super().load_state_dict(state_dict)
 
 
 class AdamW(torch.optim.SGD):

@@ -95,6 +95,9 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     line = (text.split("\n") + [""] * 2)[number - 1]
     if "\\t" in said:
         said = "there is a tab, which YAML does not allow here. Use spaces"
+    elif "\xa0" in text.split("\n")[error.context_mark.line if error.context_mark else 0]:
+        number = error.context_mark.line + 1 if error.context_mark else 1
+        said = "there is a no-break space, which YAML does not count as a space. Type it again"
     elif "alias" in said:
         glob = match[0] if (match := re.search(r"\*[^\s,\]}]*", line)) else "*.bias"
         said = f'YAML reads an unquoted leading * as an alias. Put it in quotes: "{glob}"'

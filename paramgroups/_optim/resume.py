@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -229,7 +229,7 @@ def _let_class_load(
 @contextmanager
 def _without_hooks(optimizer: Optimizer) -> Iterator[None]:
     hooks = {name: vars(optimizer)[name] for name in _HOOKS}
-    vars(optimizer).update({name: {} for name in _HOOKS})
+    vars(optimizer).update({name: OrderedDict() for name in _HOOKS})
     try:
         yield
     finally:
