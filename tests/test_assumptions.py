@@ -20,9 +20,10 @@ def test_fused_kernels_pair_elements_by_their_place_in_memory():
     assert not torch.allclose(*(after_a_step(optim.AdamW, fused, tensor, grad) for fused in (True, False)))
 
 
-def test_fused_sgd_is_wrong_in_bfloat16_on_the_cpu():
+def test_fused_sgd_is_wrong_in_bfloat16_on_the_cpu_before_torch_2_14():
     ones = torch.ones(64, dtype=torch.bfloat16)
-    assert not torch.equal(*(after_a_step(optim.SGD, fused, ones, ones) for fused in (True, False)))
+    right = torch.equal(*(after_a_step(optim.SGD, fused, ones, ones) for fused in (True, False)))
+    assert right == (torch.__version__ >= "2.14")
 
 
 def test_fused_sgd_fails_on_a_late_first_gradient():

@@ -36,6 +36,6 @@ def test_a_compiled_step_settles_as_the_schedule_moves(more, backend):
         scheduler.step()
         counts.append(counter.frame_count)
     compiles = "weight_decay_schedule" not in more and "schedule" not in more
-    assert set(counts[1:]) == ({counts[1]} - {0} if compiles else {0})
+    assert len(set(counts[1:])) == 1 and (counts[1] > 0 or not compiles), counts
     train(theirs, *build(theirs, 20, **{**SETTINGS, **more}), range(12))
     assert_same_weights(ours, theirs, atol=5e-3 if "groups" in more else 1e-5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from .book import Book
@@ -49,6 +50,12 @@ class CombinedOptimizer(Managed):
         return False
 
     def _step_groups(self, groups: list[TorchGroup]) -> None:
+        for step, member in self._deal_out(groups):
+            step(member)
+
+    @torch._disable_dynamo
+    def _deal_out(self, groups: list[TorchGroup]) -> list[tuple[Any, Optimizer]]:
+        """Point each optimizer at its share of the groups. Gives those that have one, with their step."""
         shares: dict[str, list[TorchGroup]] = {label: [] for label in self._optimizers}
         for group in groups:
             if group.get("optimizer") not in shares:
@@ -60,9 +67,8 @@ class CombinedOptimizer(Managed):
             if "max_momentum" in group and "betas" in group and "momentum" in group:
                 set_momentum(group, group["momentum"])  # from a OneCycleLR or CyclicLR on top: see `_set_defaults`
         for label, member in self._optimizers.items():
-            if shares[label]:
-                member.param_groups, member.state = shares[label], self.state
-                own_step(type(member))(member)
+            member.param_groups, member.state = shares[label], self.state
+        return [(own_step(type(member)), member) for member in self._optimizers.values() if member.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         """One flat state dict, as from a single optimizer."""

@@ -26,7 +26,6 @@ from .rollback import all_or_nothing
 from .unwrap import unwrap
 
 
-@by_class
 def own_step(cls: type) -> Callable[..., Any]:
     """A class's step without torch's wrapper that runs the hooks, which would then run twice."""
     step: Any = cls.step  # type: ignore[attr-defined]
@@ -71,6 +70,7 @@ class Managed(Optimizer):
         finally:
             self.param_groups = everything
 
+    @torch._disable_dynamo
     def _passes_closure(self) -> bool:
         return _may_use_closure(*self._book.classes.values())
 
