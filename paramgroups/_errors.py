@@ -34,7 +34,7 @@ def config_error(problems: Sequence[tuple[str, str]]) -> ConfigError:
 def warn(message: str) -> None:
     """Warn, pointing at the nearest caller outside this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("paramgroups."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("paramgroups.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ParamGroupsWarning, stacklevel=level)
 

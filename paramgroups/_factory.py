@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ._collector import collector_paused
 from ._config.read import read_settings
 from ._errors import warn
 from ._layout.planner import make_layout
@@ -54,7 +55,8 @@ class OptimizerFactory:
 
     def plan(self, model: Model, *, total_steps: int | None = None) -> Plan:
         """Work out what each tensor gets. It changes nothing, and works on the meta device."""
-        layout = make_layout(self._settings, Tree(model), total_steps)
+        with collector_paused():
+            layout = make_layout(self._settings, Tree(model), total_steps)
         for message in layout.warnings:
             warn(message)
         return Plan(layout)

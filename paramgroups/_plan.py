@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ._collector import collector_paused
 from ._config import values as parse
 from ._errors import Problems
 from ._layout.layout import Layout
@@ -66,6 +67,7 @@ class Plan:
         names = list(dict.fromkeys(unit.group.name for unit in self._layout.units))
         return GroupOptimizers(dict(zip(names, self._build(model, names, 0))))
 
+    @collector_paused()
     def _build(self, model: Model, choices: Sequence[str | Sequence[str] | None], start_step: int) -> list[Any]:
         tree = Tree(model)
         rows = bind(self._layout, tree)

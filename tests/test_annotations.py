@@ -164,5 +164,6 @@ def test_a_plan_holds_no_tensor_or_module():
     gone = [weakref.ref(model), weakref.ref(model.w)]
     plan = OptimizerFactory(lr=1, groups=A).plan(model)
     del model
+    assert gc.isenabled()
     gc.collect()
     assert [ref() for ref in gone] == [None, None] and "x.bias" in str(plan)

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
     get_state_dict,
+    set_model_state_dict,
     set_state_dict,
 )
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -103,6 +104,11 @@ def on_each_rank(directory):
         for _ in range(5):
             save_state(directory / "every rank", run.optimizer, run.scheduler, step=0)
     results["weights at save"] = run.weights()
+    dist.barrier()
+    sharded = Run("fsdp2", "muon")
+    set_model_state_dict(sharded.model, dict(run.weights()), options=StateDictOptions(full_state_dict=True))
+    load_state(directory / "every rank", sharded.optimizer, sharded.scheduler)
+    results["sharded after load_state"] = sharded.train_to(STEPS).weights()
     results["errors"] = {
         **{
             f"save {e}": error_of(lambda e=e: save_state(directory / "no", Run(e, "one").optimizer))
@@ -162,6 +168,10 @@ def test_every_rank_may_save_under_ddp(directory, ranks):
     run.model.load_state_dict(ranks[0]["weights at save"])
     load_state(directory / "every rank", run.optimizer, run.scheduler, strict=True)
     assert_same_weights(run.train_to(STEPS).model, plain_loop("muon"), TOLERANCE["muon"])
+
+
+def test_load_state_shards_whole_tensors(ranks):
+    assert_as_one_process(ranks[0]["sharded after load_state"], "muon")
 
 
 def test_refusals_say_what_to_do(directory, ranks):

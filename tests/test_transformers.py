@@ -1,7 +1,9 @@
+import sys
+
 import pytest
 import torch
 import trainers
-from helpers import Net, assert_same_weights, loss_of
+from helpers import Net, assert_same_weights, loss_of, torchrun
 from torch.utils.data import SequentialSampler
 from trainers import STEPS, TOKENS, plain_loop
 from transformers import TrainingArguments
@@ -78,3 +80,21 @@ def test_without_a_factory_it_is_the_ordinary_trainer(tmp_path):
     run = trainer(tmp_path, None)
     run.train()
     assert logged(run, "learning_rate")[0] == 5e-5 and run.state.global_step == STEPS
+
+
+def test_under_ddp(tmp_path):
+    assert "all checks ran" in torchrun(__file__, tmp_path)
+
+
+if __name__ == "__main__":
+    for kind, tolerance in trainers.TOLERANCE.items():
+        options = {"per_device_train_batch_size": 4, "ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 2}
+        unbroken, resumed = (trainer(f"{sys.argv[1]}/{kind}", trainers.factory(kind), **options) for _ in range(2))
+        unbroken.train()
+        assert isinstance(unbroken.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        assert_same_weights(unbroken.model, plain_loop(kind), tolerance)
+        torch.distributed.barrier()
+        resumed.train(resume_from_checkpoint=f"{sys.argv[1]}/{kind}/checkpoint-2")
+        assert_same_weights(resumed.model, unbroken.model)
+    print("all checks ran")
+    torch.distributed.destroy_process_group()

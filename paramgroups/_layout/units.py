@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def make_units(
 
     units: dict[str, Unit] = {}
     for rows in _alike(columns, np.flatnonzero(trained)):
-        row = rows[0]
+        row = rows.item(0)
         group = groups[group_of[row]]
         rules = [settings.rules[name] for name in ruled if ruled[name][row]]
         factors = [
@@ -73,7 +73,8 @@ def _alike(columns: list[Any], rows: Ints) -> list[Ints]:
     keys = [column[rows].astype(np.min_scalar_type(int(column.max()))) for column in columns]
     order = np.lexsort(keys[::-1])
     changes = np.logical_or.reduce([key[order][1:] != key[order][:-1] for key in keys])
-    return np.split(rows[order], np.flatnonzero(changes) + 1)
+    ordered, cuts = rows[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(rows)]
+    return [ordered[start:end] for start, end in pairwise(cuts)]
 
 
 def _call(entry: Entry, what: str, tree: Tree, rows: Mask, problems: Problems) -> npt.NDArray[np.float64]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._collector import collector_paused
 from .._errors import some, warn
 from .._optim.kernels import is_dtensor
 from .._optim.managed import Managed
@@ -52,6 +53,7 @@ def save_state(
     write_step(Path(directory), _checked(position if step is None else step), state)
 
 
+@collector_paused()
 def load_state(
     directory: str | os.PathLike[str],
     optimizer: Optimizer | GroupOptimizers,
