@@ -186,7 +186,7 @@ def growth(device: str) -> None:
     """Ten times the size against the size itself. Linear growth is a ratio near 10."""
 
     def row(what: str, make: Any, size: int, unit: str = "tensors") -> None:
-        report(f"{what}, {10 * size:,} {unit}", f"{size:,} {unit}", compare(make(10 * size), make(size), 5), None)
+        report(f"{what}, {10 * size:,} {unit}", f"{size:,} {unit}", compare(make(10 * size), make(size), 3), None)
 
     def planning(count: int) -> Any:
         return functools.partial(GLOBS.plan, small_tensors(count, "meta"))

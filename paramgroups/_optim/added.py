@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from .._config import values as parse
 from .._config.optimizers import OptimizerSettings, optimizer_class, read_optimizer
@@ -15,8 +14,8 @@ from .._config.settings import Group
 from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
 from .._layout.units import unique_name
-from .construct import Request, construct, prime
-from .groups import LABELS, TorchGroup, label
+from .construct import Request, construct, filled_in, prime
+from .groups import LABELS, label
 
 if TYPE_CHECKING:
     from .managed import Managed
@@ -41,7 +40,7 @@ def add_group(optimizer: Managed, given: dict[str, Any]) -> None:
 
     members = optimizer._member_optimizers()
     if kind in members:
-        group = _add_to(members[kind], book.classes[kind], {**values, "params": params})
+        group = filled_in(members[kind], book.classes[kind], {**values, "params": params})
     else:
         members[kind] = construct(settings, [Request(settings, params, extra=values)])
         book.classes[kind] = settings.optimizer.cls
@@ -119,13 +118,3 @@ def _class_of(optimizer: Managed, named: Any, values: dict[str, Any], problems: 
             warn(f'{cls.__name__} does not read the group key "{key}".' + (f' Did you mean "{near}"?' if near else ""))
     kind = kind or (dotted_name(cls) if cls.__name__ in book.classes else cls.__name__)
     return kind, dataclasses.replace(home, optimizer=settings, lr=values.get("lr", home.lr), lr_like=None)
-
-
-def _add_to(member: Optimizer, cls: Any, group: TorchGroup) -> TorchGroup:
-    """Let the class fill in and check the group, out of sight of the labelled ones."""
-    kept, member.param_groups = member.param_groups, []
-    try:
-        cls.add_param_group(member, group)
-        return member.param_groups[0]
-    finally:
-        member.param_groups = kept

@@ -44,7 +44,9 @@ def construct(lead: Group, requests: Sequence[Request]) -> Optimizer:
         arguments = {key: value for key, value in arguments.items() if key not in _KERNELS}
     groups = [_group(request, arguments) for request in requests]
     try:
-        optimizer = _call(cls, groups, arguments)
+        optimizer = _call(cls, groups[:1] if optimizer_settings.is_torch else groups, arguments)
+        if optimizer_settings.is_torch:
+            optimizer.param_groups += [filled_in(optimizer, cls, group) for group in groups[1:]]
     except Exception as error:  # other people's code, on the user's options
         text = f"{cls.__name__} refused its parameters or options: {type(error).__name__}: {error}"
         raise config_error([(lead.sources.get("optimizer", "optimizer"), text)]) from error
@@ -56,6 +58,19 @@ def construct(lead: Group, requests: Sequence[Request]) -> Optimizer:
     if getattr(optimizer, "_step_supports_amp_scaling", False):
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
     return optimizer
+
+
+def filled_in(optimizer: Optimizer, cls: Any, group: TorchGroup) -> TorchGroup:
+    """Let the class complete and check a group, without adding it.
+
+    It sees none of the other groups: it would refuse their labels, or compare each with each in quadratic time.
+    """
+    kept, optimizer.param_groups = optimizer.param_groups, []
+    try:
+        cls.add_param_group(optimizer, group)
+        return optimizer.param_groups[0]
+    finally:
+        optimizer.param_groups = kept
 
 
 def _group(request: Request, arguments: dict[str, Any]) -> TorchGroup:

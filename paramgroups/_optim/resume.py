@@ -92,6 +92,7 @@ class _Pairing:
     def __init__(self, optimizer: Managed, stored: Stored, pool: dict[str, Record] | None) -> None:
         self._book, self._stored = optimizer._book, stored
         self.report, self.used = LoadReport(), set[str]()
+        self._said: set[str] = set()
         groups = optimizer.param_groups
         named = stored.named if pool is None else {**pool, **(stored.named or {})}
         self.records: list[list[Record | None]]
@@ -156,7 +157,8 @@ class _Pairing:
         return carried[0][0] if carried else {}
 
     def _changed(self, line: str) -> None:
-        if line not in self.report.changed:
+        if line not in self._said:
+            self._said.add(line)
             self.report.changed.append(line)
 
 
