@@ -84,7 +84,7 @@ def _gains_by_foreach(settings: OptimizerSettings, tensors: list[Tensor]) -> boo
 class FusionGuard:
     """Takes a group off the fused kernel for one step if its gradients do not suit that, which no parameter can tell.
 
-    Looking at each gradient would add up to 7% to a step on tiny tensors. So for those it looks at the first steps
+    Looking at each gradient would add 7 to 10% to a step on tiny tensors. So for those it looks at the first steps
     and then at samples, until it has found something.
     """
 

@@ -1,0 +1,99 @@
+"""Runs the examples of the README and the docs.
+
+A block that starts with `# name.py` or `# name.yaml` is written to that file. Other `python` blocks are executed,
+`pycon` blocks are doctests, and `yaml` blocks must be valid settings. In a `console` block each `$` command is run,
+and the lines after it must stand in its output. `sh` blocks set up environments, and are not run.
+"""
+
+import doctest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import ROOT, python
+
+import paramgroups
+from paramgroups._config.read import GROUP_KEYS, RULE_KEYS, TOP_KEYS
+from paramgroups._config.schedules import BUILT_IN
+from paramgroups._config.selectors import ROLES
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PRESETS = {path.read_text() for path in (ROOT / "configs" / "optim").glob("*.yaml") if path.stem != "base"}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_page(page):
+    scope, ran = {"__name__": "page"}, 0
+    for language, text in blocks(page):
+        if name := re.match(r"# (\w+\.(?:py|yaml))\n", text):
+            Path(name[1]).write_text(text)
+        elif language == "python":
+            exec(text, scope)
+        elif language == "pycon":
+            test = doctest.DocTestParser().get_doctest(text, scope, page.name, None, 0)
+            assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False).failed
+            scope = test.globs
+        elif language == "yaml":
+            paramgroups.OptimizerFactory.from_config(yaml.safe_load(text))
+        elif language == "console":
+            for command, *expected in (part.splitlines() for part in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]):
+                output = subprocess.run(command, shell=True, check=True, stdout=subprocess.PIPE, text=True).stdout
+                assert set(expected) - {"..."} <= set(output.splitlines()), output
+        ran += 1
+    print(f"{ran} blocks")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p.stem != "recipes"], ids=lambda page: page.name)
+def test_the_examples_run(tmp_path, page):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    output = python(__file__, page, cwd=tmp_path, env={**os.environ, "PATH": path})
+    assert f"{len(blocks(page))} blocks" in output
+
+
+def test_docstring_examples():
+    result = doctest.testmod(sys.modules[paramgroups.OptimizerFactory.__module__])
+    assert result.attempted and not result.failed
+
+
+def test_the_recipe_page_shows_the_presets_as_they_are():
+    assert {text for _, text in blocks(ROOT / "docs" / "recipes.md")} == PRESETS
+
+
+def test_every_key_and_public_name_is_in_the_reference():
+    keys, api, grouping = ((ROOT / "docs" / name).read_text() for name in ("keys.md", "api.md", "grouping.md"))
+    presets = [path.stem for path in (ROOT / "configs" / "optim").glob("*/*.yaml")]
+    names = [
+        *TOP_KEYS,
+        *GROUP_KEYS,
+        *RULE_KEYS,
+        *BUILT_IN,
+        *(key for own in BUILT_IN.values() for key in own),
+        *presets,
+    ]
+    assert [name for name in names if f"`{name}`" not in keys] == []
+    assert [role for role in ROLES if f"`{role}`" not in grouping] == []
+    assert [name for name in paramgroups.__all__ if name not in api] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", prose)):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, os.getcwd())
+    run_page(Path(sys.argv[1]))
