@@ -14,7 +14,7 @@ from .._config.settings import Group
 from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
 from .._layout.units import unique_name
-from .construct import Request, construct, filled_in, prime
+from .construct import Request, construct, filled_in, prime, tensor_lr
 from .groups import LABELS, label
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def add_group(optimizer: Managed, given: dict[str, Any]) -> None:
         optimizer.state.update(members[kind].state)
         (group,) = members[kind].param_groups
     if book.home.lr_like and not isinstance(group["lr"], Tensor):
-        group["lr"] = torch.tensor(group["lr"], dtype=book.home.lr_like[0], device=book.home.lr_like[1])
+        group["lr"] = tensor_lr(group["lr"], book.home.lr_like)
     name_of = dict(zip(params, names))
     clipping = {"max_grad_norm": book.home.max_grad_norm, "clips_alone": book.home.clips_alone}
     owner = given.get("group") or (book.home.name if book.home.clips_alone and book.home.path else name)

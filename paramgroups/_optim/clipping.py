@@ -36,8 +36,6 @@ def whole_norm(
 
 
 def _norm(tensors: list[Any]) -> Tensor:
-    if not tensors:
-        return torch.tensor(0.0)
     # A row of a sparse gradient that was looked up twice counts as the sum.
     tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     alike: dict[Any, list[Tensor]] = {}

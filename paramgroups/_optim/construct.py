@@ -118,14 +118,18 @@ def _finish(optimizer: Optimizer, request: Request, group: TorchGroup, arguments
     if settings.weight_decay is None and group.get("weight_decay") and "weight_decay" not in request.extra:
         group["weight_decay"] *= request.multipliers.get("weight_decay", 1.0)
     if settings.lr_like:
-        group["lr"] = torch.tensor(float(group["lr"]), dtype=settings.lr_like[0], device=settings.lr_like[1])
-    for key, value in group.items():  # a tensor that groups share would be scheduled for all of them at once
-        if key == "betas" and isinstance(value[0], Tensor):
-            group[key] = tuple(beta.clone() for beta in value)
+        group["lr"] = tensor_lr(group["lr"], settings.lr_like)
+    # A tensor that groups share would be scheduled for all of them at once.
+    if "betas" in group and isinstance(group["betas"][0], Tensor):
+        group["betas"] = tuple(beta.clone() for beta in group["betas"])
     if isinstance(optimizer, torch.optim.Adagrad):
         for param in group["params"]:
             optimizer.state.pop(param, None)
         prime(type(optimizer), group, optimizer.state)
+
+
+def tensor_lr(lr: float | Tensor, like: tuple[torch.dtype, torch.device]) -> Tensor:
+    return torch.tensor(float(lr), dtype=like[0], device=like[1])
 
 
 def prime(cls: type, group: TorchGroup, state: dict[Tensor, Any]) -> None:
