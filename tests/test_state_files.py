@@ -314,7 +314,7 @@ def version_1_run():
 def test_format_version_1_opens():
     """These files are never written again: every later release must open them."""
     model, optimizer, scheduler = version_1_run()
-    report = load_state(DATA / "version_1", optimizer, scheduler, strict=True)
+    report = load_state(DATA / "version_1" / "moments", optimizer, scheduler, strict=True)
     assert (report.step, report.changed) == (2, [])
     assert learning_rates(optimizer) == pytest.approx({"default": 0.075, "sgd": 0.75})
     for parameter in (model.small, model.large):

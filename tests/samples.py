@@ -1,0 +1,102 @@
+"""Writes everything that users store, with the release that is imported: `samples.py DIRECTORY`.
+
+Each run is stored at two steps, beside the weights at which it ends when it is not stopped. To pin a release, run this
+with that release first on PYTHONPATH. A directory is written once, and never again.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+from paramgroups import OptimizerFactory, save_state
+
+STEPS, STOPS = 8, (2, 4)  # before and after the late group thaws
+LATE = {"late": {"match": "late", "frozen_until": 3, "max_grad_norm": 0.5}}
+COSINE = {"type": "cosine", "warmup": "25%", "final_value": 1e-3}
+CONFIGS = {
+    "one": {
+        "optimizer": "AdamW",
+        "schedule": COSINE,
+        "weight_decay_schedule": "linear",
+        "max_grad_norm": 1.0,
+        "groups": LATE,
+        "rules": {"vectors": {"match": {"ndim": 1}, "weight_decay_mult": 0}},
+    },
+    "combined": {
+        "optimizer": {"type": "SGD", "momentum": 0.9},
+        "schedule": {"type": "OneCycleLR", "cycle_momentum": True},
+        "groups": {"matrix": {"match": "matrix", "optimizer": "Adagrad", "schedule": COSINE}, **LATE},
+    },
+    "outside": {"optimizer": "third_party.Counting", "schedule": "samples.halving", "groups": LATE},
+    "added": {"optimizer": "NAdam", "schedule": "linear"},
+    "parts": {"schedule": {"type": "ReduceLROnPlateau", "patience": 0}, "groups": {"matrix": {"match": "matrix"}}},
+}
+DISTRIBUTED = [(kind, flat) for kind in ("one", "combined") for flat in (False, True)]
+
+
+def halving(step):
+    return 0.5**step
+
+
+def new_model(kind):
+    shapes = {"matrix": (3, 2), "vector": (3,), "late": (2, 2), "rare": (2,)}
+    model = nn.ParameterDict({name: torch.ones(shape) for name, shape in shapes.items()})
+    if kind == "one":  # no kernel takes it together with the others
+        model["wave"] = torch.ones(2, 2, dtype=torch.complex64)
+    return model
+
+
+def new_factory(kind):
+    return OptimizerFactory(lr=0.1, total_steps=STEPS, **CONFIGS[kind])
+
+
+def start(kind, factory):
+    """The model, and what save_state takes."""
+    model = new_model(kind)
+    stateful = (factory.per_group(model),) if kind == "parts" else factory(model)
+    if kind == "added":
+        model["extra"] = torch.ones(2)
+        stateful[0].add_param_group({"params": [model["extra"]], "lr": 0.3})
+    return model, stateful
+
+
+def advance(model, stateful, steps):
+    for step in steps:
+        for index, (name, tensor) in enumerate(model.items()):
+            waves = torch.arange(tensor.numel()).add(3 * step + index).sin().view(tensor.shape)
+            tensor.grad = None if name == "rare" and step < 5 else waves.to(tensor.dtype)
+        stateful[0].step()
+        stateful[1].step() if len(stateful) == 2 else stateful[0].step_schedulers(metric=float(step % 3))
+        model.zero_grad()
+    return model.state_dict()
+
+
+def for_dcp(model, optimizer, scheduler, flat):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    moments = get_optimizer_state_dict(model, optimizer, options=options)
+    return {"optimizer": moments, "scheduler": scheduler.state_dict()}
+
+
+def write(directory):
+    for kind in CONFIGS:
+        (folder := directory / kind).mkdir(parents=True)
+        factory = new_factory(kind)
+        torch.save({"factory": factory, "plan": factory.plan(new_model(kind))}, folder / "factory.pt")
+        torch.save(advance(*start(kind, factory), range(STEPS)), folder / "final.pt")
+        for stop in STOPS:
+            model, stateful = start(kind, factory)
+            weights = advance(model, stateful, range(stop))
+            save_state(folder / "files", *stateful)
+            torch.save((weights, [item.state_dict() for item in stateful]), folder / f"state_dicts_{stop}.pt")
+            torch.save((model, stateful), folder / f"pickle_{stop}.pt")
+            for flat in (flat for own, flat in DISTRIBUTED if own == kind):
+                path = folder / f"dcp_{'flat_' * flat}{stop}"
+                dcp.save(for_dcp(model, *stateful, flat), checkpoint_id=path)
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))

@@ -1,0 +1,72 @@
+"""What users stored with a released version opens, and the run ends where that version's unbroken run ended."""
+
+import pytest
+import samples
+import torch
+import torch.distributed.checkpoint as dcp
+from helpers import DATA
+from samples import CONFIGS, DISTRIBUTED, STEPS, STOPS, advance, new_factory, start
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
+
+from paramgroups import load_state
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture(scope="module", params=["version_1", "today"])
+def stored(request, tmp_path_factory):
+    if request.param != "today":
+        return DATA / request.param
+    samples.write(directory := tmp_path_factory.mktemp("samples"))
+    return directory
+
+
+def assert_ends_as_released(kind, model, stateful, stop):
+    expected = torch.load(DATA / "version_1" / kind / "final.pt")
+    torch.testing.assert_close(advance(model, stateful, range(stop, STEPS)), expected, rtol=0, atol=1e-6)
+
+
+def restarted(stored, kind, stop):
+    model, stateful = start(kind, new_factory(kind))
+    weights, state_dicts = torch.load(stored / kind / f"state_dicts_{stop}.pt", weights_only=True)
+    model.load_state_dict(weights)
+    return model, stateful, state_dicts
+
+
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize("kind", CONFIGS)
+class TestARunContinuesFrom:
+    def test_state_files(self, stored, kind, stop):
+        model, stateful, _ = restarted(stored, kind, stop)
+        load_state(stored / kind / "files", *stateful, step=stop, strict=True)
+        assert_ends_as_released(kind, model, stateful, stop)
+
+    def test_state_dicts(self, stored, kind, stop):
+        model, stateful, state_dicts = restarted(stored, kind, stop)
+        for target, state_dict in zip(stateful, state_dicts):
+            target.load_state_dict(state_dict)
+        assert_ends_as_released(kind, model, stateful, stop)
+
+    def test_pickles(self, stored, kind, stop):
+        assert_ends_as_released(kind, *torch.load(stored / kind / f"pickle_{stop}.pt", weights_only=False), stop)
+
+
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize(("kind", "flat"), DISTRIBUTED)
+def test_a_run_continues_from_a_distributed_checkpoint(stored, kind, flat, stop):
+    model, (optimizer, scheduler), _ = restarted(stored, kind, stop)
+    state = samples.for_dcp(model, optimizer, scheduler, flat)
+    dcp.load(state, checkpoint_id=stored / kind / f"dcp_{'flat_' * flat}{stop}")
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
+    scheduler.load_state_dict(state["scheduler"])
+    assert_ends_as_released(kind, model, (optimizer, scheduler), stop)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_pickled_factory_and_plan(stored, kind):
+    found = torch.load(stored / kind / "factory.pt", weights_only=False)
+    assert_ends_as_released(kind, *start(kind, found["factory"]), 0)
+    assert (
+        found["plan"].values_at(3)["default"] == new_factory(kind).plan(samples.new_model(kind)).values_at(3)["default"]
+    )
