@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ._pickles import register_old_modules as _register_old_modules
+
+_register_old_modules()
+
 __all__ = [
     "CombinedOptimizer",
     "ConfigError",
@@ -14,39 +18,41 @@ __all__ = [
     "Plan",
     "annotate",
     "audit",
+    "gradient_norms",
     "learning_rates",
     "load_state",
     "save_state",
 ]
 
 if TYPE_CHECKING:
+    from ._checkpoint.directories import load_state, save_state
+    from ._checkpoint.report import LoadReport
     from ._errors import ConfigError
     from ._factory import OptimizerFactory
     from ._model.annotations import annotate
-    from ._optim.combined import CombinedOptimizer
-    from ._optim.parts import GroupOptimizers
-    from ._optim.resume import LoadReport
-    from ._optim.scheduler import GroupScheduler
+    from ._optimizer import CombinedOptimizer
+    from ._parts import GroupOptimizers
     from ._plan import Plan
     from ._report.audit import audit
-    from ._report.monitor import GroupMonitor, learning_rates
-    from ._state.checkpoints import load_state, save_state
+    from ._report.monitor import GroupMonitor, gradient_norms, learning_rates
+    from ._runtime.scheduler import GroupScheduler
 else:
     # Imported on first use, so that `paramgroups --help` and Hydra's search for presets do not wait for torch.
     _HOMES = {
-        "CombinedOptimizer": "_optim.combined",
+        "CombinedOptimizer": "_optimizer",
         "ConfigError": "_errors",
         "GroupMonitor": "_report.monitor",
-        "GroupOptimizers": "_optim.parts",
-        "GroupScheduler": "_optim.scheduler",
-        "LoadReport": "_optim.resume",
+        "GroupOptimizers": "_parts",
+        "GroupScheduler": "_runtime.scheduler",
+        "LoadReport": "_checkpoint.report",
         "OptimizerFactory": "_factory",
         "Plan": "_plan",
         "annotate": "_model.annotations",
         "audit": "_report.audit",
+        "gradient_norms": "_report.monitor",
         "learning_rates": "_report.monitor",
-        "load_state": "_state.checkpoints",
-        "save_state": "_state.checkpoints",
+        "load_state": "_checkpoint.directories",
+        "save_state": "_checkpoint.directories",
     }
 
     def __getattr__(name):

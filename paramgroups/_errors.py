@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import difflib
-import sys
 import warnings
 from collections.abc import Iterable, Sequence
 
 
 class ConfigError(ValueError):
-    """The settings are wrong, or do not fit the model. The message lists every problem found."""
+    """The settings are wrong, or do not fit the model. The message lists every problem found.
+
+    >>> from paramgroups import ConfigError, OptimizerFactory
+    >>> try:
+    ...     OptimizerFactory(lr=0.1, shedule="cosine")
+    ... except ConfigError as error:
+    ...     print(error)
+    1 problem
+      shedule: unknown key. Did you mean "schedule"?
+    """
+
+    __module__ = "paramgroups"
 
     # Each problem's key path and text, so that the command line can add file and line.
     _problems: Sequence[tuple[str, str]] = ()
@@ -31,12 +41,9 @@ def config_error(problems: Sequence[tuple[str, str]]) -> ConfigError:
     return error
 
 
-def warn(message: str) -> None:
-    """Warn, pointing at the nearest caller outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("paramgroups.", "contextlib")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, ParamGroupsWarning, stacklevel=level)
+def warn(message: str, callers: int = 0) -> None:
+    """`callers` counts our frames above the calling function, so that the warning points at the user's line."""
+    warnings.warn(message, ParamGroupsWarning, stacklevel=3 + callers)
 
 
 class Problems:

@@ -2,45 +2,68 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
-from ._collector import collector_paused
+from ._checkpoint.report import LoadReport
+from ._config.dotted import with_dotted_names
+from ._config.plain import to_plain
 from ._config.read import read_settings
-from ._errors import warn
-from ._layout.planner import make_layout
+from ._config.settings import Settings
+from ._errors import Problems, warn
 from ._model.tree import Model, Tree
-from ._optim.build import build
-from ._optim.parts import GroupOptimizers
-from ._optim.refresh import transplant
-from ._optim.scheduler import GroupScheduler
-from ._optim.unwrap import unwrap
-from ._plan import Plan
+from ._parts import GroupOptimizers
+from ._pickles import pack, unpack
+from ._plan import Plan, build_pair, build_parts
+from ._planning.layout import Layout
+from ._planning.planner import make_layout
+from ._refresh import refresh_pair, refresh_parts
+from ._runtime.scheduler import GroupScheduler
+from ._runtime.unwrap import unwrap
 
 
 class OptimizerFactory:
-    """Turns a model into an optimizer and a scheduler, as its settings say.
+    """Turns a model into an optimizer and a scheduler, as its settings say. All that needs no model is checked here.
 
-    The settings are the top-level keys of the YAML schema. All that needs no model is checked here.
+    Args:
+        **settings: the top-level keys of the config, such as `optimizer`, `lr`, `schedule`, `groups` and `rules`.
 
     >>> import torch
+    >>> from paramgroups import OptimizerFactory
     >>> factory = OptimizerFactory(optimizer="AdamW", lr=1e-3, groups={"biases": {"match": "*.bias", "lr": 1e-2}})
     >>> optimizer, scheduler = factory(torch.nn.Linear(2, 2))
     >>> [(group["name"], group["lr"]) for group in optimizer.param_groups]
     [('default', 0.001), ('biases', 0.01)]
     """
 
+    __module__ = "paramgroups"
+
     def __init__(self, /, **settings: Any) -> None:
-        self._settings = read_settings(settings)
+        self._read(settings)
 
     @classmethod
     def from_config(cls, mapping: Mapping[str, Any]) -> OptimizerFactory:
-        """From a dict or a DictConfig, which is left as it is. Hydra's own keys, such as `_target_`, may be in it."""
+        """A factory from a config.
+
+        Args:
+            mapping: a dict or a DictConfig, which is left as it is. Hydra's own keys, such as `_target_`, may be in it.
+        """
         factory = cls.__new__(cls)
-        factory._settings = read_settings(mapping)
+        factory._read(mapping)
         return factory
+
+    def _read(self, config: Mapping[str, Any]) -> None:
+        self._settings = read_settings(config)
+        self._config = to_plain(config, Problems())
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        """Of an unpickled factory. Reading them imports the classes that they name, which a load must not do."""
+        return read_settings(self._config)
 
     def __call__(
         self,
@@ -50,31 +73,77 @@ class OptimizerFactory:
         only: str | Sequence[str] | None = None,
         start_step: int = 0,
     ) -> tuple[Optimizer, GroupScheduler]:
-        """Plan, freeze and build. With `only`, the pair covers just the groups of that name or those names."""
-        return self.plan(model, total_steps=total_steps).build(model, only=only, start_step=start_step)
+        """Plan, freeze and build: gives the optimizer and its scheduler.
+
+        Args:
+            model: a module, or a mapping from names to modules, parameters or lists of parameters.
+            total_steps: how many times the scheduler will be stepped, for the schedules that need to know.
+            only: the name of a group, or several. The pair then covers just those.
+            start_step: the step at which the schedule starts.
+        """
+        tree = Tree(model)
+        return build_pair(self._layout(tree, total_steps), tree, range(len(tree)), only, start_step)
 
     def plan(self, model: Model, *, total_steps: int | None = None) -> Plan:
-        """Work out what each tensor gets. It changes nothing, and works on the meta device."""
-        with collector_paused():
-            layout = make_layout(self._settings, Tree(model), total_steps)
-        for message in layout.warnings:
-            warn(message)
-        return Plan(layout)
+        """Work out what each tensor gets. It changes nothing, and works on the meta device.
+
+        Args:
+            model: as for calling the factory.
+            total_steps: as for calling the factory.
+        """
+        return Plan(self._layout(Tree(model), total_steps))
 
     def per_group(self, model: Model, *, total_steps: int | None = None) -> GroupOptimizers:
-        """An independent optimizer and scheduler for each group that has something to train."""
-        return self.plan(model, total_steps=total_steps)._parts(model)
+        """An independent optimizer and scheduler for each group that has something to train.
 
-    def refresh(self, model: Model, optimizer: Optimizer, scheduler: GroupScheduler) -> None:
-        """Update a pair in place after parameters were unfrozen, added, removed or replaced.
+        Args:
+            model: as for calling the factory.
+            total_steps: as for calling the factory.
+        """
+        tree = Tree(model)
+        return build_parts(self._layout(tree, total_steps), tree, range(len(tree)))
 
-        A tensor whose name and shape remain keeps its state. `requires_grad` is left alone, and says what is trained.
+    def refresh(
+        self, model: Model, optimizer: Optimizer | GroupOptimizers, scheduler: GroupScheduler | None = None
+    ) -> LoadReport:
+        """Update an optimizer in place after parameters were unfrozen, added, removed, replaced, cast or moved.
+
+        A tensor whose name and shape remain keeps its state, and the report lists the state that was dropped.
+        `requires_grad` is left alone, and says what is trained.
+
+        Args:
+            model: the model as it is now.
+            optimizer: what the factory returned, or what `per_group` did.
+            scheduler: the one that came with the optimizer. `GroupOptimizers` has its own.
         """
         inner, ours = unwrap(optimizer), unwrap(scheduler)
-        if not isinstance(ours, GroupScheduler) or ours.optimizer is not inner:
-            raise TypeError("refresh takes an optimizer and the scheduler that the factory returned with it.")
+        if isinstance(inner, GroupOptimizers) and ours is None:
+            ours = next(iter(inner.values()))[1]
+        elif not isinstance(ours, GroupScheduler) or ours.optimizer is not inner:
+            raise TypeError(
+                "refresh takes an optimizer and the scheduler that the factory returned with it, "
+                "or what per_group returned."
+            )
         tree = Tree(model)
-        layout = make_layout(self._settings, tree, self._settings.total_steps or ours._run_length, freezes=False)
-        transplant(inner, ours, *build(layout, tree, list(range(len(tree))), ours._only, 0), tree)
+        layout = self._layout(tree, self._settings.total_steps or ours._schedules.total_steps, freezes=False)
+        if isinstance(inner, GroupOptimizers):
+            return refresh_parts(layout, tree, inner._pairs)
+        return refresh_pair(layout, tree, (inner, ours))
+
+    def _layout(self, tree: Tree, total_steps: int | None, *, freezes: bool = True) -> Layout:
+        layout = make_layout(self._settings, tree, total_steps, freezes=freezes)
         for message in layout.warnings:
-            warn(message)
+            warn(message, callers=1)
+        return layout
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {key: value for key, value in vars(self).items() if key not in ("_config", "_settings")}
+        if "_config" in vars(self):
+            return {**own, "_config": with_dotted_names(self._config)}
+        return {**own, "_settings": pack(self._settings)}  # it comes from a pickle of 0.1.0, which has no config
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{key: unpack(state[key]) for key in state.keys() & {"_settings"}})
+
+
+torch.serialization.add_safe_globals([OptimizerFactory])

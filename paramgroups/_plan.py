@@ -7,24 +7,35 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ._collector import collector_paused
 from ._config import values as parse
 from ._errors import Problems
-from ._layout.layout import Layout
 from ._model.tree import Model, Tree
-from ._optim.binding import bind, flip, rows_to_flip
-from ._optim.build import build
-from ._optim.parts import GroupOptimizers
-from ._optim.scheduler import GroupScheduler
+from ._optimizer import assemble
+from ._parts import GroupOptimizers
+from ._pickles import pack, unpack
+from ._planning.layout import Layout
 from ._report.data import to_dict
 from ._report.page import notebook_table
 from ._report.table import table
 from ._report.why import why
+from ._runtime.binding import bind, rows_to_toggle, toggle_requires_grad
+from ._runtime.build import Builder
+from ._runtime.scheduler import GroupScheduler
 
 
 class Plan:
-    """What each tensor of a model will get. It never changes, and holds no tensors. `factory.plan` makes one."""
+    """What each tensor of a model will get. It never changes, and holds no tensors. `factory.plan` makes one.
 
+    `print(plan)` shows it as text, and a notebook shows a table.
+
+    >>> import torch
+    >>> from paramgroups import OptimizerFactory
+    >>> plan = OptimizerFactory(optimizer="SGD", lr=1.0, schedule="linear").plan(torch.nn.Linear(2, 2), total_steps=4)
+    >>> plan.values_at(1)
+    {'default': {'lr': 0.75, 'weight_decay': 0.0, 'momentum': 0.0}}
+    """
+
+    __module__ = "paramgroups"
     __slots__ = ("_layout",)
 
     def __init__(self, layout: Layout) -> None:
@@ -37,11 +48,19 @@ class Plan:
         return notebook_table(self._layout)
 
     def why(self, name: str) -> str:
-        """Which annotation or key decided each value of the parameter called `name`."""
+        """Which annotation or key decided each value of one parameter.
+
+        Args:
+            name: the parameter's, as in `named_parameters()` of the model without its wrappers.
+        """
         return why(self._layout, name)
 
     def values_at(self, step: int) -> dict[str, dict[str, float]]:
-        """For each torch group: the `lr`, the `weight_decay` and any `momentum` in force at `step`."""
+        """For each torch group: the `lr`, the `weight_decay` and any `momentum` in force.
+
+        Args:
+            step: the scheduler's. The values at step 0 serve the first update.
+        """
         problems = Problems()
         step = parse.Block({"step": step}, "", problems).get("step", parse.whole) or 0
         problems.raise_any()
@@ -52,26 +71,53 @@ class Plan:
         return to_dict(self._layout)
 
     def freeze(self, model: Model) -> None:
-        """Set `requires_grad` as the `frozen` keys say. Call it before DDP or FSDP wraps the model."""
+        """Set `requires_grad` as the `frozen` keys say. Call it before DDP or FSDP wraps the model.
+
+        Args:
+            model: the model that was planned.
+        """
         tree = Tree(model)
-        flip(tree, rows_to_flip(self._layout, tree, bind(self._layout, tree)))
+        toggle_requires_grad(tree, rows_to_toggle(self._layout, tree, bind(self._layout, tree)))
 
     def build(
         self, model: Model, *, only: str | Sequence[str] | None = None, start_step: int = 0
     ) -> tuple[Optimizer, GroupScheduler]:
-        """Freeze, and build the optimizer and scheduler. It goes by name, so `model` may be wrapped by now."""
-        (pair,) = self._build(model, [only], start_step)
-        return pair
+        """Freeze, and build the optimizer and its scheduler.
+
+        Args:
+            model: the model that was planned. Tensors are found by name, so it may be wrapped by now.
+            only: the name of a group, or several. The pair then covers just those.
+            start_step: the step at which the schedule starts.
+        """
+        tree = Tree(model)
+        return build_pair(self._layout, tree, bind(self._layout, tree), only, start_step)
 
     def _parts(self, model: Model) -> GroupOptimizers:
-        names = list(dict.fromkeys(unit.group.name for unit in self._layout.units))
-        return GroupOptimizers(dict(zip(names, self._build(model, names, 0))))
-
-    @collector_paused()
-    def _build(self, model: Model, choices: Sequence[str | Sequence[str] | None], start_step: int) -> list[Any]:
         tree = Tree(model)
-        rows = bind(self._layout, tree)
-        flips = rows_to_flip(self._layout, tree, rows)
-        pairs = [build(self._layout, tree, rows, only, start_step) for only in choices]
-        flip(tree, flips)  # last, so that an error leaves the model as it was
-        return pairs
+        return build_parts(self._layout, tree, bind(self._layout, tree))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"layout": pack(self._layout)}
+
+    def __setstate__(self, state: Any) -> None:
+        self._layout = unpack(state["layout"]) if isinstance(state, dict) else state[1]["_layout"]  # or from 0.1.0
+
+
+def build_pair(
+    layout: Layout, tree: Tree, rows: Sequence[int], only: str | Sequence[str] | None, start_step: int
+) -> tuple[Optimizer, GroupScheduler]:
+    """`rows` has the tree's row for each of the layout's."""
+    problems = Problems()
+    start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole) or 0
+    problems.raise_any()
+    toggled = rows_to_toggle(layout, tree, rows)
+    pair = assemble(Builder(layout, tree, rows).build(only), start)
+    toggle_requires_grad(tree, toggled)  # last, so that an error leaves the model as it was
+    return pair
+
+
+def build_parts(layout: Layout, tree: Tree, rows: Sequence[int]) -> GroupOptimizers:
+    toggled, builder = rows_to_toggle(layout, tree, rows), Builder(layout, tree, rows)
+    pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
+    toggle_requires_grad(tree, toggled)
+    return GroupOptimizers(pairs)

@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from ._config.read import read_settings
 from ._errors import Problems, config_error, suggest, warn
 from ._factory import OptimizerFactory
-from ._layout.layout import Layout
-from ._layout.planner import make_layout
 from ._model.tree import Tree
 from ._model.wrappers import unwrap
-from ._optim.scheduler import GroupScheduler
 from ._plan import Plan
+from ._planning.layout import Layout
+from ._planning.planner import make_layout
+from ._runtime.scheduler import GroupScheduler
 
 __all__ = ["ImplicitronOptimizerFactory"]
 
@@ -102,8 +102,8 @@ class ImplicitronOptimizerFactory:
             _require_rates(layout)
             for message in layout.warnings:
                 warn(message)
-            units = sorted(layout.units, key=lambda unit: unit.rows[0])  # in order of first appearance
-            names = [[layout.names[row] for row in unit.rows] for unit in units]
+            subgroups = sorted(layout.subgroups, key=lambda subgroup: subgroup.rows[0])  # in order of first appearance
+            names = [[layout.names[row] for row in subgroup.rows] for subgroup in subgroups]
             optimizer, scheduler = Plan(layout).build(model, start_step=last_epoch)
         if checkpoint:
             _resume(optimizer, checkpoint, names)

@@ -9,8 +9,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from .._checkpoint.index import damaged, index_path, read_index, steps_in
 from .._report.text import columns, figure, plural, wrap
-from .._state.index import damaged, index_path, read_index, steps_in
 from . import Mistake
 
 

@@ -1,1 +1,1 @@
-"""Stage 1, config -> settings: parse and check. Knows no model."""
+"""A config -> settings, parsed and checked. Knows no model."""

@@ -8,14 +8,15 @@ from .._errors import Problems
 from .settings import Group
 
 # Absolute rates in a schedule: those that replace a group's lr, and those that it decays to.
-_PEAKS = ("max_lr", "base_lr")
-_FLOORS = ("final_value", "eta_min", "min_lr")
+PEAKS = ("max_lr", "base_lr")
+FLOORS = ("final_value", "eta_min", "min_lr")
 
 
 def check_groups(groups: list[Group], problems: Problems) -> None:
     for group in groups:
         _check_weight_decay(group, problems)
         _check_momentum(group, problems)
+        _check_group_options(group, problems)
     _check_shared_rates(groups, problems)
     decayed = [group for group in groups if "weight_decay" in group.schedules]
     if decayed and not any(group.base("weight_decay") for group in decayed):
@@ -23,12 +24,20 @@ def check_groups(groups: list[Group], problems: Problems) -> None:
 
 
 def _check_weight_decay(group: Group, problems: Problems) -> None:
-    if group.weight_decay and not group.optimizer.takes_weight_decay and group.multipliers.get("weight_decay") != 0:
+    if group.weight_decay and not group.optimizer.takes("weight_decay") and group.multipliers.get("weight_decay") != 0:
         problems.add(
             group.sources["weight_decay"],
             f"is {group.weight_decay}, but {group.optimizer.cls.__name__} has no weight decay. "
             f"Set {group.path}.weight_decay to 0.",
         )
+
+
+def _check_group_options(group: Group, problems: Problems) -> None:
+    optimizer = group.optimizer
+    for key, _ in group.group_options:
+        path = f"{group.sources['group_options']}.{key}"
+        if key in optimizer.given or (optimizer.traits.is_torch and key in optimizer.values):
+            problems.add(path, f"is an option of {optimizer.title}. Set it in the optimizer block alone.")
 
 
 def _check_momentum(group: Group, problems: Problems) -> None:
@@ -38,7 +47,7 @@ def _check_momentum(group: Group, problems: Problems) -> None:
     if schedule and scheduled:
         if group.optimizer.momentum is None:
             remedy = f"Set {group.path}.momentum_schedule to constant."
-            problems.add(schedule.path, f"{name} has neither momentum nor betas. {remedy}")
+            problems.warn(schedule.path, f"does nothing, as {name} has neither momentum nor betas. {remedy}")
         elif (
             schedule.options.get("final_value", schedule.options.get("final_factor", 0) * group.optimizer.momentum) >= 1
         ):
@@ -60,13 +69,13 @@ def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
     sharers: dict[tuple[str, str, float], dict[str, float]] = defaultdict(dict)
     for group in groups:
         if group.lr and group.frozen is not True and (schedule := group.schedules.get("lr")):
-            for key in (*_PEAKS, *_FLOORS):
+            for key in (*PEAKS, *FLOORS):
                 if isinstance(value := schedule.options.get(key), (int, float)):
                     sharers[key, schedule.path_of(key), value][group.name] = group.lr
     for (key, path, value), rates in sharers.items():
         if len(set(rates.values())) == 1:
             continue
-        if key in _PEAKS:
+        if key in PEAKS:
             listed = ", ".join(f"{name} {lr:g}" for name, lr in rates.items())
             problems.add(path, f"would give one rate to groups that differ ({listed}). Remove it, or use lr_mult.")
         elif below := [f"{name} ({lr:g})" for name, lr in rates.items() if lr < value]:

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .typed import REQUIRED, Signature, locate, read_options, signature_of
+from .._errors import nearest
+from .classes import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of, words_in
+from .typed import REQUIRED, Signature, locate, read_options, signature_of, typed_block
 from .values import Block, Invalid, show
 
-TORCH_OPTIMIZERS: dict[str, type[Optimizer]] = {
-    name: value
-    for name, value in vars(torch.optim).items()
-    if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
-}
+_APART = ("type", "lr", "weight_decay")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,42 +22,69 @@ class OptimizerSettings:
     options: dict[str, Any]  # those that the config gives, without lr and weight decay
     paths: dict[str, str]  # where each of them was written
     signature: Signature
+    inner: OptimizerSettings | None = None  # the optimizer that this class wraps
+    inner_key: str = ""  # the argument that takes it
 
     @property
-    def is_torch(self) -> bool:
-        return self.cls in TORCH_OPTIMIZERS.values()
+    def traits(self) -> Traits:
+        return traits_of(self.cls)
+
+    @property
+    def chain(self) -> list[OptimizerSettings]:
+        """This class, and then each one that is wrapped inside it."""
+        return [self, *(self.inner.chain if self.inner else ())]
 
     @property
     def groups_only(self) -> bool:
         """The constructor takes nothing but group dicts, so options go in those and cannot be checked."""
-        return not self.signature.defaults and not self.signature.open
+        return not self.signature.defaults and not self.signature.open and not self.inner
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options in the config, with those of a wrapped class."""
+        return {**self.options, **(self.inner.given if self.inner else {})}
 
     @property
     def values(self) -> dict[str, Any]:
         """Every option: as given, or else the class's default."""
         defaults = {key: value for key, value in self.signature.defaults.items() if value is not REQUIRED}
-        return {**defaults, **self.options}
+        defaults.pop(self.inner_key, None)
+        return {**defaults, **self.options, **(self.inner.values if self.inner else {})}
+
+    def takes(self, key: str) -> bool:
+        """Whether the class has any use for `lr` or `weight_decay`."""
+        if self.inner:
+            return self.inner.takes(key)
+        drops_others = self.traits.ignores_unknown_options and self.signature.first not in INNER_KEYS
+        return key in self.signature.defaults or self.groups_only or (self.signature.open and not drops_others)
 
     @property
-    def takes_weight_decay(self) -> bool:
-        return "weight_decay" in self.signature.defaults or self.signature.open or self.groups_only
+    def needs_lr(self) -> bool:
+        """False for a class that takes none, or works one out by itself."""
+        if self.inner:
+            return self.inner.needs_lr
+        # Through `**kwargs` a class may or may not take one, and it will say so itself.
+        return self.groups_only or self.signature.defaults.get("lr") is not None
 
     @property
     def momentum(self) -> float | None:
         values = self.values
-        momentum = values["betas"][0] if values.get("betas") else values.get("momentum")
-        return None if momentum is None else float(momentum)
+        momentum: Any = values["betas"][0] if values.get("betas") else values.get("momentum")
+        return float(momentum) if hasattr(momentum, "__float__") else None
+
+    @property
+    def title(self) -> str:
+        return f"{self.cls.__name__} around {self.inner.title}" if self.inner else self.cls.__name__
 
 
 def optimizer_class(value: Any) -> type[Optimizer]:
     cls = locate(value, TORCH_OPTIMIZERS)
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)) or cls is Optimizer:
         raise Invalid(f"found {show(value)}. Name a subclass of torch.optim.Optimizer.")
-    if any(base.__name__ == "ZeroRedundancyOptimizer" for base in cls.__mro__):
-        raise Invalid(
-            "ZeroRedundancyOptimizer keeps its state in a private optimizer, where it cannot be resumed by name. "
-            "Name the inner class, and shard with torch.distributed.fsdp.fully_shard."
-        )
+    if reason := traits_of(cls).refused:
+        raise Invalid(f"{cls.__name__} {reason}")
+    if (signature := signature_of(cls)).first == "model" or "model" in signature.required:
+        raise Invalid(f"{cls.__name__} takes the model itself, and not only its tensors. Construct it by hand.")
     return cls
 
 
@@ -68,18 +93,62 @@ def read_optimizer(block: Block) -> OptimizerSettings | None:
     if cls is None:
         return None
     signature = signature_of(cls)
+    block = block.copy()  # groups amend the block as it was written
+    inner_key = _inner_key(signature, block)
+    inner = None
+    if inner_key and not (inner := read_optimizer(_split_off_inner(block, inner_key, signature))):
+        return None
     readable = signature if signature.defaults else Signature("", {}, frozenset(), open=True)
-    options = read_options(block, readable, cls.__name__, apart=("type", "lr", "weight_decay"))
+    options = read_options(block, readable, cls.__name__, apart=(*_APART, inner_key))
     paths = {key: block.path_of(key) for key in options}
-    settings = OptimizerSettings(cls=cls, options=options, paths=paths, signature=signature)
+    settings = OptimizerSettings(
+        cls=cls, options=options, paths=paths, signature=signature, inner=inner, inner_key=inner_key
+    )
     if "params" in options:
         block.problems.add(block.path_of("params"), "the factory chooses the parameters. Remove this key.")
     for name in signature.required:
-        if name not in ("lr", "weight_decay") and not block.has(name):
+        if name not in _APART and not block.has(name):
             block.problems.add(block.path_of(name), f"{cls.__name__} needs this option. Give it a value.")
-    if settings.is_torch:
+    if settings.traits.is_torch:
         _try_options(settings, block)
+    elif signature.open:
+        _check_spare_options(settings, block)
     return settings
+
+
+def _inner_key(signature: Signature, block: Block) -> str:
+    """The argument through which this block names a class to wrap, or "" if there is none."""
+    for key in INNER_KEYS:
+        default = signature.defaults.get(key)
+        if isinstance(default, type) and issubclass(default, Optimizer) and not block.has(key):
+            block.entries[key] = default
+        if block.has(key) and (key == signature.first or key in signature.defaults):
+            return key
+    return ""
+
+
+def _split_off_inner(block: Block, key: str, signature: Signature) -> Block:
+    """The wrapped class's block. Options that the wrapper does not name move from `block` into it."""
+    inner = typed_block(block.entries[key], block.path_of(key), block.problems)
+    for name in ("lr", "weight_decay"):
+        if inner.has(name):
+            block.problems.add(inner.path_of(name), "would be ignored here. Move it beside the optimizer block.")
+    for name in [name for name in block.entries if name not in (*_APART, key, *signature.defaults)]:
+        if (value := block.entries.pop(name)) is not None:
+            inner.inherited[name], inner.entries[name] = block.path_of(name), value
+    return inner
+
+
+def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
+    """A class with `**kwargs` accepts a misspelt option as gladly as one that it reads."""
+    named = settings.signature.defaults
+    spare = [key for key in settings.options if key not in named]
+    words = words_in(settings.cls) if spare else set()
+    for key in (key for key in spare if repr(key) not in words):
+        near = nearest(key, named)
+        if near or (settings.traits.ignores_unknown_options and settings.signature.first not in INNER_KEYS):
+            remedy = f'Did you mean "{near}"?' if near else "Remove it."
+            block.problems.warn(block.path_of(key), f"{settings.cls.__name__} does not read this option. {remedy}")
 
 
 def _try_options(settings: OptimizerSettings, block: Block) -> None:

@@ -15,14 +15,14 @@ from .optimizers import read_optimizer
 from .plain import to_plain
 from .schedules import SCHEDULE_KEYS, read_schedule
 from .selectors import read_selector
-from .settings import DEFAULT, Group, Multiplier, Rule, Settings
-from .typed import HYDRA_KEYS, typed_block
+from .settings import DEFAULT, LABELS, Group, Multiplier, Rule, Settings
+from .typed import HYDRA_KEYS, as_option, typed_block
 from .values import Block, Invalid
 
 _BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
-_VALUES = ("lr", "weight_decay", *_BLOCKS, "max_grad_norm")
+_VALUES = ("lr", "weight_decay", *_BLOCKS, "max_grad_norm", "group_options")
 _ENTRY = ("match", "exclude", "optional", "lr_mult", "weight_decay_mult", "frozen")
-TOP_KEYS = (*_VALUES, "groups", "rules", "total_steps", "strict")
+TOP_KEYS = (*_VALUES, "groups", "rules", "total_steps", "strict", "on_nonfinite")
 GROUP_KEYS = (*_VALUES, *_ENTRY, "frozen_until")
 RULE_KEYS = (*_ENTRY, "layer_decay", "layers")
 
@@ -48,6 +48,7 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     root.allow(TOP_KEYS, "key", _MISPLACED)
     strict = root.get("strict", parse.boolean)
     total_steps = root.get("total_steps", parse.count)
+    on_nonfinite = root.get("on_nonfinite", parse.one_of("skip", "error"))
 
     group_configs, rule_configs = _named(root, "groups"), _named(root, "rules")
     for name in rule_configs.keys() & {DEFAULT, *group_configs}:
@@ -58,7 +59,8 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
         block = Block(entries, f"groups.{name}", problems)
         block.allow(GROUP_KEYS, "key of a group", _MISPLACED)
         values = _Values(block, top)
-        if "lr" not in values.sources and (name != DEFAULT or not group_configs.keys() - {DEFAULT}):
+        needs_lr = values.parsed["optimizer"] is None or values.parsed["optimizer"].needs_lr
+        if needs_lr and "lr" not in values.sources and (name != DEFAULT or not group_configs.keys() - {DEFAULT}):
             problems.add("lr", "is missing. Set it at the top level, or in every group.")
         groups[name] = values.group(name, block)
     rules = {
@@ -79,6 +81,7 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
         total_steps=total_steps,
         strict=strict is not False,
         warnings=tuple(problems.warnings),
+        on_nonfinite=on_nonfinite,
     )
 
 
@@ -102,6 +105,22 @@ def _max_grad_norm(value: Any) -> float | None:
     return parse.number(value)
 
 
+def _group_options(owner: Block) -> dict[str, Any]:
+    block = Block(owner.entries.get("group_options"), owner.path_of("group_options"), owner.problems)
+    for key in block.entries:
+        if key in ("lr", "weight_decay"):
+            block.problems.add(block.path_of(key), f"has a key of its own. Write {owner.path_of(key)}.")
+        elif key in ("params", *LABELS):
+            block.problems.add(block.path_of(key), "the factory sets this key. Remove it.")
+    options = {key: block.get(key, _group_option) for key in block.entries}
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _group_option(value: Any) -> Any:
+    """As it is, except for a number that arrived as text, as `1e-4` does from PyYAML."""
+    return as_option(None, value) if isinstance(value, str) else value
+
+
 class _Values:
     """The inherited keys of the top level or of one group."""
 
@@ -122,6 +141,7 @@ class _Values:
             self.parsed[key] = read_optimizer(inner) if key == "optimizer" else read_schedule(inner)
         if block.has("max_grad_norm"):
             self.parsed["max_grad_norm"] = block.get("max_grad_norm", _max_grad_norm)
+        self.parsed["group_options"] = {**self.parsed.get("group_options", {}), **_group_options(block)}
 
     def _read_base(self, key: str, block: Block) -> None:
         """A base value stands beside the optimizer block, or inside it."""
@@ -160,6 +180,7 @@ class _Values:
             clips_alone=block.has("max_grad_norm"),
             frozen_until=frozen_until,
             sources=self.sources,
+            group_options=tuple(self.parsed["group_options"].items()),
         )
 
 

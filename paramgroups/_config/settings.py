@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,6 +14,10 @@ from .selectors import Selector
 from .values import Duration
 
 DEFAULT = "default"
+# The keys that we add to each torch group.
+LABELS = ("name", "group", "optimizer", "param_names", "configured")
+# The options that choose an implementation. They belong to the machine and not to the run, so no checkpoint sets them.
+IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
 Multiplier = float | Callable[[str, torch.Tensor], float]
 
@@ -41,6 +46,7 @@ class Group(Entry):
     clips_alone: bool
     frozen_until: Duration
     sources: dict[str, str]  # for each key that has a value, the path that gave it
+    group_options: tuple[tuple[str, Any], ...] = ()
 
     def base(self, what: str) -> float | None:
         """The base value of lr, weight_decay or momentum. None where the optimizer has no such thing."""
@@ -48,7 +54,8 @@ class Group(Entry):
             return self.optimizer.momentum
         if what == "weight_decay":
             default = self.optimizer.values.get("weight_decay")
-            return default if self.weight_decay is None else self.weight_decay
+            known = default if isinstance(default, (int, float)) else None
+            return known if self.weight_decay is None else self.weight_decay
         return self.lr
 
 
@@ -67,3 +74,4 @@ class Settings:
     total_steps: int | None
     strict: bool
     warnings: tuple[str, ...]
+    on_nonfinite: str | None = None

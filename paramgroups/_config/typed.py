@@ -88,10 +88,14 @@ def signature_of(target: Callable[..., Any]) -> Signature:
     else:
         lists = [list(inspect.signature(target).parameters.values())]
     found: dict[str, inspect.Parameter] = {}
-    for parameters in lists:
+    for depth, parameters in enumerate(lists):
+        if depth and any(parameter.name == "defaults" for parameter in parameters):
+            break  # an abstract base: the subclass hands it a dict, and not its keywords
         for parameter in parameters[1:]:
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                found.setdefault(parameter.name, parameter)
+                # The subclass may well supply what its base requires.
+                supplied = depth and parameter.default is REQUIRED and issubclass(target, torch.optim.Optimizer)  # type: ignore[arg-type]
+                found.setdefault(parameter.name, parameter.replace(default=None) if supplied else parameter)
         is_open = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
         if not is_open:
             break
@@ -113,14 +117,14 @@ def read_options(block: Block, signature: Signature, owner: str, apart: tuple[st
             default = signature.defaults.get(key)
             if key in ("fused", "foreach"):
                 default = False
-            value = block.get(key, whole if key in signature.whole else functools.partial(_like, default))
+            value = block.get(key, whole if key in signature.whole else functools.partial(as_option, default))
             if value is not None:
                 options[key] = value
     return options
 
 
-def _like(default: Any, value: Any) -> Any:
-    """`value` as the kind of thing that the option's default is."""
+def as_option(default: Any, value: Any) -> Any:
+    """`value` as the kind of thing that the option's default is. With None for that, numbers in text are read."""
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(default, bool):
@@ -134,9 +138,11 @@ def _like(default: Any, value: Any) -> Any:
         if not isinstance(value, list) or len(value) != len(default):
             remedy = f"Write a list of {len(default)}, such as {list(default)}, with decimal points and not commas."
             raise Invalid(f"found {show(value)}. {remedy}")
-        return tuple(None if item is None and like is None else _like(like, item) for like, item in zip(default, value))
+        return tuple(
+            None if item is None and like is None else as_option(like, item) for like, item in zip(default, value)
+        )
     if isinstance(value, list):
-        return tuple(_like(None, item) for item in value)
+        return tuple(as_option(None, item) for item in value)
     if as_float(value) is not None and not isinstance(default, str):
         result = number(value, signed=True)
         return int(result) if result.is_integer() else result

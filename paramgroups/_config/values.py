@@ -141,6 +141,11 @@ class Block:
         self.problems = problems
         self.inherited: dict[Any, str] = {}  # the paths of entries that were written elsewhere
 
+    def copy(self) -> Block:
+        block = Block(self.entries, self.path, self.problems)
+        block.inherited = dict(self.inherited)
+        return block
+
     def path_of(self, key: object) -> str:
         return self.inherited.get(key) or join(self.path, key)
 

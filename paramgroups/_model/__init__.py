@@ -1,1 +1,1 @@
-"""Stage 2, model -> records: names, annotations, wrappers, ties and roles. Knows no config."""
+"""A model -> names, annotations, wrappers, ties and roles. Knows no config."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .._errors import Problems, suggest
+from .._torch import own_children, own_parameters
 from .members import Members
 from .tree import ANNOTATED, Ints, Tree
 from .wrappers import class_of, unwrap
@@ -42,7 +43,16 @@ class Annotations(NamedTuple):
 def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
     """Add `param_groups` entries to this one instance, leaving its class alone, and return it.
 
-    An entry replaces an earlier one with the same key.
+    Args:
+        module: the module to tag, which may be another library's.
+        mapping: from "self" or a member's name, to the name of a group or a rule, or to a list of names. An entry
+            replaces an earlier one with the same key.
+
+    >>> import torch
+    >>> from paramgroups import OptimizerFactory, annotate, learning_rates
+    >>> model = annotate(torch.nn.Linear(2, 2), {"bias": "fast"})
+    >>> learning_rates(OptimizerFactory(lr=0.1, groups={"fast": {"lr": 0.5}})(model)[0])
+    {'default': 0.1, 'fast': 0.5}
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"annotate takes a module, not a {type(module).__name__}.")
@@ -94,7 +104,7 @@ def _entries_of(
     if cls in known and "param_groups" not in own and ANNOTATED not in own:
         return known[cls]
     if isinstance(module, Members):
-        return {} if node else {key: ("", (key,)) for key in (*module._parameters, *module._modules)}
+        return {} if node else {key: ("", (key,)) for key in (*own_parameters(module), *own_children(module))}
     name = class_of(module).__name__
     declared, added = None, own.get(ANNOTATED)
     if isinstance(module, torch.jit.ScriptModule):
@@ -149,7 +159,9 @@ def _report_unless_none(
             break
         node = child
     module = tree.modules[node]
-    if not source or any(part in held and held[part] is None for held in (module._modules, module._parameters)):
+    if not source or any(
+        part in held and held[part] is None for held in (own_children(module), own_parameters(module))
+    ):
         return
     if getattr(module, part, True) is not None:
         start = len(tree.prefixes[node])

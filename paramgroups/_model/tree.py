@@ -18,6 +18,16 @@ import torch
 from torch import nn
 
 from .._errors import config_error, some
+from .._torch import (
+    CHILDREN,
+    PARAMETERS,
+    PRE_HOOKS,
+    fsdp1_parameters,
+    fsdp1_shows_parameters,
+    own_children,
+    own_parameters,
+    pre_hooks,
+)
 from . import wrappers
 from .members import as_module
 
@@ -71,10 +81,8 @@ class Tree:
                 modules.append(module)
                 starts.append(len(names))
                 own = module.__dict__
-                if type(module) in ordinary and not (
-                    own["_forward_pre_hooks"] or "param_groups" in own or ANNOTATED in own
-                ):
-                    parameters, children = own["_parameters"], own["_modules"]
+                if type(module) in ordinary and not (own[PRE_HOOKS] or "param_groups" in own or ANNOTATED in own):
+                    parameters, children = own[PARAMETERS], own[CHILDREN]
                 else:
                     parameters, children = self._look_closer(module, ordinary)
                 for name, tensor in parameters.items():
@@ -104,9 +112,9 @@ class Tree:
             self._bare[cls] = cls is not wrappers.Copies and wrappers.is_bare(module)
             if self._bare[cls] and not hasattr(cls, "param_groups") and not issubclass(cls, _TABLES):
                 ordinary.add(cls)
-        if self._bare[cls] and not module._forward_pre_hooks:
+        if self._bare[cls] and not pre_hooks(module):
             self.annotated.append((node, module))
-            parameters, children = module._parameters, module._modules
+            parameters, children = own_parameters(module), own_children(module)
         else:
             parameters, children = {}, self._add_wrapped(module, node)
         core = self.modules[node]
@@ -126,7 +134,7 @@ class Tree:
             if wrappers.ADAPTED in lineage:
                 self.adapted.add(node)
             if wrappers.FSDP1 in lineage:
-                if not layer._use_orig_params:
+                if not fsdp1_shows_parameters(layer):
                     text = "FSDP hides the parameters in one flat tensor. Wrap with use_orig_params=True."
                     raise config_error([("model", text)])
                 self.fsdp1.append(layer)
@@ -210,13 +218,7 @@ class Tree:
     @cached_property
     def _fsdp1_parameters(self) -> dict[int, tuple[torch.Size, Any]]:
         """FSDP1 makes every tensor look flat. By id: the real shape, and the processes that share the tensor."""
-        found = {}
-        for wrapper in self.fsdp1:
-            if (handle := wrapper._handle) is not None:
-                group = handle.process_group if handle.uses_sharded_strategy else None
-                for tensor, shape in zip(handle.flat_param._params, handle.flat_param._shapes):
-                    found[id(tensor)] = (shape, group)
-        return found
+        return {id(tensor): (shape, group) for layer in self.fsdp1 for tensor, shape, group in fsdp1_parameters(layer)}
 
     def shard_group(self, row: int) -> Any:
         """The process group over which FSDP1 has spread a row's tensor, if it has."""

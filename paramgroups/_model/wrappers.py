@@ -14,14 +14,13 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .._memo import by_class
+from .._torch import WRAPPED, own_children, own_parameters, pre_hooks, pruned_name, scripted_class
 
 # (package, class) -> the member that holds the wrapped module. By name, so that nothing has to be imported.
 _INNER = {
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "DataParallel"): "module",
-    ("torch", "OptimizedModule"): "_orig_mod",
-    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
-    ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    **{("torch", name): child for name, child in WRAPPED.items()},
     ("peft", "PeftModel"): "base_model",
     ("peft", "PeftMixedModel"): "base_model",
     ("peft", "BaseTuner"): "model",
@@ -52,7 +51,7 @@ def is_bare(module: nn.Module) -> bool:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while (name := _inner_name(module)) and (inner := module._modules.get(name)) is not None:
+    while (name := _inner_name(module)) and (inner := own_children(module).get(name)) is not None:
         module = inner
     return module
 
@@ -60,7 +59,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 def class_of(module: nn.Module) -> type:
     """For a scripted module, the class that it was made from. Of one that was loaded, only the name is left."""
     if isinstance(module, torch.jit.ScriptModule):
-        origin = getattr(getattr(module, "_concrete_type", None), "py_class", None)
+        origin = scripted_class(module)
         return origin or _named_class(getattr(module, "original_name", type(module).__name__))
     return type(module)
 
@@ -98,7 +97,7 @@ def _add(result: View, module: nn.Module, suffix: str) -> None:
             key = (name, key[1] + ":again")
         result.parameters[key] = tensor
     inner = _inner_name(module)
-    for name, child in module._modules.items():
+    for name, child in own_children(module).items():
         if child is None or (name == "parametrizations" and parametrize.is_parametrized(module)):
             continue
         if name == inner:
@@ -114,13 +113,13 @@ def _own_parameters(module: nn.Module) -> Iterator[tuple[str, str, torch.Tensor]
     """Each tensor with the name that it stands for, and a suffix where several stand for one."""
     renamed: dict[str, tuple[str, str]] = {}
     hook: Any
-    for hook in module._forward_pre_hooks.values():
+    for hook in pre_hooks(module):
         if isinstance(hook, WeightNorm):
             renamed.update({f"{hook.name}_{part}": (hook.name, f":{part}") for part in "gv"})
         elif isinstance(hook, (SpectralNorm, prune.BasePruningMethod)):
-            name = hook.name if isinstance(hook, SpectralNorm) else hook._tensor_name
+            name = hook.name if isinstance(hook, SpectralNorm) else pruned_name(hook)
             renamed[f"{name}_orig"] = (name, "")
-    for name, tensor in module._parameters.items():
+    for name, tensor in own_parameters(module).items():
         if tensor is not None:
             yield *renamed.get(name, (name, "")), tensor
     if parametrize.is_parametrized(module):

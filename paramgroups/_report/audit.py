@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from .._checkpoint.match import other_shape
+from .._checkpoint.saved import read_live
+from .._checkpoint.shapes import shape_in_state
+from .._config.classes import traits_of
 from .._model.tree import Model, Tree
-from .._optim.unwrap import named_groups
+from .._runtime.members import tensors_of
+from .._runtime.runtime import runtime_of
+from .._runtime.unwrap import named_groups, optimizers_in
 
 
 class Finding(NamedTuple):
@@ -21,9 +28,20 @@ class Finding(NamedTuple):
 
 
 def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Finding]:
-    """Trainable tensors that the optimizer lacks, tensors that the model no longer has, and tensors listed twice.
+    """Where an optimizer no longer fits its model. The list is empty when all is well.
 
-    The list is empty when all is well. It takes any torch optimizer, and what `factory.per_group` returned.
+    It finds trainable tensors that the optimizer lacks (`missing`), tensors that the model no longer has or whose state
+    is for another shape (`stale`), and tensors that are listed twice (`duplicate`).
+
+    Args:
+        model: the model as it is now.
+        optimizer: any torch optimizer, or what `factory.per_group` returned.
+
+    >>> import torch
+    >>> from paramgroups import audit
+    >>> model = torch.nn.Linear(2, 2)
+    >>> [(finding.kind, finding.name) for finding in audit(model, torch.optim.SGD([model.weight]))]
+    [('missing', 'bias')]
     """
     tree = Tree(model)
     name_of = {id(tensor): name for name, tensor in reversed(list(zip(tree.stored_names, tree.tensors)))}
@@ -37,6 +55,9 @@ def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Findin
                 text = f"{name} {tuple(param.shape)} is in the optimizer but not in the model, so its updates are lost."
                 findings.append(Finding("stale", name, f"{text} Build the optimizer again, or refresh it."))
             holders.setdefault(id(param), []).append(group_name)
+    for param, shape in (found for inner in optimizers_in(optimizer) for found in _resized(inner)):
+        text = f"{name_of[id(param)]} has the shape {tuple(param.shape)}, but its state is for {shape}."
+        findings.append(Finding("stale", name_of[id(param)], f"{text} Build the optimizer again, or refresh it."))
     for key, groups in holders.items():
         if len(groups) > 1:
             text = f"{name_of[key]} is listed {len(groups)} times (in {', '.join(groups)}), and updated as often."
@@ -46,3 +67,19 @@ def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Findin
             text = f"{name} is trainable but not in the optimizer, so it never changes."
             findings.append(Finding("missing", name, f"{text} Freeze it, or add it, as factory.refresh does."))
     return findings
+
+
+def _resized(optimizer: Optimizer) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
+    """Tensors that were resized in place, as by `resize_token_embeddings`, each with the shape of its state."""
+    runtime = runtime_of(optimizer)
+    saved = read_live(optimizer, runtime).by_id if runtime else {}
+    for param in tensors_of(optimizer.param_groups):
+        if not (entry := optimizer.state.get(param)):
+            continue
+        if runtime:
+            traits = runtime.members[str(saved[id(param)].group.optimizer)].traits
+            shape = other_shape(saved[id(param)], param, traits)
+        else:
+            shape = shape_in_state(entry, param, traits_of(type(optimizer)))
+        if shape is not None:
+            yield param, shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._layout.layout import Layout, Unit
+from .._planning.layout import Layout, Subgroup
 
 _POINTS = 500
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -14,7 +14,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 @dataclass(frozen=True)
 class Curves:
     steps: list[int]
-    values: dict[str, dict[Unit, list[float]]]  # by lr and weight_decay
+    values: dict[str, dict[Subgroup, list[float]]]  # by lr and weight_decay
 
 
 def colours(layout: Layout) -> dict[str, str]:
@@ -38,7 +38,7 @@ def sample(layout: Layout) -> Curves:
     return Curves(
         ordered,
         {
-            what: {unit: [row[unit.name][what] for row in rows] for unit in layout.units}
+            what: {subgroup: [row[subgroup.name][what] for row in rows] for subgroup in layout.subgroups}
             for what in ("lr", "weight_decay")
         },
     )

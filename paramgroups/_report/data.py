@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._config.schedules import SCHEDULE_KEYS
-from .._layout.layout import Layout, Unit
-from .._optim.groups import IMPLEMENTATION, plain
+from .._config.settings import IMPLEMENTATION
+from .._planning.layout import Layout, Subgroup
+from .._runtime.values import plain
 
 
 def elements(layout: Layout, rows: Any) -> int:
@@ -31,41 +32,43 @@ def _json(value: Any) -> Any:
 def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
     timelines = layout.timelines()
 
-    def describe(unit: Unit) -> dict[str, Any]:
-        group = unit.group
-        hidden = {"lr", "weight_decay", *IMPLEMENTATION} - group.optimizer.options.keys()
+    def describe(subgroup: Subgroup) -> dict[str, Any]:
+        group = subgroup.group
+        hidden = {"lr", "weight_decay", *IMPLEMENTATION} - group.optimizer.given.keys()
+        wrapped = {link.inner_key: link.inner.cls.__name__ for link in group.optimizer.chain if link.inner}
+        options = {**wrapped, **group.optimizer.values, **dict(group.group_options)}
         return {
             "group": group.name,
-            "rules": list(unit.rules),
+            "rules": list(subgroup.rules),
             "optimizer": group.optimizer.cls.__name__,
-            "options": {key: _json(value) for key, value in group.optimizer.values.items() if key not in hidden},
-            "lr": unit.base("lr"),
-            "weight_decay": unit.base("weight_decay") or 0.0,
+            "options": {key: _json(value) for key, value in options.items() if key not in hidden},
+            "lr": subgroup.base("lr"),
+            "weight_decay": subgroup.base("weight_decay") or 0.0,
             **{
                 key: str(group.schedules[what]) if what in group.schedules else None
                 for what, key in SCHEDULE_KEYS.items()
             },
             "max_grad_norm": group.max_grad_norm,
             "frozen_until": timelines[group.name].frozen_until,
-            "tensors": len(unit.rows),
-            "elements": elements(layout, unit.rows),
+            "tensors": len(subgroup.rows),
+            "elements": elements(layout, subgroup.rows),
         }
 
-    return {unit.name: describe(unit) for unit in layout.units}
+    return {subgroup.name: describe(subgroup) for subgroup in layout.subgroups}
 
 
 def to_dict(layout: Layout) -> dict[str, Any]:
     groups = torch_groups(layout)
     tensors = {}
     for row in np.flatnonzero(layout.is_first).tolist():
-        unit = layout.unit_of.get(row)
+        subgroup = layout.subgroup_of.get(row)
         tensors[layout.names[row]] = {
             "shape": list(layout.shapes[row]),
             "group": layout.group_of(row).name,
             "rules": layout.rules_of(row),
-            "torch_group": unit and unit.name,
-            **{key: unit and groups[unit.name][key] for key in ("optimizer", "lr", "weight_decay")},
-            "frozen": unit is None,
+            "torch_group": subgroup and subgroup.name,
+            **{key: subgroup and groups[subgroup.name][key] for key in ("optimizer", "lr", "weight_decay")},
+            "frozen": subgroup is None,
             "tied": layout.other_names(row),
         }
     return {

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._layout.layout import Layout
+from .._planning.layout import Layout
 from .curves import colours, sample
 from .data import torch_groups
 from .table import HEADER, headline, summary_rows
@@ -32,11 +32,22 @@ def page(layout: Layout) -> str:
     texts: dict[str, int] = {}  # repeated blocks share their reasons
     tensors = []
     for row in np.flatnonzero(layout.is_first).tolist():
-        unit = layout.unit_of.get(row)
-        values = f"lr {figure(unit.base('lr'))}, weight decay {figure(unit.base('weight_decay'))}" if unit else ""
+        subgroup = layout.subgroup_of.get(row)
+        values = (
+            f"lr {figure(subgroup.base('lr'))}, weight decay {figure(subgroup.base('weight_decay'))}"
+            if subgroup
+            else ""
+        )
         reason = texts.setdefault("\n".join(reasons(layout, row)), len(texts))
         tensors.append(
-            [layout.names[row], list(layout.shapes[row]), unit and unit.group.name, unit and unit.name, values, reason]
+            [
+                layout.names[row],
+                list(layout.shapes[row]),
+                subgroup and subgroup.group.name,
+                subgroup and subgroup.name,
+                values,
+                reason,
+            ]
         )
     data = {
         "colours": [[name, colour] for name, colour in colours(layout).items() if any(t[2] == name for t in tensors)],
@@ -45,8 +56,8 @@ def page(layout: Layout) -> str:
         "steps": curves.steps,
         "curves": {
             what: [
-                [unit.name, unit.group.name, [float(f"{value:.5g}") for value in values]]
-                for unit, values in lines.items()
+                [subgroup.name, subgroup.group.name, [float(f"{value:.5g}") for value in values]]
+                for subgroup, values in lines.items()
             ]
             for what, lines in curves.values.items()
         },

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from .._layout.layout import Layout
+from .._planning.layout import Layout
 from .curves import colours, sample
 from .data import block_factors
 from .text import printable
@@ -21,7 +21,7 @@ def save_plot(layout: Layout, path: Path) -> None:
         axes = figure.subplots(1, panels, squeeze=False)[0]
         legend = {}
         for ax, (what, lines) in zip(axes, curves.values.items()):
-            distinct = {(unit.group.name, tuple(values)): None for unit, values in lines.items()}
+            distinct = {(subgroup.group.name, tuple(values)): None for subgroup, values in lines.items()}
             names = list(dict.fromkeys(name for name, _ in distinct))
             for name, values in distinct:
                 # Dashes of different lengths keep groups with one curve from hiding each other.

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.settings import Group
 from .._errors import some
-from .._layout.layout import Layout
+from .._planning.layout import Layout
 from .data import block_factors, elements, torch_groups
 from .text import columns, figure, fold, plural, wrap
 
@@ -19,7 +17,7 @@ _MOST_NAMES = 24  # in one list; `to_dict` has them all
 
 
 def headline(layout: Layout) -> str:
-    rows = [row for unit in layout.units for row in unit.rows.tolist()]
+    rows = [row for subgroup in layout.subgroups for row in subgroup.rows.tolist()]
     text = f"{layout.model_name}: {plural(elements(layout, rows), 'element')} to train in {plural(len(rows), 'tensor')}"
     if frozen := layout.frozen_rows:
         text += f", {elements(layout, frozen):,} frozen in {len(frozen):,}"
@@ -37,15 +35,15 @@ def table(layout: Layout) -> str:
     groups = torch_groups(layout)
     sections = [wrap(headline(layout)), columns(HEADER, summary_rows(groups), left=(0, 3))]
     alike: dict[tuple[str, ...], dict[str, None]] = {}
-    for unit in layout.units:
-        alike.setdefault(tuple(_settings(unit.group, groups[unit.name])), {})[unit.group.name] = None
+    for subgroup in layout.subgroups:
+        alike.setdefault(tuple(_settings(subgroup.group, groups[subgroup.name])), {})[subgroup.group.name] = None
     sections += [_section(f"Settings of {', '.join(names)}", lines) for lines, names in alike.items()]
     sections += [_layer_decay(layout, rule) for rule in layout.blocks]
 
     members: dict[str, list[int]] = {}
-    for unit in layout.units:  # without the depth, so that the blocks fold
-        name = "/".join([unit.group.name, *(rule for rule in unit.rules if rule not in unit.depths)])
-        members.setdefault(name, []).extend(unit.rows.tolist())
+    for subgroup in layout.subgroups:  # without the depth, so that the blocks fold
+        name = "/".join([subgroup.group.name, *(rule for rule in subgroup.rules if rule not in subgroup.depths)])
+        members.setdefault(name, []).extend(subgroup.rows.tolist())
     for title, rows in [*((f"In {name}", rows) for name, rows in members.items()), ("Frozen", layout.frozen_rows)]:
         sections.append(_section(title, _first(fold(layout.names[row] for row in sorted(rows)))))
     tied = [f"{layout.names[row]} = {some(fold(layout.other_names(row)), 4)}" for row in layout.ties]
@@ -65,13 +63,14 @@ def _first(lines: list[str]) -> list[str]:
 def is_coupled(group: Group) -> bool:
     """Its weight decay is an L2 term in the gradient, which an adaptive optimizer then rescales."""
     optimizer = group.optimizer
-    decoupled = (torch.optim.AdamW, torch.optim.Muon, torch.optim.Adafactor)
-    return optimizer.is_torch and optimizer.cls not in decoupled and not optimizer.values.get("decoupled_weight_decay")
+    decoupled = optimizer.traits.decoupled_decay or optimizer.values.get("decoupled_weight_decay")
+    return optimizer.traits.is_torch and not decoupled
 
 
 def _settings(group: Group, described: dict[str, Any]) -> Iterator[str]:
+    given = {**group.optimizer.given, **dict(group.group_options)}
     # A default that is switched off tells nothing.
-    options = {key: value for key, value in described["options"].items() if value or key in group.optimizer.options}
+    options = {key: value for key, value in described["options"].items() if value or key in given}
     yield f"{described['optimizer']}({', '.join(f'{key}={value}' for key, value in options.items())})"
     if decay := group.base("weight_decay"):
         if group.weight_decay is None:

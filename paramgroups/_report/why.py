@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.selectors import describe
 from .._errors import config_error, some, suggest
-from .._layout.layout import Layout, Unit
+from .._planning.layout import Layout, Subgroup
 from .table import is_coupled
 from .text import figure, wrap
 
@@ -44,35 +44,36 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
         else:
             reason = f"{rule.path}.match: {describe(rule.match)}" if rule.match else "it applies everywhere"
             yield f"rule: {rule.name}, as {reason}"
-    unit = layout.unit_of.get(row)
-    switches = [f"{entry.path}.frozen" for entry in (group, *rules) if entry.frozen is (unit is None)]
-    if unit is None:
+    subgroup = layout.subgroup_of.get(row)
+    switches = [f"{entry.path}.frozen" for entry in (group, *rules) if entry.frozen is (subgroup is None)]
+    if subgroup is None:
         yield f"frozen: {'by ' + ' and '.join(switches) if switches else 'it arrived with requires_grad=False'}"
         return
     if not layout.arrived_trainable[row]:
         yield f"unfrozen: by {' and '.join(switches)}"
-    yield from _values(unit)
+    yield from _values(subgroup)
 
 
-def _values(unit: Unit) -> Iterator[str]:
-    group, sources = unit.group, unit.group.sources
-    name = group.optimizer.cls.__name__
+def _values(subgroup: Subgroup) -> Iterator[str]:
+    group, sources = subgroup.group, subgroup.group.sources
+    name = group.optimizer.title
 
     def origin(key: str) -> str:
         return sources[key] if "." in sources[key] else f"top-level {key}"
 
-    yield f"torch group: {unit.name}"
+    yield f"torch group: {subgroup.name}"
     yield f"optimizer: {name}, {'from ' + origin('optimizer') if 'optimizer' in sources else 'the default'}"
-    for key, value in group.optimizer.options.items():
-        yield f"{key}: {value}, from {group.optimizer.paths[key]}"
+    for link in group.optimizer.chain:
+        yield from (f"{key}: {value}, from {link.paths[key]}" for key, value in link.options.items())
+    yield from (f"{key}: {value}, from group_options" for key, value in group.group_options)
     for what in ("lr", "weight_decay"):
         if group.base(what) is None:
             continue
         base = f"from {origin(what)}" if what in sources else f"the default of {name}"
-        factors = "".join(f" x {figure(f.value)} ({f.source})" for f in unit.factors if f.what == what)
+        factors = "".join(f" x {figure(f.value)} ({f.source})" for f in subgroup.factors if f.what == what)
         text = f" = {figure(group.base(what))} ({base}){factors}" if factors else f", {base}"
-        coupled = "; coupled L2" if what == "weight_decay" and unit.base(what) and is_coupled(group) else ""
-        yield f"{what}: {figure(unit.base(what))}{text}{coupled}"
+        coupled = "; coupled L2" if what == "weight_decay" and subgroup.base(what) and is_coupled(group) else ""
+        yield f"{what}: {figure(subgroup.base(what))}{text}{coupled}"
     for what, schedule in group.schedules.items():
         yield f"{SCHEDULE_KEYS[what]}: {schedule}, from {origin(SCHEDULE_KEYS[what])}"
     if "max_grad_norm" in sources:

@@ -8,7 +8,7 @@ from .._plan import Plan
 
 def decides_clipping(plan: Plan) -> bool:
     """Some group has `max_grad_norm`, if only as `false`."""
-    return any("max_grad_norm" in unit.group.sources for unit in plan._layout.units)
+    return any("max_grad_norm" in subgroup.group.sources for subgroup in plan._layout.subgroups)
 
 
 def refuse_deepspeed(in_use: bool) -> None:

@@ -10,7 +10,7 @@ from lightning import Callback, LightningModule, Trainer
 from .._errors import suggest, warn
 from .._factory import OptimizerFactory
 from .._model.wrappers import unwrap
-from .._optim.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler
 from ._shared import decides_clipping, refuse_deepspeed
 
 __all__ = ["configure_optimizers"]

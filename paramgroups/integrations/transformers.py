@@ -10,9 +10,9 @@ import transformers
 
 from .._errors import config_error, warn
 from .._factory import OptimizerFactory
-from .._optim.scheduler import GroupScheduler
 from .._plan import Plan
 from .._report.monitor import learning_rates
+from .._runtime.scheduler import GroupScheduler, Position
 from ._shared import decides_clipping, refuse_deepspeed
 
 __all__ = ["Trainer"]
@@ -64,9 +64,9 @@ class Trainer(transformers.Trainer):
         if self.optimizer_factory:
             self._make_plan(max_steps)
             if self.optimizer is not None and self._scheduler:  # as the base class: the old state, a new schedule
-                self._scheduler._run_length = max_steps
+                self._scheduler._schedules.total_steps = max_steps
                 self.optimizer_factory.refresh(self.model, self.optimizer, self._scheduler)
-                self._scheduler._move_to(0, [])
+                self._scheduler._go_to(Position(0, [], {}))
         return super()._prepare_for_training(max_steps, *args, **kwargs)
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:

@@ -1,0 +1,101 @@
+"""Carries a group's values over from the groups that its tensors were in. Where the config has changed, it wins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+from typing import Any
+
+from .._config.schedules import SCHEDULE_KEYS
+from .._config.settings import IMPLEMENTATION, LABELS
+from .._config.typed import signature_of
+from .._memo import by_class
+from .._runtime.table import Record
+from .._runtime.values import TorchGroup, is_builtin, key_of, plain
+from .match import Match
+from .saved import SavedGroup
+
+# Only in a state dict.
+STORED = ("param_shapes", "param_dtypes", "scheduler_step")
+# What torch's schedulers keep in a group in proportion to its base rate.
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+
+
+def carried_values(match: Match, record: Record, cls: type) -> dict[str, Any]:
+    """The values that the group takes. What it does not take is noted in the match's report."""
+    sources, options = match.sources[record], _options_of(cls)
+    offers = [_offer(match, record, source, options) for source in sources]
+    values = dict(offers[0]) if offers else {}
+    # Where groups were merged, an edit of one of them must not spread to the tensors of the others.
+    for key, ours in record.configured["values"].items() if len(offers) > 1 else ():
+        found = [plain(offer.get(key, ours)) for offer in offers]
+        if not all(map(is_builtin, found)) or all(_are_close(value, found[0]) for value in found):
+            continue
+        what = "momentum" if key == key_of(record.group, "momentum") else key
+        if key in ("lr", "weight_decay") or ours in found:  # and not a running value, such as a class's count
+            values.pop(key, None)
+        if not record.configured.get(SCHEDULE_KEYS.get(what, "")) and not (key == "lr" and record.frozen_until):
+            listed = ", ".join(f"{value} in {source.name}" for value, source in zip(found, sources))
+            match.note_change(f"{record.name}: {key} {listed} -> {plain(values.get(key, ours))}")
+    return values
+
+
+@by_class
+def _options_of(cls: type) -> set[str]:
+    return {"lr", "weight_decay", "betas", "momentum", *signature_of(cls).defaults}
+
+
+def _are_close(a: Any, b: Any) -> bool:
+    return math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
+
+
+def _offer(match: Match, record: Record, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
+    live, stored, now = record.group, source.values, record.configured
+    then = stored.get("configured") or _guess_configured(stored, record, options)
+    before, after = then["values"], now["values"]
+    differing = [key for key in after if key in before and plain(before[key]) != after[key]]
+    removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
+    controls = [key for key in now if key != "values" and then.get(key, now[key]) != now[key]]
+    for key in (*differing, *removed):
+        match.note_change(f"{record.name}: {key} {plain(before[key])} -> {after.get(key)}")
+    for key in controls:
+        match.note_change(f"{record.name}: {key} {then[key]} -> {now[key]}")
+
+    kept = {"params", *LABELS, *STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
+    for what, key in SCHEDULE_KEYS.items():
+        if key in controls or (what == "lr" and "frozen_until" in controls):
+            kept.add(key_of(live, what))
+    if "schedule" in controls:  # it may have cycled the momentum
+        kept.add(key_of(live, "momentum"))
+    values = {key: value for key, value in stored.items() if key not in kept}
+    for key in values.keys() & after.keys():
+        if isinstance(after[key], float) and not isinstance(plain(values[key]), (int, float, type(None))):
+            raise ValueError(f"The checkpoint is damaged: {key} of {record.name} is {values[key]!r}.")
+    for key in values.keys() & set(_RATES) if "lr" in differing else ():
+        if before["lr"] and after["lr"] is not None:
+            values[key] = plain(values[key]) / before["lr"] * after["lr"]
+        else:
+            del values[key]
+    return values
+
+
+def _guess_configured(stored: TorchGroup, record: Record, options: Container[str]) -> dict[str, Any]:
+    """A plain torch checkpoint holds the values in force. They are the configured ones unless something drove them."""
+    values = {**stored, "lr": plain(stored.get("initial_lr", stored.get("lr")))}
+    if "max_lr" in stored or "lr" not in stored:
+        values.pop("lr")
+    if "max_momentum" in stored or record.configured["momentum_schedule"]:
+        values.pop(key_of(record.group, "momentum"), None)
+    if record.configured["weight_decay_schedule"]:
+        values.pop("weight_decay", None)
+    # What a class counts in its groups, such as Prodigy's `d`, is no option and has not been changed by the config.
+    return {"values": {key: value for key, value in values.items() if key in options}}
+
+
+def is_driven_by_position(sources: list[SavedGroup]) -> bool:
+    """Whether a scheduler that is not ours has left its base rates in these groups."""
+    for source in sources:
+        ours = source.values.get("configured", {"values": {}})
+        if "initial_lr" in source.values and not (ours.get("schedule") or ours.get("frozen_until")):
+            return "initial_lr" not in ours["values"] and source.optimizer is not None
+    return False

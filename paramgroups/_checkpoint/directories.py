@@ -1,0 +1,181 @@
+"""`save_state` and `load_state`. docs/state-format.md describes the files."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._errors import some, warn
+from .._runtime.runtime import runtime_of
+from .._runtime.scheduler import GroupScheduler
+from .._runtime.snapshot import all_or_nothing
+from .._runtime.unwrap import optimizers_in, unwrap
+from .._torch import is_dtensor
+from .codec import SHARDED
+from .files import read_step, write_step
+from .foreign import read_lerobot, refuse_unreadable
+from .index import damaged, index_path, steps_in
+from .load import Load, prepare_load, prepare_plain_load, read_for
+from .parts import prepare_parts
+from .report import LoadReport, differing_tensors, warn_of
+from .state_dicts import state_dict_of
+
+
+def save_state(
+    directory: str | os.PathLike[str],
+    optimizer: Optimizer | Mapping[str, Any],
+    scheduler: Any = None,
+    *,
+    step: int | None = None,
+) -> None:
+    """Write the state as one step of `directory`, atomically and without pickle. It replaces that step.
+
+    Args:
+        directory: it is made if need be, and may hold many steps.
+        optimizer: any torch optimizer, or what `factory.per_group` returned.
+        scheduler: any torch scheduler. What `per_group` returned has its own.
+        step: it defaults to the scheduler's, or else to 0.
+
+    >>> import os, tempfile, torch
+    >>> from paramgroups import OptimizerFactory, save_state
+    >>> directory = tempfile.TemporaryDirectory()
+    >>> save_state(directory.name, *OptimizerFactory(lr=0.1)(torch.nn.Linear(2, 2), start_step=7))
+    >>> "step_00000007.json" in os.listdir(directory.name)
+    True
+    >>> directory.cleanup()
+    """
+    optimizer, scheduler = _unwrapped(optimizer, scheduler)
+    for inner in optimizers_in(optimizer):
+        sharded = any(is_dtensor(param) for group in inner.param_groups for param in group["params"])
+        if sharded or ((runtime := runtime_of(inner)) and runtime.model.shard_groups):
+            raise ValueError(SHARDED)
+    state: dict[str, Any]
+    if isinstance(optimizer, Mapping):
+        parts = {name: {"optimizer": _state_dict(o), "scheduler": s.state_dict()} for name, (o, s) in optimizer.items()}
+        state, position = {"parts": parts}, max(pair[1].last_epoch for pair in optimizer.values())
+    else:
+        state, position = {"optimizer": _state_dict(optimizer)}, getattr(scheduler, "last_epoch", 0)
+        if scheduler is not None:
+            state.update(scheduler=scheduler.state_dict(), scheduler_class=type(scheduler).__name__)
+    write_step(Path(directory), _checked(position if step is None else step), state)
+
+
+def load_state(
+    directory: str | os.PathLike[str],
+    optimizer: Optimizer | Mapping[str, Any],
+    scheduler: Any = None,
+    *,
+    step: int | None = None,
+    strict: bool = False,
+    missing_ok: bool = False,
+) -> LoadReport:
+    """Load the latest step of `directory`, or the chosen one, by parameter name. If it raises, nothing has changed.
+
+    Args:
+        directory: one that `save_state` has written to, or a `training_state` folder of lerobot.
+        optimizer: any torch optimizer, or what `factory.per_group` returned.
+        scheduler: left out, only the optimizer is loaded.
+        step: left out, the latest.
+        strict: new or dropped tensors are an error.
+        missing_ok: a directory without any state is no error, and nothing is loaded.
+
+    >>> import tempfile, torch
+    >>> from paramgroups import OptimizerFactory, load_state, save_state
+    >>> factory, model = OptimizerFactory(lr=0.1), torch.nn.Linear(2, 2)
+    >>> with tempfile.TemporaryDirectory() as directory:
+    ...     save_state(directory, *factory(model, start_step=7))
+    ...     load_state(directory, *factory(model))
+    LoadReport(new=[], dropped=[], changed=[], step=7)
+    """
+    optimizer, scheduler = _unwrapped(optimizer, scheduler)
+    directory = Path(directory)
+    steps = steps_in(directory)
+    lerobot = None if steps else read_lerobot(directory)
+    present = [lerobot[0]] if lerobot else steps
+    if not present:
+        refuse_unreadable(directory)
+    if step is not None and _checked(step) not in present:
+        listed = some([str(found) for found in present], 100) or "none"
+        raise FileNotFoundError(f"{directory} has no step {step}. Its steps: {listed}.")
+    if not present:
+        if missing_ok:
+            return LoadReport()
+        raise FileNotFoundError(f"{directory} holds no saved state. On a first run, pass missing_ok=True.")
+    step = present[-1] if step is None else int(step)
+    state = lerobot[1] if lerobot else read_step(directory, step)
+
+    source = directory if lerobot else index_path(directory, step)
+    try:
+        with all_or_nothing(optimizer.values() if isinstance(optimizer, Mapping) else [(optimizer, scheduler)]):
+            load = _prepare(state, optimizer, scheduler)
+            if strict and (lines := differing_tensors(load.report)):
+                raise ValueError(f"strict is set, and these tensors differ: {'; '.join(lines)}.")
+            load.commit()
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise damaged(source, f"holds state that this optimizer cannot read ({error!r})") from error
+    warn_of(load.report)
+    return dataclasses.replace(load.report, step=step)
+
+
+def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    runtime = runtime_of(optimizer)
+    return state_dict_of(optimizer, runtime, blanks=False) if runtime else optimizer.state_dict()
+
+
+def _unwrapped(optimizer: Any, scheduler: Any) -> tuple[Any, Any]:
+    optimizers_in(optimizer)  # checks its type
+    if isinstance(optimizer, Mapping) and scheduler is not None:
+        raise TypeError("GroupOptimizers holds its own schedulers. Pass no other.")
+    if scheduler is not None and not hasattr(scheduler, "state_dict"):
+        raise TypeError(f"Expected a scheduler, not a {type(scheduler).__name__}. Pass step by keyword.")
+    return unwrap(optimizer), unwrap(scheduler)
+
+
+def _checked(step: Any) -> int:
+    if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
+        raise ValueError(f"step is {step!r}. Pass a whole number that is not negative.")
+    return operator.index(step)
+
+
+def _prepare(state: dict[str, Any], optimizer: Any, scheduler: Any) -> Load:
+    if isinstance(optimizer, Mapping) != isinstance(state.get("parts"), dict):
+        kinds = ["one optimizer", "what factory.per_group returns"]
+        theirs, given = kinds[::-1] if "parts" in state else kinds
+        raise ValueError(
+            f"it holds the state of {theirs}, and cannot be loaded into {given}. Build as the saved run did."
+        )
+    if isinstance(optimizer, Mapping):
+        return prepare_parts(optimizer, state["parts"], from_file=True)
+    if runtime := runtime_of(optimizer):
+        saved = read_for(optimizer, state.get("optimizer"), from_file=True)
+        load, _ = prepare_load(optimizer, runtime, saved, copies=False)
+    else:
+        load = prepare_plain_load(optimizer, state.get("optimizer"))
+    if scheduler is None:
+        return load
+    position = state.get("scheduler")
+    if position is None and state.get("optional_scheduler"):
+        warn("The checkpoint has no scheduler's state and no step, so the scheduler stays where it is.")
+        return load
+    if not isinstance(position, dict):
+        raise ValueError("it was saved without a scheduler. Load it without one, and pass start_step to the factory.")
+    kind = state.get("scheduler_class", type(scheduler).__name__)
+    if kind != type(scheduler).__name__ and not isinstance(scheduler, GroupScheduler):
+        raise ValueError(f"it holds the state of a {kind}, not of a {type(scheduler).__name__}. Pass that, or none.")
+
+    def commit() -> None:
+        load.commit()
+        scheduler.load_state_dict(position)
+
+    return dataclasses.replace(load, commit=commit)

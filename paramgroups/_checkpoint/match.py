@@ -1,0 +1,150 @@
+"""The one place where saved state is paired with live tensors: by identity, by name, or else by position."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from .._config.classes import Traits, traits_of
+from .._config.settings import IMPLEMENTATION
+from .._errors import some
+from .._runtime.table import Record
+from .report import LoadReport
+from .saved import Saved, SavedGroup, SavedState
+from .shapes import guess_shape_in_state, has_tensor_of_its_shape, shape_in_state
+
+
+@dataclass
+class Match:
+    saved: dict[Record, list[Saved | None]] = field(default_factory=dict)  # for each tensor, the state that it takes
+    sources: dict[Record, list[SavedGroup]] = field(default_factory=dict)  # where a group's tensors were
+    found: set[int] = field(default_factory=set)  # the ids of the `Saved` that belong to some live tensor
+    faults: list[str] = field(default_factory=list)  # a load refuses these, and a refresh drops the state
+    report: LoadReport = field(default_factory=LoadReport)
+
+    def note_change(self, line: str) -> None:
+        if line not in self.report.changed[-16:]:  # one group's lines follow each other
+            self.report.changed.append(line)
+
+    def unclaimed(self, state: SavedState) -> list[str]:
+        return [str(saved.name) for saved in state.tensors if id(saved) not in self.found]
+
+
+def match_state(
+    records: list[Record],
+    classes: Mapping[str, type],
+    state: SavedState,
+    other_names: Mapping[str, list[str]],
+    live_ids: set[int] | None = None,
+) -> Match:
+    """`classes` go by the records' `optimizer`. `live_ids` are those of all tensors that a refresh keeps."""
+    match = Match()
+    candidates = _by_position(records, state) if state.by_name is None else {}
+    for record in records:
+        found = candidates.get(record) or [
+            _find(name, param, state, other_names, live_ids or set())
+            for name, param in zip(record.names, record.group["params"])
+        ]
+        match.found.update(id(saved) for saved in found if saved)
+        _judge(match, record, classes[record.optimizer], found)
+    return match
+
+
+def _by_position(records: list[Record], state: SavedState) -> dict[Record, list[Saved | None]]:
+    theirs, ours = [len(group.tensors) for group in state.groups], [len(record.names) for record in records]
+    if theirs != ours:
+        sizes = ", ".join(f"{record.name}: {size}" for record, size in zip(records, ours))
+        raise ValueError(
+            f"The checkpoint has no parameter names, so its groups must be this optimizer's. It has {len(theirs)} "
+            f"group(s) of sizes {theirs}, and this optimizer has {len(ours)} ({sizes}). Load it under a config with "
+            "the same groups and save it again: that checkpoint has names, and loads under any grouping."
+        )
+    return {record: list(group.tensors) for record, group in zip(records, state.groups)}
+
+
+def _find(
+    name: str, param: Tensor, state: SavedState, other_names: Mapping[str, list[str]], live_ids: set[int]
+) -> Saved | None:
+    if id(param) in state.by_id:
+        return state.by_id[id(param)]
+    # Which name of a tied tensor comes first depends on the order of definition.
+    for key in (name, *other_names.get(name, ())):
+        saved = (state.by_name or {}).get(key)
+        # A tensor that lives on under another name keeps its state to itself, unless the two were tied.
+        if saved and (id(saved.tensor) not in live_ids or saved.tied):
+            return saved
+    return None
+
+
+def _judge(match: Match, record: Record, cls: type, found: list[Saved | None]) -> None:
+    traits = traits_of(cls)
+    sources: dict[SavedGroup, None] = {}
+    taken: list[Saved | None] = []
+    for name, param, saved in zip(record.names, record.group["params"], found):
+        if saved and saved.group.optimizer not in (None, record.optimizer):
+            match.note_change(f"{record.name}: optimizer {saved.group.optimizer} -> {record.optimizer}")
+            _note_loss(match, saved)
+            saved = None
+        elif saved:
+            sources[saved.group] = None
+            if (shape := other_shape(saved, param, traits)) is not None:
+                match.faults.append(f"{name} has the shape {tuple(param.shape)}, but its state is for {shape}")
+                _note_loss(match, saved)
+                saved = None
+        taken.append(saved)
+    if traits.joint_state and any(saved and saved.entry for saved in taken) and not _is_as_saved(record, taken):
+        match.faults.append(f"{cls.__name__} keeps one history over all its tensors in order, and those have changed")
+        for saved in filter(None, taken):
+            _note_loss(match, saved)
+        taken = [None] * len(taken)
+    match.report.new.extend(name for name, saved in zip(record.names, taken) if saved is None)
+    for source in sources:
+        match.faults += _other_class(record, source, cls)
+    match.saved[record] = taken
+    match.sources[record] = sorted(
+        sources, key=lambda source: source.name not in (record.name, record.group.get("name"))
+    )
+
+
+def _note_loss(match: Match, saved: Saved) -> None:
+    if saved.entry and saved.tensor is not None:  # a load lists it as new, and only a refresh as dropped too
+        match.report.dropped.append(str(saved.name))
+
+
+def other_shape(saved: Saved, param: Tensor, traits: Traits) -> tuple[int, ...] | None:
+    """The shape for which the state was made, if it is another."""
+    entry = saved.entry or {}
+    # A tensor that was resized in place has its new shape, so only its state may show the old one.
+    if (shape := shape_in_state(entry, param, traits)) is not None:
+        return shape
+    if saved.shape is None:
+        is_known = traits.is_torch or not isinstance(saved.group.values["params"][0], int)
+        return None if is_known else guess_shape_in_state(entry, param)
+    # Whoever grows a live tensor may well grow its state with it.
+    was_fitted = saved.tensor is not None and has_tensor_of_its_shape(entry, param)
+    return None if was_fitted or tuple(saved.shape) == param.shape else tuple(saved.shape)
+
+
+def _is_as_saved(record: Record, taken: list[Saved | None]) -> bool:
+    """Whether the group has the tensors of one saved group, in their order."""
+    first = taken[0]
+    return first is not None and list(map(id, taken)) == list(map(id, first.group.tensors))
+
+
+def has_saved_layout(match: Match, records: list[Record], groups: list[SavedGroup]) -> bool:
+    """Whether `records` are `groups`, tensor for tensor."""
+    ours = [list(map(id, match.saved[record])) for record in records]
+    return ours == [list(map(id, group.tensors)) for group in groups]
+
+
+def _other_class(record: Record, source: SavedGroup, cls: type) -> list[str]:
+    """A plain checkpoint does not name its class, but its options give it away."""
+    if source.optimizer or not traits_of(cls).is_torch or source.values.keys() == {"params"}:
+        return []
+    options = record.configured["values"].keys() - {"maximize", "decoupled_weight_decay", *IMPLEMENTATION}
+    missing = sorted(options - source.values.keys())
+    return [f"group {record.name} is {cls.__name__}, but was saved from a class without {some(missing)}"] * bool(
+        missing
+    )

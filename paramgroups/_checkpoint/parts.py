@@ -1,0 +1,43 @@
+"""Loads the state of optimizers that are stepped apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._runtime.runtime import runtime_of
+from .._runtime.scheduler import read_position
+from .load import Load, prepare_load, read_for
+from .report import merged
+from .saved import SavedState, pooled, read_state_dict
+
+
+def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, from_file: bool) -> Load:
+    """`pairs` has each part's optimizer and scheduler. A tensor finds its state in whichever part it was saved."""
+    saved = {}
+    for name, part in state_dict.items():
+        if not isinstance(part, Mapping) or not {"optimizer", "scheduler"} <= part.keys():
+            raise ValueError(f'The state of part "{name}" lacks its optimizer or its scheduler.')
+        own = part["optimizer"]
+        saved[name] = read_for(pairs[name][0], own, from_file=from_file) if name in pairs else read_state_dict(own)
+    pool = pooled(saved.values())
+    positions = {name: (read_position(part["scheduler"]), part["scheduler"]) for name, part in state_dict.items()}
+    # A part that is new joins the schedule where the others are.
+    latest = max(positions.values(), key=lambda position: position[0].step)
+    loads, found = [], set()
+    for name, (optimizer, _) in pairs.items():
+        runtime = runtime_of(optimizer)
+        assert runtime
+        own = saved.get(name) or SavedState(groups=[], by_name=None)
+        load, match = prepare_load(optimizer, runtime, own, pool=pool, copies=not from_file)
+        loads.append(load)
+        found.update(match.found)
+
+    def commit() -> None:
+        for load in loads:
+            load.commit()
+        for name, (_, scheduler) in pairs.items():
+            scheduler.load_state_dict(positions.get(name, latest)[1])
+
+    dropped = [str(tensor.name) for tensor in pool.tensors if id(tensor) not in found] if pool else []
+    return Load(merged([load.report for load in loads], dropped), commit)

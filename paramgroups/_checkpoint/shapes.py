@@ -1,0 +1,42 @@
+"""Whether a tensor's state has been made for a tensor of its shape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from .._config.classes import Traits
+
+
+def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tuple[int, ...] | None:
+    """For torch's classes and their subclasses: the shape for which the state was made, if it is not the tensor's."""
+    for key, value in entry.items():
+        if not isinstance(value, Tensor):
+            continue
+        shape = list(value.shape)
+        if key in traits.factored and len(shape) == param.ndim:
+            shape[traits.factored[key]] = param.shape[traits.factored[key]]
+        is_known = key in traits.moments or key in traits.factored or key in traits.switched.values()
+        if is_known and tuple(shape) != param.shape:
+            return tuple(shape)
+    return None
+
+
+def guess_shape_in_state(entry: dict[Any, Any], param: Tensor) -> tuple[int, ...] | None:
+    """For any other class. Its state may be factored, projected or sliced, and so smaller than the tensor.
+
+    Only state that agrees with itself on a shape of the tensor's rank, without any of those signs, counts.
+    """
+    tensors = [value for value in entry.values() if isinstance(value, Tensor) and value.numel() > 1]
+    shapes = {tuple(tensor.shape) for tensor in tensors}
+    has_helpers = any(not isinstance(value, (Tensor, int, float, str, tuple, type(None))) for value in entry.values())
+    if len(shapes) != 1 or has_helpers:
+        return None
+    (shape,) = shapes
+    is_part = len(shape) != param.ndim or all(size <= whole for size, whole in zip(shape, param.shape))
+    return None if is_part else shape
+
+
+def has_tensor_of_its_shape(entry: dict[Any, Any], param: Tensor) -> bool:
+    return any(isinstance(value, Tensor) and value.shape == param.shape for value in entry.values())

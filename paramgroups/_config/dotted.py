@@ -1,0 +1,41 @@
+"""Spells the classes in a config as text, so that a pickled factory holds plain data alone."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import re
+from typing import Any
+
+from .._errors import Problems
+from .classes import INNER_KEYS
+from .plain import to_plain
+from .schedules import SCHEDULE_KEYS
+from .typed import dotted_name
+
+# The keys that take a class or a function by its dotted path too.
+_TYPED = ("type", "_target_", *INNER_KEYS, *SCHEDULE_KEYS.values(), "schedulers")
+
+
+def with_dotted_names(config: Any, key: Any = None) -> Any:
+    """The same settings. `key` is the one under which `config` stands."""
+    if isinstance(config, dict):
+        if isinstance(partial := config.get("type"), functools.partial):
+            config = {**to_plain(partial.keywords, Problems()), **config, "type": partial.func}
+        return {name: with_dotted_names(value, name) for name, value in config.items()}
+    if isinstance(config, list):
+        return [with_dotted_names(item, key) for item in config]
+    if isinstance(config, re.Pattern) and config == re.compile(config.pattern) and key in ("match", "exclude", "regex"):
+        return config.pattern if key == "regex" else {"regex": config.pattern}
+    if key in _TYPED and isinstance(config, functools.partial) and key != "type":
+        return with_dotted_names({"type": config})
+    if isinstance(config, type) and key in ("match", "exclude"):
+        return with_dotted_names({"type": config})
+    return dotted_name(config) if key in _TYPED and _is_importable(config) else config
+
+
+def _is_importable(value: Any) -> bool:
+    try:
+        return callable(value) and pkgutil.resolve_name(dotted_name(value)) is value
+    except (ImportError, AttributeError, ValueError):
+        return False

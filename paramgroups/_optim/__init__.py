@@ -1,1 +1,0 @@
-"""Stage 4, layout -> torch: the optimizer, the scheduler, clipping and loading by name."""

@@ -1,0 +1,81 @@
+"""Which tensors suit torch's fused kernels, so that the others get a torch group of their own."""
+
+from __future__ import annotations
+
+import dataclasses
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from .._config.classes import Traits
+from .._config.optimizers import OptimizerSettings
+from .._model.tree import Mask, Tree
+from .._torch import is_dtensor
+from .layout import Subgroup
+from .subgroups import unique_name
+
+PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (*_HALVES, torch.float32, torch.float64)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_KIND = attrgetter("dtype", "device", "layout")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
+    other = _CHANNELS_LAST.get(tensor.ndim)
+    return tensor.is_contiguous() or (other is not None and tensor.is_contiguous(memory_format=other))
+
+
+def why_not_fused(traits: Traits, tensor: Tensor, sparse: bool = False) -> str | None:
+    """Why the fused kernel would fail on a parameter or, worse, be silently wrong."""
+    if sparse:
+        return "gets sparse gradients"
+    if tensor.dtype not in _FLOATS or (tensor.dtype in _HALVES and tensor.is_cpu and not traits.fuses_halves_on_cpu):
+        return f"is {tensor.dtype}"
+    if is_dtensor(tensor) and not traits.fuses_dtensors:
+        return "is a DTensor"
+    return None if is_dense(tensor) else "is not dense in memory"
+
+
+def leaves_kernel_to_us(settings: OptimizerSettings) -> bool:
+    named = settings.options.keys() & {"fused", "foreach"} or settings.options.get("differentiable")
+    return settings.traits.is_torch and not named
+
+
+def can_fuse(traits: Traits, tensor: Tensor, sparse: bool = False) -> bool:
+    known = type(tensor) in PLAIN_TYPES or is_dtensor(tensor)
+    # A plan may be made on the meta device, and the build then chooses for the real one.
+    on_device = tensor.device.type in traits.fused_on or (tensor.is_meta and bool(traits.fused_on))
+    return known and on_device and not why_not_fused(traits, tensor, sparse)
+
+
+def are_alike(tensors: list[Tensor]) -> bool:
+    """The common case, told quickly: whatever suits the first tensor suits them all."""
+    kinds = set(map(_KIND, tensors))
+    plain = set(map(type, tensors)) <= PLAIN_TYPES and len(kinds) == 1 and tensors[0].layout == torch.strided
+    return plain and all(map(Tensor.is_contiguous, tensors))
+
+
+def split_by_kernel(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask) -> tuple[Subgroup, ...]:
+    if not tree.sparse_tables and are_alike(tree.tensors):
+        return subgroups
+    taken = {subgroup.name for subgroup in subgroups}
+    result = []
+    for subgroup in subgroups:
+        settings, kinds = subgroup.group.optimizer, dict[tuple[bool, bool], list[int]]()
+        traits, may_fuse = settings.traits, leaves_kernel_to_us(settings)
+        if not traits.is_torch or "foreach" not in settings.values:
+            result.append(subgroup)
+            continue
+        for index, row in enumerate(subgroup.rows.tolist()):
+            tensor = tree.tensors[row]
+            # No kernel takes DTensors together with plain tensors.
+            kind = may_fuse and can_fuse(traits, tensor, sparse.item(row)), is_dtensor(tensor)
+            kinds.setdefault(kind, []).append(index)
+        for number, (_, indices) in enumerate(sorted(kinds.items(), reverse=True)):
+            taken.add(name := unique_name(subgroup.name, taken) if number else subgroup.name)
+            result.append(dataclasses.replace(subgroup, name=name, rows=subgroup.rows[indices]))
+    return tuple(result)

@@ -1,0 +1,113 @@
+"""The outcome of planning, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._config.settings import Group, Settings
+from .._errors import Problems
+from .._model.annotations import Annotations
+from .._model.tree import Ints, Mask
+from .._schedules.timeline import Timeline, make_timeline, values_at
+from .claims import Claim
+
+
+@dataclass(frozen=True)
+class Factor:
+    what: str  # lr or weight_decay
+    value: float
+    source: str  # the key that gave it
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Subgroup:
+    """The tensors of a group that are treated alike. They become one torch group."""
+
+    name: str
+    group: Group
+    rules: tuple[str, ...]
+    depths: dict[str, int]  # by layer-decay rule
+    factors: tuple[Factor, ...]
+    rows: Ints
+
+    @cached_property
+    def multipliers(self) -> dict[str, float]:
+        products = {"lr": 1.0, "weight_decay": 1.0}
+        for factor in self.factors:
+            products[factor.what] *= factor.value
+        return products
+
+    def base(self, what: str) -> float | None:
+        """The value before any schedule."""
+        base = self.group.base(what)
+        return None if base is None else base * self.multipliers.get(what, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Layout:
+    """The columns go by row, as in `Tree`."""
+
+    settings: Settings
+    total_steps: int | None
+    model_name: str
+    names: list[str]  # stored names
+    shapes: list[tuple[int, ...]]
+    ties: dict[int, list[int]]
+    is_first: Mask
+    arrived_trainable: Mask
+    trainable: Mask
+    sparse: Mask
+    annotations: Annotations
+    claims: list[Claim]
+    winner: Ints
+    ruled: dict[str, Mask]  # what each rule applies to
+    excluded: dict[str, Mask]  # for each group or rule, what its exclude took back
+    blocks: dict[str, list[str]]  # for each layer-decay rule, its blocks' names
+    subgroups: tuple[Subgroup, ...]
+    warnings: tuple[str, ...]
+
+    @cached_property
+    def subgroup_of(self) -> dict[int, Subgroup]:
+        return {row: subgroup for subgroup in self.subgroups for row in subgroup.rows.tolist()}
+
+    @cached_property
+    def frozen_rows(self) -> list[int]:
+        return list(np.flatnonzero(self.is_first & ~self.trainable).tolist())
+
+    def group_of(self, row: int) -> Group:
+        return list(self.settings.groups.values())[self.claims[self.winner[row]].group]
+
+    def rules_of(self, row: int) -> list[str]:
+        return [name for name, rows in self.ruled.items() if rows[row]]
+
+    def other_names(self, row: int) -> list[str]:
+        return [self.names[other] for other in self.ties.get(row, ())[1:]]
+
+    def timelines(self) -> dict[str, Timeline]:
+        """Fresh ones, by group, since a torch scheduler in one has a position."""
+        groups = dict.fromkeys(subgroup.group for subgroup in self.subgroups)
+        return {group.name: make_timeline(group, self.total_steps, Problems()) for group in groups}
+
+    def values_over(self, steps: list[int]) -> Iterator[dict[str, dict[str, float]]]:
+        """For each step, each subgroup's values in force."""
+        of_group = self.timelines()
+        timelines = [of_group[subgroup.group.name].times(subgroup.multipliers) for subgroup in self.subgroups]
+        bases = {subgroup.name: _base_values(subgroup) for subgroup in self.subgroups}
+        for step in steps:
+            yield {name: {**base, **moved} for (name, base), moved in zip(bases.items(), values_at(timelines, step))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from 0.1.0 calls the subgroups units."""
+        vars(self).update({"subgroups" if key == "units" else key: value for key, value in state.items()})
+
+
+def _base_values(subgroup: Subgroup) -> dict[str, float]:
+    values = {"lr": subgroup.base("lr") or 0.0, "weight_decay": subgroup.base("weight_decay") or 0.0}
+    if (momentum := subgroup.base("momentum")) is not None:
+        values["momentum"] = momentum
+    return values

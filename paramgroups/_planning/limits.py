@@ -1,0 +1,84 @@
+"""What an optimizer class cannot take, or would ignore."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from .._errors import Problems, some
+from .._model.tree import Mask, Tree
+from .layout import Subgroup
+
+
+def check_limits(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask, problems: Problems) -> None:
+    by_class: dict[type, list[Subgroup]] = {}
+    for subgroup in subgroups:
+        _check_tensors(subgroup, tree, sparse, problems)
+        _check_rate_is_read(subgroup, problems)
+        by_class.setdefault(subgroup.group.optimizer.cls, []).append(subgroup)
+    for own in by_class.values():
+        _check_one_rate(own, problems)
+
+
+def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Problems) -> None:
+    optimizer = subgroup.group.optimizer.chain[-1]
+    traits, name = optimizer.traits, optimizer.cls.__name__
+
+    def refuse(test: Callable[[int], object], text: str, remedy: str) -> None:
+        if unfit := [f"{tree.stored_names[row]} {tuple(tree.shapes[row])}" for row in subgroup.rows if test(row)]:
+            problems.add(f"{subgroup.group.path}.optimizer", f"{name} {text}: {some(unfit, 4)}. {remedy}")
+
+    if traits.matrices_only:
+        refuse(
+            lambda row: len(tree.shapes[row]) != 2 or tree.tensors[row].is_complex(),
+            "takes real 2-D tensors only, and cannot take",
+            "Select with match: {role: hidden}, or add them to exclude.",
+        )
+    if traits.sparse == "only":
+        # A layer that is not torch's may well produce sparse gradients through the functional API.
+        refuse(
+            lambda row: not sparse[row] and _is_torch_layer(tree.modules[tree.owners[row]]),
+            "takes sparse gradients only, and these get dense ones",
+            "Give them another optimizer, or build the table with sparse=True.",
+        )
+    elif traits.is_torch and tree.sparse_tables:
+        if not traits.sparse:
+            remedy = "Put them in a group with optimizer: SparseAdam and weight_decay: 0, or set sparse=False."
+            refuse(sparse.item, "cannot take the sparse gradients of", remedy)
+        elif subgroup.base("weight_decay"):
+            remedy = "Put them in a group with weight_decay: 0."
+            refuse(sparse.item, "cannot add weight decay to the sparse gradients of", remedy)
+
+
+def _is_torch_layer(module: torch.nn.Module) -> bool:
+    package = type(module).__module__
+    return package.startswith("torch.nn.modules.") and not package.endswith((".module", ".container"))
+
+
+def _check_rate_is_read(subgroup: Subgroup, problems: Problems) -> None:
+    group = subgroup.group
+    if group.lr is None and not group.optimizer.needs_lr:
+        text = f"does nothing for {group.path}, where {group.optimizer.title} has no lr. Give it one, or remove this."
+        schedule = group.schedules.get("lr")
+        paths = [factor.source.partition(" ")[0] for factor in subgroup.factors if factor.what == "lr"]
+        for path in paths + ([schedule.path] if schedule and not schedule.is_flat else []):
+            problems.warn(path, text)
+    elif group.lr is not None and not group.optimizer.takes("lr"):
+        text = f"does nothing for {group.path}, as {group.optimizer.title} takes no lr. Set it only for other groups."
+        problems.warn(group.sources["lr"], text)
+
+
+def _check_one_rate(subgroups: list[Subgroup], problems: Problems) -> None:
+    """`subgroups` are all of one class."""
+    first = subgroups[0].group
+    if not any(settings.traits.one_rate for settings in first.optimizer.chain):
+        return
+    rates = {(subgroup.base("lr"), str(subgroup.group.schedules.get("lr"))): subgroup for subgroup in subgroups}
+    if len(rates) > 1:
+        listed = some([f"{subgroup.name} ({lr})" for (lr, _), subgroup in rates.items()], 4)
+        problems.warn(
+            f"{first.path}.optimizer",
+            f"{first.optimizer.title} steps all its groups at one rate, but these differ in lr or schedule: {listed}. "
+            "Give them the same, or step them apart with factory.per_group.",
+        )

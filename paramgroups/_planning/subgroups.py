@@ -1,0 +1,92 @@
+"""Step 3 of the precedence rule: the multipliers, and the torch groups that they split a group into."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from itertools import count, pairwise
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from .._config import values as parse
+from .._config.settings import Entry, Settings
+from .._errors import Problems
+from .._model.tree import Ints, Mask, Tree
+from .layout import Factor, Subgroup
+
+
+def make_subgroups(
+    settings: Settings,
+    tree: Tree,
+    trained: Mask,
+    group_of: Ints,
+    ruled: dict[str, Mask],
+    depths: dict[str, tuple[Ints, int]],
+    problems: Problems,
+) -> tuple[Subgroup, ...]:
+    """`depths` holds, for each layer-decay rule, every row's depth and the number of blocks."""
+    groups = list(settings.groups.values())
+    reach: list[tuple[Entry, Mask]] = [(group, group_of == index) for index, group in enumerate(groups)]
+    reach += [(settings.rules[name], rows) for name, rows in ruled.items()]
+    computed = {
+        (entry.name, what): _call(entry, what, tree, rows & trained, problems)
+        for entry, rows in reach
+        for what, multiplier in entry.multipliers.items()
+        if callable(multiplier)
+    }
+    columns = [group_of, *(rows for name, rows in ruled.items() if name not in depths)]
+    columns += [(depth + 1) * ruled[name] for name, (depth, _) in depths.items()]
+    columns += [np.unique(values, return_inverse=True)[1] for values in computed.values()]
+
+    subgroups: dict[str, Subgroup] = {}
+    for rows in _alike(columns, np.flatnonzero(trained)):
+        row = rows.item(0)
+        group = groups[group_of[row]]
+        rules = [settings.rules[name] for name in ruled if ruled[name][row]]
+        factors = [
+            Factor(what, float(computed[entry.name, what][row] if callable(m) else m), f"{entry.path}.{what}_mult")
+            for entry in (group, *rules)
+            for what, m in entry.multipliers.items()
+        ]
+        parts = [group.name, *(rule.name for rule in rules if rule.name not in depths)]
+        depth_of = {rule.name: int(depths[rule.name][0][row]) for rule in rules if rule.name in depths}
+        for name, depth in depth_of.items():
+            rule, power = settings.rules[name], depths[name][1] + 1 - depth
+            factors.append(Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"))
+            parts += [name] * (len(depths) > 1) + [f"layer{depth}"]
+        name = unique_name("/".join(parts), subgroups)
+        applied = tuple(rule.name for rule in rules)
+        subgroups[name] = Subgroup(
+            name=name, group=group, rules=applied, depths=depth_of, factors=tuple(factors), rows=rows
+        )
+    return tuple(subgroups.values())
+
+
+def unique_name(name: str, taken: Container[str]) -> str:
+    return name if name not in taken else next(f"{name}/{n}" for n in count(2) if f"{name}/{n}" not in taken)
+
+
+def _alike(columns: list[Any], rows: Ints) -> list[Ints]:
+    """`rows`, split so that every column is constant in each part; the parts in the columns' order."""
+    if not len(rows):
+        return []
+    # Small integers, because numpy sorts those by radix, in linear time.
+    keys = [column[rows].astype(np.min_scalar_type(int(column.max()))) for column in columns]
+    order = np.lexsort(keys[::-1])
+    changes = np.logical_or.reduce([key[order][1:] != key[order][:-1] for key in keys])
+    ordered, cuts = rows[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(rows)]
+    return [ordered[start:end] for start, end in pairwise(cuts)]
+
+
+def _call(entry: Entry, what: str, tree: Tree, rows: Mask, problems: Problems) -> npt.NDArray[np.float64]:
+    function = entry.multipliers[what]
+    assert callable(function)
+    values = np.ones(len(tree))
+    for row in np.flatnonzero(rows).tolist():
+        try:
+            values[row] = parse.number(function(tree.names[row], tree.tensors[row]))
+        except parse.Invalid as error:
+            problems.add(f"{entry.path}.{what}_mult", f"for {tree.names[row]}, {error}")
+            break
+    return values

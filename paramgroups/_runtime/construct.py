@@ -1,0 +1,179 @@
+"""Calls an optimizer class's constructor as hand-written code would."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._config.classes import INNER_KEYS, reads_from_groups
+from .._config.optimizers import OptimizerSettings
+from .._config.settings import Group
+from .._errors import config_error
+from .._torch import let_scaler_unscale
+from .members import complete_state, with_wrapped
+from .values import TorchGroup, get_value
+
+_KERNELS = ("fused", "foreach")
+_RATES = ("lr", "weight_decay")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One torch group to be made."""
+
+    settings: Group
+    params: list[Tensor]
+    multipliers: dict[str, float] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # goes into the group last
+
+
+def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
+    """An instance of the class of `defaults`, with those values as its defaults and one group for each request."""
+    settings = defaults.optimizer
+    arguments = {} if settings.groups_only else _given(defaults)
+    if settings.needs_lr and not settings.groups_only:
+        arguments.setdefault("lr", requests[0].settings.lr)
+    if settings.traits.is_torch:
+        # With `fused` in the groups alone, GradScaler unscales before the step, which clipping needs.
+        arguments = {key: value for key, value in arguments.items() if key not in _KERNELS}
+    groups = [_group(request, arguments) for request in requests]
+    path = defaults.sources.get("optimizer", "optimizer")
+    try:
+        optimizer = _instantiate(settings, [dict(group) for group in groups], arguments)
+    except Exception as error:  # other people's code, on the user's options
+        text = f"{settings.title} refused its parameters or options: {type(error).__name__}: {error}"
+        if (first := settings.signature.first) in INNER_KEYS and not settings.inner:
+            text += f" It wraps another optimizer: name that as {first} in its block."
+        raise config_error([(path, text)]) from error
+    made = getattr(optimizer, "param_groups", ())
+    if [set(map(id, group["params"])) for group in made] != [set(map(id, request.params)) for request in requests]:
+        text = f"{settings.title} rearranges its groups, so they cannot be told apart. Use a class that keeps them."
+        raise config_error([(path, text)])
+    for request, group in zip(requests, made):
+        _check_shared_options(optimizer, request.settings, arguments)
+        _finish(optimizer, request, group, defaults)
+    let_scaler_unscale(optimizer)
+    return optimizer
+
+
+def filled_in(instance: Optimizer, cls: Any, group: TorchGroup) -> TorchGroup:
+    """Let the class complete and check a group, without adding it.
+
+    It sees none of the other groups: it would refuse their labels, or compare each with each in quadratic time.
+    """
+    groups = instance.param_groups
+    kept = groups[:]
+    groups.clear()
+    try:
+        cls.add_param_group(instance, group)
+        return groups[0]
+    finally:
+        groups[:] = kept
+
+
+def _given(settings: Group) -> dict[str, Any]:
+    given = {**settings.optimizer.given, "lr": settings.lr}
+    if settings.optimizer.takes("weight_decay"):
+        given["weight_decay"] = settings.weight_decay
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _group(request: Request, arguments: dict[str, Any]) -> TorchGroup:
+    """Only the keys that are needed, because some classes check them."""
+    settings, given = request.settings, _given(request.settings)
+    # What the constructor is given and this group leaves out goes back to the class's default.
+    values = {**dict.fromkeys(arguments), **_only(settings.optimizer.values, arguments), **given}
+    group = {key: value for key, value in values.items() if key not in arguments or not _same(value, arguments[key])}
+    if group.get("weight_decay", 0) is None:
+        del group["weight_decay"]
+    for key in _only(given, _RATES):
+        group[key] = given[key] * request.multipliers.get(key, 1.0)
+    return {"params": list(request.params), **group, **dict(settings.group_options), **request.extra}
+
+
+def _only(values: dict[str, Any], keys: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in keys}
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or bool(a == b)
+
+
+def _instantiate(settings: OptimizerSettings, groups: list[TorchGroup], arguments: dict[str, Any]) -> Any:
+    cls: Any = settings.cls
+    signature, inner = settings.signature, settings.inner
+    options = _only(arguments, settings.options) | _only(settings.options, inner.given if inner else ())
+    if inner and settings.inner_key == signature.first:  # it takes an instance, as Lookahead does
+        return cls(_instantiate(inner, groups, arguments), **options)
+    if inner and signature.open:  # it takes a class and passes its spare keywords on, as SAM does
+        options.update(inner.options, **{settings.inner_key: inner.cls})
+    elif inner:
+        options[settings.inner_key] = functools.partial(inner.cls, **inner.options) if inner.options else inner.cls
+    options.update(_only(arguments, [key for key in _RATES if signature.open or key in signature.defaults]))
+    if settings.traits.is_torch:
+        optimizer = cls(groups[:1], **options)
+        optimizer.param_groups.extend([filled_in(optimizer, cls, group) for group in groups[1:]])
+    elif settings.traits.flat_list_only:
+        optimizer = cls(groups[0].pop("params"), **options)
+        optimizer.param_groups[0].update(groups[0])
+        for group in groups[1:]:
+            optimizer.add_param_group(group)
+    else:
+        optimizer = cls(groups, **options)
+    return optimizer
+
+
+def _check_shared_options(optimizer: Optimizer, settings: Group, arguments: dict[str, Any]) -> None:
+    """A class may keep an option as an attribute. Then a group's own value would be ignored."""
+    own = settings.optimizer
+    if own.groups_only or own.traits.is_torch:
+        return
+    values = own.values
+    for key in sorted((arguments.keys() | own.given.keys()) - {*_RATES, *_KERNELS}):
+        if key in arguments and _same(values.get(key), arguments[key]):
+            continue
+        holders = with_wrapped(optimizer)
+        if not any(key in holder.defaults or reads_from_groups(type(holder), key) for holder in holders):
+            text = f"{own.title} keeps one {key} for all its groups. Give every group of this class the same."
+            raise config_error([(f"{settings.path}.optimizer.{key}", text)])
+
+
+def _finish(optimizer: Optimizer, request: Request, group: TorchGroup, defaults: Group) -> None:
+    settings = request.settings
+    for key in _RATES:
+        # By hand, a group without a value of its own takes the constructor's, which the class may have adjusted.
+        inherits = key in settings.sources and settings.sources[key] == defaults.sources.get(key)
+        ours = (getattr(settings, key) or 0) * request.multipliers.get(key, 1.0)
+        factor = derived_factor(optimizer.defaults, key, getattr(defaults, key))
+        if factor != 1 and inherits and key not in request.extra and derived_factor(group, key, ours) == 1:
+            group[key] = optimizer.defaults[key] if ours == getattr(defaults, key) else group[key] * factor
+    if settings.weight_decay is None and group.get("weight_decay") and "weight_decay" not in request.extra:
+        group["weight_decay"] *= request.multipliers.get("weight_decay", 1.0)
+    if settings.lr_like:
+        group["lr"] = tensor_lr(group["lr"], settings.lr_like)
+    # A tensor that groups share would be scheduled for all of them at once.
+    if isinstance(get_value(group, "momentum"), Tensor) and "betas" in group:
+        group["betas"] = tuple(beta.clone() for beta in group["betas"])
+    if settings.optimizer.traits.starts_at:
+        for param in group["params"]:
+            optimizer.state.pop(param, None)
+        complete_state(settings.optimizer.traits, group, optimizer.state)
+
+
+def derived_factor(group: TorchGroup, what: str, ours: float | None) -> float:
+    """What a constructor has multiplied our value by. Rounding it to a float32 tensor does not count."""
+    value = get_value(group, what)
+    if not ours or not hasattr(value, "__float__") or math.isclose(float(value), ours, rel_tol=1e-6):
+        return 1.0
+    return float(value) / ours
+
+
+def tensor_lr(lr: float | Tensor, like: tuple[torch.dtype, torch.device]) -> Tensor:
+    return torch.tensor(float(lr), dtype=like[0], device=like[1])

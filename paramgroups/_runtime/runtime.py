@@ -1,0 +1,80 @@
+"""`Runtime`: all that an optimizer of ours has beyond what torch's has."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._config.settings import Group
+from .members import Member
+from .progress import Progress
+from .table import GroupTable, Record
+
+ATTRIBUTE = "_paramgroups"  # where an optimizer keeps its Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What the runtime needs to know of the model. The optimizers of one build share it."""
+
+    order: dict[str, int]  # each name's place in the model
+    other_names: dict[str, list[str]]  # of tied tensors
+    flattened: bool = False  # FSDP1 hides the shapes
+    shard_groups: dict[Tensor, Any] = field(default_factory=dict)  # FSDP1's process groups
+
+
+@dataclass(kw_only=True, eq=False)
+class Runtime:
+    table: GroupTable
+    members: dict[str, Member]  # by the records' `optimizer`
+    model: ModelFacts
+    defaults: Group  # for groups that the user adds; without schedules or selectors, so that it pickles
+    on_nonfinite: str | None = None
+    progress: Progress = field(default_factory=Progress)
+
+    # The rest is not pickled.
+    scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
+    norms: dict[str, Tensor] = field(default_factory=dict)  # of the last step's gradients
+    undo_dummy_step: Callable[[], None] | None = None  # see blanks.py
+    has_taken_dummy_step: bool = False
+    has_skipped: bool = False  # a step, for inf or NaN
+    class_is_stepping: bool = False
+    cache: dict[str, Any] = field(default_factory=dict)  # what the step keeps between calls, by the module that does
+
+    def live_scheduler(self) -> Any:
+        return self.scheduler and self.scheduler()
+
+    def by_member(self, records: list[Record]) -> dict[Member, list[Record]]:
+        """Only members that have some of `records`."""
+        if len(self.members) == 1 and (only := next(iter(self.members.values()))).instance is None:
+            return {only: records} if records else {}
+        found: dict[Member, list[Record]] = {}
+        for record in records:
+            if record.optimizer not in self.members:
+                raise ValueError(
+                    f"Group {record.name!r} has the optimizer {record.optimizer!r}, which is none of "
+                    f"{', '.join(self.members)}. Add groups with add_param_group."
+                )
+            found.setdefault(self.members[record.optimizer], []).append(record)
+        return found
+
+
+def runtime_of(optimizer: Any) -> Runtime | None:
+    """None for an optimizer that the factory did not build."""
+    found: Runtime | None = vars(optimizer).get(ATTRIBUTE)
+    return found
+
+
+@contextmanager
+def working(member: Member, optimizer: Optimizer, records: list[Record]) -> Iterator[Any]:
+    """The member's instance, ready for a call of one of its class's methods."""
+    try:
+        yield member.lend(optimizer, [record.group for record in records])
+    finally:
+        member.take_back(optimizer)

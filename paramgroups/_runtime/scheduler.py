@@ -1,0 +1,310 @@
+"""The scheduler: puts each group's scheduled values into the table."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .._config.consistency import FLOORS, PEAKS
+from .._config.settings import Group
+from .._config.values import as_float
+from .._errors import Problems, suggest, warn
+from .._pickles import pack, unpack
+from .._schedules.timeline import Source, Timeline, describe, make_timeline, values_at
+from .released import migrate_scheduler
+from .runtime import Runtime, runtime_of
+from .table import Record
+
+_UNSCHEDULED = Timeline({}, 0)
+
+
+@dataclass
+class Schedules:
+    timelines: dict[str, Timeline]  # by the name of the torch group's record
+    defaults: Group  # for groups that the user adds
+    total_steps: int | None
+    only: tuple[str, ...] | None  # the groups that were built
+
+    @property
+    def takes_metric(self) -> bool:
+        return any(timeline.takes_metric for timeline in self.timelines.values())
+
+    @property
+    def moves_more_than_lr(self) -> bool:
+        return any(timeline.tracks.keys() - {"lr"} for timeline in self.timelines.values())
+
+    def for_added_group(self, values: dict[str, Any]) -> tuple[Timeline, dict[str, Any]]:
+        """The top-level schedules from the group's own base values, and their description."""
+        defaults, lr = self.defaults, values.get("lr")
+        momentum: dict[str, Any] = {key: values[key] for key in ("betas", "momentum") if key in values}
+        signature = dataclasses.replace(defaults.optimizer.signature, defaults={})
+        reference = self._reference_rate(lr)
+        settings = dataclasses.replace(
+            defaults,
+            lr=reference,
+            weight_decay=values.get("weight_decay"),
+            optimizer=dataclasses.replace(defaults.optimizer, options=momentum, signature=signature, inner=None),
+        )
+        problems = Problems()
+        timeline = make_timeline(settings, self.total_steps, problems)
+        problems.raise_any()
+        factor = 1.0 if reference == lr else lr / reference
+        return timeline.times({"lr": factor}), describe(settings, timeline, self.total_steps)
+
+    def _reference_rate(self, lr: Any) -> Any:
+        """The rate for which the curve is drawn. Absolute rates in a schedule are meant for the config's groups."""
+        schedule = self.defaults.schedules.get("lr")
+        options = schedule.options if schedule else {}
+        if not lr or lr == self.defaults.lr:
+            return lr
+        if options.keys() & set(PEAKS):
+            return options.get((schedule and schedule.lr_argument) or "") or self.defaults.lr or lr
+        floor = max(options.get(key, 0) for key in FLOORS)
+        return max(self.defaults.lr or 0, floor) if floor > lr else lr
+
+
+class Position(NamedTuple):
+    """A scheduler's state."""
+
+    step: int
+    metrics: list[float]
+    scales: dict[str | None, float]  # by group, and None for all
+
+
+class GroupScheduler(LRScheduler):
+    """The scheduler that the factory returns. Do not construct it yourself.
+
+    It sets only the values that have a schedule, so any other can be edited by hand or driven by a second scheduler.
+    Its state is the step count, `last_epoch`, with the metrics and the scales that it was given.
+
+    >>> import torch
+    >>> from paramgroups import OptimizerFactory
+    >>> optimizer, scheduler = OptimizerFactory(lr=1.0, schedule="linear")(torch.nn.Linear(2, 2), total_steps=4)
+    >>> scheduler.step()
+    >>> scheduler.get_last_lr()
+    [0.75]
+    """
+
+    __module__ = "paramgroups"
+
+    # No attribute may be called `total_steps`: Accelerate would take this for a OneCycleLR.
+    def __init__(self, optimizer: Optimizer, schedules: Schedules) -> None:
+        self.optimizer = optimizer
+        self._step_count = 1  # Accelerate counts in it
+        self._metrics: list[float] = []
+        self._scales: dict[str | None, float] = {}
+        self._metric_comes_apart = False  # a trainer steps at each update, and reports the metric by `_observe`
+        self._has_warned = False
+        self._attach(schedules)
+
+    def _attach(self, schedules: Schedules, earlier: Schedules | None = None) -> None:
+        runtime = runtime_of(self.optimizer)
+        assert runtime
+        self._runtime: Runtime = runtime
+        runtime.scheduler = weakref.ref(self)
+        # A torch scheduler that has been replayed to this step serves on, or each refresh would replay it anew.
+        timelines = earlier.timelines.values() if earlier else ()
+        known: dict[Source, Source] = {
+            source: source for timeline in timelines for source, _ in timeline.tracks.values()
+        }
+        schedules.timelines = {name: timeline.sharing(known) for name, timeline in schedules.timelines.items()}
+        self._schedules, self._takes_metric = schedules, schedules.takes_metric
+        self._followed: tuple[int, list[Record], list[Timeline]] = (-1, [], [])
+
+    @property
+    def last_epoch(self) -> int:
+        """The step: how often `step` has been called, from the start of the run."""
+        return self._runtime.progress.step
+
+    @last_epoch.setter
+    def last_epoch(self, step: int) -> None:
+        self._runtime.progress.step = step
+
+    def step(self, metric: float | Tensor | None = None) -> None:
+        """Advance by one step.
+
+        Args:
+            metric: for ReduceLROnPlateau, which needs it every time.
+        """
+        if metric is not None and self._takes_metric:
+            self._metrics.append(float(metric))
+        elif metric is not None:
+            warn("scheduler.step was given a metric, but no group's schedule reads one. Call it without.")
+        elif self._takes_metric and not self._metric_comes_apart:
+            raise TypeError(
+                "A group's schedule is ReduceLROnPlateau, which needs a metric. Call scheduler.step(metric)."
+            )
+        progress = self._runtime.progress
+        progress.move_to(progress.step + 1)
+        progress.placed = True
+        self._write(warns=True)
+
+    def scale(self, factor: float, group: str | None = None) -> None:
+        """Multiply the lr from now on, on top of any schedule. The factor is stored with the scheduler's state.
+
+        Args:
+            factor: a number that is not negative. The factors of several calls multiply.
+            group: the name of a group of the config, or of one torch group. Left out, all groups are scaled.
+
+        >>> import torch
+        >>> from paramgroups import OptimizerFactory
+        >>> _, scheduler = OptimizerFactory(lr=1.0, schedule="linear")(torch.nn.Linear(2, 2), total_steps=4)
+        >>> scheduler.scale(0.5)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.375]
+        """
+        number = as_float(factor)
+        if number is None or not 0 <= number < math.inf:
+            raise ValueError(f"factor is {factor!r}. Pass a finite number that is not negative.")
+        records = self._runtime.table.follow(self.optimizer.param_groups)
+        renamed: dict[Any, str] = {record.group.get("name"): record.name for record in records}
+        names = {**renamed, **{name: name for record in records for name in (record.owner, record.name)}}
+        if group is not None and group not in names:
+            raise ValueError(f'There is no group "{group}". {suggest(group, map(str, names))}')
+        key = None if group is None else names[group]
+        for record in records:
+            if key in (None, record.owner, record.name) and record.group.get("lr") is None:
+                raise ValueError(f'Group "{record.name}" has no lr to scale. Name a group that has one.')
+        self._accept_loaded_rates()
+        self._scales = {**self._scales, key: self._scales.get(key, 1.0) * number}
+        self._write()
+
+    def get_last_lr(self) -> list[Any]:
+        """The lr in force in each torch group."""
+        rates = [group.get("lr") for group in self.optimizer.param_groups]
+        return [lr.clone() if isinstance(lr, Tensor) else lr for lr in rates]
+
+    get_lr = get_last_lr
+
+    @property
+    def _last_lr(self) -> list[Any]:  # type: ignore[override]
+        return self.get_last_lr()
+
+    @property
+    def base_lrs(self) -> list[Any]:  # type: ignore[override]
+        """Each torch group's lr before any schedule."""
+        return [group.get("initial_lr", group.get("lr")) for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step as `last_epoch`, and under `metrics` all else that the scheduler was given."""
+        # Not under a key of their own: distributed checkpointing loads only where the keys are those that were saved.
+        scales = [("scale", group, factor) for group, factor in self._scales.items()]
+        return {"last_epoch": self.last_epoch, "metrics": [*self._metrics, *scales]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go to the stored step. The values come from today's config.
+
+        Args:
+            state_dict: what `state_dict` gave, or the state of any torch scheduler, which gives its step.
+        """
+        position = read_position(state_dict)
+        if self._takes_metric and "metrics" not in state_dict:
+            warn("The scheduler's state is not ours and holds no metrics, so ReduceLROnPlateau starts afresh.")
+        self._runtime.progress.placed = True
+        self._go_to(position)
+        self._accept_loaded_rates()
+
+    # What the rest of the package calls
+
+    def _go_to(self, position: Position) -> None:
+        self._runtime.progress.move_to(position.step)
+        self._metrics, self._scales = position.metrics, position.scales
+        self._write()
+
+    def _observe(self, metric: float | Tensor) -> None:
+        self._metrics.append(float(metric))
+        self._write()
+
+    def _admit(self, record: Record) -> None:
+        """Give a group that the user is adding the top-level schedules. Raises if they do not suit it."""
+        timeline, description = self._schedules.for_added_group(record.configured["values"])
+        record.configured.update(description)
+        timelines = {**self._schedules.timelines, record.name: timeline}
+        self._attach(dataclasses.replace(self._schedules, timelines=timelines), self._schedules)
+
+    def _rate_at(self, record: Record, step: int) -> float | None:
+        (values,) = values_at([self._schedules.timelines.get(record.name, _UNSCHEDULED)], step, self._metrics)
+        return values["lr"] * self._scale_of(record) if "lr" in values else None
+
+    def _write(self, only: list[Record] | None = None, *, warns: bool = False) -> None:
+        table, timelines = self._runtime.table, self._schedules.timelines
+        records = table.follow(self.optimizer.param_groups)
+        if self._followed[0] != table.version:
+            scheduled = [record for record in records if timelines.get(record.name, _UNSCHEDULED).tracks]
+            self._followed = table.version, scheduled, [timelines[record.name] for record in scheduled]
+            for record in (record for record in scheduled if "lr" in timelines[record.name].tracks):
+                if "initial_lr" not in record.group:  # the base rate, where torch's schedulers look for it
+                    table.set_unwatched(record, "initial_lr", record.configured["values"]["lr"])
+        _, scheduled, own = self._followed
+        for record, values in zip(scheduled, values_at(own, self._runtime.progress.step, self._metrics)):
+            if only and record not in only:
+                continue
+            if self._scales and "lr" in values:
+                values["lr"] *= self._scale_of(record)
+            if (edited := table.set_scheduled(record, values)) and warns and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f'The {edited[0]} of group "{record.name}" was edited, and its schedule has now overwritten that. '
+                    "To change a rate for good, call scheduler.scale(factor, group).",
+                    callers=1,
+                )
+        if self._scales or not warns:
+            self._scale_unscheduled(records)
+
+    def _scale_of(self, record: Record) -> float:
+        return math.prod(factor for key, factor in self._scales.items() if key in (None, record.owner, record.name))
+
+    def _scale_unscheduled(self, records: list[Record]) -> None:
+        """These are multiplied once and not set at every step, so that other edits of them last."""
+        for record in records:
+            lr, wanted = record.group.get("lr"), self._scale_of(record)
+            if lr is None or record.scaled_by in (None, wanted):
+                continue
+            if "lr" not in self._schedules.timelines.get(record.name, _UNSCHEDULED).tracks:
+                unscaled = float(lr) / record.scaled_by if record.scaled_by else record.configured["values"]["lr"]
+                self._runtime.table.set_values(record, {"lr": unscaled * wanted})
+            record.scaled_by = wanted
+
+    def _accept_loaded_rates(self) -> None:
+        """A rate from a checkpoint has been scaled already, whichever of optimizer and scheduler is loaded first."""
+        for record in self._runtime.table.records:
+            if record.scaled_by is None:
+                record.scaled_by = self._scale_of(record)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {key: value for key, value in vars(self).items() if key not in ("_runtime", "_followed")}
+        return {**state, "_schedules": pack(self._schedules)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_tracks" in state:
+            state = migrate_scheduler(state, Schedules)
+        vars(self).update(state)
+        self._attach(unpack(state["_schedules"]))
+
+
+def read_position(state_dict: Any) -> Position:
+    state = state_dict if isinstance(state_dict, Mapping) else {}
+    step, given = state.get("last_epoch"), state.get("metrics", [])
+    if type(step) is not int or step < 0:
+        raise ValueError(
+            f"This is no scheduler's state: last_epoch is {step!r}. Pass what scheduler.state_dict() gave."
+        )
+    position = Position(step, [], {})
+    for item in given if isinstance(given, (list, tuple)) else [None]:
+        match item:
+            case int() | float():
+                position.metrics.append(item)
+            case ["scale", str() | None as group, int() | float() as factor]:
+                position.scales[group] = factor
+            case _:
+                raise ValueError("The scheduler's state is damaged: metrics is not a list of numbers.")
+    return position

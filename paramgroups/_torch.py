@@ -1,0 +1,167 @@
+"""All that we use of torch's private names. `tests/test_torch.py` pins each of them."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+# Modules
+
+# Keys of a module's `__dict__`, for the one loop that is too hot to call the functions below.
+PARAMETERS, CHILDREN, PRE_HOOKS = "_parameters", "_modules", "_forward_pre_hooks"
+# For each of torch's wrappers, the child that is the wrapped module.
+WRAPPED = {
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_parameters`, it shows entries that are None, and each name of a tensor that is listed twice."""
+    return module._parameters
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def pruned_name(hook: Any) -> str:
+    return str(hook._tensor_name)
+
+
+def scripted_class(module: nn.Module) -> Any:
+    """The class that a scripted module was made from, or None."""
+    return getattr(getattr(module, "_concrete_type", None), "py_class", None)
+
+
+def fsdp1_shows_parameters(wrapper: Any) -> bool:
+    return bool(wrapper._use_orig_params)
+
+
+def fsdp1_parameters(wrapper: Any) -> Iterator[tuple[Tensor, torch.Size, Any]]:
+    """Each tensor of one FSDP1 wrapper, with its real shape and the process group over which it is spread."""
+    if (handle := wrapper._handle) is not None:
+        group = handle.process_group if handle.uses_sharded_strategy else None
+        for tensor, shape in zip(handle.flat_param._params, handle.flat_param._shapes):
+            yield tensor, shape, group
+
+
+# Optimizers
+
+# Unlike `torch.compiler.disable`, it does not import the compiler when the decorated function is defined.
+never_compiled = torch._disable_dynamo
+
+HOOKS = {
+    f"{what}_{when}": f"_optimizer_{what}_{when}_hooks"
+    for what in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+}
+
+
+def hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """`kind` is a key of `HOOKS`."""
+    return list(vars(optimizer).get(HOOKS[kind], {}).values())
+
+
+def enable_hooks(optimizer: Optimizer) -> None:
+    """The part of `Optimizer.__init__` that makes hooks work. Classes that wrap another optimizer skip it."""
+    for name in HOOKS.values():
+        vars(optimizer).setdefault(name, OrderedDict())
+    optimizer._patch_step_function()
+
+
+@contextmanager
+def without_hooks(optimizer: Optimizer) -> Iterator[None]:
+    kept = {name: vars(optimizer)[name] for name in HOOKS.values()}
+    vars(optimizer).update({name: OrderedDict() for name in kept})
+    try:
+        yield
+    finally:
+        vars(optimizer).update(kept)
+
+
+def own_step(cls: type) -> Callable[..., Any]:
+    """A class's step without torch's wrapper that runs the hooks, which would then run twice."""
+    step: Any = cls.step  # type: ignore[attr-defined]
+    found: Callable[..., Any] = step.__wrapped__ if getattr(step, "hooked", False) else step
+    return found
+
+
+def has_torch_scheduler(optimizer: Optimizer) -> bool:
+    """Whether one of torch's schedulers has been constructed on it. Ours leaves no such mark."""
+    return hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
+
+
+def let_scaler_unscale(optimizer: Any) -> None:
+    """Make GradScaler unscale before the step, as clipping needs, and not leave that to the optimizer."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        optimizer._step_supports_amp_scaling = False
+
+
+def point_lbfgs_at_its_group(optimizer: Any) -> None:
+    """It keeps its own reference to the list of its tensors."""
+    optimizer._params, optimizer._numel_cache = optimizer.param_groups[0]["params"], None
+
+
+def check_graph_capture(optimizer: Any) -> None:
+    """Raises if a CUDA graph is being captured and a group is not `capturable`."""
+    newer = getattr(optimizer, "_accelerator_graph_capture_health_check", None)
+    (newer or optimizer._cuda_graph_capture_health_check)()
+
+
+# Tensors
+
+foreach_add_, foreach_mul_, foreach_norm = torch._foreach_add_, torch._foreach_mul_, torch._foreach_norm
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and if nobody has, there are none
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def write_count(tensor: Tensor) -> int:
+    """It rises with each change in place, and reading it does not wait for the device."""
+    return tensor._version
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values as they are, without coalescing."""
+    return tensor._indices(), tensor._values()
+
+
+# Fused kernels
+
+# The versions on which the tests have compared direct calls of the kernels with torch's own step.
+_TESTED = ("2.13.",)
+
+
+def is_tested_version() -> bool:
+    return torch.__version__.startswith(_TESTED)
+
+
+def fused_kernel(name: str) -> Callable[..., None]:
+    """`name` is adam, adamw or sgd."""
+    kernel: Callable[..., None] = getattr(torch, f"_fused_{name}_")
+    return kernel
+
+
+def layout_test(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A test, in C++, of whether other tensors have the types, dtypes, devices, shapes and strides that these have.
+
+    It keeps none of them alive. They must be strided, and not of a subclass other than Parameter.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return test
