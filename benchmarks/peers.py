@@ -11,7 +11,7 @@ from timing import Work
 
 
 def timm_step(model: Transformer, rate: float) -> Work:
-    _let_torchvision_import()
+    let_torchvision_import()
     from timm.optim import create_optimizer_v2
     from timm.utils import dispatch_clip_grad
 
@@ -43,7 +43,7 @@ def mmengine_step(model: Transformer, rate: float) -> Any:
     return build_optim_wrapper(model, config).step
 
 
-def _let_torchvision_import() -> None:
+def let_torchvision_import() -> None:
     """timm imports torchvision, whose CUDA wheel stops beside a CPU-only torch for want of two operators."""
     try:
         import torchvision  # noqa: F401

@@ -118,7 +118,11 @@ class CombinedOptimizer(_Methods):
 
     @classmethod
     def unpickle(cls, plain_class: type | None) -> Optimizer:
-        """For pickle alone: the empty object that it fills. Every optimizer of ours names this in its pickles."""
+        """For pickle alone: the empty object that it fills. Every optimizer of ours names this in its pickles.
+
+        Args:
+            plain_class: the optimizer's class without our methods, or None for a CombinedOptimizer.
+        """
         return empty_optimizer(plain_class or cls)
 
     def train(self) -> None:

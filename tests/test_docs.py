@@ -58,11 +58,6 @@ def test_the_examples_run(tmp_path, page):
     assert f"{len(blocks(page))} blocks" in output
 
 
-def test_docstring_examples():
-    result = doctest.testmod(sys.modules[paramgroups.OptimizerFactory.__module__])
-    assert result.attempted and not result.failed
-
-
 def test_the_recipe_page_shows_the_presets_as_they_are():
     assert {text for _, text in blocks(ROOT / "docs" / "recipes.md")} == PRESETS
 

@@ -1,14 +1,32 @@
 import ast
+import doctest
+import graphlib
+import inspect
 import os
+import re
 import shutil
 import sys
 import zipfile
 
+import pytest
 from helpers import ROOT, python
 
 import paramgroups
 
-STAGES = ["_config", "_model", "_layout", "_optim"]
+# Those on one line do not import each other either.
+LAYERS = [
+    "_errors _memo _pickles _torch",
+    "_config _model",
+    "_schedules",
+    "_planning",
+    "_runtime",
+    "_checkpoint",
+    "_optimizer _parts _report",
+    "_plan _refresh",
+    "_factory",
+    "_cli implicitron integrations",
+    "__init__ __main__",
+]
 
 
 def test_the_wheel_holds_everything_and_runs_outside_the_checkout(tmp_path):
@@ -39,9 +57,65 @@ def test_every_public_name_imports_without_an_extra():
     assert all(getattr(sys.modules["paramgroups"], name).__doc__ for name in paramgroups.__all__)
 
 
-def test_each_stage_imports_only_those_before_it():
-    for index, stage in enumerate(STAGES):
-        allowed = {"_errors", "_memo", *(STAGES[:index] if index > 1 else ())}
-        for path in (ROOT / "paramgroups" / stage).glob("*.py"):
-            imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-            assert {node.module.partition(".")[0] for node in imports if node.level == 2} <= allowed, path
+def imports():
+    """Each module's dotted name within the package -> those that it imports, also inside functions."""
+    package = ROOT / "paramgroups"
+    modules = {".".join(path.relative_to(package).with_suffix("").parts): path for path in package.rglob("*.py")}
+    found = {}
+    for name, path in modules.items():
+        found[name] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = [*name.split(".")[: -node.level], *filter(None, [node.module])]
+                found[name] |= {
+                    ".".join(base),
+                    *(".".join([*base, alias.name]) for alias in node.names),
+                } & modules.keys()
+    return found
+
+
+def test_each_layer_imports_only_those_before_it():
+    rank = {name: index for index, layer in enumerate(LAYERS) for name in layer.split()}
+    for name, imported in imports().items():
+        own = name.partition(".")[0]
+        assert [
+            other for other in imported if (top := other.partition(".")[0]) != own and rank[top] >= rank[own]
+        ] == [], name
+
+
+def test_no_modules_import_each_other():
+    assert len(list(graphlib.TopologicalSorter(imports()).static_order())) > 80
+
+
+def test_private_names_of_torch_and_hydra_stand_in_one_file_each():
+    private = r"\btorch\._|\._(version|modules|parameters|indices|values|patch_step|optimizer_|step_supports)"
+    texts = {path.name: path.read_text() for path in (ROOT / "paramgroups").rglob("*.py")}
+    assert [name for name, text in texts.items() if re.search(private, text)] == ["_torch.py"]
+    assert [name for name, text in texts.items() if "hydra._" in text] == ["compose.py"]
+    assert [name for name, text in texts.items() if re.search(r"_getframe|inspect\.stack|import gc", text)] == []
+
+
+def public_callables():
+    for name in paramgroups.__all__:
+        yield name, (value := getattr(paramgroups, name))
+        for key, method in vars(value).items() if isinstance(value, type) else ():
+            if not key.startswith("_") and inspect.isroutine(method):
+                yield f"{name}.{key}", getattr(value, key)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), list(public_callables()), ids=lambda item: item if type(item) is str else ""
+)
+def test_a_public_name_explains_its_arguments_and_its_example_runs(name, value):
+    text = inspect.getdoc(value)
+    if name not in (
+        "CombinedOptimizer",
+        "ConfigError",
+        "GroupOptimizers",
+        "GroupScheduler",
+        "Plan",
+    ):  # nobody's to call
+        arguments = inspect.signature(value).parameters.keys() - {"self"}
+        assert [argument for argument in arguments if f"{argument}:" not in text] == []
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, name, None, 0))
+    assert not result.failed and (result.attempted or "." in name)

@@ -1,11 +1,17 @@
 """What the code assumes of torch and Hydra. If one of these fails on a new release, a workaround can go."""
 
+import weakref
+
 import pytest
 import torch
 from helpers import box
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.nn.utils import prune
+
+from paramgroups import _torch as private
 
 
 def after_a_step(cls, fused, tensor, grad):
@@ -49,3 +55,79 @@ def test_torch_loads_by_position_and_casts_state():
 def test_hydra_builds_a_nested_target_unless_told_not_to():
     with pytest.raises(InstantiationException, match="params"):
         instantiate({"_target_": "paramgroups.OptimizerFactory", "lr": 1, "optimizer": {"_target_": "torch.optim.SGD"}})
+
+
+def test_fused_kernels_do_not_tell_autograd():
+    parameter = after_a_step(optim.AdamW, True, torch.ones(2), torch.ones(2))
+    assert (
+        private.write_count(parameter) == 0 < private.write_count(after_a_step(optim.AdamW, False, *torch.ones(2, 2)))
+    )
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        torch.zeros(3, 2).t(),
+        torch.zeros(3, 3),
+        torch.zeros(6),
+        torch.zeros(2, 3, dtype=torch.float64),
+        torch.zeros(2, 3, device="meta"),
+        torch.zeros(2, 3).to_sparse(),
+        nn.Parameter(torch.zeros(2, 3), requires_grad=False),
+        None,
+        1.0,
+    ],
+    ids=range(9),
+)
+def test_the_layout_test_sees_every_difference_and_keeps_nothing_alive(other):
+    reference = weakref.ref(tensor := torch.ones(2, 3))
+    is_unchanged = private.layout_test([torch.ones(1), tensor])
+    del tensor
+    assert reference() is None
+    assert is_unchanged(torch.zeros(1), torch.zeros(2, 3)) and not is_unchanged(torch.zeros(1), other)
+
+
+def test_the_hooks_of_an_optimizer():
+    optimizer, calls = optim.SGD(box(a=(1,)).parameters()), []
+    assert {name for name in vars(optimizer) if name.endswith("_hooks")} == set(private.HOOKS.values())
+    optimizer.register_step_post_hook(hook := lambda *_: calls.append(1))
+    private.own_step(optim.SGD)(optimizer)
+    with private.without_hooks(optimizer):
+        optimizer.step()
+    assert not calls and private.hooks(optimizer, "step_post") == [hook]
+    optimizer.step()
+    assert calls == [1]
+
+
+def test_the_marks_that_schedulers_and_constructors_leave():
+    optimizer = optim.AdamW(box(a=(1,)).parameters(), fused=True)
+    assert not private.has_torch_scheduler(optimizer) and optimizer._step_supports_amp_scaling
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    private.let_scaler_unscale(optimizer)
+    private.check_graph_capture(optimizer)
+    assert private.has_torch_scheduler(optimizer) and not optimizer._step_supports_amp_scaling
+
+
+def test_lbfgs_keeps_its_own_list():
+    optimizer = optim.LBFGS(box(a=(1,)).parameters())
+    optimizer.param_groups[0]["params"] = list(box(b=(3,)).parameters())
+    assert optimizer._numel() == 1
+    private.point_lbfgs_at_its_group(optimizer)
+    assert optimizer._numel() == 3
+
+
+def test_the_insides_of_a_module():
+    module = box(child=nn.Linear(2, 2), weight=(2,))
+    prune.identity(module, "weight")
+    assert list(private.own_parameters(module)) == list(vars(module)[private.PARAMETERS]) == ["weight_orig"]
+    assert list(private.own_children(module)) == list(vars(module)[private.CHILDREN]) == ["child"]
+    assert list(map(private.pruned_name, private.pre_hooks(module))) == ["weight"] and vars(module)[private.PRE_HOOKS]
+    assert list(private.own_children(torch.compile(module))) == [private.WRAPPED["OptimizedModule"]]
+
+
+def test_distributed_checkpointing_takes_a_dummy_step_with_new_zeros_as_rates():
+    model, seen = box(a=(1,)), []
+    optimizer = optim.Adam(model.parameters(), lr=(zero := float("0")))
+    optimizer.register_step_pre_hook(lambda *_: seen.append((optimizer.param_groups[0]["lr"], model.a.grad.item())))
+    get_optimizer_state_dict(model, optimizer)
+    assert seen == [(0, 0)] and seen[0][0] is not zero and optimizer.param_groups[0]["lr"] is zero

@@ -32,7 +32,9 @@ def carried_values(match: Match, record: Record, cls: type) -> dict[str, Any]:
         if not all(map(is_builtin, found)) or all(_are_close(value, found[0]) for value in found):
             continue
         what = "momentum" if key == key_of(record.group, "momentum") else key
-        if key in ("lr", "weight_decay") or ours in found:  # and not a running value, such as a class's count
+        # A refresh leaves a group that remains as the user has set it. A running value, such as a count, has no other.
+        remains = sources[0].name == record.name and sources[0].tensors[0].tensor is not None
+        if not remains and (key in ("lr", "weight_decay") or ours in found):
             values.pop(key, None)
         if not record.configured.get(SCHEDULE_KEYS.get(what, "")) and not (key == "lr" and record.frozen_until):
             listed = ", ".join(f"{value} in {source.name}" for value, source in zip(found, sources))

@@ -259,14 +259,20 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
         groups[-1].update({key: record.group[key] for key in IMPLEMENTATION if key in record.group})
 
     def commit() -> None:
-        entries = {keys[param]: entry for param, entry in state.items()}
+        has_own_load = type(optimizer).load_state_dict is not Optimizer.load_state_dict
+        # torch's own load casts tensors and fails on some containers, so it gets the least, and the rest is put back.
+        entries = {keys[param]: entry if has_own_load else _flat_part(entry) for param, entry in state.items()}
         optimizer.load_state_dict({**saved.extras, "state": {**saved.loose, **entries}, "param_groups": groups})
-        if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+        if has_own_load:
             return _undo_casts(optimizer, state)
         for param, entry in state.items():
             optimizer.state[param].update({k: v for k, v in entry.items() if k != "step" or isinstance(v, Tensor)})
 
     return Load(LoadReport(), commit)
+
+
+def _flat_part(entry: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value if isinstance(value, (Tensor, int, float)) else None for key, value in entry.items()}
 
 
 def _plain_record(number: int, group: Mapping[str, Any]) -> Record:

@@ -99,7 +99,7 @@ def prepare_refresh(
         )
         scheduler._write()
         after = [record.name for record in runtime.table.records]
-        if is_driven and after != before:
+        if is_driven and after[: len(before)] != before:
             warn(
                 f"The refresh has changed the torch groups from [{some(before)}] to [{some(after)}], but a scheduler "
                 "such as LambdaLR keeps its rates by position. Build that anew."

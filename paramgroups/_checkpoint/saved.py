@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._runtime.blanks import is_blank
+from .._runtime.blanks import is_blank, is_blank_value
 from .._runtime.nested import plain_tensors
 from .._runtime.norms import whole_norm
 from .._runtime.released import without_mark
@@ -124,6 +124,7 @@ def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
     entries = [state.pop(key, None) for key in ids]
     _require(all(entry is None or isinstance(entry, dict) for entry in entries), "a tensor's state is not a dict")
 
+    values = {key: value for key, value in values.items() if key in configured["values"] or not is_blank_value(value)}
     group = SavedGroup(values, values.get("name"), values.get("optimizer") if "configured" in values else None)
     for name, entry, shape, dtype in zip(names, entries, shapes, dtypes):
         real = None if entry is None or is_blank(entry) else without_mark(entry)

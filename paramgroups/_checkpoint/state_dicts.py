@@ -30,7 +30,7 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, blanks: bool = True
         stored["scheduler_step"] = progress.step_for_thawing
         if has_shapes:
             stored["param_shapes"] = [list(param.shape) for param in record.group["params"]]
-            stored["param_dtypes"] = [str(param.dtype) for param in record.group["params"]]
+            stored["param_dtypes"] = list(record.dtypes)
         if not blanks or keeps_state(runtime, record):
             # Merely reading `optimizer.state[p]` leaves an empty entry, and a load would take that for lost state.
             for key in [key for key in stored["params"] if not state_dict["state"].get(key, True)]:
@@ -53,8 +53,13 @@ def _of_instance(cls: Any, instance: Any) -> dict[str, Any]:
     if "param_groups" in state_dict:
         return state_dict
     # A wrapper may nest all that it has under keys of its own.
+    nested = [
+        value["param_groups"] for value in state_dict.values() if isinstance(value, dict) and "param_groups" in value
+    ]
     indices = count()
-    groups = [{**group, "params": [next(indices) for _ in group["params"]]} for group in instance.param_groups]
+    groups = [
+        {**group, "params": [next(indices) for _ in group["params"]]} for group in (*nested, instance.param_groups)[0]
+    ]
     return {"state": {}, **state_dict, "param_groups": groups}
 
 

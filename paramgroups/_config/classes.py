@@ -53,6 +53,7 @@ class Traits:
     sparse: str | None = None  # sparse gradients: "only", "without decay", or None for never
     decoupled_decay: bool = False
     one_rate: bool = False  # all its groups step at one lr
+    ignores_lr_under: str | None = None  # the option under which it works out a rate by itself
     ignores_unknown_options: bool = False  # it has `**kwargs` only in order to drop them
 
     # How it is called
@@ -127,11 +128,13 @@ _TABLE: dict[str, dict[str, Any]] = {
     },
     "*.DAdapt*": {"one_rate": True},
     "*.Prodigy": {"one_rate": True},
-    "*.*SAM": {"needs_closure": True},
+    "*.SAM": {"needs_closure": True},
+    "pytorch_optimizer.*SAM": {"needs_closure": True},
     "*.AliG": {"needs_closure": True},
     "heavyball.SAMWrapper": {"needs_closure": True},
     "heavyball.SplitOpt": {"refused": "only combines optimizers. Name each class in the group that it is for."},
     "heavyball.StatefulOptimizer": {"pickled": ("heavyball", "precond_schedule")},
+    "pytorch_optimizer.AdaFactor": {"ignores_lr_under": "relative_step"},
     "pytorch_optimizer.BaseOptimizer": {"ignores_unknown_options": True},
     "pytorch_optimizer.SafeFP16Optimizer": {"refused": "trains copies of the tensors. Use torch.amp in its place."},
 }

@@ -55,6 +55,8 @@ class OptimizerSettings:
         """Whether the class has any use for `lr` or `weight_decay`."""
         if self.inner:
             return self.inner.takes(key)
+        if key == "lr" and self.values.get(self.traits.ignores_lr_under or ""):
+            return False
         drops_others = self.traits.ignores_unknown_options and self.signature.first not in INNER_KEYS
         return key in self.signature.defaults or self.groups_only or (self.signature.open and not drops_others)
 
@@ -64,7 +66,7 @@ class OptimizerSettings:
         if self.inner:
             return self.inner.needs_lr
         # Through `**kwargs` a class may or may not take one, and it will say so itself.
-        return self.groups_only or self.signature.defaults.get("lr") is not None
+        return self.groups_only or (self.signature.defaults.get("lr") is not None and self.takes("lr"))
 
     @property
     def momentum(self) -> float | None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .._errors import config_error
+from .._torch import own_children, own_parameters
 
 _MAX_DEPTH = 32
 
@@ -23,12 +24,12 @@ class Members(nn.Module):
             if isinstance(item, torch.Tensor):
                 if not item.is_leaf:
                     raise config_error([(where, "is computed from other tensors. Pass the parameter itself.")])
-                self._parameters[str(key)] = item  # type: ignore[assignment]
+                own_parameters(self)[str(key)] = item
             elif item is None or isinstance(item, nn.Module):
-                self._modules[str(key)] = item
+                own_children(self)[str(key)] = item
             elif isinstance(item, (Mapping, list, tuple)) and depth < _MAX_DEPTH:
                 inner = item if isinstance(item, Mapping) else dict(enumerate(item))
-                self._modules[str(key)] = Members(inner, where, depth + 1)
+                own_children(self)[str(key)] = Members(inner, where, depth + 1)
             else:
                 text = f"found a {type(item).__name__}. Pass a module, a parameter or a list of parameters."
                 raise config_error([(where, text)])

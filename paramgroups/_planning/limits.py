@@ -65,7 +65,9 @@ def _check_rate_is_read(subgroup: Subgroup, problems: Problems) -> None:
         for path in paths + ([schedule.path] if schedule and not schedule.is_flat else []):
             problems.warn(path, text)
     elif group.lr is not None and not group.optimizer.takes("lr"):
-        text = f"does nothing for {group.path}, as {group.optimizer.title} takes no lr. Set it only for other groups."
+        option = group.optimizer.chain[-1].traits.ignores_lr_under
+        remedy = f" under {option}. Set that to false." if option else ". Set it only for the other groups."
+        text = f"does nothing for {group.path}, as {group.optimizer.title} takes no lr{remedy}"
         problems.warn(group.sources["lr"], text)
 
 

@@ -41,7 +41,7 @@ class Runtime:
     # The rest is not pickled.
     scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
     norms: dict[str, Tensor] = field(default_factory=dict)  # of the last step's gradients
-    undo_dummy_step: Callable[[], None] | None = None  # see blanks.py
+    undo_dummy_step: list[Callable[[], None]] = field(default_factory=list)  # see blanks.py
     has_taken_dummy_step: bool = False
     has_skipped: bool = False  # a step, for inf or NaN
     class_is_stepping: bool = False

@@ -113,6 +113,9 @@ def _begin(optimizer: Optimizer, runtime: Runtime) -> list[Record]:
                 "Give the model real tensors first, then call plan.build(model) or factory.refresh."
             )
         runtime.cache[__name__] = runtime.table.version
+    if progress.pristine and not optimizer.state:  # the model may have been cast since the build
+        for record in records:
+            runtime.table.mark_state_fitted(record)
     step = progress.begin_update(records, has_torch_scheduler(optimizer))
     if step > progress.step:
         _thaw_without_scheduler(runtime, step)

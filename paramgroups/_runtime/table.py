@@ -194,8 +194,7 @@ class GroupTable:
         for record in records:
             if record.name in old and (kept := old[record.name][1].group) is not record.group:
                 fresh, record.group = record.group, kept
-                for key in kept.keys() - fresh.keys():
-                    del kept[key]
+                self.remove_keys(record, kept.keys() - fresh.keys())
                 self.set_values(record, {key: value for key, value in fresh.items() if key != "name"})
         self._known_names, self._absent = newer._known_names, []
         self._take(sorted(records, key=lambda record: old.get(record.name, (len(old),))[0]))
@@ -248,10 +247,17 @@ class GroupTable:
                 group[key] = value
         self.mark_seen(record)
 
+    def add_keys(self, record: Record, values: Mapping[str, Any]) -> None:
+        """For what a class keeps in its groups, and we do not watch."""
+        record.group.update(values)
+
+    def remove_keys(self, record: Record, keys: Iterable[str]) -> None:
+        for key in keys:
+            record.group.pop(key, None)
+
     def restore(self, record: Record, values: TorchGroup) -> None:
         """Make the group equal to a copy that was taken earlier."""
-        for key in record.group.keys() - values.keys():
-            del record.group[key]
+        self.remove_keys(record, record.group.keys() - values.keys())
         self.set_values(record, values)
 
     def pass_on_cycled_momentum(self) -> None:

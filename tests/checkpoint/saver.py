@@ -26,20 +26,21 @@ def filled(value):
 
 
 def survivors(directory):
-    """For step 1 and for the latest step: the one value that all its tensors hold."""
+    """For step 1 and for the latest step: the one value that all its tensors hold. Then the leftovers."""
     found = []
     for step in (1, None):
         load_state(directory, optimizer := filled(0), step=step)
         (value,) = torch.cat([t.flatten() for entry in optimizer.state.values() for t in entry.values()]).unique()
         found.append(int(value))
-    return found
+    save_state(directory, optimizer, step=9)
+    return [*found, len(list(directory.rglob("*tensors"))) - len(list(directory.glob("*.json")))]
 
 
 def die_at_line(count):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if frame.f_code.co_name not in ("write_step", "_flush", "save_file"):
+        if frame.f_code.co_name not in ("write_step", "_flush", "save_file", "scratch_folder"):
             return None
         if event == "line" and next(lines) == count:
             os.kill(os.getpid(), signal.SIGKILL)

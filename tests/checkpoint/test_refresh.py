@@ -1,13 +1,14 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import zoo
 from helpers import MUON, Net, assert_same_weights, box, by_name, set_grads, train
 from torch import nn, optim
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 
-from paramgroups import CombinedOptimizer, ConfigError, OptimizerFactory, audit, learning_rates
+from paramgroups import CombinedOptimizer, ConfigError, LoadReport, OptimizerFactory, audit, learning_rates
 
 
 def started(model, **settings):
@@ -148,3 +149,94 @@ def test_audit_of_any_optimizer():
         ("missing", "head.bias"),
     ]
     assert all(finding.name in str(finding) for finding in findings)
+
+
+def test_the_report_lists_the_state_that_was_dropped():
+    model = Net()
+    factory, optimizer, scheduler = started(model)
+    model.embed.requires_grad_(False)
+    model.head = nn.Linear(8, 12, bias=False)
+    model.extra = nn.Linear(1, 1, bias=False)
+    report = factory.refresh(model, optimizer, scheduler)
+    assert (report.dropped, report.new) == (
+        ["embed.weight", "head.bias", "head.weight"],
+        ["head.weight", "extra.weight"],
+    )
+    assert factory.refresh(model, optimizer, scheduler) == LoadReport()
+
+
+def test_parts_come_go_and_trade_tensors():
+    model = Net()
+    model.embed.requires_grad_(False)
+    groups = {name: {"match": name, "optional": True} for name in ("embed", "head", "moved")}
+    groups["embed"]["frozen"] = True
+    factory = OptimizerFactory(lr=1, schedule="linear", total_steps=10, groups=groups)
+    parts = factory.per_group(model)
+    train(model, *zip(*parts.values()), range(3))
+    default = parts["default"]
+    model.embed.requires_grad_(True)
+    model.moved = model.blocks.pop(1)
+    del model.head
+    report = factory.refresh(model, parts)
+    assert (report.new, report.dropped) == (["embed.weight"], ["head.weight", "head.bias"])
+    assert learning_rates(parts) == pytest.approx({"default": 0.7, "embed": 0.7, "moved": 0.7})
+    assert (
+        parts["default"] == default and set(steps_taken(parts["moved"][0]).values()) == {3} and not audit(model, parts)
+    )
+
+
+def test_groups_keep_their_positions_under_a_scheduler_that_goes_by_those():
+    model, groups = Net(), {"embed": {"match": "embed", "lr": 1, "optional": True}, "head": {"match": "head", "lr": 2}}
+    factory = OptimizerFactory(lr=3, groups=groups)
+    optimizer, scheduler = factory(model)
+    outside = LambdaLR(optimizer, lambda step: 0.5)
+    OptimizerFactory(lr=3, groups=dict(reversed(groups.items()))).refresh(model, optimizer, scheduler)
+    train(model, optimizer, outside, [0])
+    assert learning_rates(optimizer) == {"default": 1.5, "embed": 0.5, "head": 1}
+    del model.embed
+    with pytest.warns(UserWarning, match=r"\[default, embed, head\] to \[default, head\].*by position"):
+        factory.refresh(model, optimizer, scheduler)
+
+
+def test_an_added_tensor_keeps_its_moments_from_a_models_tensor_of_its_name():
+    model, outside, factory = box(a=(1,)), box(w=(1,)), OptimizerFactory(lr=0.1)
+    optimizer, scheduler = factory(model)
+    optimizer.add_param_group({"params": outside.named_parameters()})
+    set_grads(outside, 1)
+    optimizer.step()
+    model.w = nn.Parameter(torch.ones(1))
+    assert factory.refresh(model, optimizer, scheduler).new == ["w"]
+    assert steps_taken(optimizer) == {"added.w": 1}
+    assert optimizer.load_state_dict(optimizer.state_dict()) == LoadReport()
+
+
+@pytest.mark.parametrize(
+    "kind", ["AdamW", {"type": "SGD", "momentum": 0.9}, "Adafactor", "RMSprop", "pytorch_optimizer.Lion"]
+)
+@pytest.mark.parametrize("remedy", ["refresh", "load"])
+def test_state_follows_a_cast_of_the_model(kind, remedy):
+    model = Net()
+    factory, optimizer, scheduler = started(model, optimizer=kind)
+    if kind == "AdamW":
+        with pytest.raises(RuntimeError, match="embed.weight has a gradient of torch.bfloat16.*refresh"):
+            train(model.bfloat16(), optimizer)
+    before = copy.deepcopy(optimizer.state[model.head.weight])
+    model.bfloat16()
+    factory.refresh(model, optimizer, scheduler) if remedy == "refresh" else optimizer.load_state_dict(
+        optimizer.state_dict()
+    )
+    expected = {key: value.bfloat16() if value.ndim else value for key, value in before.items()}
+    torch.testing.assert_close(optimizer.state[model.head.weight], expected, rtol=0, atol=0)
+    weight = model.head.weight.clone()
+    assert not torch.equal(train(model, optimizer, scheduler).head.weight, weight)
+
+
+def test_regular_refreshes_do_not_replay_a_torch_scheduler():
+    model = box(a=(1,))
+    factory = OptimizerFactory(lr=1, schedule={"type": "StepLR", "step_size": 50})
+    optimizer, scheduler = factory(model)
+    with mock.patch.object(StepLR, "step", autospec=True, side_effect=StepLR.step) as spy:
+        for _ in range(100):
+            scheduler.step()
+            factory.refresh(model, optimizer, scheduler)
+    assert spy.call_count <= 300 and scheduler.get_last_lr() == [pytest.approx(0.01)]  # a replay each time makes 5,050

@@ -280,3 +280,106 @@ def test_lbfgs_refuses_a_history_over_other_tensors():
     build(model, optimizer="LBFGS")[0].load_state_dict(optimizer.state_dict())
     with pytest.raises(ValueError, match="one history"):
         build(box(y=(1,), x=(1,)), optimizer="LBFGS")[0].load_state_dict(optimizer.state_dict())
+
+
+@pytest.mark.parametrize("edited", [0, 1])
+def test_an_edit_of_one_group_does_not_spread_when_groups_are_merged(edited):
+    old = stepped(box(x=(1,), y=(1,)), groups={"other": {"match": "y"}})
+    old.param_groups[edited]["lr"] = 0.0
+    optimizer, _ = build(box(x=(1,), y=(1,)))
+    with pytest.warns(UserWarning, match=r"default: lr 0.\d in default, 0.\d in other -> 0.1"):
+        optimizer.load_state_dict(old.state_dict())
+    assert learning_rates(optimizer) == {"default": 0.1}
+
+
+@pytest.mark.parametrize("built_first", [True, False])
+def test_another_order_of_groups_is_warned_of_under_a_scheduler_that_goes_by_position(built_first):
+    groups = {"x": {"match": "x"}, "y": {"match": "y", "lr": 1}}
+    old, new = (build(box(x=(1,), y=(1,)), groups=own)[0] for own in (groups, dict(reversed(groups.items()))))
+    new.load_state_dict(old.state_dict())
+    for optimizer in (old, new) if built_first else (old,):
+        lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+    with pytest.warns(UserWarning, match=r"\[x, y\] -> \[y, x\].*by position"):
+        new.load_state_dict(old.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "key"),
+    [
+        ("Adam", "amsgrad", "max_exp_avg_sq"),
+        ("RMSprop", "momentum", "momentum_buffer"),
+        ("RMSprop", "centered", "grad_avg"),
+    ],
+)
+def test_an_option_that_is_switched_on_starts_its_state_at_zero(kind, option, key):
+    value, theirs = 0.5 if option == "momentum" else True, Net()
+    train(theirs, plain := getattr(optim, kind)(theirs.named_parameters(), lr=0.01))
+    optimizer, _ = build(ours := copy.deepcopy(theirs), optimizer={"type": kind, option: value}, lr=0.01)
+    with pytest.warns(UserWarning, match=f"{option} .* -> {value}"):
+        optimizer.load_state_dict(plain.state_dict())
+    plain.param_groups[0][option] = value
+    for parameter, entry in plain.state.items():
+        entry[key] = torch.zeros_like(parameter)
+    assert_same_weights(train(ours, optimizer), train(theirs, plain), atol=1e-5)
+
+
+def test_an_entry_that_comes_empty_is_warned_of_but_reading_the_state_makes_none():
+    optimizer, _ = build(model := box(x=(1,), y=(1,)))
+    model.x.grad = torch.ones(1)
+    optimizer.step()
+    assert optimizer.state[model.y] == {}
+    optimizer.load_state_dict(state := optimizer.state_dict())
+    state["state"][0] = {}
+    with pytest.warns(UserWarning, match="starting afresh: x$"):
+        optimizer.load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "SGD", "RMSprop"])
+def test_an_optimizer_built_by_hand_continues_from_our_state_dict_with_its_blanks(kind):
+    options = {"momentum": 0.9} if kind == "SGD" else {}
+    optimizer, _ = build(ours := Net(), optimizer={"type": kind, **options}, lr=0.01)
+    theirs = copy.deepcopy(train(ours, optimizer, before_step=ours.head.zero_grad))
+    (plain := getattr(optim, kind)(theirs.parameters())).load_state_dict(*stored(optimizer))
+    assert ours.head.bias not in optimizer.state
+    assert_same_weights(train(ours, optimizer), train(theirs, plain), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_distributed_checkpoint_keeps_scales_zero_gradients_and_momentum_that_warms_up(tmp_path, flatten, stop):
+    import torch.distributed.checkpoint as dcp
+
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    warming = {
+        "match": "head",
+        "optimizer": {"type": "SGD", "momentum": 0.9},
+        "momentum_schedule": {"type": "constant", "warmup": 2},
+    }
+
+    def start(model):
+        return (model, *build(model, 8, schedule={"type": "linear", "warmup": 2}, groups={"head": warming}))
+
+    def state_of(model, optimizer, scheduler):
+        return {
+            "optimizer": get_optimizer_state_dict(model, optimizer, options=options),
+            "scheduler": scheduler.state_dict(),
+        }
+
+    old = start(Net())
+    old[2].scale(0.5, "head")
+    train(*old, [0], before_step=lambda: old[0].embed.weight.grad.zero_())  # as LoRA's first matrix begins
+    new = start(copy.deepcopy(train(*old, range(1, stop))))
+    dcp.save(state_of(*old), checkpoint_id=tmp_path)
+    dcp.load(state := state_of(*new), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(new[0], new[1], state["optimizer"], options=options)
+    new[2].load_state_dict(state["scheduler"])
+    assert_same_weights(train(*new, range(stop, 8)), train(*old, range(stop, 8)))
+
+
+def test_a_first_step_at_a_rate_of_zero_on_zeros_is_no_dummy_step():
+    optimizer, _ = build(model := box(x=(1,)), schedule={"type": "constant", "warmup": 2})
+    set_grads(model, 0)
+    optimizer.step()
+    optimizer.step()
+    assert optimizer.state[model.x]["step"] == 2

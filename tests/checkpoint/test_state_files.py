@@ -1,12 +1,20 @@
 import copy
+import enum
+import errno
 import json
 import math
 import os
+import pickle
 import random
 import shutil
+import stat
+import sys
 import zlib
-from collections import Counter
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import numpy as np
 import pytest
 import resumer
 import torch
@@ -34,18 +42,19 @@ def test_stopped_at_any_step_and_resumed_in_a_new_process(tmp_path):
                 torch.save(model.state_dict(), directory / f"model{step}.pt")
                 resumer.advance(model, stateful, schedule, step)
             finals[directory] = model.state_dict()
-    python(ROOT / "tests" / "resumer.py", tmp_path)
+    python(resumer.__file__, tmp_path)
     for directory, final in finals.items():
         for stop in range(resumer.STEPS):
             torch.testing.assert_close(torch.load(directory / f"final{stop}.pt"), final, rtol=0, atol=0)
 
 
 def test_killed_saves_and_a_full_disk_lose_nothing(tmp_path):
-    outcomes = json.loads(python(ROOT / "tests" / "saver.py", tmp_path / "run"))
+    outcomes = json.loads(python(ROOT / "tests" / "checkpoint" / "saver.py", tmp_path / "run"))
     assert len(outcomes["line"]) > 60
-    assert set(map(tuple, outcomes["line"])) == {(-9, 1, 2), (-9, 1, 3), (0, 1, 3)}
-    assert set(map(tuple, outcomes["time"])) <= {(-9, 1, 2), (-9, 1, 3), (0, 1, 3)}
-    assert outcomes["disk"] == [[28, 1, 2]] * 4
+    # How the save ended, what the first and the latest step hold, and the tensor files too many after another save.
+    assert set(map(tuple, outcomes["line"])) == {(-9, 1, 2, 0), (-9, 1, 3, 0), (0, 1, 3, 0)}
+    assert set(map(tuple, outcomes["time"])) <= {(-9, 1, 2, 0), (-9, 1, 3, 0), (0, 1, 3, 0)}
+    assert outcomes["disk"] == [[28, 1, 2, 0]] * 4
 
 
 def test_a_directory_holds_many_steps(tmp_path):
@@ -111,10 +120,18 @@ def same(a, b):
     if type(a) is not type(b):
         return False
     if isinstance(a, torch.Tensor):
-        return (a.dtype, a.layout) == (b.dtype, b.layout) and torch.equal(a.to_dense(), b.to_dense())
+        return (a.dtype, a.layout, a.is_sparse or a.stride()) == (
+            b.dtype,
+            b.layout,
+            b.is_sparse or b.stride(),
+        ) and torch.equal(a.to_dense(), b.to_dense())
     if isinstance(a, dict):
         return same(list(a.items()), list(b.items()))
     return len(a) == len(b) and all(map(same, a, b)) if isinstance(a, (list, tuple)) else repr(a) == repr(b)
+
+
+class Phase(enum.IntEnum):
+    EARLY, LATE = 1, 2
 
 
 def odd_state():
@@ -128,6 +145,8 @@ def odd_state():
         "dtypes": [torch.ones(3, dtype=dtype) for dtype in (torch.float32, torch.uint8, torch.int64, torch.complex128)],
         "sparse": torch.eye(3).to_sparse(),
         "dtype": torch.float16,
+        "collections": [{3}, frozenset({(1, 2)}), deque([torch.ones(2), 1], maxlen=5), b"\0\xff", bytearray(b"a")],
+        "others": [Phase.LATE, 1 + 2j, range(3), slice(1, None), torch.Size([2]), torch.device("cpu"), np.eye(2)],
     }
 
 
@@ -147,7 +166,7 @@ def test_every_kind_of_state_comes_back_as_it_was(tmp_path, make):
 def test_what_would_need_pickle_is_refused_before_anything_is_written(tmp_path):
     model, optimizer, _ = trained()
     optimizer.state[model.embed.weight]["odd"] = [object()]
-    with pytest.raises(TypeError, match="optimizer/state/0/odd/0 is a object"):
+    with pytest.raises(TypeError, match="optimizer/state/0/odd/0 is a object.*state_dict"):
         save_state(tmp_path / "run", optimizer)
     assert not (tmp_path / "run").exists()
 
@@ -183,9 +202,9 @@ def rewrite(path, change):
     path.write_text(json.dumps(index))
 
 
-def flip(path, at):
+def flip(path, at, bit=1):
     data = bytearray(path.read_bytes())
-    data[at] ^= 1
+    data[at] ^= bit
     path.write_bytes(data)
 
 
@@ -194,7 +213,7 @@ DAMAGE = {
     "edited index": ("*.json", lambda path: path.write_text(path.read_text().replace("0.999", "0.998")), "checksum"),
     "foreign index": ("*.json", lambda path: path.write_text("[1]"), "not written by save_state"),
     "deep index": ("*.json", lambda path: path.write_text("[" * 10**6), "truncated or corrupt"),
-    "newer index": ("*.json", lambda path: rewrite(path, lambda index: index.update(version=2)), "newer paramgroups"),
+    "newer index": ("*.json", lambda path: rewrite(path, lambda index: index.update(version=3)), "newer paramgroups"),
     "missing tensors": ("*.safetensors", lambda path: path.unlink(), "is missing"),
     "truncated tensors": (
         "*.safetensors",
@@ -202,6 +221,7 @@ DAMAGE = {
         "truncated or corrupt",
     ),
     "flipped bit": ("*.safetensors", lambda path: flip(path, -9), "checksum"),
+    "two flipped signs": ("*.safetensors", lambda path: [flip(path, at, 0x80) for at in (-1, -9)], "checksum"),
     "foreign tensors": ("*.safetensors", lambda path: save_file({"x": torch.ones(1)}, path), "checksum"),
 }
 
@@ -325,3 +345,116 @@ def test_format_version_1_opens():
         }
         torch.testing.assert_close(optimizer.state[parameter], expected)
     assert optimizer.state[model.table]["momentum_buffer"].tolist() == [[1.5, 1.5], [1.5, 1.5]]
+
+
+def test_saves_of_one_step_at_the_same_time_always_leave_it_whole(tmp_path):
+    def save_and_load(value):
+        optimizer, _ = build(model := box(w=(2000,)))
+        set_grads(model, value)
+        optimizer.step()
+        for _ in range(100):
+            save_state(tmp_path, optimizer)
+            load_state(tmp_path, build(box(w=(2000,)))[0])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(save_and_load, (1, 1, 2)))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_tensor_files_that_no_index_names_are_cleared_unless_they_may_be_wanted(tmp_path):
+    for step in (1, 2, 3):
+        save_state(tmp_path, trained()[1], step=step)
+    (tmp_path / "step_00000002.json").rename(tmp_path / "step_00000007.json")
+    strays = {
+        name: tmp_path / f"step_0000000{step}.deadbeef.safetensors"
+        for name, step in (("overtaken", 1), ("old", 5), ("being copied", 6))
+    }
+    for path in strays.values():
+        path.touch()
+    for path in (strays["old"], *tmp_path.glob("step_00000002.*")):
+        os.utime(path, (0, 0))
+    save_state(tmp_path, trained()[1], step=4)
+    assert [name for name, path in strays.items() if path.exists()] == ["being copied"]
+    assert load_state(tmp_path, trained()[1]).step == 7
+
+
+def test_a_large_directory_is_not_listed_at_every_save(tmp_path):
+    optimizer, listed = build(box(w=(1,)))[0], []
+    with mock.patch(
+        "os.listdir", side_effect=lambda path, real=os.listdir: listed.extend(names := real(path)) or names
+    ):
+        for step in range(400):
+            save_state(tmp_path, optimizer, step=step)
+    assert 0 < len(listed) < 400 * 64  # and not 400 * 400
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.EINVAL, errno.ENOTSUP])
+def test_a_file_system_without_modes_locks_or_the_flush_of_a_directory(tmp_path, code):
+    def fsync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, "refused")
+        real(descriptor)
+
+    refuse = {"side_effect": OSError(code, "refused")}
+    with mock.patch("os.fsync", fsync), mock.patch("os.chmod", **refuse), mock.patch("fcntl.flock", **refuse):
+        save_state(tmp_path, *trained()[1:])
+    assert load_state(tmp_path, *trained(0)[1:]).step == 3 and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "optimizer_0/__0_0.distcp",
+        ".metadata",
+        "training_step.json",
+        "optimizer.pt",
+        "step_00000001.deadbeef.safetensors",
+    ],
+)
+def test_a_folder_with_state_that_we_cannot_read_is_no_first_run(tmp_path, name):
+    for harmless in ("model.safetensors", "optimizer.yaml", "train.log"):
+        (tmp_path / harmless).touch()
+    assert load_state(tmp_path, trained(0)[1], missing_ok=True).step is None
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=f"cannot read, such as {name}"):
+        load_state(tmp_path, trained(0)[1], missing_ok=True)
+
+
+class Marks:
+    """Unpickling it makes a directory."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("kind", ["ours", "combined", "by hand"])
+def test_bytes_that_heavyball_would_unpickle_are_not_given_to_it(tmp_path, kind):
+    import heavyball
+
+    def make():
+        if kind == "by hand":
+            return heavyball.AdamW(Net().parameters())
+        return build(Net(), optimizer=heavyball.AdamW, groups=MUON if kind == "combined" else {})[0]
+
+    with mock.patch("pickle.dumps", return_value=pickle.dumps(Marks(tmp_path / "ran"))) as dumps:
+        save_state(tmp_path, make())
+    load_state(tmp_path, make())
+    assert dumps.called and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("named", [["this", "s"], ["os", "mkdir"], ["pathlib", "Path"]])
+@pytest.mark.parametrize("tag", ["$enum", "$subclass"])
+def test_a_file_cannot_have_a_module_imported_or_a_function_called(tmp_path, named, tag):
+    def plant(index):
+        index["content"]["state"]["odd"] = {tag: [*named, str(tmp_path / "ran")]}
+        index["crc32"] = zlib.crc32(json.dumps(index["content"], separators=(",", ":")).encode())
+
+    save_state(tmp_path, trained()[1])
+    rewrite(next(tmp_path.glob("*.json")), plant)
+    with pytest.raises(ValueError, match=f"holds a {named[0]}.{named[1]}, but no such"):
+        load_state(tmp_path, trained()[1])
+    assert "this" not in sys.modules and not (tmp_path / "ran").exists()

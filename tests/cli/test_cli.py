@@ -195,7 +195,7 @@ def test_inspect(cli, tmp_path):
 
 
 def test_as_a_process_help_and_inspect_do_without_torch_and_a_mistake_has_no_traceback():
-    for args in (["--help"], ["explain", "--help"], ["inspect", DATA / "version_1"]):
+    for args in (["--help"], ["explain", "--help"], ["inspect", DATA / "version_1" / "moments"]):
         done = subprocess.run(
             [sys.executable, "-X", "importtime", "-m", "paramgroups", *args], capture_output=True, text=True
         )
@@ -242,7 +242,7 @@ def test_the_page_in_a_real_browser(tmp_path):
         "test_cli:with_markup",
         "--html",
         tmp_path / "plan.html",
-        cwd=ROOT / "tests",
+        cwd=ROOT / "tests" / "cli",
     )
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))))
     with sync_playwright() as playwright:

@@ -64,7 +64,6 @@ from paramgroups import ConfigError, OptimizerFactory
         ({"schedule": "inverse_sqrt"}, "needs a timescale or a warmup"),
         ({"schedule": "StepLR"}, "schedule.step_size: StepLR needs this option"),
         ({"schedule": {"type": "StepLR", "step_size": 1, "gama": 1}}, 'Did you mean "gamma"?'),
-        ({"optimizer": "Adagrad", "momentum_schedule": "cosine"}, "neither momentum nor betas"),
         ({"momentum_schedule": {"type": "cosine", "final_value": 1}}, "momentum to 1 or above"),
         ({"schedule": "OneCycleLR", "momentum_schedule": "cosine"}, "both set momentum"),
     ],

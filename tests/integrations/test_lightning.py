@@ -5,8 +5,8 @@ import lightning
 import pytest
 import torch
 import trainers
-from helpers import MUON, ROOT, Net, assert_same_weights, loss_of, torchrun, train
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from helpers import MUON, Net, assert_same_weights, loss_of, torchrun, train
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from trainers import STEPS, TOKENS, plain_loop
@@ -55,6 +55,27 @@ def test_it_resumes_from_lightnings_checkpoints(tmp_path, kind):
     assert len(paths) == 3
     for path in paths:
         assert_same_weights(fit(Module(trainers.factory(kind)), ckpt_path=path, **options), unbroken)
+
+
+class Remembering(Module):
+    def __init__(self, factory):
+        super().__init__(factory)
+        self.save_hyperparameters()
+
+
+def test_a_factory_among_the_hyperparameters_loads_under_weights_only(tmp_path):
+    module = fit(Remembering(trainers.factory("muon")))
+    module.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    loaded = Remembering.load_from_checkpoint(path, weights_only=True)
+    assert_same_weights(fit(Module(loaded.factory)), plain_loop("muon"))
+
+
+@pytest.mark.parametrize(("thaw", "trains"), [(17, True), (23, True), (24, False)])
+@pytest.mark.filterwarnings("ignore:groups.late.frozen_until")
+def test_a_group_thaws_after_weight_averaging_has_replaced_the_scheduler(thaw, trains):
+    factory = OptimizerFactory(lr=0.1, schedule="cosine", groups={"late": {"match": "head", "frozen_until": thaw}})
+    module = fit(Module(factory), max_epochs=4, callbacks=StochasticWeightAveraging(0.01, swa_epoch_start=2))
+    assert (module.head.weight in module.trainer.optimizers[0].state) == trains
 
 
 def test_our_clipping_holds_and_the_user_is_told():
@@ -116,7 +137,7 @@ def test_manual_optimisation_gets_a_pair_for_each_group():
 
 
 def test_under_ddp(tmp_path):
-    torchrun(ROOT / "tests" / "test_lightning.py", tmp_path)
+    torchrun(__file__, tmp_path)
     for kind, tolerance in trainers.TOLERANCE.items():
         torch.testing.assert_close(torch.load(tmp_path / kind), plain_loop(kind).state_dict(), rtol=0, atol=tolerance)
 

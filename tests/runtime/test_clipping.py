@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from helpers import Net, assert_same_weights, box, build, course, set_grads, train
+from helpers import MUON, Net, assert_same_weights, box, build, course, problem, set_grads, train
 from pytest import approx
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
 
-from paramgroups import OptimizerFactory
+from paramgroups import OptimizerFactory, gradient_norms
 
 
 def moved(settings, grads, step=lambda optimizer, backward: (backward(), optimizer.step())):
@@ -87,7 +87,7 @@ def test_a_held_group_takes_no_update_and_no_state_until_it_thaws(other):
     for _ in range(2):
         optimizer.step()
         assert model.b.item() == 1 and model.b not in optimizer.state and scheduler.get_last_lr() == [0.1, 0]
-        assert list(optimizer.state_dict()["state"]) == [0]
+        assert not any(map(torch.any, optimizer.state_dict()["state"][1].values())) and model.b not in optimizer.state
         scheduler.step()
     optimizer.step()
     assert model.b.item() == approx(0.85) and optimizer.state[model.b]["step"] == 1
@@ -104,3 +104,60 @@ def test_a_thawed_group_joins_the_common_curve():
 def test_a_group_that_would_never_thaw_is_warned_of():
     with pytest.warns(UserWarning, match="never trains"):
         build(Net(), 10, groups={"late": {"match": "head", "frozen_until": 10}})
+
+
+def test_gradient_norms_are_those_before_clipping():
+    groups = {"c": {"match": "c", "max_grad_norm": 1}, "d": {"match": "d", "max_grad_norm": False}}
+    model = box(**dict.fromkeys("abcd", (1,)))
+
+    def norms(optimizer):
+        for parameter, grad in zip(model.parameters(), (3.0, 4.0, 12.0, 7.0)):
+            parameter.grad = torch.tensor([grad])
+        assert gradient_norms(optimizer) == {}
+        optimizer.step()
+        assert all(norm.ndim == 0 for norm in gradient_norms(optimizer).values())
+        return {name: norm.item() for name, norm in gradient_norms(optimizer).items()}
+
+    assert norms(build(model, max_grad_norm=1, groups=groups)[0]) == {"total": 5, "c": 12}
+    assert norms(build(model, groups=groups)[0]) == {"total": 12, "c": 12}
+    parts = OptimizerFactory(lr=1, max_grad_norm=1, groups=groups).per_group(model)
+    assert norms(parts) == {"total": 13, "default": 5, "c": 12}
+    assert norms(build(model, on_nonfinite="skip")[0]) == norms(optim.SGD(model.parameters())) == {}
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("by_closure", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{}, {"max_grad_norm": 0.1}, {"groups": MUON}, {"optimizer": "pytorch_optimizer.Lamb"}], ids=range(4)
+)
+def test_a_step_with_inf_or_nan_leaves_no_trace_and_warns_once(settings, value, by_closure):
+    ours, theirs = Net(), Net()
+    optimizer, plain = build(ours, on_nonfinite="skip", **settings)[0], build(theirs, **settings)[0]
+
+    def spoil():
+        set_grads(ours, 1)
+        ours.head.bias.grad[3] = value
+        return "the loss"
+
+    def spoilt_step():
+        assert optimizer.step(spoil) == "the loss" if by_closure else spoil() and optimizer.step() is None
+
+    with pytest.warns(UserWarning, match="head.bias hold inf or NaN"):
+        spoilt_step()
+    train(ours, optimizer, steps=range(2))
+    spoilt_step()
+    assert_same_weights(train(ours, optimizer, steps=range(2, 5)), train(theirs, plain))
+
+
+def test_on_nonfinite_error_names_the_tensors_and_not_those_that_are_merely_large_or_frozen():
+    model = box(a=(2,), b=(2,), c=(2,))
+    optimizer, _ = build(model, optimizer="SGD", on_nonfinite="error", groups={"c": {"match": "c", "frozen_until": 9}})
+    set_grads(model, 3e38)
+    model.c.grad.fill_(torch.nan)
+    optimizer.step()
+    model.b.grad[0], before = torch.inf, model.a.clone()
+    with pytest.raises(FloatingPointError, match="gradients of b hold"):
+        optimizer.step()
+    assert torch.equal(model.a, before) and before[0] < -1e37
+    assert "too late to skip" in problem(model, optimizer="LBFGS", on_nonfinite="skip")
+    assert 'Did you mean "skip"' in problem(on_nonfinite="skipp")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import trainers
-from helpers import Net, assert_same_weights, loss_of, torchrun
+from helpers import Net, assert_same_weights, batch, loss_of, torchrun, train
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -90,6 +90,23 @@ def error_of(action):
     return str(caught.value)
 
 
+ON_SHARDS = {"SGD": {"momentum": 0.9}, "Adagrad": {}, "AdamW": {}}
+
+
+def sharded_run(name):
+    """At step 2, one rank's shard of one gradient holds a NaN."""
+    model = shard(Net())
+    optimizer, _ = OptimizerFactory(optimizer={"type": name, **ON_SHARDS[name]}, lr=0.01, on_nonfinite="skip")(model)
+    with pytest.warns(UserWarning, match="head.bias hold inf or NaN"):
+        for step in range(5):
+            optimizer.zero_grad()
+            loss_of(model, batch(step)).backward()
+            if step == 2 and dist.get_rank() == 1:
+                model.head.bias.grad.to_local()[0] = torch.nan
+            optimizer.step()
+    return {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+
+
 def on_each_rank(directory):
     results = {case: Run(*case).outcome() for case in [*CASES, ("fsdp1", "one")]}
     for engine, kind in CASES:
@@ -121,6 +138,7 @@ def on_each_rank(directory):
         "flat": error_of(lambda: OptimizerFactory(lr=1)(fsdp1(Net(), use_orig_params=False))),
         "muon": error_of(lambda: Run("fsdp1", "muon")),
     }
+    results.update({name: sharded_run(name) for name in ON_SHARDS})
     torch.save(results, directory / f"rank{dist.get_rank()}.pt")
 
 
@@ -160,6 +178,14 @@ def test_a_checkpoint_moves_between_one_process_and_two(directory, ranks, engine
     assert_as_one_process(
         Run("alone", kind).load(directory / f"{engine}-{kind}-{stop}").train_to(STEPS).weights(), kind
     )
+
+
+@pytest.mark.parametrize("name", ON_SHARDS)
+def test_each_class_steps_dtensors_and_all_ranks_skip_a_nan_alike(ranks, name):
+    model = Net()
+    train(model, getattr(torch.optim, name)(model.parameters(), lr=0.01, **ON_SHARDS[name]), steps=[0, 1, 3, 4])
+    for results in ranks:
+        torch.testing.assert_close(results[name], dict(model.state_dict()), rtol=0, atol=1e-5)
 
 
 def test_every_rank_may_save_under_ddp(directory, ranks):

@@ -38,6 +38,7 @@ class ByHand:
 
     def __init__(self, classes):
         self.classes, self.tensors, self.optimizers, self.steps = classes, tensors(), {}, 0
+        self.rates = dict(RATES)
 
     def step(self):
         active = {
@@ -50,7 +51,7 @@ class ByHand:
             cls, options = self.classes[GROUPS[name] == "fast"]
             if name not in self.optimizers:
                 self.optimizers[name] = cls([tensor], weight_decay=0.1, foreach=False, **options)
-            self.optimizers[name].param_groups[0]["lr"] = RATES[GROUPS[name]] * (1 - self.steps / STEPS)
+            self.optimizers[name].param_groups[0]["lr"] = self.rates[GROUPS[name]] * (1 - self.steps / STEPS)
             self.optimizers[name].step()
         self.steps += 1
 
@@ -98,7 +99,39 @@ class Runs:
             stepper.step()
 
     def laid_out(self, grad, tensor):
-        return torch.empty_like(tensor).copy_(grad)
+        """Now and then in another layout than the parameter's."""
+        return (
+            grad.transpose(0, -1).clone(memory_format=torch.contiguous_format).transpose(0, -1)
+            if self.rng.random() < 0.1
+            else torch.empty_like(tensor).copy_(grad)
+        )
+
+    def change_a_layout(self):
+        layout = self.rng.choice([torch.channels_last, torch.contiguous_format])
+        for tensor in self.both(self.rng.choice("ae")):
+            tensor.data = tensor.data.clone(memory_format=layout)
+
+    def edit_the_state(self):
+        name = self.rng.choice([name for name, tensor in self.tensors.items() if tensor.requires_grad])
+        ours, theirs = self.both(name)
+        entry = self.pair[0].state[ours]  # merely reading it leaves an empty entry
+        if self.rng.random() < 0.5:
+            del self.pair[0].state[ours]
+            self.hand.optimizers.pop(name, None)
+        elif name in self.hand.optimizers:
+            for own in (entry, self.hand.optimizers[name].state[theirs]):
+                own.update({key: (value / 2).contiguous() for key, value in own.items() if value.ndim})
+
+    def rename_a_group(self):
+        self.rng.choice(self.pair[0].param_groups)["name"] = f"renamed {self.rng.random()}"
+
+    def replace_the_dicts(self):
+        self.pair[0].param_groups = [dict(group) for group in self.pair[0].param_groups]
+
+    def scale(self):
+        group = self.rng.choice([None, "fast", "late"])
+        self.pair[1].scale(0.8, group)
+        self.hand.rates.update({name: 0.8 * lr for name, lr in self.hand.rates.items() if group in (None, name)})
 
     def rebuild(self):
         self.tensors = dict(self.rng.sample(list(self.tensors.items()), len(self.tensors)))
@@ -145,7 +178,7 @@ class Runs:
 EVENTS = [name for name in vars(Runs) if name[0] != "_" and name not in ("model", "both", "rebuild", "laid_out")]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_any_sequence_ends_as_by_hand(tmp_path, seed):
     rng = random.Random(seed)
     runs, history = Runs(rng, tmp_path), []

@@ -1,0 +1,69 @@
+import copy
+import functools
+import io
+import pickle
+import pickletools
+import re
+
+import pytest
+import samples
+import torch
+from helpers import DATA, MUON, Net, assert_same_weights, build, python, train
+from torch import nn
+
+import paramgroups
+from paramgroups import OptimizerFactory
+
+
+def our_names_in(value):
+    texts = [str(argument) for code, argument, _ in pickletools.genops(pickle.dumps(value, 2)) if code.name == "GLOBAL"]
+    return {text.replace(" ", ".") for text in texts if text.startswith("paramgroups")}
+
+
+@pytest.mark.parametrize("kind", samples.CONFIGS)
+def test_pickles_name_public_things_only_also_when_they_come_from_old_ones(kind):
+    factory = samples.new_factory(kind)
+    model, stateful = samples.start(kind, factory)
+    samples.advance(model, stateful, range(2))
+    old = [torch.load(DATA / "version_1" / kind / name, weights_only=False) for name in ("factory.pt", "pickle_2.pt")]
+    everything = [factory, factory.plan(samples.new_model(kind)), stateful, old, paramgroups.LoadReport()]
+    names = our_names_in(everything)
+    assert len(names) >= 5 and names <= {f"paramgroups.{name}" for name in paramgroups.__all__}
+    again = pickle.loads(pickle.dumps(everything))
+    assert str(again[1]) == str(everything[1]) == str(again[3][0]["factory"].plan(samples.new_model(kind)))
+
+
+def test_a_factory_loads_under_weights_only():
+    factory = OptimizerFactory(
+        optimizer=functools.partial(torch.optim.SGD, momentum=0.9),
+        lr=torch.tensor(0.1),
+        schedule={"type": torch.optim.lr_scheduler.StepLR, "step_size": 2},
+        groups={"a": {"match": [nn.LayerNorm, re.compile("head")], "optimizer": torch.optim.AdamW}, **MUON},
+    )
+    torch.save({"factory": factory}, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["factory"]
+    assert loaded.plan(Net()).to_dict() == factory.plan(Net()).to_dict()
+
+
+def test_loading_a_factory_imports_nothing_that_its_config_names(tmp_path):
+    torch.save(OptimizerFactory(optimizer="third_party.Sign", lr=0.1), path := tmp_path / "factory.pt")
+    code = "import sys, torch; from paramgroups import OptimizerFactory; torch.load(sys.argv[1])"
+    assert python("-c", f"{code}; print('third_party' in sys.modules)", path) == "False\n"
+
+
+def test_an_optimizer_pickles_without_a_schedule_that_cannot():
+    optimizer, _ = build(Net(), schedule=lambda step: 0.5)
+    assert pickle.loads(pickle.dumps(optimizer)).param_groups[0]["lr"] == 0.05
+
+
+def test_sgd_beside_adagrad_is_copied_after_a_load():
+    model = Net()
+    run = (
+        model,
+        *build(
+            model, optimizer={"type": "SGD", "momentum": 0.9}, groups={"h": {"match": "head", "optimizer": "Adagrad"}}
+        ),
+    )
+    train(*run)
+    run[1].load_state_dict(run[1].state_dict())
+    assert_same_weights(train(*copy.deepcopy(run)), train(*run))

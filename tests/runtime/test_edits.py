@@ -1,0 +1,196 @@
+"""What users, callbacks and other schedulers do to a running optimizer's groups."""
+
+import copy
+
+import pytest
+import torch
+from helpers import MUON, Net, assert_same_weights, box, build, course, set_grads, train
+from pytest import approx
+from torch.optim import lr_scheduler, swa_utils
+
+from paramgroups import OptimizerFactory, learning_rates, load_state, save_state
+
+HALVING = {"type": "exponential", "gamma": 0.5}
+TWO = {"a": {"match": "a"}, "b": {"match": "b", "lr": 0.2}}
+
+
+def two():
+    return box(a=(1,), b=(1,))
+
+
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1)])
+def test_an_edit_of_a_scheduled_rate_is_overwritten_and_warns_once(lr):
+    optimizer, scheduler = build(two(), lr=lr, schedule=HALVING)
+    group = optimizer.param_groups[0]
+    scheduler.step()
+    group["lr"] *= 3
+    optimizer.step()
+    with pytest.warns(UserWarning, match='lr of group "default" was edited.*scheduler.scale') as caught:
+        scheduler.step()
+    group["lr"] *= 3
+    scheduler.step()
+    assert float(group["lr"]) == approx(0.0125) and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(("key", "value"), [("weight_decay", 0.3), ("betas", (0.5, 0.999))])
+def test_so_is_an_edit_of_any_other_scheduled_value(key, value):
+    optimizer, scheduler = build(two(), 4, weight_decay=0.1, weight_decay_schedule="linear", momentum_schedule="linear")
+    optimizer.param_groups[0].update(lr=5.0, eps=1.0)  # these have no schedule
+    scheduler.step()
+    optimizer.param_groups[0][key] = value
+    with pytest.warns(UserWarning, match="was edited"):
+        scheduler.step()
+
+
+@pytest.mark.parametrize("schedule", [HALVING, None])
+@pytest.mark.parametrize("way", ["optimizer first", "scheduler first", "scheduler alone", "files", "copy", "refresh"])
+def test_a_scale_lasts_and_is_applied_once(tmp_path, schedule, way):
+    factory, model = OptimizerFactory(lr=0.1, schedule=schedule, groups=TWO), two()
+    old, new = factory(model), factory(model)
+    old[1].scale(0.5)
+    old[1].step()
+    old[1].scale(0.1, "b")
+    loads = [(target, source.state_dict()) for target, source in zip(new, old)]
+    for target, state in {"optimizer first": loads, "scheduler first": loads[::-1], "scheduler alone": loads[1:]}.get(
+        way, ()
+    ):
+        target.load_state_dict(state)
+    if way == "files":
+        save_state(tmp_path, *old)
+        load_state(tmp_path, *new)
+    elif way in ("copy", "refresh"):
+        factory.refresh(model, *old) if way == "refresh" else None
+        new = copy.deepcopy(old)
+    new[1].step()
+    new[1].scale(2, "a")
+    curve = 0.25 if schedule else 1
+    assert learning_rates(new[0]) == approx({"a": 0.1 * curve, "b": 0.01 * curve})
+
+
+def test_a_scale_reaches_all_torch_groups_of_a_group_and_groups_that_come_later():
+    optimizer, scheduler = build(
+        Net(), lr=1, groups={"head": {"match": "head"}}, rules={"b": {"match": "*.bias", "lr_mult": 2}}
+    )
+    scheduler.scale(0.5, "head")
+    scheduler.scale(3, "default/b")
+    scheduler.scale(0.1)
+    optimizer.add_param_group({"params": box(w=(1,)).w})
+    assert learning_rates(optimizer) == approx(
+        {"default": 0.1, "default/b": 0.6, "head": 0.05, "head/b": 0.1, "added": 0.1}
+    )
+    for arguments, text in (((2, "haed"), 'Did you mean "head"'), ((-1,), "not negative"), ((torch.nan,), "finite")):
+        with pytest.raises(ValueError, match=text):
+            scheduler.scale(*arguments)
+
+
+@pytest.mark.parametrize("groups", [TWO, {**TWO, "b": {**TWO["b"], "optimizer": "SGD"}}])
+@pytest.mark.parametrize("edit", ["rename", "swap names", "strip labels", "reverse", "new dicts"])
+def test_a_group_keeps_its_schedule_whatever_happens_to_its_dict(groups, edit):
+    model = two()
+    optimizer, scheduler = build(model, schedule=HALVING, groups=groups)
+    a, b = optimizer.param_groups
+    if edit in ("rename", "swap names"):
+        a["name"], b["name"] = ("x", "x") if edit == "rename" else ("b", "a")
+    elif edit == "strip labels":
+        del a["name"], b["configured"], b["optimizer"], a["param_names"]
+    elif edit == "reverse":
+        optimizer.param_groups.reverse()
+    else:
+        optimizer.param_groups = [{key: value for key, value in group.items() if key != "name"} for group in (b, a)]
+    set_grads(model, 1)
+    scheduler.step()
+    optimizer.step()
+    assert (model.a.item(), model.b.item()) == approx((0.95, 0.9))
+    assert build(model, schedule=HALVING, groups=groups)[0].load_state_dict(optimizer.state_dict()).new == []
+
+
+@pytest.mark.parametrize("after", [0, 2])
+@pytest.mark.parametrize("make", [lambda o: swa_utils.SWALR(o, 0.05), lambda o: lr_scheduler.StepLR(o, 100)])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_group_thaws_on_time_under_a_scheduler_that_has_replaced_ours(after, make, resumes):
+    model, moved = two(), []
+    factory = OptimizerFactory(lr=0.1, groups={"late": {"match": "b", "frozen_until": 5}})
+    optimizer, scheduler = factory(model)
+    set_grads(model, 1)
+    for step in range(7):
+        if step == after:
+            ours, scheduler = scheduler, make(optimizer)
+        if step == 3 and resumes:
+            state, (optimizer, ours) = optimizer.state_dict(), factory(model)
+            scheduler = make(optimizer)
+            optimizer.load_state_dict(state)
+        optimizer.step()
+        scheduler.step()
+        moved.append(model.b.item() != 1)
+    assert moved == [False] * 5 + [True] * 2 and ours.last_epoch <= after
+
+
+@pytest.mark.filterwarnings("ignore:The optimizer keeps stepping")
+def test_a_scheduler_that_moves_once_an_epoch_is_not_taken_for_replaced():
+    model, moved = two(), []
+    optimizer, scheduler = build(model, groups={"late": {"match": "b", "frozen_until": 3}})
+    set_grads(model, 1)
+    for length in (4, 4, 5, 4):
+        for _ in range(length):
+            optimizer.param_groups[0]["lr"] *= 0.99  # by hand
+            optimizer.step()
+        scheduler.step()
+        moved.append(model.b.item() != 1)
+    assert moved == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"type": "OneCycleLR", "max_lr": 0.1, "cycle_momentum": False},
+        {"type": "cosine", "final_value": 0.01},
+        {"type": "CosineAnnealingLR", "T_max": 10, "eta_min": 0.01},
+    ],
+)
+def test_an_added_group_does_not_climb_to_a_rate_that_is_meant_for_the_others(schedule):
+    optimizer, scheduler = build(two(), 10, schedule=schedule)
+    optimizer.add_param_group({"params": box(w=(1,)).w, "lr": 1e-5})
+    for _ in range(10):
+        assert optimizer.param_groups[1]["lr"] == approx(optimizer.param_groups[0]["lr"] * 1e-4)
+        scheduler.step()
+
+
+@pytest.mark.parametrize("groups", [{}, MUON])
+@pytest.mark.parametrize("of_the_model", [True, False])
+def test_a_tensor_that_was_appended_by_hand_is_saved_and_loaded(tmp_path, groups, of_the_model):
+    def start(appends):
+        model = Net()
+        model.embed.requires_grad_(not appends)
+        optimizer, _ = build(model if of_the_model else {"blocks": model.blocks, "head": model.head}, groups=groups)
+        if appends:
+            optimizer.param_groups[0]["params"].append(model.embed.weight.requires_grad_())
+        return model, optimizer
+
+    old, new = start(True), start(not of_the_model)
+    new[0].load_state_dict(train(*old).state_dict())
+    save_state(tmp_path, old[1])
+    load_state(tmp_path, new[1], strict=True)
+    assert_same_weights(train(*new), train(*old))
+
+
+def test_a_dict_that_was_put_straight_into_param_groups_is_stepped_and_saved():
+    model, extra = two(), box(w=(1,))
+    optimizer, _ = build(model, optimizer="SGD")
+    optimizer.param_groups.append({**optimizer.defaults, "params": [extra.w], "lr": 0.5})
+    set_grads(extra, 1)
+    optimizer.step()
+    assert extra.w.item() == 0.5 and optimizer.load_state_dict(optimizer.state_dict()).new == []
+
+
+def test_rmsprop_under_a_momentum_warm_up_from_zero():
+    ours, theirs = Net(), Net()
+    warm_up = {"type": "constant", "warmup": 4}
+    pair = build(ours, optimizer={"type": "RMSprop", "momentum": 0.8}, lr=0.01, momentum_schedule=warm_up)
+    plain = torch.optim.RMSprop(theirs.parameters(), lr=0.01, momentum=0.8)
+    for step in range(6):
+        plain.param_groups[0]["momentum"] = 0.8 * min(step / 4, 1)
+        train(theirs, plain, steps=[step])
+        for entry in plain.state.values():
+            entry.setdefault("momentum_buffer", torch.zeros_like(entry["square_avg"]))
+    assert_same_weights(train(ours, *pair, range(6)), theirs, atol=1e-6)
+    assert course(*pair, 1, "momentum") == [0.8]
