@@ -1,4 +1,4 @@
-"""timm's and MMEngine's optimizers for layer decay, no-decay and clipping, as they come."""
+"""Other people's ways to take the same step, as they come."""
 
 from __future__ import annotations
 
@@ -8,6 +8,20 @@ from typing import Any
 import torch
 from subjects import Transformer
 from timing import Work
+
+
+def _plain(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: group[key] for key in ("params", "lr", "weight_decay")} for group in groups]
+
+
+def compiled_step(groups: list[dict[str, Any]]) -> Work:
+    return torch.compile(torch.optim.AdamW(_plain(groups)).step)
+
+
+def heavyball_step(groups: list[dict[str, Any]]) -> Any:
+    import heavyball
+
+    return heavyball.AdamW(_plain(groups)).step
 
 
 def timm_step(model: Transformer, rate: float) -> Work:

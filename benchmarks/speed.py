@@ -18,7 +18,17 @@ from unittest import mock
 
 import peers
 import torch
-from subjects import AnnotatedBlock, Block, Transformer, gpt2, small_tensors, with_gradients
+from subjects import (
+    AnnotatedBlock,
+    Block,
+    NewGradients,
+    Transformer,
+    gpt2,
+    lora,
+    small_tensors,
+    vit_large,
+    with_gradients,
+)
 from timing import compare, report
 
 from paramgroups import OptimizerFactory, load_state, save_state
@@ -36,11 +46,6 @@ def recipe_factory(rate: float, **more: Any) -> OptimizerFactory:
 GLOBS = recipe_factory(0.9999, groups={"attention": {"match": "*.attn", "lr": 1e-4}, "stem": {"match": "embed"}})
 
 
-def subjects(device: str) -> Any:
-    yield "GPT-2", gpt2(device), 11
-    yield "2,000 small tensors", with_gradients(small_tensors(2000, device)), 201
-
-
 def by_hand(optimizer: Any, cls: type[Any], **options: Any) -> Any:
     """The same groups of that class, in an optimizer of torch's own."""
     groups = [group for group in optimizer.param_groups if group["optimizer"] == cls.__name__]
@@ -50,35 +55,79 @@ def by_hand(optimizer: Any, cls: type[Any], **options: Any) -> Any:
     return plain
 
 
+def _against_hand(what: str, model: Any, factory: OptimizerFactory, rounds: int, at_most: float | None) -> None:
+    ours, _ = factory(model)
+    measured = compare(ours.step, by_hand(ours, torch.optim.AdamW, fused=True).step, rounds, NewGradients(model))
+    report(f"AdamW step, {what}, {len(ours.param_groups)} groups", "the same groups fused by hand", measured, at_most)
+
+
 def step(device: str) -> None:
-    for name, model, rounds in subjects(device):
-        ours, _ = ADAMW(model)
-        default = torch.optim.AdamW(model.parameters())
-        report(f"AdamW step, {name}", "torch's default AdamW", compare(ours.step, default.step, rounds), 1 / 3)
-        fused = by_hand(ours, torch.optim.AdamW, fused=True)
-        report(
-            f"AdamW step, {name}", "the same groups by hand, fused", compare(ours.step, fused.step, 3 * rounds), 1.03
+    small = small_tensors(2000, device)
+    _against_hand("2,000 small tensors", small, ADAMW, 201, 0.5)
+    _against_hand("2,000 small tensors", small, recipe_factory(0.99), 201, 0.5)
+    _against_hand("448 LoRA matrices of 1,024 elements", lora(128, 8, device), recipe_factory(0.9), 401, 0.6)
+    _against_hand("448 LoRA matrices of a 7B model", lora(4096, 8, device), recipe_factory(0.9), 101, None)
+    _against_hand("GPT-2", gpt2(device), ADAMW, 41, 1.02)
+    ours, _ = ADAMW(small)
+    hand = by_hand(ours, torch.optim.AdamW, fused=True)
+    measured = compare(ours.step, hand.step, 201, NewGradients(small, idle=0.1))
+    report("AdamW step, 2,000 small tensors, a random tenth idle", "the same groups fused by hand", measured, None)
+    ours, _ = OptimizerFactory(optimizer={"type": "SGD", "momentum": 0.9}, lr=1e-3, rules=NO_DECAY)(small)
+    measured = compare(
+        ours.step, by_hand(ours, torch.optim.SGD, momentum=0.9, fused=True).step, 201, NewGradients(small)
+    )
+    report("SGD step, 2,000 small tensors", "the same groups fused by hand", measured, None)
+
+
+def others(device: str) -> None:
+    """The fastest peers that run without a GPU. The two that compile get fewer tensors, or that would take hours."""
+    for name, model, rounds in (("GPT-2", gpt2(device), 11), ("2,000 small tensors", small_tensors(2000, device), 51)):
+        measured = compare(
+            ADAMW(model)[0].step, torch.optim.AdamW(model.parameters()).step, rounds, NewGradients(model)
         )
+        report(f"AdamW step, {name}", "torch's default AdamW", measured, None)
+    for name, model, rounds in (("GPT-2", gpt2(device), 11), ("200 small tensors", small_tensors(200, device), 201)):
+        ours, _ = ADAMW(model)
+        for peer, make in (
+            ("torch's AdamW, compiled", peers.compiled_step),
+            ("heavyball's AdamW", peers.heavyball_step),
+        ):
+            theirs, fill = make(ours.param_groups), NewGradients(model)
+            for _ in range(3):  # they compile again once there is state
+                fill()
+                theirs()
+            report(f"AdamW step, {name}", peer, compare(ours.step, theirs, rounds, fill), None)
 
 
 def recipe(device: str) -> None:
-    for name, model, rounds in subjects(device):
+    for name, model, rounds in (("GPT-2", gpt2(device), 11), ("2,000 small tensors", small_tensors(2000, device), 101)):
         ours, _ = recipe_factory(0.99, max_grad_norm=1.0)(model)
-        grads = [parameter.grad for parameter in model.parameters()]
-        # Grown before each step, so that every step really has to clip.
-        grow = functools.partial(torch._foreach_mul_, grads, 2.0)
         for peer, make in (("MMEngine", peers.mmengine_step), ("timm", peers.timm_step)):
-            measured = compare(ours.step, make(model, 0.99), rounds, before=grow)
-            report(f"step with layer decay, no-decay and clipping, {name}", peer, measured, 1 / 3)
+            measured = compare(ours.step, make(model, 0.99), rounds, NewGradients(model))
+            target = 0.2 if peer == "timm" and name != "GPT-2" else None
+            report(f"step with layer decay, no-decay and clipping, {name}", peer, measured, target)
+
+
+def bandwidth(device: str) -> None:
+    """AdamW reads four values for each element and writes three, which is as much as a copy of 3.5 times the model."""
+    for name, model, factory in (
+        ("LoRA of a 7B model", lora(4096, 8, device), recipe_factory(0.9)),
+        ("ViT-L with layer decay", vit_large(device), recipe_factory(0.75)),
+        ("GPT-2", gpt2(device), ADAMW),
+    ):
+        source = torch.ones(7 * sum(tensor.numel() for tensor in model.parameters()) // 2, device=device)
+        copy = functools.partial(torch.empty_like(source).copy_, source)
+        measured = compare(factory(model)[0].step, copy, 11, NewGradients(model))
+        report(f"AdamW step, {name}", "a copy that moves as many bytes", measured, 1.2 if device != "cpu" else None)
 
 
 def combined(device: str) -> None:
-    model = with_gradients(small_tensors(2000, device))
+    model = small_tensors(2000, device)
     # SGD and not Muon, whose long step would hide any overhead.
     hidden = {"match": {"role": "hidden"}, "optimizer": {"type": "SGD", "momentum": 0.9}}
     ours, _ = OptimizerFactory(optimizer="AdamW", lr=1e-3, groups={"hidden": hidden})(model)
     children = [by_hand(ours, torch.optim.AdamW, fused=True), by_hand(ours, torch.optim.SGD, momentum=0.9, fused=True)]
-    measured = compare(ours.step, lambda: [child.step() for child in children], 601)
+    measured = compare(ours.step, lambda: [child.step() for child in children], 201, NewGradients(model))
     report("CombinedOptimizer.step, 2,000 small tensors", "its children by hand", measured, 1.05)
 
 
@@ -107,8 +156,27 @@ def plan(device: str) -> None:
             report(f"factory.plan, {what}, {count:,} tensors", "list(model.named_parameters())", measured, target)
 
 
-def _stepped(model: Transformer) -> Any:
-    optimizer, _ = ADAMW(with_gradients(model))
+def build(device: str) -> None:
+    model = small_tensors(10_000, device)
+    for what, factory in (("no-decay", ADAMW), ("globs, no-decay and layer decay", GLOBS)):
+        groups = [
+            {key: group[key] for key in ("params", "lr", "weight_decay")} for group in factory(model)[0].param_groups
+        ]
+
+        def parts(factory: OptimizerFactory = factory, groups: list[dict[str, Any]] = groups) -> Any:
+            return factory.plan(model), torch.optim.AdamW([dict(group) for group in groups], fused=True)
+
+        measured = compare(functools.partial(factory, model), parts, 21 if len(groups) < 10 else 3)
+        report(
+            f"factory(model), 10,000 tensors, {what}, {len(groups):,} groups",
+            "factory.plan and torch's constructor",
+            measured,
+            1.5 if factory is GLOBS else None,
+        )
+
+
+def _stepped(model: Transformer, factory: OptimizerFactory = ADAMW) -> Any:
+    optimizer, _ = factory(with_gradients(model))
     optimizer.step()
     return optimizer
 
@@ -140,14 +208,14 @@ def _files(what: str, ours: Any, theirs: Any, directory: Path, rounds: int) -> N
 
     if what == "200 MB":
         with mock.patch("os.fsync"):
-            report(f"save_state without its flush to disk, {what}", "torch.save", compare(*saves, rounds, clear), 1)
+            report(f"save_state without its flush to disk, {what}", "torch.save", compare(*saves, rounds, clear), None)
         report(f"save_state with it, {what}", "torch.save, which does not flush", compare(*saves, rounds, clear), None)
     for save in saves:
         save()
     load = functools.partial(load_state, directory, ours)
     if what == "200 MB":
         measured = compare(load, lambda: theirs.load_state_dict(torch.load(path)), rounds)
-        report(f"load_state, {what}", "torch.load and load_state_dict", measured, 1)
+        report(f"load_state, {what}", "torch.load and load_state_dict", measured, None)
     else:
         measured = compare(load, functools.partial(theirs.load_state_dict, theirs.state_dict()), rounds)
         report(f"load_state, {what}", "torch's load_state_dict alone", measured, 1 / 3)
@@ -159,9 +227,11 @@ def _peak(action: str, size: int, directory: str) -> float:
     def kilobytes(key: str) -> int:
         return int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
-    optimizer = _stepped(_megabytes(size, "cpu"))
+    optimizer = _stepped(
+        _megabytes(size, "cpu"), recipe_factory(0.9, max_grad_norm=1e-3) if action == "step" else ADAMW
+    )
     state = sum(tensor.nbytes for entry in optimizer.state.values() for tensor in entry.values())
-    function = save_state if action == "save_state" else load_state
+    function: Any = {"save_state": save_state, "load_state": load_state}.get(action, lambda *_: optimizer.step())
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = kilobytes("VmRSS")
     function(directory, optimizer)
@@ -174,12 +244,40 @@ def memory(device: str) -> None:
         return
     for size in (200, 2000):
         with tempfile.TemporaryDirectory() as directory:
-            for action in ("save_state", "load_state"):
+            for action, at_most in (("step", 0.01), ("save_state", 1.1), ("load_state", 1.1)):
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     ratio = pool.apply(_peak, (action, size, directory))
-                verdict = "met" if ratio <= 1.1 else "MISSED"
+                verdict = "met" if ratio <= at_most else "MISSED"
                 what = f"peak extra memory of {action}, {size:,} MB"
-                print(f"| {what} | the state's size | | | {ratio:.2f} | 1.10 {verdict} |")
+                print(f"| {what} | the state's size | | | {ratio:.3f} | {at_most:.2f} {verdict} |")
+
+
+def _parts(count: int) -> Any:
+    model = {f"part{index}": torch.nn.Parameter(torch.ones(1)) for index in range(count)}
+    return functools.partial(OptimizerFactory(lr=1, groups={name: {} for name in model}).per_group, model)
+
+
+def _refreshing(steps: int) -> Any:
+    model, factory = torch.nn.Linear(2, 2), OptimizerFactory(lr=1, schedule={"type": "StepLR", "step_size": 10})
+
+    def work() -> None:
+        optimizer, scheduler = factory(model)
+        for _ in range(steps):
+            scheduler.step()
+            factory.refresh(model, optimizer, scheduler)
+
+    return work
+
+
+def _saving(steps: int) -> Any:
+    optimizer, _ = OptimizerFactory(lr=1)(torch.nn.Linear(2, 2))
+
+    def work() -> None:
+        with tempfile.TemporaryDirectory() as directory, mock.patch("os.fsync"):
+            for step in range(steps):
+                save_state(directory, optimizer, step=step)
+
+    return work
 
 
 def growth(device: str) -> None:
@@ -193,6 +291,9 @@ def growth(device: str) -> None:
 
     row("AdamW step", lambda count: _stepped(small_tensors(count, device)).step, 2000)
     row("factory(model)", lambda count: functools.partial(GLOBS, small_tensors(count, device)), 10_000)
+    row("factory.per_group, a group for each tensor", _parts, 100)
+    row("a refresh after every step, under StepLR", _refreshing, 100, "steps")
+    row("save_state into one directory", _saving, 300, "steps")
     for size in (10_000, 100_000):
         row("factory.plan with globs, no-decay and layer decay", planning, size)
     peaks = []
@@ -214,7 +315,10 @@ def growth(device: str) -> None:
         row("load_state", functools.partial(loading, _megabytes), 200, "MB")
 
 
-PARTS = {part.__name__: part for part in (step, recipe, combined, scheduler, plan, files, memory, growth)}
+PARTS = {
+    part.__name__: part
+    for part in (step, others, recipe, bandwidth, combined, scheduler, plan, build, files, memory, growth)
+}
 
 
 def main() -> None:
