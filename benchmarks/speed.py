@@ -1,6 +1,6 @@
 """Measures paramgroups against the code that it replaces, side by side in one run, and prints a Markdown table.
 
-scripts/benchmark [--device cuda] [--only step,recipe,...]
+scripts/benchmark [--device cuda] [--threads 2] [--only step,recipe,...]
 """
 
 from __future__ import annotations
@@ -65,6 +65,7 @@ def step(device: str) -> None:
     small = small_tensors(2000, device)
     _against_hand("2,000 small tensors", small, ADAMW, 201, 0.5)
     _against_hand("2,000 small tensors", small, recipe_factory(0.99), 201, 0.5)
+    _against_hand("448 LoRA matrices of 256 elements", lora(64, 4, device), recipe_factory(0.9), 401, 0.6)
     _against_hand("448 LoRA matrices of 1,024 elements", lora(128, 8, device), recipe_factory(0.9), 401, 0.6)
     _against_hand("448 LoRA matrices of a 7B model", lora(4096, 8, device), recipe_factory(0.9), 101, None)
     _against_hand("GPT-2", gpt2(device), ADAMW, 41, 1.02)
@@ -324,6 +325,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=1, help="of the CPU; default: %(default)s")
     parser.add_argument("--only", default=",".join(PARTS), help="some of: %(default)s")
     args = parser.parse_args()
     if unknown := set(args.only.split(",")) - PARTS.keys():
@@ -331,7 +333,8 @@ def main() -> None:
     if args.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error("--device cuda: this torch sees no GPU.")
     torch.manual_seed(0)
-    where = torch.cuda.get_device_name() if args.device.startswith("cuda") else f"{torch.get_num_threads()} threads"
+    torch.set_num_threads(args.threads)
+    where = torch.cuda.get_device_name() if args.device.startswith("cuda") else f"{args.threads} thread(s)"
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {args.device} ({where})\n")
     print("| work | against | ours | theirs | ratio | at most |\n|---|---|---|---|---|---|")
     for name in args.only.split(","):

@@ -57,8 +57,9 @@ class OptimizerFactory:
         return factory
 
     def _read(self, config: Mapping[str, Any]) -> None:
-        self._settings = read_settings(config)
-        self._config = to_plain(config, Problems())
+        problems = Problems()
+        self._config = to_plain(config, problems) if isinstance(config, Mapping) else config
+        self._settings = read_settings(self._config, problems)
 
     @functools.cached_property
     def _settings(self) -> Settings:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -131,6 +131,12 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def local_shard(tensor: Any) -> Tensor:
+    """What `to_local` gives, without its cost under autograd."""
+    shard: Tensor = tensor._local_tensor
+    return shard
+
+
 def write_count(tensor: Tensor) -> int:
     """It rises with each change in place, and reading it does not wait for the device."""
     return tensor._version
@@ -157,10 +163,11 @@ def fused_kernel(name: str) -> Callable[..., None]:
     return kernel
 
 
-def layout_test(tensors: list[Tensor]) -> Callable[..., bool]:
+def layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test, in C++, of whether other tensors have the types, dtypes, devices, shapes and strides that these have.
 
     It keeps none of them alive. They must be strided, and not of a subclass other than Parameter.
+    It also fails if it is given one object twice.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
     test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

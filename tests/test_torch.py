@@ -87,6 +87,10 @@ def test_the_layout_test_sees_every_difference_and_keeps_nothing_alive(other):
     assert is_unchanged(torch.zeros(1), torch.zeros(2, 3)) and not is_unchanged(torch.zeros(1), other)
 
 
+def test_the_layout_test_fails_on_one_object_twice():
+    assert not private.layout_test(list(torch.ones(2, 1)))(*[torch.ones(1)] * 2)
+
+
 def test_the_hooks_of_an_optimizer():
     optimizer, calls = optim.SGD(box(a=(1,)).parameters()), []
     assert {name for name in vars(optimizer) if name.endswith("_hooks")} == set(private.HOOKS.values())

@@ -161,7 +161,7 @@ def _install(
         record.scaled_by = None if "lr" in taken else record.scaled_by
     for member, records in runtime.by_member(table.records).items():
         label, state = records[0].optimizer, entries[member]
-        is_new = not any(group.optimizer in (None, label) for group in saved.groups)
+        is_new = not state and not any(group.optimizer in (None, label) for group in saved.groups)
         with working(member, optimizer, records) as instance:
             extras, loose = _own_part(saved, label)
             if member.instance is not None and member.traits.is_torch:

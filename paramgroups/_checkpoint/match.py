@@ -49,6 +49,9 @@ def match_state(
         ]
         match.found.update(id(saved) for saved in found if saved)
         _judge(match, record, classes[record.optimizer], found)
+        if not match.sources[record] and traits_of(classes[record.optimizer]).one_rate:
+            # Its running rate is in every group, and would start again from a new one.
+            match.sources[record] = [group for group in state.groups if group.optimizer == record.optimizer][:1]
     return match
 
 

@@ -140,10 +140,15 @@ def _drop_unmarked_blanks(state: SavedState) -> None:
     """
     entries = [saved.entry for saved in state.tensors if saved.entry]
     suspects = set(map(id, filter(_is_one_step_on_zeros, entries)))
-    is_later = len(suspects) == len(entries) or any(float(entry.get("step", 2)) > 1 for entry in entries)
+    steps = [entry.get("step", 0) for entry in entries] + [
+        group.values.get("scheduler_step", 0) for group in state.groups
+    ]
+    is_sure = len(suspects) == len(entries) or any(step > 1 for step in steps)
     for group in state.groups:
-        if is_later or group.values.get("configured", {}).get("frozen_until"):
-            group.tensors = [s._replace(entry=None) if id(s.entry) in suspects else s for s in group.tensors]
+        was_frozen = group.values.get("configured", {}).get("frozen_until")
+        for index, saved in enumerate(group.tensors):
+            if saved.entry and id(saved.entry) in suspects and (is_sure or was_frozen or "step" not in saved.entry):
+                group.tensors[index] = saved._replace(entry=None)
 
 
 def _is_one_step_on_zeros(entry: dict[Any, Any]) -> bool:

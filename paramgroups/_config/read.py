@@ -39,10 +39,11 @@ _MISPLACED = {
 }
 
 
-def read_settings(config: Mapping[str, Any]) -> Settings:
+def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -> Settings:
+    """`problems` has those that were found already, to be raised together with the rest."""
     if not isinstance(config, Mapping):
         raise config_error([("config", f"found {parse.show(config)}. Pass a mapping, such as cfg.optim.")])
-    problems = Problems()
+    problems = problems or Problems()
     root = Block(to_plain(config, problems), "", problems)
     root.entries = {key: value for key, value in root.entries.items() if key not in HYDRA_KEYS}
     root.allow(TOP_KEYS, "key", _MISPLACED)

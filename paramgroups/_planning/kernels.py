@@ -19,7 +19,7 @@ PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_KIND = attrgetter("dtype", "device", "layout")
+_KIND, _LAYOUT = attrgetter("dtype", "is_cpu", "is_cuda"), attrgetter("layout")
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -54,9 +54,9 @@ def can_fuse(traits: Traits, tensor: Tensor, sparse: bool = False) -> bool:
 
 def are_alike(tensors: list[Tensor]) -> bool:
     """The common case, told quickly: whatever suits the first tensor suits them all."""
-    kinds = set(map(_KIND, tensors))
-    plain = set(map(type, tensors)) <= PLAIN_TYPES and len(kinds) == 1 and tensors[0].layout == torch.strided
-    return plain and all(map(Tensor.is_contiguous, tensors))
+    if not tensors or not set(map(type, tensors)) <= PLAIN_TYPES or set(map(_LAYOUT, tensors)) != {torch.strided}:
+        return False
+    return len(set(map(_KIND, tensors))) == 1 and all(map(Tensor.is_contiguous, tensors))
 
 
 def split_by_kernel(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask) -> tuple[Subgroup, ...]:

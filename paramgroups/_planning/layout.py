@@ -96,10 +96,16 @@ class Layout:
     def values_over(self, steps: list[int]) -> Iterator[dict[str, dict[str, float]]]:
         """For each step, each subgroup's values in force."""
         of_group = self.timelines()
-        timelines = [of_group[subgroup.group.name].times(subgroup.multipliers) for subgroup in self.subgroups]
-        bases = {subgroup.name: _base_values(subgroup) for subgroup in self.subgroups}
+        named = [
+            (own.name, track)
+            for own in self.subgroups
+            for track in of_group[own.group.name].times(own.multipliers).listed()
+        ]
         for step in steps:
-            yield {name: {**base, **moved} for (name, base), moved in zip(bases.items(), values_at(timelines, step))}
+            values = {subgroup.name: _base_values(subgroup) for subgroup in self.subgroups}
+            for (name, track), value in zip(named, values_at([track for _, track in named], step)):
+                values[name][track.what] = value
+            yield values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from 0.1.0 calls the subgroups units."""

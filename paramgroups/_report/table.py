@@ -38,6 +38,8 @@ def table(layout: Layout) -> str:
     for subgroup in layout.subgroups:
         alike.setdefault(tuple(_settings(subgroup.group, groups[subgroup.name])), {})[subgroup.group.name] = None
     sections += [_section(f"Settings of {', '.join(names)}", lines) for lines, names in alike.items()]
+    if layout.settings.on_nonfinite:
+        sections.append(f"on_nonfinite: {layout.settings.on_nonfinite}")
     sections += [_layer_decay(layout, rule) for rule in layout.blocks]
 
     members: dict[str, list[int]] = {}

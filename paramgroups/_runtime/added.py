@@ -69,7 +69,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
     table.add(record)
     place_groups(optimizer, table.groups)
     if scheduler:
-        scheduler._write([record])
+        scheduler._write(record)
 
 
 def _named_params(

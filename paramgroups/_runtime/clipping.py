@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor
 from .._errors import some, warn
 from .._torch import foreach_mul_, is_dtensor
 from .gradients import Gradients
-from .norms import are_uniform, uniform_norm, whole_norm
+from .norms import NormMeter, whole_norm
 from .runtime import Runtime
+from .table import Record
 
 TOTAL = "total"
 
@@ -23,23 +23,20 @@ class _Scope(NamedTuple):
     name: str
     max_norm: float | None  # None for those that are not clipped
     positions: list[int]  # among all the step's tensors
+    meter: NormMeter
 
 
 @torch.no_grad()
-def check_and_clip(runtime: Runtime, gathered: list[Gradients]) -> bool:
+def check_and_clip(runtime: Runtime, gathered: Gradients) -> bool:
     """False if the step is to be skipped. It clips as `clip_grad_norm_` does, bit for bit where that works."""
-    scopes = _scopes(runtime, gathered)
-    if not scopes:
-        runtime.norms = {}
-        return True
-    params = list(chain.from_iterable(own.params for own in gathered))
-    grads = list(chain.from_iterable(own.grads for own in gathered))
     shards, measured = runtime.model.shard_groups, []
-    for scope in scopes:
-        own = list(map(grads.__getitem__, scope.positions))
-        present = [grad for grad in own if grad is not None]
-        uniform = not shards and are_uniform(present)
-        norm = uniform_norm(present) if uniform else whole_norm([params[at] for at in scope.positions], own, shards)
+    for scope in _scopes(runtime, gathered.records):
+        grads = list(map(gathered.grads.__getitem__, scope.positions))
+        present = [grad for grad in grads if grad is not None]
+        norm = None if shards else scope.meter.norm_if_uniform(present)
+        if not (uniform := norm is not None):
+            norm = whole_norm([gathered.params[position] for position in scope.positions], grads, shards)
+        assert norm is not None
         measured.append((scope, norm, present, uniform))
     runtime.norms = {scope.name: norm for scope, norm, _, _ in measured if scope.max_norm}
 
@@ -53,33 +50,32 @@ def check_and_clip(runtime: Runtime, gathered: list[Gradients]) -> bool:
     return True
 
 
-def _scopes(runtime: Runtime, gathered: list[Gradients]) -> list[_Scope]:
+def _scopes(runtime: Runtime, records: list[Record]) -> list[_Scope]:
     """Worked out again only when the groups have changed, or one has thawed."""
-    key = runtime.table.version, [own.record for own in gathered]
+    key = runtime.table.version, records
     if runtime.cache.get(__name__, (None,))[0] == key:
         scopes: list[_Scope] = runtime.cache[__name__][1]
         return scopes
     order, start = runtime.model.order, 0
     places: dict[tuple[str, float | None], list[tuple[int, int]]] = {}
-    for record, params, _ in gathered:
+    for record in records:
         limit, alone = record.configured["max_grad_norm"], record.configured["clips_alone"]
         if limit or runtime.on_nonfinite:
             name = (f"groups.{TOTAL}" if record.owner == TOTAL else record.owner) if alone and limit else TOTAL
             own = [(order.get(key, len(order)), position) for position, key in enumerate(record.names, start)]
             places.setdefault((name, limit), []).extend(own)
-        start += len(params)
+        start += len(record.names)
     # The order of a sum decides its rounding. This is the one of `clip_grad_norm_(model.parameters())`.
-    scopes = [_Scope(*scope, [position for _, position in sorted(own)]) for scope, own in places.items()]
+    scopes = [_Scope(*scope, [position for _, position in sorted(own)], NormMeter()) for scope, own in places.items()]
     runtime.cache[__name__] = key, scopes
     return scopes
 
 
-def _are_finite(runtime: Runtime, gathered: list[Gradients]) -> bool:
+def _are_finite(runtime: Runtime, gathered: Gradients) -> bool:
     """A norm can overflow although every element is finite. Times 0, only an inf or a NaN leaves a trace."""
     names = [
         name
-        for record, params, grads in gathered
-        for name, param, grad in zip(record.names, params, grads)
+        for name, param, grad in zip(gathered.names, gathered.params, gathered.grads)
         if whole_norm([param], [None if grad is None else grad * 0], runtime.model.shard_groups).isnan()
     ]
     text = f"The gradients of {some(names)} hold inf or NaN"

@@ -38,7 +38,7 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     """An instance of the class of `defaults`, with those values as its defaults and one group for each request."""
     settings = defaults.optimizer
     arguments = {} if settings.groups_only else _given(defaults)
-    if settings.needs_lr and not settings.groups_only:
+    if requests[0].settings.lr is not None and not settings.groups_only:
         arguments.setdefault("lr", requests[0].settings.lr)
     if settings.traits.is_torch:
         # With `fused` in the groups alone, GradScaler unscales before the step, which clipping needs.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,15 +15,26 @@ _GRAD = attrgetter("grad")
 
 
 class Gradients(NamedTuple):
-    """Of one torch group."""
+    """Flat, since objects for each group would set off Python's cycle collector at every few steps."""
 
-    record: Record
-    params: list[Tensor]
+    records: list[Record]
+    params: list[Tensor]  # those of one group after another
     grads: list[Any]  # None for a tensor that is idle in this step
 
+    @property
+    def names(self) -> list[str]:
+        return [name for record in self.records for name in record.names]
 
-def gather(records: list[Record]) -> list[Gradients]:
-    return [Gradients(record, params := record.group["params"], list(map(_GRAD, params))) for record in records]
+
+def gather(records: list[Record]) -> Gradients:
+    params = list(chain.from_iterable([record.group["params"] for record in records]))
+    return Gradients(records, params, list(map(_GRAD, params)))
+
+
+def joined(parts: Collection[Gradients]) -> Gradients:
+    if len(parts) <= 1:
+        return next(iter(parts), Gradients([], [], []))
+    return Gradients._make(list(chain.from_iterable(column)) for column in zip(*parts))
 
 
 class HiddenGradients:

@@ -7,9 +7,10 @@ all tensors afresh, and reuses the last verdicts only if all of those are as the
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import chain, repeat
-from operator import is_not
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, repeat
+from operator import eq, is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,13 @@ from torch import Tensor
 
 from .._config.classes import Traits
 from .._planning.kernels import PLAIN_TYPES, can_fuse
-from .._torch import is_dtensor, is_tested_version, layout_test
+from .._torch import is_dtensor, is_tested_version, layout_test, local_shard
+from .counters import Counters
 from .gradients import Gradients
 from .members import State
+from .table import Record
 
-_ABSENT = torch.empty(0, dtype=torch.bool, device="cpu")  # in the place of state that a tensor lacks
-_NO_ENTRY: dict[str, Any] = {}
+Column = Sequence[Any]
 
 
 class Verdict(NamedTuple):
@@ -36,75 +38,148 @@ class Verdict(NamedTuple):
     dtype: Any = None
     mesh: Any = None  # of a DTensor
 
+    @property
+    def is_ready(self) -> bool:
+        """For a call of the fused kernel by us."""
+        return self.fused and self.has_state and self.mesh is None
 
-class Batch(NamedTuple):
-    """Tensors of one group that have a gradient and the same verdict."""
 
-    gathered: Gradients
+class Part(NamedTuple):
+    """Tensors of one group that have the same verdict."""
+
+    record: Record
     verdict: Verdict
-    columns: list[list[Tensor]]  # the parameters, the gradients, and the state under each key
+    where: slice | list[int]  # in the columns
 
 
-class _Memory(NamedTuple):
-    sizes: list[int]
-    is_unchanged: Callable[..., bool]
-    parts: list[list[tuple[Verdict, slice | list[int]]]]  # for each group: verdicts, with the tensors' positions
+class Checked(NamedTuple):
+    columns: list[Column]  # the parameters, the gradients, and the state under each key
+    busy: list[bool] | None  # which tensors have a gradient; None if all have
+    verdicts: Verdicts
+
+    def take(self, part: Part, columns: Iterable[Column]) -> list[Column]:
+        """From each of `columns`, the entries of the part's tensors that have a gradient."""
+        where, busy = part.where, self.busy
+        if isinstance(where, list):
+            positions = [position for position in where if not busy or busy[position]]
+            return [list(map(column.__getitem__, positions)) for column in columns]
+        if busy and not all(chosen := busy[where]):
+            return [list(compress(column[where], chosen)) for column in columns]
+        return [column[where] for column in columns]
 
 
-def check(
-    traits: Traits, gathered: list[Gradients], keys: tuple[str, ...], state: State, cache: dict[Any, Any]
-) -> list[Batch]:
-    """`keys` are those of the state that these groups use. Raises, by name, for a tensor that cannot be updated."""
-    params = list(chain.from_iterable([own.params for own in gathered]))
-    grads = list(chain.from_iterable([own.grads for own in gathered]))
-    busy = list(map(is_not, grads, repeat(None)))
-    if not (all_busy := all(busy)):
-        # An idle tensor stands in for its own gradient, so that the verdicts hold whichever tensors are idle.
-        grads = [param.detach() if grad is None else grad for param, grad in zip(params, grads)]
-    entries = list(map(state.get, params, repeat(_NO_ENTRY)))
-    columns = [params, grads, *[list(map(dict.get, entries, repeat(key), repeat(_ABSENT))) for key in keys]]
+class Verdicts:
+    """On all tensors of some groups. It holds none of them."""
 
-    sizes, tensors = [len(own.params) for own in gathered], list(chain.from_iterable(columns))
-    memory: _Memory | None = cache.get(keys)
-    if memory and memory.sizes == sizes and memory.is_unchanged(*tensors):
-        parts = memory.parts
-    else:
-        parts = _partition([_judge(traits, keys, *own) for own in zip(*columns)], sizes)
-        is_plain = set(map(type, tensors)) <= PLAIN_TYPES and all(t.layout == torch.strided for t in tensors)
-        cache[keys] = _Memory(sizes, layout_test(tensors), parts) if is_plain and is_tested_version() else None
+    def __init__(self, traits: Traits, keys: tuple[str, ...], records: list[Record], columns: list[Column]) -> None:
+        verdicts = [_judge(traits, keys, *own) for own in zip(*columns)]
+        self.parts = _partition(verdicts, records)
+        self.faulty = [part for part in self.parts if part.verdict.fault]
+        self.ready = [part for part in self.parts if part.verdict.is_ready]
+        self.unready = [part for part in self.parts if not part.verdict.is_ready]
+        devices = {verdict.device for verdict in verdicts}
+        self.device = devices.pop() if len(devices) == 1 else None  # if all are on one
+        self.counters: Counters | None = None
+        ready = [verdict.is_ready for verdict in verdicts]
+        counts = traits.direct_kernel and "step" in keys and is_tested_version() and any(ready)
+        if counts and Counters.can_take(columns[-1], ready):
+            self.counters = Counters(columns[-1], ready)
+        self._tests = list(map(_test_of_layouts, columns[:-1] if self.counters else columns))
 
-    batches = []
-    for own, found in zip(gathered, parts):
-        for verdict, where in found:
-            if all_busy and type(where) is slice:
-                chosen = [column[where] for column in columns]
-            else:
-                positions = [at for at in (range(len(busy))[where] if type(where) is slice else where) if busy[at]]
-                chosen = [list(map(column.__getitem__, positions)) for column in columns]
-            if chosen[0]:
-                if verdict.fault:
-                    name = next(name for name, param in zip(own.record.names, own.params) if param is chosen[0][0])
-                    raise RuntimeError(f"{name} {verdict.fault} Nothing was updated.")
-                batches.append(Batch(own, verdict, chosen))
-    return batches
+    def hold_for(self, columns: list[Column]) -> bool:
+        if self.counters and not self.counters.are_behind(columns[-1]):
+            return False
+        return all(test(*column) for test, column in zip(self._tests, columns))
 
 
-def _partition(verdicts: list[Verdict], sizes: list[int]) -> list[list[tuple[Verdict, slice | list[int]]]]:
-    parts: list[list[tuple[Verdict, slice | list[int]]]] = []
-    start = 0
-    for size in sizes:
+def _test_of_layouts(column: Column) -> Callable[..., bool]:
+    """Tells whether other tensors are laid out as these are."""
+    is_plain = set(map(type, column)) <= PLAIN_TYPES and all(tensor.layout == torch.strided for tensor in column)
+    if is_plain and is_tested_version() and len(set(map(id, column))) == len(column):
+        return layout_test(column)
+    layouts = list(map(_layout_of, column))
+    return lambda *others: all(map(eq, map(_layout_of, others), layouts))
+
+
+def _layout_of(value: Any) -> Any:
+    if type(value) not in PLAIN_TYPES:
+        if is_dtensor(value):
+            return value.shape, value.placements, id(value.device_mesh), _layout_of(local_shard(value))
+        if not isinstance(value, Tensor):
+            return type(value)
+    return type(value), value.shape, value.dtype, value.device, value.layout == torch.strided and value.stride()
+
+
+class KernelCheck:
+    """For those of a member's groups that keep state under the same keys."""
+
+    def __init__(self, traits: Traits, keys: tuple[str, ...]) -> None:
+        self._traits, self._keys = traits, keys
+        self._groups: Any = None  # the table's version, and which of its records took part last
+        self._verdicts: Verdicts | None = None
+        self._state_ids: list[int] | None = None
+        self._places: list[int] = []  # of each parameter's entry among the state's values
+        # What stands in the place of state that a tensor lacks. The quick test fails where it meets one object twice.
+        self._absent: dict[str, dict[int, Tensor]] = {}
+
+    def check(self, gathered: Gradients, state: State, version: int) -> Checked:
+        """Raises, by name, for a tensor that has a gradient and cannot be updated."""
+        records, params, grads = gathered
+        if self._groups != (version, records):
+            self._groups, self._verdicts, self._state_ids = (version, records), None, None
+        busy = None if all(flags := list(map(is_not, grads, repeat(None)))) else flags
+        if busy:
+            # An idle tensor stands in for its own gradient, so that the verdicts hold whichever tensors are idle.
+            grads = [param.detach() if grad is None else grad for param, grad in zip(params, grads)]
+        entries = self._entries(params, state)
+        columns: list[Column] = [params, grads, *[self._column(entries, key) for key in self._keys]]
+        if not (self._verdicts and self._verdicts.hold_for(columns)):
+            self._verdicts = Verdicts(self._traits, self._keys, records, columns)
+        checked = Checked(columns, busy, self._verdicts)
+        for part in self._verdicts.faulty:
+            if names := checked.take(part, [gathered.names])[0]:
+                raise RuntimeError(f"{names[0]} {part.verdict.fault} Nothing was updated.")
+        return checked
+
+    def _entries(self, params: list[Tensor], state: State) -> list[Any]:
+        """Not looked up by key, because a tensor's hash is a Python function."""
+        if (ids := list(map(id, state))) != self._state_ids:
+            place_of = {key: place for place, key in enumerate(ids)}
+            self._state_ids, self._places = ids, [place_of.get(id(param), -1) for param in params]
+        return list(map([*state.values(), {}].__getitem__, self._places))
+
+    def _column(self, entries: list[Any], key: str) -> Column:
+        try:
+            return tuple(map(itemgetter(key), entries))
+        except KeyError:
+            absent = self._absent.setdefault(key, defaultdict(_absent))
+            return [entry[key] if key in entry else absent[place] for place, entry in enumerate(entries)]
+
+
+def _absent() -> Tensor:
+    return torch.empty(0, dtype=torch.bool, device="cpu")
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (type(value) is Tensor and value.dtype == torch.bool and not value.numel())
+
+
+def _partition(verdicts: list[Verdict], records: list[Record]) -> list[Part]:
+    parts, start = [], 0
+    for record in records:
         alike: dict[Verdict, list[int]] = {}
-        for position in range(start, start + size):
+        stop = start + len(record.names)
+        for position in range(start, stop):
             alike.setdefault(verdicts[position], []).append(position)
-        parts.append(
-            [(verdict, slice(start, start + size) if len(alike) == 1 else own) for verdict, own in alike.items()]
-        )
-        start += size
+        parts += [
+            Part(record, verdict, slice(start, stop) if len(alike) == 1 else own) for verdict, own in alike.items()
+        ]
+        start = stop
     return parts
 
 
 def _judge(traits: Traits, keys: tuple[str, ...], param: Any, grad: Any, *state: Any) -> Verdict:
-    present = {key: value for key, value in zip(keys, state) if value is not _ABSENT and value is not None}
+    present = {key: value for key, value in zip(keys, state) if not _is_absent(value)}
     if not all(isinstance(value, Tensor) for value in present.values()):
         return Verdict()
     is_whole = len(present) in (0, len(keys))
@@ -117,8 +192,8 @@ def _judge(traits: Traits, keys: tuple[str, ...], param: Any, grad: Any, *state:
     fused = foreach and can_fuse(traits, param) and not param.is_meta and _is_counter(step, param)
     if is_dtensor(param):
         fused = fused and all(is_dtensor(t) and t.placements == param.placements for t in others)
-        fused = fused and all(_lie_alike(param.to_local(), t.to_local()) for t in others)
-        return Verdict(None, fused and can_fuse(traits, param.to_local()), foreach, **kind, mesh=param.device_mesh)
+        fused = fused and all(_lie_alike(local_shard(param), local_shard(t)) for t in others)
+        return Verdict(None, fused and can_fuse(traits, local_shard(param)), foreach, **kind, mesh=param.device_mesh)
     return Verdict(None, fused and all(_lie_alike(param, other) for other in others), foreach, **kind)
 
 

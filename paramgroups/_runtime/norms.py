@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import foreach_norm, is_dtensor
+from .._torch import foreach_norm, is_dtensor, is_tested_version, layout_test
 
 _KIND = attrgetter("device", "dtype", "is_sparse")
+_SMALL, _BATCH = 2048, 32768  # elements in a tensor, and in the copy of several
 
 
 def whole_norm(
@@ -36,8 +37,8 @@ def whole_norm(
 
 
 def _norm(tensors: list[Any]) -> Tensor:
-    if are_uniform(tensors):
-        return uniform_norm(tensors)
+    if _are_uniform(tensors):
+        return _uniform_norm(tensors)
     # A row of a sparse gradient that was looked up twice counts as the sum.
     tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     alike: dict[Any, list[Tensor]] = {}
@@ -48,13 +49,67 @@ def _norm(tensors: list[Any]) -> Tensor:
     return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
 
 
-def are_uniform(tensors: list[Any]) -> bool:
+def _are_uniform(tensors: list[Any]) -> bool:
     """Plain and dense, of one dtype, and on one device."""
     plain = set(map(type, tensors)) == {Tensor}
     return plain and len(set(map(_KIND, tensors))) == 1 and not tensors[0].is_sparse
 
 
-def uniform_norm(tensors: list[Tensor]) -> Tensor:
+def _uniform_norm(tensors: list[Tensor]) -> Tensor:
     """What `get_total_norm` computes, in half the time on many small tensors."""
     total: Tensor = torch.linalg.vector_norm(torch.stack(foreach_norm(tensors)))
     return total
+
+
+class NormMeter:
+    """Takes the norm of much the same list of tensors at each step.
+
+    On the CPU the norm of a small tensor is nearly all overhead. So small ones of one shape are copied into the rows of
+    a matrix, whose norms come from one call. They are the same numbers, bit for bit.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._is_unchanged: Callable[..., bool] | None = None
+        self._batches: list[list[int]] = []
+        self._rest: list[int] = []
+        self._order = torch.empty(0, device="cpu")
+
+    def norm_if_uniform(self, tensors: list[Tensor]) -> Tensor | None:
+        """None unless they are plain and dense, of one dtype, and on one device."""
+        if not (self._is_unchanged and self._count == len(tensors) and self._is_unchanged(*tensors)):
+            if not _are_uniform(tensors):
+                return None
+            # Where other tensors are idle at each step, sorting them would cost more than it saves.
+            is_steady, self._count, self._is_unchanged = self._count == len(tensors), len(tensors), None
+            if not (is_steady and is_tested_version()):
+                return _uniform_norm(tensors)
+            self._sort(tensors)
+        if not self._batches:
+            return _uniform_norm(tensors)
+        norms = [
+            torch.linalg.vector_norm(torch.cat(list(map(tensors.__getitem__, batch))).view(len(batch), -1), dim=1)
+            for batch in self._batches
+        ]
+        if self._rest:
+            norms.append(torch.stack(foreach_norm(list(map(tensors.__getitem__, self._rest)))))
+        total: Tensor = torch.linalg.vector_norm(torch.cat(norms)[self._order])
+        return total
+
+    def _sort(self, tensors: list[Tensor]) -> None:
+        by_shape: dict[torch.Size, list[int]] = {}
+        for position, tensor in enumerate(tensors):
+            # With more dimensions `cat` may choose channels_last, and in half precision the rounding may differ.
+            is_plain = tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous()
+            if is_plain and tensor.ndim in (1, 2, 3) and 1 < tensor.numel() <= _SMALL:
+                by_shape.setdefault(tensor.shape, []).append(position)
+        self._batches = [
+            positions[start : start + _BATCH // shape.numel()]
+            for shape, positions in by_shape.items()
+            for start in range(0, len(positions), _BATCH // shape.numel())
+            if len(positions) > 3
+        ]
+        batched = [position for batch in self._batches for position in batch]
+        self._rest = sorted(set(range(len(tensors))).difference(batched))
+        self._order = torch.tensor([*batched, *self._rest], device="cpu").argsort()
+        self._is_unchanged = layout_test(tensors)

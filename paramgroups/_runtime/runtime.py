@@ -45,7 +45,7 @@ class Runtime:
     has_taken_dummy_step: bool = False
     has_skipped: bool = False  # a step, for inf or NaN
     class_is_stepping: bool = False
-    cache: dict[str, Any] = field(default_factory=dict)  # what the step keeps between calls, by the module that does
+    cache: dict[Any, Any] = field(default_factory=dict)  # what the step keeps between calls, by the module that does
 
     def live_scheduler(self) -> Any:
         return self.scheduler and self.scheduler()

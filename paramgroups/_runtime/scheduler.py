@@ -18,7 +18,7 @@ from .._config.settings import Group
 from .._config.values import as_float
 from .._errors import Problems, suggest, warn
 from .._pickles import pack, unpack
-from .._schedules.timeline import Source, Timeline, describe, make_timeline, values_at
+from .._schedules.timeline import Source, Timeline, Track, describe, make_timeline, values_at
 from .released import migrate_scheduler
 from .runtime import Runtime, runtime_of
 from .table import Record
@@ -117,7 +117,7 @@ class GroupScheduler(LRScheduler):
         }
         schedules.timelines = {name: timeline.sharing(known) for name, timeline in schedules.timelines.items()}
         self._schedules, self._takes_metric = schedules, schedules.takes_metric
-        self._followed: tuple[int, list[Record], list[Timeline]] = (-1, [], [])
+        self._followed: tuple[int, list[tuple[Record, str]], list[Track]] = (-1, [], [])
 
     @property
     def last_epoch(self) -> int:
@@ -232,33 +232,40 @@ class GroupScheduler(LRScheduler):
         self._attach(dataclasses.replace(self._schedules, timelines=timelines), self._schedules)
 
     def _rate_at(self, record: Record, step: int) -> float | None:
-        (values,) = values_at([self._schedules.timelines.get(record.name, _UNSCHEDULED)], step, self._metrics)
-        return values["lr"] * self._scale_of(record) if "lr" in values else None
+        tracks = self._schedules.timelines.get(record.name, _UNSCHEDULED).listed()
+        rates = values_at([track for track in tracks if track.what == "lr"], step, self._metrics)
+        return rates[0] * self._scale_of(record) if rates else None
 
-    def _write(self, only: list[Record] | None = None, *, warns: bool = False) -> None:
-        table, timelines = self._runtime.table, self._schedules.timelines
+    def _write(self, only: Record | None = None, *, warns: bool = False) -> None:
+        table = self._runtime.table
         records = table.follow(self.optimizer.param_groups)
         if self._followed[0] != table.version:
-            scheduled = [record for record in records if timelines.get(record.name, _UNSCHEDULED).tracks]
-            self._followed = table.version, scheduled, [timelines[record.name] for record in scheduled]
-            for record in (record for record in scheduled if "lr" in timelines[record.name].tracks):
-                if "initial_lr" not in record.group:  # the base rate, where torch's schedulers look for it
-                    table.set_unwatched(record, "initial_lr", record.configured["values"]["lr"])
-        _, scheduled, own = self._followed
-        for record, values in zip(scheduled, values_at(own, self._runtime.progress.step, self._metrics)):
-            if only and record not in only:
-                continue
-            if self._scales and "lr" in values:
-                values["lr"] *= self._scale_of(record)
-            if (edited := table.set_scheduled(record, values)) and warns and not self._has_warned:
-                self._has_warned = True
-                warn(
-                    f'The {edited[0]} of group "{record.name}" was edited, and its schedule has now overwritten that. '
-                    "To change a rate for good, call scheduler.scale(factor, group).",
-                    callers=1,
-                )
+            self._followed = table.version, *self._tracks_of(records)
+        _, targets, tracks = (None, *self._tracks_of([only])) if only else self._followed
+        values = values_at(tracks, self._runtime.progress.step, self._metrics)
+        if self._scales:
+            values = [v * self._scale_of(record) if what == "lr" else v for (record, what), v in zip(targets, values)]
+        if (edited := table.set_scheduled(targets, values)) and warns and not self._has_warned:
+            self._has_warned, (record, what) = True, edited[0]
+            warn(
+                f'The {what} of group "{record.name}" was edited, and its schedule has now overwritten that. '
+                "To change a rate for good, call scheduler.scale(factor, group).",
+                callers=1,
+            )
         if self._scales or not warns:
             self._scale_unscheduled(records)
+
+    def _tracks_of(self, records: list[Record]) -> tuple[list[tuple[Record, str]], list[Track]]:
+        targets, tracks = [], []
+        for record in records:
+            for track in self._schedules.timelines.get(record.name, _UNSCHEDULED).listed():
+                targets.append((record, track.what))
+                tracks.append(track)
+                if (
+                    track.what == "lr" and "initial_lr" not in record.group
+                ):  # where torch's schedulers look for the base
+                    self._runtime.table.add_keys(record, {"initial_lr": record.configured["values"]["lr"]})
+        return targets, tracks
 
     def _scale_of(self, record: Record) -> float:
         return math.prod(factor for key, factor in self._scales.items() if key in (None, record.owner, record.name))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from .._torch import has_torch_scheduler, never_compiled, own_step
 from .blanks import end_dummy_step, is_dummy_step, take_dummy_step
 from .clipping import check_and_clip
 from .compiling import suit_compiler
-from .gradients import HiddenGradients, gather
+from .gradients import HiddenGradients, gather, joined
 from .kernels import CheckedUpdate
 from .members import Member, complete_state, with_wrapped
 from .runtime import Runtime, runtime_of, working
@@ -58,7 +57,7 @@ def _step(optimizer: Optimizer, closure: Closure | None, args: tuple[Any, ...], 
         for member, own in gathered.items()
         if member.traits.has_kernels and not args and not kwargs
     }
-    if not check_and_clip(runtime, list(chain.from_iterable(gathered.values()))):
+    if not check_and_clip(runtime, joined(gathered.values())):
         return loss
     for member, own in members.items():
         if member in checked:
@@ -119,6 +118,8 @@ def _begin(optimizer: Optimizer, runtime: Runtime) -> list[Record]:
     step = progress.begin_update(records, has_torch_scheduler(optimizer))
     if step > progress.step:
         _thaw_without_scheduler(runtime, step)
+    if step >= runtime.table.last_thaw:
+        return records
     return [record for record in records if record.frozen_until <= step]
 
 

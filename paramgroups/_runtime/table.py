@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,7 @@ CONTROLS: dict[str, Any] = {
     "clips_alone": False,
 }
 _WATCHED = ("lr", "weight_decay", "momentum")
+_text_of = functools.cache(str)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -81,6 +83,7 @@ class GroupTable:
     def __init__(self, records: Iterable[Record], known_names: Mapping[int, tuple[str, Any]] | None = None) -> None:
         self.records: list[Record] = []
         self.has_repeats = False  # some tensor is listed twice
+        self.last_thaw = 0  # the latest `frozen_until`
         self.version = 0  # rises whenever the groups or their tensors change
         self._known_names = known_names or {}  # the model's tensors by id, each with its name and shape
         self._absent: list[Record] = []  # taken out of `param_groups`, perhaps to be put back
@@ -200,6 +203,7 @@ class GroupTable:
         self._take(sorted(records, key=lambda record: old.get(record.name, (len(old),))[0]))
 
     def _take(self, records: list[Record]) -> None:
+        self.last_thaw = max(record.frozen_until for record in records)
         for record in records:
             self._enter(record)
         self.records, self._groups = records, [record.group for record in records]
@@ -221,16 +225,16 @@ class GroupTable:
 
     # Changing values
 
-    def set_scheduled(self, record: Record, values: Mapping[str, float]) -> list[str]:
-        """Set `lr`, `weight_decay` or `momentum`. Gives those that somebody else had edited."""
-        group, seen, edited = record.group, record.seen, []
-        for what, value in values.items():
-            current = group.get(what)
-            if current is seen[what] and type(current) is float and what != "momentum":
+    def set_scheduled(self, targets: list[tuple[Record, str]], values: list[float]) -> list[tuple[Record, str]]:
+        """Set each target's `lr`, `weight_decay` or `momentum`. Gives the targets that somebody else had edited."""
+        edited = []
+        for (record, what), value in zip(targets, values):
+            group, seen = record.group, record.seen
+            if what != "momentum" and group[what] is seen[what]:  # a tensor is never `seen` as itself
                 group[what] = seen[what] = value
                 continue
             if record.was_edited(what):
-                edited.append(what)
+                edited.append((record, what))
             set_value(group, what, value)
             self.mark_seen(record, [what])
         return edited
@@ -248,7 +252,7 @@ class GroupTable:
         self.mark_seen(record)
 
     def add_keys(self, record: Record, values: Mapping[str, Any]) -> None:
-        """For what a class keeps in its groups, and we do not watch."""
+        """For keys that we do not watch."""
         record.group.update(values)
 
     def remove_keys(self, record: Record, keys: Iterable[str]) -> None:
@@ -283,7 +287,8 @@ class GroupTable:
 
     def mark_state_fitted(self, record: Record) -> None:
         params = record.group["params"]
-        record.shapes, record.dtypes = [param.shape for param in params], [str(param.dtype) for param in params]
+        record.shapes = list(map(attrgetter("shape"), params))
+        record.dtypes = list(map(_text_of, map(attrgetter("dtype"), params)))
 
     def copies(self) -> list[Record]:
         """The records without what points into this process, for a pickle."""

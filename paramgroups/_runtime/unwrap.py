@@ -13,6 +13,7 @@ _INNER = {
     ("accelerate", "AcceleratedOptimizer"): "optimizer",
     ("accelerate", "AcceleratedScheduler"): "scheduler",
     ("lightning", "LightningOptimizer"): "optimizer",
+    ("lightning", "_FabricOptimizer"): "optimizer",
     ("pytorch_lightning", "LightningOptimizer"): "optimizer",
 }
 

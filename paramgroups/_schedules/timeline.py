@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch.optim import lr_scheduler
 
@@ -23,6 +23,15 @@ class Source(Protocol):
     def at(self, step: int, metrics: Sequence[float] = ()) -> float: ...
 
 
+class Track(NamedTuple):
+    """One value of one torch group."""
+
+    what: str  # lr, weight_decay or momentum
+    source: Source
+    scale: float
+    zero_until: int
+
+
 @dataclass(frozen=True)
 class Timeline:
     """A value is `source.at(step) * scale`. Values that never move have no entry."""
@@ -34,6 +43,9 @@ class Timeline:
     def takes_metric(self) -> bool:
         return any(isinstance(source, Replay) and source.takes_metric for source, _ in self.tracks.values())
 
+    def listed(self) -> list[Track]:
+        return [Track(what, *track, self.frozen_until * (what == "lr")) for what, track in self.tracks.items()]
+
     def times(self, factors: Mapping[str, float]) -> Timeline:
         tracks = {what: (source, scale * factors.get(what, 1.0)) for what, (source, scale) in self.tracks.items()}
         return Timeline(tracks, self.frozen_until)
@@ -44,18 +56,14 @@ class Timeline:
         return Timeline(tracks, self.frozen_until)
 
 
-def values_at(timelines: Iterable[Timeline], step: int, metrics: Sequence[float] = ()) -> Iterator[dict[str, float]]:
-    """For each timeline, its values at `step`. The plan and the scheduler both get theirs here."""
-    previous: Source | None = None
-    for timeline in timelines:
-        values = {}
-        for what, (source, scale) in timeline.tracks.items():
-            if source is not previous:  # groups that follow each other mostly have the same curve
-                previous, factor = source, source.at(step, metrics)
-            values[what] = factor * scale
-        if step < timeline.frozen_until and "lr" in values:
-            values["lr"] = 0.0
-        yield values
+def values_at(tracks: Iterable[Track], step: int, metrics: Sequence[float] = ()) -> list[float]:
+    """Each track's value at `step`. The plan and the scheduler both get theirs here."""
+    values, previous = [], None
+    for _, source, scale, zero_until in tracks:
+        if source is not previous:  # groups that follow each other mostly have the same curve
+            previous, factor = source, source.at(step, metrics)
+        values.append(factor * scale if step >= zero_until else 0.0)
+    return values
 
 
 def describe(group: Group, timeline: Timeline, total_steps: int | None) -> dict[str, Any]:

@@ -248,3 +248,30 @@ def test_distributed_checkpoints_of_another_class_around_a_thaw(tmp_path, stop, 
     new[2].load_state_dict(state["scheduler"])
     assert_same_weights(train(*old, range(stop, 8)), unbroken)
     assert_same_weights(train(*new, range(stop, 8)), unbroken)
+
+
+def test_a_group_that_is_new_on_a_resume_does_not_restart_d():
+    model, factory = (
+        Net(),
+        OptimizerFactory(optimizer=prodigyopt.Prodigy, lr=1, groups={"rest": {"match": "*", "exclude": "embed"}}),
+    )
+    model.embed.requires_grad_(False)
+    train(model, old := factory(model)[0])
+    new, _ = factory(model.requires_grad_())
+    with pytest.warns(UserWarning, match="embed.weight"):
+        new.load_state_dict(old.state_dict())
+    assert new.param_groups[0]["name"] == "default" and new.param_groups[0]["d"] == old.param_groups[0]["d"] > 1e-6
+
+
+def test_a_class_whose_lr_is_optional_is_given_that_of_its_groups():
+    optimizer, _ = build(Net(), lr=None, optimizer="pytorch_optimizer.SaRA", groups={"all": {"match": "*", "lr": 0.5}})
+    assert optimizer.defaults["lr"] == 0.5
+
+
+def test_a_class_that_compiles_its_own_step_still_does():
+    model, graphs = box(w=(4,)), []
+    optimizer, _ = build(model, optimizer=torchao.optim.AdamW8bit)
+    set_grads(model, 1)
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph.forward):
+        optimizer.step()
+    assert graphs and model.w[0].item() == pytest.approx(0.899)

@@ -161,3 +161,22 @@ def test_on_nonfinite_error_names_the_tensors_and_not_those_that_are_merely_larg
     assert torch.equal(model.a, before) and before[0] < -1e37
     assert "too late to skip" in problem(model, optimizer="LBFGS", on_nonfinite="skip")
     assert 'Did you mean "skip"' in problem(on_nonfinite="skipp")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_many_small_tensors_are_clipped_bit_for_bit_as_by_torch(dtype, threads, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(threads)
+    shapes = [(), (1,), (3,), (17,), (8, 8), (5, 7, 3), (2, 3, 2, 2), (32, 64), (100, 100), (0,)] * 20
+    ours, theirs = (nn.ParameterList(torch.zeros(shape, dtype=dtype) for shape in shapes) for _ in range(2))
+    optimizer, _ = build(ours, optimizer="SGD", max_grad_norm=1, groups={"vectors": {"match": {"ndim": 1}}})
+    for step in range(8):
+        for a, b in zip(ours, theirs):
+            grad = torch.randn_like(a) * torch.rand(()).item() ** 4
+            a.grad = grad.t().contiguous().t() if step == 4 and a.ndim == 2 else grad
+            b.grad = a.grad.clone()
+        ours[3].grad, theirs[3].grad = (None, None) if step == 5 else (ours[3].grad, theirs[3].grad)
+        optimizer.step()
+        assert gradient_norms(optimizer)["total"] == clip_grad_norm_(theirs.parameters(), 1)
+        torch.testing.assert_close(*([p.grad for p in model] for model in (ours, theirs)), rtol=0, atol=0)

@@ -1,16 +1,20 @@
 """Whatever happens to tensors, groups and state between steps, the update is that of torch's default kernel."""
 
 import contextlib
+import copy
+import pickle
 import weakref
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import zoo
 from helpers import NO_DECAY, Net, assert_same_weights, box, build, set_grads, train
 from torch import nn, optim
 
 from paramgroups import OptimizerFactory, _torch, audit
+from paramgroups._runtime import kernel_check
 
 CLASSES = {
     "AdamW": {},
@@ -80,6 +84,16 @@ def replace_the_count(model, optimizer):
         entry["step"] = torch.tensor(100.0, dtype=torch.float64)
 
 
+def swap_the_counts_data(model, optimizer):
+    if "step" in (entry := optimizer.state[model[0].weight]):
+        entry["step"].data = torch.tensor(2.0)
+
+
+def reset_a_count_in_place(model, optimizer):
+    if "step" in (entry := optimizer.state[model[1].weight]):
+        entry["step"].zero_()
+
+
 def replace_the_state(model, optimizer):
     optimizer.state = type(optimizer.state)(dict)
 
@@ -100,7 +114,10 @@ def edit_options(model, optimizer):
 CHANGES = {
     **{f.__name__: f for f in (relay_gradient, expand_gradient, swap_data, take_a_slice, replace_moments)},
     **{f.__name__: f for f in (relay_moments_in_place, replace_the_count, replace_the_state, edit_options)},
-    **{f.__name__: f for f in (move_a_tensor_to_the_end, list_a_tensor_twice)},
+    **{
+        f.__name__: f
+        for f in (move_a_tensor_to_the_end, list_a_tensor_twice, swap_the_counts_data, reset_a_count_in_place)
+    },
     "channels_last": lambda model, _: model.to(memory_format=torch.channels_last),
     "delete_an_entry": lambda model, optimizer: optimizer.state.pop(model[0].weight, None),
     "skip_a_tensor": lambda model, _: setattr(model[1].bias, "grad", None),
@@ -231,6 +248,50 @@ def test_direct_calls_equal_torchs_fused_step_bit_for_bit_with_tensors_that_skip
     assert not spy.called
     assert_same_weights(ours, theirs)
     torch.testing.assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("version", [torch.__version__, "2.99.0"])
+def test_tensors_are_judged_again_only_when_something_has_changed(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    model, turns = Net(), iter(range(100))
+    model.unused = nn.Linear(2, 2)
+    train(model, optimizer := build(model)[0], steps=range(2))
+    with mock.patch.object(kernel_check, "_judge", side_effect=kernel_check._judge) as spy:
+        train(model, optimizer, before_step=lambda: setattr(list(model.parameters())[next(turns)], "grad", None))
+        assert not spy.called
+        model.head.weight.data = model.head.weight.data.t().contiguous().t()
+        train(model, optimizer, steps=[0])
+        assert spy.called
+
+
+def test_step_counts_are_saved_copied_and_shared_as_torchs_own():
+    model = Net()
+    train(model, optimizer := build(model)[0])
+    steps = {str(key): entry["step"] for key, entry in optimizer.state_dict()["state"].items()}
+    copies = [
+        copy.deepcopy(steps),
+        safetensors.torch.load(safetensors.torch.save(steps)),
+        pickle.loads(pickle.dumps(steps)),
+    ]
+    steps["0"].share_memory_()
+    train(model, optimizer)
+    assert [set(map(float, own.values())) for own in (steps, *copies)] == [{10}, {5}, {5}, {5}] and steps[
+        "0"
+    ].is_shared()
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_step_in_inference_mode(first):
+    ours, theirs = Net(), Net()
+    for model, optimizer in (
+        (ours, build(ours, max_grad_norm=1e9)[0]),
+        (theirs, optim.Adam(theirs.parameters(), lr=0.1)),
+    ):
+        for step in range(5):
+            set_grads(model, step + 1)
+            with torch.inference_mode(step >= first):
+                optimizer.step()
+    assert_same_weights(ours, theirs, atol=1e-6)
 
 
 def test_an_untested_version_of_torch_gets_the_classs_own_step_and_the_same_checks(monkeypatch):
