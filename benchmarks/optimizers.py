@@ -1,6 +1,6 @@
 """Trains every optimizer class of ten libraries by hand and through the factory, and compares the weights.
 
-.venv-benchmark/bin/python benchmarks/optimizers.py [GLOB ...]
+scripts/sweep [GLOB ...]
 """
 
 from __future__ import annotations

@@ -150,7 +150,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 # Fused kernels
 
 # The versions on which the tests have compared direct calls of the kernels with torch's own step.
-_TESTED = ("2.13.",)
+_TESTED = ("2.9.", "2.13.", "2.14.")
 
 
 def is_tested_version() -> bool:

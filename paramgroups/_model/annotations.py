@@ -67,6 +67,7 @@ def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
 
 def read_annotations(tree: Tree, problems: Problems) -> Annotations:
     node_of: dict[str, int] = {}
+    rows_of: dict[int, dict[str, list[int]]] = {}
     known: dict[type, dict[str, tuple[str, tuple[str, ...]]]] = {}
     placed = []  # (is for a parameter, target, source node, ends in .self, names, source, key)
     for node, module in tree.annotated:
@@ -78,7 +79,7 @@ def read_annotations(tree: Tree, problems: Problems) -> Annotations:
             target = node if key == "self" and source else node_of.get(f"{prefix}{key}.")
             if target is not None:
                 placed.append((False, target, node, False, names, source, key))
-            elif rows := _parameter_rows(tree, node_of, node, key):
+            elif rows := _parameter_rows(tree, node_of, node, key, rows_of):
                 placed += [(True, row, node, False, names, source, key) for row in rows]
             elif key.endswith(".self") and (target := node_of.get(prefix + key[:-4])) is not None:
                 placed.append((False, target, node, True, names, source, key))
@@ -144,10 +145,17 @@ def _checked(mapping: Any, source: str, problems: Problems) -> dict[str, tuple[s
     return entries
 
 
-def _parameter_rows(tree: Tree, node_of: dict[str, int], node: int, key: str) -> list[int]:
+def _parameter_rows(
+    tree: Tree, node_of: dict[str, int], node: int, key: str, known: dict[int, dict[str, list[int]]]
+) -> list[int]:
+    """`known` keeps each owner's rows by name, as a mapping that is the model may have thousands."""
     name = tree.prefixes[node] + key
     owner = node_of.get(name[: name.rfind(".") + 1], node)
-    return [row for row in tree.own_rows(owner) if tree.names[row] == name]
+    if owner not in known:
+        known[owner] = {}
+        for row in tree.own_rows(owner):
+            known[owner].setdefault(tree.names[row], []).append(row)
+    return known[owner].get(name, [])
 
 
 def _report_unless_none(

@@ -25,6 +25,8 @@ class Claims:
     def __init__(self, settings: Settings, selection: Selection, annotations: Annotations, problems: Problems) -> None:
         self._tree, self._annotations = selection.tree, annotations
         self._groups = list(settings.groups.values())
+        names = [*settings.groups, *settings.rules, *sorted(settings.rules_off)]
+        self._known = {name: index for index, name in enumerate(names)}
         self.claims = [Claim(0, "no match or annotation claims it")]
         self.conflicts: dict[int, tuple[str, str]] = {}  # by first row; a fault only if the tensor is to be trained
 
@@ -52,7 +54,7 @@ class Claims:
     def _claim_of_tag(self, index: int, settings: Settings, problems: Problems) -> int:
         """The claim that a tag makes, or 0 where it names no group."""
         tag = self._annotations.tags[index]
-        known = [*settings.groups, *settings.rules, *sorted(settings.rules_off)]
+        known = self._known
         for name in tag.names:
             if tag.source and name not in known:
                 remedy = f"{suggest(name, known)} Or add groups.{name} to the config."
@@ -62,7 +64,7 @@ class Claims:
             problems.add(str(tag), f"names the groups {' and '.join(groups)}. A parameter is in one group: keep one.")
         if not groups:
             return 0
-        self.claims.append(Claim(known.index(groups[0]), f'{tag} names "{groups[0]}"'))
+        self.claims.append(Claim(known[groups[0]], f'{tag} names "{groups[0]}"'))
         return len(self.claims) - 1
 
     def _winners(self) -> Ints:
