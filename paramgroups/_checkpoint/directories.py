@@ -22,8 +22,9 @@ from .codec import SHARDED
 from .files import read_step, write_step
 from .foreign import read_lerobot, refuse_unreadable
 from .index import damaged, index_path, steps_in
-from .load import Load, prepare_load, prepare_plain_load, read_for
+from .load import Load, prepare_load, read_for
 from .parts import prepare_parts
+from .plain_load import prepare_plain_load
 from .report import LoadReport, differing_tensors, warn_of
 from .state_dicts import state_dict_of
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +11,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.classes import Traits, traits_of
-from .._config.settings import IMPLEMENTATION
 from .._errors import some
 from .._runtime.blanks import end_dummy_step
 from .._runtime.members import Member, State, complete_state, place_groups, tensors_of, with_wrapped
 from .._runtime.runtime import Runtime, runtime_of, working
-from .._runtime.table import CONTROLS, Record
+from .._runtime.table import Record
 from .._torch import has_torch_scheduler, hooks, without_hooks
 from .carry_state import StateCarrier, without_torchs_cast
-from .carry_values import STORED, carried_values, is_driven_by_position
+from .carry_values import carried_values, is_driven_by_position
 from .match import Match, has_saved_layout, match_state
 from .report import LoadReport
 from .saved import SavedState, read_state_dict
@@ -37,13 +36,13 @@ class Load:
 def read_for(optimizer: Optimizer, state_dict: Any, *, from_file: bool = False) -> SavedState:
     """The state dict, after the optimizer's hooks have seen it."""
     if isinstance(state_dict, dict):
-        state_dict = _without_pickles(dict(state_dict), optimizer) if from_file else dict(state_dict)
+        state_dict = without_pickles(dict(state_dict), optimizer) if from_file else dict(state_dict)
     for hook in hooks(optimizer, "load_state_dict_pre"):
         state_dict = hook(optimizer, state_dict) or state_dict
     return read_state_dict(state_dict)
 
 
-def _without_pickles(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+def without_pickles(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
     """Loading a state file runs no code from it. What a class would unpickle stays as its constructor set it."""
 
     def strip(value: Any, outer: str, inner: str) -> None:
@@ -80,7 +79,7 @@ def prepare_load(
     for member, own in members.items():
         for record in own:
             values[record] = carried_values(match, record, member.cls)
-            entries[member].update(_carried_entries(carrier, record, match, member.traits))
+            entries[member].update(carried_entries(carrier, record, match, member.traits))
     if copies:
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
 
@@ -93,7 +92,7 @@ def prepare_load(
     return Load(match.report, commit), match
 
 
-def _carried_entries(carrier: StateCarrier, record: Record, match: Match, traits: Traits) -> State:
+def carried_entries(carrier: StateCarrier, record: Record, match: Match, traits: Traits) -> State:
     return {
         param: carrier.entry(saved.entry, param, record.group, traits, saved.dtype)
         for param, saved in zip(record.group["params"], match.saved[record])
@@ -223,65 +222,12 @@ def _let_class_load(
             runtime.table.set_values(record, {key: value for key, value in loaded.items() if key not in record.group})
         place_groups(instance, groups)
         if any("param_dtypes" in group.values for group in saved.groups):  # else the cast may be needed
-            _undo_casts(instance, {param: state[param] for param in params if param in state})
+            undo_casts(instance, {param: state[param] for param in params if param in state})
     for hook in hooks(instance, "load_state_dict_post") if has_own_hooks else ():
         hook(instance)
 
 
-def _undo_casts(instance: Any, given: State) -> None:
+def undo_casts(instance: Any, given: State) -> None:
     for holder in with_wrapped(instance):
         for param in given.keys() & holder.state.keys():
             without_torchs_cast(given[param], holder.state[param], param)
-
-
-def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
-    """From a file into an optimizer that the factory did not build: by position, once names and shapes agree."""
-    if isinstance(state_dict, dict):
-        state_dict = _without_pickles(dict(state_dict), optimizer)
-        if "param_groups" not in state_dict and len(with_wrapped(optimizer)) > 1:  # a wrapper's own layout
-            return Load(LoadReport(), lambda: optimizer.load_state_dict(state_dict))
-    saved = read_state_dict(state_dict)
-    saved.by_name = None
-    records = [_plain_record(number, group) for number, group in enumerate(optimizer.param_groups)]
-    match = match_state(records, {"": type(optimizer)}, _without_classes(saved), {})
-    for record, source in zip(records, saved.groups):
-        if "param_names" in record.group and list(source.values.get("param_names", record.names)) != record.names:
-            match.faults.append(f"{record.name} has other names or another order")
-    if match.faults:
-        raise ValueError(
-            f"The checkpoint does not fit: {some(match.faults)}. Only the factory's optimizers load by name."
-        )
-    carrier, state, keys, groups = StateCarrier(copies=False), {}, dict[Tensor, Any](), []
-    for record, source in zip(records, saved.groups):
-        state.update(_carried_entries(carrier, record, match, traits_of(type(optimizer))))
-        keys.update(zip(record.group["params"], source.values["params"]))
-        groups.append({key: value for key, value in source.values.items() if key not in STORED})
-        groups[-1].update({key: record.group[key] for key in IMPLEMENTATION if key in record.group})
-
-    def commit() -> None:
-        has_own_load = type(optimizer).load_state_dict is not Optimizer.load_state_dict
-        # torch's own load casts tensors and fails on some containers, so it gets the least, and the rest is put back.
-        entries = {keys[param]: entry if has_own_load else _flat_part(entry) for param, entry in state.items()}
-        optimizer.load_state_dict({**saved.extras, "state": {**saved.loose, **entries}, "param_groups": groups})
-        if has_own_load:
-            return _undo_casts(optimizer, state)
-        for param, entry in state.items():
-            optimizer.state[param].update({k: v for k, v in entry.items() if k != "step" or isinstance(v, Tensor)})
-
-    return Load(LoadReport(), commit)
-
-
-def _flat_part(entry: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: value if isinstance(value, (Tensor, int, float)) else None for key, value in entry.items()}
-
-
-def _plain_record(number: int, group: Mapping[str, Any]) -> Record:
-    names = group.get("param_names") or [f"tensor {index} of group {number}" for index in range(len(group["params"]))]
-    fields: dict[str, Any] = {"group": group, "names": list(names), "configured": {"values": {}, **CONTROLS}}
-    return Record(name=f"group {number}", owner="", optimizer="", **fields)
-
-
-def _without_classes(saved: SavedState) -> SavedState:
-    for group in saved.groups:
-        group.optimizer = None
-    return saved

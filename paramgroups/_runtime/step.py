@@ -1,4 +1,4 @@
-"""The step: which groups take part, then the closure, the checks, the clipping and the update."""
+"""The step: the closure, then which groups take part, the checks, the clipping and the update."""
 
 from __future__ import annotations
 
@@ -42,15 +42,18 @@ def take_step(optimizer: Optimizer, closure: Closure | None, *args: Any, **kwarg
 @never_compiled
 def _step(optimizer: Optimizer, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime = _runtime(optimizer)
+    class_calls_it = any(member.instance is None and member.traits.takes_closure for member in runtime.members.values())
+    loss = None if class_calls_it else _evaluate(closure)  # first, since a closure may change the groups
     records = runtime.table.follow_tensors(optimizer.param_groups)
     if closure is None and is_dummy_step(optimizer, runtime):
         return take_dummy_step(optimizer, runtime)
     active = _begin(optimizer, runtime)
-    members = runtime.by_member(active)
-    if closure is not None and any(member.instance is None and member.traits.takes_closure for member in members):
+    if closure is not None and class_calls_it:
+        if not active:
+            return _evaluate(closure)
         return _update_around_closure(optimizer, runtime, active, closure, args, kwargs)
 
-    loss = _evaluate(closure)
+    members = runtime.by_member(active)
     gathered = {member: gather(own) for member, own in members.items()}
     checked = {
         member: CheckedUpdate(optimizer, runtime, member, own)

@@ -230,7 +230,7 @@ class GroupTable:
         edited = []
         for (record, what), value in zip(targets, values):
             group, seen = record.group, record.seen
-            if what != "momentum" and group[what] is seen[what]:  # a tensor is never `seen` as itself
+            if what != "momentum" and group.get(what) is seen[what]:  # a tensor is never `seen` as itself
                 group[what] = seen[what] = value
                 continue
             if record.was_edited(what):

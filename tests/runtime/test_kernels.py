@@ -314,6 +314,18 @@ def test_the_step_keeps_no_gradient_and_no_moment_alive():
     assert [reference() for reference in references] == [None] * 3
 
 
+@pytest.mark.parametrize("edit", [lambda params: params.pop(0), lambda params: params.append(params.pop(0))])
+def test_a_closure_may_change_the_groups(edit):
+    def run(model, optimizer):
+        train(model, optimizer)
+        optimizer.step(lambda: edit(optimizer.param_groups[0]["params"]))
+        return model
+
+    ours, theirs = Net(), Net()
+    run(ours, build(ours, optimizer="AdamW")[0])
+    assert_same_weights(ours, run(theirs, optim.AdamW(theirs.parameters(), lr=0.1, fused=True)))
+
+
 def test_a_compiled_model_in_a_closure_is_still_compiled():
     graphs, model = [], nn.Linear(2, 2)
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
