@@ -43,6 +43,9 @@ def recipe_factory(rate: float, **more: Any) -> OptimizerFactory:
     return OptimizerFactory(optimizer="AdamW", lr=1e-3, weight_decay=0.05, rules=rules, **more)
 
 
+ROLES = OptimizerFactory(
+    lr=1e-3, groups={role: {"match": {"role": role}, "optional": True} for role in ("head", "hidden")}
+)
 GLOBS = recipe_factory(0.9999, groups={"attention": {"match": "*.attn", "lr": 1e-4}, "stem": {"match": "embed"}})
 
 
@@ -150,6 +153,7 @@ def plan(device: str) -> None:
         for what, factory, block, target in (
             ("annotations only", ANNOTATED, AnnotatedBlock, 2),
             ("globs, no-decay and layer decay", GLOBS, Block, 4),
+            ("the roles head and hidden", ROLES, Block, 4),
         ):
             model = small_tensors(count, "meta", block)
             listing = functools.partial(lambda model: list(model.named_parameters()), model)

@@ -19,6 +19,7 @@ _HOMES = {
         "_config.typed": "Signature",
         "_config.values": "Percent",
         "_model.annotations": "Annotations Tag",
+        "_model.guess": "Guess",
         "_schedules.curves": "Curve",
         "_schedules.replay": "CycledMomentum Function Replay",
         "_schedules.timeline": "Timeline",

@@ -18,7 +18,7 @@ from ._report.data import to_dict
 from ._report.page import notebook_table
 from ._report.table import table
 from ._report.why import why
-from ._runtime.binding import bind, rows_to_toggle, toggle_requires_grad
+from ._runtime.binding import bind, freeze, rows_to_toggle, train_with_frozen_stats
 from ._runtime.build import Builder
 from ._runtime.scheduler import GroupScheduler
 
@@ -37,6 +37,7 @@ class Plan:
 
     __module__ = "paramgroups"
     __slots__ = ("_layout",)
+    train_with_frozen_stats = staticmethod(train_with_frozen_stats)
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -71,13 +72,13 @@ class Plan:
         return to_dict(self._layout)
 
     def freeze(self, model: Model) -> None:
-        """Set `requires_grad` as the `frozen` keys say. Call it before DDP or FSDP wraps the model.
+        """Apply the `frozen` and `frozen_stats` keys. Call it before DDP or FSDP wraps the model.
 
         Args:
             model: the model that was planned.
         """
         tree = Tree(model)
-        toggle_requires_grad(tree, rows_to_toggle(self._layout, tree, bind(self._layout, tree)))
+        freeze(self._layout, tree, rows_to_toggle(self._layout, tree, bind(self._layout, tree)))
 
     def build(
         self, model: Model, *, only: str | Sequence[str] | None = None, start_step: int = 0
@@ -112,12 +113,12 @@ def build_pair(
     problems.raise_any()
     toggled = rows_to_toggle(layout, tree, rows)
     pair = assemble(Builder(layout, tree, rows).build(only), start)
-    toggle_requires_grad(tree, toggled)  # last, so that an error leaves the model as it was
+    freeze(layout, tree, toggled)  # last, so that an error leaves the model as it was
     return pair
 
 
 def build_parts(layout: Layout, tree: Tree, rows: Sequence[int]) -> GroupOptimizers:
     toggled, builder = rows_to_toggle(layout, tree, rows), Builder(layout, tree, rows)
     pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
-    toggle_requires_grad(tree, toggled)
+    freeze(layout, tree, toggled)
     return GroupOptimizers(pairs)

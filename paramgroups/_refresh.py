@@ -12,6 +12,7 @@ from ._checkpoint.saved import SavedState, pooled, read_live
 from ._model.tree import Tree
 from ._optimizer import assemble, give_members
 from ._planning.layout import Layout
+from ._runtime.binding import freeze_statistics
 from ._runtime.blanks import end_dummy_step
 from ._runtime.build import Builder
 from ._runtime.scheduler import GroupScheduler, Position
@@ -61,6 +62,7 @@ def _refresh(builder: Builder, layout: Layout, tree: Tree, pairs: dict[Pair, Any
     for (optimizer, scheduler), refresh in prepared.items():
         give_members(optimizer, scheduler._runtime, refresh.members)
         refresh.commit()
+    freeze_statistics(layout, tree)
     matches = [refresh.match for refresh in prepared.values()]
     found = set().union(*(match.found for match in matches))
     gone = [str(tensor.name) for tensor in saved.tensors if id(tensor) not in found]

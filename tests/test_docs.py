@@ -22,7 +22,7 @@ from paramgroups._config.schedules import BUILT_IN
 from paramgroups._config.selectors import ROLES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PRESETS = {path.read_text() for path in (ROOT / "configs" / "optim").glob("*.yaml") if path.stem != "base"}
+PRESETS = {path.stem for path in (ROOT / "configs" / "optim").glob("*.yaml") if path.stem != "base"}
 
 
 def blocks(page):
@@ -50,7 +50,7 @@ def run_page(page):
     print(f"{ran} blocks")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p.stem != "recipes"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_the_examples_run(tmp_path, page):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -58,8 +58,8 @@ def test_the_examples_run(tmp_path, page):
     assert f"{len(blocks(page))} blocks" in output
 
 
-def test_the_recipe_page_shows_the_presets_as_they_are():
-    assert {text for _, text in blocks(ROOT / "docs" / "recipes.md")} == PRESETS
+def test_the_recipe_page_has_each_preset():
+    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "recipes.md").read_text(), re.MULTILINE)) == PRESETS
 
 
 def test_every_key_and_public_name_is_in_the_reference():

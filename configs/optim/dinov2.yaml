@@ -10,9 +10,12 @@ max_grad_norm: 3.0
 schedule: {warmup: 10%, final_value: 1e-6}
 weight_decay_schedule: {type: cosine, final_value: 0.4}
 groups:
-  backbone: {match: backbone, max_grad_norm: 3.0}  # clipped apart from the heads
-  last_layer: {match: "*.last_layer", frozen_until: 1%}
+  backbone:  # by the original's name, or by transformers' and timm's classes
+    match: [backbone, {type: [Dinov2Model, Dinov2WithRegistersModel, Dinov2Backbone, VisionTransformer]}]
+    optional: true
+    max_grad_norm: 3.0  # clipped apart from the heads
+  last_layer: {match: "*.last_layer", frozen_until: 1%, optional: true}
 rules:
-  depth: {match: backbone, layer_decay: 0.9}
-  patch_embed: {match: backbone.patch_embed, lr_mult: 0.2}
-  no_decay: {match: ["*.bias", "*norm*", "*gamma*"], weight_decay_mult: 0}
+  depth: {match: [{group: backbone}], layer_decay: 0.9}
+  patch_embed: {match: "*.patch_embed*", lr_mult: 0.2}
+  no_decay: {match: ["*.bias", "*norm*", "*gamma*", "*.lambda1"], weight_decay_mult: 0, optional: true}

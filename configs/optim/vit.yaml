@@ -10,4 +10,10 @@ schedule: {warmup: 5%, final_value: 1e-6}
 rules:
   depth: {layer_decay: 0.65}
   no_decay: {match: {role: no_decay}, weight_decay_mult: 0}
-  tokens: {match: ["*.cls_token", "*.pos_embed", "*.position_embeddings"], weight_decay_mult: 0, optional: true}
+  tokens:  # class, distillation and register tokens, and positions
+    match:
+      - regex: '(^|\.)(cls|class|dist|distillation|reg|register)_(tokens?|embedding)$'
+      - regex: '(^|[._])pos(ition|itional)?_embed(ding|dings)?(_[a-z]+|\d)?(\.weight)?$'
+      - regex: '(relative_position_bias_table|rel_pos_[hw])$'
+    weight_decay_mult: 0
+    optional: true

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class OptimizerSettings:
         """The options in the config, with those of a wrapped class."""
         return {**self.options, **(self.inner.given if self.inner else {})}
 
-    @property
+    @cached_property
     def values(self) -> dict[str, Any]:
         """Every option: as given, or else the class's default."""
         defaults = {key: value for key, value in self.signature.defaults.items() if value is not REQUIRED}

@@ -14,15 +14,15 @@ from .consistency import check_groups
 from .optimizers import read_optimizer
 from .plain import to_plain
 from .schedules import SCHEDULE_KEYS, read_schedule
-from .selectors import read_selector
+from .selectors import BLOCK_COUNTS, ROLES, read_selector
 from .settings import DEFAULT, LABELS, Group, Multiplier, Rule, Settings
 from .typed import HYDRA_KEYS, as_option, typed_block
 from .values import Block, Invalid
 
 _BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
 _VALUES = ("lr", "weight_decay", *_BLOCKS, "max_grad_norm", "group_options")
-_ENTRY = ("match", "exclude", "optional", "lr_mult", "weight_decay_mult", "frozen")
-TOP_KEYS = (*_VALUES, "groups", "rules", "total_steps", "strict", "on_nonfinite")
+_ENTRY = ("match", "exclude", "optional", "lr_mult", "weight_decay_mult", "frozen", "frozen_stats")
+TOP_KEYS = (*_VALUES, "groups", "rules", "roles", "total_steps", "strict", "on_nonfinite")
 GROUP_KEYS = (*_VALUES, *_ENTRY, "frozen_until")
 RULE_KEYS = (*_ENTRY, "layer_decay", "layers")
 
@@ -32,6 +32,7 @@ _MISPLACED = {
     **dict.fromkeys(RULE_KEYS, "It belongs in a rule."),
     **dict.fromkeys(GROUP_KEYS, "It belongs in a group."),
     **dict.fromkeys(_ENTRY, "It belongs in a group or a rule."),
+    **dict.fromkeys(BLOCK_COUNTS, "It belongs in a match."),
     **dict.fromkeys(("betas", "eps", "momentum", "nesterov", "fused", "type"), "It belongs in the optimizer block."),
     **dict.fromkeys(("warmup", "warmup_steps"), "Write schedule: {type: ..., warmup: ...}."),
     **dict.fromkeys(("lr", "learning_rate"), "Set lr in a group or at the top. A rule has lr_mult."),
@@ -69,6 +70,9 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
         for name, entries in rule_configs.items()
         if entries is not None
     }
+    role_block = Block(root.entries.get("roles"), "roles", problems)
+    role_block.allow(ROLES, "role")
+    roles = tuple((role, read_selector(role_block, role, None) or ()) for role in ROLES if role_block.has(role))
     top_group = top.group(DEFAULT, Block(None, "", problems))
     valid = {name: group for name, group in groups.items() if group}
     check_groups(list(valid.values()), problems)
@@ -83,6 +87,7 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
         strict=strict is not False,
         warnings=tuple(problems.warnings),
         on_nonfinite=on_nonfinite,
+        roles=roles,
     )
 
 
@@ -199,6 +204,7 @@ def _entry(name: str, block: Block, groups: Collection[str] | None) -> dict[str,
         "optional": bool(block.get("optional", parse.boolean)),
         "multipliers": {what: value for what, value in multipliers.items() if value is not None},
         "frozen": block.get("frozen", parse.boolean),
+        "frozen_stats": block.get("frozen_stats", parse.boolean),
     }
 
 
@@ -206,7 +212,7 @@ def _rule(name: str, block: Block, groups: Collection[str]) -> Rule:
     block.allow(RULE_KEYS, "key of a rule", _MISPLACED)
     if block.has("layers") and not block.has("layer_decay"):
         block.problems.add(block.path_of("layers"), "does nothing without layer_decay. Add the rate.")
-    if not any(map(block.has, ("lr_mult", "weight_decay_mult", "frozen", "layer_decay"))):
+    if not any(map(block.has, ("lr_mult", "weight_decay_mult", "frozen", "frozen_stats", "layer_decay"))):
         block.problems.warn(block.path, "does nothing. Add lr_mult, weight_decay_mult, frozen or layer_decay.")
     return Rule(
         **_entry(name, block, groups),

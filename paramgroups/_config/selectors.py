@@ -12,7 +12,8 @@ from . import values as parse
 from .typed import locate
 from .values import Block, Invalid
 
-ROLES = ("bias", "norm", "embedding", "head", "hidden", "no_decay")
+ROLES = ("bias", "norm", "embedding", "head", "hidden", "expert", "no_decay")
+BLOCK_COUNTS = ("first_blocks", "last_blocks")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Test:
 
 # Any of several alternatives. An alternative is all of its entries, and an entry any of its tests.
 Selector = tuple[tuple[tuple[Test, ...], ...], ...]
+
+
+def tests_of(selector: Selector | None) -> list[Test]:
+    return [test for entries in selector or () for tests in entries for test in tests]
 
 
 def describe(selector: Selector) -> str:
@@ -88,11 +93,13 @@ def _entries(block: Block, groups: Collection[str] | None) -> tuple[tuple[Test, 
         "group": group,
         "role": parse.one_of(*ROLES),
     }
+    parsers = {kind: parse.each(parser) for kind, parser in parsers.items()}
+    parsers |= dict.fromkeys(BLOCK_COUNTS, lambda value: [parse.whole(value)])
     block.allow(parsers, "selector")
     if not any(map(block.has, block.entries)):
         block.problems.add(block.path, f'is empty. Write "*" for everything, or use: {", ".join(parsers)}.')
     return tuple(
-        tuple(Test(kind, value, block.path_of(kind)) for value in block.get(kind, parse.each(parsers[kind])) or ())
+        tuple(Test(kind, value, block.path_of(kind)) for value in block.get(kind, parsers[kind]) or ())
         for kind in parsers
         if block.has(kind)
     )

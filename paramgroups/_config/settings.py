@@ -33,6 +33,7 @@ class Entry:
     optional: bool
     multipliers: dict[str, Multiplier]  # by what they multiply: lr, weight_decay
     frozen: bool | None
+    frozen_stats: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,3 +76,4 @@ class Settings:
     strict: bool
     warnings: tuple[str, ...]
     on_nonfinite: str | None = None
+    roles: tuple[tuple[str, Selector], ...] = ()  # in place of the inferred ones

@@ -11,6 +11,8 @@ from operator import contains
 import numpy as np
 import numpy.typing as npt
 
+from .._errors import nearest
+
 _WILDCARD = re.compile(r"\[.+?\]|[*?]")
 
 
@@ -34,3 +36,14 @@ class Names:
             rows = np.flatnonzero(mask)
             mask[rows] = list(map(bool, map(match, map(self._dotted.__getitem__, rows.tolist()))))
         return mask
+
+
+def nearest_glob(glob: str, names: list[str]) -> str | None:
+    """The name most like `glob`, or the `*.` form of the most similar ending."""
+    wanted = glob.removeprefix("*.")
+    size = wanted.count(".") + 1
+    paths = [name.split(".") for name in (*names[:5000], *names[-5000:])]
+    starts = {".".join(parts[:size]) for parts in paths}
+    inner = {".".join(parts[index : index + size]) for parts in paths for index in range(1, len(parts))}
+    near = nearest(wanted, sorted(starts | inner))
+    return near if near is None or (near in starts and wanted == glob) else f"*.{near}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import compress, count, repeat
 from operator import contains
@@ -12,11 +12,12 @@ import numpy as np
 from torch import nn
 
 from .globs import Names
+from .heads import Heads
+from .maps import Maps
 from .stacks import Stack, find_stacks
 from .tree import Mask, Tree
-from .wrappers import unwrap
+from .words import words
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NORM = re.compile(r"(?:[a-z]*(?<!e)norm|normali[sz]ation|grn)")
 # Next to "Norm" in a class's name, these make it another kind of layer: NormHead, LinearNorm, WeightNormConv.
 _OTHER_AFTER = {"linear", "conv", "head", "embedding", "attention", "mlp", "proj", "block", "router", "classifier"}
@@ -29,9 +30,9 @@ def is_norm_class(cls: type) -> bool:
     if issubclass(cls, _WEIGHTED):
         return False
     for base in cls.__mro__:
-        words = [word.lower() for word in _WORD.findall(base.__name__)]
-        for index, word in enumerate(words):
-            other = _OTHER_AFTER.intersection(words[index:]) or _OTHER_BEFORE.intersection(words[:index][-1:])
+        parts = words(base.__name__)
+        for index, word in enumerate(parts):
+            other = _OTHER_AFTER.intersection(parts[index:]) or _OTHER_BEFORE.intersection(parts[:index][-1:])
             if _NORM.fullmatch(word) and not other:
                 return True
     return False
@@ -40,12 +41,18 @@ def is_norm_class(cls: type) -> bool:
 class Roles:
     """One mask over the tree's rows for each role, worked out when it is first asked for."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, given: dict[str, Mask] | None = None) -> None:
+        """The roles in `given` are not inferred, and those that build on them follow."""
         self.tree = tree
         self.names = Names(tree.names)
+        self._given = given or {}
+        vars(self).update(self._given)
 
     def _nodes(self, test: Callable[[type], bool]) -> list[int]:
         return sorted(node for cls, nodes in self.tree.nodes_by_class.items() if test(cls) for node in nodes)
+
+    def _if_given(self, *roles: str) -> Mask:
+        return np.logical_or.reduce([self._given.get(role, self.tree.nothing()) for role in roles])
 
     def _own(self, nodes: list[int]) -> Mask:
         chosen = np.zeros(len(self.tree.modules), bool)
@@ -91,42 +98,35 @@ class Roles:
         return mask
 
     @cached_property
-    def head(self) -> Mask:
-        tree = self.tree
-        if declared := {id(unwrap(module)) for module in self._declared_heads()}:
-            return self.below([node for node, module in enumerate(tree.modules) if id(module) in declared])
-        # The adapters that PEFT hangs on a layer are Linears too.
-        closed = [block for stack in self.stacks if stack.is_named or not stack.is_simple for block in stack.blocks]
-        closed += [child for node in tree.adapted for child in tree.children(node)]
-        inside = self.below(closed)
-        linears = self._nodes(lambda cls: issubclass(cls, nn.Linear))
-        return self.below([node for node in linears if tree.own_rows(node) and not inside[tree.starts[node]]][-1:])
+    def maps(self) -> Maps:
+        return Maps(self.tree, self.norm)
 
-    def _declared_heads(self) -> Iterator[nn.Module]:
-        """Asks the outermost modules that can say, since the model may be a member of a trainer's module."""
-        methods = ("get_output_embeddings", "get_classifier")
-        asked_until = 0
-        for node in self._nodes(lambda cls: any(hasattr(cls, method) for method in methods)):
-            if node < asked_until:
-                continue
-            asked_until = self.tree.after.get(node, node + 1)
-            for method in methods:
-                try:
-                    found = getattr(self.tree.modules[node], method)()
-                except (AttributeError, NotImplementedError):  # how transformers says "none"
-                    continue
-                for module in found if isinstance(found, (list, tuple)) else [found]:
-                    if isinstance(module, nn.Module):
-                        yield module
+    @cached_property
+    def heads(self) -> Heads:
+        return Heads(self.tree, self.maps, self.norm, self.stacks)
+
+    @cached_property
+    def head(self) -> Mask:
+        mask = self.tree.nothing()
+        for end in self.heads.ends:
+            mask[end.layer.rows] = True
+        return mask
 
     @cached_property
     def hidden(self) -> Mask:
-        return (self.tree.ndims == 2) & ~self.tree.under_any_name(self.norm | self.embedding | self.head)
+        matrices = (self.tree.ndims == 2) & (self.maps.weights | self.maps.unsure)
+        return matrices & ~self.tree.under_any_name(
+            self.norm | self.embedding | self.head | self._if_given("bias", "expert")
+        )
+
+    @cached_property
+    def expert(self) -> Mask:
+        return self.maps.experts
 
     @cached_property
     def no_decay(self) -> Mask:
         tree = self.tree
-        mask = (tree.ndims <= 1) | self.norm | self.with_attribute("_no_weight_decay")
+        mask = (tree.ndims <= 1) | self.norm | self.with_attribute("_no_weight_decay") | self._if_given("bias")
         for method in ("no_weight_decay", "no_weight_decay_keywords"):
             for node in self._declaring(method):
                 rows, start = tree.rows(node), len(tree.prefixes[node])

@@ -14,7 +14,7 @@ from .tree import Tree
 # A member that counts up: `3` in a container, or `layer3`, `blocks_3`, or RegNet's `s3` and `b3`.
 _NUMBERED = re.compile(r"([a-z_]*(?:layer|block|stage|level)s?_?|s|b|)\d+", re.IGNORECASE)
 # What a list of blocks that run one after another is called. Experts, heads and branches are called otherwise.
-_IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h|s)\.?$", re.IGNORECASE)
+IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h|s)\.?$", re.IGNORECASE)
 # What a stage calls its own list of blocks.
 _STAGE_LIST = re.compile(r"(?:[a-z]+_)?(?:layers|blocks)|block|stage")
 _STAGE = re.compile(r"stage|level", re.IGNORECASE)
@@ -24,7 +24,8 @@ _GENERIC = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 @dataclass(frozen=True)
 class Stack:
     blocks: list[int]  # nodes, in model order
-    glob: str  # what `layers` would say
+    glob: str  # the pattern of the blocks' names
+    holder: int  # the module that has the list of blocks, or of stages
     is_named: bool  # its container's name says that it holds layers
     is_simple: bool  # its blocks are single layers, such as Linears
 
@@ -79,25 +80,29 @@ def _kind(tree: Tree, node: int) -> Any:
 
 def _stack(tree: Tree, node: int, stem: str, members: list[int]) -> Stack | None:
     start = tree.prefixes[node] + stem
-    is_named = bool(_IN_SERIES.search(start))
+    holder = node if stem or not node else tree.parent(node)
+    is_named = bool(IN_SERIES.search(start))
     composite = [member for member in members if not _is_simple(tree, member)]
     inner = _blocks_of_stages(tree, composite)
-    if inner and (is_named or isinstance(tree.modules[node], nn.Sequential)) and _are_stages(tree, start, inner):
+    is_chain = isinstance(tree.modules[node], (nn.Sequential, nn.ModuleDict))
+    if is_chain and not is_named and 2 * len(inner) < len(composite):
+        inner = {}  # a few of its blocks happen to hold equal layers
+    if inner and (is_named or is_chain or _are_called_stages(tree, inner)) and _are_stages(tree, inner):
         path = next(iter(inner.values()))[0]
         if is_named:  # beside a stage, a list of mixed blocks is one too
             inner = {member: found for member in composite if (found := _blocks_of_stage(tree, member, mixed=True))}
         blocks = [block for _, found in inner.values() for block in found]
-        return Stack(blocks, f"{start}*.{path}*", is_named=True, is_simple=False)
+        return Stack(blocks, f"{start}*.{path}*", holder, is_named=True, is_simple=False)
     if any(path.endswith(".") and len(found) > 1 for path, found in inner.values()):
         return None  # towers side by side, each with a stack of its own
     if is_named and composite and (len(composite) == len(members) or len(composite) > 1):
-        return Stack(composite, f"{start}*", is_named, is_simple=False)
+        return Stack(composite, f"{start}*", holder, is_named, is_simple=False)
     for candidates in (composite, members):
         kinds = [_kind(tree, member) for member in candidates]
         counts = Counter(kinds)
         if repeats := [index for index, kind in enumerate(kinds) if counts[kind] > 1]:
             blocks = candidates[repeats[0] : repeats[-1] + 1]  # without a stem before them and a head behind
-            return Stack(blocks, f"{start}*", is_named, is_simple=candidates is members)
+            return Stack(blocks, f"{start}*", holder, is_named, is_simple=candidates is members)
     return None
 
 
@@ -123,20 +128,32 @@ def _blocks_of_stage(tree: Tree, node: int, *, mixed: bool = False) -> tuple[str
     for path, members in [*lists, *_series(tree, node).items()]:
         blocks = [member for member in members if not _is_simple(tree, member)]
         alike = len({type(tree.modules[block]).__name__ for block in blocks}) == 1
+        chains = [block for block in blocks if type(tree.modules[block]) is nn.Sequential]
+        if path and len({_shapes(tree, chain) for chain in chains}) > 1 and all(_are_blocks(tree, c) for c in chains):
+            continue  # branches of different widths
         if blocks and 2 * len(blocks) >= len(members) and (alike or mixed or _STAGE.search(_label(tree, node))):
             return path, blocks
     return None
+
+
+def _are_blocks(tree: Tree, node: int) -> bool:
+    """All its members are composite, and of one class of their own."""
+    members = list(tree.children(node))
+    classes = {type(tree.modules[member]) for member in members}
+    return len(classes) == 1 and classes.isdisjoint(_GENERIC) and not _is_simple(tree, members[0])
 
 
 def _label(tree: Tree, node: int) -> str:
     return f"{'.'.join(tree.prefixes[node].split('.')[-3:])} {type(tree.modules[node]).__name__}"
 
 
-def _are_stages(tree: Tree, start: str, inner: dict[int, tuple[str, list[int]]]) -> bool:
+def _are_called_stages(tree: Tree, inner: dict[int, tuple[str, list[int]]]) -> bool:
+    return any(_STAGE.search(_label(tree, stage)) for stage in inner)
+
+
+def _are_stages(tree: Tree, inner: dict[int, tuple[str, list[int]]]) -> bool:
     """Blocks hold lists too. Stages are called so, or differ in width, or are plain chunks of equal blocks."""
-    if any(_STAGE.search(_label(tree, stage)) for stage in inner):
-        return True
-    if len({_shapes(tree, stage) for stage in inner}) > 1:
+    if _are_called_stages(tree, inner) or len({_shapes(tree, stage) for stage in inner}) > 1:
         return True
     path, blocks = next(iter(inner.values()))
     return not path and len(blocks) > 1 and len({_shapes(tree, block) for block in blocks}) == 1

@@ -7,10 +7,12 @@ is a slice. Columns, and not an object for each tensor, keep this about as fast 
 
 from __future__ import annotations
 
+import copy
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -38,6 +40,17 @@ ANNOTATED = "_paramgroups_annotations"  # where `annotate` keeps its entries
 Model = nn.Module | Mapping[str, Any]
 Mask = npt.NDArray[np.bool_]
 Ints = npt.NDArray[np.int64]
+
+
+class Member(NamedTuple):
+    """A module's child, or one of its own tensors."""
+
+    name: str
+    rows: slice
+    node: int | None  # None for a tensor
+
+    def __hash__(self) -> int:
+        return hash((self.rows.start, self.node))
 
 
 class Tree:
@@ -162,6 +175,21 @@ class Tree:
             rows.setdefault(id(self.tensors[row]), []).append(row)
         return {tied[0]: tied for tied in rows.values()}
 
+    def with_weights(self, weights: dict[int, torch.Tensor]) -> Tree:
+        """A copy in which these nodes, which have no rows, have one called `weight`."""
+        other = copy.copy(self)
+        for name, value in vars(Tree).items():
+            if isinstance(value, cached_property):
+                vars(other).pop(name, None)
+        other.names, other.tensors, nodes = self.names.copy(), self.tensors.copy(), sorted(weights)
+        for node in reversed(nodes):
+            other.names.insert(self.starts[node], f"{self.prefixes[node]}weight")
+            other.tensors.insert(self.starts[node], weights[node])
+        other.starts = [start + bisect_left(nodes, node) for node, start in enumerate(self.starts)]
+        other.suffixes = {row + bisect_left(nodes, self.owners[row]): text for row, text in self.suffixes.items()}
+        other.ties = other._find_ties()
+        return other
+
     def __len__(self) -> int:
         return len(self.names)
 
@@ -177,6 +205,28 @@ class Tree:
         while child < end:
             yield child
             child = self.after.get(child, child + 1)
+
+    def parent(self, node: int) -> int:
+        """The root is its own."""
+        return next((other for other in range(node - 1, -1, -1) if self.after.get(other, 0) > node), 0)
+
+    def member_name(self, node: int, *, numbers: bool = True) -> str:
+        """The last part of a node's name; without `numbers`, the last that is no index."""
+        parts = self.prefixes[node].split(".")[:-1]
+        return next((part for part in reversed(parts) if numbers or not part.isdecimal()), "")
+
+    def member(self, node: int) -> Member:
+        return Member(self.member_name(node), self.rows(node), node)
+
+    def members(self, node: int) -> list[Member]:
+        """Those that hold tensors, in model order."""
+        start = len(self.prefixes[node])
+        own = [Member(self.names[row][start:], slice(row, row + 1), None) for row in self.own_rows(node)]
+        children = [Member(self.prefixes[child][start:-1], self.rows(child), child) for child in self.children(node)]
+        return own + [child for child in children if child.rows.start < child.rows.stop]
+
+    def path(self, member: Member) -> str:
+        return self.names[member.rows.start] if member.node is None else self.prefixes[member.node][:-1]
 
     def nothing(self) -> Mask:
         return np.zeros(len(self), bool)

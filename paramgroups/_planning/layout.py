@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._config.settings import Group, Settings
+from .._config.settings import Entry, Group, Settings
 from .._errors import Problems
 from .._model.annotations import Annotations
+from .._model.guess import Guess
 from .._model.tree import Ints, Mask
 from .._schedules.timeline import Timeline, make_timeline, values_at
 from .claims import Claim
@@ -70,6 +71,9 @@ class Layout:
     blocks: dict[str, list[str]]  # for each layer-decay rule, its blocks' names
     subgroups: tuple[Subgroup, ...]
     warnings: tuple[str, ...]
+    guesses: tuple[Guess, ...] = ()
+    frozen_stats: tuple[tuple[str, Entry], ...] = ()  # a norm layer's name, and the entry that decides
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def subgroup_of(self) -> dict[int, Subgroup]:

@@ -2,47 +2,86 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 
-from .._config.selectors import Selector, Test
-from .._config.settings import Entry
+from .._config.selectors import BLOCK_COUNTS, Selector, Test
+from .._config.settings import Entry, Settings
 from .._errors import Problems, nearest
+from .._model.globs import nearest_glob
+from .._model.guess import Guess
 from .._model.roles import Roles
 from .._model.tree import Ints, Mask, Tree
+from .blocks import counted, listed, stacks_among
 
 # Kinds of test that spell something out, so that matching nothing is probably a typo.
 SPELT = ("name", "regex", "type", "attr")
 
 
 class Selection:
-    def __init__(self, tree: Tree, problems: Problems) -> None:
+    def __init__(self, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
+        """The entries named in `excused` may match nothing, as if they were optional."""
         self.tree = tree
         self.roles = Roles(tree)
         self.problems = problems
         self.group_names: list[str] = []
         self.group_of: Ints | None = None  # known once the groups are settled, in time for the rules
         self.taken_back: dict[str, Mask] = {}  # by group or rule, for `why`
-        self.reported: set[str] = set()  # entries with a test that matches nothing
+        self.reported: set[str] = set(excused)  # entries whose emptiness needs no further word
+        self.roles_used: set[str] = set()
+        self.guesses: list[Guess] = []
+        self._excused = excused
 
-    def rows(self, selector: Selector | None, entry: Entry) -> Mask:
+    def replace_roles(self, settings: Settings) -> None:
+        """Inside `roles`, a role is the inferred one, so that `[{role: head}, extra]` adds to it."""
+        given = {role: self.rows(selector, None) for role, selector in settings.roles}
+        self.roles, self.roles_used = Roles(self.tree, given), set()
+
+    def rows(self, selector: Selector | None, entry: Entry | None) -> Mask:
         """The rows that `selector` selects. A tied tensor may be selected under only some of its names."""
         selected = self.tree.nothing()
         for entries in selector or ():
+            counts = [tests[0] for tests in entries if tests and tests[0].kind in BLOCK_COUNTS]
             mask = ~self.tree.nothing()
             for tests in entries:
-                mask &= np.logical_or.reduce([self.tree.nothing(), *(self._checked(test, entry) for test in tests)])
-            selected |= mask
+                if not (tests and tests[0] in counts):
+                    mask &= np.logical_or.reduce([self.tree.nothing(), *(self._checked(t, entry) for t in tests)])
+            selected |= np.logical_and.reduce([mask, *(self._blocks(test, mask, entry) for test in counts)])
         return selected
 
     def excluded(self, entry: Entry) -> Mask:
         return self.tree.under_any_name(self.rows(entry.exclude, entry))
 
-    def _checked(self, test: Test, entry: Entry) -> Mask:
+    def _checked(self, test: Test, entry: Entry | None) -> Mask:
         mask = self._evaluate(test)
-        if test.kind in SPELT and not entry.optional and not mask.any():
-            self.reported.add(entry.name)
-            remedy = f"Correct it, or set {entry.path}.optional to true."
+        may_be_empty = entry and (entry.optional or entry.name in self._excused)
+        if test.kind in SPELT and not may_be_empty and not mask.any():
+            remedy = f"Correct it, or set {entry.path}.optional to true." if entry else "Correct it."
+            self.reported.update([entry.name] if entry else [])
             self.problems.add_if_strict(test.path, f"{test} matches no parameter. {self._hint(test)}{remedy}")
+        return mask
+
+    def _blocks(self, test: Test, among: Mask, entry: Entry | None) -> Mask:
+        """The rows of the first or last blocks of the one stack that holds some of `among`."""
+        tree, mask = self.tree, self.tree.nothing()
+        stacks = stacks_among(self.roles, among)
+        blocks = counted(tree, stacks[0].blocks, among) if len(stacks) == 1 else []
+        if 0 < test.value <= len(blocks):
+            chosen = blocks[: test.value] if test.kind == "first_blocks" else blocks[-test.value :]
+            for block in chosen:
+                mask[tree.rows(block)] = True
+            evidence = f"the stack is {listed(stacks)}"
+            self.guesses.append(Guess(str(test), np.flatnonzero(mask & among), evidence, "a name in its place"))
+            return mask
+        self.reported.update([entry.name] if entry else [])
+        if len(stacks) > 1:
+            text = f"there are {len(stacks)} stacks of blocks: {listed(stacks)}. Choose one by a name beside this key."
+            self.problems.add(test.path, text)
+        elif stacks and test.value:
+            self.problems.add(test.path, f"is {test.value}, but {stacks[0].glob} has {len(blocks)} blocks. Lower it.")
+        elif among.any() and test.value and not (entry and entry.optional):
+            self.problems.add(test.path, "no stack of repeated blocks was found. Select the blocks by name.")
         return mask
 
     def _evaluate(self, test: Test) -> Mask:
@@ -63,6 +102,7 @@ class Selection:
             assert self.group_of is not None
             return np.equal(self.group_of, self.group_names.index(value))
         if test.kind == "role":
+            self.roles_used.add(value)
             role: Mask = getattr(self.roles, value)
             return role
         return tree.mask(map(bool, map(value, tree.names, tree.tensors)))
@@ -73,16 +113,5 @@ class Selection:
             name = getattr(test.value, "__name__", test.value)
             near = nearest(name, {base.__name__ for cls in self.tree.nodes_by_class for base in cls.__mro__})
         elif test.kind == "name":
-            near = nearest_glob(test.value, self.tree)
+            near = nearest_glob(test.value, self.tree.names)
         return f'Did you mean "{near}"? ' if near and near != test.value else ""
-
-
-def nearest_glob(glob: str, tree: Tree) -> str | None:
-    """The name most like `glob`, or the `*.` form of the most similar ending."""
-    wanted = glob.removeprefix("*.")
-    size = wanted.count(".") + 1
-    paths = [name.split(".") for name in (*tree.names[:5000], *tree.names[-5000:])]
-    starts = {".".join(parts[:size]) for parts in paths}
-    inner = {".".join(parts[index : index + size]) for parts in paths for index in range(1, len(parts))}
-    near = nearest(wanted, sorted(starts | inner))
-    return near if near is None or (near in starts and wanted == glob) else f"*.{near}"

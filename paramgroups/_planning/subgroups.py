@@ -13,6 +13,7 @@ from .._config import values as parse
 from .._config.settings import Entry, Settings
 from .._errors import Problems
 from .._model.tree import Ints, Mask, Tree
+from .depth import Depths
 from .layout import Factor, Subgroup
 
 
@@ -22,10 +23,10 @@ def make_subgroups(
     trained: Mask,
     group_of: Ints,
     ruled: dict[str, Mask],
-    depths: dict[str, tuple[Ints, int]],
+    depths: dict[str, Depths],
     problems: Problems,
 ) -> tuple[Subgroup, ...]:
-    """`depths` holds, for each layer-decay rule, every row's depth and the number of blocks."""
+    """`depths` has an entry for each layer-decay rule."""
     groups = list(settings.groups.values())
     reach: list[tuple[Entry, Mask]] = [(group, group_of == index) for index, group in enumerate(groups)]
     reach += [(settings.rules[name], rows) for name, rows in ruled.items()]
@@ -35,8 +36,10 @@ def make_subgroups(
         for what, multiplier in entry.multipliers.items()
         if callable(multiplier)
     }
+    decayed = _decayed(settings, tree, ruled, depths)
     columns = [group_of, *(rows for name, rows in ruled.items() if name not in depths)]
-    columns += [(depth + 1) * ruled[name] for name, (depth, _) in depths.items()]
+    columns += [(own.of_row + 1) * decayed[name] for name, own in depths.items()]
+    columns += [ruled[name] for name in depths if tree.ties]
     columns += [np.unique(values, return_inverse=True)[1] for values in computed.values()]
 
     subgroups: dict[str, Subgroup] = {}
@@ -50,9 +53,9 @@ def make_subgroups(
             for what, m in entry.multipliers.items()
         ]
         parts = [group.name, *(rule.name for rule in rules if rule.name not in depths)]
-        depth_of = {rule.name: int(depths[rule.name][0][row]) for rule in rules if rule.name in depths}
+        depth_of = {name: int(own.of_row[row]) for name, own in depths.items() if decayed[name][row]}
         for name, depth in depth_of.items():
-            rule, power = settings.rules[name], depths[name][1] + 1 - depth
+            rule, power = settings.rules[name], depths[name].blocks + 1 - depth
             factors.append(Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"))
             parts += [name] * (len(depths) > 1) + [f"layer{depth}"]
         name = unique_name("/".join(parts), subgroups)
@@ -61,6 +64,20 @@ def make_subgroups(
             name=name, group=group, rules=applied, depths=depth_of, factors=tuple(factors), rows=rows
         )
     return tuple(subgroups.values())
+
+
+def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dict[str, Depths]) -> dict[str, Mask]:
+    """The rows that get each rule's layer decay. A tied tensor gets one factor, the smallest."""
+    decayed = {name: ruled[name].copy() for name in depths}
+    for row in tree.ties:
+        factors = {
+            name: (settings.rules[name].layer_decay or 1) ** (own.blocks + 1 - own.of_row[row])
+            for name, own in depths.items()
+            if ruled[name][row]
+        }
+        for name in sorted(factors, key=factors.__getitem__)[1:]:
+            decayed[name][row] = False
+    return decayed
 
 
 def unique_name(name: str, taken: Container[str]) -> str:

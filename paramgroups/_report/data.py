@@ -77,5 +77,11 @@ def to_dict(layout: Layout) -> dict[str, Any]:
         "torch_groups": groups,
         "tensors": tensors,
         "layer_decay": {rule: block_factors(layout, rule) for rule in layout.blocks},
+        "inferred": [
+            {"what": what, "tensors": [layout.names[row] for row in rows], "evidence": evidence, "override": override}
+            for what, rows, evidence, override in layout.guesses
+        ],
+        "frozen_stats": [name for name, entry in layout.frozen_stats if entry.frozen_stats],
+        "notes": list(layout.notes),
         "warnings": list(layout.warnings),
     }

@@ -12,7 +12,7 @@ import numpy as np
 from .._planning.layout import Layout
 from .curves import colours, sample
 from .data import torch_groups
-from .table import HEADER, headline, summary_rows
+from .table import HEADER, headline, inferred, summary_rows
 from .text import figure
 from .why import reasons
 
@@ -21,8 +21,10 @@ def notebook_table(layout: Layout) -> str:
     def row(cells: Any, tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    body = "".join(row(cells, "td") for cells in summary_rows(torch_groups(layout)))
+    body = "".join(row(cells, "td") for cells in summary_rows(layout, torch_groups(layout)))
     warnings = "".join(f'<p class="warning">Warning: {escape(text)}</p>' for text in layout.warnings)
+    remarks = [*(f"Inferred: {line}" for line in inferred(layout)), *(f"Note: {text}" for text in layout.notes)]
+    warnings += "".join(f"<p>{escape(text)}</p>" for text in remarks)
     caption = f"<caption>{escape(headline(layout))}</caption>"
     return f"<table>{caption}<thead>{row(HEADER, 'th')}</thead><tbody>{body}</tbody></table>{warnings}"
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.settings import Group
 from .._errors import some
+from .._model.guess import Guess
 from .._planning.layout import Layout
 from .data import block_factors, elements, torch_groups
-from .text import columns, figure, fold, plural, wrap
+from .text import WIDTH, columns, figure, fold, plural, wrap
 
 HEADER = ("torch group", "tensors", "elements", "optimizer", "lr", "weight decay")
+_DEPTH = re.compile(r"\blayer(\d+)\b")
 _MOST_NAMES = 24  # in one list; `to_dict` has them all
 
 
@@ -24,16 +27,48 @@ def headline(layout: Layout) -> str:
     return text + (f", {plural(layout.total_steps, 'step')}" if layout.total_steps else "")
 
 
-def summary_rows(groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
-    return [
-        (name, f"{g['tensors']:,}", f"{g['elements']:,}", g["optimizer"], figure(g["lr"]), figure(g["weight_decay"]))
-        for name, g in groups.items()
-    ]
+def summary_rows(layout: Layout, groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
+    """Torch groups that differ only in depth share a row, with the range of their rates."""
+    alike: dict[tuple[Any, ...], list[str]] = {}
+    for subgroup in layout.subgroups:
+        parts = subgroup.name.split("/")
+        place = max((i for i, part in enumerate(parts) if subgroup.depths and _DEPTH.fullmatch(part)), default=None)
+        others = [factor for factor in subgroup.factors if ".layer_decay" not in factor.source]
+        key = (subgroup.name,) if place is None else (*parts[:place], None, *parts[place + 1 :], *others)
+        alike.setdefault(key, []).append(subgroup.name)
+    rows = []
+    for names in alike.values():
+        own = [groups[name] for name in names]
+        rates = dict.fromkeys(figure(group["lr"]) for group in (own[0], own[-1]))
+        (title,) = fold(_DEPTH.sub(r"layer.\1.", name) for name in names) if len(names) > 1 else names
+        counts = [f"{sum(group[key] for group in own):,}" for key in ("tensors", "elements")]
+        title = re.sub(r"layer\.\{([^/]*)\}\.", r"layer\1", title)
+        rows.append((title, *counts, own[0]["optimizer"], "..".join(rates), figure(own[0]["weight_decay"])))
+    return rows
+
+
+def inferred(layout: Layout) -> list[str]:
+    """One line for each guess."""
+    lines = []
+    for guess in layout.guesses:
+        names = some(fold(_module_or_tensor(layout.names[row] for row in guess.rows)), 3) or "nothing"
+        lines.append(f"{guess.subject}: {names}{grounds(guess)}")
+    return lines
+
+
+def grounds(guess: Guess) -> str:
+    return f" ({guess.evidence}; override: {guess.override})"
+
+
+def _module_or_tensor(names: Iterable[str]) -> Iterable[str]:
+    return dict.fromkeys(re.sub(r"\.(weight|bias)$", "", name) for name in names)
 
 
 def table(layout: Layout) -> str:
     groups = torch_groups(layout)
-    sections = [wrap(headline(layout)), columns(HEADER, summary_rows(groups), left=(0, 3))]
+    summary = summary_rows(layout, groups)
+    fits = sum(max(map(len, column)) + 2 for column in zip(HEADER, *summary)) <= WIDTH + 2
+    sections = [wrap(headline(layout)), columns(HEADER if fits else (*HEADER[:-1], "decay"), summary, left=(0, 3))]
     alike: dict[tuple[str, ...], dict[str, None]] = {}
     for subgroup in layout.subgroups:
         alike.setdefault(tuple(_settings(subgroup.group, groups[subgroup.name])), {})[subgroup.group.name] = None
@@ -41,6 +76,7 @@ def table(layout: Layout) -> str:
     if layout.settings.on_nonfinite:
         sections.append(f"on_nonfinite: {layout.settings.on_nonfinite}")
     sections += [_layer_decay(layout, rule) for rule in layout.blocks]
+    sections.append(_section("Inferred", inferred(layout)))
 
     members: dict[str, list[int]] = {}
     for subgroup in layout.subgroups:  # without the depth, so that the blocks fold
@@ -49,7 +85,9 @@ def table(layout: Layout) -> str:
     for title, rows in [*((f"In {name}", rows) for name, rows in members.items()), ("Frozen", layout.frozen_rows)]:
         sections.append(_section(title, _first(fold(layout.names[row] for row in sorted(rows)))))
     tied = [f"{layout.names[row]} = {some(fold(layout.other_names(row)), 4)}" for row in layout.ties]
-    sections += [_section("Tied", _first(tied)), _section("Warnings", layout.warnings)]
+    kept = fold(name for name, entry in layout.frozen_stats if entry.frozen_stats)
+    sections += [_section("Frozen statistics", _first(kept)), _section("Tied", _first(tied))]
+    sections += [_section("Notes", layout.notes), _section("Warnings", layout.warnings)]
     return "\n\n".join(filter(None, sections))
 
 

@@ -8,7 +8,7 @@ from .._config.schedules import SCHEDULE_KEYS
 from .._config.selectors import describe
 from .._errors import config_error, some, suggest
 from .._planning.layout import Layout, Subgroup
-from .table import is_coupled
+from .table import grounds, is_coupled
 from .text import figure, wrap
 
 
@@ -44,6 +44,10 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
         else:
             reason = f"{rule.path}.match: {describe(rule.match)}" if rule.match else "it applies everywhere"
             yield f"rule: {rule.name}, as {reason}"
+    yield from (f"inferred: {guess.subject}{grounds(guess)}" for guess in layout.guesses if row in guess.rows)
+    for layer, deciding in layout.frozen_stats:
+        if deciding.frozen_stats and layer == layout.names[row].rpartition(".")[0]:
+            yield f"running statistics: frozen, by {deciding.path}.frozen_stats"
     subgroup = layout.subgroup_of.get(row)
     switches = [f"{entry.path}.frozen" for entry in (group, *rules) if entry.frozen is (subgroup is None)]
     if subgroup is None:

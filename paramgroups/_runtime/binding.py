@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
+from torch import nn
 
 from .._errors import Problems, some
 from .._model.tree import Tree
@@ -21,6 +23,10 @@ def bind(layout: Layout, tree: Tree) -> list[int]:
 
     row_of = {name: row for row, name in enumerate(tree.stored_names)}
     fault([name for name in layout.names if name not in row_of], "the plan has tensors that this model lacks")
+    layers = set(tree.prefixes) if layout.frozen_stats else set()
+    fault(
+        [name for name, _ in layout.frozen_stats if name and f"{name}." not in layers], "this model lacks norm layers"
+    )
     planned = set(layout.names)
     fault(
         [name for name, row in row_of.items() if name not in planned and tree.requires_grad[row]],
@@ -67,9 +73,43 @@ def rows_to_toggle(layout: Layout, tree: Tree, rows: Sequence[int]) -> list[int]
     return list(toggled.tolist())
 
 
-def toggle_requires_grad(tree: Tree, rows: list[int]) -> None:
-    for row in rows:
+def freeze(layout: Layout, tree: Tree, toggled: list[int]) -> None:
+    for row in toggled:
         tensor = tree.tensors[row]
         tensor.requires_grad_(not tree.requires_grad[row])
         if not tensor.requires_grad:
             tensor.grad = None  # or nothing would ever clear it
+    freeze_statistics(layout, tree)
+
+
+def freeze_statistics(layout: Layout, tree: Tree) -> None:
+    """A layer's own `train` shadows its class's, so that `model.train()` leaves it in evaluation mode."""
+    nodes = {prefix[:-1]: node for node, prefix in enumerate(tree.prefixes)} if layout.frozen_stats else {}
+    for name, entry in layout.frozen_stats:
+        layer = tree.modules[nodes[name]]
+        if entry.frozen_stats:
+            vars(layer)["train"] = functools.partial(train_with_frozen_stats, layer)
+            layer.training = False
+        elif getattr(vars(layer).get("train"), "func", None) is train_with_frozen_stats:
+            del vars(layer)["train"]
+            layer.training = tree.modules[tree.parent(nodes[name])].training if nodes[name] else True
+
+
+def train_with_frozen_stats(layer: nn.Module, mode: bool = True) -> nn.Module:
+    """What `frozen_stats` makes a norm layer's `train` method. It has a public name because pickled models hold it.
+
+    Args:
+        layer: the norm layer, which stays in evaluation mode.
+        mode: for the modules inside it, such as a dropout.
+
+    >>> import torch
+    >>> from paramgroups import Plan
+    >>> Plan.train_with_frozen_stats(torch.nn.BatchNorm1d(2), True).training
+    False
+    """
+    type(layer).train(layer, mode)
+    layer.training = False
+    return layer
+
+
+train_with_frozen_stats.__module__, train_with_frozen_stats.__qualname__ = "paramgroups", "Plan.train_with_frozen_stats"

@@ -43,7 +43,7 @@ def test_tokens_count_as_the_stem(block, frozen_copy):
 
 def test_between_blocks_is_the_next_block_and_groups_are_named_by_depth():
     model = box(a=Block(2), down=nn.Linear(2, 2), b=Block(2), last=box(w=(1,)))
-    optimizer, _ = build(model, lr=1, rules={"depth": {"layer_decay": 0.5, "layers": ["b", "a"]}, **NO_DECAY})
+    optimizer, _ = build(model, lr=1, rules={"depth": {"layer_decay": 0.5, "layers": ["a", "b"]}, **NO_DECAY})
     assert {group["name"]: (group["lr"], len(group["params"])) for group in optimizer.param_groups} == {
         "default/layer1": (0.25, 1),
         "default/layer2": (0.5, 2),

@@ -205,3 +205,57 @@ def test_the_speech_gan_equals_its_optimizers_by_hand(preset):
         play(ours, lambda name: (parts.step(name), parts.step_schedulers(name))),
         play(theirs, lambda name: (plain[name].step(), schedulers[name].step())),
     )
+
+
+def on_meta(make, *args, **settings):
+    with torch.device("meta"):
+        return make(make.config_class(*args, **settings))
+
+
+def planned(preset, name, model):
+    tensors = preset(f"optim={name}").plan(model, total_steps=1000).to_dict()["tensors"]
+    return {name: (tensor["lr"], tensor["weight_decay"]) for name, tensor in tensors.items()}
+
+
+def test_vit_spares_tokens_and_positions_by_every_librarys_names(preset):
+    spared = "cls_token class_token dist_token distillation_token reg_token register_tokens pos_embed pos_embedding"
+    model = box(**dict.fromkeys([*spared.split(), "mask_token"], (1, 1, 2)), blocks=nn.Sequential(Block(2), Block(2)))
+    found = planned(preset, "vit", model)
+    assert [name for name, _ in model.named_parameters(recurse=False) if not found[name][1]] == spared.split()
+
+
+def test_presets_on_the_classes_of_transformers(preset):
+    found = planned(preset, "sam2", on_meta(hf.Sam2Model))
+    assert found["vision_encoder.backbone.blocks.11.attn.qkv.weight"] == approx((0.9 * 3e-6, 0.1))
+    assert found["vision_encoder.backbone.pos_embed"] == found["vision_encoder.neck.convs.0.weight"] == (3e-6, 0.1)
+    assert found["mask_decoder.iou_token.weight"] == (5e-6, 0.1)
+
+    found = planned(preset, "dinov2", on_meta(hf.Dinov2ForImageClassification))
+    assert found["dinov2.embeddings.patch_embeddings.projection.weight"] == approx((4e-3 * 0.2 * 0.9**13, 0.04))
+    assert found["dinov2.encoder.layer.11.layer_scale1.lambda1"] == approx((4e-3 * 0.9, 0))
+    assert found["classifier.weight"] == (4e-3, 0.04)
+
+    detr = on_meta(hf.DetrForObjectDetection, backbone_config=hf.ResNetConfig(out_features=["stage4"]))
+    found = planned(preset, "detr", detr.requires_grad_())
+    rates = [found[f"model.backbone.model.encoder.stages.{n}.layers.0.layer.0.convolution.weight"][0] for n in (0, 1)]
+    assert rates == [None, 1e-5] and found["class_labels_classifier.weight"][0] == 1e-4
+
+
+def test_muon_on_convolutions_builds_and_warns(preset):
+    with pytest.warns(UserWarning, match="groups.hidden: is empty, as no tensor has the role hidden"):
+        optimizer, _ = preset("optim=muon")(zoo.resnet(), total_steps=100)
+    assert isinstance(optimizer, optim.AdamW)
+
+
+@pytest.mark.parametrize(
+    ("make", "first"),
+    [
+        (hf.RobertaForSequenceClassification, "classifier.dense"),
+        (hf.DistilBertForSequenceClassification, "pre_classifier"),
+    ],
+)
+def test_a_probe_warns_of_a_heads_untrained_first_layer(preset, make, first):
+    with pytest.warns(UserWarning, match=f"may be untrained: {first}"):
+        planned(preset, "linear_probe", on_meta(make))
+    factory = preset("optim=linear_probe", f"+optim.roles.head=[{{role: head}},{first}]")
+    assert not factory.plan(on_meta(make), total_steps=9).to_dict()["tensors"][f"{first}.weight"]["frozen"]

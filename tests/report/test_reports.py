@@ -34,7 +34,7 @@ def test_the_table_shows_groups_values_blocks_and_what_is_frozen():
     for expected in (
         "Net: 266 elements to train in 10 tensors, 80 frozen in 1, 10 steps",
         "top/layer3 1 80 Adam 0.2 0.5",
-        "hidden/layer1 1 64 Muon 0.005 0.5",
+        "hidden/layer1..2 2 128 Muon 0.005..0.01 0.5",
         "layer2 blocks.1 0.5",
         "weight decay is coupled L2",
         "In hidden blocks.{0..1}.fc.weight",

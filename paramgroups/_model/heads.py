@@ -1,0 +1,283 @@
+"""Finds the layers that give a model's results, from its structure, its widths and its names.
+
+Each module is asked for its *ends*: the layers whose results leave it. It has those of its members that feed no other
+member.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from .maps import Maps
+from .stacks import IN_SERIES, Stack
+from .tree import Mask, Member, Tree
+from .words import BODY, COPY, DECODER, ENCODER, HEAD, INNER, INPUT, words
+from .wrappers import unwrap
+
+
+class Evidence(enum.IntEnum):
+    POSITION = 0
+    WIDTH = 1
+    NAME = 2
+    DECLARED = 3
+
+
+class Doubt(NamedTuple):
+    layer: Member
+    reason: str  # it follows the layer's name in a sentence
+
+
+@dataclass(frozen=True)
+class End:
+    layer: Member
+    takes: int
+    gives: int
+    evidence: Evidence
+    reason: str
+    doubts: tuple[Doubt, ...] = ()
+
+
+class Heads:
+    def __init__(self, tree: Tree, maps: Maps, norm: Mask, stacks: list[Stack]) -> None:
+        self._tree, self._maps, self._norm = tree, maps, norm
+        self._blocks = {block for stack in _trunks(tree, stacks) for block in stack.blocks}
+        self._in_blocks = tree.nothing()
+        for block in self._blocks:
+            self._in_blocks[tree.rows(block)] = True
+        self._weights = maps.weights | maps.unsure
+        self.ends = self._ends(Member("", slice(0, len(tree)), 0))
+
+    @cached_property
+    def doubts(self) -> list[Doubt]:
+        doubts = [doubt for end in self.ends for doubt in end.doubts]
+        if not self.ends and (layer := self._last_outside_the_blocks()):
+            doubts.append(Doubt(layer, "may give an output"))
+        series = Counter(re.sub(r"\d+", "", self._tree.path(end.layer)) for end in self.ends)
+        for end in self.ends:
+            if end.evidence < Evidence.DECLARED and series[re.sub(r"\d+", "", self._tree.path(end.layer))] > 2:
+                return [*doubts, Doubt(end.layer, "is one of a series, in which each may refine the one before")]
+        return doubts
+
+    def _last_outside_the_blocks(self) -> Member | None:
+        """A layer that is declared after some block, and lies in no stage."""
+        tree, inside = self._tree, np.flatnonzero(self._in_blocks)
+        for part in reversed(tree.members(0)) if len(inside) else ():
+            start = inside[-1] if self._in_blocks[part.rows].any() else inside[0]
+            for row in range(part.rows.stop - 1, max(part.rows.start - 1, start), -1):
+                if self._weights[row] and not any(name in INPUT for name in tree.names[row].split(".")):
+                    return tree.member(int(tree.owners[row]))
+        return None
+
+    def before(self, end: End) -> list[Member]:
+        """The earlier linear layers of a head that has several."""
+        tree, node = self._tree, end.layer.node
+        while node and (outer := tree.parent(node)) and not self._in_blocks[tree.rows(outer)].any():
+            if tree.member_name(outer) not in HEAD and not isinstance(tree.modules[outer], nn.Sequential):
+                break
+            node = outer
+        if not node:
+            return []
+        beside = [m for m in tree.members(tree.parent(node)) if m.name in HEAD and words(m.name)[0] == "pre"]
+        rows = [row for part in (*beside, tree.member(node)) for row in range(part.rows.start, part.rows.stop)]
+        earlier = [row for row in rows if row < end.layer.rows.start and self._weights[row] and tree.ndims[row] == 2]
+        return [tree.member(node) for node in dict.fromkeys(tree.owners[earlier].tolist())]
+
+    def _ends(self, part: Member) -> list[End]:
+        tree, node = self._tree, part.node
+        if node in self._blocks or not self._weights[part.rows].any():
+            return []
+        if node is None or node in tree.adapted or (node not in tree.after and self._is_one_layer(node)):
+            return [self._end(part)]
+        getter, declared = self._declared(node)
+        members = [member for member in tree.members(node) if self._weights[member.rows].any()]
+        if getter == "get_classifier":  # it leaves out auxiliary heads, which have as many outputs
+            others = [
+                end for member in members if member.name in HEAD for end in self._named(member, self._ends(member))
+            ]
+            return _joined(declared, [end for end in others if end.gives in {own.gives for own in declared}])
+        if _runs_in_order(tree, node) and not declared:
+            return self._ends(members[-1])
+        ends = {member: self._named(member, self._ends(member)) for member in self._candidates(members)}
+        if declared:  # a language model's, beside which only other heads count
+            beside = [
+                end.layer
+                for member, own in ends.items()
+                if member.name in HEAD
+                for end in own
+                if end.gives != declared[0].takes
+            ]
+            return _joined(declared, [end for end in self._leaving(members, ends) if end.layer in beside])
+        return self._leaving(members, ends)
+
+    def _candidates(self, members: list[Member]) -> Iterator[Member]:
+        has_decoder = any(member.name in DECODER for member in members)
+        for member in members:
+            if member.name in INPUT and member.name not in HEAD:
+                # An `embedding` that closes a network is its result.
+                is_linear = member.node is not None and isinstance(self._tree.modules[member.node], nn.Linear)
+                if is_linear and member is members[-1] and self._narrows_the_blocks(member):
+                    yield member
+            elif member.name not in INNER and not (has_decoder and member.name in ENCODER):
+                yield member
+
+    def _narrows_the_blocks(self, layer: Member) -> bool:
+        """It takes what the last block before it gives, and gives something else."""
+        rows = np.flatnonzero((self._in_blocks & self._weights)[: layer.rows.start])[-4:].tolist()
+        widths, (takes, gives) = {width for row in rows for width in self._maps.widths(row)}, self._widths(layer, 0)
+        return takes in widths and gives not in widths
+
+    def _is_one_layer(self, node: int) -> bool:
+        names = {self._tree.names[row] for row in self._tree.own_rows(node) if self._weights[row]}
+        return len(names) == 1 and names.pop().endswith("weight")
+
+    def _end(self, layer: Member) -> End:
+        takes, gives = self._widths(layer, 0)
+        # A norm of the same width right behind it means that more is to come.
+        after = layer.rows.stop
+        is_normed = after < len(self._tree) and self._norm[after] and self._tree.shapes[after] == (gives,)
+        is_fused = gives % max(takes, 1) == 0 and gives <= 16 * takes  # several results at once, as in `qkv`
+        if is_normed or is_fused or self._taken[gives]:
+            return End(layer, takes, gives, Evidence.POSITION, "it is the last layer after the blocks")
+        return End(layer, takes, gives, Evidence.WIDTH, f"no layer takes its {gives:,} outputs")
+
+    def _widths(self, part: Member, index: int) -> tuple[int, int]:
+        """Of one of the part's weights. Weight norm's magnitude stands before the direction, which has the shape."""
+        row = part.rows.start + int(np.flatnonzero(self._weights[part.rows])[index])
+        return self._maps.widths(row + self._tree.suffixes.get(row, "").startswith(":g"))
+
+    @cached_property
+    def _taken(self) -> Counter[int]:
+        """The widths that some layer takes."""
+        tree = self._tree
+        one_of_each = {tree.shapes[row]: row for row in np.flatnonzero(self._weights).tolist()}
+        return Counter(self._maps.widths(row)[0] for row in one_of_each.values() if row not in tree.suffixes)
+
+    def _declared(self, node: int) -> tuple[str | None, list[End]]:
+        """What timm's or transformers' method says of a module, and that method's name."""
+        tree = self._tree
+        for getter in ("get_output_embeddings", "get_classifier"):
+            try:
+                found: Any = getattr(type(tree.modules[node]), getter)(tree.modules[node])
+            except (AttributeError, NotImplementedError):  # how transformers says "none"
+                continue
+            modules = [item for item in (found if isinstance(found, (list, tuple)) else [found]) if _is_module(item)]
+            ids = {id(unwrap(module)) for module in modules}
+            ends = []
+            for other in range(node + 1, tree.after.get(node, 0)) if ids else ():
+                if id(tree.modules[other]) in ids and (layer := tree.member(other)).rows.start < layer.rows.stop:
+                    own = self._ends(layer) or [End(layer, 0, 0, Evidence.DECLARED, "")]
+                    ends += [replace(end, evidence=Evidence.DECLARED, reason=f"{getter}() gives it") for end in own]
+            if modules:
+                return getter, ends
+        return None, []
+
+    def _named(self, member: Member, ends: list[End]) -> list[End]:
+        if member.name not in HEAD:
+            return ends
+        reason = f'"{member.name}" is a name for a head'
+        return [
+            replace(end, evidence=Evidence.NAME, reason=reason) if end.evidence < Evidence.NAME else end for end in ends
+        ]
+
+    def _leaving(self, members: list[Member], ends: dict[Member, list[End]]) -> list[End]:
+        """Of the ends of a module's members, those that are the module's."""
+        bodies = [member for member in members if self._in_blocks[member.rows].any()]
+        takers = {member: self._widths(member, 0)[0] for member in ends}
+        ends = {
+            member: kept
+            for member, own in ends.items()
+            if (
+                kept := [end for end in own if not any(end.gives == takers[q] and _may_feed(member, q) for q in takers)]
+            )
+        }
+        # Of `proj_out_1` and `proj_out_2`, one that gives twice its width is a shift and a scale for the other.
+        for one, other in pairwise(list(ends)):
+            if words(one.name) == words(other.name) != () and all(end.gives == 2 * end.takes for end in ends[one]):
+                del ends[one]
+        ends = self._without_copies(ends)
+        outer = [end for member, own in ends.items() if member not in bodies or member.name in HEAD for end in own]
+        if any(end.evidence or end.layer.rows.start >= bodies[-1].rows.stop for end in outer if bodies):
+            ends = {m: own for m, own in ends.items() if m not in bodies or m.name in HEAD or m.name not in BODY}
+        found = [end for own in ends.values() for end in own]
+        if not found:
+            return []
+        best = max(end.evidence for end in found)
+        if best == Evidence.POSITION:
+            last = max(ends, key=lambda member: member.rows.start)
+            return ends[last] if not bodies or last.rows.start >= bodies[-1].rows.start else []
+        first, *others = kept = [end for end in found if end.evidence]
+        doubts, has_decoder = list(first.doubts), any(member.name in DECODER for member in bodies)
+        for member, own in ends.items():
+            for end in own:
+                if end.evidence == Evidence.WIDTH and best > end.evidence:
+                    doubts.append(Doubt(end.layer, "may feed another layer"))
+                elif end.evidence and bodies == [member] and member.name not in HEAD and any(e in outer for e in kept):
+                    doubts.append(Doubt(end.layer, "may be an old head that is no longer used"))
+                elif (
+                    not end.evidence
+                    and member not in bodies
+                    and member.rows.start > kept[-1].layer.rows.start
+                    and end.takes == kept[-1].takes
+                    and not has_decoder
+                ):
+                    doubts.append(Doubt(end.layer, "may give an output too"))
+        return [replace(first, doubts=tuple(doubts)), *others]
+
+    def _without_copies(self, ends: dict[Member, list[End]]) -> dict[Member, list[End]]:
+        """Without teachers, averages and frozen helper networks, if something else has an end."""
+        tree = self._tree
+
+        def is_copy(member: Member) -> bool:
+            shapes = tree.shapes[member.rows]
+            twins = [other for other in ends if other is not member and tree.shapes[other.rows] == shapes]
+            if member.name in COPY and (twins or self._in_blocks[member.rows].any()):
+                return True
+            if tree.requires_grad[member.rows].any():
+                return False
+            if member.name in HEAD:
+                return any(tree.requires_grad[twin.rows].any() for twin in twins)
+            return any(tree.requires_grad[other.rows].any() for other in ends)
+
+        return {member: own for member, own in ends.items() if not is_copy(member)} or ends
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def _joined(ends: list[End], others: list[End]) -> list[End]:
+    return [*ends, *(end for end in others if end.layer.rows not in [own.layer.rows for own in ends])]
+
+
+def _runs_in_order(tree: Tree, node: int) -> bool:
+    module = tree.modules[node]
+    return isinstance(module, nn.Sequential) or (
+        isinstance(module, nn.ModuleList) and bool(IN_SERIES.search(tree.prefixes[node]))
+    )
+
+
+def _may_feed(first: Member, second: Member) -> bool:
+    if (first.name in HEAD) != (second.name in HEAD):
+        return second.name in HEAD
+    if second.name in DECODER and first.name not in HEAD:
+        return first is not second
+    one, other = words(first.name), words(second.name)
+    side_by_side = one != other and one[-1:] == other[-1:] and "pre" not in one and first.name in HEAD
+    return first.rows.start < second.rows.start and not side_by_side
+
+
+def _trunks(tree: Tree, stacks: list[Stack]) -> list[Stack]:
+    """The stacks that are no list of heads, and no part of one."""
+    return [
+        stack for stack in stacks if not stack.is_simple and not any(part in HEAD for part in stack.glob.split("."))
+    ]

@@ -1,0 +1,75 @@
+"""Whether a part of a model that is no block comes before the blocks or after them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .roles import Roles
+from .tree import Mask, Member
+from .words import HEAD, INPUT, LATE, NORM_AFTER, NORM_BEFORE, TOKEN, Vocabulary, words
+
+# A matrix of this name that is no layer of its own is declared first, whatever it does, as CLIP's is.
+_PROJECTION = Vocabulary("^proj(ection)?$")
+# These say "input" of many things, so they do not outweigh the order of declaration.
+_VAGUE = Vocabulary("in inputs?", but=Vocabulary("[a-z]*embed[a-z]* proj[a-z]* ^conv_in$"))
+_MORE_BLOCKS = Vocabulary("blocks layers", but=Vocabulary("heads? embed[a-z]*"))
+
+
+class Side(NamedTuple):
+    part: Member
+    is_before: bool | None = None  # None where only the order of declaration tells
+    evidence: str = "by the order of declaration"
+    is_doubtful: bool = False
+
+
+def sides(roles: Roles, blocks: list[int], inside: Mask) -> Iterator[Side]:
+    """One for each of the largest parts that hold no block. `inside` has the rows of the blocks."""
+    tree, taken = roles.tree, set(blocks)
+    seen = np.concatenate([[0], np.cumsum(inside)])  # how many of those rows stand before each row
+    pending = [0]
+    while pending:
+        node = pending.pop()
+        rows, parts = tree.rows(node), []
+        for part in tree.members(node):
+            if part.node not in taken and part.node is not None and inside[part.rows].any():
+                pending.append(part.node)
+            elif part.node not in taken:
+                parts.append(part)
+        # A stage has its own `patch_embed` and `norm`, which lie between the blocks.
+        is_stage = tree.member_name(node)[-1:].isdecimal() and inside[rows].sum() < seen[-1]
+        norms = [part for part in parts if roles.norm[part.rows].all()]
+        for part in parts:
+            is_late = bool(seen[part.rows.start] == seen[-1])
+            if is_stage or part.name in _MORE_BLOCKS:
+                yield Side(part)
+            else:
+                yield _side_of_norm(roles, part, norms, is_late) if part in norms else _side(roles, part, is_late)
+
+
+def _side(roles: Roles, part: Member, is_late: bool) -> Side:
+    name, is_tensor = part.name, part.node is None
+    if roles.embedding[part.rows].all():
+        return Side(part, True, "an embedding table")
+    if roles.head[part.rows].any():
+        return Side(part, False, "the head")
+    if (name in HEAD and not (is_tensor and name in TOKEN)) or name in LATE or (is_tensor and name in _PROJECTION):
+        return Side(part, False, "by name")
+    if name in INPUT or name in TOKEN:
+        return Side(part, True, "by name", is_doubtful=is_late and name in _VAGUE)
+    return Side(part)
+
+
+def _side_of_norm(roles: Roles, part: Member, norms: list[Member], is_late: bool) -> Side:
+    name, is_alone = part.name, len(norms) == 1
+    if roles.embedding[part.rows].all():  # by `roles`
+        return Side(part, True, "an embedding table")
+    # Networks with RMSNorm normalise at the start of each block, and so need one more norm at their end.
+    is_rms = part.node is not None and "rms" in words(type(roles.tree.modules[part.node]).__name__)
+    if is_alone and is_rms and (is_late or name not in NORM_BEFORE):
+        return Side(part, False, "the final norm")
+    if name in NORM_BEFORE or name in NORM_AFTER:
+        return Side(part, name in NORM_BEFORE, "by name", is_doubtful=is_late and is_alone and "pre" in words(name))
+    return Side(part)

@@ -1,0 +1,64 @@
+"""`frozen_stats`: which norm layers keep their running statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .._config.settings import Entry, Settings
+from .._errors import Problems, some
+from .._model.roles import is_norm_class
+from .._model.tree import Mask, Tree
+from .membership import Membership
+
+
+def layers_with_statistics(tree: Tree) -> list[int]:
+    norms = sorted(node for cls, nodes in tree.nodes_by_class.items() if is_norm_class(cls) for node in nodes)
+    return [node for node in norms if getattr(tree.modules[node], "running_mean", None) is not None]
+
+
+def select_layers(settings: Settings, tree: Tree, problems: Problems) -> dict[Entry, list[int]]:
+    """For each entry that sets `frozen_stats`, the nodes of the layers that it selects."""
+    entries = [e for e in (*settings.groups.values(), *settings.rules.values()) if e.frozen_stats is not None]
+    if not entries:
+        return {}
+    layers = layers_with_statistics(tree)
+    # Selectors see tensors, so a layer without parameters gets a stand-in for its weight.
+    padded = tree.with_weights({n: tree.modules[n].get_buffer("running_mean") for n in layers if not tree.own_rows(n)})
+    rows = Membership(settings, padded, problems).rows
+    selected = {entry: [node for node in layers if rows[entry][padded.own_rows(node)].any()] for entry in entries}
+    for entry in entries:
+        if entry.frozen_stats and not entry.optional and not selected[entry]:
+            problems.warn(f"{entry.path}.frozen_stats", "selects no layer with running statistics. Remove it.")
+    return selected
+
+
+def switches(selected: dict[Entry, list[int]], tree: Tree) -> dict[str, Entry]:
+    """By a layer's name, the entry that decides. Any true wins, under any of the layer's names."""
+    ordered = sorted(selected, key=lambda entry: bool(entry.frozen_stats))
+    deciding = {id(tree.modules[node]): entry for entry in ordered for node in selected[entry]}
+    nodes = sorted({node for found in selected.values() for node in found})
+    return {tree.prefixes[node][:-1]: deciding[id(tree.modules[node])] for node in nodes}
+
+
+def notes_on_statistics(tree: Tree, trainable: Mask, decided: dict[str, Entry]) -> Iterator[str]:
+    """A note and no warning, because many recipes let the statistics of a frozen backbone adapt."""
+    moving = [
+        name
+        for node in ([] if trainable.all() else layers_with_statistics(tree))
+        if (name := tree.prefixes[node][:-1]) not in decided
+        and getattr(tree.modules[node], "track_running_stats", False)
+        and "train" not in vars(tree.modules[node])
+        and not trainable[_around(tree, node)].any()
+    ]
+    if moving:
+        yield (
+            f"frozen norm layers still update their running statistics in training mode: {some(moving, 3)}. "
+            "To keep those too, set frozen_stats to true in a group or rule that selects the layers."
+        )
+
+
+def _around(tree: Tree, node: int) -> slice:
+    """A layer's rows, or those of the nearest module around it that has some."""
+    while node and (rows := tree.rows(node)).start == rows.stop:
+        node = tree.parent(node)
+    return tree.rows(node)
