@@ -278,7 +278,9 @@ class Tree:
     def shapes(self) -> list[tuple[int, ...]]:
         """Of the whole, unsharded tensors."""
         try:
-            shapes = list(map(attrgetter("shape"), self.tensors))
+            # Equal shapes are one object. A new one for each tensor would set off the garbage collector.
+            known: dict[Any, Any] = {}
+            shapes = [known.setdefault(shape, shape) for shape in map(attrgetter("shape"), self.tensors)]
         except RuntimeError:
             lazy = [name for name, tensor in zip(self.names, self.tensors) if nn.parameter.is_lazy(tensor)]
             text = f"lazy parameters have no shape yet: {some(lazy)}. Run one forward pass first."

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 
@@ -14,9 +16,14 @@ from .layout import Subgroup
 def check_limits(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask, problems: Problems) -> None:
     by_class: dict[type, list[Subgroup]] = {}
     for subgroup in subgroups:
-        _check_tensors(subgroup, tree, sparse, problems)
-        _check_rate_is_read(subgroup, problems)
         by_class.setdefault(subgroup.group.optimizer.cls, []).append(subgroup)
+    for group, parts in groupby(subgroups, attrgetter("group")):
+        traits = group.optimizer.chain[-1].traits
+        is_choosy = traits.matrices_only or traits.sparse == "only" or tree.sparse_tables
+        if is_choosy or group.lr is None or not group.optimizer.takes("lr"):
+            for subgroup in parts:
+                _check_tensors(subgroup, tree, sparse, problems)
+                _check_rate_is_read(subgroup, problems)
     for own in by_class.values():
         _check_one_rate(own, problems)
 

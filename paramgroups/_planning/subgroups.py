@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container
 from itertools import count, pairwise
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._config import values as parse
-from .._config.settings import Entry, Settings
+from .._config.settings import Entry, Group, Settings
 from .._errors import Problems
 from .._model.tree import Ints, Mask, Tree
 from .depth import Depths
@@ -42,27 +43,28 @@ def make_subgroups(
     columns += [ruled[name] for name in depths if tree.ties]
     columns += [np.unique(values, return_inverse=True)[1] for values in computed.values()]
 
+    @functools.cache  # layer decay gives thousands of subgroups that differ in nothing else
+    def common(group: Group, applied: tuple[str, ...], values: tuple[float, ...]) -> tuple[str, tuple[Factor, ...]]:
+        value_of = dict(zip(computed, values))
+        factors = tuple(
+            Factor(what, value_of[entry.name, what] if callable(m) else m, f"{entry.path}.{what}_mult")
+            for entry in (group, *map(settings.rules.__getitem__, applied))
+            for what, m in entry.multipliers.items()
+        )
+        return "/".join([group.name, *(name for name in applied if name not in depths)]), factors
+
     subgroups: dict[str, Subgroup] = {}
     for rows in _alike(columns, np.flatnonzero(trained)):
         row = rows.item(0)
-        group = groups[group_of[row]]
-        rules = [settings.rules[name] for name in ruled if ruled[name][row]]
-        factors = [
-            Factor(what, float(computed[entry.name, what][row] if callable(m) else m), f"{entry.path}.{what}_mult")
-            for entry in (group, *rules)
-            for what, m in entry.multipliers.items()
-        ]
-        parts = [group.name, *(rule.name for rule in rules if rule.name not in depths)]
-        depth_of = {name: int(own.of_row[row]) for name, own in depths.items() if decayed[name][row]}
-        for name, depth in depth_of.items():
-            rule, power = settings.rules[name], depths[name].blocks + 1 - depth
-            factors.append(Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"))
-            parts += [name] * (len(depths) > 1) + [f"layer{depth}"]
-        name = unique_name("/".join(parts), subgroups)
-        applied = tuple(rule.name for rule in rules)
-        subgroups[name] = Subgroup(
-            name=name, group=group, rules=applied, depths=depth_of, factors=tuple(factors), rows=rows
-        )
+        group, applied = groups[group_of.item(row)], tuple([name for name, own in ruled.items() if own.item(row)])
+        name, factors = common(group, applied, tuple([values.item(row) for values in computed.values()]))
+        depth_of = {key: own.of_row.item(row) for key, own in depths.items() if decayed[key].item(row)}
+        for key, depth in depth_of.items():
+            rule, power = settings.rules[key], depths[key].blocks + 1 - depth
+            factors += (Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"),)
+            name += f"/{key}/layer{depth}" if len(depths) > 1 else f"/layer{depth}"
+        name = unique_name(name, subgroups)
+        subgroups[name] = Subgroup(name=name, group=group, rules=applied, depths=depth_of, factors=factors, rows=rows)
     return tuple(subgroups.values())
 
 
