@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ._base_shapes import with_plain_shapes
 from ._checkpoint.report import LoadReport
 from ._config.dotted import with_dotted_names
-from ._config.plain import to_plain
+from ._config.plain import is_config, to_plain
 from ._config.read import read_settings
 from ._config.settings import Settings
+from ._config.values import SIZES
 from ._errors import Problems, warn
 from ._model.tree import Model, Tree
 from ._parts import GroupOptimizers
@@ -50,7 +53,7 @@ class OptimizerFactory:
         """A factory from a config.
 
         Args:
-            mapping: a dict or a DictConfig, which is left as it is. Hydra's own keys, such as `_target_`, may be in it.
+            mapping: a dict, a DictConfig or a dataclass, which is left as it is. It may hold keys such as `_target_`.
         """
         factory = cls.__new__(cls)
         factory._read(mapping)
@@ -58,7 +61,7 @@ class OptimizerFactory:
 
     def _read(self, config: Mapping[str, Any]) -> None:
         problems = Problems()
-        self._config = to_plain(config, problems) if isinstance(config, Mapping) else config
+        self._config = with_plain_shapes(to_plain(config, problems)) if is_config(config) else config
         self._settings = read_settings(self._config, problems)
 
     @functools.cached_property
@@ -70,7 +73,9 @@ class OptimizerFactory:
         self,
         model: Model,
         *,
-        total_steps: int | None = None,
+        total_steps: int | str | None = None,
+        steps_per_epoch: int | None = None,
+        tokens_per_step: int | None = None,
         only: str | Sequence[str] | None = None,
         start_step: int = 0,
     ) -> tuple[Optimizer, GroupScheduler]:
@@ -78,31 +83,52 @@ class OptimizerFactory:
 
         Args:
             model: a module, or a mapping from names to modules, parameters or lists of parameters.
-            total_steps: how many times the scheduler will be stepped, for the schedules that need to know.
+            total_steps: how many times the scheduler will be stepped, or a duration such as "90 epochs".
+            steps_per_epoch: the updates in an epoch, so after gradient accumulation, for durations in epochs.
+            tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
             only: the name of a group, or several. The pair then covers just those.
             start_step: the step at which the schedule starts.
         """
         tree = Tree(model)
-        return build_pair(self._layout(tree, total_steps), tree, range(len(tree)), only, start_step)
+        layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
+        return build_pair(layout, tree, range(len(tree)), only, start_step)
 
-    def plan(self, model: Model, *, total_steps: int | None = None) -> Plan:
+    def plan(
+        self,
+        model: Model,
+        *,
+        total_steps: int | str | None = None,
+        steps_per_epoch: int | None = None,
+        tokens_per_step: int | None = None,
+    ) -> Plan:
         """Work out what each tensor gets. It changes nothing, and works on the meta device.
 
         Args:
             model: as for calling the factory.
             total_steps: as for calling the factory.
+            steps_per_epoch: as for calling the factory.
+            tokens_per_step: as for calling the factory.
         """
-        return Plan(self._layout(Tree(model), total_steps))
+        return Plan(self._layout(Tree(model), total_steps, steps_per_epoch, tokens_per_step))
 
-    def per_group(self, model: Model, *, total_steps: int | None = None) -> GroupOptimizers:
+    def per_group(
+        self,
+        model: Model,
+        *,
+        total_steps: int | str | None = None,
+        steps_per_epoch: int | None = None,
+        tokens_per_step: int | None = None,
+    ) -> GroupOptimizers:
         """An independent optimizer and scheduler for each group that has something to train.
 
         Args:
             model: as for calling the factory.
             total_steps: as for calling the factory.
+            steps_per_epoch: as for calling the factory.
+            tokens_per_step: as for calling the factory.
         """
         tree = Tree(model)
-        return build_parts(self._layout(tree, total_steps), tree, range(len(tree)))
+        return build_parts(self._layout(tree, total_steps, steps_per_epoch, tokens_per_step), tree, range(len(tree)))
 
     def refresh(
         self, model: Model, optimizer: Optimizer | GroupOptimizers, scheduler: GroupScheduler | None = None
@@ -126,13 +152,16 @@ class OptimizerFactory:
                 "or what per_group returned."
             )
         tree = Tree(model)
-        layout = self._layout(tree, self._settings.total_steps or ours._schedules.total_steps, freezes=False)
+        known = dataclasses.asdict(ours._schedules.sizes)
+        sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
+        layout = self._layout(tree, *sizes, freezes=False)
         if isinstance(inner, GroupOptimizers):
             return refresh_parts(layout, tree, inner._pairs)
         return refresh_pair(layout, tree, (inner, ours))
 
-    def _layout(self, tree: Tree, total_steps: int | None, *, freezes: bool = True) -> Layout:
-        layout = make_layout(self._settings, tree, total_steps, freezes=freezes)
+    def _layout(self, tree: Tree, *sizes: Any, freezes: bool = True) -> Layout:
+        """`sizes` are in the order of `SIZES`."""
+        layout = make_layout(self._settings, tree, dict(zip(SIZES, sizes)), freezes=freezes)
         for message in layout.warnings:
             warn(message, callers=1)
         return layout

@@ -84,8 +84,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
             metric: it goes to the schedulers that read one.
         """
         schedulers = [scheduler for _, scheduler in self._chosen(name)]
-        wanted = any(scheduler._takes_metric for scheduler in schedulers)
-        if wanted and metric is None:
+        if metric is None and any(scheduler._needs_metric() for scheduler in schedulers):
             raise TypeError("A part's schedule is ReduceLROnPlateau. Call step_schedulers(metric=...).")
         if metric is not None and not any(scheduler._takes_metric for _, scheduler in self.values()):
             warn("step_schedulers was given a metric, but no part's schedule reads one. Call it without.")

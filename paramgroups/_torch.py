@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 # Modules
 
@@ -102,6 +103,19 @@ def own_step(cls: type) -> Callable[..., Any]:
 def has_torch_scheduler(optimizer: Optimizer) -> bool:
     """Whether one of torch's schedulers has been constructed on it. Ours leaves no such mark."""
     return hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
+
+
+class SequenceMember(LRScheduler):
+    """The two calls by which SequentialLR starts a member: the first one at once, and a later one at its milestone."""
+
+    def _take_turn(self, step: int) -> None:
+        raise NotImplementedError
+
+    def _initial_step(self) -> None:
+        self._take_turn(self.last_epoch + 1)
+
+    def _update_lr(self, epoch: int | None = None) -> None:
+        self._take_turn(self.last_epoch + 1 if epoch is None else epoch)
 
 
 def let_scaler_unscale(optimizer: Any) -> None:

@@ -98,7 +98,7 @@ class ImplicitronOptimizerFactory:
             tensors, config["groups"], names = _translate(own_groups(self.lr, wd=self.weight_decay), Tree(model))
             optimizer, scheduler = OptimizerFactory(**config)(tensors, start_step=last_epoch)
         else:
-            layout = make_layout(read_settings(config), Tree(model), None)
+            layout = make_layout(read_settings(config), Tree(model), {})
             _require_rates(layout)
             for message in layout.warnings:
                 warn(message)

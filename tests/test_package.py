@@ -21,7 +21,7 @@ LAYERS = [
     "_planning",
     "_runtime",
     "_checkpoint",
-    "_optimizer _parts _report",
+    "_base_shapes _optimizer _parts _report",
     "_plan _refresh",
     "_factory",
     "_cli implicitron integrations",

@@ -12,6 +12,7 @@ from .._config.typed import signature_of
 from .._memo import by_class
 from .._runtime.table import Record
 from .._runtime.values import TorchGroup, is_builtin, key_of, plain
+from .._schedules.course import same_course
 from .match import Match
 from .saved import SavedGroup
 
@@ -57,7 +58,9 @@ def _offer(match: Match, record: Record, source: SavedGroup, options: Container[
     before, after = then["values"], now["values"]
     differing = [key for key in after if key in before and plain(before[key]) != after[key]]
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
-    controls = [key for key in now if key != "values" and then.get(key, now[key]) != now[key]]
+    controls = [
+        key for key in now if key != "values" and not same_course(then.get(key, now[key]), now[key], record.defaults)
+    ]
     for key in (*differing, *removed):
         match.note_change(f"{record.name}: {key} {plain(before[key])} -> {after.get(key)}")
     for key in controls:

@@ -182,7 +182,7 @@ def _install(
     steps = [group.values.get("scheduler_step") for group in saved.groups]
     progress.loaded_step = max((step for step in steps if isinstance(step, int)), default=0)
     if (scheduler := runtime.live_scheduler()) and progress.placed:
-        scheduler._write()
+        scheduler._write_after_load()
 
 
 def _let_class_load(

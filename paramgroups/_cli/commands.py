@@ -69,6 +69,7 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
     key, settings = _settings(composed.config, args.key)
     _refuse_octal(composed, key)
 
+    from .._config.values import SIZES
     from .._factory import OptimizerFactory  # with torch, so only once the files are known to be sound
     from .models import build_model
 
@@ -77,12 +78,15 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
         model = build_model(args.model, composed.config)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ParamGroupsWarning)  # the plan lists them
-            return factory.plan(model, total_steps=args.total_steps)
+            return factory.plan(model, **{key: getattr(args, key) for key in SIZES})
     except ConfigError as error:
         problems = []
         for where, text in error._problems:
             place = composed.place(f"{key}.{where}" if key else where, text)
-            text = text.replace("Pass it to the factory's call", "Pass --total-steps")
+            for size in SIZES:
+                text = text.replace(
+                    f"{size}. Pass it to the factory's call", f"{size}. Pass --{size.replace('_', '-')}"
+                )
             problems.append((f"{where} ({place})" if place else where, text))
         raise config_error(problems) from None
 

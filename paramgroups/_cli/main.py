@@ -23,7 +23,11 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("config", type=Path, metavar="CONFIG", help="a Hydra config, or a plain YAML file")
     common.add_argument("--model", help="module:callable or hf:NAME_OR_FOLDER (default: the config's model node)")
     common.add_argument("--key", help="where the settings are (default: optim, or else the file's root)")
-    common.add_argument("--total-steps", metavar="N", help="the length of the run")
+    common.add_argument(
+        "--total-steps", metavar="N", help="the length of the run: steps, or such as 90epochs or 2e9tokens"
+    )
+    common.add_argument("--steps-per-epoch", metavar="N", help="the updates in an epoch")
+    common.add_argument("--tokens-per-step", metavar="N", help="the tokens in an update")
 
     about = "print what each tensor gets"
     explain = commands.add_parser("explain", parents=[common], help=about, description=about, epilog=runs_code)

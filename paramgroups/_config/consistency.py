@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from .._errors import Problems
+from .schedules import PEAKS, Schedule
 from .settings import Group
-
-# Absolute rates in a schedule: those that replace a group's lr, and those that it decays to.
-PEAKS = ("max_lr", "base_lr")
-FLOORS = ("final_value", "eta_min", "min_lr")
 
 
 def check_groups(groups: list[Group], problems: Problems) -> None:
@@ -48,10 +45,8 @@ def _check_momentum(group: Group, problems: Problems) -> None:
         if group.optimizer.momentum is None:
             remedy = f"Set {group.path}.momentum_schedule to constant."
             problems.warn(schedule.path, f"does nothing, as {name} has neither momentum nor betas. {remedy}")
-        elif (
-            schedule.options.get("final_value", schedule.options.get("final_factor", 0) * group.optimizer.momentum) >= 1
-        ):
-            problems.add(schedule.path, "takes momentum to 1 or above. Lower final_value or final_factor.")
+        elif keys := _reaching_one(schedule, group.optimizer.momentum):
+            problems.add(schedule.path, f"takes momentum to 1 or above. Lower {' and '.join(keys)}.")
     if lr_schedule and lr_schedule.may_cycle_momentum:
         path = lr_schedule.path_of("cycle_momentum")
         asked = lr_schedule.options.keys() & {"cycle_momentum", "base_momentum", "max_momentum"}
@@ -65,12 +60,19 @@ def _check_momentum(group: Group, problems: Problems) -> None:
             )
 
 
+def _reaching_one(schedule: Schedule, base: float) -> list[str]:
+    scales = dict.fromkeys(("final_factor", "from", "to"), base)
+    scales |= dict.fromkeys(("final_value", "warmup_from_value", "from_value", "to_value"), 1.0)
+    blocks = [schedule.own, *schedule.phases.values()]
+    return [key for key, scale in scales.items() if any(block.get(key, 0) * scale >= 1 for block in blocks)]
+
+
 def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
     sharers: dict[tuple[str, str, float], dict[str, float]] = defaultdict(dict)
     for group in groups:
         if group.lr and group.frozen is not True and (schedule := group.schedules.get("lr")):
-            for key in (*PEAKS, *FLOORS):
-                if isinstance(value := schedule.options.get(key), (int, float)):
+            for key, value in [*((key, schedule.options.get(key)) for key in PEAKS), *schedule.floors()]:
+                if isinstance(value, (int, float)):
                     sharers[key, schedule.path_of(key), value][group.name] = group.lr
     for (key, path, value), rates in sharers.items():
         if len(set(rates.values())) == 1:
@@ -79,5 +81,6 @@ def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
             listed = ", ".join(f"{name} {lr:g}" for name, lr in rates.items())
             problems.add(path, f"would give one rate to groups that differ ({listed}). Remove it, or use lr_mult.")
         elif below := [f"{name} ({lr:g})" for name, lr in rates.items() if lr < value]:
-            remedy = "Use final_factor" if key == "final_value" else "Lower it"
-            problems.add(path, f"{value:g} is above the lr of {', '.join(below)}. {remedy}, or set it for each group.")
+            remedy = "Use final_factor" if key == "final_value" else "Use a factor" if "." in key else "Lower it"
+            report = problems.warn if key == "lr_min" else problems.add  # 0.1.0 accepted that
+            report(path, f"{value:g} is above the lr of {', '.join(below)}. {remedy}, or set it for each group.")

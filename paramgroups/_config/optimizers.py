@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from .._errors import nearest
+from .._errors import nearest, some
 from .classes import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of, words_in
 from .typed import REQUIRED, Signature, locate, read_options, signature_of, typed_block
 from .values import Block, Invalid, show
@@ -97,12 +97,14 @@ def read_optimizer(block: Block) -> OptimizerSettings | None:
         return None
     signature = signature_of(cls)
     block = block.copy()  # groups amend the block as it was written
+    if not block.has("params"):
+        block.entries.pop("params", None)
     inner_key = _inner_key(signature, block)
     inner = None
     if inner_key and not (inner := read_optimizer(_split_off_inner(block, inner_key, signature))):
         return None
     readable = signature if signature.defaults else Signature("", {}, frozenset(), open=True)
-    options = read_options(block, readable, cls.__name__, apart=(*_APART, inner_key))
+    options = read_options(block, readable, cls.__name__, apart=(*_APART, inner_key), hints=_hints())
     paths = {key: block.path_of(key) for key in options}
     settings = OptimizerSettings(
         cls=cls, options=options, paths=paths, signature=signature, inner=inner, inner_key=inner_key
@@ -117,6 +119,16 @@ def read_optimizer(block: Block) -> OptimizerSettings | None:
     elif signature.open:
         _check_spare_options(settings, block)
     return settings
+
+
+@cache
+def _hints() -> dict[str, str]:
+    """For the options of other classes, which stay behind when a `type` is overridden."""
+    owners: dict[str, list[str]] = {}
+    for name, cls in TORCH_OPTIMIZERS.items():
+        for key in signature_of(cls).defaults:
+            owners.setdefault(key, []).append(name)
+    return {key: f"It belongs to: {some(names, 4)}. Remove it." for key, names in owners.items()}
 
 
 def _inner_key(signature: Signature, block: Block) -> str:

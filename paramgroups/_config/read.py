@@ -11,18 +11,21 @@ import torch
 from .._errors import Problems, config_error
 from . import values as parse
 from .consistency import check_groups
+from .laws import BASE_SHAPES, MULTIPLIED, Law, read_base_shapes, read_multiplier, terms
 from .optimizers import read_optimizer
 from .plain import to_plain
-from .schedules import SCHEDULE_KEYS, read_schedule
-from .selectors import BLOCK_COUNTS, ROLES, read_selector
-from .settings import DEFAULT, LABELS, Group, Multiplier, Rule, Settings
+from .read_schedule import read_schedule, schedule_block
+from .schedules import SCHEDULE_KEYS
+from .selectors import BLOCK_COUNTS, ROLES, read_selector, tests_of
+from .settings import DEFAULT, LABELS, Entry, Group, Rule, Settings
 from .typed import HYDRA_KEYS, as_option, typed_block
 from .values import Block, Invalid
 
 _BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
 _VALUES = ("lr", "weight_decay", *_BLOCKS, "max_grad_norm", "group_options")
-_ENTRY = ("match", "exclude", "optional", "lr_mult", "weight_decay_mult", "frozen", "frozen_stats")
-TOP_KEYS = (*_VALUES, "groups", "rules", "roles", "total_steps", "strict", "on_nonfinite")
+_MULTIPLIERS = tuple(f"{what}_mult" for what in MULTIPLIED)
+_ENTRY = ("match", "exclude", "optional", *_MULTIPLIERS, "frozen", "frozen_stats")
+TOP_KEYS = (*_VALUES, "groups", "rules", "roles", BASE_SHAPES, *parse.SIZES, "strict", "on_nonfinite")
 GROUP_KEYS = (*_VALUES, *_ENTRY, "frozen_until")
 RULE_KEYS = (*_ENTRY, "layer_decay", "layers")
 
@@ -32,9 +35,11 @@ _MISPLACED = {
     **dict.fromkeys(RULE_KEYS, "It belongs in a rule."),
     **dict.fromkeys(GROUP_KEYS, "It belongs in a group."),
     **dict.fromkeys(_ENTRY, "It belongs in a group or a rule."),
-    **dict.fromkeys(BLOCK_COUNTS, "It belongs in a match."),
+    **dict.fromkeys((*BLOCK_COUNTS, "grows"), "It belongs in a match."),
     **dict.fromkeys(("betas", "eps", "momentum", "nesterov", "fused", "type"), "It belongs in the optimizer block."),
     **dict.fromkeys(("warmup", "warmup_steps"), "Write schedule: {type: ..., warmup: ...}."),
+    "interval": "It belongs in the schedule block.",
+    **dict.fromkeys(("scheduler", "lr_scheduler"), "Call it schedule."),
     **dict.fromkeys(("lr", "learning_rate"), "Set lr in a group or at the top. A rule has lr_mult."),
     **dict.fromkeys(("weight_decay", "wd"), "Set weight_decay in a group or at the top. A rule has weight_decay_mult."),
 }
@@ -49,7 +54,7 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
     root.entries = {key: value for key, value in root.entries.items() if key not in HYDRA_KEYS}
     root.allow(TOP_KEYS, "key", _MISPLACED)
     strict = root.get("strict", parse.boolean)
-    total_steps = root.get("total_steps", parse.count)
+    sizes = {key: root.get(key, parser) for key, parser in parse.SIZES.items()}
     on_nonfinite = root.get("on_nonfinite", parse.one_of("skip", "error"))
 
     group_configs, rule_configs = _named(root, "groups"), _named(root, "rules")
@@ -76,6 +81,8 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
     top_group = top.group(DEFAULT, Block(None, "", problems))
     valid = {name: group for name, group in groups.items() if group}
     check_groups(list(valid.values()), problems)
+    base_shapes = read_base_shapes(root)
+    _check_base_shapes(base_shapes is not None, [*valid.values(), *rules.values()], roles, problems)
     problems.raise_any()
     assert top_group
     return Settings(
@@ -83,12 +90,26 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
         groups=valid,
         rules=rules,
         rules_off=frozenset(rule_configs.keys() - rules.keys()),
-        total_steps=total_steps,
+        **sizes,
         strict=strict is not False,
         warnings=tuple(problems.warnings),
         on_nonfinite=on_nonfinite,
         roles=roles,
+        base_shapes=base_shapes or (),
     )
+
+
+def _check_base_shapes(given: bool, entries: list[Entry], roles: tuple[Any, ...], problems: Problems) -> None:
+    selectors = [*(selector for _, selector in roles), *(s for entry in entries for s in (entry.match, entry.exclude))]
+    users = [test.path for selector in selectors for test in tests_of(selector) if test.kind == "grows"]
+    for entry in entries:
+        for what, multiplier in entry.multipliers.items():
+            if any(isinstance(term, Law) and term.base == BASE_SHAPES for term in terms(multiplier)):
+                users.append(f"{entry.path}.{what}_mult")
+    if users and not given:
+        problems.add(BASE_SHAPES, f"is missing, and {users[0]} needs it. Give a narrower model, or its shapes by name.")
+    elif given and not users:
+        problems.warn(BASE_SHAPES, "does nothing by itself. Add a multiplier with base: base_shapes, or remove it.")
 
 
 def _named(root: Block, key: str) -> dict[str, Any]:
@@ -134,7 +155,7 @@ class _Values:
         self.sources: dict[str, str] = dict(top.sources) if top else {}
         self.sources.update({key: block.path_of(key) for key in _VALUES if block.has(key)})
         self.blocks: dict[str, Block] = {
-            key: typed_block(
+            key: (typed_block if key == "optimizer" else schedule_block)(
                 block.entries.get(key), block.path_of(key), block.problems, top.blocks[key] if top else None
             )
             for key in _BLOCKS
@@ -167,7 +188,7 @@ class _Values:
     def group(self, name: str, block: Block) -> Group | None:
         """None if the optimizer's type is wrong, which has been reported."""
         entry = _entry(name, block, None)
-        frozen_until = block.get("frozen_until", parse.duration) or 0
+        frozen_until = parse.plain_steps(block.get("frozen_until", parse.duration)) or 0
         for key in ("match", "exclude"):
             if name == DEFAULT and block.has(key):
                 block.problems.add(block.path_of(key), "default takes what no other group does. Use another name.")
@@ -190,12 +211,8 @@ class _Values:
         )
 
 
-def _multiplier(value: Any) -> Multiplier:
-    return value if callable(value) else parse.number(value)
-
-
 def _entry(name: str, block: Block, groups: Collection[str] | None) -> dict[str, Any]:
-    multipliers = {what: block.get(f"{what}_mult", _multiplier) for what in ("lr", "weight_decay")}
+    multipliers = {what: read_multiplier(block, f"{what}_mult") for what in MULTIPLIED}
     return {
         "name": name,
         "path": block.path,
@@ -212,7 +229,7 @@ def _rule(name: str, block: Block, groups: Collection[str]) -> Rule:
     block.allow(RULE_KEYS, "key of a rule", _MISPLACED)
     if block.has("layers") and not block.has("layer_decay"):
         block.problems.add(block.path_of("layers"), "does nothing without layer_decay. Add the rate.")
-    if not any(map(block.has, ("lr_mult", "weight_decay_mult", "frozen", "frozen_stats", "layer_decay"))):
+    if not any(map(block.has, (*_MULTIPLIERS, "frozen", "frozen_stats", "layer_decay"))):
         block.problems.warn(block.path, "does nothing. Add lr_mult, weight_decay_mult, frozen or layer_decay.")
     return Rule(
         **_entry(name, block, groups),

@@ -1,49 +1,73 @@
-"""The `schedule`, `weight_decay_schedule` and `momentum_schedule` blocks."""
+"""What a `schedule`, `weight_decay_schedule` or `momentum_schedule` block says."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import lr_scheduler
 
 from . import values as parse
-from .typed import dotted_name, locate, read_options, signature_of, typed_block
-from .values import Block, Invalid
+from .typed import Signature, dotted_name, signature_of
+from .values import Amount, Duration, Percent
 
 # Which value each block drives.
 SCHEDULE_KEYS = {"lr": "schedule", "weight_decay": "weight_decay_schedule", "momentum": "momentum_schedule"}
 
-_Keys = dict[str, Callable[[Any], Any]]
-_ANY: _Keys = {
+Keys = dict[str, Callable[[Any], Any]]
+
+
+def _interval(value: Any) -> Duration:
+    if isinstance(value, str) and value.strip().lower().removesuffix("s") in ("step", "epoch"):
+        value = f"1 {value}"
+    elif isinstance(value, str) and not value.strip()[:1].isdigit():
+        raise parse.Invalid(f"found {parse.show(value)}. Write step, epoch or a whole number of steps.")
+    return parse.plain_steps(parse.length(value))
+
+
+# The keys that hold for every type: when the curve is read, and the warm-up in front of it.
+ENVELOPE: Keys = {
+    "interval": _interval,
+    "offset": parse.duration,
+    "steps": parse.length,
     "warmup": parse.duration,
     "warmup_from": parse.number,
+    "warmup_from_value": parse.number,
     "warmup_curve": parse.one_of("linear", "sine"),
-    "steps": parse.length,
+    "warmup_mode": parse.one_of("before", "replace", "blend", "multiply"),
+    "warmup_offset": parse.duration,
 }
-_CLOSING: _Keys = {
-    **_ANY,
+_CLOSING: Keys = {
     "decay": parse.duration,
     "final_factor": parse.number,
     "final_value": parse.number,
     "cycles": parse.count,
 }
-BUILT_IN: dict[str, _Keys] = {
+# Each type's own keys.
+BUILT_IN: dict[str, Keys] = {
     "linear": _CLOSING,
     "cosine": _CLOSING,
     "sqrt": _CLOSING,
     "poly": {**_CLOSING, "power": parse.positive},
     "geometric": _CLOSING,
-    "constant": _ANY,
-    "exponential": {**_ANY, "gamma": parse.number, "every": parse.length, "staircase": parse.boolean},
-    "inverse_sqrt": {**_ANY, "timescale": parse.length},
-    "multistep": {**_ANY, "gamma": parse.number, "milestones": parse.each(parse.duration)},
+    "constant": {},
+    "exponential": {"gamma": parse.number, "every": parse.length, "staircase": parse.boolean},
+    "inverse_sqrt": {"timescale": parse.length},
+    "multistep": {"gamma": parse.number, "milestones": parse.each(parse.duration)},
+    "phases": {"phases": dict},
 }
-_TYPES = {
-    **{name: name for name in BUILT_IN},
-    **{name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"},
+DURATIONS = ("interval", "steps", "offset", "warmup", "warmup_offset", "decay", "every", "timescale", "milestones")
+# What a key means when it is left out.
+DEFAULTS = {
+    **dict.fromkeys(("offset", "warmup", "warmup_offset"), 0),
+    **dict.fromkeys(("warmup_from", "final_factor", "final_value"), 0.0),
+    **dict.fromkeys(("interval", "cycles", "every"), 1),
+    **{"warmup_curve": "linear", "warmup_mode": "before", "power": 1.0, "staircase": False},
 }
+# Absolute rates in a schedule: those that replace a group's lr, and those that it decays to.
+PEAKS = ("max_lr", "base_lr")
+FLOORS = ("final_value", "eta_min", "min_lr", "lr_min")
 # Arguments of torch's schedulers that come from the group when the block leaves them out.
 _SUPPLIED = {lr_scheduler.OneCycleLR: "max_lr", lr_scheduler.CyclicLR: "base_lr"}
 
@@ -51,9 +75,11 @@ _SUPPLIED = {lr_scheduler.OneCycleLR: "max_lr", lr_scheduler.CyclicLR: "base_lr"
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Schedule:
     type: Any  # a built-in's name, a torch scheduler, or a function of the step
-    options: dict[str, Any]
-    paths: dict[str, str]  # where each option was written
+    options: dict[str, Any]  # all keys of a built-in type, or the arguments of any other
+    paths: dict[str, str]  # where each key was written
     path: str
+    beside: tuple[tuple[str, Any], ...] = ()  # the envelope's keys, beside a type that is not built in
+    for_lightning: tuple[tuple[str, str], ...] = ()  # `monitor` and `name`, from a block in Lightning's form
 
     def path_of(self, key: str) -> str:
         return self.paths.get(key, f"{self.path}.{key}")
@@ -62,21 +88,37 @@ class Schedule:
         return isinstance(self.type, type) and issubclass(self.type, classes)
 
     @property
+    def own(self) -> dict[str, Any]:
+        """The keys whose meaning is ours."""
+        return self.options if self.is_built_in else dict(self.beside)
+
+    @property
     def is_built_in(self) -> bool:
         return isinstance(self.type, str)
 
     @property
     def is_closed(self) -> bool:
-        """It has a closing phase, and so an end."""
+        """It has a closing phase that ends with the run."""
+        if self.type == "phases":
+            return any("until" not in phase and phase["type"] != "constant" for phase in self.phases.values())
         return self.is_built_in and "decay" in BUILT_IN[self.type]
 
     @property
     def is_scheduler(self) -> bool:
-        return not self.is_built_in and _takes_optimizer(self.type)
+        return not self.is_built_in and takes_optimizer(self.type)
 
     @property
     def is_flat(self) -> bool:
         return self.type == "constant" and not self.options.get("warmup")
+
+    @property
+    def phases(self) -> dict[str, dict[str, Any]]:
+        return self.options["phases"] if self.type == "phases" else {}
+
+    @property
+    def inner(self) -> tuple[Schedule, ...]:
+        """The members of a SequentialLR or a ChainedScheduler."""
+        return tuple(item for item in self.options.get("schedulers", ()) if isinstance(item, Schedule))
 
     @property
     def lr_argument(self) -> str | None:
@@ -86,97 +128,68 @@ class Schedule:
     def may_cycle_momentum(self) -> bool:
         return self.lr_argument is not None and self.options.get("cycle_momentum", True)
 
+    @property
+    def from_run(self) -> dict[str, str]:
+        """The arguments that the block leaves to us, each with the size that fills it in."""
+        if not self.is_scheduler:
+            return {}
+        open_ = {*arguments_of(self.type).required, *(key for key, value in self.options.items() if value == -1)}
+        given = {key for key, value in self.options.items() if value != -1}
+        if self.is_a(lr_scheduler.OneCycleLR) and "total_steps" not in given:
+            open_.add("steps_per_epoch" if "epochs" in given else "total_steps")
+            open_.discard("total_steps" if "epochs" in given else "steps_per_epoch")
+        return {key: size for key, size in FROM_RUN.items() if key in open_ - given}
+
+    def durations(self) -> Iterator[tuple[str, Any]]:
+        """Each key that holds a duration or a tuple of them, by its path within the block. `interval` comes first."""
+        own = self.own
+        yield from ((key, own[key]) for key in DURATIONS if key in own)
+        yield from ((f"phases.{name}.until", phase["until"]) for name, phase in self.phases.items() if "until" in phase)
+        for key, value in self.options.items() if not self.is_built_in else ():
+            if any(isinstance(item, (Amount, Percent)) for item in (value if isinstance(value, tuple) else [value])):
+                yield key, value
+        for index, inner in enumerate(self.inner):
+            yield from ((f"schedulers.{index}.{key}", value) for key, value in inner.durations())
+
+    def floors(self) -> Iterator[tuple[str, float]]:
+        """The absolute values that the curve goes to, each by its path within the block."""
+        yield from ((key, self.options[key]) for key in FLOORS if isinstance(self.options.get(key), (int, float)))
+        for name, phase in self.phases.items():
+            yield from ((f"phases.{name}.{key}", phase[key]) for key in ("from_value", "to_value") if key in phase)
+
     def __repr__(self) -> str:
         """Also what a checkpoint keeps, to tell whether the schedule has changed."""
+        options = {**self.options, **dict(self.beside)}
+        if self.phases:
+            options["phases"] = ", ".join(
+                f"{name}: {_call(phase['type'], {key: item for key, item in phase.items() if key != 'type'})}"
+                for name, phase in self.phases.items()
+            ).join("[]")
+        return _call(self.type, options)
 
-        def name(value: Any) -> str:
-            return dotted_name(value).rpartition(".")[2] if callable(value) else str(value)
 
-        options = ", ".join(f"{key}={name(value)}" for key, value in sorted(self.options.items()))
-        return f"{name(self.type)}({options})" if options else name(self.type)
+# Arguments that training scripts fill in from their data, and the size that each of them is.
+FROM_RUN = {"total_steps": "total_steps", "num_training_steps": "total_steps", "steps_per_epoch": "steps_per_epoch"}
 
 
-def _takes_optimizer(target: Any) -> bool:
+def _name(value: Any) -> str:
+    if written := getattr(value, "_written_as", None):
+        return _call(*written)
+    return dotted_name(value).rpartition(".")[2] if callable(value) else str(value)
+
+
+def _call(target: Any, options: dict[str, Any]) -> str:
+    listed = ", ".join(f"{key}={_name(value)}" for key, value in sorted(options.items()))
+    return f"{_name(target)}({listed})" if listed else _name(target)
+
+
+def takes_optimizer(target: Any) -> bool:
     if isinstance(target, type) and issubclass(target, lr_scheduler.LRScheduler):
         return True
-    return signature_of(target).first == "optimizer"
+    signature = signature_of(target)
+    return "optimizer" in (signature.first, *signature.required)
 
 
-def _schedule_type(value: Any) -> Any:
-    if isinstance(value, str) and value.lower() == "wsd":
-        raise Invalid("wsd is a preset and not a type. Write {type: linear, warmup: 5%, decay: 20%}.")
-    found = locate(value, _TYPES)
-    if not (found in tuple(BUILT_IN) or callable(found)):
-        raise Invalid(f"found {parse.show(value)}. Name a built-in type, a scheduler class or a function.")
-    return found
-
-
-def read_schedule(block: Block) -> Schedule | None:
-    if not block.has("type"):
-        if any(map(block.has, block.entries)):
-            block.problems.add(block.path, f"has no type, and inherits none. Add one of: {', '.join(BUILT_IN)}.")
-        return None
-    kind = block.get("type", _schedule_type)
-    if kind is None:
-        return None
-    options = _built_in_options(kind, block) if isinstance(kind, str) else _other_options(kind, block)
-    paths = {key: block.path_of(key) for key in options}
-    schedule = Schedule(type=kind, options=options, paths=paths, path=block.path)
-    if not schedule.is_built_in:
-        for name in signature_of(kind).required:
-            if not block.has(name) and name not in (schedule.lr_argument, "optimizer"):
-                block.problems.add(block.path_of(name), f"{kind.__name__} needs this option. Give it a value.")
-    return schedule
-
-
-def _built_in_options(kind: str, block: Block) -> dict[str, Any]:
-    keys = BUILT_IN[kind]
-    elsewhere = {
-        key: f"It belongs to: {', '.join(name for name in BUILT_IN if key in BUILT_IN[name])}. Remove it."
-        for other in BUILT_IN.values()
-        for key in other
-    }
-    block.allow(["type", *keys], f"key of a {kind} schedule", elsewhere)
-    options = {key: value for key in keys if (value := block.get(key, keys[key])) is not None}
-
-    def fault(key: str, text: str) -> None:
-        block.problems.add(block.path_of(key), text)
-
-    for key in ("gamma", "milestones"):
-        if key in keys and not block.has(key):
-            fault(key, f"a {kind} schedule needs this key. Give it a value.")
-    for key in ("warmup_from", "warmup_curve"):
-        if block.has(key) and not block.has("warmup"):
-            fault(key, "does nothing without a warmup. Add its length.")
-    if block.has("final_factor") and block.has("final_value"):
-        fault("final_value", f"{block.path_of('final_factor')} is set too. Keep one of the two.")
-    if kind == "geometric" and not (options.get("final_factor") or options.get("final_value")):
-        fault("final_value", "a geometric schedule cannot end at 0. Set final_value or final_factor above 0.")
-    if kind == "inverse_sqrt" and not (block.has("timescale") or options.get("warmup")):
-        fault("timescale", "inverse_sqrt needs a timescale or a warmup. Set one.")
-    return options
-
-
-def _other_options(kind: Any, block: Block) -> dict[str, Any]:
-    owner = dotted_name(kind).rpartition(".")[2]
-    signature = signature_of(kind)
-    apart = ["type", *(key for key in ("schedulers", "lr_lambda", "scale_fn") if key in signature.defaults)]
-    if kind is lr_scheduler.ChainedScheduler:
-        apart.append("schedulers")
-    options = read_options(block, signature, owner, apart=tuple(apart))
-    for key in apart[1:]:
-        if key == "schedulers" and isinstance(items := block.entries.get(key), list):
-            blocks = [typed_block(item, f"{block.path_of(key)}.{i}", block.problems) for i, item in enumerate(items)]
-            options[key] = tuple(map(read_schedule, blocks))
-            for inner in options[key]:
-                if inner and not inner.is_scheduler:
-                    block.problems.add(inner.path, f"{owner} takes torch schedulers only. Name one.")
-        elif (function := block.get(key, lambda value: locate(value, {}))) is not None:
-            options[key] = function
-    for key, remedy in {"last_epoch": "Pass start_step to the factory.", "optimizer": "Remove this key."}.items():
-        if options.pop(key, -1) != -1:
-            block.problems.add(block.path_of(key), f"the factory sets this. {remedy}")
-    for key in ("max_lr", "base_lr"):
-        if key in options and (value := block.get(key, parse.number)) is not None:
-            options[key] = value
-    return options
+def arguments_of(target: Any) -> Signature:
+    """What a block may give a scheduler or a function of the step."""
+    return signature_of(target, supplied="optimizer" if takes_optimizer(target) else "")

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .laws import Multiplier, Shape
 from .optimizers import OptimizerSettings
 from .schedules import Schedule
 from .selectors import Selector
-from .values import Duration
+from .values import Amount, Duration
 
 DEFAULT = "default"
 # The keys that we add to each torch group.
 LABELS = ("name", "group", "optimizer", "param_names", "configured")
 # The options that choose an implementation. They belong to the machine and not to the run, so no checkpoint sets them.
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
-
-Multiplier = float | Callable[[str, torch.Tensor], float]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,7 +29,7 @@ class Entry:
     match: Selector | None
     exclude: Selector | None
     optional: bool
-    multipliers: dict[str, Multiplier]  # by what they multiply: lr, weight_decay
+    multipliers: dict[str, Multiplier]  # by what they multiply: lr, weight_decay, eps
     frozen: bool | None
     frozen_stats: bool | None = None
 
@@ -50,7 +48,10 @@ class Group(Entry):
     group_options: tuple[tuple[str, Any], ...] = ()
 
     def base(self, what: str) -> float | None:
-        """The base value of lr, weight_decay or momentum. None where the optimizer has no such thing."""
+        """The base value of lr, weight_decay, momentum or eps. None where the optimizer has no such thing."""
+        if what == "eps":
+            eps = {**self.optimizer.values, **dict(self.group_options)}.get("eps")
+            return eps if isinstance(eps, (int, float)) else None
         if what == "momentum":
             return self.optimizer.momentum
         if what == "weight_decay":
@@ -72,8 +73,11 @@ class Settings:
     groups: dict[str, Group]  # `default` first, then in config order
     rules: dict[str, Rule]
     rules_off: frozenset[str]
-    total_steps: int | None
+    total_steps: int | Amount | None
     strict: bool
     warnings: tuple[str, ...]
     on_nonfinite: str | None = None
     roles: tuple[tuple[str, Selector], ...] = ()  # in place of the inferred ones
+    steps_per_epoch: int | None = None
+    tokens_per_step: int | None = None
+    base_shapes: tuple[tuple[str, Shape], ...] = ()

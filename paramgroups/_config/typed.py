@@ -6,6 +6,7 @@ import functools
 import inspect
 import numbers
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -72,14 +73,18 @@ class Signature:
     defaults: dict[str, Any]
     whole: frozenset[str]  # annotated as int
     open: bool  # takes any keyword
+    counts: frozenset[str] = frozenset()  # may be a number of steps, or a list of them
 
     @property
     def required(self) -> list[str]:
         return [name for name, default in self.defaults.items() if default is REQUIRED]
 
 
-def signature_of(target: Callable[..., Any]) -> Signature:
-    """Follows `**kwargs` to the base classes, so that a thin subclass keeps its parent's options."""
+def signature_of(target: Callable[..., Any], supplied: str = "") -> Signature:
+    """Follows `**kwargs` to the base classes, so that a thin subclass keeps its parent's options.
+
+    The parameter that is no option is the one called `supplied`, or else the first.
+    """
     if isinstance(target, type):
         bases = [base for base in target.__mro__ if "__init__" in vars(base)]
         roots = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, object)
@@ -91,33 +96,47 @@ def signature_of(target: Callable[..., Any]) -> Signature:
     for depth, parameters in enumerate(lists):
         if depth and any(parameter.name == "defaults" for parameter in parameters):
             break  # an abstract base: the subclass hands it a dict, and not its keywords
-        for parameter in parameters[1:]:
+        others = [parameter for parameter in parameters if parameter.name != supplied]
+        for parameter in others if len(others) < len(parameters) else parameters[1:]:
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 # The subclass may well supply what its base requires.
-                supplied = depth and parameter.default is REQUIRED and issubclass(target, torch.optim.Optimizer)  # type: ignore[arg-type]
-                found.setdefault(parameter.name, parameter.replace(default=None) if supplied else parameter)
+                is_met = depth and parameter.default is REQUIRED and issubclass(target, torch.optim.Optimizer)  # type: ignore[arg-type]
+                found.setdefault(parameter.name, parameter.replace(default=None) if is_met else parameter)
         is_open = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
         if not is_open:
             break
+    firsts = [parameters[0] for parameters in lists if parameters]
+    named = [first for first in firsts if first.kind != first.VAR_POSITIONAL] or firsts  # past `*args`
     return Signature(
-        first=lists[0][0].name if lists[0] else "",
+        first=named[0].name if named else "",
         defaults={name: parameter.default for name, parameter in found.items()},
         whole=frozenset(name for name, parameter in found.items() if parameter.annotation in (int, "int")),
         open=is_open,
+        counts=frozenset(name for name, parameter in found.items() if _may_count(parameter)),
     )
 
 
-def read_options(block: Block, signature: Signature, owner: str, apart: tuple[str, ...]) -> dict[str, Any]:
+def _may_count(parameter: inspect.Parameter) -> bool:
+    words = re.findall(r"\w+", str(parameter.annotation))
+    return (type(parameter.default) is int or "int" in words or "float" in words) and "str" not in words
+
+
+def read_options(
+    block: Block, signature: Signature, owner: str, apart: tuple[str, ...], hints: dict[str, str] | None = None
+) -> dict[str, Any]:
     """The block's options, checked against `signature`. The keys in `apart` are the caller's to read."""
     if not signature.open:
-        block.allow([*signature.defaults, *apart], f"option of {owner}")
+        block.allow([*signature.defaults, *apart], f"option of {owner}", hints)
     options = {}
     for key in block.entries:
         if key not in apart and (signature.open or key in signature.defaults):
             default = signature.defaults.get(key)
             if key in ("fused", "foreach"):
                 default = False
-            value = block.get(key, whole if key in signature.whole else functools.partial(as_option, default))
+            # -1 often stands for "none" or "to be filled in".
+            is_signed = as_float(block.entries[key]) == -1 and (default == -1 or key.endswith(("steps", "_epoch")))
+            parser = whole if key in signature.whole else functools.partial(as_option, default)
+            value = -1 if is_signed else block.get(key, parser)
             if value is not None:
                 options[key] = value
     return options
@@ -127,6 +146,8 @@ def as_option(default: Any, value: Any) -> Any:
     """`value` as the kind of thing that the option's default is. With None for that, numbers in text are read."""
     if isinstance(value, torch.Tensor):
         return value
+    if isinstance(value, dict) and value.get("_target_"):
+        return nested_target(value)
     if isinstance(default, bool):
         return boolean(value)
     if isinstance(default, numbers.Real):
@@ -147,3 +168,27 @@ def as_option(default: Any, value: Any) -> Any:
         result = number(value, signed=True)
         return int(result) if result.is_integer() else result
     return value
+
+
+def nested_target(block: dict[str, Any]) -> Any:
+    """What Hydra makes of a `_target_` among the options."""
+    if not block.get("_target_"):
+        raise Invalid(f"found {show(block)}. Write a dotted import path, or a mapping with a _target_.")
+    target = locate(block["_target_"], {})
+    given = {key: as_option(None, value) for key, value in block.items() if key not in (*HYDRA_KEYS, "_args_")}
+    arguments = block.get("_args_") or []
+    is_partial = bool(block.get("_partial_"))
+    try:
+        if inspect.isfunction(target):
+            signature = inspect.signature(target)
+            bound = signature.bind_partial(*arguments, **given).arguments
+            # A function that still lacks its first argument can only be meant as itself.
+            first = next(iter(signature.parameters.values()), None)
+            is_plain = first and first.kind == first.POSITIONAL_OR_KEYWORD and first.default is REQUIRED
+            is_partial = is_partial or bool(first and is_plain and first.name not in bound)
+        made = functools.partial(target, *arguments, **given) if is_partial else target(*arguments, **given)
+    except Exception as error:  # other people's code, on the user's options
+        raise Invalid(f"{dotted_name(target)} says: {error}. Correct its options.") from None
+    if is_partial or (isinstance(target, type) and hasattr(made, "__dict__")):
+        vars(made)["_written_as"] = (target, {**given, **({"_args_": arguments} if arguments else {})})  # for reports
+    return made

@@ -56,10 +56,10 @@ def positive(value: Any) -> float:
     return number(value)
 
 
-def whole(value: Any) -> int:
-    if (as_float(value) is None and "," not in str(value)) or not number(value).is_integer():
+def whole(value: Any, *, signed: bool = False) -> int:
+    if (as_float(value) is None and "," not in str(value)) or not number(value, signed=signed).is_integer():
         raise Invalid(f"found {show(value)}. Write a whole number.")
-    return int(number(value))
+    return int(number(value, signed=signed))
 
 
 def count(value: Any) -> int:
@@ -104,29 +104,66 @@ class Percent:
         return f"{float(self.share * 100):g}%"
 
 
-Duration = int | Percent
+@dataclass(frozen=True)
+class Amount:
+    count: Fraction
+    unit: str  # step, epoch or token
+
+    def __repr__(self) -> str:
+        digits, _, exponent = f"{float(self.count):.11e}".partition("e")
+        is_large = self.count >= 10**6
+        text = f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}" if is_large else f"{float(self.count):.12g}"
+        return f"{text} {self.unit}{'s' * (self.count != 1)}"
+
+
+# A plain number counts steps, or in a schedule its intervals.
+Duration = int | Percent | Amount
+_WITH_UNIT = re.compile(r"\s*(.*?\d\.?)\s*(%|step|epoch|token)s?\s*", re.IGNORECASE)
+
+
+def has_unit(value: Any) -> bool:
+    return isinstance(value, str) and bool(_WITH_UNIT.fullmatch(value))
 
 
 def duration(value: Any) -> Duration:
-    if isinstance(value, str) and value.strip().endswith("%"):
-        percent = number(value.strip()[:-1].strip())
-        if percent > 100:
+    if isinstance(value, str) and (found := _WITH_UNIT.fullmatch(value)):
+        amount = Fraction(str(number(found[1])))
+        if found[2] == "%" and amount > 100:
             raise Invalid(f"found {show(value)}. Write at most 100%, or a number of steps.")
-        return Percent(Fraction(str(percent)) / 100)
+        return Percent(amount / 100) if found[2] == "%" else Amount(amount, found[2].lower())
     steps = as_float(value)
     if steps is not None and 0 < steps < 1:
         raise Invalid(f"found {show(value)}. Write a whole number of steps, or a percentage such as {steps * 100:g}%.")
     if steps is None and "," not in str(value):
-        raise Invalid(f"found {show(value)}. Write a whole number of steps, or a percentage such as 5%.")
+        remedy = "Write a whole number of steps, a percentage such as 5%, or a count such as 3 epochs or 2e9 tokens."
+        raise Invalid(f"found {show(value)}. {remedy}")
     return whole(value)
+
+
+def is_zero(value: Duration) -> bool:
+    return not (value.share if isinstance(value, Percent) else value.count if isinstance(value, Amount) else value)
+
+
+def plain_steps(value: Any) -> Any:
+    """`100` for `100 steps`, where the two mean the same."""
+    return math.ceil(value.count) if isinstance(value, Amount) and value.unit == "step" else value
 
 
 def length(value: Any) -> Duration:
     """A duration that is divided by."""
-    result = duration(value)
-    if result in (0, Percent(Fraction(0))):
+    if is_zero(result := duration(value)):
         raise Invalid(f"found {show(value)}. Write a duration above 0.")
     return result
+
+
+def run_length(value: Any) -> int | Amount:
+    if isinstance(result := length(value) if has_unit(value) else count(value), Percent):
+        raise Invalid(f"found {show(value)}, but percentages are of this value. Write steps, epochs or tokens.")
+    return plain_steps(result)
+
+
+# The keys, and the factory's arguments, that say how long the run and its units are.
+SIZES: dict[str, Callable[[Any], Any]] = {"total_steps": run_length, "steps_per_epoch": count, "tokens_per_step": count}
 
 
 class Block:
@@ -162,9 +199,9 @@ class Block:
             return None
 
     def allow(self, keys: Collection[str], what: str, hints: dict[str, str] | None = None) -> None:
-        """Report every key but `keys`."""
+        """Report every key but `keys`. `hints` has remedies for real keys that do not belong here, unless null."""
         for key in self.entries:
-            if key in keys:
+            if key in keys or (hints and key in hints and not self.has(key)):
                 continue
             if hints and key in hints:
                 remedy = hints[key]

@@ -14,13 +14,15 @@ from .._errors import Problems
 from .._model.annotations import Annotations
 from .._model.guess import Guess
 from .._model.tree import Ints, Mask
+from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline, values_at
 from .claims import Claim
+from .scaling import Fans
 
 
 @dataclass(frozen=True)
 class Factor:
-    what: str  # lr or weight_decay
+    what: str  # lr, weight_decay or eps
     value: float
     source: str  # the key that gave it
 
@@ -40,7 +42,7 @@ class Subgroup:
     def multipliers(self) -> dict[str, float]:
         products = {"lr": 1.0, "weight_decay": 1.0}
         for factor in self.factors:
-            products[factor.what] *= factor.value
+            products[factor.what] = products.get(factor.what, 1.0) * factor.value
         return products
 
     def base(self, what: str) -> float | None:
@@ -54,7 +56,7 @@ class Layout:
     """The columns go by row, as in `Tree`."""
 
     settings: Settings
-    total_steps: int | None
+    sizes: Sizes
     model_name: str
     names: list[str]  # stored names
     shapes: list[tuple[int, ...]]
@@ -74,6 +76,7 @@ class Layout:
     guesses: tuple[Guess, ...] = ()
     frozen_stats: tuple[tuple[str, Entry], ...] = ()  # a norm layer's name, and the entry that decides
     notes: tuple[str, ...] = ()
+    fans: Fans | None = None  # where a scaling law reads them
 
     @cached_property
     def subgroup_of(self) -> dict[int, Subgroup]:
@@ -95,7 +98,7 @@ class Layout:
     def timelines(self) -> dict[str, Timeline]:
         """Fresh ones, by group, since a torch scheduler in one has a position."""
         groups = dict.fromkeys(subgroup.group for subgroup in self.subgroups)
-        return {group.name: make_timeline(group, self.total_steps, Problems()) for group in groups}
+        return {group.name: make_timeline(group, self.sizes, Problems()) for group in groups}
 
     def values_over(self, steps: list[int]) -> Iterator[dict[str, dict[str, float]]]:
         """For each step, each subgroup's values in force."""
@@ -112,8 +115,10 @@ class Layout:
             yield values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from 0.1.0 calls the subgroups units."""
-        vars(self).update({"subgroups" if key == "units" else key: value for key, value in state.items()})
+        """A pickle from 0.1.0 calls the subgroups units, and has only one size."""
+        if "units" in state:
+            state["subgroups"], state["sizes"] = state.pop("units"), Sizes(state.pop("total_steps"))
+        vars(self).update(state)
 
 
 def _base_values(subgroup: Subgroup) -> dict[str, float]:

@@ -20,12 +20,21 @@ def check_limits(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask, prob
     for group, parts in groupby(subgroups, attrgetter("group")):
         traits = group.optimizer.chain[-1].traits
         is_choosy = traits.matrices_only or traits.sparse == "only" or tree.sparse_tables
-        if is_choosy or group.lr is None or not group.optimizer.takes("lr"):
+        if is_choosy or group.lr is None or not group.optimizer.takes("lr") or group.base("eps") is None:
             for subgroup in parts:
                 _check_tensors(subgroup, tree, sparse, problems)
                 _check_rate_is_read(subgroup, problems)
+                _check_eps(subgroup, problems)
     for own in by_class.values():
         _check_one_rate(own, problems)
+
+
+def _check_eps(subgroup: Subgroup, problems: Problems) -> None:
+    group = subgroup.group
+    for factor in subgroup.factors if group.base("eps") is None else ():
+        if factor.what == "eps":
+            remedy = f"Set eps in its block if it takes one number, or exclude the group {group.name}."
+            problems.add(factor.source, f"{group.optimizer.title} has no single eps to multiply. {remedy}")
 
 
 def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Problems) -> None:

@@ -19,9 +19,9 @@ class Membership:
     def __init__(self, settings: Settings, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
         self._settings, self._tree, self._problems = settings, tree, problems
         self.annotations = read_annotations(tree, problems)
-        self.selection = Selection(tree, problems, excused)
+        self.selection = Selection(settings, tree, problems, excused)
         if settings.roles:
-            self.selection.replace_roles(settings)
+            self.selection.replace_roles()
         self.claims = Claims(settings, self.selection, self.annotations, problems)
         self.group_of = self.claims.group_of
         self.selection.group_names, self.selection.group_of = list(settings.groups), self.group_of

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
-from .._config import values as parse
 from .._config.settings import Entry, Settings
 from .._errors import Problems, some
 from .._model.members import Members
 from .._model.tree import Mask, Tree
+from .._schedules.epochs import warn_if_in_epochs
+from .._schedules.sizes import read_sizes
 from .._schedules.timeline import make_timeline
 from .blocks import blocks_of_rule
 from .depth import find_depths
@@ -21,15 +25,18 @@ from .statistics import notes_on_statistics, select_layers, switches
 from .subgroups import make_subgroups
 
 
-def make_layout(settings: Settings, tree: Tree, total_steps: int | None, *, freezes: bool = True) -> Layout:
-    """Without `freezes`, the `frozen` keys are passed over and `requires_grad` alone says what is trained."""
+def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freezes: bool = True) -> Layout:
+    """`given` has the sizes that the caller knows, such as `total_steps`.
+
+    Without `freezes`, the `frozen` keys are passed over and `requires_grad` alone says what is trained.
+    """
     problems = Problems(strict=settings.strict)
     problems.warnings += settings.warnings
-    total_steps = _total_steps(settings, total_steps, problems)
+    sizes = read_sizes(settings, given, problems)
     shapes = tree.shapes
     norms = select_layers(settings, tree, problems)
     members = Membership(settings, tree, problems, excused=[entry.name for entry, layers in norms.items() if layers])
-    selection, claims, ruled, group_of = members.selection, members.claims, members.ruled, members.group_of
+    selection, claims, ruled = members.selection, members.claims, members.ruled
 
     trainable = _trainable(tree, members.rows, problems) if freezes else tree.requires_grad
     for row, conflict in claims.conflicts.items():
@@ -47,7 +54,7 @@ def make_layout(settings: Settings, tree: Tree, total_steps: int | None, *, free
         name: find_depths(settings.rules[name], found, ruled[name] & trainable, selection.roles, problems)
         for name, found in blocks.items()
     }
-    subgroups = make_subgroups(settings, tree, trainable & tree.is_first, group_of, ruled, depths, problems)
+    subgroups = make_subgroups(settings, tree, trainable & tree.is_first, members, depths, problems)
     if not subgroups:
         cause = "every parameter is frozen. Unfreeze some" if len(tree) else "it has no parameters. Pass one that has"
         problems.add("model", f"nothing is left to train: {cause}.")
@@ -57,7 +64,9 @@ def make_layout(settings: Settings, tree: Tree, total_steps: int | None, *, free
                 tree.stored_names[row] for subgroup in subgroups if subgroup.group is group for row in subgroup.rows
             ]
             problems.add("lr", f"is missing, and no group claims {some(names, 4)}. Set it at the top level.")
-        make_timeline(group, total_steps, problems)
+        timeline = make_timeline(group, sizes, problems)
+        for what in [what for what in group.schedules if what in timeline.tracks and not timeline.listeners]:
+            warn_if_in_epochs(group.schedules[what], sizes, problems)
     sparse = tree.nothing()
     if tree.sparse_tables:  # a table that is tied to a dense layer gets dense gradients
         sparse = ~tree.under_any_name(~selection.roles.tables(tree.sparse_tables))
@@ -67,7 +76,7 @@ def make_layout(settings: Settings, tree: Tree, total_steps: int | None, *, free
     root, statistics = tree.modules[0], switches(norms, tree)
     return Layout(
         settings=settings,
-        total_steps=total_steps,
+        sizes=sizes,
         model_name="model" if isinstance(root, Members) else type(root).__name__,
         names=tree.stored_names,
         shapes=shapes,
@@ -87,14 +96,8 @@ def make_layout(settings: Settings, tree: Tree, total_steps: int | None, *, free
         guesses=(*guesses, *(guess for found in depths.values() for guess in found.guesses)),
         frozen_stats=tuple(statistics.items()),
         notes=tuple(notes_on_statistics(tree, trainable, statistics)),
+        fans=selection.fans_if_used,
     )
-
-
-def _total_steps(settings: Settings, argument: int | None, problems: Problems) -> int | None:
-    given = parse.Block({"total_steps": argument}, "", problems).get("total_steps", parse.count)
-    if given and settings.total_steps and given != settings.total_steps:
-        problems.warn("total_steps", f"the config's {settings.total_steps} holds, and not the call's {given}.")
-    return settings.total_steps or given
 
 
 def _trainable(tree: Tree, members: dict[Entry, Mask], problems: Problems) -> Mask:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from .._model.guess import Guess
 from .._model.roles import Roles
 from .._model.tree import Ints, Mask, Tree
 from .blocks import counted, listed, stacks_among
+from .scaling import Fans, find_fans, has_base_shapes
 
 # Kinds of test that spell something out, so that matching nothing is probably a typo.
 SPELT = ("name", "regex", "type", "attr")
 
 
 class Selection:
-    def __init__(self, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
+    def __init__(self, settings: Settings, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
         """The entries named in `excused` may match nothing, as if they were optional."""
         self.tree = tree
         self.roles = Roles(tree)
@@ -31,11 +33,19 @@ class Selection:
         self.reported: set[str] = set(excused)  # entries whose emptiness needs no further word
         self.roles_used: set[str] = set()
         self.guesses: list[Guess] = []
-        self._excused = excused
+        self._settings, self._excused = settings, excused
 
-    def replace_roles(self, settings: Settings) -> None:
+    @cached_property
+    def fans(self) -> Fans:
+        return find_fans(self._settings, self.tree, self.problems)
+
+    @property
+    def fans_if_used(self) -> Fans | None:
+        return self.fans if "fans" in vars(self) else None
+
+    def replace_roles(self) -> None:
         """Inside `roles`, a role is the inferred one, so that `[{role: head}, extra]` adds to it."""
-        given = {role: self.rows(selector, None) for role, selector in settings.roles}
+        given = {role: self.rows(selector, None) for role, selector in self._settings.roles}
         self.roles, self.roles_used = Roles(self.tree, given), set()
 
     def rows(self, selector: Selector | None, entry: Entry | None) -> Mask:
@@ -44,8 +54,11 @@ class Selection:
         for entries in selector or ():
             counts = [tests[0] for tests in entries if tests and tests[0].kind in BLOCK_COUNTS]
             mask = ~self.tree.nothing()
-            for tests in entries:
-                if not (tests and tests[0] in counts):
+            for tests in sorted(entries, key=lambda tests: bool(tests) and tests[0].kind == "grows"):
+                if tests and tests[0].kind == "grows":  # last, as only what the others select needs a base shape
+                    has_base_shapes(self.fans, self.tree, mask & self.tree.requires_grad, tests[0].path, self.problems)
+                    mask &= np.isin(self.fans.growth(), [test.value for test in tests])
+                elif not (tests and tests[0] in counts):
                     mask &= np.logical_or.reduce([self.tree.nothing(), *(self._checked(t, entry) for t in tests)])
             selected |= np.logical_and.reduce([mask, *(self._blocks(test, mask, entry) for test in counts)])
         return selected

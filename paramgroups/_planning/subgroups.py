@@ -3,68 +3,84 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Container
-from itertools import count, pairwise
+from itertools import compress, count, pairwise, repeat
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from .._config import values as parse
-from .._config.settings import Entry, Group, Settings
+from .._config.laws import BASE_SHAPES, Law, Multiplier, Term, terms
+from .._config.settings import Entry, Settings
 from .._errors import Problems
 from .._model.tree import Ints, Mask, Tree
 from .depth import Depths
 from .layout import Factor, Subgroup
+from .membership import Membership
+from .scaling import factor, has_base_shapes
+from .selection import Selection
 
 
 def make_subgroups(
     settings: Settings,
     tree: Tree,
     trained: Mask,
-    group_of: Ints,
-    ruled: dict[str, Mask],
+    members: Membership,
     depths: dict[str, Depths],
     problems: Problems,
 ) -> tuple[Subgroup, ...]:
     """`depths` has an entry for each layer-decay rule."""
-    groups = list(settings.groups.values())
-    reach: list[tuple[Entry, Mask]] = [(group, group_of == index) for index, group in enumerate(groups)]
-    reach += [(settings.rules[name], rows) for name, rows in ruled.items()]
+    groups, group_of, ruled = list(settings.groups.values()), members.group_of, members.ruled
     computed = {
-        (entry.name, what): _call(entry, what, tree, rows & trained, problems)
-        for entry, rows in reach
+        (entry.name, what): _by_tensor(entry, what, members.selection, rows & trained, problems)
+        for entry, rows in members.rows.items()
         for what, multiplier in entry.multipliers.items()
-        if callable(multiplier)
+        if any(map(_is_by_tensor, terms(multiplier)))
     }
     decayed = _decayed(settings, tree, ruled, depths)
     columns = [group_of, *(rows for name, rows in ruled.items() if name not in depths)]
     columns += [(own.of_row + 1) * decayed[name] for name, own in depths.items()]
     columns += [ruled[name] for name in depths if tree.ties]
     columns += [np.unique(values, return_inverse=True)[1] for values in computed.values()]
+    parts, firsts = _alike(columns, np.flatnonzero(trained))
 
-    @functools.cache  # layer decay gives thousands of subgroups that differ in nothing else
-    def common(group: Group, applied: tuple[str, ...], values: tuple[float, ...]) -> tuple[str, tuple[Factor, ...]]:
-        value_of = dict(zip(computed, values))
-        factors = tuple(
-            Factor(what, value_of[entry.name, what] if callable(m) else m, f"{entry.path}.{what}_mult")
-            for entry in (group, *map(settings.rules.__getitem__, applied))
-            for what, m in entry.multipliers.items()
-        )
-        return "/".join([group.name, *(name for name in applied if name not in depths)]), factors
+    # Layer decay gives thousands of subgroups, which share one of these two halves or the other.
+    @functools.cache
+    def by_entries(index: int, *rest: Any) -> tuple[str, tuple[str, ...], tuple[Factor, ...]]:
+        applied, value_of = tuple(compress(ruled, rest)), dict(zip(computed, rest[len(ruled) :]))
+        factors = []
+        for entry in (groups[index], *map(settings.rules.__getitem__, applied)):
+            for what, multiplier in entry.multipliers.items():
+                value = value_of.get((entry.name, what), 1.0) * _constant(multiplier)
+                factors.append(Factor(what, value, path := f"{entry.path}.{what}_mult"))
+                if not math.isfinite(value):
+                    problems.add(path, "is too large for a number. Lower the power.")
+        return "/".join([groups[index].name, *(name for name in applied if name not in depths)]), applied, (*factors,)
 
-    subgroups: dict[str, Subgroup] = {}
-    for rows in _alike(columns, np.flatnonzero(trained)):
-        row = rows.item(0)
-        group, applied = groups[group_of.item(row)], tuple([name for name, own in ruled.items() if own.item(row)])
-        name, factors = common(group, applied, tuple([values.item(row) for values in computed.values()]))
-        depth_of = {key: own.of_row.item(row) for key, own in depths.items() if decayed[key].item(row)}
+    @functools.cache
+    def by_depth(*found: int) -> tuple[str, dict[str, int], tuple[Factor, ...]]:
+        name, factors = "", []
+        depth_of = {key: depth for key, depth in zip(depths, found) if depth >= 0}
         for key, depth in depth_of.items():
             rule, power = settings.rules[key], depths[key].blocks + 1 - depth
-            factors += (Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"),)
+            factors.append(Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"))
             name += f"/{key}/layer{depth}" if len(depths) > 1 else f"/layer{depth}"
-        name = unique_name(name, subgroups)
-        subgroups[name] = Subgroup(name=name, group=group, rules=applied, depths=depth_of, factors=factors, rows=rows)
+        return name, depth_of, tuple(factors)
+
+    indices = group_of[firsts].tolist()
+    of_entries = map(
+        by_entries, indices, *(column[firsts].tolist() for column in (*ruled.values(), *computed.values()))
+    )
+    found = [np.where(decayed[name], own.of_row, -1)[firsts].tolist() for name, own in depths.items()]
+    of_depth = map(by_depth, *found) if found else repeat(by_depth())
+    subgroups: dict[str, Subgroup] = {}
+    for rows, index, (name, applied, factors), (suffix, depth_of, more) in zip(parts, indices, of_entries, of_depth):
+        name = unique_name(name + suffix, subgroups)
+        subgroups[name] = Subgroup(
+            name=name, group=groups[index], rules=applied, depths=depth_of, factors=factors + more, rows=rows
+        )
     return tuple(subgroups.values())
 
 
@@ -86,26 +102,45 @@ def unique_name(name: str, taken: Container[str]) -> str:
     return name if name not in taken else next(f"{name}/{n}" for n in count(2) if f"{name}/{n}" not in taken)
 
 
-def _alike(columns: list[Any], rows: Ints) -> list[Ints]:
-    """`rows`, split so that every column is constant in each part; the parts in the columns' order."""
+def _alike(columns: list[Any], rows: Ints) -> tuple[list[Ints], Ints]:
+    """`rows`, split so that every column is constant in each part, in the columns' order. And each part's first row."""
     if not len(rows):
-        return []
+        return [], rows
     # Small integers, because numpy sorts those by radix, in linear time.
     keys = [column[rows].astype(np.min_scalar_type(int(column.max()))) for column in columns]
     order = np.lexsort(keys[::-1])
     changes = np.logical_or.reduce([key[order][1:] != key[order][:-1] for key in keys])
     ordered, cuts = rows[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(rows)]
-    return [ordered[start:end] for start, end in pairwise(cuts)]
+    return [ordered[start:end] for start, end in pairwise(cuts)], ordered[cuts[:-1]]
 
 
-def _call(entry: Entry, what: str, tree: Tree, rows: Mask, problems: Problems) -> npt.NDArray[np.float64]:
-    function = entry.multipliers[what]
-    assert callable(function)
-    values = np.ones(len(tree))
-    for row in np.flatnonzero(rows).tolist():
-        try:
-            values[row] = parse.number(function(tree.names[row], tree.tensors[row]))
-        except parse.Invalid as error:
-            problems.add(f"{entry.path}.{what}_mult", f"for {tree.names[row]}, {error}")
-            break
+def _is_by_tensor(term: Term) -> bool:
+    return callable(term) or (isinstance(term, Law) and isinstance(term.of, str))
+
+
+def _constant(multiplier: Multiplier) -> float:
+    """The product of the terms that are the same for all tensors."""
+    same: list[Any] = [term for term in terms(multiplier) if not _is_by_tensor(term)]
+    return float(math.prod(factor(t, float(t.of), float(t.base)) if isinstance(t, Law) else t for t in same))
+
+
+def _by_tensor(
+    entry: Entry, what: str, selection: Selection, rows: Mask, problems: Problems
+) -> npt.NDArray[np.float64]:
+    """The product of the other terms."""
+    tree, path = selection.tree, f"{entry.path}.{what}_mult"
+    values, chosen = np.ones(len(tree)), np.flatnonzero(rows).tolist()
+    for term in filter(_is_by_tensor, terms(entry.multipliers[what])):
+        if isinstance(term, Law):
+            fans = selection.fans
+            if term.base != BASE_SHAPES or has_base_shapes(fans, tree, rows, path, problems):
+                values[rows] *= [factor(term, *fans.numbers(term, row)) for row in chosen]
+            continue
+        assert callable(term)
+        for row in chosen:
+            try:
+                values[row] *= parse.number(term(tree.names[row], tree.tensors[row]))
+            except parse.Invalid as error:
+                problems.add(path, f"for {tree.names[row]}, {error}")
+                break
     return values

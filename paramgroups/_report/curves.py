@@ -27,10 +27,10 @@ def sample(layout: Layout) -> Curves:
     for timeline in layout.timelines().values():
         corners.add(timeline.frozen_until)
         for source, _ in timeline.tracks.values():
-            corners.update(
-                [getattr(source, "warmup", 0), getattr(source, "steps", 0) or 0, *getattr(source, "milestones", ())]
-            )
-    end = layout.total_steps or max(1000, round(1.25 * max(corners)))
+            corners.update(source.corners())
+    intervals = {source.interval for own in layout.timelines().values() for source, _ in own.tracks.values()}
+    end = layout.sizes.total_steps or max(1000, round(1.25 * max(corners)), *(20 * size for size in intervals))
+    corners.update(step for size in intervals if size * _POINTS > end for step in range(0, end, size))
     # With the step before each corner, so that a jump is drawn as one.
     steps = {end * point // _POINTS for point in range(_POINTS + 1)} | corners | {corner - 1 for corner in corners}
     ordered = sorted(step for step in steps if 0 <= step <= end)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._config.schedules import SCHEDULE_KEYS
 from .._config.settings import IMPLEMENTATION
 from .._planning.layout import Layout, Subgroup
 from .._runtime.values import plain
+from .durations import group_durations
 
 
 def elements(layout: Layout, rows: Any) -> int:
@@ -31,12 +33,15 @@ def _json(value: Any) -> Any:
 
 def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
     timelines = layout.timelines()
+    durations = {group: group_durations(group, layout.sizes) for group in {own.group for own in layout.subgroups}}
 
     def describe(subgroup: Subgroup) -> dict[str, Any]:
         group = subgroup.group
         hidden = {"lr", "weight_decay", *IMPLEMENTATION} - group.optimizer.given.keys()
         wrapped = {link.inner_key: link.inner.cls.__name__ for link in group.optimizer.chain if link.inner}
         options = {**wrapped, **group.optimizer.values, **dict(group.group_options)}
+        if "eps" in subgroup.multipliers:
+            options["eps"] = float(f"{subgroup.base('eps'):.15g}")
         return {
             "group": group.name,
             "rules": list(subgroup.rules),
@@ -48,6 +53,7 @@ def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
                 key: str(group.schedules[what]) if what in group.schedules else None
                 for what, key in SCHEDULE_KEYS.items()
             },
+            "durations": durations[group],
             "max_grad_norm": group.max_grad_norm,
             "frozen_until": timelines[group.name].frozen_until,
             "tensors": len(subgroup.rows),
@@ -73,7 +79,7 @@ def to_dict(layout: Layout) -> dict[str, Any]:
         }
     return {
         "model": layout.model_name,
-        "total_steps": layout.total_steps,
+        **dataclasses.asdict(layout.sizes),
         "torch_groups": groups,
         "tensors": tensors,
         "layer_decay": {rule: block_factors(layout, rule) for rule in layout.blocks},

@@ -51,8 +51,8 @@ def diff(old: dict[str, Any], new: dict[str, Any]) -> str:
             alike.setdefault(tuple(changes), []).append(name)
     count = sum(map(len, alike.values()))
     sections = [f"{count:,} of {plural(len({**old['tensors'], **new['tensors']}), 'tensor')} changed"]
-    if old["total_steps"] != new["total_steps"]:
-        sections.append(f"total_steps: {_show(old['total_steps'])} -> {_show(new['total_steps'])}")
+    sizes = ("total_steps", "steps_per_epoch", "tokens_per_step")
+    sections += [f"{key}: {_show(old[key])} -> {_show(new[key])}" for key in sizes if old[key] != new[key]]
     for lines, names in alike.items():
         sections.append("\n".join([*map(wrap, lines), *(wrap(name, 2) for name in fold(names))]))
     return "\n\n".join(sections)

@@ -12,6 +12,7 @@ import numpy as np
 from .._planning.layout import Layout
 from .curves import colours, sample
 from .data import torch_groups
+from .durations import units
 from .table import HEADER, headline, inferred, summary_rows
 from .text import figure
 from .why import reasons
@@ -21,9 +22,14 @@ def notebook_table(layout: Layout) -> str:
     def row(cells: Any, tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    body = "".join(row(cells, "td") for cells in summary_rows(layout, torch_groups(layout)))
+    groups = torch_groups(layout)
+    body = "".join(row(cells, "td") for cells in summary_rows(layout, groups))
     warnings = "".join(f'<p class="warning">Warning: {escape(text)}</p>' for text in layout.warnings)
     remarks = [*(f"Inferred: {line}" for line in inferred(layout)), *(f"Note: {text}" for text in layout.notes)]
+    durations: dict[str, list[str]] = {}
+    for name, lines in {group["group"]: group["durations"] for group in groups.values()}.items():
+        durations.setdefault("; ".join(lines), []).append(name)
+    remarks += [f"Durations of {', '.join(names)}: {text}" for text, names in durations.items() if text]
     warnings += "".join(f"<p>{escape(text)}</p>" for text in remarks)
     caption = f"<caption>{escape(headline(layout))}</caption>"
     return f"<table>{caption}<thead>{row(HEADER, 'th')}</thead><tbody>{body}</tbody></table>{warnings}"
@@ -56,6 +62,7 @@ def page(layout: Layout) -> str:
         "tensors": tensors,
         "reasons": list(texts),
         "steps": curves.steps,
+        "unit": next(iter(units(layout)), None),
         "curves": {
             what: [
                 [subgroup.name, subgroup.group.name, [float(f"{value:.5g}") for value in values]]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from .._planning.layout import Layout
 from .curves import colours, sample
 from .data import block_factors
+from .durations import units
 from .text import printable
 
 
@@ -29,6 +32,9 @@ def save_plot(layout: Layout, path: Path) -> None:
                 (legend[name],) = ax.plot(curves.steps, values, color=colour[name], linewidth=1.4, dashes=dashes)
             ax.set(title=what.replace("_", " "), xlabel="step")
             ax.grid(alpha=0.25)
+            for name, size in units(layout)[:1]:
+                scales = functools.partial(np.multiply, size), functools.partial(np.multiply, 1 / size)
+                ax.secondary_xaxis("top", functions=scales).set_xlabel(name)
         for rule, blocks in layout.blocks.items():
             factors = list(block_factors(layout, rule).values())
             axes[2].plot(range(len(blocks) + 2), [factors[0] * factors[-1], *factors, 1], "o-", label=printable(rule))

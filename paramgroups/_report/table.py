@@ -11,7 +11,9 @@ from .._config.settings import Group
 from .._errors import some
 from .._model.guess import Guess
 from .._planning.layout import Layout
+from .._schedules.sizes import Sizes
 from .data import block_factors, elements, torch_groups
+from .durations import run_length, thaw
 from .text import WIDTH, columns, figure, fold, plural, wrap
 
 HEADER = ("torch group", "tensors", "elements", "optimizer", "lr", "weight decay")
@@ -24,7 +26,7 @@ def headline(layout: Layout) -> str:
     text = f"{layout.model_name}: {plural(elements(layout, rows), 'element')} to train in {plural(len(rows), 'tensor')}"
     if frozen := layout.frozen_rows:
         text += f", {elements(layout, frozen):,} frozen in {len(frozen):,}"
-    return text + (f", {plural(layout.total_steps, 'step')}" if layout.total_steps else "")
+    return text + run_length(layout)
 
 
 def summary_rows(layout: Layout, groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
@@ -71,8 +73,10 @@ def table(layout: Layout) -> str:
     sections = [wrap(headline(layout)), columns(HEADER if fits else (*HEADER[:-1], "decay"), summary, left=(0, 3))]
     alike: dict[tuple[str, ...], dict[str, None]] = {}
     for subgroup in layout.subgroups:
-        alike.setdefault(tuple(_settings(subgroup.group, groups[subgroup.name])), {})[subgroup.group.name] = None
-    sections += [_section(f"Settings of {', '.join(names)}", lines) for lines, names in alike.items()]
+        # With an eps of its own, a torch group differs from the others of its group.
+        name = subgroup.name if "eps" in subgroup.multipliers else subgroup.group.name
+        alike.setdefault(tuple(_settings(subgroup.group, groups[subgroup.name], layout.sizes)), {})[name] = None
+    sections += [_section(f"Settings of {some(list(names), _MOST_NAMES)}", lines) for lines, names in alike.items()]
     if layout.settings.on_nonfinite:
         sections.append(f"on_nonfinite: {layout.settings.on_nonfinite}")
     sections += [_layer_decay(layout, rule) for rule in layout.blocks]
@@ -107,7 +111,7 @@ def is_coupled(group: Group) -> bool:
     return optimizer.traits.is_torch and not decoupled
 
 
-def _settings(group: Group, described: dict[str, Any]) -> Iterator[str]:
+def _settings(group: Group, described: dict[str, Any], sizes: Sizes) -> Iterator[str]:
     given = {**group.optimizer.given, **dict(group.group_options)}
     # A default that is switched off tells nothing.
     options = {key: value for key, value in described["options"].items() if value or key in given}
@@ -120,10 +124,11 @@ def _settings(group: Group, described: dict[str, Any]) -> Iterator[str]:
     for key in SCHEDULE_KEYS.values():
         if described[key]:
             yield f"{key}: {described[key]}"
+    yield from described["durations"]
     if group.max_grad_norm:
         yield f"max_grad_norm: {group.max_grad_norm:g}, {'by itself' if group.clips_alone else 'one shared norm'}"
     if described["frozen_until"]:
-        yield f"frozen until step {described['frozen_until']:,}"
+        yield f"frozen until {'step ' * isinstance(group.frozen_until, int)}{thaw(group, sizes)}"
 
 
 def _layer_decay(layout: Layout, rule: str) -> str:

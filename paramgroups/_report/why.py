@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from .._config.laws import Law, Multiplier, Term, terms
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.selectors import describe
 from .._errors import config_error, some, suggest
 from .._planning.layout import Layout, Subgroup
+from .durations import group_durations, thaw
 from .table import grounds, is_coupled
 from .text import figure, wrap
 
@@ -55,10 +57,10 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
         return
     if not layout.arrived_trainable[row]:
         yield f"unfrozen: by {' and '.join(switches)}"
-    yield from _values(subgroup)
+    yield from _values(layout, subgroup, row)
 
 
-def _values(subgroup: Subgroup) -> Iterator[str]:
+def _values(layout: Layout, subgroup: Subgroup, row: int) -> Iterator[str]:
     group, sources = subgroup.group, subgroup.group.sources
     name = group.optimizer.title
 
@@ -70,17 +72,36 @@ def _values(subgroup: Subgroup) -> Iterator[str]:
     for link in group.optimizer.chain:
         yield from (f"{key}: {value}, from {link.paths[key]}" for key, value in link.options.items())
     yield from (f"{key}: {value}, from group_options" for key, value in group.group_options)
-    for what in ("lr", "weight_decay"):
+    entries = [group, *map(layout.settings.rules.__getitem__, subgroup.rules)]
+    for what in subgroup.multipliers:
         if group.base(what) is None:
             continue
         base = f"from {origin(what)}" if what in sources else f"the default of {name}"
+        base = (
+            "given above" if what == "eps" and what in {**group.optimizer.given, **dict(group.group_options)} else base
+        )
         factors = "".join(f" x {figure(f.value)} ({f.source})" for f in subgroup.factors if f.what == what)
         text = f" = {figure(group.base(what))} ({base}){factors}" if factors else f", {base}"
         coupled = "; coupled L2" if what == "weight_decay" and subgroup.base(what) and is_coupled(group) else ""
         yield f"{what}: {figure(subgroup.base(what))}{text}{coupled}"
+        for entry in entries:
+            if any(isinstance(term, Law) for term in terms(entry.multipliers.get(what, 1.0))):
+                yield f"{entry.path}.{what}_mult: {_filled_in(layout, entry.multipliers[what], row)}"
     for what, schedule in group.schedules.items():
         yield f"{SCHEDULE_KEYS[what]}: {schedule}, from {origin(SCHEDULE_KEYS[what])}"
+    yield from group_durations(group, layout.sizes)
     if "max_grad_norm" in sources:
         yield f"max_grad_norm: {group.max_grad_norm or 'none'}, from {origin('max_grad_norm')}"
     if group.frozen_until:
-        yield f"frozen_until: {group.frozen_until}, from {group.path}.frozen_until"
+        yield f"frozen_until: {thaw(group, layout.sizes)}, from {group.path}.frozen_until"
+
+
+def _filled_in(layout: Layout, multiplier: Multiplier, row: int) -> str:
+    def text(term: Term) -> str:
+        if not isinstance(term, Law):
+            return "a function" if callable(term) else figure(term)
+        of, base = layout.fans.numbers(term, row) if layout.fans else (term.of, term.base)
+        labels = [f"{key} " if isinstance(key, str) else "" for key in (term.of, term.base)]
+        return f"({labels[0]}{of:.10g} / {labels[1]}{base:.10g}) ^ {term.power:g}"
+
+    return " x ".join(map(text, terms(multiplier)))

@@ -16,11 +16,12 @@ from .._errors import Problems, some, suggest, warn
 from .._model.tree import Tree
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
 from .._planning.layout import Layout, Subgroup
-from .._schedules.timeline import Timeline, describe
+from .._schedules.course import describe, spelt_defaults
+from .._schedules.timeline import Timeline
 from .construct import Request, construct, derived_factor
 from .members import Member
 from .runtime import ModelFacts, Runtime
-from .scheduler import Schedules
+from .schedules import Schedules
 from .table import GroupTable, Record, new_record
 from .values import get_value
 
@@ -43,6 +44,11 @@ class Builder:
         self._layout, self._tree = layout, tree
         self._tensors = [tree.tensors[row] for row in rows]
         self._timelines = layout.timelines()
+        self._courses = {
+            name: (describe(group, self._timelines[name], layout.sizes), spelt_defaults(group))
+            for name, group in layout.settings.groups.items()
+            if name in self._timelines
+        }
         self._facts = ModelFacts(
             order=dict(zip(layout.names, range(len(rows)))),
             other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
@@ -98,7 +104,7 @@ class Builder:
             defaults=dataclasses.replace(defaults, schedules={}),
             on_nonfinite=layout.settings.on_nonfinite,
         )
-        return Built(runtime, Schedules(timelines, defaults, layout.total_steps, names))
+        return Built(runtime, Schedules(timelines, defaults, layout.sizes, names))
 
     def _chosen(self, names: tuple[str, ...] | None, problems: Problems) -> list[Subgroup]:
         known = self._layout.settings.groups
@@ -160,6 +166,7 @@ class Builder:
 
     def _record(self, subgroup: Subgroup, request: Request, group: dict[str, Any], label: str) -> Record:
         layout, settings = self._layout, subgroup.group
+        course, defaults = self._courses[settings.name]
         # By id, because some classes sort their tensors.
         name_of = dict(zip(map(id, request.params), map(layout.names.__getitem__, subgroup.rows.tolist())))
         return new_record(
@@ -169,11 +176,8 @@ class Builder:
             optimizer=label,
             names=[name_of[id(param)] for param in group["params"]],
             kernel_is_ours=bool(request.extra),
-            controls={
-                "max_grad_norm": settings.max_grad_norm,
-                "clips_alone": settings.clips_alone,
-                **describe(settings, self._timelines[settings.name], layout.total_steps),
-            },
+            controls={"max_grad_norm": settings.max_grad_norm, "clips_alone": settings.clips_alone, **course},
+            defaults=defaults,
         )
 
 

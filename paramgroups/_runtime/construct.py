@@ -57,7 +57,7 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
         text = f"{settings.title} rearranges its groups, so they cannot be told apart. Use a class that keeps them."
         raise config_error([(path, text)])
     for request, group in zip(requests, made):
-        _check_shared_options(optimizer, request.settings, arguments)
+        _check_shared_options(optimizer, request, arguments)
         _finish(optimizer, request, group, defaults)
     let_scaler_unscale(optimizer)
     return optimizer
@@ -95,7 +95,10 @@ def _group(request: Request, arguments: dict[str, Any]) -> TorchGroup:
         del group["weight_decay"]
     for key in _only(given, _RATES):
         group[key] = given[key] * request.multipliers.get(key, 1.0)
-    return {"params": list(request.params), **group, **dict(settings.group_options), **request.extra}
+    group.update(settings.group_options)
+    if (factor := request.multipliers.get("eps", 1.0)) != 1:
+        group["eps"] = (settings.base("eps") or 0.0) * factor
+    return {"params": list(request.params), **group, **request.extra}
 
 
 def _only(values: dict[str, Any], keys: Any) -> dict[str, Any]:
@@ -130,14 +133,15 @@ def _instantiate(settings: OptimizerSettings, groups: list[TorchGroup], argument
     return optimizer
 
 
-def _check_shared_options(optimizer: Optimizer, settings: Group, arguments: dict[str, Any]) -> None:
+def _check_shared_options(optimizer: Optimizer, request: Request, arguments: dict[str, Any]) -> None:
     """A class may keep an option as an attribute. Then a group's own value would be ignored."""
-    own = settings.optimizer
+    settings, own = request.settings, request.settings.optimizer
     if own.groups_only or own.traits.is_torch:
         return
     values = own.values
-    for key in sorted((arguments.keys() | own.given.keys()) - {*_RATES, *_KERNELS}):
-        if key in arguments and _same(values.get(key), arguments[key]):
+    scaled = {"eps"} if request.multipliers.get("eps", 1.0) != 1 else set()
+    for key in sorted((arguments.keys() | own.given.keys() | scaled) - {*_RATES, *_KERNELS}):
+        if key in arguments.keys() - scaled and _same(values.get(key), arguments[key]):
             continue
         holders = with_wrapped(optimizer)
         if not any(key in holder.defaults or reads_from_groups(type(holder), key) for holder in holders):

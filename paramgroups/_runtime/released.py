@@ -6,6 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .._errors import Problems
+from .._schedules.curves import Curve
+from .._schedules.envelope import Envelope
+from .._schedules.replay import CycledMomentum, Function, Replay
+from .._schedules.sizes import Sizes
+from .._schedules.sources import make_tracks
 from .._schedules.timeline import Timeline
 from .members import Member, new_state
 from .progress import Progress
@@ -17,6 +23,9 @@ BLANK = "_blank"  # 0.1.0's mark in each state entry during distributed checkpoi
 
 class Attributes:
     """Stands for a class that is gone, and takes the attributes of its instance."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments  # where it was pickled as a call of its constructor
 
 
 def without_mark(entry: dict[Any, Any]) -> dict[Any, Any] | None:
@@ -70,9 +79,32 @@ def migrate_scheduler(state: dict[str, Any], make_schedules: Any) -> dict[str, A
     runtime.progress.step, runtime.progress.placed = state.pop("last_epoch"), state.pop("_placed")
     thaws = {record.name: record.frozen_until for record in runtime.table.records}
     timelines = {
-        name: Timeline({what: (source, scale) for what, source, scale in tracks}, thaws.get(name, 0))
+        name: Timeline({what: (_source(source), scale) for what, source, scale in tracks}, thaws.get(name, 0))
         for name, tracks in state.pop("_tracks").items()
     }
-    schedules = make_schedules(timelines, state.pop("_home"), state.pop("_run_length"), state.pop("_only"))
+    schedules = make_schedules(timelines, state.pop("_home"), Sizes(state.pop("_run_length")), state.pop("_only"))
     del state["_sources"]
     return {**state, "_schedules": schedules, "_scales": {}, "_has_warned": False}
+
+
+def _source(old: Any) -> Envelope:
+    if isinstance(old, Function):
+        return Envelope(curve=old)
+    if isinstance(old, CycledMomentum):
+        replay = _source(old.replay).curve
+        assert isinstance(replay, Replay)
+        return Envelope(curve=CycledMomentum(replay))
+    if hasattr(old, "arguments"):  # a Replay
+        schedule, defaults, total_steps = old.arguments
+        return make_tracks(schedule, "lr", defaults["lr"], defaults, Sizes(total_steps), Problems())["lr"][0]
+    fields = dict(vars(old))  # a Curve, which held its own warm-up
+    warmup, end, is_multistep = fields.pop("warmup"), fields.pop("steps"), old.type == "multistep"
+    return Envelope(
+        end=end,
+        delay=0 if is_multistep else warmup,
+        warmup=warmup,
+        warmup_curve=fields.pop("warmup_curve"),
+        target=None if is_multistep else 1.0,
+        start_factor=fields.pop("warmup_from"),
+        curve=Curve(steps=max((end or 0) - warmup, 0), **fields),
+    )

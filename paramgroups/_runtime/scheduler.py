@@ -6,80 +6,35 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from .._config.consistency import FLOORS, PEAKS
-from .._config.settings import Group
 from .._config.values import as_float
-from .._errors import Problems, suggest, warn
+from .._errors import suggest, warn
 from .._pickles import pack, unpack
-from .._schedules.timeline import Source, Timeline, Track, describe, make_timeline, values_at
+from .._schedules.course import spelt_defaults
+from .._schedules.envelope import Envelope, Metric
+from .._schedules.timeline import Timeline, Track, values_at
+from .._torch import SequenceMember
 from .released import migrate_scheduler
 from .runtime import Runtime, runtime_of
+from .schedules import Schedules
 from .table import Record
 
 _UNSCHEDULED = Timeline({}, 0)
-
-
-@dataclass
-class Schedules:
-    timelines: dict[str, Timeline]  # by the name of the torch group's record
-    defaults: Group  # for groups that the user adds
-    total_steps: int | None
-    only: tuple[str, ...] | None  # the groups that were built
-
-    @property
-    def takes_metric(self) -> bool:
-        return any(timeline.takes_metric for timeline in self.timelines.values())
-
-    @property
-    def moves_more_than_lr(self) -> bool:
-        return any(timeline.tracks.keys() - {"lr"} for timeline in self.timelines.values())
-
-    def for_added_group(self, values: dict[str, Any]) -> tuple[Timeline, dict[str, Any]]:
-        """The top-level schedules from the group's own base values, and their description."""
-        defaults, lr = self.defaults, values.get("lr")
-        momentum: dict[str, Any] = {key: values[key] for key in ("betas", "momentum") if key in values}
-        signature = dataclasses.replace(defaults.optimizer.signature, defaults={})
-        reference = self._reference_rate(lr)
-        settings = dataclasses.replace(
-            defaults,
-            lr=reference,
-            weight_decay=values.get("weight_decay"),
-            optimizer=dataclasses.replace(defaults.optimizer, options=momentum, signature=signature, inner=None),
-        )
-        problems = Problems()
-        timeline = make_timeline(settings, self.total_steps, problems)
-        problems.raise_any()
-        factor = 1.0 if reference == lr else lr / reference
-        return timeline.times({"lr": factor}), describe(settings, timeline, self.total_steps)
-
-    def _reference_rate(self, lr: Any) -> Any:
-        """The rate for which the curve is drawn. Absolute rates in a schedule are meant for the config's groups."""
-        schedule = self.defaults.schedules.get("lr")
-        options = schedule.options if schedule else {}
-        if not lr or lr == self.defaults.lr:
-            return lr
-        if options.keys() & set(PEAKS):
-            return options.get((schedule and schedule.lr_argument) or "") or self.defaults.lr or lr
-        floor = max(options.get(key, 0) for key in FLOORS)
-        return max(self.defaults.lr or 0, floor) if floor > lr else lr
 
 
 class Position(NamedTuple):
     """A scheduler's state."""
 
     step: int
-    metrics: list[float]
+    metrics: list[Metric]
     scales: dict[str | None, float]  # by group, and None for all
 
 
-class GroupScheduler(LRScheduler):
+class GroupScheduler(SequenceMember):
     """The scheduler that the factory returns. Do not construct it yourself.
 
     It sets only the values that have a schedule, so any other can be edited by hand or driven by a second scheduler.
@@ -95,11 +50,15 @@ class GroupScheduler(LRScheduler):
 
     __module__ = "paramgroups"
 
+    # In a SequentialLR, which lets another scheduler set the rates before and after our turn.
+    _is_member = _awaits_turn = False
+    _started_at = 0
+
     # No attribute may be called `total_steps`: Accelerate would take this for a OneCycleLR.
     def __init__(self, optimizer: Optimizer, schedules: Schedules) -> None:
         self.optimizer = optimizer
         self._step_count = 1  # Accelerate counts in it
-        self._metrics: list[float] = []
+        self._metrics: list[Metric] = []
         self._scales: dict[str | None, float] = {}
         self._metric_comes_apart = False  # a trainer steps at each update, and reports the metric by `_observe`
         self._has_warned = False
@@ -112,39 +71,48 @@ class GroupScheduler(LRScheduler):
         runtime.scheduler = weakref.ref(self)
         # A torch scheduler that has been replayed to this step serves on, or each refresh would replay it anew.
         timelines = earlier.timelines.values() if earlier else ()
-        known: dict[Source, Source] = {
+        known: dict[Envelope, Envelope] = {
             source: source for timeline in timelines for source, _ in timeline.tracks.values()
         }
         schedules.timelines = {name: timeline.sharing(known) for name, timeline in schedules.timelines.items()}
-        self._schedules, self._takes_metric = schedules, schedules.takes_metric
+        self._schedules, self._listeners = schedules, schedules.listeners
+        self._takes_metric = bool(self._listeners)
         self._followed: tuple[int, list[tuple[Record, str]], list[Track]] = (-1, [], [])
 
     @property
     def last_epoch(self) -> int:
         """The step: how often `step` has been called, from the start of the run."""
-        return self._runtime.progress.step
+        return -1 if self._awaits_turn else self._runtime.progress.step
 
     @last_epoch.setter
     def last_epoch(self, step: int) -> None:
-        self._runtime.progress.step = step
+        self._awaits_turn = step < 0  # SequentialLR takes each member back by one
+        self._is_member |= self._awaits_turn
+        self._runtime.progress.step = max(step, 0)
 
     def step(self, metric: float | Tensor | None = None) -> None:
         """Advance by one step.
 
         Args:
-            metric: for ReduceLROnPlateau, which needs it every time.
+            metric: for ReduceLROnPlateau, which needs one in each `interval` once any warm-up is over.
         """
+        progress, step = self._runtime.progress, self.last_epoch + 1
         if metric is not None and self._takes_metric:
-            self._metrics.append(float(metric))
+            self._note_metric(metric, step)
         elif metric is not None:
             warn("scheduler.step was given a metric, but no group's schedule reads one. Call it without.")
-        elif self._takes_metric and not self._metric_comes_apart:
+        elif self._takes_metric and self._needs_metric():
             raise TypeError(
-                "A group's schedule is ReduceLROnPlateau, which needs a metric. Call scheduler.step(metric)."
+                "A group's schedule is ReduceLROnPlateau, which needs a metric. Call scheduler.step(metric). "
+                "To pass one only with the last update of each epoch, set interval: epoch in the schedule."
             )
-        progress = self._runtime.progress
-        progress.move_to(progress.step + 1)
-        progress.placed = True
+        if step == 1 and 1 < progress.idle == self._schedules.sizes.steps_per_epoch and self._schedules.counts_epochs:
+            warn(
+                f"scheduler.step was first called after {progress.idle} updates, a whole epoch, but the schedule "
+                "counts the epochs itself. Call it after every update."
+            )
+        progress.move_to(step)
+        progress.placed, self._awaits_turn = True, False
         self._write(warns=True)
 
     def scale(self, factor: float, group: str | None = None) -> None:
@@ -198,7 +166,8 @@ class GroupScheduler(LRScheduler):
         """The step as `last_epoch`, and under `metrics` all else that the scheduler was given."""
         # Not under a key of their own: distributed checkpointing loads only where the keys are those that were saved.
         scales = [("scale", group, factor) for group, factor in self._scales.items()]
-        return {"last_epoch": self.last_epoch, "metrics": [*self._metrics, *scales]}
+        metrics = [("metric", *metric) if isinstance(metric, tuple) else metric for metric in self._metrics]
+        return {"last_epoch": self.last_epoch, "metrics": [*metrics, *scales]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go to the stored step. The values come from today's config.
@@ -206,7 +175,7 @@ class GroupScheduler(LRScheduler):
         Args:
             state_dict: what `state_dict` gave, or the state of any torch scheduler, which gives its step.
         """
-        position = read_position(state_dict)
+        position = read_position(state_dict, may_wait=self._is_member)
         if self._takes_metric and "metrics" not in state_dict:
             warn("The scheduler's state is not ours and holds no metrics, so ReduceLROnPlateau starts afresh.")
         self._runtime.progress.placed = True
@@ -216,18 +185,41 @@ class GroupScheduler(LRScheduler):
     # What the rest of the package calls
 
     def _go_to(self, position: Position) -> None:
-        self._runtime.progress.move_to(position.step)
-        self._metrics, self._scales = position.metrics, position.scales
+        self._runtime.progress.move_to(max(position.step, 0))
+        self._metrics, self._scales, self._awaits_turn = position.metrics, position.scales, position.step < 0
+        self._started_at = position.step
+        self._write_after_load()
+
+    def _write_after_load(self) -> None:
+        if not self._is_member:  # else it may be another's turn, whose rates came with the optimizer's state
+            self._write()
+
+    def _take_turn(self, step: int) -> None:
+        self._runtime.progress.move_to(step)
+        self._runtime.progress.placed, self._awaits_turn = True, False
         self._write()
 
+    def _note_metric(self, metric: float | Tensor, step: int) -> None:
+        is_timed = any(replay.is_selective for replay in self._listeners)
+        self._metrics.append((step, float(metric)) if is_timed else float(metric))
+
+    def _needs_metric(self) -> bool:
+        """For the next step."""
+        last = self._metrics[-1] if self._metrics else None
+        # A run that starts late, or from a state without steps, has had no chance to give one.
+        given_at = max(last[0] if isinstance(last, tuple) else 0, self._started_at)
+        is_missed = any(replay.misses_metric(self.last_epoch + 1, given_at) for replay in self._listeners)
+        return is_missed and not self._metric_comes_apart
+
     def _observe(self, metric: float | Tensor) -> None:
-        self._metrics.append(float(metric))
+        self._note_metric(metric, self.last_epoch)
         self._write()
 
     def _admit(self, record: Record) -> None:
         """Give a group that the user is adding the top-level schedules. Raises if they do not suit it."""
         timeline, description = self._schedules.for_added_group(record.configured["values"])
         record.configured.update(description)
+        record.defaults = spelt_defaults(self._schedules.defaults)
         timelines = {**self._schedules.timelines, record.name: timeline}
         self._attach(dataclasses.replace(self._schedules, timelines=timelines), self._schedules)
 
@@ -288,7 +280,7 @@ class GroupScheduler(LRScheduler):
                 record.scaled_by = self._scale_of(record)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: value for key, value in vars(self).items() if key not in ("_runtime", "_followed")}
+        state = {key: value for key, value in vars(self).items() if key not in ("_runtime", "_followed", "_listeners")}
         return {**state, "_schedules": pack(self._schedules)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -298,10 +290,10 @@ class GroupScheduler(LRScheduler):
         self._attach(unpack(state["_schedules"]))
 
 
-def read_position(state_dict: Any) -> Position:
+def read_position(state_dict: Any, *, may_wait: bool = False) -> Position:
     state = state_dict if isinstance(state_dict, Mapping) else {}
     step, given = state.get("last_epoch"), state.get("metrics", [])
-    if type(step) is not int or step < 0:
+    if type(step) is not int or step < -may_wait:
         raise ValueError(
             f"This is no scheduler's state: last_epoch is {step!r}. Pass what scheduler.state_dict() gave."
         )
@@ -310,6 +302,8 @@ def read_position(state_dict: Any) -> Position:
         match item:
             case int() | float():
                 position.metrics.append(item)
+            case ["metric", int() as at, int() | float() as value]:
+                position.metrics.append((at, value))
             case ["scale", str() | None as group, int() | float() as factor]:
                 position.scales[group] = factor
             case _:

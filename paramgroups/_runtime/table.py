@@ -41,6 +41,7 @@ class Record:
     optimizer: str  # the key of the member that steps it
     names: list[str]
     configured: dict[str, Any]  # what the config set, so that a resumed run can tell what has changed
+    defaults: tuple[str, ...] = ()  # entries of the schedules in `configured` that are as good as left out
     added: bool = False  # by the user, and not from the plan
     kernel_is_ours: bool = False
     # The factor from `scheduler.scale` that an lr without a schedule has got. None where the lr was loaded with it.

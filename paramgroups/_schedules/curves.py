@@ -1,4 +1,4 @@
-"""The built-in schedules, as pure functions from the step to a factor."""
+"""The built-in curves, as pure functions from the step to a factor."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from .envelope import Metric
 
 # The share that is left of the way from the final to the base value, at progress p through the closing phase.
 _SHARE: dict[str, Callable[[float, float], float]] = {
@@ -16,15 +19,18 @@ _SHARE: dict[str, Callable[[float, float], float]] = {
 }
 
 
+def between(kind: str, start: float, end: float, progress: float, power: float) -> float:
+    if kind == "geometric":
+        return float(start * (end / start) ** progress)
+    return end + (start - end) * _SHARE[kind](progress, power)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Curve:
-    """The fields are the schedule's keys, with every duration in steps."""
+    """The fields are the schedule's keys, with every duration in steps from the curve's start."""
 
     type: str
-    warmup: int = 0
-    warmup_from: float = 0.0
-    warmup_curve: str = "linear"
-    steps: int | None = None
+    steps: int = 0
     decay: int = 0
     final_factor: float = 0.0
     cycles: int = 1
@@ -35,23 +41,14 @@ class Curve:
     timescale: int = 1
     milestones: tuple[int, ...] = ()
 
-    def at(self, step: int, metrics: Sequence[float] = ()) -> float:
-        if self.steps is not None and step > self.steps:
-            step = self.steps
-        factor = self.gamma ** bisect_right(self.milestones, step) if self.milestones else 1.0
-        if step < self.warmup:
-            rise = step / self.warmup
-            if self.warmup_curve == "sine":
-                rise = math.sin(math.pi / 2 * rise)
-            return factor * (self.warmup_from + (1 - self.warmup_from) * rise)
-        if self.decay and self.steps:
+    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
+        if self.decay:
             return self._closing(step - (self.steps - self.decay))
-        since = step - self.warmup
         if self.type == "exponential":
-            return float(self.gamma ** (since // self.every if self.staircase else since / self.every))
+            return float(self.gamma ** (step // self.every if self.staircase else step / self.every))
         if self.type == "inverse_sqrt":
-            return 1 / math.sqrt(1 + since / self.timescale)
-        return factor
+            return 1 / math.sqrt(1 + step / self.timescale)
+        return self.gamma ** bisect_right(self.milestones, step)
 
     def _closing(self, since: int) -> float:
         if since <= 0:
@@ -59,6 +56,29 @@ class Curve:
         if since >= self.decay:
             return self.final_factor
         progress = since * self.cycles % self.decay / self.decay  # in integers, so restarts fall on the exact step
-        if self.type == "geometric":
-            return float(self.final_factor**progress)
-        return self.final_factor + (1 - self.final_factor) * _SHARE[self.type](progress, self.power)
+        return between(self.type, 1.0, self.final_factor, progress, self.power)
+
+    @property
+    def corners(self) -> tuple[int, ...]:
+        return self.steps, *self.milestones
+
+
+class Phase(NamedTuple):
+    type: str
+    start: float
+    end: float
+    power: float
+
+
+@dataclass(frozen=True)
+class Phases:
+    corners: tuple[int, ...]  # where each phase begins, and where the last one ends
+    phases: tuple[Phase, ...]
+
+    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
+        index = bisect_right(self.corners, step) - 1
+        if index == len(self.phases):
+            return self.phases[-1].end
+        kind, start, end, power = self.phases[index]
+        begins, ends = self.corners[index : index + 2]
+        return start if kind == "constant" else between(kind, start, end, (step - begins) / (ends - begins), power)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +11,16 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
-from .._config.schedules import Schedule
+from .._config.schedules import Schedule, arguments_of
+from .._config.typed import REQUIRED, signature_of
+from .envelope import Metric
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
     schedule: Schedule
 
-    def at(self, step: int, metrics: Sequence[float] = ()) -> float:
+    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
         factor = float(self.schedule.type(step, **self.schedule.options))
         if not 0 <= factor < math.inf:
             text = f"gave the factor {factor} at step {step}. Return a finite number that is not negative."
@@ -36,21 +39,34 @@ class _StandIn(torch.optim.Optimizer):
         return None
 
 
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is REQUIRED and parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+
+
 @dataclass(eq=False)
 class Replay:
-    """A torch scheduler as a function of the step and the metrics so far.
+    """A scheduler as a function of the number of its steps, or of the metrics so far.
 
     It only ever runs forward from a fresh start. So it has no state to store, and cannot decay twice on resume.
     """
 
     schedule: Schedule
     defaults: dict[str, Any]
-    total_steps: int | None
+    filled: dict[str, Any]  # the arguments that depend on the run's sizes, by their paths within the block
+    # A metric is heard if it is the first in its interval, after this step.
+    deaf_until: int = 0
+    interval: int = 1
 
     def __post_init__(self) -> None:
-        self.takes_metric = self.schedule.is_a(lr_scheduler.ReduceLROnPlateau)
-        self._metrics: Sequence[float] = ()
+        self._metrics: Sequence[Metric] = ()
         self._restart()
+        step = inspect.signature(self._scheduler.step).parameters
+        first = next((name for name, parameter in step.items() if _is_required(parameter)), "")
+        # timm's schedulers are told the count, and only one of them reads the metric that all of them accept.
+        is_plateau = any("Plateau" in base.__name__ for base in type(self._scheduler).__mro__)
+        wants_metric = "metric" in first or "loss" in first
+        self._takes_count = bool(first) and not wants_metric
+        self.takes_metric = wants_metric or (is_plateau and len(step) > self._takes_count)
 
     # Equal ones give equal values, so one that has run already can serve for a new one.
     def __eq__(self, other: object) -> bool:
@@ -60,39 +76,76 @@ class Replay:
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        return self.schedule, repr(self.defaults), self.total_steps
+        return self.schedule, repr((self.defaults, self.filled)), self.deaf_until, self.interval
 
     def _restart(self) -> None:
         optimizer = _StandIn(self.defaults)
         self._group = optimizer.param_groups[0]
-        self._scheduler = self._make(self.schedule, optimizer)
-        self._done = 0
+        self._scheduler = self._make(self.schedule, optimizer, "")
+        self._done = 0  # calls of its `step`
+        self._read, self._heard_at = 0, self.deaf_until  # metrics that were looked at, and the last one's step
         optimizer.step()  # or torch warns about the order of the calls
 
-    def _make(self, schedule: Schedule, optimizer: _StandIn) -> Any:
+    def _make(self, schedule: Schedule, optimizer: _StandIn, prefix: str) -> Any:
         options = dict(schedule.options)
+        options.update(
+            {key: self.filled[prefix + key] for key in (*options, *schedule.from_run) if prefix + key in self.filled}
+        )
         if schedule.lr_argument:
             options.setdefault(schedule.lr_argument, self.defaults["lr"])
             options.setdefault("cycle_momentum", "momentum" in self.defaults or "betas" in self.defaults)
-        if schedule.is_a(lr_scheduler.OneCycleLR) and "epochs" not in options:
-            options.setdefault("total_steps", self.total_steps)
-        if "schedulers" in options:
-            options["schedulers"] = [self._make(inner, optimizer) for inner in options["schedulers"]]
-        if schedule.is_a(lr_scheduler.ChainedScheduler):
-            return schedule.type(optimizer=optimizer, **options)
-        return schedule.type(optimizer, **options)
+            options = {key: value for key, value in options.items() if value != -1}
+        if schedule.inner:
+            members = enumerate(schedule.inner)
+            options["schedulers"] = [self._make(inner, optimizer, f"{prefix}schedulers.{i}.") for i, inner in members]
+        comes_later = signature_of(schedule.type).first in arguments_of(schedule.type).defaults
+        made = schedule.type(optimizer=optimizer, **options) if comes_later else schedule.type(optimizer, **options)
+        return made[0] if isinstance(made, tuple) else made  # timm's create_scheduler_v2 adds the number of epochs
 
-    def at(self, step: int, metrics: Sequence[float] = ()) -> float:
-        target = len(metrics) if self.takes_metric else step
-        if isinstance(self._scheduler, lr_scheduler.OneCycleLR):
-            target = min(target, self._scheduler.total_steps)  # it raises past its end, where we hold the last value
-        if target < self._done or metrics is not self._metrics:  # another history is replayed from its start
+    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
+        if self.takes_metric:
+            self._hear(metrics)
+        else:
+            if isinstance(self._scheduler, lr_scheduler.OneCycleLR):
+                step = min(step, self._scheduler.total_steps)  # it raises past its end, where we hold the last value
+            if step < self._done:
+                self._restart()
+            while self._done < step:
+                self._step()
+        return max(float(self._group["lr"]), 0.0)
+
+    def _step(self, *metric: float) -> None:
+        self._done += 1
+        if not self._takes_count:
+            self._scheduler.step(*metric)
+            return
+        self._scheduler.step(self._done, *metric)
+        if hasattr(self._scheduler, "step_update"):  # each of timm's listens to one of the two
+            self._scheduler.step_update(self._done)
+
+    def _hear(self, metrics: Sequence[Metric]) -> None:
+        if metrics is not self._metrics or len(metrics) < self._read:  # another history is replayed from its start
             self._restart()
             self._metrics = metrics
-        for index in range(self._done, target):
-            self._scheduler.step(*[metrics[index]] if self.takes_metric else ())
-        self._done = target
-        return max(float(self._group["lr"]), 0.0)
+        for metric in metrics[self._read :]:
+            if not isinstance(metric, tuple):
+                self._step(metric)
+            elif metric[0] > self.deaf_until and (
+                self.interval == 1 or metric[0] // self.interval > self._heard_at // self.interval
+            ):
+                self._heard_at = metric[0]
+                self._step(metric[1])
+        self._read = len(metrics)
+
+    @property
+    def is_selective(self) -> bool:
+        """It takes metrics, but not each one."""
+        return self.takes_metric and (self.deaf_until > 0 or self.interval > 1)
+
+    def misses_metric(self, step: int, last_given: int) -> bool:
+        """Whether reaching `step` without one is a mistake. An interval's may come late, as after a skipped update."""
+        slack = 0 if self.interval == 1 else 2 * self.interval
+        return self.takes_metric and step > max(self.deaf_until, last_given) + slack
 
     @property
     def cycles_momentum(self) -> bool:
@@ -110,6 +163,6 @@ class CycledMomentum:
 
     replay: Replay
 
-    def at(self, step: int, metrics: Sequence[float] = ()) -> float:
+    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
         self.replay.at(step, metrics)
         return self.replay.momentum

@@ -16,15 +16,26 @@ __all__ = ["prepare"]
 
 
 def prepare(
-    accelerator: Accelerator, model: nn.Module, factory: OptimizerFactory, *, total_steps: int | None
+    accelerator: Accelerator,
+    model: nn.Module,
+    factory: OptimizerFactory,
+    *,
+    total_steps: int | str | None = None,
+    steps_per_epoch: int | None = None,
+    tokens_per_step: int | None = None,
 ) -> tuple[Any, Any, Any]:
     """Freeze, wrap the model, and build an optimizer and a scheduler that `accelerator.save_state` knows.
 
-    `total_steps` counts updates. Call `scheduler.step()` after every `optimizer.step()`: it advances once an update,
+    The sizes are the factory's, and count updates. An epoch has `ceil(len(loader) / gradient_accumulation_steps)` of
+    them, for a loader that the accelerator has prepared.
+
+    Call `scheduler.step()` after every `optimizer.step()`: it advances once an update,
     whatever the number of processes, and not while gradients accumulate or after a skipped step.
     """
     refuse_deepspeed(accelerator.distributed_type == "DEEPSPEED")
-    plan = factory.plan(model, total_steps=total_steps)
+    plan = factory.plan(
+        model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
+    )
     plan.freeze(model)
     if accelerator.is_fsdp2:  # Accelerate shards only beside an optimizer, whose tensors it then swaps
         optimizer, inner = plan.build(model)
@@ -35,5 +46,6 @@ def prepare(
         optimizer = accelerator.prepare(optimizer)
     scheduler = accelerator.prepare(inner)
     scheduler.split_batches = True  # otherwise it steps once for each process
-    scheduler.step_with_optimizer = not inner._takes_metric  # a metric must never be dropped
+    # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.
+    scheduler.step_with_optimizer = any(replay.is_selective for replay in inner._listeners) or not inner._takes_metric
     return model, optimizer, scheduler

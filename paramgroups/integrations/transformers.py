@@ -7,13 +7,14 @@ import dataclasses
 from typing import Any
 
 import transformers
+from transformers.trainer_utils import has_length
 
 from .._errors import config_error, warn
 from .._factory import OptimizerFactory
 from .._plan import Plan
 from .._report.monitor import learning_rates
 from .._runtime.scheduler import GroupScheduler, Position
-from ._shared import decides_clipping, refuse_deepspeed
+from ._shared import decides_clipping, may_need_epochs, refuse_deepspeed
 
 __all__ = ["Trainer"]
 
@@ -40,6 +41,7 @@ class Trainer(transformers.Trainer):
         self._plan: Plan | None = None
         self._scheduler: GroupScheduler | None = None
         self._rates: dict[str, float] = {}
+        self._steps_per_epoch: int | None = None
         if optimizer_factory is None:
             return
         if self.optimizer is not None or self.lr_scheduler is not None or self.optimizer_cls_and_kwargs is not None:
@@ -53,18 +55,28 @@ class Trainer(transformers.Trainer):
     def _make_plan(self, total_steps: int | None) -> None:
         """Before the model is wrapped, which is also the last moment to freeze."""
         assert self.optimizer_factory
-        self._plan = self.optimizer_factory.plan(self.model, total_steps=total_steps)
+        if self._steps_per_epoch is None and may_need_epochs(self.optimizer_factory) and has_length(self.train_dataset):
+            self.set_initial_training_values(self.args, self.get_train_dataloader())  # asked before `train`
+        self._plan = self.optimizer_factory.plan(
+            self.model, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch
+        )
         self._plan.freeze(self.model)
         if self.args.max_grad_norm and decides_clipping(self._plan):
             warn(f"The config's max_grad_norm holds, and the Trainer's max_grad_norm={self.args.max_grad_norm} is off.")
             self.args = copy.copy(self.args)  # the caller may use them for another trainer
             self.args.max_grad_norm = 0.0
 
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **kwargs: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader, *more, **kwargs)
+        self._steps_per_epoch = values[1] if has_length(dataloader) else None
+        return values
+
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer_factory:
             self._make_plan(max_steps)
             if self.optimizer is not None and self._scheduler:  # as the base class: the old state, a new schedule
-                self._scheduler._schedules.total_steps = max_steps
+                assert self._plan
+                self._scheduler._schedules.sizes = self._plan._layout.sizes
                 self.optimizer_factory.refresh(self.model, self.optimizer, self._scheduler)
                 self._scheduler._go_to(Position(0, [], {}))
         return super()._prepare_for_training(max_steps, *args, **kwargs)

@@ -1,0 +1,242 @@
+"""Reads a `schedule`, `weight_decay_schedule` or `momentum_schedule` block."""
+
+from __future__ import annotations
+
+import functools
+from fractions import Fraction
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+from . import values as parse
+from .classes import words_in
+from .phases import read_phases
+from .schedules import (
+    BUILT_IN,
+    DEFAULTS,
+    DURATIONS,
+    ENVELOPE,
+    Keys,
+    Schedule,
+    arguments_of,
+    takes_optimizer,
+)
+from .typed import Signature, dotted_name, locate, nested_target, read_options, typed_block
+from .values import Amount, Block, Duration, Invalid
+
+_TORCH = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"}
+_TYPES = {**{name: name for name in BUILT_IN}, **_TORCH}
+# Pairs of keys that say one thing, relative to the base value or absolute.
+_EITHER = (("final_factor", "final_value"), ("warmup_from", "warmup_from_value"))
+_LIGHTNING = ("scheduler", "interval", "frequency", "monitor", "name", "strict")
+
+
+def schedule_block(value: Any, path: str, problems: Any, inherited: Block | None) -> Block:
+    """Bring every spelling to `{type, ...options}`. A block without a type amends `inherited`."""
+    if isinstance(value, dict) and value.get("scheduler") is not None and not value.keys() & {"type", "_target_"}:
+        return _from_lightning(Block(value, path, problems))
+    block = typed_block(value, path, problems, inherited)
+    if inherited and "type" in block.inherited and isinstance(value, dict) and not value.get("_target_"):
+        _drop_replaced(block.entries, value, _EITHER)
+        if isinstance(own := value.get("phases"), dict) and isinstance(theirs := inherited.entries.get("phases"), dict):
+            block.entries["phases"] = {name: _amended(theirs.get(name), own.get(name)) for name in {**theirs, **own}}
+    return block
+
+
+def _drop_replaced(entries: dict[Any, Any], own: dict[Any, Any], pairs: tuple[tuple[str, str], ...]) -> None:
+    for pair in pairs:
+        if len(given := [key for key in pair if own.get(key) is not None]) == 1:
+            entries.pop(pair[pair[0] == given[0]], None)
+
+
+def _amended(inherited: Any, own: Any) -> Any:
+    if not isinstance(inherited, dict) or not isinstance(own, dict):
+        return inherited if own is None else own
+    phase = {**inherited, **{key: value for key, value in own.items() if value is not None}}
+    _drop_replaced(phase, own, (("from", "from_value"), ("to", "to_value")))
+    return phase
+
+
+def _from_lightning(outer: Block) -> Block:
+    """The mapping that `configure_optimizers` returns as `lr_scheduler`, which many configs hold as it is."""
+    outer.allow([*_LIGHTNING, "_convert_"], "key beside scheduler", dict.fromkeys(ENVELOPE, "Move it into scheduler."))
+    outer.get("strict", parse.boolean)
+    block = typed_block(outer.entries["scheduler"], outer.path_of("scheduler"), outer.problems)
+    unit = outer.get("interval", parse.one_of("step", "epoch")) or "epoch"  # Lightning's default
+    block.entries[_outer("interval")] = f"{outer.get('frequency', parse.count) or 1} {unit}"
+    block.entries |= {_outer(key): outer.get(key, parse.text) for key in ("monitor", "name")}
+    block.inherited["interval"] = outer.path_of("interval")
+    return block
+
+
+def _outer(key: str) -> tuple[str, str]:
+    return "lightning", key
+
+
+def _schedule_type(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "wsd":
+        raise Invalid("wsd is a preset and not a type. Write {type: linear, warmup: 5%, decay: 20%}.")
+    found = locate(value, _TYPES)
+    if not (found in tuple(BUILT_IN) or callable(found)):
+        raise Invalid(f"found {parse.show(value)}. Name a built-in type, a scheduler class or a function.")
+    return found
+
+
+def read_schedule(block: Block) -> Schedule | None:
+    if not block.has("type"):
+        if any(map(block.has, block.entries)):
+            block.problems.add(block.path, f"has no type, and inherits none. Add one of: {', '.join(BUILT_IN)}.")
+        return None
+    kind = block.get("type", _schedule_type)
+    if kind is None:
+        return None
+    block = block.copy()  # groups amend the block as it was written
+    outer = {key: value for key in _LIGHTNING if (value := block.entries.pop(_outer(key), None))}
+    ours = block.copy()
+    if not isinstance(kind, str):
+        ours.entries = {key: block.entries.pop(key) for key in _envelope_keys(kind) if key in block.entries}
+    if (interval := outer.pop("interval", None)) and not ours.has("interval"):
+        ours.entries["interval"] = interval
+    own = _own_keys(kind if isinstance(kind, str) else "", ours)
+    options = own if isinstance(kind, str) else _arguments(kind, block)
+    if kind == "phases" and not options.get("phases"):
+        return None
+    schedule = Schedule(
+        type=kind,
+        options=options,
+        paths={key: block.path_of(key) for key in (*options, *own)},
+        path=block.path,
+        beside=() if isinstance(kind, str) else tuple(own.items()),
+        for_lightning=tuple(outer.items()),
+    )
+    for name in arguments_of(kind).required if not schedule.is_built_in else ():
+        if not block.has(name) and name not in (schedule.lr_argument, *schedule.from_run):
+            owner = dotted_name(kind).rpartition(".")[2]
+            block.problems.add(block.path_of(name), f"{owner} needs this option. Give it a value.")
+    return schedule
+
+
+def _envelope_keys(kind: Any) -> list[str]:
+    """Those that the class or function does not take itself."""
+    signature = arguments_of(kind)
+    keys = [key for key in ENVELOPE if key not in signature.defaults]
+    if not signature.open:
+        return keys
+    return [key for key in keys if repr(key) not in words_in(kind)] if isinstance(kind, type) else []
+
+
+@functools.cache
+def _hints() -> dict[str, str]:
+    """For the keys of other types, which stay behind when a `type` is overridden."""
+    owners: dict[str, list[str]] = {}
+    for name, kind in _TYPES.items():
+        for key in BUILT_IN[kind] if isinstance(kind, str) else arguments_of(kind).defaults:
+            owners.setdefault(key, []).append(name)
+    return {
+        key: f"It belongs to: {', '.join([name for name in names if name in BUILT_IN] or names)}. Remove it."
+        for key, names in owners.items()
+    }
+
+
+def _own_keys(kind: str, block: Block) -> dict[str, Any]:
+    """The envelope's keys, and those of the built-in type `kind` if there is one."""
+    keys: Keys = {**ENVELOPE, **BUILT_IN.get(kind, {})}
+    block.allow(["type", *keys], f"key of a {kind} schedule", _hints())
+    interval = block.get("interval", keys["interval"]) or 1
+
+    def timed(parser: Any, value: Any) -> Any:
+        value = parser([*map(fraction, value)] if isinstance(value, list) else fraction(value))
+        if interval != 1:
+            return value
+        return tuple(map(parse.plain_steps, value)) if isinstance(value, tuple) else parse.plain_steps(value)
+
+    fraction = functools.partial(_fraction_of, interval)
+    keys |= {key: functools.partial(timed, keys[key]) for key in DURATIONS[1:] if key in keys}
+    if kind == "phases":
+        keys["phases"] = functools.partial(read_phases, block, functools.partial(timed, parse.duration))
+    options = {key: value for key in keys if (value := block.get(key, keys[key])) is not None}
+
+    def fault(key: str, text: str) -> None:
+        block.problems.add(block.path_of(key), text)
+
+    for key in ("gamma", "milestones", "phases"):
+        if key in keys and not block.has(key):
+            fault(key, f"a {kind} schedule needs this key. Give it a value.")
+    for key in options if not block.has("warmup") else ():
+        if key.startswith("warmup_") and options[key] != DEFAULTS.get(key):
+            fault(key, "does nothing without a warmup. Add its length.")
+    for relative, absolute in _EITHER:
+        if block.has(absolute) and options.get(relative):
+            fault(absolute, f"{block.path_of(relative)} is set too. Keep one of the two.")
+    if kind == "geometric" and not (options.get("final_factor") or options.get("final_value")):
+        fault("final_value", "a geometric schedule cannot end at 0. Set final_value or final_factor above 0.")
+    if kind == "inverse_sqrt" and not block.has("timescale") and parse.is_zero(options.get("warmup", 0)):
+        fault("timescale", "inverse_sqrt needs a timescale or a warmup. Set one.")
+    return options
+
+
+def _fraction_of(interval: Duration, value: Any) -> Any:
+    """`2.5` under `interval: epoch` as `2.5 epochs`."""
+    number = parse.as_float(value)
+    if interval == 1 or isinstance(interval, parse.Percent) or number is None or parse.number(value).is_integer():
+        return value
+    count, unit = (interval.count, interval.unit) if isinstance(interval, Amount) else (interval, "step")
+    return f"{float(Fraction(str(number)) * count)} {unit}"
+
+
+def _arguments(kind: Any, block: Block) -> dict[str, Any]:
+    """Of a scheduler, or of a function of the step."""
+    owner, signature = dotted_name(kind).rpartition(".")[2], arguments_of(kind)
+    is_scheduler = takes_optimizer(kind)
+    if is_scheduler:
+        _drop_leftovers(block, signature, owner)
+    special: list[str] = [key for key in ("schedulers", "lr_lambda", "scale_fn") if key in signature.defaults]
+    timed = [key for key in signature.counts if is_scheduler and _holds_unit(block.entries.get(key))]
+    options = read_options(block, signature, owner, apart=("type", *special, *timed), hints=_hints())
+    for key in special:
+        if key == "schedulers" and isinstance(items := block.entries.get(key), list):
+            options[key] = tuple(
+                _member(owner, item, f"{block.path_of(key)}.{i}", block) for i, item in enumerate(items)
+            )
+        elif (function := block.get(key, _function)) is not None:
+            options[key] = function
+    for key in timed:
+        is_list = isinstance(block.entries[key], list)
+        options[key] = block.get(key, parse.each(parse.duration) if is_list else parse.duration)
+    for key, remedy in {"last_epoch": "Pass start_step to the factory.", "optimizer": "Remove this key."}.items():
+        if options.pop(key, -1) != -1:
+            block.problems.add(block.path_of(key), f"the factory sets this. {remedy}")
+    for key in ("max_lr", "base_lr"):
+        if key in options and (value := block.get(key, parse.number)) is not None:
+            options[key] = value
+    return options
+
+
+def _holds_unit(value: Any) -> bool:
+    return any(map(parse.has_unit, value if isinstance(value, list) else [value]))
+
+
+def _drop_leftovers(block: Block, signature: Signature, owner: str) -> None:
+    """Keys that pasted blocks hold, and that mean nothing to the class."""
+    if not block.has("optimizer"):
+        block.entries.pop("optimizer", None)
+    if "verbose" in block.entries and "verbose" not in signature.defaults and not signature.open:
+        if block.get("verbose", parse.boolean):
+            text = f"{owner} no longer takes this option, and prints nothing. Remove it."
+            block.problems.warn(block.path_of("verbose"), text)
+        del block.entries["verbose"]
+
+
+def _function(value: Any) -> Any:
+    return locate(nested_target(value) if isinstance(value, dict) else value, {})
+
+
+def _member(owner: str, item: Any, path: str, outer: Block) -> Schedule | None:
+    inner = read_schedule(typed_block(item, path, outer.problems))
+    if inner and not inner.is_scheduler:
+        outer.problems.add(path, f"{owner} takes torch schedulers only. Name one.")
+    elif inner and inner.beside:
+        outer.problems.add(
+            inner.path_of(inner.beside[0][0]), f"holds for a whole schedule. Move it up to {outer.path}."
+        )
+    return inner

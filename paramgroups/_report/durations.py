@@ -1,0 +1,71 @@
+"""Durations for a reader: in the unit that the config uses, and in steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._config.schedules import SCHEDULE_KEYS, Schedule
+from .._config.settings import Group
+from .._config.values import Amount, Duration
+from .._errors import Problems
+from .._planning.layout import Layout
+from .._schedules.sizes import Sizes, each
+from .text import plural
+
+
+class Unit(NamedTuple):
+    name: str
+    per_step: float
+
+
+def units(layout: Layout) -> list[Unit]:
+    """Those that the config counts in, the unit of `total_steps` first."""
+    groups, sizes = dict.fromkeys(subgroup.group for subgroup in layout.subgroups), layout.sizes
+    written = [layout.settings.total_steps, *(group.frozen_until for group in groups)]
+    written += [value for group in groups for own in group.schedules.values() for _, value in own.durations()]
+    used = dict.fromkeys(item.unit for value in written for item in each(value) if isinstance(item, Amount))
+    known = {"epoch": sizes.steps_per_epoch and 1 / sizes.steps_per_epoch, "token": sizes.tokens_per_step}
+    return [Unit(name, size) for name in used if (size := known.get(name))]
+
+
+def run_length(layout: Layout) -> str:
+    """For the end of the headline."""
+    sizes, total = layout.sizes, layout.sizes.total_steps
+    rates = {
+        "epoch": f"{plural(sizes.steps_per_epoch or 0, 'step')} per epoch",
+        "token": f"{plural(sizes.tokens_per_step or 0, 'token')} per step",
+    }
+    if not total:
+        return "".join(f", {rates[unit.name]}" for unit in units(layout))
+    others = [f" = {sizes.in_units(total, unit.name)} at {rates[unit.name]}" for unit in units(layout)]
+    return f", {plural(total, 'step')}{''.join(others)}"
+
+
+def in_steps(written: Duration, steps: int) -> str:
+    is_plain = isinstance(written, int) or (isinstance(written, Amount) and written.unit == "step")
+    return plural(steps, "step") if is_plain else f"{written} = {plural(steps, 'step')}"
+
+
+def schedule_durations(schedule: Schedule, sizes: Sizes) -> Iterator[str]:
+    """One for each key whose number is not that of its steps."""
+    steps, interval = sizes.steps_in(schedule, Problems()), schedule.own.get("interval", 1)
+    for key, value in schedule.durations():
+        texts, is_telling = [], False
+        for item, count in zip(each(value), each(steps[key])):
+            if isinstance(item, int) and key != "interval" and isinstance(interval, Amount):
+                item = Amount(item * interval.count, interval.unit)
+            texts.append(in_steps(item, count))
+            is_telling |= count > 0 and item != count
+        if is_telling:
+            yield f"{key}: {', '.join(texts)}"
+
+
+def group_durations(group: Group, sizes: Sizes) -> list[str]:
+    schedules = [(what, own) for what, own in group.schedules.items() if group.base(what) and not own.is_flat]
+    return [f"{SCHEDULE_KEYS[what]}.{line}" for what, own in schedules for line in schedule_durations(own, sizes)]
+
+
+def thaw(group: Group, sizes: Sizes) -> str:
+    steps = sizes.steps(group.frozen_until, "", Problems())
+    return f"{steps:,}" if isinstance(group.frozen_until, int) else in_steps(group.frozen_until, steps)

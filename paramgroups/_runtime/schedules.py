@@ -1,0 +1,65 @@
+"""The schedules of one optimizer's torch groups."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from .._config.schedules import PEAKS
+from .._config.settings import Group
+from .._errors import Problems
+from .._schedules.course import describe
+from .._schedules.replay import Replay
+from .._schedules.sizes import Sizes
+from .._schedules.timeline import Timeline, make_timeline
+
+
+@dataclass
+class Schedules:
+    timelines: dict[str, Timeline]  # by the name of the torch group's record
+    defaults: Group  # for groups that the user adds
+    sizes: Sizes
+    only: tuple[str, ...] | None  # the groups that were built
+
+    @property
+    def listeners(self) -> list[Replay]:
+        """The schedulers that take a metric."""
+        return list(dict.fromkeys(replay for timeline in self.timelines.values() for replay in timeline.listeners))
+
+    @property
+    def counts_epochs(self) -> bool:
+        return any(timeline.counts_epochs for timeline in self.timelines.values())
+
+    @property
+    def moves_more_than_lr(self) -> bool:
+        return any(timeline.tracks.keys() - {"lr"} for timeline in self.timelines.values())
+
+    def for_added_group(self, values: dict[str, Any]) -> tuple[Timeline, dict[str, Any]]:
+        """The top-level schedules from the group's own base values, and their description."""
+        defaults, lr = self.defaults, values.get("lr")
+        momentum: dict[str, Any] = {key: values[key] for key in ("betas", "momentum") if key in values}
+        signature = dataclasses.replace(defaults.optimizer.signature, defaults={})
+        reference = self._reference_rate(lr)
+        settings = dataclasses.replace(
+            defaults,
+            lr=reference,
+            weight_decay=values.get("weight_decay"),
+            optimizer=dataclasses.replace(defaults.optimizer, options=momentum, signature=signature, inner=None),
+        )
+        problems = Problems()
+        timeline = make_timeline(settings, self.sizes, problems)
+        problems.raise_any()
+        factor = 1.0 if reference == lr else lr / reference
+        return timeline.times({"lr": factor}), describe(settings, timeline, self.sizes)
+
+    def _reference_rate(self, lr: Any) -> Any:
+        """The rate for which the curve is drawn. Absolute rates in a schedule are meant for the config's groups."""
+        schedule = self.defaults.schedules.get("lr")
+        options = schedule.options if schedule else {}
+        if not lr or lr == self.defaults.lr:
+            return lr
+        if options.keys() & set(PEAKS):
+            return options.get((schedule and schedule.lr_argument) or "") or self.defaults.lr or lr
+        floor = max((value for _, value in schedule.floors()), default=0) if schedule else 0
+        return max(self.defaults.lr or 0, floor) if floor > lr else lr

@@ -1,0 +1,60 @@
+"""What a checkpoint keeps of the schedules, so that a resumed run can tell whether they have changed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from .._config.schedules import DEFAULTS, SCHEDULE_KEYS, Schedule, arguments_of
+from .._config.settings import Group
+from .._config.values import Percent
+from .sizes import Sizes, each, size_for
+from .timeline import Timeline
+
+
+def describe(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
+    """Each schedule as it was written, with the sizes that it depends on."""
+    described: dict[str, Any] = {"frozen_until": timeline.frozen_until}
+    for what, schedule in group.schedules.items():
+        if what in timeline.tracks and not schedule.is_flat:
+            used = sizes_used(schedule)
+            text = f"{schedule} over {sizes.total_steps} steps" if "total_steps" in used else str(schedule)
+            units = [f", with {key} {getattr(sizes, key)}" for key in sorted(used - {"total_steps"})]
+            described[SCHEDULE_KEYS[what]] = text + "".join(units)
+    return described
+
+
+def sizes_used(schedule: Schedule) -> set[str]:
+    durations = [item for _, value in schedule.durations() for item in each(value)]
+    used = {*filter(None, map(size_for, durations)), *schedule.from_run.values()}
+    if schedule.is_closed or schedule.lr_argument == "max_lr":
+        used.add("total_steps")
+    steps = schedule.own.get("steps", schedule.options.get("steps"))
+    return used if steps is None or isinstance(steps, Percent) else used - {"total_steps"}
+
+
+def spelt_defaults(group: Group) -> tuple[str, ...]:
+    """The entries of `describe`'s texts that say nothing."""
+    return tuple(entry for schedule in group.schedules.values() for entry in _defaults(schedule))
+
+
+def _defaults(schedule: Schedule) -> Iterator[str]:
+    theirs = {} if schedule.is_built_in else arguments_of(schedule.type).defaults
+    for key, value in {**DEFAULTS, **theirs}.items():
+        if isinstance(value, (int, float, str)):
+            yield f"{key}={value}"
+    for inner in schedule.inner:
+        yield from _defaults(inner)
+
+
+def same_course(before: Any, now: Any, defaults: Collection[str]) -> bool:
+    """Whether two of `describe`'s values differ in nothing but defaults that one of them spells out."""
+
+    def parts(text: str) -> list[str]:
+        return [part for part in re.split(r"[(), ]+", text) if part and part not in defaults]
+
+    if before == now or not (isinstance(before, str) and isinstance(now, str)):
+        return bool(before == now)
+    # 0.1.0 left out the length of the run where only milestones depended on it.
+    return parts(before) in (parts(now), parts(now.partition(" over ")[0]))

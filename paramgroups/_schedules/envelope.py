@@ -1,0 +1,55 @@
+"""What every schedule has around its curve: the interval, the offset and the warm-up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+# A metric for a plateau scheduler. It comes with its step where that decides whether it is heard.
+Metric = float | tuple[int, float]
+
+
+class Source(Protocol):
+    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Envelope:
+    """All durations are in steps, and all values in the curve's own unit."""
+
+    curve: Source
+    offset: int = 0
+    interval: int = 1
+    end: int | None = None  # from here on the value is held
+    delay: int = 0  # the step that is the curve's 0
+    stride: int = 1  # the steps in one of the curve's
+    warmup: int = 0
+    warmup_offset: int = 0
+    warmup_curve: str = "linear"
+    is_smooth: bool = False  # the warm-up moves at every step, whatever the interval
+    target: float | None = 1.0  # where the warm-up leads; None for the curve's present value
+    start_factor: float = 0.0  # of the target
+    start: float | None = None  # in place of that
+
+    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
+        step += self.offset
+        moved = step - step % self.interval
+        if self.end is not None and step > self.end:
+            step, moved = self.end, min(moved, self.end)
+        risen = step if self.is_smooth else moved
+        if risen >= self.warmup:
+            return self.curve.at(max(moved - self.delay, 0) // self.stride, metrics)
+        rise = min((risen + self.warmup_offset) / self.warmup, 1.0)
+        if self.warmup_curve == "sine":
+            rise = math.sin(math.pi / 2 * rise)
+        target = self.curve.at(moved // self.stride, metrics) if self.target is None else self.target
+        if self.start is None:
+            return target * (self.start_factor + (1 - self.start_factor) * rise)
+        return self.start + (target - self.start) * rise
+
+    def corners(self) -> list[int]:
+        """The steps at which the value may bend or jump."""
+        own = [self.delay + step for step in getattr(self.curve, "corners", ())]
+        return [max(step - self.offset, 0) for step in (self.warmup, self.end or 0, *own)]

@@ -1,0 +1,84 @@
+"""The length of the run and of its units, which turn durations into steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from .._config import values as parse
+from .._config.schedules import Schedule
+from .._config.settings import Settings
+from .._config.values import Amount, Duration, Percent
+from .._errors import Problems
+
+_SIZE_OF = {"epoch": "steps_per_epoch", "token": "tokens_per_step"}
+
+
+def lacks(key: str) -> str:
+    return f"needs {key}. Pass it to the factory's call, or set {key} in the config."
+
+
+def size_for(duration: Duration) -> str | None:
+    """The size that it depends on."""
+    if isinstance(duration, int):
+        return None
+    return "total_steps" if isinstance(duration, Percent) else _SIZE_OF.get(duration.unit)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All in updates. None where nobody has said."""
+
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+    tokens_per_step: int | None = None
+
+    def steps(self, duration: Duration, path: str, problems: Problems, interval: int = 1) -> int:
+        """Rounded up. A plain number counts intervals."""
+        if isinstance(duration, int):
+            return duration * interval
+        size = getattr(self, key) if (key := size_for(duration)) else 1
+        if key and size is None and not parse.is_zero(duration):
+            problems.add(path, f"{duration} {lacks(key)}")
+        count = duration.share if isinstance(duration, Percent) else duration.count
+        return math.ceil(count * Fraction(size or 1) ** (-1 if key == "tokens_per_step" else 1))
+
+    def steps_in(self, schedule: Schedule, problems: Problems) -> dict[str, Any]:
+        """Each of `schedule.durations()` in steps. Percentages are of the schedule's own `steps`, if it has any."""
+        found: dict[str, Any] = {}
+        sizes = self
+        for key, value in schedule.durations():
+            path, interval = schedule.path_of(key), found.get("interval", 1)
+            steps = tuple(sizes.steps(item, path, problems, interval) for item in each(value))
+            found[key] = steps if isinstance(value, tuple) else steps[0]
+            if key == "steps" and key in schedule.own:
+                sizes = dataclasses.replace(self, total_steps=found[key])
+        return found
+
+    def in_units(self, steps: int, unit: str) -> Amount:
+        size = Fraction(getattr(self, _SIZE_OF[unit]))
+        return Amount(Fraction(f"{float(steps / size if unit == 'epoch' else steps * size):.4g}"), unit)
+
+
+def each(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def read_sizes(settings: Settings, arguments: Mapping[str, Any], problems: Problems) -> Sizes:
+    """The config's values hold over the call's."""
+    block = parse.Block(dict(arguments), "", problems)
+    sizes = Sizes()
+    for key in reversed(parse.SIZES):  # `total_steps` last, as it may need the others
+        before = len(problems.errors)
+        values = getattr(settings, key), block.get(key, parse.SIZES[key])
+        own, given = (value and sizes.steps(value, key, problems) for value in values)
+        if len(problems.errors) > before:
+            problems.raise_any()  # or each schedule would ask for it again
+        if own and given and own != given:
+            problems.warn(key, f"the config's {own} holds, and not the call's {given}.")
+        sizes = dataclasses.replace(sizes, **{key: own or given})
+    return sizes
