@@ -36,3 +36,20 @@ class TinyLM(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
         return self.head(self.norm(self.blocks(x)))
+
+
+class MLP(nn.Module):
+    """With the model's half of muP: weights start at 1 / sqrt(fan_in), as torch's do, and the output is scaled down."""
+
+    def __init__(self, width: int, output_multiplier: float = 1.0) -> None:
+        super().__init__()
+        self.output_multiplier = output_multiplier
+        self.body = nn.Sequential(
+            nn.Linear(32, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)
+        )
+        self.head = nn.Linear(width, 10)
+        with torch.no_grad():  # so that the head starts as that of the narrow model does
+            self.head.weight.mul_(output_multiplier**-0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.body(x).relu() * self.output_multiplier)

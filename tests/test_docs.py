@@ -18,7 +18,7 @@ from helpers import ROOT, python
 
 import paramgroups
 from paramgroups._config.read import GROUP_KEYS, RULE_KEYS, TOP_KEYS
-from paramgroups._config.schedules import BUILT_IN
+from paramgroups._config.schedules import BUILT_IN, ENVELOPE
 from paramgroups._config.selectors import ROLES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -65,11 +65,13 @@ def test_the_recipe_page_has_each_preset():
 def test_every_key_and_public_name_is_in_the_reference():
     keys, api, grouping = ((ROOT / "docs" / name).read_text() for name in ("keys.md", "api.md", "grouping.md"))
     presets = [path.stem for path in (ROOT / "configs" / "optim").glob("*/*.yaml")]
+    keys += (ROOT / "docs" / "schedules.md").read_text()
     names = [
         *TOP_KEYS,
         *GROUP_KEYS,
         *RULE_KEYS,
         *BUILT_IN,
+        *ENVELOPE,
         *(key for own in BUILT_IN.values() for key in own),
         *presets,
     ]

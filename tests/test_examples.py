@@ -39,3 +39,10 @@ def test_one_override_fine_tunes_distilgpt2(tmp_path):
 def test_the_trainer_examples(tmp_path, name):
     output = python(ROOT / "examples" / f"with_{name}.py", "steps=40", "batch_size=8", cwd=tmp_path)
     assert float(re.search(r"last loss: ([\d.]+)", output)[1]) < 4  # it starts near log(256) = 5.5
+
+
+def test_activations_stay_level_with_mup_and_grow_without(tmp_path):
+    rows = [line.split() for line in python(ROOT / "examples" / "mup.py", cwd=tmp_path).splitlines()[1:]]
+    _, with_mup, without = ([float(cell) for cell in column] for column in zip(*rows))
+    assert len(rows) == 3 and max(with_mup) < 1.2 * min(with_mup)
+    assert without[0] == with_mup[0] and without[1] > 2 * without[0] and without[2] > 5 * without[0]

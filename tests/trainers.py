@@ -34,3 +34,12 @@ def plain_loop(kind):
         optimizer.step()
         scheduler.step()
     return model
+
+
+# 45 tokens in batches of 4 and accumulated by 5: 12 batches and 3 updates in an epoch, or 6 and 2 in two processes.
+BY_EPOCH = {"lr": 1, "schedule": {"type": "linear", "interval": "epoch"}}
+ODD_TOKENS = TOKENS[:45]
+
+
+def rates_by_epoch(processes=1):
+    return [lr for lr in (1, 0.75, 0.5, 0.25) for _ in range(3 if processes == 1 else 2)]

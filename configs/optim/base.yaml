@@ -10,6 +10,8 @@ lr: 1e-3
 weight_decay: null  # the optimizer's own default
 max_grad_norm: null
 total_steps: null
+steps_per_epoch: null
+tokens_per_step: null
 strict: true
 groups: {}
 rules: {}

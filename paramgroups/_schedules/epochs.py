@@ -11,14 +11,15 @@ from .._errors import Problems
 from .sizes import Sizes, each
 
 # Arguments that say how long the whole curve is.
-_LENGTHS = ("T_max", "t_initial", "milestones", "decay_t", "max_epochs", "num_epochs", "total_epochs", "epochs")
+_LENGTHS = ("T_max", "t_initial", "milestones", "max_epochs", "num_epochs", "total_epochs", "epochs")
 # Those that may be short on purpose: a first cycle, or a warm-up.
 _PARTS = ("T_0", "total_iters", "warmup_epochs")
 
 
 def warn_if_in_epochs(schedule: Schedule, sizes: Sizes, problems: Problems) -> None:
     per_epoch = sizes.steps_per_epoch or 1
-    if per_epoch > 1 and schedule.is_scheduler and "interval" not in schedule.own:
+    has_units = any(key not in schedule.own for key, _ in schedule.durations())
+    if per_epoch > 1 and schedule.is_scheduler and "interval" not in schedule.own and not has_units:
         last = schedule.inner[-1] if schedule.inner else schedule
         if sign := _sign(last, per_epoch, sizes.total_steps):
             problems.warn(
@@ -41,12 +42,14 @@ def _sign(schedule: Schedule, per_epoch: int, total: int | None) -> str | None:
     epochs = math.ceil(total / per_epoch) if total else per_epoch - 1
     halfway = math.sqrt(epochs * total) if total else epochs  # between the two counts, on a logarithmic scale
     lengths = [*_LENGTHS, *["total_iters"] * schedule.is_a(lr_scheduler.PolynomialLR)]
-    if (key := next((key for key in lengths if key in numbers), None)) and key != "decay_t":
+    if key := next((key for key in lengths if key in numbers), None):
         return f"{key}={values[key]}" if numbers[key] <= halfway else None
     if 0 < (gamma := numbers.get("gamma", numbers.get("decay_rate", 1))) < 1 and not schedule.lr_argument:
         key = next((key for key in ("step_size", "decay_t") if key in numbers), "")
-        gone_after = numbers.get(key, 1) * math.log(0.01) / math.log(gamma)  # steps until a hundredth is left
-        is_early = gone_after <= (total / 4 if total else 2 * per_epoch) or (key and numbers[key] <= epochs < per_epoch)
+        period, run = numbers.get(key, 1), total or epochs * per_epoch
+        gone_after = period * math.log(0.01) / math.log(gamma)  # steps until a hundredth is left
+        suits_epochs = gamma ** (epochs / period) < 0.9
+        is_early = period <= 2 * epochs and gone_after <= (run if suits_epochs and total else run / 4)
         return (f"{key}={values[key]}" if key else f"gamma={gamma}") if is_early else None
     short = [key for key in _PARTS if key in numbers and numbers[key] <= epochs and numbers[key] % per_epoch]
     return f"{short[0]}={values[short[0]]}" if short else None

@@ -228,10 +228,26 @@ def with_markup():
     return {EVIL: nn.Linear(1, 1), "net": Net(), "frozen": nn.Linear(1, 1).requires_grad_(False)}
 
 
+def test_sizes_and_durations(cli, tmp_path):
+    text = "lr: 1\nschedule: {type: cosine, interval: epoch, warmup: 2, decay: 1e6 tokens}\n"
+    config = write(tmp_path / "c.yaml", text + "groups: {late: {match: head, frozen_until: 0.5 epochs}}")
+    sizes = ("--total-steps", "10epochs", "--steps-per-epoch", 50, "--tokens-per-step", "1e4")
+    assert "Pass --steps-per-epoch" in cli("explain", config, *NET, *sizes[:2], status=2)
+    assert "Pass --tokens-per-step" in cli("explain", config, *NET, *sizes[:4], status=2)
+    plan = " ".join(cli("explain", config, *NET, *sizes, "--plot", "plan.svg").split())
+    assert "500 steps = 10 epochs at 50 steps per epoch = 5e6 tokens at 10,000 tokens per step" in plan
+    why = cli("explain", config, *NET, *sizes, "--why", "head.bias")
+    for line in ("warmup: 2 epochs = 100 steps", "decay: 1e6 tokens = 100 steps", "0.5 epochs = 25 steps"):
+        assert line in plan and line in why
+    assert "<!-- epoch -->" in (tmp_path / "plan.svg").read_text()
+    assert "steps_per_epoch: 50 -> 25" in cli("diff", config, "+steps_per_epoch=25", *NET, *sizes)
+
+
 def test_the_page_in_a_real_browser(tmp_path):
     config = write(
         tmp_path / "c.yaml",
-        "lr: 0.1\nschedule: cosine\ntotal_steps: 100\ngroups: {'<b>top': {match: net.head, lr: 0.5}}",
+        "lr: 0.1\nschedule: {type: cosine, warmup: 1 epoch}\ntotal_steps: 5 epochs\nsteps_per_epoch: 20\n"
+        "groups: {'<b>top': {match: net.head, lr: 0.5}}",
     )
     python(
         "-m",
@@ -252,6 +268,8 @@ def test_the_page_in_a_real_browser(tmp_path):
             page.on(event, lambda item: events.append(getattr(item, "url", item)))
         page.goto(address := (tmp_path / "plan.html").as_uri())
         assert page.locator("#lr polyline").count() == 2
+        assert {"step (epoch)", "50 (2.5)", "100 (5)"} <= set(page.locator("#lr text").all_text_contents())
+        assert "schedule.warmup: 1 epoch = 20 steps" in page.inner_text("#summary")
         page.get_by_text("head2 tensors").click()
         page.locator("button:visible", has_text="lr 0.5").first.click()
         assert "lr: 0.5, from groups.<b>top.lr" in page.inner_text("#why")

@@ -1,5 +1,6 @@
 """Accelerate keeps global state, so the checks run in processes of their own: this file, as a script."""
 
+import math
 import sys
 
 import pytest
@@ -57,11 +58,31 @@ def check_skipped_steps():
         assert scheduler.get_last_lr() == [pytest.approx(expected)]
 
 
+def check_epochs(config, expected, metric=None):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=5)
+    loader = accelerator.prepare(torch.utils.data.DataLoader(trainers.ODD_TOKENS, 4))
+    sizes = {"total_steps": "4 epochs", "steps_per_epoch": math.ceil(len(loader) / 5)}
+    model, optimizer, scheduler = prepare(accelerator, Net(), OptimizerFactory(**config), **sizes)
+    rates = []
+    for _ in range(4):
+        for tokens in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, tokens))
+                rates += [learning_rates(optimizer)["default"]] * accelerator.sync_gradients
+                optimizer.step()
+                scheduler.step(metric)
+                optimizer.zero_grad()
+    assert rates == [lr for lr in expected for _ in range(3 if accelerator.num_processes == 1 else 2)], rates
+
+
 if __name__ == "__main__":
     for accumulation in (1, 2):
         _, rates = run(OptimizerFactory(lr=0.1, schedule="linear"), range(4), 4, accumulation)
         assert rates == pytest.approx([0.1, 0.075, 0.05, 0.025]), rates
     check_skipped_steps()
+    check_epochs(trainers.BY_EPOCH, [1, 0.75, 0.5, 0.25])
+    plateau = {"type": "ReduceLROnPlateau", "patience": 0, "factor": 0.5, "interval": "epoch"}
+    check_epochs({"lr": 1, "schedule": plateau}, [1, 1, 0.5, 0.25], metric=1.0)
     for kind, tolerance in trainers.TOLERANCE.items():
         factory = trainers.factory(kind)
         unbroken, _ = run(factory, range(STEPS))

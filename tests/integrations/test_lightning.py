@@ -6,7 +6,12 @@ import pytest
 import torch
 import trainers
 from helpers import MUON, Net, assert_same_weights, loss_of, torchrun, train
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from trainers import STEPS, TOKENS, plain_loop
@@ -55,6 +60,61 @@ def test_it_resumes_from_lightnings_checkpoints(tmp_path, kind):
     assert len(paths) == 3
     for path in paths:
         assert_same_weights(fit(Module(trainers.factory(kind)), ckpt_path=path, **options), unbroken)
+
+
+class Rates(lightning.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.seen.append(optimizer.param_groups[0]["lr"])
+
+
+def rates_in_fit(config, **options):
+    options = {"max_epochs": 4, "accumulate_grad_batches": 5, "callbacks": [Rates()], **options}
+    fit(Module(OptimizerFactory(**config)), size=4, tokens=trainers.ODD_TOKENS, **options)
+    return next(callback for callback in options["callbacks"] if isinstance(callback, Rates)).seen
+
+
+def test_the_trainer_supplies_the_length_of_an_epoch():
+    assert rates_in_fit(trainers.BY_EPOCH) == trainers.rates_by_epoch()
+    assert rates_in_fit(trainers.BY_EPOCH, max_epochs=-1, max_steps=12) == trainers.rates_by_epoch()
+    assert rates_in_fit(trainers.BY_EPOCH, limit_train_batches=0.5) == trainers.rates_by_epoch(2)
+    changing = GradientAccumulationScheduler({0: 1, 2: 2})
+    with pytest.raises(ConfigError, match="needs steps_per_epoch"):
+        rates_in_fit(trainers.BY_EPOCH, accumulate_grad_batches=1, callbacks=[changing])
+
+
+def test_a_pasted_block_in_epochs_warns_and_with_the_key_equals_lightnings_own():
+    class ByHand(Module):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), 0.1)
+            return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=4)]
+
+    fit(
+        ByHand(None),
+        4,
+        None,
+        trainers.ODD_TOKENS,
+        max_epochs=4,
+        accumulate_grad_batches=5,
+        callbacks=[theirs := Rates()],
+    )
+    block = {"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": 4}
+    with pytest.warns(UserWarning, match="T_max=4 looks written in epochs.* Add `interval: epoch`"):
+        rates_in_fit({"lr": 0.1, "schedule": block})
+    assert rates_in_fit({"lr": 0.1, "schedule": {**block, "interval": "epoch"}}) == theirs.seen
+
+
+def test_a_plateau_in_lightnings_form_reads_its_own_monitor_once_an_epoch():
+    class Validating(Module):
+        def validation_step(self, tokens):
+            self.log("val/flat", 1.0)
+
+    plateau = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau", "patience": 0, "factor": 0.5}
+    module = Validating(OptimizerFactory(lr=1, schedule={"scheduler": plateau, "monitor": "val/flat"}))
+    fit(module, 24, val=DataLoader(TOKENS, 48), max_epochs=4, val_check_interval=0.5, callbacks=[rates := Rates()])
+    assert rates.seen == [1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25]
 
 
 class Remembering(Module):
@@ -157,5 +217,6 @@ if __name__ == "__main__":
         weights = fit(FreezingEarly(trainers.factory(kind)), **ddp).state_dict()
         if rank == 0:
             torch.save(weights, f"{sys.argv[1]}/{kind}")
+    assert rates_in_fit(trainers.BY_EPOCH, devices=2, strategy="ddp") == trainers.rates_by_epoch(2)
     with pytest.raises(ConfigError, match="plan.freeze"):
         fit(Module(trainers.factory("one")), **ddp)

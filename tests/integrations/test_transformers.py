@@ -45,6 +45,27 @@ def test_it_equals_a_plain_loop_and_resumes_from_its_own_checkpoints(tmp_path, k
         assert_same_weights(resumed.model, unbroken.model)
 
 
+def rates_by_epoch(path, **arguments):
+    arguments = {"num_train_epochs": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 5, **arguments}
+    run = trainer(path, OptimizerFactory(**trainers.BY_EPOCH), **arguments)
+    run.train_dataset = DATA[:45]
+    return run
+
+
+def test_the_trainer_supplies_the_length_of_an_epoch(tmp_path):
+    for run in (rates_by_epoch(tmp_path), early := rates_by_epoch(tmp_path, max_steps=12)):
+        if run is early:
+            run.create_optimizer()
+        run.train()
+        assert logged(run, "lr/default") == trainers.rates_by_epoch()
+
+
+def test_a_resume_with_another_batch_size_says_so(tmp_path):
+    rates_by_epoch(tmp_path, save_strategy="epoch").train()
+    with pytest.warns(UserWarning, match="with steps_per_epoch 3 -> .* with steps_per_epoch 5"):
+        rates_by_epoch(tmp_path, per_device_train_batch_size=2).train(resume_from_checkpoint=f"{tmp_path}/checkpoint-3")
+
+
 def test_each_groups_rate_is_logged_once_an_update_and_a_second_run_starts_the_schedule_again(tmp_path):
     factory = OptimizerFactory(lr=0.3, schedule="linear", groups={"head": {"match": "head", "lr": 0.03}})
     run = trainer(tmp_path, factory, gradient_accumulation_steps=2)
@@ -96,5 +117,7 @@ if __name__ == "__main__":
         torch.distributed.barrier()
         resumed.train(resume_from_checkpoint=f"{sys.argv[1]}/{kind}/checkpoint-2")
         assert_same_weights(resumed.model, unbroken.model)
+    (run := rates_by_epoch(sys.argv[1], ddp_backend="gloo")).train()
+    assert logged(run, "lr/default") == trainers.rates_by_epoch(2)
     print("all checks ran")
     torch.distributed.destroy_process_group()

@@ -47,8 +47,10 @@ HALFWAY = {  # the factor at step 50 of 100
     "linear": 0.5,
     "multistep": 0.1,
     "one_cycle": (1 + math.cos(math.pi * 21 / 70)) / 2,
+    "phases": 1,
     "plateau": 1,
     "poly": 0.25,
+    "timm_cosine": (1 + math.cos(math.pi * 12 / 25)) / 2,
     "wsd": 1,
 }
 
@@ -56,7 +58,9 @@ HALFWAY = {  # the factor at step 50 of 100
 @pytest.mark.filterwarnings("ignore:.*outlast the run")
 @pytest.mark.parametrize("name", presets("optim/schedule"))
 def test_schedule_presets(preset, name):
-    _, scheduler = preset(f"optim/schedule={name}", "optim.lr=1")(Net(), total_steps=100, start_step=50)
+    _, scheduler = preset(f"optim/schedule={name}", "optim.lr=1")(
+        Net(), total_steps=100, steps_per_epoch=4, start_step=50
+    )
     assert scheduler.get_last_lr() == [approx(HALFWAY[name], rel=1e-5)]
 
 
@@ -156,8 +160,19 @@ RECIPES = {
 }
 
 
+def test_mup_builds_its_narrow_model_from_the_config_and_draws_no_random_numbers(preset):
+    layer = {"_target_": "torch.nn.TransformerEncoderLayer", "d_model": 8, "nhead": 2, "dim_feedforward": 16}
+    narrow = "{" + ", ".join(f"{key}: {value}" for key, value in layer.items()) + "}"
+    model, before = nn.TransformerEncoderLayer(32, 2, 128), torch.get_rng_state()
+    optimizer, _ = preset("optim=mup", f"optim.base_shapes={narrow}", "optim.lr=1", "optim.weight_decay=0.1")(model)
+    assert torch.equal(before, torch.get_rng_state())
+    ratios = {"self_attn.in_proj_weight": 4, "self_attn.out_proj.weight": 4, "linear1.weight": 4, "linear2.weight": 8}
+    assert by_name(optimizer, "lr") == {name: 1 / ratios.get(name, 1) for name, _ in model.named_parameters()}
+    assert by_name(optimizer, "weight_decay")["linear2.weight"] == approx(0.8)
+
+
 def test_every_recipe_has_a_test():
-    assert presets("optim") == sorted([*RECIPES, "base", "sparse_embeddings", "speech_gan"])
+    assert presets("optim") == sorted([*RECIPES, "base", "mup", "sparse_embeddings", "speech_gan"])
 
 
 @pytest.mark.parametrize("name", RECIPES)
