@@ -39,13 +39,15 @@ HEAD = Vocabulary(
 # Modules whose results stay inside the network, wherever they are declared.
 INNER = Vocabulary("norm ada_?ln modulation mid middle bias$ (attn|attention)s?$", but=HEAD)
 # Modules whose lists are branches side by side, and not blocks in series.
-BRANCHES = Vocabulary("fpn aspp psp ppm branches")
+BRANCHES = Vocabulary("fpn aspp psp ppm branches reassemble")
+# Modules that prepare an input or pool the result, and may have a few layers of their own.
+AUXILIARY = Vocabulary("pooler guidance pre_?net")
 # What turns the input, or a condition, into the blocks' width.
 INPUT = Vocabulary("""
     [a-z]*(?<!un)embed(s|der|ders|ding|dings)? embs? wte wpe stem patch(ify)? tokenizer subsampl[a-z]* frontend
     (conv|proj|linear|fc|img|txt|x|time|vector|guidance)_in$ ^in_(proj|conv|layer) inputs? ^inc$
     feature_(extractor|projection) pre_?net (caption|context|time|timestep)_proj[a-z]* ^conv_proj$
-    guidance ^ada_?ln per_layer query_pos ref_(point|anchor)
+    guidance ^ada_?ln per_layer query_pos ref_(point|anchor) reference_points
 """)
 # Tensors that are added to the data or joined to it, and never multiply it.
 TOKEN = Vocabulary("""

@@ -16,7 +16,7 @@ from .._model.globs import nearest_glob
 from .._model.roles import Roles
 from .._model.stacks import Stack
 from .._model.tree import Mask, Tree
-from .._model.words import BRANCHES, HEAD, MIDDLE, Vocabulary
+from .._model.words import AUXILIARY, BRANCHES, HEAD, MIDDLE, Vocabulary
 from .towers import rule_without_stack, rules_to_paste
 
 # A stack that may be something else (heads, a small MLP) yields to one this many times its size.
@@ -81,7 +81,7 @@ def stacks_among(roles: Roles, rows: Mask) -> list[Stack]:
 
 
 def _is_beside_the_trunk(stack: Stack) -> bool:
-    return any(part in HEAD or part in BRANCHES for part in stack.glob.split("."))
+    return any(part in HEAD or part in BRANCHES or part in AUXILIARY for part in stack.glob.split("."))
 
 
 def _belongs_to(tree: Tree, stack: Stack, other: Stack) -> bool:
