@@ -1,4 +1,4 @@
-"""Builds every transformers architecture on the meta device, and checks the grouping, no-decay and layer decay.
+"""Builds every transformers architecture on the meta device, and checks grouping, no-decay, layer decay and lint.
 
 python benchmarks/architectures.py [--every N] [--verbose]
 """
@@ -20,7 +20,7 @@ import transformers
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from paramgroups import ConfigError, OptimizerFactory
+from paramgroups import ConfigError, OptimizerFactory, lint
 
 NO_DECAY = OptimizerFactory(
     optimizer="AdamW", lr=1, weight_decay=1, rules={"no_decay": {"match": {"role": "no_decay"}, "weight_decay_mult": 0}}
@@ -34,6 +34,7 @@ class Result:
     name: str
     faults: dict[str, list[str]] = field(default_factory=dict)  # ours, by kind
     trainer_decays: list[str] = field(default_factory=list)  # norm weights that the Hugging Face Trainer decays
+    linted: list[str] = field(default_factory=list)  # what `lint` finds in the Trainer's groups
     blocks: list[str] = field(default_factory=list)
     refusal: str = ""  # the error, where no blocks were found
 
@@ -80,7 +81,16 @@ def examine(name: str, model: nn.Module) -> Result:
         "weight spared": [key for key in weights if not decay.get(id(trainable[key])) and not declared(model, key)],
     }
     by_trainer = set(transformers.Trainer.get_decay_parameter_names(None, model))
+    sides = [[tensor for key, tensor in trainable.items() if (key in by_trainer) == side] for side in (True, False)]
+    groups: list[dict[str, Any]] = [{"params": sides[0]}, {"params": sides[1], "weight_decay": 0}]
+    findings = lint(model, torch.optim.AdamW(groups))
+    stored = {re.sub(r"parametrizations\.|\.original\d?$", "", key): key for key in trainable}
+    linted = [stored[finding.name.partition(":")[0]] for finding in findings]
+    faults["false finding"] = [
+        key for key in linted if key not in by_trainer or not (key in norms or "bias" in key or declared(model, key))
+    ]
     result = Result(name, {kind: keys for kind, keys in faults.items() if keys}, [k for k in norms if k in by_trainer])
+    result.linted = linted
     try:
         result.blocks = list(LAYER_DECAY.plan(model).to_dict()["layer_decay"]["depth"])
     except ConfigError as error:
@@ -106,13 +116,23 @@ def main() -> int:
         if args.verbose:
             stacks = Counter(re.sub(r"\d+", "*", block) for block in result.blocks)
             print(f"{result.name}: {', '.join(f'{glob} x{n}' for glob, n in stacks.items()) or result.refusal}")
+            print(f"  lint: {result.linted[:3]}; the Trainer decays: {result.trainer_decays[:3]}")
         for kind, keys in result.faults.items():
             print(f"FAULT {result.name}: {kind}: {', '.join(keys[:3])}")
     found = sum(bool(result.blocks) for result in results)
     print(f"transformers {transformers.__version__}: {len(results)} architectures build from a default config")
-    for kind in ("not in exactly one group", "norm decayed", "weight spared", "error without a remedy"):
+    for kind in (
+        "not in exactly one group",
+        "norm decayed",
+        "weight spared",
+        "false finding",
+        "error without a remedy",
+    ):
         print(f"  {kind}: {sum(kind in result.faults for result in results)}")
     print(f"  norm decayed by the Hugging Face Trainer: {sum(bool(result.trainer_decays) for result in results)}")
+    decaying = [result for result in results if result.trainer_decays]
+    print(f"  of those, found by lint: {sum(not set(r.linted).isdisjoint(r.trainer_decays) for r in decaying)}")
+    print(f"  other architectures with findings: {sum(bool(r.linted) for r in results if not r.trainer_decays)}")
     print(f"  layers found unaided: {found} ({found / len(results):.0%})")
     return int(any(result.faults for result in results))
 

@@ -25,7 +25,7 @@ from optimizer_classes import LIBRARIES, Model, by_hand, classes_of, config_for,
 from peers import let_torchvision_import
 from torch.optim.lr_scheduler import LambdaLR
 
-from paramgroups import ConfigError, OptimizerFactory, load_state, save_state
+from paramgroups import ConfigError, OptimizerFactory, infer_config, load_state, named_state_dict, save_state
 from paramgroups._errors import ParamGroupsWarning
 
 STEPS, STOP, THAW = 8, 4, 3
@@ -191,6 +191,23 @@ class Case:
         except ConfigError as error:
             return REFUSED if self._cls.__name__ in str(error) else str(error)
         return self._continues(run)
+
+    def moves_over(self) -> str:
+        """A run by hand goes on under the config that is inferred in its middle, from its state by name."""
+        old = self._theirs().train(range(STOP))
+        try:
+            config = infer_config(old.model, old.optimizer, old.scheduler, total_steps=16)
+            state = named_state_dict(old.model, old.optimizer)
+        except ValueError as error:
+            return REFUSED if self._cls.__name__ in str(error) or "No config gives" in str(error) else str(error)
+        model = Model(self._recipe)
+        model.load_state_dict(old.model.state_dict())
+        new = Run(model, *OptimizerFactory.from_config(config)(model, start_step=STOP), self._recipe.calls)
+        new.optimizer.load_state_dict(state)
+        if self._compare(new.train(range(STOP, STEPS)), self._unbroken, self._tolerance) == EQUAL:
+            return EQUAL
+        theirs = self._theirs().resume(old).train(range(STOP, STEPS))
+        return AS_BY_HAND if self._compare(new, theirs, self._tolerance) == EQUAL else DIFFERENT
 
     def heeds_a_second_rate(self) -> str:
         """Halving the second group's lr must change the weights, or warn."""

@@ -18,13 +18,23 @@ __all__ = [
     "Plan",
     "annotate",
     "audit",
+    "compare",
+    "describe",
     "gradient_norms",
+    "infer_config",
     "learning_rates",
+    "lint",
     "load_state",
+    "named_state_dict",
     "save_state",
 ]
 
 if TYPE_CHECKING:
+    from ._adoption.compare import compare
+    from ._adoption.describe import describe
+    from ._adoption.infer import infer_config
+    from ._adoption.lint import lint
+    from ._adoption.named import named_state_dict
     from ._checkpoint.directories import load_state, save_state
     from ._checkpoint.report import LoadReport
     from ._errors import ConfigError
@@ -49,9 +59,14 @@ else:
         "Plan": "_plan",
         "annotate": "_model.annotations",
         "audit": "_report.audit",
+        "compare": "_adoption.compare",
+        "describe": "_adoption.describe",
         "gradient_norms": "_report.monitor",
+        "infer_config": "_adoption.infer",
         "learning_rates": "_report.monitor",
+        "lint": "_adoption.lint",
         "load_state": "_checkpoint.directories",
+        "named_state_dict": "_adoption.named",
         "save_state": "_checkpoint.directories",
     }
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, LRScheduler, OneCycleLR, SequentialLR
 
 # Modules
 
@@ -116,6 +116,29 @@ class SequenceMember(LRScheduler):
 
     def _update_lr(self, epoch: int | None = None) -> None:
         self._take_turn(self.last_epoch + 1 if epoch is None else epoch)
+
+
+def scheduler_arguments(scheduler: Any, group: dict[str, Any], index: int) -> dict[str, Any]:
+    """For one group, the arguments that one of torch's schedulers does not keep under their own names."""
+    if isinstance(scheduler, SequentialLR):
+        return {"schedulers": scheduler._schedulers, "milestones": scheduler._milestones}
+    if isinstance(scheduler, ChainedScheduler):
+        return {"schedulers": scheduler._schedulers}
+    if isinstance(scheduler, CyclicLR):
+        up = round(scheduler.total_size * scheduler.step_ratio)
+        down, custom = round(scheduler.total_size) - up, scheduler._scale_fn_custom
+        scaling = {"scale_fn": custom, "scale_mode": scheduler.scale_mode if custom else "cycle"}
+        return {"step_size_up": up, "step_size_down": None if down == up else down, **scaling}
+    if not isinstance(scheduler, OneCycleLR):
+        return {}
+    return {
+        "pct_start": (scheduler._schedule_phases[0]["end_step"] + 1) / scheduler.total_steps,
+        "three_phase": len(scheduler._schedule_phases) == 3,
+        "anneal_strategy": scheduler._anneal_func_type,
+        "div_factor": group["max_lr"] / group["initial_lr"],
+        "final_div_factor": group["initial_lr"] / group["min_lr"],
+        **{key: group[key] for key in ("max_lr", "base_momentum", "max_momentum") if key in group},
+    }
 
 
 def let_scaler_unscale(optimizer: Any) -> None:

@@ -24,6 +24,7 @@ LAYERS = [
     "_base_shapes _optimizer _parts _report",
     "_plan _refresh",
     "_factory",
+    "_adoption",
     "_cli implicitron integrations",
     "__init__ __main__",
 ]
@@ -87,11 +88,11 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(imports()).static_order())) > 80
 
 
-def test_private_names_of_torch_and_hydra_stand_in_one_file_each():
+def test_private_names_of_torch_stand_in_one_file_and_none_of_hydras_is_used():
     private = r"\btorch\._|\._(version|modules|parameters|indices|values|patch_step|optimizer_|step_supports)"
     texts = {path.name: path.read_text() for path in (ROOT / "paramgroups").rglob("*.py")}
     assert [name for name, text in texts.items() if re.search(private, text)] == ["_torch.py"]
-    assert [name for name, text in texts.items() if "hydra._" in text] == ["compose.py"]
+    assert [name for name, text in texts.items() if "hydra._" in text] == []
     assert [name for name, text in texts.items() if re.search(r"_getframe|inspect\.stack|import gc", text)] == []
 
 

@@ -48,15 +48,17 @@ def _options_of(cls: type) -> set[str]:
     return {"lr", "weight_decay", "betas", "momentum", *signature_of(cls).defaults}
 
 
-def _are_close(a: Any, b: Any) -> bool:
-    return math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
+def _are_close(a: Any, b: Any, tolerance: float = 1e-6) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        return all(_are_close(x, y, tolerance) for x, y in zip(a, b))
+    return math.isclose(a, b, rel_tol=tolerance) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
 
 
 def _offer(match: Match, record: Record, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
     live, stored, now = record.group, source.values, record.configured
     then = stored.get("configured") or _guess_configured(stored, record, options)
     before, after = then["values"], now["values"]
-    differing = [key for key in after if key in before and plain(before[key]) != after[key]]
+    differing = [key for key in after if key in before and not _are_close(plain(before[key]), after[key], 1e-10)]
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
     controls = [
         key for key in now if key != "values" and not same_course(then.get(key, now[key]), now[key], record.defaults)

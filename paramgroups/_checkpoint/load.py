@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.classes import Traits, traits_of
-from .._errors import some
+from .._errors import some, warn
 from .._runtime.blanks import end_dummy_step
+from .._runtime.lr_scale import includes_scale
 from .._runtime.members import Member, State, complete_state, place_groups, tensors_of, with_wrapped
 from .._runtime.runtime import Runtime, runtime_of, working
 from .._runtime.table import Record
@@ -20,6 +21,7 @@ from .._torch import has_torch_scheduler, hooks, without_hooks
 from .carry_state import StateCarrier, without_torchs_cast
 from .carry_values import carried_values, is_driven_by_position
 from .match import Match, has_saved_layout, match_state
+from .positions import WAY_OUT
 from .report import LoadReport
 from .saved import SavedState, read_state_dict
 from .state_dicts import keeps_state
@@ -39,7 +41,22 @@ def read_for(optimizer: Optimizer, state_dict: Any, *, from_file: bool = False) 
         state_dict = without_pickles(dict(state_dict), optimizer) if from_file else dict(state_dict)
     for hook in hooks(optimizer, "load_state_dict_pre"):
         state_dict = hook(optimizer, state_dict) or state_dict
-    return read_state_dict(state_dict)
+    saved = read_state_dict(state_dict)
+    _count_lr_scale(saved, optimizer)
+    return saved
+
+
+def _count_lr_scale(saved: SavedState, optimizer: Optimizer) -> None:
+    """timm's `lr_scale` is a part of the rate. Left in our groups, it would look like a factor still to be applied."""
+    theirs = [group.values for group in saved.groups if group.optimizer is None]
+    if any("lr_scale" in values for values in theirs) and not any("lr_scale" in g for g in optimizer.param_groups):
+        for key in ("initial_lr", "lr"):
+            rates = [values.get(key) for values in theirs]
+            for values in theirs if not includes_scale(rates, theirs, None) else ():
+                if values.get(key) is not None:
+                    values[key] = values[key] * values.get("lr_scale", 1)
+        for values in theirs:
+            values.pop("lr_scale", None)
 
 
 def without_pickles(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -66,10 +83,13 @@ def prepare_load(
     records = runtime.table.follow_names(optimizer.param_groups)
     members = runtime.by_member(records)
     classes = {label: member.cls for label, member in runtime.members.items()}
-    match = match_state(records, classes, pool or saved, runtime.model.other_names)
+    model = runtime.model
+    aliases = {name for names in model.other_names.values() for name in names}
+    names = [name for name in model.order if name not in aliases] if saved.by_name is None else []
+    match = match_state(records, classes, pool or saved, model.other_names, model_names=names)
     _refuse_misfits(optimizer, match, members, saved)
     if not pool and saved.by_name is not None:
-        match.report.dropped.extend(match.unclaimed(saved))
+        match.report.dropped.extend(match.unclaimed(saved, model.order))
     _note_lost_state(runtime, match)
     _note_new_order(optimizer, match, records, saved)
 
@@ -84,6 +104,11 @@ def prepare_load(
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
 
     def commit() -> None:
+        if match.doubtful:
+            warn(
+                "The checkpoint has no parameter names, so its state goes by position. That is right only if the old "
+                f"optimizer had these tensors in the same order: {some(match.doubtful, 4)}. To be sure: {WAY_OUT}"
+            )
         end_dummy_step(runtime)
         _install(optimizer, runtime, entries, values, saved)
         for hook in hooks(optimizer, "load_state_dict_post"):
@@ -117,10 +142,10 @@ def _refuse_misfits(optimizer: Optimizer, match: Match, members: dict[Member, li
         ):
             match.faults.append(f"{member.cls.__name__} stores its state by position, and its groups have changed")
     if match.faults:
-        raise ValueError(
-            f"The checkpoint does not fit, and nothing was loaded: {some(match.faults)}. Restore the model as it was "
-            "saved, load, change the model and call factory.refresh."
-        )
+        remedy = "Restore the model as it was saved, load, change the model and call factory.refresh."
+        if saved.by_name is None and not saved.is_distributed:
+            remedy = f"It has no names, and its tensors may be in another order. {WAY_OUT}"
+        raise ValueError(f"The checkpoint does not fit, and nothing was loaded: {some(match.faults)}. {remedy}")
 
 
 def _note_lost_state(runtime: Runtime, match: Match) -> None:

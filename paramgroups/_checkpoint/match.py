@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from .._config.classes import Traits, traits_of
 from .._config.settings import IMPLEMENTATION
 from .._errors import some
 from .._runtime.table import Record
+from .positions import Pairing, by_position
 from .report import LoadReport
 from .saved import Saved, SavedGroup, SavedState
 from .shapes import guess_shape_in_state, has_tensor_of_its_shape, shape_in_state
@@ -22,14 +23,19 @@ class Match:
     sources: dict[Record, list[SavedGroup]] = field(default_factory=dict)  # where a group's tensors were
     found: set[int] = field(default_factory=set)  # the ids of the `Saved` that belong to some live tensor
     faults: list[str] = field(default_factory=list)  # a load refuses these, and a refresh drops the state
+    doubtful: list[str] = field(default_factory=list)  # matched by a position that could be another tensor's
     report: LoadReport = field(default_factory=LoadReport)
 
     def note_change(self, line: str) -> None:
         if line not in self.report.changed[-16:]:  # one group's lines follow each other
             self.report.changed.append(line)
 
-    def unclaimed(self, state: SavedState) -> list[str]:
-        return [str(saved.name) for saved in state.tensors if id(saved) not in self.found]
+    def unclaimed(self, state: SavedState, model_names: Container[str] = ()) -> list[str]:
+        """Without the model's frozen tensors that a hand-written optimizer has merely listed."""
+        left = [saved for saved in state.tensors if id(saved) not in self.found]
+        return [
+            str(saved.name) for saved in left if saved.entry or saved.group.optimizer or saved.name not in model_names
+        ]
 
 
 def match_state(
@@ -38,10 +44,14 @@ def match_state(
     state: SavedState,
     other_names: Mapping[str, list[str]],
     live_ids: set[int] | None = None,
+    model_names: Sequence[str] = (),
 ) -> Match:
     """`classes` go by the records' `optimizer`. `live_ids` are those of all tensors that a refresh keeps."""
     match = Match()
-    candidates = _by_position(records, state) if state.by_name is None else {}
+    candidates: Pairing = {}
+    if state.by_name is None:
+        candidates, dropped, match.doubtful = by_position(records, state, list(model_names))
+        match.report.dropped.extend(dropped)
     for record in records:
         found = candidates.get(record) or [
             _find(name, param, state, other_names, live_ids or set())
@@ -53,18 +63,6 @@ def match_state(
             # Its running rate is in every group, and would start again from a new one.
             match.sources[record] = [group for group in state.groups if group.optimizer == record.optimizer][:1]
     return match
-
-
-def _by_position(records: list[Record], state: SavedState) -> dict[Record, list[Saved | None]]:
-    theirs, ours = [len(group.tensors) for group in state.groups], [len(record.names) for record in records]
-    if theirs != ours:
-        sizes = ", ".join(f"{record.name}: {size}" for record, size in zip(records, ours))
-        raise ValueError(
-            f"The checkpoint has no parameter names, so its groups must be this optimizer's. It has {len(theirs)} "
-            f"group(s) of sizes {theirs}, and this optimizer has {len(ours)} ({sizes}). Load it under a config with "
-            "the same groups and save it again: that checkpoint has names, and loads under any grouping."
-        )
-    return {record: list(group.tensors) for record, group in zip(records, state.groups)}
 
 
 def _find(

@@ -30,8 +30,18 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
     saved = read_state_dict(state_dict)
     saved.by_name = None
     records = [_plain_record(number, group) for number, group in enumerate(optimizer.param_groups)]
+    theirs, ours = (
+        [len(group["params"]) for group in groups] for groups in (state_dict["param_groups"], optimizer.param_groups)
+    )
+    if theirs != ours:
+        raise ValueError(
+            f"The checkpoint has {len(theirs)} group(s) of sizes {theirs}, and this optimizer has {ours}. "
+            "Only the factory's optimizers load by name."
+        )
     match = match_state(records, {"": type(optimizer)}, _without_classes(saved), {})
     for record, source in zip(records, saved.groups):
+        if any(found and found is not given for found, given in zip(match.saved[record], source.tensors)):
+            match.faults.append(f"{record.name} has its tensors in another order")
         if "param_names" in record.group and list(source.values.get("param_names", record.names)) != record.names:
             match.faults.append(f"{record.name} has other names or another order")
     if match.faults:

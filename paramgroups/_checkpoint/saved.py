@@ -93,7 +93,7 @@ def read_state_dict(state_dict: Any) -> SavedState:
     result.is_distributed = any(isinstance(key, str) for group in stored for key in group["params"])
     if result.is_distributed:
         _drop_unmarked_blanks(result)
-    elif groups and all("param_names" in group for group in stored):
+    elif groups and all("param_names" in group or not group["params"] for group in stored):
         by_name = {str(saved.name): saved for saved in result.tensors}
         # Names that repeat are relative to several modules.
         result.by_name = by_name if len(by_name) == len(result.tensors) else None

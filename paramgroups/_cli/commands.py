@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib
 import json
 import re
 import sys
@@ -25,7 +27,10 @@ if TYPE_CHECKING:
 
 
 def explain(args: argparse.Namespace) -> None:
-    plan = _plan(args.config, args.overrides, args)
+    show(_plan(args.config, args.overrides, args), args)
+
+
+def show(plan: Plan, args: argparse.Namespace) -> None:
     text = plan.why(args.why) if args.why else json.dumps(plan.to_dict(), indent=2) if args.json else str(plan)
     try:
         if args.plot:
@@ -63,8 +68,13 @@ def _print_warnings(*plans: Plan) -> None:
 
 def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
     # The user's modules lie in the working directory, beside the config, or beside its folder.
-    sys.path.insert(0, str(Path.cwd()))
     sys.path += map(str, list(path.resolve().parents)[:2])
+    for module in args.imports:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                importlib.import_module(module)
+        except Exception as error:  # the user's own code
+            raise Mistake(f"--import {module}: {type(error).__name__}: {error}") from None
     composed = compose_file(path, overrides)
     key, settings = _settings(composed.config, args.key)
     _refuse_octal(composed, key)
@@ -93,19 +103,32 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
 
 def _settings(config: DictConfig, key: str | None) -> tuple[str, Any]:
     if key is None:
-        key = "optim" if "optim" in config else ""
+        found = list(_targets(OmegaConf.to_container(config), ""))
+        if len(found) > 1 and "optim" not in found:
+            raise Mistake(f"the config has settings at {' and '.join(found)}. Choose one with --key.")
+        key = found[0] if len(found) == 1 else "optim" if "optim" in config else ""
     if key in ("", "."):
         if not config.keys() & {"lr", "groups", "optimizer"}:
-            raise Mistake("the config has no optim key, and no lr at its root. Say where the settings are with --key.")
+            text = "the config has no OptimizerFactory as a _target_, no optim key and no lr at its root."
+            raise Mistake(f"{text} Say where the settings are with --key.")
         return "", _Without(config, ("hydra", "model"))
     try:
-        found = OmegaConf.select(config, key)
+        node = OmegaConf.select(config, key)
     except OmegaConfBaseException as error:
         raise Mistake(f"--key {key}: {error}") from None
-    if not isinstance(found, DictConfig):
+    if not isinstance(node, DictConfig):
         names = [str(name) for name in config if name != "hydra"]
         raise Mistake(f"--key {key}: the config has no mapping there. {suggest(key, names)}")
-    return key, found
+    return key, node
+
+
+def _targets(node: Any, path: str) -> Iterator[str]:
+    """The keys of the mappings whose `_target_` is our factory."""
+    if isinstance(node, dict) and re.fullmatch(r"paramgroups\.(\w+\.)?OptimizerFactory", str(node.get("_target_"))):
+        yield path
+    elif isinstance(node, (dict, list)):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _targets(item, f"{path}.{key}" if path else str(key))
 
 
 class _Without(Mapping[Any, Any]):
@@ -130,6 +153,6 @@ def _refuse_octal(composed: Composed, key: str) -> None:
     for file in composed.files:
         for path, (line, typed) in file.places.items():
             ours = not top or top in (path.partition(".")[0], *file.path.parts[-3:-1])
-            if ours and not path.startswith("model.") and re.fullmatch(r"0\d+", typed):
+            if ours and (key.startswith("model.") or not path.startswith("model.")) and re.fullmatch(r"0\d+", typed):
                 remedy = "Write numbers without leading zeros, decimal commas or separators."
                 raise Mistake(f"{file.path}, line {line}: {typed} is ambiguous. {remedy}")

@@ -2,55 +2,24 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
 
-from hydra import compose, version
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from . import Mistake
-from .yaml_file import MAX_NODES, YamlFile, read_yaml
-
-
-class _CheckedFiles(FileConfigSource):
-    """Hydra's own source of files, except that each goes through `read_yaml`."""
-
-    primary: ClassVar[Path]
-    read: ClassVar[dict[Path, YamlFile]]
-
-    @staticmethod
-    def scheme() -> str:
-        return "checked"
-
-    def _file(self, config_path: str) -> Path:
-        # The primary config may have any ending, where Hydra would add .yaml.
-        name = config_path if config_path == self.primary.name else self._normalize_file_name(config_path)
-        return self.primary.parent / name
-
-    def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file()
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = self._file(config_path)
-        if path not in self.read:
-            self.read[path] = read_yaml(path)
-        header = self._get_header_dict(self.read[path].text[:512])
-        return ConfigResult(
-            config=self.read[path].config.copy(), path=self.full_path(), provider=self.provider, header=header
-        )
+from .limits import check_interpolations
+from .yaml_file import YamlFile, read_yaml
 
 
 @dataclass(frozen=True)
@@ -76,52 +45,54 @@ class Composed:
 def compose_file(path: Path, overrides: list[str]) -> Composed:
     if not path.is_file():
         raise Mistake(f"{path} is not a file. Pass the path of a YAML config.")
-    _CheckedFiles.primary, _CheckedFiles.read = path, {}
-    Plugins.instance().register(_CheckedFiles)
-    version.setbase("1.3")
-    GlobalHydra.instance().clear()
-    Hydra.create_main_hydra2("paramgroups", create_config_search_path(f"checked://{path.parent.resolve()}"))
+    primary, name = read_yaml(path, limited=True), path.name
     try:
-        with warnings.catch_warnings():
+        if path.suffix != ".yaml":  # which Hydra would add to the name
+            ConfigStore.instance().store(name := "paramgroups_primary", node=OmegaConf.create(primary.text))
+        GlobalHydra.instance().clear()
+        with initialize_config_dir(str(path.parent.resolve()), version_base="1.3"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
-            config = compose(path.name, overrides, return_hydra_config=True)
+            config = compose(name, overrides, return_hydra_config=True)
         HydraConfig.instance().set_config(config)  # for ${hydra:runtime.cwd}
-    except (HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
+        _read_the_faulty_file(error, path)
         cause = f"\n{error.__cause__}" if error.__cause__ else ""
         raise Mistake(f"cannot compose {' '.join([str(path), *overrides])}: {error}{cause}") from None
-    finally:
-        GlobalHydra.instance().clear()
-    files = list(_CheckedFiles.read.values())
-    for file in files:
+    chosen = [f"{group.partition('@')[0]}/{option}" for group, option in config.hydra.runtime.choices.items()]
+    files = {path: primary}
+    for other in [*_included(primary, path.parent), *(path.parent / f"{option}.yaml" for option in chosen)]:
+        _add(files, other, path.parent)
+    for file in files.values():
         if file.text.startswith("# @package") and file.path.read_bytes().startswith(b"\xef\xbb\xbf"):
-            text = "starts with a byte-order mark, and so Hydra itself will miss its @package line. Save it without."
+            text = "starts with a byte-order mark, and so Hydra misses its @package line. Save it without."
             print(f"paramgroups: warning: {file.path} {text}", file=sys.stderr)
-    _check_interpolations(path, OmegaConf.to_container(config))
-    return Composed(config, files, overrides)
+    check_interpolations(path, OmegaConf.to_container(config))
+    return Composed(config, list(files.values()), overrides)
 
 
-def _check_interpolations(path: Path, root: Any) -> None:
-    """Like aliases, interpolations that each use the last one twice stand for billions of values."""
-    sizes: dict[tuple[str, ...], int] = {}
+def _read_the_faulty_file(error: Exception, path: Path) -> None:
+    """Once more by ourselves, for a message with its name, its line and a remedy."""
+    source = getattr(getattr(error, "problem_mark", None), "name", None) or getattr(error, "name", None)
+    if isinstance(error, yaml.YAMLError) and source and Path(source).is_file():
+        read_yaml(Path(source), as_config=True)
+    elif isinstance(error, yaml.YAMLError):
+        read_yaml(path, as_config=True)
+    elif isinstance(error, UnicodeDecodeError):  # it does not say which file, but it quotes it
+        for other in path.parent.rglob("*.yaml"):
+            if other.is_file() and error.object in other.read_bytes():
+                read_yaml(other)
 
-    def size(keys: tuple[str, ...], depth: int) -> int:
-        if keys not in sizes:
-            sizes[keys] = 1  # OmegaConf reports a cycle itself
-            value = root
-            for key in keys:
-                items = dict(enumerate(value)) if isinstance(value, list) else value if isinstance(value, dict) else {}
-                value = items.get(key, items.get(int(key)) if key.isdecimal() else None)
-            inner = (
-                [(*keys, str(key)) for key in (value if isinstance(value, dict) else range(len(value)))]
-                if isinstance(value, (dict, list))
-                else []
-            )
-            for dots, name in re.findall(r"\$\{\s*(\.*)([^:${}\s]+)\s*\}", value) if isinstance(value, str) else ():
-                inner.append((*(keys[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", name)))
-            sizes[keys] = 1 + sum(size(other, depth + 1) for other in inner) if depth < 200 else MAX_NODES * 5
-        return sizes[keys]
 
-    if size((), 0) > 5 * MAX_NODES:
-        raise Mistake(
-            f"{path}: with its interpolations expanded, the config is past the limit of {5 * MAX_NODES:,} values."
-        )
+def _add(files: dict[Path, YamlFile], path: Path, root: Path) -> None:
+    if path not in files and path.is_file():
+        files[path] = read_yaml(path)
+        for other in _included(files[path], root):
+            _add(files, other, root)
+
+
+def _included(file: YamlFile, root: Path) -> Iterator[Path]:
+    """The files that its defaults list names by themselves, and not as the option of a group."""
+    for key, (_, typed) in file.places.items():
+        if key.startswith("defaults.") and key.count(".") == 1 and typed:
+            name = typed.partition("@")[0].removesuffix(".yaml") + ".yaml"
+            yield root / name[1:] if name.startswith("/") else file.path.parent / name

@@ -14,6 +14,14 @@ from .._report.text import printable
 from . import Mistake
 
 
+def _add_outputs(parser: argparse.ArgumentParser) -> None:
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--why", metavar="NAME", help="print what decided this parameter's values")
+    output.add_argument("--json", action="store_true", help="print the plan as JSON, with every tensor")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the schedules (needs matplotlib)")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the module tree and the reasons")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="paramgroups", description="See what an optimizer config will do.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -22,7 +30,9 @@ def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("config", type=Path, metavar="CONFIG", help="a Hydra config, or a plain YAML file")
     common.add_argument("--model", help="module:callable or hf:NAME_OR_FOLDER (default: the config's model node)")
-    common.add_argument("--key", help="where the settings are (default: optim, or else the file's root)")
+    common.add_argument("--key", help="where the settings are (default: by their _target_, at optim, or at the root)")
+    about = "import this first, for your own resolvers and structured configs; it may be repeated"
+    common.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=about)
     common.add_argument(
         "--total-steps", metavar="N", help="the length of the run: steps, or such as 90epochs or 2e9tokens"
     )
@@ -32,17 +42,24 @@ def _parser() -> argparse.ArgumentParser:
     about = "print what each tensor gets"
     explain = commands.add_parser("explain", parents=[common], help=about, description=about, epilog=runs_code)
     explain.add_argument("overrides", nargs="*", default=[], metavar="OVERRIDE", help="as in Hydra: optim.lr=3e-4")
-    output = explain.add_mutually_exclusive_group()
-    output.add_argument("--why", metavar="NAME", help="print what decided this parameter's values")
-    output.add_argument("--json", action="store_true", help="print the plan as JSON, with every tensor")
-    explain.add_argument("--plot", type=Path, metavar="FILE", help="draw the schedules (needs matplotlib)")
-    explain.add_argument("--html", type=Path, metavar="FILE", help="write a page with the module tree and the reasons")
+    _add_outputs(explain)
 
     about = "print which tensors change, from CONFIG to a second config or under overrides"
     diff = commands.add_parser("diff", parents=[common], help=about, description=about, epilog=runs_code)
     diff.add_argument(
         "overrides", nargs="*", default=[], metavar="OTHER|OVERRIDE", help="the second config, and overrides for it"
     )
+
+    theirs = argparse.ArgumentParser(add_help=False)
+    about = "a function that returns the model, the optimizer and perhaps the scheduler"
+    theirs.add_argument("callable", metavar="MODULE:CALLABLE", help=about)
+    about = "print the config that builds your own code's optimizer"
+    infer = commands.add_parser("infer", parents=[theirs], help=about, description=about)
+    infer.add_argument("--total-steps", metavar="N", help="how often the scheduler is stepped in the whole run")
+    about = "print the likely mistakes in your own code's optimizer, and exit with 1 if there are any"
+    commands.add_parser("lint", parents=[theirs], help=about, description=about)
+    about = "print what each tensor gets from your own code's optimizer"
+    _add_outputs(commands.add_parser("describe", parents=[theirs], help=about, description=about))
 
     about = "print the steps, groups and sizes in saved state"
     inspect = commands.add_parser("inspect", help=about, description=about)
@@ -53,15 +70,21 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)  # overrides may stand after the options
-    if rest and (args.command == "inspect" or any(item.startswith("-") for item in rest)):
+    if rest and ("overrides" not in args or any(item.startswith("-") for item in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.path.insert(0, str(Path.cwd()))  # for the user's modules
+    status = 0
     try:
         if args.command == "inspect":
             from .inspect import inspect
 
             inspect(args.directory)
+        elif "callable" in args:
+            from . import adoption
+
+            status = getattr(adoption, args.command)(args) or 0
         else:
             from . import commands
 
@@ -73,4 +96,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Mistake, ConfigError, OSError) as error:
         print("paramgroups: error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2
-    return 0
+    return status

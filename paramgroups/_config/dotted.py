@@ -31,10 +31,10 @@ def with_dotted_names(config: Any, key: Any = None) -> Any:
         return with_dotted_names({"type": config})
     if isinstance(config, type) and key in ("match", "exclude"):
         return with_dotted_names({"type": config})
-    return dotted_name(config) if key in _TYPED and _is_importable(config) else config
+    return dotted_name(config) if key in _TYPED and is_importable(config) else config
 
 
-def _is_importable(value: Any) -> bool:
+def is_importable(value: Any) -> bool:
     try:
         return callable(value) and pkgutil.resolve_name(dotted_name(value)) is value
     except (ImportError, AttributeError, ValueError):

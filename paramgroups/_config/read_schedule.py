@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -109,11 +110,29 @@ def read_schedule(block: Block) -> Schedule | None:
         beside=() if isinstance(kind, str) else tuple(own.items()),
         for_lightning=tuple(outer.items()),
     )
+    for key in options.keys() & {"milestones", "decay_t"}:
+        _check_order(options[key], block.path_of(key), block)
     for name in arguments_of(kind).required if not schedule.is_built_in else ():
         if not block.has(name) and name not in (schedule.lr_argument, *schedule.from_run):
             owner = dotted_name(kind).rpartition(".")[2]
             block.problems.add(block.path_of(name), f"{owner} needs this option. Give it a value.")
     return schedule
+
+
+def _check_order(milestones: Any, path: str, block: Block) -> None:
+    """YAML reads [12,500, 22,500] as four numbers. Only neighbours in one unit can be compared here."""
+
+    def size(item: Any) -> tuple[str, Any]:
+        if isinstance(item, parse.Percent):
+            return "%", item.share
+        return (item.unit, item.count) if isinstance(item, Amount) else ("", parse.as_float(item) or 0)
+
+    sizes = list(map(size, milestones)) if isinstance(milestones, tuple) else []
+    if any(unit == other and first > second for (unit, first), (other, second) in pairwise(sizes)):
+        text = (
+            f"{parse.show(list(milestones))} are out of order. Write numbers without separators, and in rising order."
+        )
+        block.problems.warn(path, text)
 
 
 def _envelope_keys(kind: Any) -> list[str]:

@@ -125,8 +125,12 @@ class Roles:
 
     @cached_property
     def no_decay(self) -> Mask:
-        tree = self.tree
-        mask = (tree.ndims <= 1) | self.norm | self.with_attribute("_no_weight_decay") | self._if_given("bias")
+        mask: Mask = (self.tree.ndims <= 1) | self.norm | self.declared_no_decay | self._if_given("bias")
+        return mask
+
+    @cached_property
+    def declared_no_decay(self) -> Mask:
+        tree, mask = self.tree, self.with_attribute("_no_weight_decay")
         for method in ("no_weight_decay", "no_weight_decay_keywords"):
             for node in self._declaring(method):
                 rows, start = tree.rows(node), len(tree.prefixes[node])

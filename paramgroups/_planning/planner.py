@@ -21,6 +21,7 @@ from .kernels import split_by_kernel
 from .layout import Layout
 from .limits import check_limits
 from .membership import Membership
+from .rounding import notes_on_rounding
 from .statistics import notes_on_statistics, select_layers, switches
 from .subgroups import make_subgroups
 
@@ -95,7 +96,7 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         warnings=tuple(problems.warnings),
         guesses=(*guesses, *(guess for found in depths.values() for guess in found.guesses)),
         frozen_stats=tuple(statistics.items()),
-        notes=tuple(notes_on_statistics(tree, trainable, statistics)),
+        notes=(*notes_on_statistics(tree, trainable, statistics), *notes_on_rounding(subgroups, tree)),
         fans=selection.fans_if_used,
     )
 

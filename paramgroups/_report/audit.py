@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,7 +19,7 @@ from .._runtime.unwrap import named_groups, optimizers_in
 
 
 class Finding(NamedTuple):
-    kind: Literal["missing", "stale", "duplicate"]
+    kind: str
     name: str
     message: str
 
@@ -43,7 +43,10 @@ def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Findin
     >>> [(finding.kind, finding.name) for finding in audit(model, torch.optim.SGD([model.weight]))]
     [('missing', 'bias')]
     """
-    tree = Tree(model)
+    return audit_tree(Tree(model), optimizer)
+
+
+def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
     name_of = {id(tensor): name for name, tensor in reversed(list(zip(tree.stored_names, tree.tensors)))}
     findings = []
     holders: dict[int, list[str]] = {}

@@ -53,7 +53,8 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
     subgroup = layout.subgroup_of.get(row)
     switches = [f"{entry.path}.frozen" for entry in (group, *rules) if entry.frozen is (subgroup is None)]
     if subgroup is None:
-        yield f"frozen: {'by ' + ' and '.join(switches) if switches else 'it arrived with requires_grad=False'}"
+        cause = "no optimizer has it" if layout.arrived_trainable[row] else "it arrived with requires_grad=False"
+        yield f"frozen: {'by ' + ' and '.join(switches) if switches else cause}"
         return
     if not layout.arrived_trainable[row]:
         yield f"unfrozen: by {' and '.join(switches)}"

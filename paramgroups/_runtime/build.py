@@ -39,10 +39,10 @@ class Built(NamedTuple):
 class Builder:
     """Builds any number of optimizers from one layout, and does what they have in common once."""
 
-    def __init__(self, layout: Layout, tree: Tree, rows: Sequence[int]) -> None:
-        """`rows` has the tree's row for each of the layout's. The model is not changed."""
+    def __init__(self, layout: Layout, tree: Tree, rows: Sequence[int], tensors: Sequence[Tensor] = ()) -> None:
+        """`rows` has the tree's row for the layout's, and `tensors` replace the tree's. Nothing is changed."""
         self._layout, self._tree = layout, tree
-        self._tensors = [tree.tensors[row] for row in rows]
+        self._tensors = [(tensors or tree.tensors)[row] for row in rows]
         self._timelines = layout.timelines()
         self._courses = {
             name: (describe(group, self._timelines[name], layout.sizes), spelt_defaults(group))

@@ -14,6 +14,7 @@ _INNER = {
     ("accelerate", "AcceleratedScheduler"): "scheduler",
     ("lightning", "LightningOptimizer"): "optimizer",
     ("lightning", "_FabricOptimizer"): "optimizer",
+    ("mmengine", "BaseOptimWrapper"): "optimizer",
     ("pytorch_lightning", "LightningOptimizer"): "optimizer",
 }
 
@@ -25,10 +26,13 @@ def unwrap(wrapped: Any) -> Any:
 
 
 def optimizers_in(given: Any) -> list[Optimizer]:
-    """The one optimizer, or those of a GroupOptimizers."""
-    found = [unwrap(pair[0]) for pair in given.values()] if isinstance(given, Mapping) else [unwrap(given)]
-    if not all(isinstance(optimizer, Optimizer) for optimizer in found):
-        raise TypeError(f"Expected an optimizer or what factory.per_group returned, not a {type(given).__name__}.")
+    """The one optimizer, or those of a list, a mapping or a GroupOptimizers."""
+    items = given.values() if isinstance(given, Mapping) else given if isinstance(given, (list, tuple)) else [given]
+    found = [unwrap(item[0] if isinstance(item, tuple) and isinstance(given, Mapping) else item) for item in items]
+    if not found or not all(isinstance(optimizer, Optimizer) for optimizer in found):
+        raise TypeError(
+            f"Expected an optimizer, a list of them or what factory.per_group returned, not a {type(given).__name__}."
+        )
     return found
 
 

@@ -171,16 +171,20 @@ def test_a_hand_written_runs_checkpoint_loads_where_it_fits():
     old = (plain, lr_scheduler.LambdaLR(plain, lambda step: 1 - step / 16))
     resumed = copy.deepcopy(train(model, *old))
     new = build(resumed, 16, optimizer="AdamW", schedule="linear")
-    for target, state in zip(new, stored(*old)):
-        target.load_state_dict(state)
+    with pytest.warns(UserWarning, match="by position.* embed.weight, blocks.0.norm.weight.*named_state_dict"):
+        for target, state in zip(new, stored(*old)):
+            target.load_state_dict(state)
     assert_same_weights(train(resumed, *new), train(model, *old))
 
 
 @pytest.mark.parametrize(
     ("make", "text"),
     [
-        (lambda model: optim.Adam([{"params": [p]} for p in model.parameters()]), "no parameter names.*11 group"),
-        (lambda model: optim.Adam(list(model.parameters())[::-1]), "embed.weight has the shape"),
+        (
+            lambda model: optim.Adam([{"params": [p]} for p in model.parameters()]),
+            "no parameter names.*11 group.*named_state_dict",
+        ),
+        (lambda model: optim.Adam(list(model.parameters())[::-1]), "embed.weight has the shape.*named_state_dict"),
         (lambda model: optim.SGD(model.parameters(), momentum=0.9), "saved from a class without"),
         (lambda model: optim.Adam(model.named_parameters("module")), "none of this optimizer's"),
     ],

@@ -297,6 +297,7 @@ def test_fuzzed_structure_under_a_valid_checksum_gives_only_our_error(tmp_path, 
     assert refused > 300
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint has no parameter names")
 def test_lerobots_layout(tmp_path):
     model = Net()
     plain = optim.AdamW(model.parameters(), lr=0.1, fused=True)

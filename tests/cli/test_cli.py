@@ -4,13 +4,16 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 from helpers import DATA, MUON, ROOT, Net, build, python, train
+from hydra.utils import instantiate
 from matplotlib.image import imread
+from omegaconf import OmegaConf
 from playwright.sync_api import sync_playwright
 from torch import nn
 
-from paramgroups import save_state
+from paramgroups import compare, save_state
 from paramgroups._cli.main import main
 
 CLEAN = """\
@@ -81,6 +84,7 @@ def test_a_model_that_prints_and_cannot_be_built_on_the_meta_device(cli, tmp_pat
     [
         "\ufeff" + CLEAN,
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
         CLEAN.replace("0.0001", "1e-4"),
         CLEAN.replace("0.0001", '"1e-4"'),
         CLEAN.replace("AdamW", "adamw"),
@@ -104,6 +108,8 @@ INTERPOLATIONS = "lr: ${a59}\na0: x\n" + "".join(f"a{n}: ${{a{n - 1}}}${{a{n - 1
     [
         (CLEAN.replace("    match", "\tmatch"), "line 7: there is a tab"),
         (CLEAN.replace("lr: ", "lr:\xa0"), "line 2: there is a no-break space"),
+        ((CLEAN + "lr: 1\n").replace("\n", "\r"), "line 9: found duplicate key lr"),
+        (CLEAN.replace("    match", "\tmatch").replace("\n", "\r"), "line 7: there is a tab"),
         (CLEAN + "lr: 1\n", "line 9: found duplicate key lr"),
         (CLEAN.replace("0.0001", "0,0001"), "line 2): found '0,0001'. Write a decimal point"),
         (CLEAN.replace("5%", "2,5"), "line 4): unknown key of a cosine schedule. Does it follow a decimal comma"),
@@ -127,6 +133,8 @@ INTERPOLATIONS = "lr: ${a59}\na0: x\n" + "".join(f"a{n}: ${{a{n - 1}}}${{a{n - 1
         (ALIASES, "20,000 keys and values"),
         ("lr: &a [*a]", "20,000 keys and values"),
         (INTERPOLATIONS, "interpolations expanded"),
+        (INTERPOLATIONS.replace("${a", "${oc.select:a"), "interpolations expanded"),
+        (f"a0: {'x' * 900_000}\n" + INTERPOLATIONS.split("\n", 2)[2].partition("a9:")[0], "interpolations expanded"),
     ],
     ids=lambda value: ascii(value[:20]),
 )
@@ -138,6 +146,14 @@ def test_a_fault_in_a_file_of_the_defaults_list_names_that_file(cli, tmp_path):
     write(tmp_path / "app.yaml", "defaults: [{optim: mine}]")
     write(tmp_path / "optim" / "mine.yaml", "optimizer: SGD\nlr: 0,1")
     assert "mine.yaml, line 2" in cli("explain", "app.yaml", *NET, status=2)
+    for text, message in (
+        (b"lr: 1\n\tx: 2", "line 2: there is a tab"),
+        (b"lr: 1\n# \xe9", "line 2: this is not UTF-8"),
+    ):
+        write(tmp_path / "optim" / "other.yaml", text)
+        assert f"other.yaml, {message}" in cli("explain", "app.yaml", "optim=other", *NET, status=2)
+    write(tmp_path / "optim" / "child.yaml", "defaults: [mine]")
+    assert "mine.yaml, line 2" in cli("explain", "app.yaml", "optim=child", *NET, status=2)
     assert "lr (command line): found -1" in cli("explain", "app.yaml", "optim.lr=-1", *NET, status=2)
 
 
@@ -165,6 +181,69 @@ def test_a_fault_in_a_file_of_the_defaults_list_names_that_file(cli, tmp_path):
 def test_other_mistakes(cli, tmp_path, args, message):
     write(tmp_path / "c.yaml", CLEAN)
     assert message in cli(*args, status=2)
+
+
+def test_milestones_with_separators_warn_and_a_long_list_is_read(cli, tmp_path):
+    for kind in ("multistep", "MultiStepLR"):
+        path = write(
+            tmp_path / "c.yaml", f"lr: 1\nschedule: {{type: {kind}, gamma: 0.1, milestones: [12,500, 22,500]}}"
+        )
+        assert "[12, 500, 22, 500] are out of order" in cli("explain", path, *NET)
+    write(path, f"lr: 1\nschedule: {{type: multistep, gamma: 1, milestones: {list(range(19_000))}}}")
+    assert "18999" in cli("explain", path, *NET)
+
+
+def test_a_projects_own_resolver_and_settings_that_lie_deep(cli, tmp_path):
+    write(
+        tmp_path / "my_resolvers.py",
+        "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('half', lambda x: x / 2)",
+    )
+    factory = "{_target_: paramgroups.OptimizerFactory, lr: '${half:0.5}'}"
+    path = write(tmp_path / "c.yaml", f"lr: 7\ntask: {{stages: [{{tuning: {factory}}}]}}")
+    assert "Unsupported interpolation type half" in cli("explain", path, *NET, status=2)
+    assert (
+        json.loads(cli("explain", path, *NET, "--import", "my_resolvers", "--json"))["tensors"]["head.bias"]["lr"]
+        == 0.25
+    )
+    assert "--import absent: ModuleNotFoundError" in cli("explain", path, *NET, "--import", "absent", status=2)
+    write(path, f"a: {factory}\nb: {factory}")
+    assert "settings at a and b. Choose one with --key" in cli("explain", path, *NET, status=2)
+
+
+def old_code(function=lambda step: max(1 - step / 50, 0)):
+    print("building")
+    model = Net()
+    spared = {p: name.endswith("bias") or "0.norm" in name for name, p in model.named_parameters()}
+    groups = [{"params": [p for p in spared if spared[p] == side], "weight_decay": 0.1 * (not side)} for side in (0, 1)]
+    optimizer = torch.optim.AdamW(groups, 1e-5)
+    return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, function)
+
+
+def plain_code():
+    return (model := Net()), torch.optim.SGD(model.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("code", [old_code, plain_code])
+def test_what_infer_prints_pastes_into_a_hydra_config(cli, code):
+    text = cli("infer", f"test_cli:{code.__name__}", "--total-steps", 50)
+    model, optimizer, *_ = code()
+    assert text.startswith("_target_: paramgroups.OptimizerFactory\n")
+    assert compare(model, optimizer, instantiate(OmegaConf.create(text))) == []
+    assert ("schedule: linear\n" in text) == (code is old_code)
+
+
+def test_lint_describe_and_their_mistakes(cli, capsys, tmp_path):
+    assert cli("lint", "test_cli:plain_code") == "0 findings\n"
+    assert main(["lint", "test_cli:old_code"]) == 1
+    assert capsys.readouterr().out.startswith("decayed: blocks.1.norm.weight is decayed")
+    assert "param_groups[1] lists it" in cli(
+        "describe", "test_cli:old_code", "--why", "head.bias", "--html", "old.html"
+    )
+    assert "blocks.1.norm.weight is decayed" in (tmp_path / "old.html").read_text()
+    assert "pass --total-steps" in cli("infer", "test_cli:old_code", status=2)
+    assert "write module:callable" in cli("lint", "test_cli", status=2)
+    assert "gave a Net" in cli("infer", "helpers:Net", status=2)
+    assert "cannot call helpers:absent" in cli("lint", "helpers:absent", status=2)
 
 
 def test_diff(cli, tmp_path):

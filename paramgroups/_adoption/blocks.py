@@ -1,0 +1,111 @@
+"""Writes what tensors get as the blocks of a config: in full at the top, and as differences in a group."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._config.classes import TORCH_OPTIMIZERS
+from .._config.dotted import is_importable
+from .._config.typed import dotted_name
+from .numbers import digits, tidy
+from .treatment import Link, Treatment, changed_options, inner_key, keys_of
+
+# Keys of a schedule that are rates. While the config is being worked out, they hold multiples of the base rate.
+ABSOLUTE = ("eta_min", "min_lr", "lr_min", "warmup_lr_init", "max_lr", "base_lr")
+_EITHER = {"final_factor": "final_value", "warmup_from": "warmup_from_value"}
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """All that a tensor gets but its lr and its weight decay."""
+
+    treatment: Treatment
+    schedule: dict[str, Any] | None
+
+
+def public_name(target: Any) -> Any:
+    """The shortest path that gives it, or the thing itself if there is none."""
+    if target in TORCH_OPTIMIZERS.values() or getattr(target, "__module__", "") == "torch.optim.lr_scheduler":
+        return target.__name__
+    if not is_importable(target) or target.__module__ == "__main__":
+        return target
+    parts = target.__module__.split(".")
+    for module in (".".join(parts[:end]) for end in range(1, len(parts))):
+        names = [name for name, value in vars(sys.modules[module]).items() if value is target]
+        if names:
+            return f"{module}.{target.__name__ if target.__name__ in names else names[0]}"
+    return dotted_name(target)
+
+
+def written(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return [written(item) for item in value]
+    if isinstance(value, torch.dtype) or (callable(value) and is_importable(value) and value.__module__ != "__main__"):
+        return {"_target_": "hydra.utils.get_object", "path": dotted_name(value) if callable(value) else str(value)}
+    return tidy(value) if isinstance(value, float) and abs(value) < float("inf") else value
+
+
+def _optimizer(chain: tuple[Link, ...]) -> dict[str, Any]:
+    options = {key: written(value) for key, value in changed_options(chain[0]).items()}
+    inner = {inner_key(chain[0].cls): short(_optimizer(chain[1:]))} if chain[1:] else {}
+    return {"type": public_name(chain[0].cls), **options, **inner}
+
+
+def short(block: dict[str, Any]) -> Any:
+    return block["type"] if [*block] == ["type"] else block
+
+
+def _schedule(block: dict[str, Any], lr: float) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in block.items():
+        if key == "schedulers":
+            found[key] = [_schedule(inner, lr) for inner in value]
+        elif key in ABSOLUTE:
+            found[key] = tidy(value * lr, 1e-10)
+        elif key in _EITHER and digits(value * lr, 1e-9) < digits(value, 1e-9):
+            found[_EITHER[key]] = tidy(value * lr, 1e-9)
+        else:
+            found[key] = tidy(value, 1e-9) if key in _EITHER else value
+    return found
+
+
+def values_of(kind: Kind, lr: float | None, weight_decay: float, *, literal: bool = False) -> dict[str, Any]:
+    """With `literal`, also the values that the class's constructor has derived, in case ours would derive others."""
+    treatment = kind.treatment
+    own = {**(treatment.derived if literal else {}), **treatment.group_options}
+    return {
+        "optimizer": _optimizer(treatment.chain),
+        "lr": lr,
+        "weight_decay": weight_decay or 0,
+        "group_options": {key: written(value) for key, value in own.items()},
+        "schedule": _schedule(kind.schedule, lr or 0) if kind.schedule else {"type": "constant"},
+    }
+
+
+def at_the_top(values: dict[str, Any], treatment: Treatment) -> dict[str, Any]:
+    default = keys_of(treatment.classes[-1]).named.get("weight_decay", 0)
+    left_out = {
+        "lr": None,
+        "weight_decay": None if default else 0,
+        "group_options": {},
+        "schedule": {"type": "constant"},
+    }
+    found = {key: value for key, value in values.items() if key not in left_out or value != left_out[key]}
+    return {key: short(value) if key in ("optimizer", "schedule") else value for key, value in found.items()}
+
+
+def in_a_group(values: dict[str, Any], top: dict[str, Any], *, literal: bool = False) -> dict[str, Any]:
+    """What differs from `top`. A block amends the top's, unless it would have to take a key away."""
+    found = {}
+    for key, value in values.items():
+        if key in ("optimizer", "schedule", "group_options") and (literal or value != top[key]):
+            amends = value.get("type") == top[key].get("type") and value.keys() >= top[key].keys() and not literal
+            own = {name: item for name, item in value.items() if not amends or top[key].get(name) != item}
+            found.update({key: short(own)} if own else {})
+        elif value != top[key] or (key == "weight_decay" and values["optimizer"]["type"] != top["optimizer"]["type"]):
+            found[key] = value
+    return found

@@ -1,0 +1,121 @@
+"""`compare`: where two set-ups treat a tensor differently."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._config.typed import dotted_name
+from .._factory import OptimizerFactory
+from .._model.tree import Model, Tree
+from .._plan import Plan
+from .._planning.planner import make_layout
+from .._runtime.binding import bind
+from .._runtime.runtime import runtime_of
+from .._runtime.table import CONTROLS
+from .._runtime.unwrap import optimizers_in
+from .._schedules.course import same_course
+from .._schedules.sizes import Sizes
+from .reading import Held, Reading, read_layout, read_optimizers
+from .treatment import same
+
+# For a factory that leaves its sizes to the call. No value that is compared depends on them.
+ANY_SIZES = Sizes(10**9, 1000, 1000)
+
+
+class Difference(NamedTuple):
+    name: str
+    key: str
+    a: Any
+    b: Any
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.key} {self.a} -> {self.b}"
+
+
+def compare(model: Model, a: Any, b: Any) -> list[Difference]:
+    """Where two set-ups treat a tensor differently, as named tuples of `name`, `key`, `a` and `b`.
+
+    It compares whether each tensor is `frozen`, its `optimizer` class and every option, with `lr` and `weight_decay` as
+    they are before any schedule. Schedules and clipping count only where both sides are ours.
+
+    Args:
+        model: the model that both are for. It is left as it is.
+        a: any torch optimizer or a list of them, a `Plan`, or an `OptimizerFactory`.
+        b: the same.
+
+    >>> import torch
+    >>> from paramgroups import OptimizerFactory, compare
+    >>> model = torch.nn.Linear(2, 2)
+    >>> factory = OptimizerFactory(optimizer="SGD", lr=0.1, groups={"fast": {"match": "bias", "lr": 0.2}})
+    >>> compare(model, torch.optim.SGD(model.parameters(), lr=0.1), factory)
+    [Difference(name='bias', key='lr', a=0.1, b=0.2)]
+    """
+    tree = Tree(model)
+    return differences(_read(tree, a, b), _read(tree, b, a))
+
+
+def _read(tree: Tree, given: Any, other: Any) -> Reading:
+    if isinstance(given, Plan):
+        return read_layout(tree, given._layout, bind(given._layout, tree))
+    if isinstance(given, OptimizerFactory):
+        known = dataclasses.asdict(_sizes_of(other) or ANY_SIZES)
+        sizes = {key: known[key] or default for key, default in dataclasses.asdict(ANY_SIZES).items()}
+        return read_layout(tree, make_layout(given._settings, tree, sizes), range(len(tree)))
+    return read_optimizers(tree, given)
+
+
+def _sizes_of(given: Any) -> Sizes | None:
+    if isinstance(given, (Plan, OptimizerFactory)):
+        return given._layout.sizes if isinstance(given, Plan) else None
+    runtime = runtime_of(optimizers_in(given)[0])
+    return scheduler._schedules.sizes if runtime and (scheduler := runtime.live_scheduler()) else None
+
+
+def differences(a: Reading, b: Reading, *, controls: bool = True) -> list[Difference]:
+    found = []
+    known: dict[tuple[Held, Held], list[tuple[str, Any, Any]]] = {}
+    for row in np.flatnonzero(a.tree.is_first).tolist():
+        name, first, second = a.tree.stored_names[row], a.holders.get(row, []), b.holders.get(row, [])
+        if bool(first) != bool(second):
+            found.append(Difference(name, "frozen", not first, not second))
+        elif len(first) != len(second):
+            found.append(Difference(name, "times listed", len(first), len(second)))
+        for pair in zip(first, second):
+            if pair not in known:
+                known[pair] = [*_of_groups(*pair), *(_of_controls(*pair) if controls else ())]
+            found += [Difference(name, *rest) for rest in known[pair]]
+    left, right = ([name for held in side.groups for name in held.strangers] for side in (a, b))
+    found += [Difference(name, "frozen", False, True) for name in left if name not in right]
+    return found + [Difference(name, "frozen", True, False) for name in right if name not in left]
+
+
+def _of_groups(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
+    a, b = first.treatment, second.treatment
+    if a.classes != b.classes:
+        names = [" around ".join(cls.__name__ for cls in side.classes) for side in (a, b)]
+        if names[0] == names[1]:
+            names = [" around ".join(map(dotted_name, side.classes)) for side in (a, b)]
+        yield "optimizer", names[0], names[1]
+    left, right = ({"lr": side.lr, "weight_decay": side.weight_decay, **side.options} for side in (a, b))
+    for key in {**left, **right}:
+        is_comparable = a.classes == b.classes or (key in left and key in right)
+        if is_comparable and not same(left.get(key), right.get(key)):
+            yield key, left.get(key), right.get(key)
+
+
+def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
+    if first.record and second.record:
+        for key in CONTROLS:
+            a, b = (_without_sizes(record.configured[key]) for record in (first.record, second.record))
+            if not same_course(a, b, (*first.record.defaults, *second.record.defaults)):
+                yield key, a, b
+
+
+def _without_sizes(value: Any) -> Any:
+    """A factory may not know them."""
+    return re.sub(r" over \w+ steps|, with \w+ \w+", "", value) if isinstance(value, str) else value

@@ -1,0 +1,147 @@
+"""`describe`: the plan that an optimizer follows."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from .._config.optimizers import OptimizerSettings
+from .._config.schedules import SCHEDULE_KEYS
+from .._config.settings import DEFAULT, Group, Settings
+from .._config.typed import signature_of
+from .._errors import Problems
+from .._model.annotations import read_annotations
+from .._model.members import Members
+from .._model.tree import Model, Tree
+from .._plan import Plan
+from .._planning.claims import Claim
+from .._planning.layout import Layout, Subgroup
+from .._planning.subgroups import unique_name
+from .._schedules.sizes import Sizes
+from .lint import findings
+from .reading import Held, read_optimizers
+from .treatment import Link, changed_options, inner_key
+
+_NOT_HELD = "not_trained"
+
+
+def describe(model: Model, optimizer: Any) -> Plan:
+    """What each tensor gets from any optimizer, as a `Plan`: print it, ask it `why`, or take its `to_dict()`.
+
+    The values are those before any schedule, and its warnings are what `lint` finds.
+
+    Args:
+        model: the model that the optimizer trains.
+        optimizer: any torch optimizer, or a list of them. It is left as it is.
+
+    >>> import torch
+    >>> from paramgroups import describe
+    >>> model = torch.nn.Linear(2, 2)
+    >>> optimizer = torch.optim.SGD([{"params": [model.weight]}, {"params": [model.bias], "lr": 0.2}], lr=0.1)
+    >>> describe(model, optimizer).to_dict()["tensors"]["bias"]["lr"]
+    0.2
+    """
+    reading = read_optimizers(tree := Tree(model), optimizer)
+    if not reading.holders:
+        raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
+    first = next(held for held in reading.groups if held.rows)
+    groups: dict[str, Group] = {}
+    subgroups, claims, winner = [], list[Claim](), np.full(len(tree), -1)
+    for held in reading.groups:
+        rows = [row for row in dict.fromkeys(held.rows) if reading.holders[row][0] is held]
+        if rows:
+            winner[rows] = len(claims)
+            claims.append(Claim(len(groups), f"{held.place} lists it"))
+            name = unique_name(held.record.owner if held.record else re.sub(r"[./:@]", "_", held.name), groups)
+            group = groups[name] = _group(name, held)
+            subgroups.append(
+                Subgroup(name=held.name, group=group, rules=(), depths={}, factors=(), rows=np.array(rows))
+            )
+    winner = winner[tree.first_rows]
+    trainable = winner >= 0
+    winner[~trainable] = len(claims)
+    claims.append(Claim(len(groups), "the optimizer does not update it"))
+    name = unique_name(_NOT_HELD, groups)
+    groups[name] = _group(name, first)
+    root = tree.modules[0]
+    layout = Layout(
+        settings=Settings(
+            top=_group(DEFAULT, first),
+            groups=groups,
+            rules={},
+            rules_off=frozenset(),
+            total_steps=None,
+            strict=True,
+            warnings=(),
+        ),
+        sizes=Sizes(),
+        model_name="model" if isinstance(root, Members) else type(root).__name__,
+        names=tree.stored_names,
+        shapes=tree.shapes,
+        ties=tree.ties,
+        is_first=tree.is_first,
+        arrived_trainable=tree.requires_grad,
+        trainable=trainable,
+        sparse=tree.nothing(),
+        annotations=read_annotations(tree, Problems()),
+        claims=claims,
+        winner=winner,
+        ruled={},
+        excluded={},
+        blocks={},
+        subgroups=tuple(subgroups),
+        warnings=tuple(map(str, findings(reading, optimizer))),
+        notes=tuple(dict.fromkeys(note for held in reading.groups for note in _notes(held))),
+    )
+    return Plan(layout)
+
+
+def _group(name: str, held: Held) -> Group:
+    treatment, controls = held.treatment, held.record.configured if held.record else {}
+    return Group(
+        name=name,
+        path=held.place,
+        match=None,
+        exclude=None,
+        optional=True,
+        multipliers={},
+        frozen=None,
+        lr=treatment.lr,
+        lr_like=None,
+        weight_decay=treatment.weight_decay,
+        optimizer=_settings(treatment.chain, held.place),
+        schedules={},
+        max_grad_norm=controls.get("max_grad_norm"),
+        clips_alone=controls.get("clips_alone", False),
+        frozen_until=controls.get("frozen_until", 0),
+        sources={key: f"{held.place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
+        group_options=tuple(treatment.group_options.items()),
+    )
+
+
+def _settings(chain: tuple[Link, ...], place: str) -> OptimizerSettings:
+    cls: Any = chain[0].cls
+    options = changed_options(chain[0])
+    return OptimizerSettings(
+        cls=cls,
+        options=options,
+        paths=dict.fromkeys(options, place),
+        signature=signature_of(cls),
+        inner=_settings(chain[1:], place) if chain[1:] else None,
+        inner_key=inner_key(cls) if chain[1:] else "",
+    )
+
+
+def _notes(held: Held) -> list[str]:
+    notes = []
+    if held.record:
+        notes += [
+            f"{held.record.owner}: {key} {text}"
+            for key in SCHEDULE_KEYS.values()
+            if (text := held.record.configured[key])
+        ]
+    elif "initial_lr" in held.group:
+        notes.append("A scheduler drives the rates, and these are its base rates.")
+    return notes + ["Each rate includes its group's lr_scale."] * ("lr_scale" in held.group and not held.record)

@@ -1,0 +1,131 @@
+"""Finds the rules that multiply: layer decay, and one factor for all tensors of a kind."""
+
+from __future__ import annotations
+
+import glob
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise, permutations
+from typing import Any, NamedTuple
+
+from .._config.read import read_settings
+from .._errors import ConfigError, Problems
+from .._model.roles import Roles
+from .._model.stacks import Stack
+from .._planning.blocks import blocks_of_rule
+from .._planning.depth import find_depths
+from .cover import Coverer, spelt
+from .numbers import digits, merged, tidy
+from .vocabulary import Bits, Term, bits_at, rows_in
+
+Rates = dict[int, float]  # by the first row of each tensor
+
+
+class Decay(NamedTuple):
+    rule: dict[str, Any]
+    rates: Rates  # without it
+    reach: Bits
+    is_doubtful: bool
+
+
+def find_layer_decay(roles: Roles, rates: Rates, coverer: Coverer) -> tuple[list[dict[str, Any]], Rates]:
+    """A rule for each stack whose rates fall geometrically, and the rates that remain."""
+    rules, taken = [], 0
+    for stack in sorted(roles.stacks, key=lambda stack: -len(stack.blocks)):
+        if (rate := _rate(roles, stack, rates)) is None:
+            continue
+        tried = [_try(roles, {**scope, "layer_decay": rate}, rates, coverer) for scope in _scopes(roles, stack)]
+        if fitting := [decay for decay in tried if decay and not decay.reach & taken]:
+            best = min(fitting, key=lambda decay: (*_clutter(decay.rates), decay.is_doubtful, len(decay.rule)))
+            if _clutter(best.rates) < _clutter(rates) or _clutter(best.rates)[0] == 1:
+                rules.append(best.rule)
+                rates, taken = best.rates, taken | best.reach
+    return rules, rates
+
+
+def _clutter(rates: Rates) -> tuple[int, int]:
+    distinct = set(merged(rates.values()).values())
+    return len(distinct), sum(map(digits, distinct))
+
+
+def _rate(roles: Roles, stack: Stack, rates: Rates) -> float | None:
+    """The ratio between the same tensors of neighbouring blocks, if most have one and the same."""
+    tree, by_name = roles.tree, dict[str, list[tuple[int, float]]]()
+    for depth, block in enumerate(stack.blocks):
+        for row in range(len(tree))[tree.rows(block)]:
+            if rates.get(row):
+                by_name.setdefault(tree.names[row][len(tree.prefixes[block]) :], []).append((depth, rates[row]))
+    ratios = [(a / b) ** (1 / (j - i)) for found in by_name.values() for (i, a), (j, b) in pairwise(found)]
+    counts = Counter(map(merged(ratios).__getitem__, ratios)).most_common(1)
+    return counts[0][0] if counts and counts[0][0] != 1 and 2 * counts[0][1] > len(ratios) else None
+
+
+def _scopes(roles: Roles, stack: Stack) -> Iterator[dict[str, Any]]:
+    """From the whole model inward. A stack may also go on in others of its module."""
+    parts = roles.tree.prefixes[stack.blocks[0]].split(".")[:-2]
+    paths = [".".join(parts[:end]) for end in range(len(parts) + 1) if not any(map(str.isdecimal, parts[:end]))]
+    beside = [other.glob for other in roles.stacks if other.holder == stack.holder]
+    every = [other.glob for other in roles.stacks]
+    lists = [stack.glob, *([globs for globs in (beside, every) if len(globs) > 1])]
+    for layers in ({}, *({"layers": globs} for globs in lists)):
+        yield from ({**({"match": glob.escape(path)} if path else {}), **layers} for path in paths)
+
+
+def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> Decay | None:
+    """With the depths that planning gives it."""
+    tree, problems = roles.tree, Problems()
+    try:
+        entry = read_settings({"lr": 1, "rules": {"depth": rule}}).rules["depth"]
+    except ConfigError:
+        return None
+    selected = tree.under_any_name(roles.names.matching(rule.get("match", "*")))
+    trained = tree.nothing()
+    trained[list(rates)] = True
+    trained = tree.under_any_name(trained)
+    if not (blocks := blocks_of_rule(entry, selected, trained, roles, problems)) or problems.errors:
+        return None
+    depths = find_depths(entry, blocks, selected & trained, roles, problems)
+    powers = {row: len(blocks) + 1 - int(depths.of_row[row]) for row in rates if selected[row]}
+    factors = {row: rule["layer_decay"] ** power for row, power in powers.items() if power}
+    if not all(1e-300 < factor < 1e300 for factor in factors.values()):
+        return None
+    left = {row: rate / factors.get(row, 1) for row, rate in rates.items()}
+    # Some recipes leave the embeddings alone. To undo the decay by a factor would fit this depth only.
+    inside = {row for block in blocks for row in range(len(tree))[tree.rows(block)]}
+    common = {f"{left[row]:.10g}" for row in left if row in inside or row not in factors}
+
+    def oddness(rate: float) -> int:
+        return 0 if f"{rate:.10g}" in common else digits(rate, 1e-10)
+
+    spared = [row for row in factors if row not in inside and oddness(rates[row]) < oddness(left[row])]
+    reach = bits_at(factors) & ~bits_at(spared)
+    if spared:
+        rule = {**rule, "exclude": spelt(coverer.union(bits_at(spared), reach))}
+    return Decay(rule, left | {row: rates[row] for row in spared}, reach, bool(problems.warnings))
+
+
+def find_factor(values: Rates, others: dict[int, Any], terms: list[Term]) -> tuple[Term, float, Rates] | None:
+    """A term whose tensors have a multiple of what their neighbours have, if that saves more than its own rule.
+
+    `others` has all else in which the tensors differ.
+    """
+
+    def count(found: Rates) -> int:
+        return len({(others[row], f"{value:.10g}") for row, value in found.items()})
+
+    distinct, most = set(merged(values.values()).values()) - {0}, count(values) - 2
+    if most < 2 or len(distinct) > 16:
+        return None
+    best = None
+    ratios = sorted({tidy(a / b) for a, b in permutations(distinct, 2)}, key=digits)
+    for term in terms:
+        rows = set(rows_in(term.bits))
+        inside = {(others[row], value) for row, value in values.items() if row in rows}
+        outside = {(others[row], f"{value:.10g}") for row, value in values.items() if row not in rows}
+        for ratio in ratios:
+            if (size := len(outside | {(other, f"{value / ratio:.10g}") for other, value in inside})) <= most:
+                best, most = (term, ratio, rows), size - 1
+    if best is None:
+        return None
+    term, ratio, rows = best
+    return term, ratio, {row: value / ratio if row in rows else value for row, value in values.items()}

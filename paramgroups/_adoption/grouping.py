@@ -1,0 +1,208 @@
+"""Turns what each tensor gets into few groups and rules."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import Problems
+from .._model.annotations import read_annotations
+from .._model.roles import Roles
+from .._model.tree import Tree
+from .._planning.claims import named_by_annotations
+from .blocks import Kind, at_the_top, in_a_group, values_of
+from .cover import Coverer
+from .factors import Rates, find_factor, find_layer_decay
+from .numbers import merged
+from .vocabulary import CLASS, Bits, Term, bits_at, bits_of, exact_name, rows_in, vocabulary
+
+_ENTRY = 1.5  # what one more group or rule costs, beside its selectors
+_TOPS_TRIED = 4
+
+
+class Values(NamedTuple):
+    kind: Kind
+    lr: float | None
+    weight_decay: float
+
+
+class Draft(NamedTuple):
+    config: dict[str, Any]
+    cost: float
+
+
+def drafts(tree: Tree, wanted: dict[int, Values]) -> Iterator[dict[str, Any]]:
+    """From the plainest to the most literal. The caller checks them, as ties and warnings may spoil one."""
+    roles = Roles(tree)
+    for guesses, overlap in ((True, True), (False, True), (False, False)):
+        yield Grouper(roles, wanted, vocabulary(roles, guesses=guesses), overlap).best()
+    yield Grouper(roles, wanted, [], False).literal()
+
+
+class Grouper:
+    def __init__(self, roles: Roles, wanted: dict[int, Values], terms: list[Term], overlap: bool) -> None:
+        """With `overlap`, a group's match may take tensors that a later group takes from it."""
+        self._roles, self._tree, self._wanted, self._overlap = roles, roles.tree, wanted, overlap
+        self._terms, self._coverer = terms, Coverer(roles.tree, terms)
+        self._trained = bits_at(wanted)
+        self._annotations = read_annotations(roles.tree, Problems())
+        self._annotated = sorted(named_by_annotations(self._annotations))
+
+    def best(self) -> dict[str, Any]:
+        rates = {row: values.lr for row, values in self._wanted.items() if values.lr is not None}
+        decays, left = find_layer_decay(self._roles, rates, self._coverer)
+        options = [self._draft(decays, left)] if decays else []
+        if not decays or len(set(rates.values())) <= 8:  # a few blocks with rates of their own may look like a decay
+            options.append(self._draft([], rates))
+        return min(options, key=lambda draft: draft.cost).config
+
+    def literal(self) -> dict[str, Any]:
+        """Each tensor by its name, and each group with all its values."""
+        cells = self._cells(self._wanted)
+        first = next(iter(cells))
+        top: dict[str, Any] = {**values_of(*first), "group_options": {}}
+        groups = {
+            f"group{number}": {
+                "match": [exact_name(self._tree, row) for row in rows_in(bits)],
+                **in_a_group(values_of(*values, literal=True), top, literal=True),
+            }
+            for number, (values, bits) in enumerate(cells.items())
+        }
+        rules = {**self._frozen(), **dict.fromkeys(self._annotated)}
+        return {**at_the_top(top, first.kind.treatment), "groups": groups, **({"rules": rules} if rules else {})}
+
+    def _draft(self, decays: list[dict[str, Any]], rates: Rates) -> Draft:
+        rules: list[tuple[str, dict[str, Any]]] = [("depth", rule) for rule in decays]
+        wanted = {row: values._replace(lr=rates.get(row)) for row, values in self._wanted.items()}
+        kinds = [term for term in self._terms if term.cost < CLASS][:64]
+        while found := find_factor(rates, {row: values.kind for row, values in wanted.items()}, kinds):
+            term, ratio, rates = found
+            rules.append((_name([term]), {"match": term.selector, "lr_mult": ratio}))
+            wanted = {row: values._replace(lr=rates.get(row)) for row, values in wanted.items()}
+        wanted = _merged(wanted)
+        cost = (_ENTRY + 1) * len(rules)
+        plain = self._with_groups(wanted, rules, cost)
+        spared, filled = self._without_spared(wanted)
+        if not spared:
+            return plain
+        cover = self._coverer.cover(spared, bits_at(row for row, values in wanted.items() if values.weight_decay))
+        rules = [*rules, ("no_decay", {**cover.keys(), "weight_decay_mult": 0})]
+        # A rule goes on holding when somebody adds a group, so it is worth a little more.
+        ruled = self._with_groups(filled, rules, cost + _ENTRY + cover.cost - 0.5)
+        return min(ruled, plain, key=lambda draft: draft.cost)
+
+    def _without_spared(self, wanted: dict[int, Values]) -> tuple[Bits, dict[int, Values]]:
+        """The tensors without decay among others that have one, and the values as if they had that too."""
+        counts: dict[tuple[Any, ...], Counter[float]] = {}
+        for values in wanted.values():
+            for key in (values[:2], values[:1]) if values.weight_decay else ():
+                counts.setdefault(key, Counter())[values.weight_decay] += 1
+        filled = {}
+        with_matrices = {values[:2] for row, values in wanted.items() if not self._roles.no_decay[row]}
+        for row, values in wanted.items():
+            # Biases at a rate of their own have no neighbour with a decay, and are spared all the same.
+            keys = (values[:2],) if values[:2] in with_matrices else (values[:1],)
+            if not values.weight_decay and (found := next(filter(None, map(counts.get, keys)), None)):
+                filled[row] = values._replace(weight_decay=found.most_common(1)[0][0])
+        return bits_at(filled), wanted | filled
+
+    def _cells(self, wanted: dict[int, Values]) -> dict[Values, Bits]:
+        """The tensors that get the same, the largest set first."""
+        cells: dict[Values, Bits] = {}
+        for row in sorted(wanted):
+            cells[wanted[row]] = cells.get(wanted[row], 0) | 1 << row
+        return dict(sorted(cells.items(), key=lambda item: -item[1].bit_count()))
+
+    def _with_groups(self, wanted: dict[int, Values], rules: list[tuple[str, dict[str, Any]]], cost: float) -> Draft:
+        cells = self._cells(wanted)
+        # A group cannot take a key of group_options away, so the top level has none that others lack.
+        tops = sorted(cells, key=lambda values: len(values.kind.treatment.group_options))
+        tops = [
+            top
+            for top in tops
+            if top.kind.treatment.group_options.keys() <= tops[0].kind.treatment.group_options.keys()
+        ]
+        tried = [self._under(top, cells, rules, cost) for top in tops[: _TOPS_TRIED if len(cells) < 32 else 1]]
+        return min(tried, key=lambda draft: draft.cost)
+
+    def _under(
+        self, top: Values, cells: dict[Values, Bits], rules: list[tuple[str, dict[str, Any]]], cost: float
+    ) -> Draft:
+        common = values_of(*top)
+        claimed = self._claimed_by_annotations(cells)
+        groups = {name: in_a_group(values_of(*values), common) for name, (values, _) in claimed.items()}
+        settled = sum(bits for _, bits in claimed.values())
+        taken = {"default", *self._annotated}
+        later = self._trained & ~cells[top] & ~settled
+        for values, bits in cells.items():
+            if values != top and (own := bits & ~settled):
+                later &= ~own
+                cover = self._coverer.cover(own, self._trained & ~bits & ~(later if self._overlap else 0))
+                name = _unique(_name(cover.match), taken)
+                groups[name] = {**cover.keys(), **in_a_group(values_of(*values), common)}
+                cost += _ENTRY + cover.cost
+        named = {_unique(name, taken): rule for name, rule in [*self._frozen().items(), *rules]}
+        # An annotation must name something, and a rule that is null does nothing.
+        off = dict.fromkeys(name for name in self._annotated if name not in claimed)
+        sections = {"groups": groups, "rules": {**named, **off}}
+        config = {**at_the_top(common, top.kind.treatment), **{key: own for key, own in sections.items() if own}}
+        for group in groups.values():  # where the top level states it, it holds for another class too
+            if "weight_decay" in group and group["weight_decay"] == config.get("weight_decay"):
+                del group["weight_decay"]
+        if not top.weight_decay and any(values.weight_decay and values[:2] == top[:2] for values in cells):
+            cost += _ENTRY  # people state the decay, and then its exceptions
+        # On a tie, the top level has the values that the optimizer's constructor got.
+        return Draft(config, cost - 0.25 * (top.lr == top.kind.treatment.default_lr))
+
+    def _claimed_by_annotations(self, cells: dict[Values, Bits]) -> dict[str, tuple[Values, Bits]]:
+        """The model's own groups, if the tensors of each get the same."""
+        tags, rows = self._annotations.tags, dict[str, list[int]]()
+        if not self._annotated or any(len(tag.names) > 1 for tag in tags):
+            return {}
+        for row in rows_in(self._trained):
+            tag = tags[self._annotations.nearest[row]]
+            if tag.source and tag.names[0] in self._annotated:
+                rows.setdefault(tag.names[0], []).append(row)
+        found = {name: bits_at(own) for name, own in rows.items()}
+        claimed = {
+            name: (values, own) for name, own in found.items() for values, bits in cells.items() if not own & ~bits
+        }
+        return claimed if len(claimed) == len(found) else {}
+
+    def _frozen(self) -> dict[str, dict[str, Any]]:
+        tree = self._tree
+        can_train = np.array([tensor.is_floating_point() or tensor.is_complex() for tensor in tree.tensors])
+        frozen = bits_of(tree, can_train) & ~self._trained
+        return {"frozen": {**self._coverer.cover(frozen, self._trained).keys(), "frozen": True}} if frozen else {}
+
+
+def _merged(wanted: dict[int, Values]) -> dict[int, Values]:
+    rates = merged(values.lr for values in wanted.values() if values.lr is not None)
+    decays = merged(values.weight_decay for values in wanted.values())
+    return {row: Values(kind, lr and rates[lr], decays[decay]) for row, (kind, lr, decay) in wanted.items()}
+
+
+def _name(terms: list[Term]) -> str:
+    selector = terms[0].selector
+    parts = selector.items() if isinstance(selector, dict) else [("name", selector)]
+    words = []
+    for key, value in parts:
+        if key == "name":
+            named = [part for part in re.sub(r"[^\w.]", "", value).split(".") if part not in ("", "weight")]
+            words += named[-2:] if named and named[-1].isdecimal() else named[-1:]
+        else:
+            words.append("vectors" if value == [0, 1] else str(value) if isinstance(value, str) else key)
+    name = "_".join(words).strip("_") or "rest"
+    return f"part_{name}" if name[0].isdecimal() else name
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    found = next(
+        option for number in range(1, len(taken) + 2) if (option := name + f"_{number}" * (number > 1)) not in taken
+    )
+    taken.add(found)
+    return found

@@ -1,0 +1,158 @@
+"""`infer_config`: the config that builds a given optimizer again."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from .._config import values as parse
+from .._config.read import read_settings
+from .._errors import ConfigError, Problems, some, warn
+from .._model.tree import Model, Tree
+from .._planning.planner import make_layout
+from .._runtime.values import is_builtin
+from .._schedules.course import sizes_used
+from .blocks import Kind
+from .compare import Difference, differences
+from .grouping import Values, drafts
+from .reading import Held, Reading, read_layout, read_optimizers
+from .schedules import differences_in_time, find_schedules
+from .treatment import number, same
+
+
+def infer_config(
+    model: Model, optimizer: Any, scheduler: Any = None, *, total_steps: int | None = None
+) -> dict[str, Any]:
+    """The config that gives each tensor what it gets now, as a dict for `OptimizerFactory.from_config`.
+
+    It builds its answer and compares before it returns. What it cannot express is a ValueError that says what differs.
+
+    Args:
+        model: the model that the optimizer trains. It may be on the meta device.
+        optimizer: any torch optimizer, or a list of them. Nothing is changed.
+        scheduler: its scheduler or a list of them, at any step.
+        total_steps: how often the scheduler is stepped in the whole run. A built-in schedule is sought over that many.
+
+    >>> import torch
+    >>> from paramgroups import infer_config
+    >>> model = torch.nn.Linear(2, 2)
+    >>> groups = [{"params": [model.weight]}, {"params": [model.bias], "weight_decay": 0}]
+    >>> config = infer_config(model, torch.optim.AdamW(groups, lr=0.1))
+    >>> config["rules"]
+    {'no_decay': {'match': {'role': 'no_decay'}, 'weight_decay_mult': 0}}
+    """
+    problems = Problems()
+    total_steps = parse.Block({"total_steps": total_steps}, "", problems).get("total_steps", parse.count)
+    problems.raise_any()
+    reading = read_optimizers(tree := Tree(model), optimizer)
+    _refuse_misfits(reading)
+    schedules, total_steps = find_schedules(reading, scheduler, total_steps)
+    faults, warned = list[str](), None
+    for config in drafts(tree, _wanted(reading, schedules)):
+        try:
+            config, warnings, faults = _checked(config, reading, schedules, total_steps)
+        except ConfigError as error:
+            warnings, faults = (), [f"{path}: {text}" for path, text in error._problems]
+        if not faults and (warned is None or len(warnings) < warned[0]):
+            warned = len(warnings), config
+        if warned and not warned[0]:
+            break
+    if warned is None:
+        raise ValueError(
+            "No config gives what this optimizer does:\n  " + "\n  ".join([*faults[:8], *["..."] * (len(faults) > 8)])
+        )
+    _warn_of_unread_keys(reading)
+    return warned[1]
+
+
+def _refuse_misfits(reading: Reading) -> None:
+    if strangers := [name for held in reading.groups for name in held.strangers]:
+        raise ValueError(
+            f"The optimizer has tensors that the model lacks: {some(strangers, 4)}. "
+            'Pass a mapping that has them all, such as {"model": model, "loss": loss}.'
+        )
+    if twice := [reading.tree.stored_names[row] for row, holders in reading.holders.items() if len(holders) > 1]:
+        raise ValueError(f"The optimizer lists {some(twice, 4)} twice, and updates them as often. List each once.")
+    if not reading.holders:
+        raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
+
+
+def _wanted(reading: Reading, schedules: dict[Held, dict[str, Any]]) -> dict[int, Values]:
+    kinds: dict[str, Kind] = {}
+    wanted: dict[int, Values] = {}
+    for held in reading.groups:
+        treatment, schedule = held.treatment, schedules.get(held)
+        rounded = {
+            key: f"{value:.9g}" if isinstance(value, float) else value for key, value in (schedule or {}).items()
+        }
+        options = {
+            key: f"{value:.11g}" if isinstance(value, float) else value for key, value in treatment.options.items()
+        }
+        kind = kinds.setdefault(repr((treatment.classes, options, rounded)), Kind(treatment, schedule))
+        wanted |= dict.fromkeys(held.rows, Values(kind, treatment.lr, treatment.weight_decay))
+    return wanted
+
+
+def _checked(
+    config: dict[str, Any], reading: Reading, schedules: dict[Held, dict[str, Any]], total_steps: int | None
+) -> tuple[dict[str, Any], tuple[str, ...], list[str]]:
+    """The config with what it turns out to need, its warnings, and how it differs from the optimizer."""
+    tree = reading.tree
+    settings = read_settings(config)
+    if any(
+        "total_steps" in sizes_used(own) and own.is_built_in
+        for g in settings.groups.values()
+        for own in g.schedules.values()
+    ):
+        config = _with(config, "total_steps", total_steps)
+    try:
+        layout = make_layout(read_settings(config), tree, {})
+    except ConfigError:
+        if not tree.annotated:
+            raise
+        config = _with(config, "strict", False)  # an annotation's key may name nothing
+        layout = make_layout(read_settings(config), tree, {})
+    built = read_layout(tree, layout, range(len(tree)))
+    found = [*differences(reading, built, controls=False), *_in_attributes(reading, built)]
+    found += differences_in_time(reading, layout, schedules, total_steps)
+    return config, layout.warnings, list(map(str, found))
+
+
+def _with(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """In front of the groups and the rules."""
+    first = {name: item for name, item in config.items() if name not in ("groups", "rules")}
+    return {**first, key: value, **config}
+
+
+def _in_attributes(reading: Reading, built: Reading) -> list[Difference]:
+    """A class may keep an option under another name. That shows only before the first step has moved its counters."""
+    pairs = {
+        (id(a[0].instance), id(b[0].instance)): (row, a[0], b[0])
+        for row, a in reading.holders.items()
+        if (b := built.holders.get(row))
+    }
+    found = []
+    for row, theirs, ours in pairs.values():
+        if not theirs.instance.state and not theirs.record and theirs.treatment.classes == ours.treatment.classes:
+            for key, value in vars(ours.instance).items():
+                given = number(vars(theirs.instance).get(key, value))
+                is_option = isinstance(value, (bool, float, str)) and not key.lstrip("_").startswith(
+                    ("lr", "weight_decay", "step_supports")
+                )
+                if is_option and is_builtin(given) and not same(given, value):
+                    found.append(Difference(reading.tree.stored_names[row], key, given, value))
+    return found
+
+
+def _is_factor(key: Any, value: Any) -> bool:
+    return type(value) in (int, float) and bool(re.search(r"lr|wd|decay|scale|mult|factor", str(key)))
+
+
+def _warn_of_unread_keys(reading: Reading) -> None:
+    unread = [key for held in reading.groups for key, value in held.treatment.unread.items() if _is_factor(key, value)]
+    if unread:
+        warn(
+            f"The groups hold {some(list(dict.fromkeys(unread)))}, which the optimizer does not read and the config "
+            "leaves out. If your loop applies them, add that to the config.",
+            callers=1,
+        )

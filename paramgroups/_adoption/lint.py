@@ -1,0 +1,155 @@
+"""`lint`: the mistakes that hand-written groups tend to have."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._model.roles import Roles
+from .._model.tree import Mask, Model, Tree
+from .._planning.rounding import HALVES, TYPICAL_WEIGHT, largest_moved, steps_by_lr
+from .._report.audit import Finding, audit_tree
+from .._runtime.lr_scale import includes_scale
+from .._runtime.unwrap import optimizers_in
+from .reading import Reading, read_optimizers
+from .treatment import keys_of
+
+# Other libraries' words for torch's keys.
+_SYNONYMS = {"learning_rate": "lr", "rate": "lr", "wd": "weight_decay", "decay": "weight_decay", "epsilon": "eps"}
+# Keys that training loops read, and that are near an option's name on purpose.
+_DELIBERATE = re.compile(r"^(initial|base|max|min|peak|use|apply|is|no)_|_(scale|mult|multiplier|factor|start|end)$")
+_SAMPLE = 65_536  # of a large tensor's elements
+
+
+def lint(model: Model, optimizer: Any) -> list[Finding]:
+    """Likely mistakes in any optimizer's groups, each with a `kind`, a `name` and a `message` that has the remedy.
+
+    The kinds are `audit`'s, and `decayed`, `declared`, `misspelt`, `lr_scale`, `muon` and `rounding`. The list is empty
+    for a sound optimizer.
+
+    Args:
+        model: the model that the optimizer trains.
+        optimizer: any torch optimizer, or a list of them. Call it once the scheduler exists. It is left as it is.
+
+    >>> import torch
+    >>> from paramgroups import lint
+    >>> model = torch.nn.Linear(2, 2)
+    >>> print(*lint(model, torch.optim.AdamW([{"params": model.parameters(), "weight_decy": 0}])))
+    param_groups[0] has the key "weight_decy", which AdamW does not read. Rename it to "weight_decay".
+    """
+    return findings(read_optimizers(Tree(model), optimizer), optimizer)
+
+
+def findings(reading: Reading, optimizer: Any) -> list[Finding]:
+    tree, roles = reading.tree, Roles(reading.tree)
+    trained, decayed = tree.nothing(), tree.nothing()
+    for row, holders in reading.holders.items():
+        trained[row], decayed[row] = True, any(held.treatment.weight_decay for held in holders)
+    declared = tree.under_any_name(roles.declared_no_decay) & decayed
+    text = "is decayed, but the model declares it free of decay. Put it in a group with weight_decay=0."
+    return [
+        *audit_tree(tree, optimizer),
+        *_decayed_unlike_others(roles, trained & ~decayed, decayed & ~declared, decayed),
+        *(Finding("declared", name, f"{name} {text}") for name in _names(tree, declared)),
+        *_misspelt(reading),
+        *(finding for inner in optimizers_in(optimizer) for finding in _unapplied_scale(reading, inner)),
+        *_on_muon(reading, roles),
+        *_rounded_away(reading),
+    ]
+
+
+def _names(tree: Tree, rows: Mask) -> list[str]:
+    return [tree.stored_names[row] for row in np.flatnonzero(rows).tolist()]
+
+
+def _decayed_unlike_others(roles: Roles, spared: Mask, suspects: Mask, decayed: Mask) -> Iterator[Finding]:
+    tree, matrices = roles.tree, (spared | decayed) & (roles.tree.ndims >= 2) & ~roles.norm
+
+    def is_singled_out(row: int) -> bool:
+        """And not merely a part of a module in which nothing is decayed."""
+        node = int(tree.owners[row])
+        while node and not matrices[tree.rows(node)].any():
+            node = tree.parent(node)
+        return bool((matrices & decayed)[tree.rows(node)].any())
+
+    kinds = {
+        "norm weight": roles.norm & ~roles.bias,
+        "norm bias": roles.norm & roles.bias,
+        "bias": roles.bias & ~roles.norm,
+    }
+    for kind, rows in kinds.items():
+        if (rows & suspects).any():
+            example = next(filter(is_singled_out, np.flatnonzero(rows & spared).tolist()), None)
+            for name in _names(tree, rows & suspects) if example is not None else ():
+                text = f"{name} is decayed, but another {kind}, {tree.stored_names[example or 0]}, is not."
+                yield Finding(
+                    "decayed", name, f"{text} Spare them by their type and not by name, as role: no_decay does."
+                )
+
+
+def _misspelt(reading: Reading) -> Iterator[Finding]:
+    for held in reading.groups:
+        treatment = held.treatment
+        read = ["lr", "weight_decay", *treatment.options]
+        for key in (key for key in treatment.unread if isinstance(key, str) and not _DELIBERATE.search(key)):
+            word = key.lower().replace("-", "_")
+            near = [_SYNONYMS[word]] if word in _SYNONYMS else difflib.get_close_matches(word, read, 1, 0.75)
+            if near and near[0] in read:
+                text = f'{held.place} has the key "{key}", which {treatment.classes[0].__name__} does not read.'
+                yield Finding("misspelt", held.name, f'{text} Rename it to "{near[0]}".')
+
+
+def _unapplied_scale(reading: Reading, optimizer: Any) -> Iterator[Finding]:
+    groups = optimizer.param_groups
+    unscaled = groups[0].get("initial_lr", getattr(optimizer, "defaults", {}).get("lr")) if groups else None
+    if includes_scale([group.get("lr") for group in groups], groups, unscaled):
+        return
+    own = set(map(id, groups))
+    for held in reading.groups:
+        is_read = any("lr_scale" in keys_of(cls).mentioned for cls in held.treatment.classes)
+        if id(held.group) in own and held.group.get("lr_scale", 1) != 1 and held.rows and not is_read:
+            text = f"{held.place} has the lr_scale {float(held.group['lr_scale']):.4g}, which nothing has applied."
+            yield Finding("lr_scale", held.name, f"{text} Only timm's schedulers read that key: multiply the lr by it.")
+
+
+def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
+    tree = reading.tree
+    for held in reading.groups:
+        cls, options = held.treatment.classes[-1], held.treatment.options
+        is_off = options.get("use_muon") is False or options.get("use_fallback")
+        if "muon" not in cls.__name__.lower() or is_off:
+            continue
+        embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(roles.head)
+        for row in (row for row in held.rows if (embedding[row] or head[row]) and tree.ndims[row] > 1):
+            name, what = tree.stored_names[row], "an embedding table" if embedding[row] else "the model's head"
+            yield Finding("muon", name, f"{name} is {what}, and Muon is for hidden matrices. Train it with AdamW.")
+
+
+def _rounded_away(reading: Reading) -> Iterator[Finding]:
+    tree = reading.tree
+    for row, (held, *_) in reading.holders.items():
+        tensor, lr, cls = tree.tensors[row], held.treatment.lr, held.treatment.classes[-1]
+        if tensor.dtype not in HALVES or not lr or not steps_by_lr(cls, held.treatment.options):
+            continue
+        name, limit = tree.stored_names[row], largest_moved(lr, tensor.dtype)
+        if (share := _share_unmoved(tensor, lr)) is None:
+            share = float(limit < TYPICAL_WEIGHT)
+            effect = f"leaves every weight above {limit:.2g} unchanged"
+        else:
+            effect = f"leaves {share:.0%} of its weights unchanged"
+        if share > 0.5:
+            text = f"{name} is {tensor.dtype}, in which an update of the lr, {lr:.3g}, {effect}."
+            yield Finding("rounding", name, f"{text} Keep the weights in float32, and use autocast.")
+
+
+def _share_unmoved(tensor: torch.Tensor, lr: float) -> float | None:
+    """None where its values cannot be read."""
+    if tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return None
+    sample = tensor.detach().flatten()[:: max(tensor.numel() // _SAMPLE, 1)].abs()
+    return float(((sample.float() + lr).to(tensor.dtype) == sample).float().mean()) if len(sample) else 0.0

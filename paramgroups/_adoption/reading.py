@@ -1,0 +1,103 @@
+"""Reads any optimizers, a plan or a factory into one form: the torch groups, by the model's rows."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._config.schedules import SCHEDULE_KEYS
+from .._errors import ParamGroupsWarning
+from .._model.tree import Tree
+from .._planning.layout import Layout
+from .._planning.subgroups import unique_name
+from .._runtime.build import Builder
+from .._runtime.lr_scale import base_rates
+from .._runtime.runtime import Runtime, runtime_of
+from .._runtime.table import Record
+from .._runtime.unwrap import optimizers_in
+from .._runtime.values import TorchGroup, key_of
+from .treatment import Treatment, keys_of, read_treatment
+
+
+@dataclass(eq=False)
+class Held:
+    """One torch group."""
+
+    name: str
+    place: str  # where its user finds it, such as `param_groups[2]`
+    group: TorchGroup
+    instance: Any
+    treatment: Treatment
+    record: Record | None  # in an optimizer of ours
+    rows: list[int] = field(default_factory=list)  # of its tensors that train
+    strangers: list[str] = field(default_factory=list)  # its tensors that the model does not have
+
+
+@dataclass
+class Reading:
+    tree: Tree
+    groups: list[Held]
+
+    def __post_init__(self) -> None:
+        self.holders: dict[int, list[Held]] = {}  # by the first row of each tensor that trains
+        for held in self.groups:
+            for row in held.rows:
+                self.holders.setdefault(row, []).append(held)
+
+
+def read_optimizers(tree: Tree, given: Any) -> Reading:
+    optimizers, groups = optimizers_in(given), list[Held]()
+    row_of = {id(tensor): row for row, tensor in reversed(list(enumerate(tree.tensors)))}
+    taken: set[str] = set()
+    for number, optimizer in enumerate(optimizers):
+        runtime = runtime_of(optimizer)
+        for held in _ours(optimizer, runtime) if runtime else _theirs(optimizer):
+            held.place = f"optimizer {number}'s {held.place}" if len(optimizers) > 1 else held.place
+            held.name = unique_name(str(held.group.get("name", f"group{len(groups)}")), taken)
+            taken.add(held.name)
+            for index, param in enumerate(held.group["params"]):
+                if id(param) not in row_of:
+                    held.strangers += [f"{held.name}[{index}]"] * param.requires_grad
+                elif param.requires_grad:
+                    held.rows.append(row_of[id(param)])
+            groups.append(held)
+    return Reading(tree, groups)
+
+
+def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
+    """By building it, since a constructor may change what it is given. It gets other tensors on the same memory."""
+    trained = {rows[row] for row in layout.subgroup_of}
+    twins: list[Tensor] = [nn.Parameter(t.detach()) if row in trained else t for row, t in enumerate(tree.tensors)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ParamGroupsWarning)  # about a run, which there will not be
+        runtime = Builder(layout, tree, rows, twins).build(None).runtime
+    row_of = {id(tensor): int(tree.first_rows[row]) for row, tensor in enumerate(twins)}
+    groups = list(_ours(None, runtime))
+    for held in groups:
+        held.rows = [row_of[id(param)] for param in held.group["params"]]
+    return Reading(tree, groups)
+
+
+def _theirs(optimizer: Optimizer) -> Iterator[Held]:
+    cls, groups = type(optimizer), optimizer.param_groups
+    rates = base_rates(groups, getattr(optimizer, "defaults", {}), scaled="lr_scale" not in keys_of(cls).mentioned)
+    for index, (group, lr) in enumerate(zip(groups, rates)):
+        yield Held("", f"param_groups[{index}]", group, optimizer, read_treatment(cls, optimizer, group, lr), None)
+
+
+def _ours(optimizer: Any, runtime: Runtime) -> Iterator[Held]:
+    records = runtime.table.follow(optimizer.param_groups) if optimizer else runtime.table.records
+    for index, record in enumerate(records):
+        group, member, configured = dict(record.group), runtime.members[record.optimizer], record.configured
+        for what, key in SCHEDULE_KEYS.items():
+            is_moved = configured[key] or (what != "weight_decay" and (configured["schedule"] or record.frozen_until))
+            if is_moved and key_of(group, what) in configured["values"]:
+                group[key_of(group, what)] = configured["values"][key_of(group, what)]
+        (lr,) = base_rates([group], {}, scaled=False)
+        treatment = read_treatment(member.cls, member.within(optimizer), group, lr)
+        yield Held(record.name, f"param_groups[{index}]", record.group, member.within(optimizer), treatment, record)
