@@ -55,8 +55,10 @@ def models(names: list[str]) -> Iterator[tuple[str, nn.Module]]:
 
 
 def is_norm(module: nn.Module) -> bool:
-    """Deliberately not the library's test, and wider: "norm" anywhere in the name of a class without Linears."""
-    named = any(re.search(r"norm(?!al(?!i[sz]ation))", cls.__name__, re.IGNORECASE) for cls in type(module).__mro__)
+    """Deliberately not the library's test, and wider: "norm" or GRN in the name of a class without Linears."""
+    named = any(
+        re.search(r"norm(?!al(?!i[sz]ation))|grn$", cls.__name__, re.IGNORECASE) for cls in type(module).__mro__
+    )
     return named and not isinstance(module, (*WEIGHTED, nn.Embedding))
 
 

@@ -104,6 +104,9 @@ def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[Keys]:
     for end, held in product(ends, holds):
         span = {**({"steps": end} if end != total else {}), **({"decay": end - held} if held != start else {})}
         yield from ({**closing, **span} for closing in _closings(curve, held, end))
+        if restarts := int((np.diff(curve[held:end]) > 1e-9).sum()):
+            final = {"final_factor": float(curve[end])} if end < len(curve) and curve[end] else {}
+            yield from ({"type": kind, **final, "cycles": restarts + 1, **span} for kind in _CLOSING)
 
 
 def _closings(curve: Curve, held: int, end: int) -> Iterator[Keys]:

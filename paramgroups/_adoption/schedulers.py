@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 from .._config.schedules import arguments_of
 from .._config.typed import REQUIRED, dotted_name
 from .._runtime.members import shallow_copy
+from .._runtime.scheduler import GroupScheduler
 from .._runtime.unwrap import unwrap
 from .._runtime.values import get_value, is_builtin
 from .._torch import scheduler_arguments
@@ -40,6 +41,8 @@ def position(scheduler: Any) -> int:
 
 def length_of(scheduler: Any) -> int | None:
     """Of the run, where the scheduler was told it."""
+    if isinstance(scheduler, GroupScheduler):
+        return scheduler._schedules.sizes.total_steps
     for function in getattr(scheduler, "lr_lambdas", ()):
         if isinstance(function, functools.partial) and function.keywords.get("num_training_steps"):
             return int(function.keywords["num_training_steps"])
@@ -55,7 +58,8 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
     twin = shallow_copy(
         optimizer, type(optimizer), param_groups=[{**group, "params": []} for group in groups], state={}
     )
-    copies = copy.deepcopy(schedulers, {id(optimizer): twin})
+    rates = {id(lr): number(lr) for scheduler in schedulers for lr in getattr(scheduler, "base_lrs", ())}  # no tensors
+    copies = copy.deepcopy(schedulers, {id(optimizer): twin, **rates})
     rows = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the order of the calls

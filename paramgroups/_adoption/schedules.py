@@ -16,6 +16,7 @@ from .compare import Difference
 from .fitting import Curve, Keys, close, fit, sources_of
 from .reading import Held, Reading
 from .schedulers import length_of, own_block, position, run_on, takes_metric
+from .treatment import number
 
 _WITHOUT_END = 1000  # the steps that are checked where nobody says how long the run is
 _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class can give the rest
@@ -83,7 +84,7 @@ class _Driver:
     def _block(self, index: int, held: Held) -> Keys:
         if isinstance(self._first, GroupScheduler):
             return self._of_ours(self._first, held)
-        base = float(base_rate(held.group, getattr(held.instance, "defaults", {})))
+        base = float(number(base_rate(held.group, getattr(held.instance, "defaults", {}))))
         members = [own_block(scheduler, index, base) for scheduler in self._schedulers]
         own = None if None in members else members[0]
         if own and len(members) > 1:
@@ -137,7 +138,7 @@ class _Driver:
         )
 
     def _of_ours(self, scheduler: GroupScheduler, held: Held) -> Keys:
-        total, record = self._total or scheduler._schedules.sizes.total_steps or _WITHOUT_END, held.record
+        total, record = self._total or _WITHOUT_END, held.record
         assert record
         if not any(record.configured[key] for key in (*SCHEDULE_KEYS.values(), "frozen_until")):
             return {"type": "constant"}

@@ -15,6 +15,8 @@ from .words import HEAD, INPUT, LATE, NORM_AFTER, NORM_BEFORE, TOKEN, Vocabulary
 _PROJECTION = Vocabulary("^proj(ection)?$")
 # These say "input" of many things, so they do not outweigh the order of declaration.
 _VAGUE = Vocabulary("in inputs?", but=Vocabulary("[a-z]*embed[a-z]* proj[a-z]* ^conv_in$"))
+# After the blocks, this may be the input of the next network.
+_OF_ANOTHER = Vocabulary("^(en|de)coder_in(put)?")
 _MORE_BLOCKS = Vocabulary("blocks layers", but=Vocabulary("heads? embed[a-z]*"))
 
 
@@ -58,7 +60,7 @@ def _side(roles: Roles, part: Member, is_late: bool) -> Side:
     if (name in HEAD and not (is_tensor and name in TOKEN)) or name in LATE or (is_tensor and name in _PROJECTION):
         return Side(part, False, "by name")
     if name in INPUT or name in TOKEN:
-        return Side(part, True, "by name", is_doubtful=is_late and name in _VAGUE)
+        return Side(part, True, "by name", is_doubtful=is_late and (name in _VAGUE or name in _OF_ANOTHER))
     return Side(part)
 
 

@@ -39,9 +39,9 @@ HEAD = Vocabulary(
 # Modules whose results stay inside the network, wherever they are declared.
 INNER = Vocabulary("norm ada_?ln modulation mid middle bias$ (attn|attention)s?$", but=HEAD)
 # Modules whose lists are branches side by side, and not blocks in series.
-BRANCHES = Vocabulary("fpn aspp psp ppm branches reassemble")
-# Modules that prepare an input or pool the result, and may have a few layers of their own.
-AUXILIARY = Vocabulary("pooler guidance pre_?net")
+BRANCHES = Vocabulary("fpn aspp psp ppm branches")
+# Modules that prepare an input or work on the result, and may have a few layers of their own.
+AUXILIARY = Vocabulary("pooler neck guidance pre_?net")
 # What turns the input, or a condition, into the blocks' width.
 INPUT = Vocabulary("""
     [a-z]*(?<!un)embed(s|der|ders|ding|dings)? embs? wte wpe stem patch(ify)? tokenizer subsampl[a-z]* frontend

@@ -38,7 +38,7 @@ def blocks_of_rule(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, pr
         return []
     if not (stacks := stacks_among(roles, rows)):  # all that trains may lie outside frozen blocks
         stacks = stacks_among(roles, rows := selected & tree.is_first)
-    if len(stacks) == 1 and _is_major(tree, stacks[0], rows):
+    if len(stacks) == 1 and _is_major(roles, stacks[0], rows):
         return counted(tree, stacks[0].blocks, selected)
     if len(stacks) > 1:
         inside = sum(rows[tree.rows(block)].sum() for stack in stacks for block in stack.blocks)
@@ -104,7 +104,10 @@ def listed(stacks: list[Stack]) -> str:
     return ", ".join(f'"{stack.glob}" ({len(stack.blocks)} blocks)' for stack in stacks[:12])
 
 
-def _is_major(tree: Tree, stack: Stack, rows: Mask) -> bool:
+def _is_major(roles: Roles, stack: Stack, rows: Mask) -> bool:
+    tree = roles.tree
+    if beside := [other for other in roles.stacks if other is not stack and _is_beside_the_trunk(other)]:
+        rows = rows & ~roles.below([block for other in beside for block in other.blocks])
     inside = rows[tree.starts[min(stack.blocks)] : tree.rows(max(stack.blocks)).stop]
     return bool(inside.sum() >= _LEAST_SHARE * rows.sum())
 

@@ -170,6 +170,7 @@ SCHEDULERS = [
     ("cosine", sequence),
     ("cosine", lambda o: lr_scheduler.CosineAnnealingLR(o, 40, 1e-4)),
     ("cosine", lambda o: hf.get_cosine_schedule_with_warmup(o, 4, 40)),
+    ("cosine", lambda o: hf.get_cosine_with_hard_restarts_schedule_with_warmup(o, 5, 40, 3)),
     ("cosine", lambda_lr(nanogpt)),
     ("cosine", lambda_lr(lambda step: (1 + math.cos(math.pi * (step // 5) / 8)) / 2)),
     ("linear", lambda_lr(lambda step: min((step + 1) / 4, 1, (40 - step) / 8))),
@@ -233,6 +234,14 @@ def test_without_the_length_of_the_run_the_schedulers_own_class_stands():
         "mode": "max",
         "patience": 3,
     }
+
+
+def test_a_tensor_as_lr_and_our_own_pair():
+    model = Net()
+    optimizer = optim.AdamW(model.parameters(), torch.tensor(1e-3))
+    config = infer_config(model, optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 9), total_steps=9)
+    assert config == {"optimizer": "AdamW", "lr": 1e-3, "weight_decay": 0.01, "schedule": "cosine", "total_steps": 9}
+    assert infer_config(model, *OptimizerFactory(**config)(model, start_step=4)) == config
 
 
 def test_groups_with_schedules_of_their_own():
