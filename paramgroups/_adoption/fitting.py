@@ -25,8 +25,8 @@ _CLOSING = ("linear", "cosine", "sqrt", "geometric")
 _MOST_MILESTONES = 32
 
 
-def close(a: Any, b: Any) -> Any:
-    return np.isclose(a, b, rtol=1e-8, atol=1e-11)
+def close(a: Any, b: Any, tolerance: float = 1e-8) -> Any:
+    return np.isclose(a, b, rtol=tolerance, atol=1e-11)
 
 
 def sources_of(block: Keys, total_steps: int | None, defaults: dict[str, Any]) -> dict[str, Envelope] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from .._config.schedules import SCHEDULE_KEYS
 from .._errors import warn
@@ -91,7 +92,7 @@ class _Driver:
             own = {"type": "ChainedScheduler", "schedulers": members}
         if own and takes_metric(self._first):  # its values depend on the metrics, so only its arguments can be checked
             return own
-        seen = self._values(index, held, base, whole=own is None)
+        seen = self._rates_of(index, held, base, whole=own is None)
         alike = self._known.setdefault(repr(own), [])
         for values, block in alike:
             if values.keys() == seen.keys() and all(
@@ -101,7 +102,7 @@ class _Driver:
         alike.append((seen, block := self._checked(own, seen, index, held, base)))
         return block
 
-    def _values(self, index: int, held: Held, base: float, *, whole: bool) -> dict[str, Curve]:
+    def _rates_of(self, index: int, held: Held, base: float, *, whole: bool) -> dict[str, Curve]:
         """From where the scheduler stands, with the lr as a multiple of the base."""
         steps = max((self._total or self._start + _WITHOUT_END) + 1 - self._start, 2)
         steps = steps if whole else min(steps, max(_MOST_VALUES // len(self._groups), _WITHOUT_END))
@@ -119,14 +120,15 @@ class _Driver:
         defaults = {key: value for key, value in held.treatment.options.items() if key in ("betas", "momentum")}
         sources = own and sources_of(own, self._total, defaults)
         steps = range(self._start, self._start + len(seen["lr"]))
-        if sources and not all(close([sources[what].at(s) for s in steps], seen[what]).all() for what in seen):
+        tolerance = 1e-6 if isinstance(held.group["lr"], Tensor) else 1e-8  # float32 has rounded where it stands
+        if sources and not all(close([sources[k].at(s) for s in steps], seen[k], tolerance).all() for k in seen):
             sources = None
         if self._total and len(seen) == 1:
             curve = None
             if sources:
                 curve = np.array([sources["lr"].at(step) for step in range(self._total + 1)])
             elif self._start == 0:
-                curve = self._values(index, held, base, whole=True)["lr"]
+                curve = self._rates_of(index, held, base, whole=True)["lr"]
             if curve is not None and (built_in := fit(curve, self._total)):
                 return built_in
         if own and sources:

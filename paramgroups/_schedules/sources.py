@@ -50,7 +50,8 @@ def make_tracks(
         filled = _filled(schedule, steps, envelope, whole, sizes)
         deaf_until = max(envelope.warmup - envelope.offset, 0)
         replay = Replay(schedule, {**defaults, "lr": base}, filled, deaf_until, envelope.interval)
-        replay.at(1)  # so that a class which cannot step says so now
+        if not schedule.type.__module__.startswith("torch."):
+            replay.at(1)  # so that a class which cannot step says so now
         tracks = {what: (_around(replay, dataclasses.replace(envelope, target=base), schedule, 1.0), 1.0)}
     except Exception as error:  # other people's code, on the user's options
         problems.add(schedule.path, f"{schedule} failed with: {error}. Correct its options.")

@@ -34,10 +34,12 @@ ALONE = {"combines": "refused by name"}
 ONE_RATE = {"heeds_a_second_rate": "warns"}
 NO_RATE = {"heeds_a_second_rate": "not by hand"}
 NO_COPY = {"survives_a_copy": "not by hand"}
+NO_MOVE = {"moves_over": "refused by name"}
 SAMPLE = {
     **{f"torch.optim.{name}": {} for name in ("AdamW", "Adafactor", "Muon", "Rprop", "SparseAdam")},
-    **{f"pytorch_optimizer.{name}": {} for name in ("Lion", "GrokFastAdamW", "Muon", "MADGRAD", "SPAM", "EmoNavi")},
-    **{f"pytorch_optimizer.{name}": {} for name in ("AdaShift", "FlashAdamW", "Lookahead", "TRAC", "SOAP", "SaRA")},
+    **{f"pytorch_optimizer.{name}": {} for name in ("Lion", "Muon", "MADGRAD", "SPAM", "EmoNavi")},
+    **{f"pytorch_optimizer.{name}": {} for name in ("AdaShift", "FlashAdamW", "SOAP", "SaRA")},
+    **{f"pytorch_optimizer.{name}": NO_MOVE for name in ("GrokFastAdamW", "Lookahead", "TRAC")},
     "pytorch_optimizer.SAM": ALONE,
     "pytorch_optimizer.LookSAM": ALONE,
     "pytorch_optimizer.AliG": ALONE | NO_RATE,
@@ -46,7 +48,7 @@ SAMPLE = {
     "heavyball.AdamW": {},
     "heavyball.PSGDKron": {},
     "heavyball.PSGDLRA": {},
-    "heavyball.SAMWrapper": ALONE | NO_COPY,
+    "heavyball.SAMWrapper": ALONE | NO_COPY | NO_MOVE,
     **{f"torchao.optim.{name}": NO_COPY for name in ("AdamW8bit", "Adam4bit", "AdamFp8")},
     "bitsandbytes.optim.AdamW8bit": {},
     "schedulefree.AdamWScheduleFree": {},
