@@ -1,4 +1,4 @@
-"""What the three trainer examples have in common: the settings of conf/, and a data set."""
+"""What the trainer examples have in common: the settings of conf/, and a data set."""
 
 import sys
 from pathlib import Path

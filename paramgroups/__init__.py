@@ -74,6 +74,7 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        globals()[name].__module__ = __name__  # Hydra's allow-list and pickles go by it
         return globals()[name]
 
     def __dir__():

@@ -25,6 +25,8 @@ from ._plan import Plan, build_pair, build_parts
 from ._planning.layout import Layout
 from ._planning.planner import make_layout
 from ._refresh import refresh_pair, refresh_parts
+from ._runtime.binding import tree_to_train
+from ._runtime.runtime import refuse_flat
 from ._runtime.scheduler import GroupScheduler
 from ._runtime.unwrap import unwrap
 
@@ -78,6 +80,7 @@ class OptimizerFactory:
         tokens_per_step: int | None = None,
         only: str | Sequence[str] | None = None,
         start_step: int = 0,
+        zero_redundancy: bool = False,
     ) -> tuple[Optimizer, GroupScheduler]:
         """Plan, freeze and build: gives the optimizer and its scheduler.
 
@@ -88,10 +91,11 @@ class OptimizerFactory:
             tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
             only: the name of a group, or several. The pair then covers just those.
             start_step: the step at which the schedule starts.
+            zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
         """
-        tree = Tree(model)
+        tree = tree_to_train(model)
         layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
-        return build_pair(layout, tree, range(len(tree)), only, start_step)
+        return build_pair(layout, tree, range(len(tree)), only, start_step, zero_redundancy)
 
     def plan(
         self,
@@ -127,7 +131,7 @@ class OptimizerFactory:
             steps_per_epoch: as for calling the factory.
             tokens_per_step: as for calling the factory.
         """
-        tree = Tree(model)
+        tree = tree_to_train(model)
         return build_parts(self._layout(tree, total_steps, steps_per_epoch, tokens_per_step), tree, range(len(tree)))
 
     def refresh(
@@ -144,6 +148,7 @@ class OptimizerFactory:
             scheduler: the one that came with the optimizer. `GroupOptimizers` has its own.
         """
         inner, ours = unwrap(optimizer), unwrap(scheduler)
+        refuse_flat(getattr(ours, "_runtime", None), "refresh", or_shared=True)
         if isinstance(inner, GroupOptimizers) and ours is None:
             ours = next(iter(inner.values()))[1]
         elif not isinstance(ours, GroupScheduler) or ours.optimizer is not inner:
@@ -151,7 +156,7 @@ class OptimizerFactory:
                 "refresh takes an optimizer and the scheduler that the factory returned with it, "
                 "or what per_group returned."
             )
-        tree = Tree(model)
+        tree = tree_to_train(model)
         known = dataclasses.asdict(ours._schedules.sizes)
         sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
         layout = self._layout(tree, *sizes, freezes=False)

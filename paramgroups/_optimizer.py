@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ._checkpoint.flat import load_flat
 from ._checkpoint.load import prepare_load, read_for
 from ._checkpoint.report import LoadReport, warn_of
 from ._checkpoint.state_dicts import state_dict_of
@@ -56,11 +57,15 @@ class _Methods(Optimizer):
         optimizer, runtime = _with_runtime(self)
         if not runtime:
             return self._plain_class.load_state_dict(self, state_dict)
-        with all_or_nothing([(optimizer, None)]):
-            load, _ = prepare_load(optimizer, runtime, read_for(optimizer, state_dict))
-            load.commit()
-        warn_of(load.report, callers=2)
-        return load.report
+        if runtime.is_flat:
+            report = load_flat(optimizer, runtime, state_dict)
+        else:
+            with all_or_nothing([(optimizer, None)]):
+                load, _ = prepare_load(optimizer, runtime, read_for(optimizer, state_dict))
+                load.commit()
+            report = load.report
+        warn_of(report, callers=2)
+        return report
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which takes the top-level settings for what it leaves out and joins the schedule."""

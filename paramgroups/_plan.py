@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from ._config import values as parse
@@ -18,9 +19,11 @@ from ._report.data import to_dict
 from ._report.page import notebook_table
 from ._report.table import table
 from ._report.why import why
-from ._runtime.binding import bind, freeze, rows_to_toggle, train_with_frozen_stats
+from ._runtime.binding import bind, freeze, rows_to_toggle, train_with_frozen_stats, tree_to_train
 from ._runtime.build import Builder
+from ._runtime.pieces import check_in_pieces
 from ._runtime.scheduler import GroupScheduler
+from ._torch import is_dtensor
 
 
 class Plan:
@@ -81,7 +84,12 @@ class Plan:
         freeze(self._layout, tree, rows_to_toggle(self._layout, tree, bind(self._layout, tree)))
 
     def build(
-        self, model: Model, *, only: str | Sequence[str] | None = None, start_step: int = 0
+        self,
+        model: Model,
+        *,
+        only: str | Sequence[str] | None = None,
+        start_step: int = 0,
+        zero_redundancy: bool = False,
     ) -> tuple[Optimizer, GroupScheduler]:
         """Freeze, and build the optimizer and its scheduler.
 
@@ -89,12 +97,13 @@ class Plan:
             model: the model that was planned. Tensors are found by name, so it may be wrapped by now.
             only: the name of a group, or several. The pair then covers just those.
             start_step: the step at which the schedule starts.
+            zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
         """
-        tree = Tree(model)
-        return build_pair(self._layout, tree, bind(self._layout, tree), only, start_step)
+        tree = tree_to_train(model)
+        return build_pair(self._layout, tree, bind(self._layout, tree), only, start_step, zero_redundancy)
 
     def _parts(self, model: Model) -> GroupOptimizers:
-        tree = Tree(model)
+        tree = tree_to_train(model)
         return build_parts(self._layout, tree, bind(self._layout, tree))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,7 +114,12 @@ class Plan:
 
 
 def build_pair(
-    layout: Layout, tree: Tree, rows: Sequence[int], only: str | Sequence[str] | None, start_step: int
+    layout: Layout,
+    tree: Tree,
+    rows: Sequence[int],
+    only: str | Sequence[str] | None,
+    start_step: int,
+    zero_redundancy: bool,
 ) -> tuple[Optimizer, GroupScheduler]:
     """`rows` has the tree's row for each of the layout's."""
     problems = Problems()
@@ -113,8 +127,27 @@ def build_pair(
     problems.raise_any()
     toggled = rows_to_toggle(layout, tree, rows)
     pair = assemble(Builder(layout, tree, rows).build(only), start)
+    if zero_redundancy:
+        pair = _dealt_out(layout, tree, *pair)
     freeze(layout, tree, toggled)  # last, so that an error leaves the model as it was
     return pair
+
+
+def _dealt_out(
+    layout: Layout, tree: Tree, inner: Optimizer, scheduler: GroupScheduler
+) -> tuple[Optimizer, GroupScheduler]:
+    problems, runtime = Problems(), scheduler._runtime
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        problems.add("zero_redundancy", "needs a process group. Call torch.distributed.init_process_group first.")
+    if tree.fsdp1 or any(map(is_dtensor, tree.tensors)):
+        problems.add("zero_redundancy", "is for DDP, and this model is sharded already, with its state. Leave it out.")
+    for name in dict.fromkeys(record.owner for record in runtime.table.records):
+        check_in_pieces(layout.settings.groups[name], "ZeroRedundancyOptimizer", problems, flat=False)
+    problems.raise_any()
+    from ._zero import ZeroRedundancyOptimizer  # slow to import
+
+    scheduler.optimizer = ZeroRedundancyOptimizer(inner, runtime)
+    return scheduler.optimizer, scheduler
 
 
 def build_parts(layout: Layout, tree: Tree, rows: Sequence[int]) -> GroupOptimizers:

@@ -21,7 +21,7 @@ LAYERS = [
     "_planning",
     "_runtime",
     "_checkpoint",
-    "_base_shapes _optimizer _parts _report",
+    "_base_shapes _optimizer _parts _report _zero",
     "_plan _refresh",
     "_factory",
     "_adoption",
@@ -51,7 +51,7 @@ def test_the_wheel_holds_everything_and_runs_outside_the_checkout(tmp_path):
 
 
 def test_every_public_name_imports_without_an_extra():
-    extras = ("matplotlib", "lightning", "accelerate", "transformers", "peft")
+    extras = ("matplotlib", "lightning", "accelerate", "transformers", "peft", "deepspeed")
     hide = f"import sys; sys.modules.update(dict.fromkeys({extras}))"
     code = f"{hide}; from paramgroups import *; import paramgroups.implicitron; print(OptimizerFactory.__name__)"
     assert python("-c", code) == "OptimizerFactory\n"

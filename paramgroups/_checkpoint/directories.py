@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._errors import some, warn
-from .._runtime.runtime import runtime_of
+from .._runtime.runtime import refuse_flat, runtime_of
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.snapshot import all_or_nothing
 from .._runtime.unwrap import optimizers_in, unwrap
@@ -54,6 +54,7 @@ def save_state(
     """
     optimizer, scheduler = _unwrapped(optimizer, scheduler)
     for inner in optimizers_in(optimizer):
+        refuse_flat(runtime_of(inner), "save_state")
         sharded = any(is_dtensor(param) for group in inner.param_groups for param in group["params"])
         if sharded or ((runtime := runtime_of(inner)) and runtime.model.shard_groups):
             raise ValueError(SHARDED)

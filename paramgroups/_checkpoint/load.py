@@ -15,7 +15,7 @@ from .._errors import some, warn
 from .._runtime.blanks import end_dummy_step
 from .._runtime.lr_scale import includes_scale
 from .._runtime.members import Member, State, complete_state, place_groups, tensors_of, with_wrapped
-from .._runtime.runtime import Runtime, runtime_of, working
+from .._runtime.runtime import Runtime, refuse_flat, runtime_of, working
 from .._runtime.table import Record
 from .._torch import has_torch_scheduler, hooks, without_hooks
 from .carry_state import StateCarrier, without_torchs_cast
@@ -80,6 +80,7 @@ def prepare_load(
     optimizer: Optimizer, runtime: Runtime, saved: SavedState, *, pool: SavedState | None = None, copies: bool = True
 ) -> tuple[Load, Match]:
     """`pool` has the tensors of all optimizers that were saved together, in case some have moved to this one."""
+    refuse_flat(runtime, "load_state")
     records = runtime.table.follow_names(optimizer.param_groups)
     members = runtime.by_member(records)
     classes = {label: member.cls for label, member in runtime.members.items()}
@@ -93,6 +94,11 @@ def prepare_load(
     _note_lost_state(runtime, match)
     _note_new_order(optimizer, match, records, saved)
 
+    for record in records if runtime.share else ():  # each process takes its own part
+        pairs = zip(record.group["params"], match.saved[record])
+        match.saved[record] = [
+            own if runtime.share and id(param) in runtime.share.ids else None for param, own in pairs
+        ]
     carrier = StateCarrier(copies=copies)
     entries: dict[Member, State] = {member: {} for member in members}
     values = {}
@@ -111,6 +117,8 @@ def prepare_load(
             )
         end_dummy_step(runtime)
         _install(optimizer, runtime, entries, values, saved)
+        if runtime.share:
+            runtime.share.gathered = None
         for hook in hooks(optimizer, "load_state_dict_post"):
             hook(optimizer)
 

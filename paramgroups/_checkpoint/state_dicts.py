@@ -14,11 +14,15 @@ from .._runtime.members import moment_keys
 from .._runtime.runtime import Runtime, working
 from .._runtime.table import Record
 from .._torch import hooks, without_hooks
+from .flat import flat_state_dict
 
 
 def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, blanks: bool = True) -> dict[str, Any]:
     """`blanks` are for distributed checkpointing, which may be the caller of any `state_dict()`."""
+    if runtime.is_flat:
+        return flat_state_dict(optimizer, runtime)
     records, progress = runtime.table.follow_names(optimizer.param_groups), runtime.progress
+    blanks = blanks and not runtime.share
     with filled_with_blanks(optimizer, runtime) if blanks else contextlib.nullcontext():
         member = next(iter(runtime.members.values()))
         state_dict = _of_instance(member.cls, optimizer) if member.instance is None else _of_several(optimizer, runtime)
@@ -35,6 +39,19 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, blanks: bool = True
             # Merely reading `optimizer.state[p]` leaves an empty entry, and a load would take that for lost state.
             for key in [key for key in stored["params"] if not state_dict["state"].get(key, True)]:
                 del state_dict["state"][key]
+    return _with_others_state(state_dict, runtime) if runtime.share else state_dict
+
+
+def _with_others_state(state_dict: dict[str, Any], runtime: Runtime) -> dict[str, Any]:
+    assert runtime.share
+    if runtime.share.gathered is None and not runtime.progress.pristine:
+        raise RuntimeError(
+            "This process has only its own part of the state. Call optimizer.consolidate_state_dict(to=rank) on every "
+            "process after the last step, and save on that rank."
+        )
+    for group in state_dict["param_groups"]:
+        pairs = zip(group["params"], map((runtime.share.gathered or {}).get, group["param_names"]))
+        state_dict["state"].update({key: entry for key, entry in pairs if entry})
     return state_dict
 
 

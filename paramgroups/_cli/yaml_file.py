@@ -75,7 +75,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     elif "\xa0" in lines.get(error.context_mark.line if error.context_mark else 0, ""):
         number = error.context_mark.line + 1 if error.context_mark else 1
         said = "there is a no-break space, which YAML does not count as a space. Type it again"
-    elif "alias" in said:
+    elif re.search("undefined alias|scanning an alias", said):
         glob = match[0] if (match := re.search(r"\*[^\s,\]}]*", line)) else "*.bias"
         said = f'YAML reads an unquoted leading * as an alias. Put it in quotes: "{glob}"'
     elif "duplicate key" in said:

@@ -124,7 +124,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "torch.SparseAdam": {**_ADAM_MOMENTS, "sparse": "only"},
     "torch.ZeroRedundancyOptimizer": {
         "refused": "keeps its state in a private optimizer, where it cannot be resumed by name. "
-        "Name the inner class, and shard with torch.distributed.fsdp.fully_shard."
+        "Name the inner class, and pass zero_redundancy=True to the factory, or use fully_shard."
     },
     "*.DAdapt*": {"one_rate": True},
     "*.Prodigy": {"one_rate": True},

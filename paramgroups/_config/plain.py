@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import MISSING, ListConfig
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from .._errors import Problems, config_error
@@ -52,7 +52,7 @@ def to_plain(config: Any, problems: Problems, root: str = "") -> Any:
                 value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if isinstance(value, Mapping):
             return {key: item(value, key, path, keys) for key in value}
-        if isinstance(value, (list, tuple, range, ListConfig)):
+        if isinstance(value, (list, tuple, range)) or OmegaConf.is_config(value):
             return [item(value, index, path, keys) for index in range(len(value))]
         return value
 

@@ -22,7 +22,7 @@ from .schedules import (
     arguments_of,
     takes_optimizer,
 )
-from .typed import Signature, dotted_name, locate, nested_target, read_options, typed_block
+from .typed import HYDRA_KEYS, Signature, dotted_name, locate, nested_target, read_options, typed_block
 from .values import Amount, Block, Duration, Invalid
 
 _TORCH = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"}
@@ -60,7 +60,7 @@ def _amended(inherited: Any, own: Any) -> Any:
 
 def _from_lightning(outer: Block) -> Block:
     """The mapping that `configure_optimizers` returns as `lr_scheduler`, which many configs hold as it is."""
-    outer.allow([*_LIGHTNING, "_convert_"], "key beside scheduler", dict.fromkeys(ENVELOPE, "Move it into scheduler."))
+    outer.allow([*_LIGHTNING, *HYDRA_KEYS], "key beside scheduler", dict.fromkeys(ENVELOPE, "Move it into scheduler."))
     outer.get("strict", parse.boolean)
     block = typed_block(outer.entries["scheduler"], outer.path_of("scheduler"), outer.problems)
     unit = outer.get("interval", parse.one_of("step", "epoch")) or "epoch"  # Lightning's default

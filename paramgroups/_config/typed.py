@@ -15,10 +15,11 @@ import torch
 
 from .._errors import Problems, suggest
 from .plain import join, to_plain
+from .targets import call_target, check_allowed
 from .values import Block, Invalid, as_float, boolean, number, show, whole
 
 REQUIRED = inspect.Parameter.empty
-HYDRA_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_")
+HYDRA_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_", "_isolate_", "_execution_whitelist_")
 
 
 def typed_block(value: Any, path: str, problems: Problems, inherited: Block | None = None) -> Block:
@@ -53,6 +54,7 @@ def locate(name: Any, known: Mapping[str, Any]) -> Any:
             return value
     if "." not in name:
         raise Invalid(f'unknown type "{name}". {suggest(name, known)} Anything else needs a dotted import path.')
+    check_allowed(name.strip())
     try:
         return pkgutil.resolve_name(name.strip())
     except Exception as error:  # importing runs other people's code
@@ -186,9 +188,10 @@ def nested_target(block: dict[str, Any]) -> Any:
             first = next(iter(signature.parameters.values()), None)
             is_plain = first and first.kind == first.POSITIONAL_OR_KEYWORD and first.default is REQUIRED
             is_partial = is_partial or bool(first and is_plain and first.name not in bound)
-        made = functools.partial(target, *arguments, **given) if is_partial else target(*arguments, **given)
+        make = functools.partial if is_partial else call_target
+        made = make(target if is_partial else block["_target_"], *arguments, **given)
     except Exception as error:  # other people's code, on the user's options
-        raise Invalid(f"{dotted_name(target)} says: {error}. Correct its options.") from None
+        raise Invalid(f"{dotted_name(target)} says: {error.__cause__ or error}. Correct its options.") from None
     if is_partial or (isinstance(target, type) and hasattr(made, "__dict__")):
         vars(made)["_written_as"] = (target, {**given, **({"_args_": arguments} if arguments else {})})  # for reports
     return made

@@ -21,6 +21,8 @@ _INNER = {
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "DataParallel"): "module",
     **{("torch", name): child for name, child in WRAPPED.items()},
+    ("deepspeed", "DeepSpeedEngine"): "module",
+    **{(package, "_FabricModule"): "_forward_module" for package in ("lightning", "lightning_fabric")},
     ("peft", "PeftModel"): "base_model",
     ("peft", "PeftMixedModel"): "base_model",
     ("peft", "BaseTuner"): "model",
@@ -32,7 +34,13 @@ _INNER = {
 FSDP1 = ("torch", "FullyShardedDataParallel")
 ADAPTED = ("peft", "BaseTunerLayer")
 # These fix what is trainable when they wrap.
-DISTRIBUTED = {("torch", "DistributedDataParallel"), ("torch", "FSDPModule"), ("torch", "DDP"), FSDP1}
+DISTRIBUTED = {
+    ("torch", "DistributedDataParallel"),
+    ("torch", "FSDPModule"),
+    ("torch", "DDP"),
+    FSDP1,
+    ("deepspeed", "DeepSpeedEngine"),
+}
 
 
 @by_class
@@ -99,6 +107,8 @@ def _add(result: View, module: nn.Module, suffix: str) -> None:
     inner = _inner_name(module)
     for name, child in own_children(module).items():
         if child is None or (name == "parametrizations" and parametrize.is_parametrized(module)):
+            continue
+        if inner == "_forward_module" and name == "_original_module":  # the same model once more
             continue
         if name == inner:
             _add(result, child, suffix + (":original" if name == "original_module" else ""))

@@ -14,7 +14,7 @@ from .._checkpoint.shapes import shape_in_state
 from .._config.classes import traits_of
 from .._model.tree import Model, Tree
 from .._runtime.members import tensors_of
-from .._runtime.runtime import runtime_of
+from .._runtime.runtime import refuse_flat, runtime_of
 from .._runtime.unwrap import named_groups, optimizers_in
 
 
@@ -47,6 +47,8 @@ def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Findin
 
 
 def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
+    for inner in optimizers_in(optimizer):
+        refuse_flat(runtime_of(inner), "An audit")
     name_of = {id(tensor): name for name, tensor in reversed(list(zip(tree.stored_names, tree.tensors)))}
     findings = []
     holders: dict[int, list[str]] = {}

@@ -18,7 +18,7 @@ from .._planning.subgroups import unique_name
 from .blanks import end_dummy_step
 from .construct import Request, construct, filled_in, tensor_lr
 from .members import Member, complete_state, place_groups
-from .runtime import Runtime, working
+from .runtime import Runtime, refuse_flat, working
 from .snapshot import all_or_nothing
 from .table import new_record
 
@@ -26,6 +26,7 @@ from .table import new_record
 def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> None:
     if not isinstance(given, dict) or "params" not in given:
         raise TypeError('add_param_group takes a dict with the key "params".')
+    refuse_flat(runtime, "add_param_group", or_shared=True)
     table, defaults, problems = runtime.table, runtime.defaults, Problems()
     records = table.follow_names(optimizer.param_groups)
     taken = {str(name) for record in records for name in (record.name, record.group.get("name"))}

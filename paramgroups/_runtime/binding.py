@@ -9,8 +9,20 @@ import numpy as np
 from torch import nn
 
 from .._errors import Problems, some
-from .._model.tree import Tree
+from .._model.tree import Model, Tree
+from .._model.wrappers import lineage
 from .._planning.layout import Layout
+
+
+def tree_to_train(model: Model) -> Tree:
+    """After a forward pass without gradients, an FSDP2 root shows gathered copies, which no backward pass will fill."""
+    tree = Tree(model)
+    modules = [
+        tree.modules[node] for node in tree.distributed if ("torch", "FSDPModule") in lineage(type(tree.modules[node]))
+    ]
+    for module in modules:
+        module.reshard()  # type: ignore[operator]
+    return Tree(model) if modules else tree
 
 
 def bind(layout: Layout, tree: Tree) -> list[int]:

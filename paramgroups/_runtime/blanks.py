@@ -86,7 +86,7 @@ class _Blanks:
 
 def is_dummy_step(optimizer: Optimizer, runtime: Runtime) -> bool:
     """There is no state, somebody has just put 0 in place of every lr, and all gradients are zeros."""
-    if optimizer.state or runtime.model.flattened:
+    if optimizer.state:
         return False
     rated = [record for record in runtime.table.records if "lr" in record.group]
     if not all(record.has_another_lr() and record.group["lr"] == 0 for record in rated):
@@ -139,7 +139,7 @@ def filled_with_blanks(optimizer: Optimizer, runtime: Runtime) -> Iterator[None]
     state, params = optimizer.state, tensors_of(optimizer.param_groups)
     # Without state and gradients the optimizer is fresh, and distributed checkpointing begins with its dummy step.
     is_fresh = not (runtime.progress.updates or state or any(param.grad is not None for param in params))
-    blanks = _Blanks() if is_fresh or runtime.model.flattened else _blanks(optimizer, runtime)
+    blanks = _Blanks() if is_fresh else _blanks(optimizer, runtime)
     take_out = blanks.put_in(optimizer, runtime.table)
     try:
         yield

@@ -29,6 +29,8 @@ class _Scope(NamedTuple):
 @torch.no_grad()
 def check_and_clip(runtime: Runtime, gathered: Gradients) -> bool:
     """False if the step is to be skipped. It clips as `clip_grad_norm_` does, bit for bit where that works."""
+    if runtime.share and runtime.share.is_clipped:
+        return True
     shards, measured = runtime.model.shard_groups, []
     for scope in _scopes(runtime, gathered.records):
         grads = list(map(gathered.grads.__getitem__, scope.positions))

@@ -29,6 +29,15 @@ class ModelFacts:
     shard_groups: dict[Tensor, Any] = field(default_factory=dict)  # FSDP1's process groups
 
 
+@dataclass
+class Share:
+    """One process's part of the tensors. It updates those alone, and has state for them alone."""
+
+    ids: set[int]
+    is_clipped: bool = False  # in this step, while all gradients were still in sight
+    gathered: dict[str, Any] | None = None  # the other processes' state by name, until the next step or load
+
+
 @dataclass(kw_only=True, eq=False)
 class Runtime:
     table: GroupTable
@@ -39,6 +48,8 @@ class Runtime:
     progress: Progress = field(default_factory=Progress)
 
     # The rest is not pickled.
+    is_flat: bool = False  # DeepSpeed has put flat shards in place of the tensors; see flat.py
+    share: Share | None = None  # under ZeroRedundancyOptimizer
     scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
     norms: dict[str, Tensor] = field(default_factory=dict)  # of the last step's gradients
     undo_dummy_step: list[Callable[[], None]] = field(default_factory=list)  # see blanks.py
@@ -69,6 +80,17 @@ def runtime_of(optimizer: Any) -> Runtime | None:
     """None for an optimizer that the factory did not build."""
     found: Runtime | None = vars(optimizer).get(ATTRIBUTE)
     return found
+
+
+def refuse_flat(runtime: Runtime | None, what: str, *, or_shared: bool = False) -> None:
+    if runtime and runtime.is_flat:
+        raise ValueError(
+            f"{what} needs the model's own tensors, and DeepSpeed has replaced them. Use its engine for this."
+        )
+    if runtime and runtime.share and or_shared:
+        raise ValueError(
+            f"{what} would upset how ZeroRedundancyOptimizer has dealt out the tensors. Build a new one, and load."
+        )
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._config.schedules import SCHEDULE_KEYS
 from .._config.values import as_float
 from .._errors import suggest, warn
 from .._pickles import pack, unpack
@@ -22,6 +23,7 @@ from .released import migrate_scheduler
 from .runtime import Runtime, runtime_of
 from .schedules import Schedules
 from .table import Record
+from .unwrap import unwrap
 
 _UNSCHEDULED = Timeline({}, 0)
 
@@ -65,7 +67,7 @@ class GroupScheduler(SequenceMember):
         self._attach(schedules)
 
     def _attach(self, schedules: Schedules, earlier: Schedules | None = None) -> None:
-        runtime = runtime_of(self.optimizer)
+        runtime = runtime_of(unwrap(self.optimizer))
         assert runtime
         self._runtime: Runtime = runtime
         runtime.scheduler = weakref.ref(self)
@@ -223,6 +225,13 @@ class GroupScheduler(SequenceMember):
         timelines = {**self._schedules.timelines, record.name: timeline}
         self._attach(dataclasses.replace(self._schedules, timelines=timelines), self._schedules)
 
+    def _admit_restored(self, records: list[Record]) -> None:
+        """Groups that were added in an earlier run, and that a trainer has put straight back into `param_groups`."""
+        for record in records:
+            is_scheduled = any(record.configured[key] for key in SCHEDULE_KEYS.values())
+            if record.added and is_scheduled and record.name not in self._schedules.timelines:
+                self._admit(record)
+
     def _rate_at(self, record: Record, step: int) -> float | None:
         tracks = self._schedules.timelines.get(record.name, _UNSCHEDULED).listed()
         rates = values_at([track for track in tracks if track.what == "lr"], step, self._metrics)
@@ -232,6 +241,7 @@ class GroupScheduler(SequenceMember):
         table = self._runtime.table
         records = table.follow(self.optimizer.param_groups)
         if self._followed[0] != table.version:
+            self._admit_restored(records)
             self._followed = table.version, *self._tracks_of(records)
         _, targets, tracks = (None, *self._tracks_of([only])) if only else self._followed
         values = values_at(tracks, self._runtime.progress.step, self._metrics)

@@ -13,6 +13,7 @@ from .._torch import has_torch_scheduler, never_compiled, own_step
 from .blanks import end_dummy_step, is_dummy_step, take_dummy_step
 from .clipping import check_and_clip
 from .compiling import suit_compiler
+from .flat import take_flat_step, was_flattened
 from .gradients import HiddenGradients, gather, joined
 from .kernels import CheckedUpdate
 from .members import Member, complete_state, with_wrapped
@@ -42,6 +43,10 @@ def take_step(optimizer: Optimizer, closure: Closure | None, *args: Any, **kwarg
 @never_compiled
 def _step(optimizer: Optimizer, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime = _runtime(optimizer)
+    if runtime.is_flat or was_flattened(optimizer, runtime):
+        loss = _evaluate(closure)
+        take_flat_step(optimizer, runtime)
+        return loss
     class_calls_it = any(member.instance is None and member.traits.takes_closure for member in runtime.members.values())
     loss = None if class_calls_it else _evaluate(closure)  # first, since a closure may change the groups
     records = runtime.table.follow_tensors(optimizer.param_groups)
@@ -202,6 +207,8 @@ def _has_one_rate(member: Member, optimizer: Optimizer) -> bool:
 @never_compiled
 def _suits_compiler(optimizer: Optimizer) -> bool:
     runtime = _runtime(optimizer)
+    if runtime.is_flat:
+        return False
     runtime.table.follow_tensors(optimizer.param_groups)
     return not runtime.undo_dummy_step and suit_compiler(optimizer, runtime)
 

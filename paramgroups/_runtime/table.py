@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from .._config.settings import IMPLEMENTATION, LABELS
+from .._errors import warn
 from .._planning.subgroups import unique_name
 from .._torch import write_count
 from .values import TorchGroup, get_value, is_builtin, plain, set_value
@@ -144,6 +145,12 @@ class GroupTable:
         classes = {record.optimizer for record in (*self.records, *self._absent)}
         optimizer = classes.pop() if len(classes) == 1 else str(group.get("optimizer"))
         record = new_record(group, name=name, owner=name, optimizer=optimizer, names=[], added=True)
+        if isinstance(earlier := group.get("configured"), dict) and earlier.keys() == record.configured.keys():
+            record.configured = earlier  # it has been ours, as when Lightning's finetuning callbacks resume
+            if not any(param.requires_grad for param in group["params"]):
+                warn(
+                    f'Group "{name}" is back in the optimizer, but its tensors are frozen. Unfreeze them to train them.'
+                )
         self._label(record, group)
         self.mark_seen(record)
         return record

@@ -14,6 +14,9 @@ _INNER = {
     ("accelerate", "AcceleratedScheduler"): "scheduler",
     ("lightning", "LightningOptimizer"): "optimizer",
     ("lightning", "_FabricOptimizer"): "optimizer",
+    ("lightning_fabric", "_FabricOptimizer"): "optimizer",
+    ("deepspeed", "DeepSpeedOptimizer"): "optimizer",
+    ("paramgroups", "ZeroRedundancyOptimizer"): "optim",
     ("mmengine", "BaseOptimWrapper"): "optimizer",
     ("pytorch_lightning", "LightningOptimizer"): "optimizer",
 }

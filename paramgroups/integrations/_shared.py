@@ -35,7 +35,7 @@ def pasted_from_lightning(plan: Plan) -> dict[str, str]:
     return dict(reversed(pairs))
 
 
-def refuse_deepspeed(in_use: bool) -> None:
-    if in_use:
-        text = "DeepSpeed replaces the tensors in an optimizer's groups, and with them their names. Use DDP or FSDP."
-        raise config_error([("trainer", text)])
+def refuse_deepspeed_strategy(strategy: object) -> None:
+    if any("DeepSpeed" in base.__name__ for base in type(strategy).__mro__):
+        remedy = "Use paramgroups.integrations.deepspeed, Accelerate or the Hugging Face Trainer for DeepSpeed."
+        raise config_error([("strategy", f"Lightning's strategy for DeepSpeed is not supported. {remedy}")])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .._factory import OptimizerFactory
-from ._shared import refuse_deepspeed
+from . import _deepspeed_config
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -32,19 +32,24 @@ def prepare(
     Call `scheduler.step()` after every `optimizer.step()`: it advances once an update,
     whatever the number of processes, and not while gradients accumulate or after a skipped step.
     """
-    refuse_deepspeed(accelerator.distributed_type == "DEEPSPEED")
     plan = factory.plan(
         model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
     )
+    if uses_deepspeed := accelerator.distributed_type == "DEEPSPEED":
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        _deepspeed_config.reconcile(plan, config)
     plan.freeze(model)
-    if accelerator.is_fsdp2:  # Accelerate shards only beside an optimizer, whose tensors it then swaps
+    if uses_deepspeed:
+        optimizer, inner = _deepspeed_config.build(plan, model, config)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, inner)
+    elif accelerator.is_fsdp2:  # Accelerate shards only beside an optimizer, whose tensors it then swaps
         optimizer, inner = plan.build(model)
         model, optimizer = accelerator.prepare(model, optimizer)
+        scheduler = accelerator.prepare(inner)
     else:
         model = accelerator.prepare(model)
         optimizer, inner = plan.build(model)
-        optimizer = accelerator.prepare(optimizer)
-    scheduler = accelerator.prepare(inner)
+        optimizer, scheduler = accelerator.prepare(optimizer), accelerator.prepare(inner)
     scheduler.split_batches = True  # otherwise it steps once for each process
     # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.
     scheduler.step_with_optimizer = any(replay.is_selective for replay in inner._listeners) or not inner._takes_metric

@@ -2,40 +2,55 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import math
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
-
-from .._errors import suggest, warn
+from .._errors import Problems, suggest, warn
 from .._factory import OptimizerFactory
-from .._model.wrappers import unwrap
+from .._model.wrappers import lineage, unwrap
+from .._plan import Plan
 from .._runtime.scheduler import GroupScheduler
-from ._shared import decides_clipping, may_need_epochs, pasted_from_lightning, refuse_deepspeed
+from ._shared import decides_clipping, may_need_epochs, pasted_from_lightning, refuse_deepspeed_strategy
 
 __all__ = ["configure_optimizers"]
 
+# For each module on which the lr finder has run, the rates that it had before.
+_BEFORE_FINDER: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
-def configure_optimizers(module: LightningModule, factory: OptimizerFactory, *, monitor: str | None = None) -> Any:
+
+def configure_optimizers(
+    module: Any,
+    factory: OptimizerFactory,
+    *,
+    monitor: str | None = None,
+    optimizers: Sequence[str | Sequence[str]] | None = None,
+) -> Any:
     """What `LightningModule.configure_optimizers` should return: schedules that step with each update.
 
     ReduceLROnPlateau reads the logged value `monitor` after each validation, or without one after each epoch. Left out,
-    that is the schedule's own `monitor`, or else "val_loss". Under manual optimisation there is one optimizer and one
-    scheduler for each group, in the plan's order.
+    that is the schedule's own `monitor`, or else "val_loss".
+
+    Under manual optimisation there is one optimizer and one scheduler for each item of `optimizers`, which is a group's
+    name or a list of them. Left out, each group has its own, in the plan's order.
     """
     trainer = module.trainer
-    refuse_deepspeed("DeepSpeed" in type(trainer.strategy).__name__)
+    refuse_deepspeed_strategy(trainer.strategy)
     steps = trainer.estimated_stepping_batches
     total_steps = int(steps) if 0 < steps < math.inf else None
     plan = factory.plan(module, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory))
+    _mind_the_finder(module, plan)
     # DDP has wrapped the module by now, and only the wrapper shows that it is too late to freeze.
     wrapper = trainer.strategy.model
     model = wrapper if wrapper is not None and unwrap(wrapper) is module else module
+    if optimizers is not None:
+        _check_split(module, plan, optimizers)
     if not module.automatic_optimization:
-        return [
-            {"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in plan._parts(model).values()
-        ]
+        pairs = plan._parts(model).values() if optimizers is None else [plan.build(model, only=o) for o in optimizers]
+        return [{"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in pairs]
 
     optimizer, scheduler = plan.build(model)
     if trainer.gradient_clip_val and decides_clipping(plan):
@@ -44,46 +59,81 @@ def configure_optimizers(module: LightningModule, factory: OptimizerFactory, *, 
         )
         trainer.gradient_clip_val = None
     pasted = pasted_from_lightning(plan)
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _MetricFeed)]
+    trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _MetricFeed)]
     if scheduler._takes_metric:
         scheduler._metric_comes_apart = True
-        callbacks.insert(0, _MetricFeed(scheduler, monitor or pasted.get("monitor", "val_loss")))
-    return {
-        "optimizer": optimizer,
-        "lr_scheduler": {"scheduler": scheduler, "interval": "step", "name": pasted.get("name")},
-    }
+        package = "pytorch_lightning" if ("pytorch_lightning", "Trainer") in lineage(type(trainer)) else "lightning"
+        trainer.callbacks.insert(0, _feed_for(package)(scheduler, monitor or pasted.get("monitor", "val_loss")))
+    stepping = {"scheduler": scheduler, "interval": "step", "name": pasted.get("name")}
+    return {"optimizer": optimizer, "lr_scheduler": stepping}
 
 
-def _steps_per_epoch(trainer: Trainer, factory: OptimizerFactory) -> int | None:
+def _callbacks(trainer: Any, name: str) -> list[Any]:
+    """By the name of a class, which either of Lightning's two packages may have."""
+    return [callback for callback in trainer.callbacks if any(own == name for _, own in lineage(type(callback)))]
+
+
+def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[str]]) -> None:
+    problems, known = Problems(), plan._layout.settings.groups
+    named = [name for item in optimizers for name in ([item] if isinstance(item, str) else item)]
+    if module.automatic_optimization:
+        problems.add("optimizers", "is for manual optimisation. Set automatic_optimization = False, or leave it out.")
+    for name in dict.fromkeys(named):
+        if name not in known:
+            problems.add("optimizers", f'there is no group "{name}". {suggest(name, known)}')
+        elif named.count(name) > 1:
+            problems.add("optimizers", f'names the group "{name}" twice. Keep it in one optimizer.')
+    for name in dict.fromkeys(subgroup.group.name for subgroup in plan._layout.subgroups):
+        if name not in named:
+            problems.add("optimizers", f'leaves out the group "{name}", which would never train. Add it, or freeze it.')
+    problems.raise_any()
+
+
+def _mind_the_finder(module: Any, plan: Plan) -> None:
+    """`Tuner.lr_find` leaves its result in an attribute, for the next `configure_optimizers` to read."""
+    rates = {key: getattr(module, key, module.hparams.get(key)) for key in ("lr", "learning_rate")}
+    if _callbacks(module.trainer, "LearningRateFinder"):
+        _BEFORE_FINDER[module] = rates
+        return
+    used = [subgroup.group.lr for subgroup in plan._layout.subgroups]
+    for key, before in _BEFORE_FINDER.pop(module, {}).items():
+        if rates[key] != before and rates[key] not in used:
+            warn(f"The lr finder has set {key} to {rates[key]:.3g}, which the factory does not read. Set lr to it.")
+
+
+def _steps_per_epoch(trainer: Any, factory: OptimizerFactory) -> int | None:
     """None where the data have no length, or a callback changes the accumulation from epoch to epoch."""
     if trainer.train_dataloader is None and may_need_epochs(factory):  # with max_epochs=-1, nothing has loaded it yet
         trainer.fit_loop.setup_data()
     batches, accumulation = trainer.num_training_batches, {trainer.accumulate_grad_batches}
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, GradientAccumulationScheduler):
-            accumulation = set(callback.scheduling.values())
+    for callback in _callbacks(trainer, "GradientAccumulationScheduler"):
+        accumulation = set(callback.scheduling.values())
     return math.ceil(batches / accumulation.pop()) if 0 < batches < math.inf and len(accumulation) == 1 else None
 
 
-class _MetricFeed(Callback):
+@functools.cache
+def _feed_for(package: str) -> type:
+    return type("_MetricFeed", (_MetricFeed, importlib.import_module(package).Callback), {})
+
+
+class _MetricFeed:
     """Hands the metric to the scheduler. Lightning's own plateau step comes after the checkpoint, and is lost to it."""
 
     def __init__(self, scheduler: GroupScheduler, monitor: str) -> None:
         self._scheduler, self._monitor, self._fed_at = scheduler, monitor, 0
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._fed_at = self._scheduler.last_epoch  # a resumed run may validate again where it was saved
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._feed(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.enable_validation:
             self._feed(trainer)
 
-    def _feed(self, trainer: Trainer) -> None:
+    def _feed(self, trainer: Any) -> None:
         if self._scheduler.last_epoch == self._fed_at:
             return
         if self._monitor not in trainer.callback_metrics:

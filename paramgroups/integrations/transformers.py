@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from typing import Any
 
 import transformers
@@ -14,22 +15,23 @@ from .._factory import OptimizerFactory
 from .._plan import Plan
 from .._report.monitor import learning_rates
 from .._runtime.scheduler import GroupScheduler, Position
-from ._shared import decides_clipping, may_need_epochs, refuse_deepspeed
+from . import _deepspeed_config
+from ._losses import LossTensors, with_loss
+from ._shared import decides_clipping, may_need_epochs
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "with_factory"]
+
+_Mixin: Any = object  # to a type checker, the base class is whichever Trainer it is mixed with
 
 # The training arguments that the factory's config replaces.
 _REPLACED = (
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
-    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "learning_rate_mapping"),
 )
 
 
-class Trainer(transformers.Trainer):
-    """A `transformers.Trainer` whose optimizer and schedule come from `optimizer_factory`.
-
-    It logs each torch group's rate as `lr/<name>`. Without a factory it is the ordinary Trainer.
-    """
+class _WithFactory(_Mixin):
+    """What a Trainer needs for its optimizer and its schedule to come from `optimizer_factory`."""
 
     args: Any
     optimizer: Any
@@ -46,21 +48,47 @@ class Trainer(transformers.Trainer):
             return
         if self.optimizer is not None or self.lr_scheduler is not None or self.optimizer_cls_and_kwargs is not None:
             raise ValueError("Pass optimizer_factory, or optimizers or optimizer_cls_and_kwargs, but not both.")
-        refuse_deepspeed(self.is_deepspeed_enabled)
         defaults = {field.name: field.default for field in dataclasses.fields(self.args)}
-        given = {name: getattr(self.args, name) for name in _REPLACED}
+        given = self._replaced()
         if unused := [f"{name}={value}" for name, value in given.items() if value not in (defaults[name], None, {})]:
             warn(f"The optimizer_factory's config holds, and these training arguments do nothing: {', '.join(unused)}.")
+
+    def _replaced(self) -> dict[str, Any]:
+        return {name: getattr(self.args, name) for name in _REPLACED if hasattr(self.args, name)}
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        before = self._replaced()
+        super()._hp_search_setup(trial)
+        searched = [name for name, value in self._replaced().items() if value != before[name]]
+        if self.optimizer_factory and searched:
+            raise ValueError(
+                f"The search varies {', '.join(searched)}, which the optimizer_factory's config replaces. Draw the "
+                "value in model_init(trial), and set trainer.optimizer_factory there to a factory that has it."
+            )
+
+    @property
+    def _deepspeed_config(self) -> Any:
+        return self.accelerator.state.deepspeed_plugin.deepspeed_config
 
     def _make_plan(self, total_steps: int | None) -> None:
         """Before the model is wrapped, which is also the last moment to freeze."""
         assert self.optimizer_factory
         if self._steps_per_epoch is None and may_need_epochs(self.optimizer_factory) and has_length(self.train_dataset):
             self.set_initial_training_values(self.args, self.get_train_dataloader())  # asked before `train`
+        trained = with_loss(self.model, self)
         self._plan = self.optimizer_factory.plan(
-            self.model, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch
+            trained, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch
         )
-        self._plan.freeze(self.model)
+        if self.is_deepspeed_enabled:
+            if trained is not self.model:
+                raise config_error(
+                    [("loss", "has tensors of its own, which DeepSpeed's engine would not hold. Use DDP.")]
+                )
+            _deepspeed_config.reconcile(self._plan, self._deepspeed_config, expected_clipping=self.args.max_grad_norm)
+        self._plan.freeze(trained)
+        self.remove_callback(LossTensors)
+        if trained is not self.model:
+            self.add_callback(LossTensors(trained.loss))
         if self.args.max_grad_norm and decides_clipping(self._plan):
             warn(f"The config's max_grad_norm holds, and the Trainer's max_grad_norm={self.args.max_grad_norm} is off.")
             self.args = copy.copy(self.args)  # the caller may use them for another trainer
@@ -74,10 +102,12 @@ class Trainer(transformers.Trainer):
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer_factory:
             self._make_plan(max_steps)
-            if self.optimizer is not None and self._scheduler:  # as the base class: the old state, a new schedule
+            if (
+                self.optimizer is not None and self._scheduler and not self.is_deepspeed_enabled
+            ):  # as the base class: the old state, a new schedule
                 assert self._plan
                 self._scheduler._schedules.sizes = self._plan._layout.sizes
-                self.optimizer_factory.refresh(self.model, self.optimizer, self._scheduler)
+                self.optimizer_factory.refresh(with_loss(self.model, self), self.optimizer, self._scheduler)
                 self._scheduler._go_to(Position(0, [], {}))
         return super()._prepare_for_training(max_steps, *args, **kwargs)
 
@@ -91,15 +121,32 @@ class Trainer(transformers.Trainer):
             if self._plan is None:
                 self._make_plan(self.args.max_steps if self.args.max_steps > 0 else None)
             assert self._plan
-            self.optimizer, self._scheduler = self._plan.build(self.model if model is None else model)
+            trained = with_loss(self.model if model is None else model, self)
+            if self.is_deepspeed_enabled:
+                self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, self._deepspeed_config)
+            else:
+                self.optimizer, self._scheduler = self._plan.build(trained)
             self._scheduler._metric_comes_apart = True
             if self._scheduler._takes_metric and self.args.eval_strategy == "no":
                 raise config_error([("schedule", "ReduceLROnPlateau needs a metric. Set the Trainer's eval_strategy.")])
-        return super().create_optimizer(model)
+        return super().create_optimizer(*[model] * (model is not None))
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         self.lr_scheduler = self._scheduler or self.lr_scheduler
         return super().create_scheduler(num_training_steps, optimizer)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        for callback in self._loss_tensors() if self.args.should_save else ():
+            callback.save(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        for callback in self._loss_tensors() if checkpoint else ():
+            callback.load(checkpoint)
+
+    def _loss_tensors(self) -> list[Any]:
+        return [callback for callback in self.callback_handler.callbacks if isinstance(callback, LossTensors)]
 
     def _get_learning_rate(self) -> Any:
         if self._scheduler:  # called between the update and the scheduler's step, so these are the rates just used
@@ -119,3 +166,21 @@ class Trainer(transformers.Trainer):
                 raise KeyError(f"ReduceLROnPlateau reads {key}. Set metric_for_best_model to one of {list(metrics)}.")
             self._scheduler._observe(metrics[key])
         return metrics
+
+
+class Trainer(_WithFactory, transformers.Trainer):
+    """A `transformers.Trainer` whose optimizer and schedule come from `optimizer_factory`.
+
+    It logs each torch group's rate as `lr/<name>`. Without a factory it is the ordinary Trainer.
+    """
+
+
+@functools.cache
+def with_factory(trainer_class: type) -> Any:
+    """A subclass of any Trainer, such as TRL's or sentence-transformers', that takes `optimizer_factory`."""
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
+        raise TypeError(f"with_factory takes a subclass of transformers.Trainer, and not {trainer_class!r}.")
+    if trainer_class is transformers.Trainer or issubclass(trainer_class, _WithFactory):
+        return Trainer if trainer_class is transformers.Trainer else trainer_class
+    namespace = {"__doc__": trainer_class.__doc__, "__module__": __name__}
+    return type(trainer_class)(trainer_class.__name__, (_WithFactory, trainer_class), namespace)  # type: ignore[misc]

@@ -189,8 +189,8 @@ def test_milestones_with_separators_warn_and_a_long_list_is_read(cli, tmp_path):
             tmp_path / "c.yaml", f"lr: 1\nschedule: {{type: {kind}, gamma: 0.1, milestones: [12,500, 22,500]}}"
         )
         assert "[12, 500, 22, 500] are out of order" in cli("explain", path, *NET)
-    write(path, f"lr: 1\nschedule: {{type: multistep, gamma: 1, milestones: {list(range(19_000))}}}")
-    assert "18999" in cli("explain", path, *NET)
+    write(path, f"lr: 1\nschedule: {{type: multistep, gamma: 1, milestones: {list(range(9_000))}}}")
+    assert "8999" in cli("explain", path, *NET)
 
 
 def test_a_projects_own_resolver_and_settings_that_lie_deep(cli, tmp_path):

@@ -86,7 +86,7 @@ def test_all_problems_come_at_once_and_the_error_pickles():
 
 
 def test_hydra_shows_each_problem_on_its_own_line():
-    with pytest.raises(InstantiationException, match="2 problems\n  strict: .*\n  lr: "):
+    with pytest.raises((InstantiationException, ConfigError), match="2 problems\n  strict: .*\n  lr: "):
         instantiate({"_target_": "paramgroups.OptimizerFactory", "lr": -1, "strict": 3})
 
 

@@ -1,18 +1,24 @@
 import csv
+import warnings
 from pathlib import Path
 
+import engines
 import lightning
 import pytest
 import torch
 import trainers
-from helpers import MUON, Net, assert_same_weights, loss_of, torchrun, train
+from helpers import MUON, Net, assert_same_weights, loss_of, python, torchrun, train
 from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    BaseFinetuning,
     GradientAccumulationScheduler,
+    LearningRateFinder,
     LearningRateMonitor,
     ModelCheckpoint,
     StochasticWeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 from trainers import STEPS, TOKENS, plain_loop
 
@@ -196,6 +202,115 @@ def test_manual_optimisation_gets_a_pair_for_each_group():
     assert [learning_rates(optimizer) for optimizer in module.optimizers()] == [{"default": 0}, {"hidden": 0}]
 
 
+class Adversarial(Module):
+    def __init__(self, factory, optimizers):
+        super().__init__(factory)
+        self.automatic_optimization, self.split = False, optimizers
+
+    def training_step(self, tokens):
+        self.zero_grad()
+        self.manual_backward(loss_of(self, tokens))
+        for stepper in (*self.optimizers(), *self.lr_schedulers()):
+            stepper.step()
+
+    def configure_optimizers(self):
+        return configure_optimizers(self, self.factory, optimizers=self.split)
+
+
+def test_manual_optimisation_with_several_groups_in_one_optimizer():
+    groups = {**engines.CONFIG["groups"], "table": {"match": "embed"}}
+    factory = engines.factory(groups=groups, max_grad_norm=None)
+    module = fit(Adversarial(factory, ["top", ["default", "table"]]))
+    owners = [{group["group"] for group in optimizer.param_groups} for optimizer in module.trainer.optimizers]
+    assert owners == [{"top"}, {"default", "table"}]
+    engines.assert_close(module.state_dict(), engines.by_hand(clip=1e9))
+    with pytest.raises(ConfigError, match=r'(?s)"top" twice.*Did you mean "table".*leaves out the group "table"'):
+        fit(Adversarial(factory, [["top", "tabel"], ["default", "top"]]))
+
+
+class Thawing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.embed)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.embed, optimizer, lr=0.3)
+        if epoch > 1:
+            self.make_trainable(module.embed)  # Lightning does not do that on a resume
+
+
+def test_a_group_that_a_finetuning_callback_has_added_keeps_its_schedule_on_resume(tmp_path):
+    factory, options = OptimizerFactory(lr=0.1, schedule="linear"), {"max_epochs": 4, "tokens": TOKENS[:16]}
+    saving = ModelCheckpoint(tmp_path, save_top_k=-1)
+    unbroken = fit(Module(factory), callbacks=[Thawing(), saving], enable_checkpointing=True, **options)
+    with pytest.warns(UserWarning, match='"added" is back in the optimizer, but its tensors are frozen'):
+        resumed = fit(Module(factory), ckpt_path=next(tmp_path.glob("epoch=1*")), callbacks=[Thawing()], **options)
+    assert_same_weights(resumed, unbroken)
+
+
+def test_rates_that_lightnings_callbacks_set_hold_or_are_warned_of(tmp_path):
+    def with_backbone(factory):
+        module = Module(factory)
+        vars(module)["backbone"] = module.embed
+        return module
+
+    def backbone_rates(**settings):
+        callback = BackboneFinetuning(1, lambda epoch: 2, backbone_initial_lr=0.001)
+        module = fit(with_backbone(OptimizerFactory(lr=0.1, **settings)), max_epochs=3, callbacks=[callback])
+        return learning_rates(module.trainer.optimizers[0])["added"]
+
+    assert backbone_rates() == 0.002
+    with pytest.warns(UserWarning, match='lr of group "added" was edited'):
+        backbone_rates(schedule="linear")
+
+    module = Module(OptimizerFactory(lr=0.1, schedule="linear"))
+    module.lr, options = 0.1, {"default_root_dir": tmp_path, "logger": False, "enable_checkpointing": False, **QUIET}
+    trainer = lightning.Trainer(max_epochs=10, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The checkpoint differs")
+        Tuner(trainer).lr_find(module, DataLoader(TOKENS, 8), num_training=30)
+    with pytest.warns(UserWarning, match="The lr finder has set lr to .*, which the factory does not read"):
+        trainer.fit(module, DataLoader(TOKENS, 8))
+    module = Module(module.factory)
+    module.lr = 0.1
+    with pytest.warns(UserWarning, match="was edited"):
+        fit(module, max_epochs=10, callbacks=[LearningRateFinder(num_training_steps=30)], default_root_dir=tmp_path)
+
+
+ALONE = """
+import sys
+sys.modules["lightning"] = None
+import engines, pytorch_lightning as pl, torch
+from helpers import Net, loss_of
+from trainers import TOKENS
+from paramgroups.integrations.lightning import configure_optimizers
+
+class Module(pl.LightningModule):
+    def __init__(self, factory):
+        super().__init__()
+        self.factory, (self.embed, self.blocks, self.head) = factory, Net().children()
+    forward = Net.forward
+    def training_step(self, tokens):
+        self.log("flat", 1.0)
+        return loss_of(self, tokens)
+    def configure_optimizers(self):
+        return configure_optimizers(self, self.factory, monitor="flat")
+
+def fit(factory, epochs):
+    trainer = pl.Trainer(max_epochs=epochs, logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer.fit(module := Module(factory), torch.utils.data.DataLoader(TOKENS, 8))
+    return module
+
+engines.assert_close(fit(engines.factory(), 1).state_dict(), engines.by_hand())
+plateau = engines.factory(schedule={"type": "ReduceLROnPlateau", "patience": 0})
+print("rate", round(fit(plateau, 3).trainer.optimizers[0].param_groups[0]["lr"], 9))
+"""
+
+
+def test_the_pytorch_lightning_package_by_itself(tmp_path):
+    assert "rate 0.0001" in python("-c", ALONE, cwd=tmp_path)
+
+
 def test_under_ddp(tmp_path):
     torchrun(__file__, tmp_path)
     for kind, tolerance in trainers.TOLERANCE.items():
@@ -217,6 +332,7 @@ if __name__ == "__main__":
         weights = fit(FreezingEarly(trainers.factory(kind)), **ddp).state_dict()
         if rank == 0:
             torch.save(weights, f"{sys.argv[1]}/{kind}")
+    engines.assert_close(fit(FreezingEarly(engines.factory()), **ddp).state_dict(), engines.by_hand())
     assert rates_in_fit(trainers.BY_EPOCH, devices=2, strategy="ddp") == trainers.rates_by_epoch(2)
     with pytest.raises(ConfigError, match="plan.freeze"):
         fit(Module(trainers.factory("one")), **ddp)

@@ -1,0 +1,53 @@
+"""DeepSpeed: `engine, optimizer, loader, scheduler = initialize(model, factory, config, total_steps=...)`."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from .._errors import config_error
+from .._factory import OptimizerFactory
+from ._deepspeed_config import build, reconcile
+
+__all__ = ["initialize"]
+
+
+def initialize(
+    model: nn.Module,
+    factory: OptimizerFactory,
+    config: Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    total_steps: int | str | None = None,
+    steps_per_epoch: int | None = None,
+    tokens_per_step: int | None = None,
+    **kwargs: Any,
+) -> tuple[Any, Any, Any, Any]:
+    """As `deepspeed.initialize`, with the optimizer and the scheduler from the factory. `engine.step()` steps both.
+
+    `config` is DeepSpeed's own, as a mapping or a file, and is left as it is. The sizes are the factory's, and `kwargs`
+    go to DeepSpeed.
+    """
+    import deepspeed
+    import hjson  # what DeepSpeed reads its files with
+
+    if taken := sorted(kwargs.keys() & {"optimizer", "lr_scheduler", "model_parameters"}):
+        raise TypeError(f"The factory makes the optimizer and the scheduler. Leave out {' and '.join(taken)}.")
+    own: Any = config
+    if isinstance(config, (str, os.PathLike)):
+        own = hjson.loads(Path(config).read_text(encoding="utf-8-sig"))
+    own = OmegaConf.to_container(own, resolve=True) if isinstance(own, DictConfig) else copy.deepcopy(dict(own))
+    plan = factory.plan(
+        model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
+    )
+    if any(timeline.listeners for timeline in plan._layout.timelines().values()):
+        text = "DeepSpeed steps the scheduler itself, without a metric. Use another type, or Accelerate's prepare."
+        raise config_error([("schedule", text)])
+    reconcile(plan, own)
+    optimizer, scheduler = build(plan, model, own)
+    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=own, **kwargs)

@@ -1,0 +1,212 @@
+"""DeepSpeed in two real processes on the CPU. They run this file as a script."""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import engines
+import pytest
+import torch
+from engines import BATCHES, assert_close, by_hand, factory, share
+from helpers import MUON, Net, loss_of, torchrun
+from trainers import STEPS
+
+from paramgroups import ConfigError, learning_rates, save_state
+from paramgroups.integrations import _deepspeed_config
+
+
+@pytest.mark.parametrize("way", ["directly", "through_accelerate", "through_the_trainer"])
+def test_in_two_processes(tmp_path, way):
+    assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
+
+
+def zero(stage, **more):
+    sizes = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 1}
+    return {**sizes, "zero_optimization": {"stage": stage}, **more}
+
+
+def refusal(config, **changes):
+    with pytest.raises(ConfigError) as caught:
+        _deepspeed_config.reconcile(factory(**changes).plan(Net(), total_steps=STEPS), config)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"groups": MUON}, "groups.hidden.optimizer: Muon needs whole tensors"),
+        ({"optimizer": "Adagrad"}, "DeepSpeed builds an Adagrad of its own"),
+        ({"optimizer": "Adafactor"}, "Adafactor needs whole tensors"),
+        ({"optimizer": "pytorch_optimizer.Lamb"}, "Lamb needs whole tensors"),
+        ({"optimizer": "pytorch_optimizer.SOAP"}, "SOAP needs whole tensors"),
+        ({"optimizer": "prodigyopt.Prodigy", "groups": {}}, "Prodigy needs all tensors in one step"),
+        ({"groups": {"top": {"match": "head", "max_grad_norm": 1}}}, "groups.top.max_grad_norm: DeepSpeed clips all"),
+        ({"on_nonfinite": "skip"}, "on_nonfinite: DeepSpeed checks"),
+    ],
+)
+def test_what_flat_shards_cannot_do_is_refused_by_name(changes, text):
+    assert text in refusal(config := zero(2), **changes) and config == zero(2)
+
+
+def test_deepspeeds_own_settings_are_never_chosen_in_silence():
+    assert 'its own "optimizer"' in refusal(zero(1, optimizer={"type": "Adam"}))
+    assert 'its own "scheduler"' in refusal(zero(1, scheduler={"type": "WarmupLR"}))
+    for changes, theirs, expected in [({}, 5, 0.1), ({"max_grad_norm": False}, 1, 0)]:
+        with pytest.warns(UserWarning, match=f"not DeepSpeed's gradient_clipping={theirs}"):
+            plan = factory(**changes).plan(Net(), total_steps=STEPS)
+            _deepspeed_config.reconcile(plan, config := zero(1, gradient_clipping=theirs))
+        assert config["gradient_clipping"] == expected
+
+
+def weights_of(module):
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(list(module.parameters())):
+        return {name: param.detach().clone() for name, param in module.named_parameters()}
+
+
+def partitioned_from_the_start(config):
+    import deepspeed
+
+    weights = Net().state_dict()
+    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+        model = Net()
+    assert model.head.weight.shape == (0,)
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0), torch.no_grad():
+        for name, param in model.named_parameters():
+            param.copy_(weights[name])
+    return model
+
+
+def directly(directory):
+    import deepspeed
+    import pytorch_optimizer
+
+    from paramgroups.integrations.deepspeed import initialize
+
+    def start(config, make=Net, **changes):
+        return initialize(make(), factory(**changes), config, total_steps=STEPS)[0]
+
+    def train(engine, end=STEPS):
+        for tokens in BATCHES[engine.global_steps : end]:
+            engine.backward(loss_of(engine, share(tokens)))
+            engine.step()
+        return weights_of(engine.module)
+
+    deepspeed.init_distributed("gloo")
+    cases = [*((zero(stage), Net) for stage in range(4)), (zero(3), lambda: partitioned_from_the_start(zero(3)))]
+    for number, (config, make) in enumerate(cases):
+        assert_close(unbroken := train(start(config, make)), by_hand())
+        for stop in (2, 4):
+            train(first := start(config, make), stop)
+            first.save_checkpoint(path := directory / f"{number}-{stop}")
+            (second := start(config, make)).load_checkpoint(path)
+            assert_close(train(second), unbroken, 0)
+    assert learning_rates(first.optimizer)["top"] == pytest.approx(0.025)
+
+    swapped = {"a": {"match": "blocks.0.fc"}, "b": {"match": "blocks.1.fc"}}
+    train(first := start(zero(2), groups=swapped), 2)
+    first.save_checkpoint(path := directory / "swapped")
+    with pytest.raises(ValueError, match="groups hold other tensors.*: b, b/no_decay, a"):
+        start(zero(2), groups=dict(reversed(swapped.items()))).load_checkpoint(path)
+    with pytest.warns(UserWarning, match="lr 0.01 -> 0.02"):
+        (changed := start(zero(2), groups=swapped, lr=0.02)).load_checkpoint(path)
+    assert learning_rates(changed.optimizer)["a"] == 0.02
+    with pytest.raises(ValueError, match="save_state needs the model's own tensors"):
+        save_state(directory / "no", first.optimizer)
+
+    (file := directory / f"config{os.environ['RANK']}.json").write_text(json.dumps(zero(1, gradient_clipping=0.3)))
+    assert_close(train(start(file, max_grad_norm=None)), by_hand(clip=0.3))
+    offloaded = zero(2, zero_optimization={"stage": 2, "offload_optimizer": {"device": "cpu"}})
+    assert_close(train(start(offloaded)), by_hand())
+    for name, make in {"NAdam": torch.optim.NAdam, "pytorch_optimizer.Lion": pytorch_optimizer.Lion}.items():
+        assert_close(train(start(zero(2), optimizer=name)), by_hand(make=make))
+    mixed = {
+        "top": {
+            **engines.CONFIG["groups"]["top"],
+            "optimizer": {"type": "Adam", "eps": 1e-3, "decoupled_weight_decay": True},
+        }
+    }
+    assert_close(train(start(zero(3), groups=mixed)), by_hand())
+
+    def wired_by_hand(**changes):
+        optimizer, scheduler = factory(**changes)(model := Net(), total_steps=STEPS)
+        config = zero(2, zero_allow_untested_optimizer=True, gradient_clipping=0.1)
+        return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+
+    assert_close(
+        train(wired_by_hand(max_grad_norm=None, groups={"top": {"match": "head", "lr": 0.05}})), by_hand(thaw=0)
+    )
+    with pytest.raises(ConfigError, match="max_grad_norm: would act on each of DeepSpeed's flat shards"):
+        train(wired_by_hand())
+
+
+def forget_accelerate():
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state()
+
+
+def through_accelerate(directory):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    from paramgroups.integrations.accelerate import prepare
+
+    def run(stage, steps, load=None, save=None):
+        forget_accelerate()
+        config = zero(stage, train_micro_batch_size_per_gpu=2, gradient_accumulation_steps=2)
+        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config), gradient_accumulation_steps=2)
+        assert accelerator.distributed_type == "DEEPSPEED"
+        model, optimizer, scheduler = prepare(accelerator, Net(), factory(), total_steps=STEPS)
+        if load:
+            accelerator.load_state(load)
+        for tokens in (part for step in steps for part in share(BATCHES[step]).chunk(2)):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, tokens))
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        if save:
+            accelerator.save_state(save)
+        return weights_of(model.module)
+
+    for stage in (1, 2, 3):
+        assert_close(unbroken := run(stage, range(STEPS)), by_hand())
+        run(stage, range(2), save=(path := str(directory / str(stage))))
+        assert_close(run(stage, range(2, STEPS), load=path), unbroken, 0)
+
+
+def through_the_trainer(directory):
+    from test_transformers import DATA, InOrder, WithLoss, logged
+    from transformers import TrainingArguments
+
+    def trainer(stage):
+        forget_accelerate()
+        config = zero(stage, gradient_clipping="auto")
+        options = {"num_train_epochs": 1, "per_device_train_batch_size": 4, "save_steps": 2, "logging_steps": 1}
+        arguments = TrainingArguments(
+            directory / str(stage), deepspeed=config, use_cpu=True, disable_tqdm=True, **options
+        )
+        return InOrder(WithLoss(), arguments, train_dataset=DATA, optimizer_factory=factory())
+
+    for stage in (1, 2, 3):
+        with pytest.warns(UserWarning, match="the Trainer's max_grad_norm=1.0 is off"):
+            (unbroken := trainer(stage)).train()
+            (resumed := trainer(stage)).train(resume_from_checkpoint=str(directory / str(stage) / "checkpoint-2"))
+        assert unbroken.model_wrapped.zero_optimization_stage() == stage
+        assert logged(unbroken, "lr/top")[2:4] == [0, pytest.approx(0.0427, abs=1e-4)]
+        assert_close(weights_of(unbroken.model), by_hand())
+        assert_close(weights_of(resumed.model), weights_of(unbroken.model), 0)
+
+
+if __name__ == "__main__":
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed.ops
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would compile
+    warnings.filterwarnings("error", module="paramgroups")
+    globals()[sys.argv[1]](Path(sys.argv[2]))
+    print("all checks ran")
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,49 @@
+import sys
+from pathlib import Path
+
+import lightning
+import lightning_fabric
+import pytest
+from engines import BATCHES, assert_close, by_hand, factory, share
+from helpers import Net, loss_of, torchrun
+from trainers import STEPS
+
+from paramgroups import audit, learning_rates
+from paramgroups.integrations.fabric import setup
+
+
+def check(fabric, directory):
+    def run(end, load=None, save=None):
+        model, optimizer, scheduler = setup(fabric, Net(), factory(), total_steps=STEPS)
+        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        if load:
+            fabric.load(load, state)
+        for tokens in BATCHES[scheduler.last_epoch : end]:
+            fabric.backward(loss_of(model, share(tokens)))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        if save:
+            fabric.save(save, state)
+        assert audit(model, optimizer) == [] and "top/no_decay" in learning_rates(optimizer)
+        return model.state_dict()
+
+    assert_close(unbroken := run(STEPS), by_hand())
+    for stop in (2, 4):
+        run(stop, save=directory / f"{stop}.ckpt")
+        assert_close(run(STEPS, load=directory / f"{stop}.ckpt"), unbroken, 0)
+
+
+@pytest.mark.parametrize("package", [lightning, lightning_fabric])
+def test_in_one_process(tmp_path, package):
+    check(package.Fabric(accelerator="cpu"), tmp_path)
+
+
+def test_in_two_processes(tmp_path):
+    assert torchrun(__file__, tmp_path).count("all checks ran") == 2
+
+
+if __name__ == "__main__":
+    (ddp := lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")).launch()
+    check(ddp, Path(sys.argv[1]))
+    print("all checks ran")
