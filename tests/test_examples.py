@@ -35,7 +35,7 @@ def test_one_override_fine_tunes_distilgpt2(tmp_path):
     assert re.search(r"layer6 +transformer.h.5 +0.8\n", output) and losses(output)[1] < losses(output)[0] < 6
 
 
-@pytest.mark.parametrize("name", ["lightning", "accelerate", "transformers"])
+@pytest.mark.parametrize("name", ["lightning", "fabric", "accelerate", "transformers"])
 def test_the_trainer_examples(tmp_path, name):
     output = python(ROOT / "examples" / f"with_{name}.py", "steps=40", "batch_size=8", cwd=tmp_path)
     assert float(re.search(r"last loss: ([\d.]+)", output)[1]) < 4  # it starts near log(256) = 5.5

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import runpy
 import sys
 import warnings
 from pathlib import Path
@@ -10,7 +12,7 @@ import engines
 import pytest
 import torch
 from engines import BATCHES, assert_close, by_hand, factory, share
-from helpers import MUON, Net, loss_of, torchrun
+from helpers import MUON, ROOT, Net, loss_of, torchrun
 from trainers import STEPS
 
 from paramgroups import ConfigError, learning_rates, save_state
@@ -20,6 +22,11 @@ from paramgroups.integrations import _deepspeed_config
 @pytest.mark.parametrize("way", ["directly", "through_accelerate", "through_the_trainer"])
 def test_in_two_processes(tmp_path, way):
     assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
+
+
+def test_the_example(tmp_path):
+    output = torchrun(__file__, "the_example", tmp_path)
+    assert [float(loss) < 4 for loss in re.findall(r"last loss: ([\d.]+)", output)] == [True, True]  # from 5.5
 
 
 def zero(stage, **more):
@@ -199,6 +206,13 @@ def through_the_trainer(directory):
         assert logged(unbroken, "lr/top")[2:4] == [0, pytest.approx(0.0427, abs=1e-4)]
         assert_close(weights_of(unbroken.model), by_hand())
         assert_close(weights_of(resumed.model), weights_of(unbroken.model), 0)
+
+
+def the_example(directory):
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv[1:] = ["steps=40", "batch_size=8"]
+    runpy.run_module("with_deepspeed", run_name="__main__")
+    sys.exit()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,134 @@
+"""FSDP2 as each trainer sets it up, in two real processes. They run this file as a script."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from engines import BATCHES, assert_close, by_hand, factory, share
+from helpers import Net, loss_of, torchrun
+from torch.distributed.fsdp import fully_shard
+from trainers import STEPS, TOKENS
+
+from paramgroups import audit
+
+
+@pytest.mark.parametrize("way", ["through_hugging_face", "through_lightning"])
+def test_in_two_processes(tmp_path, way):
+    assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
+
+
+def whole(model):
+    return {name: param.full_tensor().detach() for name, param in model.named_parameters()}
+
+
+def allow_fsdp_on_the_cpu():
+    """Accelerate turns FSDP on only where it finds GPUs. All that follows that choice runs on a CPU too."""
+    from accelerate.state import AcceleratorState, DistributedType, PartialState
+
+    original = AcceleratorState.__init__
+
+    def choose(self, *arguments, fsdp_plugin=None, **options):
+        original(self, *arguments, **options)
+        if fsdp_plugin:
+            self.fsdp_plugin = fsdp_plugin
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = choose
+
+
+def through_hugging_face(directory):
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from test_transformers import trainer
+
+    from paramgroups.integrations.accelerate import prepare
+
+    def run(steps, load=None, save=None, **changes):
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+        accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
+        model, optimizer, scheduler = prepare(accelerator, Net(), factory(**changes), total_steps=STEPS)
+        if load:
+            accelerator.load_state(load)
+        for step in steps:
+            accelerator.backward(loss_of(model, share(BATCHES[step])))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        if save:
+            accelerator.save_state(save)
+        assert audit(model, optimizer) == []
+        return whole(model)
+
+    allow_fsdp_on_the_cpu()
+    assert_close(unbroken := run(range(STEPS)), by_hand())
+    for stop in (2, 4):
+        run(range(stop), save=(path := str(directory / str(stop))))
+        assert_close(run(range(stop, STEPS), load=path), unbroken, 0)
+    for name in ("SGD", "Adagrad"):  # their fused kernels, which suit the tensors at the build, fail on DTensors
+        assert_close(run(range(STEPS), optimizer=name), by_hand(make=getattr(torch.optim, name)), 1e-5)
+
+    config = {"version": 2, "auto_wrap_policy": "NO_WRAP", "state_dict_type": "SHARDED_STATE_DICT"}
+    options = {"fsdp": True, "fsdp_config": config, "per_device_train_batch_size": 4}
+    (first := trainer(directory, factory(), save_strategy="steps", save_steps=2, **options)).train()
+    assert_close(whole(first.model), by_hand())
+    for stop in (2, 4):
+        (second := trainer(directory, factory(), **options)).train(str(directory / f"checkpoint-{stop}"))
+        assert_close(whole(second.model), whole(first.model), 0)
+
+
+def through_lightning(directory):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from test_lightning import Module, fit
+
+    from paramgroups.integrations.fabric import setup
+
+    class Sharded(Module):
+        def configure_model(self):
+            self.factory.plan(self, total_steps=STEPS).freeze(self)
+            fully_shard(self, mesh=self.device_mesh["data_parallel"])
+
+    def trained(distributed=True, tokens=TOKENS, **options):
+        strategy = lightning.pytorch.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=distributed)
+        options.update(devices=2, strategy=strategy, use_distributed_sampler=False)
+        return whole(fit(Sharded(factory()), size=4, tokens=share(tokens), **options))
+
+    assert_close(trained(), by_hand())
+    for distributed in (True, False):
+        saving = ModelCheckpoint(folder := directory / str(distributed), "{step}", save_top_k=-1)
+        short = {"distributed": distributed, "tokens": TOKENS[:16], "max_epochs": 3}
+        unbroken = trained(**short, callbacks=saving, enable_checkpointing=True)
+        for stop in (2, 4):
+            assert_close(trained(**short, ckpt_path=folder / f"step={stop}.ckpt"), unbroken, 0)
+
+    def run(end, load=None, save=None):
+        model, optimizer, scheduler = setup(fabric, Net(), factory(), total_steps=STEPS)
+        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        if load:
+            fabric.load(load, state)
+            scheduler.load_state_dict(state["scheduler"])  # this strategy only puts it in the scheduler's place
+        for tokens in BATCHES[scheduler.last_epoch : end]:
+            fabric.backward(loss_of(model, share(tokens)))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        if save:
+            fabric.save(save, state)
+        return whole(model.module)
+
+    strategy = lightning.fabric.strategies.ModelParallelStrategy(
+        lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), data_parallel_size=2, tensor_parallel_size=1
+    )
+    (fabric := lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)).launch()
+    assert_close(unbroken := run(STEPS), by_hand())
+    for stop in (2, 4):
+        run(stop, save=(path := directory / f"fabric{stop}"))
+        assert_close(run(STEPS, load=path), unbroken, 0)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("error", module="paramgroups")
+    globals()[sys.argv[1]](Path(sys.argv[2]))
+    print("all checks ran")
+    torch.distributed.destroy_process_group()
