@@ -1,5 +1,7 @@
 """python examples/with_fabric.py [OVERRIDE ...]"""
 
+from typing import Any
+
 from common import dataset, load_config
 from hydra.utils import instantiate
 from lightning import Fabric
@@ -12,7 +14,7 @@ if __name__ == "__main__":
     cfg = load_config()
     fabric = Fabric()
     fabric.launch()
-    loader = fabric.setup_dataloaders(DataLoader(dataset(cfg), cfg.batch_size))
+    loader: Any = fabric.setup_dataloaders(DataLoader(dataset(cfg), cfg.batch_size))
     model, optimizer, scheduler = setup(fabric, instantiate(cfg.model), instantiate(cfg.optim), total_steps=len(loader))
     for batch in loader:
         loss = loss_of(model, batch)
