@@ -30,6 +30,10 @@ def share(tokens):
     return tokens[int(os.environ.get("RANK", 0)) :: int(os.environ.get("WORLD_SIZE", 1))]
 
 
+def factor(step):
+    return step / 2 if step < 2 else (1 + math.cos(math.pi * (step - 2) / (STEPS - 2))) / 2
+
+
 def by_hand(clip=CLIP, thaw=THAW, make=lambda groups: torch.optim.AdamW(groups, eps=1e-3)):
     """In one process, with torch alone."""
     model = Net()
@@ -39,9 +43,7 @@ def by_hand(clip=CLIP, thaw=THAW, make=lambda groups: torch.optim.AdamW(groups, 
         for name, param in model.named_parameters()
     ]
     optimizer = make(groups)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: step / 2 if step < 2 else (1 + math.cos(math.pi * (step - 2) / (STEPS - 2))) / 2
-    )
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     for step, tokens in enumerate(BATCHES):
         optimizer.zero_grad()
         loss_of(model, tokens).backward()

@@ -3,6 +3,7 @@
 import math
 import sys
 
+import engines
 import pytest
 import torch
 import trainers
@@ -90,5 +91,6 @@ if __name__ == "__main__":
         for stop in (2, 4):
             run(factory, range(stop), save=(path := f"{sys.argv[1]}/{kind}{stop}"))
             assert_same_weights(run(factory, range(stop, STEPS), load=path)[0], unbroken)
+    engines.assert_close(run(engines.factory(), range(STEPS))[0].state_dict(), engines.by_hand())
     print("all checks ran")
     Accelerator(cpu=True).end_training()

@@ -13,19 +13,20 @@ import pytest
 import torch
 from engines import BATCHES, assert_close, by_hand, factory, share
 from helpers import MUON, ROOT, Net, loss_of, torchrun
+from test_docs import blocks
 from trainers import STEPS
 
 from paramgroups import ConfigError, learning_rates, save_state
 from paramgroups.integrations import _deepspeed_config
 
 
-@pytest.mark.parametrize("way", ["directly", "through_accelerate", "through_the_trainer"])
+@pytest.mark.parametrize("way", ["directly", "in_half_precision", "through_accelerate", "through_the_trainer"])
 def test_in_two_processes(tmp_path, way):
     assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
 
 
-def test_the_example(tmp_path):
-    output = torchrun(__file__, "the_example", tmp_path)
+def test_the_examples(tmp_path):
+    output = torchrun(__file__, "the_examples", tmp_path)
     assert [float(loss) < 4 for loss in re.findall(r"last loss: ([\d.]+)", output)] == [True, True]  # from 5.5
 
 
@@ -87,6 +88,13 @@ def partitioned_from_the_start(config):
     return model
 
 
+def train(engine, end=STEPS):
+    for tokens in BATCHES[engine.global_steps : end]:
+        engine.backward(loss_of(engine, share(tokens)))
+        engine.step()
+    return weights_of(engine.module)
+
+
 def directly(directory):
     import deepspeed
     import pytorch_optimizer
@@ -95,12 +103,6 @@ def directly(directory):
 
     def start(config, make=Net, **changes):
         return initialize(make(), factory(**changes), config, total_steps=STEPS)[0]
-
-    def train(engine, end=STEPS):
-        for tokens in BATCHES[engine.global_steps : end]:
-            engine.backward(loss_of(engine, share(tokens)))
-            engine.step()
-        return weights_of(engine.module)
 
     deepspeed.init_distributed("gloo")
     cases = [*((zero(stage), Net) for stage in range(4)), (zero(3), lambda: partitioned_from_the_start(zero(3)))]
@@ -148,6 +150,43 @@ def directly(directory):
     )
     with pytest.raises(ConfigError, match="max_grad_norm: would act on each of DeepSpeed's flat shards"):
         train(wired_by_hand())
+
+
+def in_half_precision(directory):
+    """Against DeepSpeed itself with hand-written groups, since one process would round differently."""
+    import deepspeed
+
+    from paramgroups.integrations.deepspeed import initialize
+
+    def by_hand_in_deepspeed(config):
+        model, groups = Net(), {}
+        model.blocks[0].norm.requires_grad_(False)
+        for name, param in model.named_parameters():
+            if param.requires_grad:
+                groups.setdefault((0.05 if "head" in name else 0.01, 0.5 * (param.ndim > 1)), []).append(param)
+        groups = [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
+        optimizer = torch.optim.AdamW(groups, eps=1e-3, fused=True)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, engines.factor)
+        config = {**config, "gradient_clipping": engines.CLIP}
+        return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+
+    deepspeed.init_distributed("gloo")
+    at_once = factory(groups={"top": {"match": "head", "lr": 0.05}})
+    precisions = [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 17, "hysteresis": 1}}]
+    for number, config in enumerate(zero(stage, **more) for stage in range(4) for more in precisions):
+        ours = initialize(Net(), at_once, config, total_steps=STEPS)[0]
+        assert_close(train(ours), train(theirs := by_hand_in_deepspeed(config)), 0)
+        assert ours.lr_scheduler.last_epoch == theirs.lr_scheduler.last_epoch
+        if "fp16" in config and ours.zero_optimization():
+            assert 0 < ours.skipped_steps < STEPS - 2
+
+        def start(config=config):
+            return initialize(Net(), factory(), config, total_steps=STEPS)[0]
+
+        assert torch.equal(train(first := start(), 2)["head.weight"], weights_of(start().module)["head.weight"])
+        first.save_checkpoint(path := directory / str(number))
+        (second := start()).load_checkpoint(path)
+        assert_close(train(second), train(first), 0)
 
 
 def forget_accelerate():
@@ -208,7 +247,10 @@ def through_the_trainer(directory):
         assert_close(weights_of(resumed.model), weights_of(unbroken.model), 0)
 
 
-def the_example(directory):
+def the_examples(directory):
+    os.chdir(directory)
+    exec(dict(blocks(ROOT / "docs" / "deepspeed.md"))["python"], page := {})
+    assert page["scheduler"].get_last_lr() == [0] and Path("checkpoint").is_dir()
     sys.path.insert(0, str(ROOT / "examples"))
     sys.argv[1:] = ["steps=40", "batch_size=8"]
     runpy.run_module("with_deepspeed", run_name="__main__")

@@ -333,6 +333,12 @@ if __name__ == "__main__":
         if rank == 0:
             torch.save(weights, f"{sys.argv[1]}/{kind}")
     engines.assert_close(fit(FreezingEarly(engines.factory()), **ddp).state_dict(), engines.by_hand())
+    short = {**ddp, "tokens": TOKENS[rank:16:2], "max_epochs": 3}
+    saving = ModelCheckpoint(sys.argv[1], "{step}", save_top_k=-1)
+    unbroken = fit(FreezingEarly(engines.factory()), **short, callbacks=saving, enable_checkpointing=True)
+    assert_same_weights(
+        fit(FreezingEarly(engines.factory()), ckpt_path=f"{sys.argv[1]}/step=2.ckpt", **short), unbroken
+    )
     assert rates_in_fit(trainers.BY_EPOCH, devices=2, strategy="ddp") == trainers.rates_by_epoch(2)
     with pytest.raises(ConfigError, match="plan.freeze"):
         fit(Module(trainers.factory("one")), **ddp)

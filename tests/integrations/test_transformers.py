@@ -1,5 +1,6 @@
 import sys
 
+import engines
 import pytest
 import torch
 import trainers
@@ -119,5 +120,7 @@ if __name__ == "__main__":
         assert_same_weights(resumed.model, unbroken.model)
     (run := rates_by_epoch(sys.argv[1], ddp_backend="gloo")).train()
     assert logged(run, "lr/default") == trainers.rates_by_epoch(2)
+    (run := trainer(sys.argv[1], engines.factory(), per_device_train_batch_size=4, ddp_backend="gloo")).train()
+    engines.assert_close(run.model.state_dict(), engines.by_hand())
     print("all checks ran")
     torch.distributed.destroy_process_group()
