@@ -183,7 +183,8 @@ def in_half_precision(directory):
         def start(config=config):
             return initialize(Net(), factory(), config, total_steps=STEPS)[0]
 
-        assert torch.equal(train(first := start(), 2)["head.weight"], weights_of(start().module)["head.weight"])
+        before = weights_of((first := start()).module)
+        assert torch.equal(train(first, 2)["head.weight"], before["head.weight"])
         first.save_checkpoint(path := directory / str(number))
         (second := start()).load_checkpoint(path)
         assert_close(train(second), train(first), 0)
