@@ -157,6 +157,8 @@ def length(value: Any) -> Duration:
 
 
 def run_length(value: Any) -> int | Amount:
+    if as_float(value) is None and not has_unit(value) and "," not in str(value):
+        raise Invalid(f"found {show(value)}. Write a whole number of steps, or a count such as 3 epochs or 2e9 tokens.")
     if isinstance(result := length(value) if has_unit(value) else count(value), Percent):
         raise Invalid(f"found {show(value)}, but percentages are of this value. Write steps, epochs or tokens.")
     return plain_steps(result)

@@ -85,6 +85,10 @@ def test_all_problems_come_at_once_and_the_error_pickles():
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
+def test_a_misspelt_length_of_the_run_is_told_of_the_units():
+    assert "such as 3 epochs or 2e9 tokens" in problem(total_steps="10 epcohs")
+
+
 def test_hydra_shows_each_problem_on_its_own_line():
     with pytest.raises((InstantiationException, ConfigError), match="2 problems\n  strict: .*\n  lr: "):
         instantiate({"_target_": "paramgroups.OptimizerFactory", "lr": -1, "strict": 3})
