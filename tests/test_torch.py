@@ -53,7 +53,7 @@ def test_torch_loads_by_position_and_casts_state():
 
 
 def test_hydra_builds_a_nested_target_unless_told_not_to():
-    with pytest.raises(InstantiationException, match="params"):
+    with pytest.raises((InstantiationException, TypeError), match="params"):  # Hydra 1.4 does not wrap it
         instantiate({"_target_": "paramgroups.OptimizerFactory", "lr": 1, "optimizer": {"_target_": "torch.optim.SGD"}})
 
 
