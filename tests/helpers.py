@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hydra
+import omegaconf
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,8 @@ from paramgroups import ConfigError, OptimizerFactory
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+HYDRA_WRAPS_ERRORS = hydra.__version__.startswith("1.3")
+LONGEST_LIST = 19_000 if omegaconf.__version__.startswith("2.3") else 9_000  # OmegaConf 2.4 stops at 10,000 nodes
 NO_DECAY = {"no_decay": {"match": {"role": "no_decay"}, "weight_decay_mult": 0}}
 MUON = {"hidden": {"match": {"role": "hidden"}, "optimizer": "Muon", "lr": 0.02}}
 

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import box
+from helpers import HYDRA_WRAPS_ERRORS, box
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch import nn, optim
@@ -53,7 +53,7 @@ def test_torch_loads_by_position_and_casts_state():
 
 
 def test_hydra_builds_a_nested_target_unless_told_not_to():
-    with pytest.raises((InstantiationException, TypeError), match="params"):  # Hydra 1.4 does not wrap it
+    with pytest.raises(InstantiationException if HYDRA_WRAPS_ERRORS else TypeError, match="params"):
         instantiate({"_target_": "paramgroups.OptimizerFactory", "lr": 1, "optimizer": {"_target_": "torch.optim.SGD"}})
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
-from helpers import DATA, MUON, ROOT, Net, build, python, train
+from helpers import DATA, LONGEST_LIST, MUON, ROOT, Net, build, python, train
 from hydra.utils import instantiate
 from matplotlib.image import imread
 from omegaconf import OmegaConf
@@ -189,8 +189,8 @@ def test_milestones_with_separators_warn_and_a_long_list_is_read(cli, tmp_path):
             tmp_path / "c.yaml", f"lr: 1\nschedule: {{type: {kind}, gamma: 0.1, milestones: [12,500, 22,500]}}"
         )
         assert "[12, 500, 22, 500] are out of order" in cli("explain", path, *NET)
-    write(path, f"lr: 1\nschedule: {{type: multistep, gamma: 1, milestones: {list(range(9_000))}}}")
-    assert "8999" in cli("explain", path, *NET)
+    write(path, f"lr: 1\nschedule: {{type: multistep, gamma: 1, milestones: {list(range(LONGEST_LIST))}}}")
+    assert str(LONGEST_LIST - 1) in cli("explain", path, *NET)
 
 
 def test_a_projects_own_resolver_and_settings_that_lie_deep(cli, tmp_path):

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import yaml
-from helpers import Net, build, by_name, problem, train, values
+from helpers import HYDRA_WRAPS_ERRORS, Net, build, by_name, problem, train, values
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -90,7 +90,8 @@ def test_a_misspelt_length_of_the_run_is_told_of_the_units():
 
 
 def test_hydra_shows_each_problem_on_its_own_line():
-    with pytest.raises((InstantiationException, ConfigError), match="2 problems\n  strict: .*\n  lr: "):
+    kind = InstantiationException if HYDRA_WRAPS_ERRORS else ConfigError
+    with pytest.raises(kind, match="2 problems\n  strict: .*\n  lr: "):
         instantiate({"_target_": "paramgroups.OptimizerFactory", "lr": -1, "strict": 3})
 
 
