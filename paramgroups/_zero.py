@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import optim
 
@@ -15,6 +14,7 @@ from ._runtime.gradients import gather
 from ._runtime.members import tensors_of
 from ._runtime.nested import map_tensors
 from ._runtime.runtime import Runtime, Share
+from ._runtime.step import evaluate
 
 
 class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
@@ -35,8 +35,7 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
         self.param_groups, self.defaults, self._runtime = inner.param_groups, inner.defaults, runtime
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = evaluate(closure)
         runtime, share = self._runtime, self._runtime.share
         assert share
         self.optim.param_groups = self.param_groups

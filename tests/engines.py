@@ -55,5 +55,10 @@ def by_hand(clip=CLIP, thaw=THAW, make=lambda groups: torch.optim.AdamW(groups, 
     return dict(model.state_dict())
 
 
+def whole(model):
+    """An FSDP2 model's weights."""
+    return {name: param.full_tensor().detach() for name, param in model.named_parameters()}
+
+
 def assert_close(weights, expected, atol=2e-6):
     torch.testing.assert_close(dict(weights), dict(expected), rtol=0, atol=atol)

@@ -13,7 +13,6 @@ from .._config.settings import DEFAULT, Group, Settings
 from .._config.typed import signature_of
 from .._errors import Problems
 from .._model.annotations import read_annotations
-from .._model.members import Members
 from .._model.tree import Model, Tree
 from .._plan import Plan
 from .._planning.claims import Claim
@@ -44,8 +43,7 @@ def describe(model: Model, optimizer: Any) -> Plan:
     0.2
     """
     reading = read_optimizers(tree := Tree(model), optimizer)
-    if not reading.holders:
-        raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
+    reading.refuse_if_empty()
     first = next(held for held in reading.groups if held.rows)
     groups: dict[str, Group] = {}
     subgroups, claims, winner = [], list[Claim](), np.full(len(tree), -1)
@@ -65,7 +63,6 @@ def describe(model: Model, optimizer: Any) -> Plan:
     claims.append(Claim(len(groups), "the optimizer does not update it"))
     name = unique_name(_NOT_HELD, groups)
     groups[name] = _group(name, first)
-    root = tree.modules[0]
     layout = Layout(
         settings=Settings(
             top=_group(DEFAULT, first),
@@ -77,7 +74,7 @@ def describe(model: Model, optimizer: Any) -> Plan:
             warnings=(),
         ),
         sizes=Sizes(),
-        model_name="model" if isinstance(root, Members) else type(root).__name__,
+        model_name=tree.model_name,
         names=tree.stored_names,
         shapes=tree.shapes,
         ties=tree.ties,

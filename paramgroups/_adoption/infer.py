@@ -73,8 +73,7 @@ def _refuse_misfits(reading: Reading) -> None:
         )
     if twice := [reading.tree.stored_names[row] for row, holders in reading.holders.items() if len(holders) > 1]:
         raise ValueError(f"The optimizer lists {some(twice, 4)} twice, and updates them as often. List each once.")
-    if not reading.holders:
-        raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
+    reading.refuse_if_empty()
 
 
 def _wanted(reading: Reading, schedules: dict[Held, dict[str, Any]]) -> dict[int, Values]:
@@ -105,8 +104,9 @@ def _checked(
         for own in g.schedules.values()
     ):
         config = _with(config, "total_steps", total_steps)
+        settings = read_settings(config)
     try:
-        layout = make_layout(read_settings(config), tree, {})
+        layout = make_layout(settings, tree, {})
     except ConfigError:
         if not tree.annotated:
             raise

@@ -25,7 +25,7 @@ def named_state_dict(model: Model, optimizer: Any) -> dict[str, Any]:
     ['bias', 'weight']
     """
     tree, optimizers = Tree(model), optimizers_in(optimizer)
-    name_of = {id(tensor): name for name, tensor in reversed(list(zip(tree.stored_names, tree.tensors)))}
+    name_of = tree.names_by_id()
     parts = [_named(inner, name_of) for inner in optimizers]
     names = [name for part in parts for group in part["param_groups"] for name in group["param_names"]]
     if twice := [name for name in dict.fromkeys(names) if len(set(names)) < len(names) and names.count(name) > 1]:

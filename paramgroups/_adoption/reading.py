@@ -49,10 +49,14 @@ class Reading:
             for row in held.rows:
                 self.holders.setdefault(row, []).append(held)
 
+    def refuse_if_empty(self) -> None:
+        if not self.holders:
+            raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
+
 
 def read_optimizers(tree: Tree, given: Any) -> Reading:
     optimizers, groups = optimizers_in(given), list[Held]()
-    row_of = {id(tensor): row for row, tensor in reversed(list(enumerate(tree.tensors)))}
+    row_of = tree.rows_by_id()
     taken: set[str] = set()
     for number, optimizer in enumerate(optimizers):
         runtime = runtime_of(optimizer)

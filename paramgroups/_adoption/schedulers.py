@@ -30,10 +30,6 @@ def takes_count(scheduler: Any) -> bool:
     return hasattr(scheduler, "step_update")
 
 
-def takes_metric(scheduler: Any) -> bool:
-    return any("Plateau" in base.__name__ for base in type(scheduler).__mro__)
-
-
 def position(scheduler: Any) -> int:
     steps = [getattr(scheduler, key, None) for key in ("last_epoch", "last_step")]
     return 0 if takes_count(scheduler) else max(next((step for step in steps if isinstance(step, int)), 0), 0)

@@ -13,10 +13,11 @@ from .._planning.layout import Layout
 from .._runtime.lr_scale import base_rate
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.unwrap import unwrap
+from .._schedules.replay import is_plateau
 from .compare import Difference
 from .fitting import Curve, Keys, close, fit, sources_of
 from .reading import Held, Reading
-from .schedulers import length_of, own_block, position, run_on, takes_metric
+from .schedulers import length_of, own_block, position, run_on
 from .treatment import number
 
 _WITHOUT_END = 1000  # the steps that are checked where nobody says how long the run is
@@ -90,7 +91,7 @@ class _Driver:
         own = None if None in members else members[0]
         if own and len(members) > 1:
             own = {"type": "ChainedScheduler", "schedulers": members}
-        if own and takes_metric(self._first):  # its values depend on the metrics, so only its arguments can be checked
+        if own and is_plateau(self._first):  # its values depend on the metrics, so only its arguments can be checked
             return own
         seen = self._rates_of(index, held, base, whole=own is None)
         alike = self._known.setdefault(repr(own), [])

@@ -44,8 +44,7 @@ def exact_name(tree: Tree, row: int) -> str:
 
 def vocabulary(roles: Roles, *, guesses: bool) -> list[Term]:
     """Of those that select the same, the cheapest. Without `guesses`, no role that is inferred."""
-    tree = roles.tree
-    kinds, names = list(_kinds(roles, guesses)), _names(tree)
+    kinds, names = list(_kinds(roles, guesses)), _names(roles)
     terms = [*kinds, *names, *_classes(roles), *_blocks(roles)]
     places = _cheapest(term for term in names if term.cost < INDEXED and term.bits.bit_count() > 1)
     terms += [
@@ -74,8 +73,9 @@ def _kinds(roles: Roles, guesses: bool) -> Iterator[Term]:
     yield Term({"attr": "_no_weight_decay"}, bits_of(tree, roles.with_attribute("_no_weight_decay")), ROLE + 0.1)
 
 
-def _names(tree: Tree) -> list[Term]:
+def _names(roles: Roles) -> list[Term]:
     """Beginnings of names, with or without their indices, and runs of parts from anywhere in a name."""
+    tree, names = roles.tree, roles.names
     beginnings: dict[str, Bits] = {"*": bits_at(tree.first_rows.tolist())}
     patterns: set[str] = set()
     for name, first in zip(tree.names, tree.first_rows.tolist()):
@@ -95,7 +95,6 @@ def _names(tree: Tree) -> list[Term]:
         for part in parts:
             if found := re.match(r"(lora|adapter|prompt)_|.*?(norm|gamma|bias|embed|token|scale)", part):
                 patterns.add(f"*.{found[0]}*" if found[1] else f"*{found[2]}*")
-    names = Roles(tree).names
     terms = [Term(text, bits, _cost(text, NAME)) for text, bits in beginnings.items()]
     return terms + [Term(text, bits_of(tree, names.matching(text)), _cost(text, PATTERN)) for text in sorted(patterns)]
 

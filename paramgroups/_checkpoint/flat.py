@@ -46,8 +46,7 @@ def load_flat(optimizer: Optimizer, runtime: Runtime, state_dict: dict[str, Any]
     optimizer.state.clear()
     optimizer.state.update({**saved.loose, **entries})
     for record, taken in values.items():
-        runtime.table.set_values(record, taken)
-        record.scaled_by = None if "lr" in taken else record.scaled_by
+        runtime.table.set_loaded_values(record, taken)
     if (scheduler := runtime.live_scheduler()) and runtime.progress.placed:
         scheduler._accept_loaded_rates()
         scheduler._write_after_load()

@@ -94,11 +94,10 @@ def prepare_load(
     _note_lost_state(runtime, match)
     _note_new_order(optimizer, match, records, saved)
 
-    for record in records if runtime.share else ():  # each process takes its own part
-        pairs = zip(record.group["params"], match.saved[record])
-        match.saved[record] = [
-            own if runtime.share and id(param) in runtime.share.ids else None for param, own in pairs
-        ]
+    if share := runtime.share:  # each process takes its own part
+        for record in records:
+            pairs = zip(record.group["params"], match.saved[record])
+            match.saved[record] = [own if id(param) in share.ids else None for param, own in pairs]
     carrier = StateCarrier(copies=copies)
     entries: dict[Member, State] = {member: {} for member in members}
     values = {}
@@ -188,9 +187,8 @@ def _install(
     """In place, because trainers hold on to `state`, `param_groups` and the dicts in it."""
     table, progress = runtime.table, runtime.progress
     for record, taken in values.items():
-        table.set_values(record, taken)
+        table.set_loaded_values(record, taken)
         table.mark_state_fitted(record)
-        record.scaled_by = None if "lr" in taken else record.scaled_by
     for member, records in runtime.by_member(table.records).items():
         label, state = records[0].optimizer, entries[member]
         is_new = not state and not any(group.optimizer in (None, label) for group in saved.groups)

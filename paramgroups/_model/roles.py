@@ -48,9 +48,6 @@ class Roles:
         self._given = given or {}
         vars(self).update(self._given)
 
-    def _nodes(self, test: Callable[[type], bool]) -> list[int]:
-        return sorted(node for cls, nodes in self.tree.nodes_by_class.items() if test(cls) for node in nodes)
-
     def _if_given(self, *roles: str) -> Mask:
         return np.logical_or.reduce([self._given.get(role, self.tree.nothing()) for role in roles])
 
@@ -67,7 +64,7 @@ class Roles:
         return mask
 
     def of_type(self, test: Callable[[type], bool]) -> Mask:
-        return self.below(self._nodes(test))
+        return self.below(self.tree.nodes_of(test))
 
     def with_attribute(self, name: str) -> Mask:
         return self.tree.mask(map(bool, map(getattr, self.tree.tensors, repeat(name), repeat(False))))
@@ -84,11 +81,11 @@ class Roles:
 
     @cached_property
     def norm(self) -> Mask:
-        return self._own(self._nodes(is_norm_class))
+        return self._own(self.tree.nodes_of(is_norm_class))
 
     @cached_property
     def embedding(self) -> Mask:
-        return self.tables(self._nodes(lambda cls: issubclass(cls, (nn.Embedding, nn.EmbeddingBag))))
+        return self.tables(self.tree.nodes_of(lambda cls: issubclass(cls, (nn.Embedding, nn.EmbeddingBag))))
 
     def tables(self, nodes: list[int]) -> Mask:
         mask = self.tree.nothing()
@@ -149,4 +146,4 @@ class Roles:
     def _declaring(self, method: str) -> list[int]:
         """The nodes that have the method, from their class or as instances."""
         given = compress(count(), map(contains, map(vars, self.tree.modules), repeat(method)))
-        return [*self._nodes(lambda cls: hasattr(cls, method)), *given]
+        return [*self.tree.nodes_of(lambda cls: hasattr(cls, method)), *given]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from .._torch import (
     pre_hooks,
 )
 from . import wrappers
-from .members import as_module
+from .members import Members, as_module
 
 MAX_DEPTH = 200
 MAX_REPEATS = 500_000  # further names of modules that are shared
@@ -228,6 +228,21 @@ class Tree:
 
     def path(self, member: Member) -> str:
         return self.names[member.rows.start] if member.node is None else self.prefixes[member.node][:-1]
+
+    def nodes_of(self, test: Callable[[type], bool]) -> list[int]:
+        """Those whose class passes the test, in model order."""
+        return sorted(node for cls, nodes in self.nodes_by_class.items() if test(cls) for node in nodes)
+
+    def rows_by_id(self) -> dict[int, int]:
+        """Each tensor's first row."""
+        return dict(zip(map(id, self.tensors), self.first_rows.tolist()))
+
+    def names_by_id(self) -> dict[int, str]:
+        return {key: self.stored_names[row] for key, row in self.rows_by_id().items()}
+
+    @property
+    def model_name(self) -> str:
+        return "model" if isinstance(self.modules[0], Members) else type(self.modules[0]).__name__
 
     def nothing(self) -> Mask:
         return np.zeros(len(self), bool)

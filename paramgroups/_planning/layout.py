@@ -95,10 +95,14 @@ class Layout:
     def other_names(self, row: int) -> list[str]:
         return [self.names[other] for other in self.ties.get(row, ())[1:]]
 
+    @property
+    def groups(self) -> list[Group]:
+        """Those that have something to train."""
+        return list(dict.fromkeys(subgroup.group for subgroup in self.subgroups))
+
     def timelines(self) -> dict[str, Timeline]:
         """Fresh ones, by group, since a torch scheduler in one has a position."""
-        groups = dict.fromkeys(subgroup.group for subgroup in self.subgroups)
-        return {group.name: make_timeline(group, self.sizes, Problems()) for group in groups}
+        return {group.name: make_timeline(group, self.sizes, Problems()) for group in self.groups}
 
     def values_over(self, steps: list[int]) -> Iterator[dict[str, dict[str, float]]]:
         """For each step, each subgroup's values in force."""

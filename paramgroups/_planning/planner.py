@@ -9,7 +9,6 @@ import numpy as np
 
 from .._config.settings import Entry, Settings
 from .._errors import Problems, some
-from .._model.members import Members
 from .._model.tree import Mask, Tree
 from .._schedules.epochs import warn_if_in_epochs
 from .._schedules.sizes import read_sizes
@@ -74,11 +73,11 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     check_limits(subgroups, tree, sparse, problems)
     problems.raise_any()
 
-    root, statistics = tree.modules[0], switches(norms, tree)
+    statistics = switches(norms, tree)
     return Layout(
         settings=settings,
         sizes=sizes,
-        model_name="model" if isinstance(root, Members) else type(root).__name__,
+        model_name=tree.model_name,
         names=tree.stored_names,
         shapes=shapes,
         ties=tree.ties,

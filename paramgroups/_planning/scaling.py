@@ -69,7 +69,7 @@ def find_fans(settings: Settings, tree: Tree, problems: Problems) -> Fans:
         near = nearest(spare[0], tree.stored_names)
         remedy = f'Did you mean "{near}"?' if near and near not in dict(settings.base_shapes) else "Remove them."
         problems.warn(BASE_SHAPES, f"the model has no parameter called {some(spare, 4)}. {remedy}")
-    nodes = [node for cls, own in tree.nodes_by_class.items() if is_transposed(cls) for node in own]
+    nodes = tree.nodes_of(is_transposed)
     transposed = frozenset(row for node in nodes for row in tree.own_rows(node) if len(tree.shapes[row]) == 2)
     return Fans(tree.shapes, base_shapes, transposed)
 

@@ -12,8 +12,7 @@ from .membership import Membership
 
 
 def layers_with_statistics(tree: Tree) -> list[int]:
-    norms = sorted(node for cls, nodes in tree.nodes_by_class.items() if is_norm_class(cls) for node in nodes)
-    return [node for node in norms if getattr(tree.modules[node], "running_mean", None) is not None]
+    return [n for n in tree.nodes_of(is_norm_class) if getattr(tree.modules[n], "running_mean", None) is not None]
 
 
 def select_layers(settings: Settings, tree: Tree, problems: Problems) -> dict[Entry, list[int]]:

@@ -49,7 +49,7 @@ def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Findin
 def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
     for inner in optimizers_in(optimizer):
         refuse_flat(runtime_of(inner), "An audit")
-    name_of = {id(tensor): name for name, tensor in reversed(list(zip(tree.stored_names, tree.tensors)))}
+    name_of = tree.names_by_id()
     findings = []
     holders: dict[int, list[str]] = {}
     for group_name, group in named_groups(optimizer).items():

@@ -23,12 +23,12 @@ def colours(layout: Layout) -> dict[str, str]:
 
 
 def sample(layout: Layout) -> Curves:
-    corners = {0}
+    corners, intervals = {0}, set()
     for timeline in layout.timelines().values():
         corners.add(timeline.frozen_until)
         for source, _ in timeline.tracks.values():
             corners.update(source.corners())
-    intervals = {source.interval for own in layout.timelines().values() for source, _ in own.tracks.values()}
+            intervals.add(source.interval)
     end = layout.sizes.total_steps or max(1000, round(1.25 * max(corners)), *(20 * size for size in intervals))
     corners.update(step for size in intervals if size * _POINTS > end for step in range(0, end, size))
     # With the step before each corner, so that a jump is drawn as one.

@@ -33,7 +33,7 @@ def _json(value: Any) -> Any:
 
 def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
     timelines = layout.timelines()
-    durations = {group: group_durations(group, layout.sizes) for group in {own.group for own in layout.subgroups}}
+    durations = {group: group_durations(group, layout.sizes) for group in layout.groups}
 
     def describe(subgroup: Subgroup) -> dict[str, Any]:
         group = subgroup.group

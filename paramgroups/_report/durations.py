@@ -21,7 +21,7 @@ class Unit(NamedTuple):
 
 def units(layout: Layout) -> list[Unit]:
     """Those that the config counts in, the unit of `total_steps` first."""
-    groups, sizes = dict.fromkeys(subgroup.group for subgroup in layout.subgroups), layout.sizes
+    groups, sizes = layout.groups, layout.sizes
     written = [layout.settings.total_steps, *(group.frozen_until for group in groups)]
     written += [value for group in groups for own in group.schedules.values() for _, value in own.durations()]
     used = dict.fromkeys(item.unit for value in written for item in each(value) if isinstance(item, Amount))

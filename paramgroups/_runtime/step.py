@@ -32,7 +32,7 @@ def take_step(optimizer: Optimizer, closure: Closure | None, *args: Any, **kwarg
     if not (torch.compiler.is_compiling() and not args and not kwargs and _suits_compiler(optimizer)):
         return _step(optimizer, closure, args, kwargs)
     # The compiler sees the classes' own steps, and none of our counters, each change of which would make a new graph.
-    loss = _evaluate(closure)
+    loss = evaluate(closure)
     hidden, calls = _before_compiled_update(optimizer)
     for step, instance in calls:
         step(instance)
@@ -44,18 +44,18 @@ def take_step(optimizer: Optimizer, closure: Closure | None, *args: Any, **kwarg
 def _step(optimizer: Optimizer, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime = _runtime(optimizer)
     if runtime.is_flat or was_flattened(optimizer, runtime):
-        loss = _evaluate(closure)
+        loss = evaluate(closure)
         take_flat_step(optimizer, runtime)
         return loss
     class_calls_it = any(member.instance is None and member.traits.takes_closure for member in runtime.members.values())
-    loss = None if class_calls_it else _evaluate(closure)  # first, since a closure may change the groups
+    loss = None if class_calls_it else evaluate(closure)  # first, since a closure may change the groups
     records = runtime.table.follow_tensors(optimizer.param_groups)
     if closure is None and is_dummy_step(optimizer, runtime):
         return take_dummy_step(optimizer, runtime)
     active = _begin(optimizer, runtime)
     if closure is not None and class_calls_it:
         if not active:
-            return _evaluate(closure)
+            return evaluate(closure)
         return _update_around_closure(optimizer, runtime, active, closure, args, kwargs)
 
     members = runtime.by_member(active)
@@ -100,7 +100,7 @@ def _runtime(optimizer: Optimizer) -> Runtime:
     return runtime
 
 
-def _evaluate(closure: Closure | None) -> Any:
+def evaluate(closure: Closure | None) -> Any:
     if closure is None:
         return None
     with torch.enable_grad():

@@ -259,6 +259,12 @@ class GroupTable:
                 group[key] = value
         self.mark_seen(record)
 
+    def set_loaded_values(self, record: Record, values: Mapping[str, Any]) -> None:
+        """A loaded lr already has its factor from `scheduler.scale`."""
+        self.set_values(record, values)
+        if "lr" in values:
+            record.scaled_by = None
+
     def add_keys(self, record: Record, values: Mapping[str, Any]) -> None:
         """For keys that we do not watch."""
         record.group.update(values)

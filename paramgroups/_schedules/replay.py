@@ -39,6 +39,11 @@ class _StandIn(torch.optim.Optimizer):
         return None
 
 
+def is_plateau(scheduler: Any) -> bool:
+    """By name, since timm's is no subclass of torch's."""
+    return any("Plateau" in base.__name__ for base in type(scheduler).__mro__)
+
+
 def _is_required(parameter: inspect.Parameter) -> bool:
     return parameter.default is REQUIRED and parameter.kind == parameter.POSITIONAL_OR_KEYWORD
 
@@ -63,10 +68,9 @@ class Replay:
         step = inspect.signature(self._scheduler.step).parameters
         first = next((name for name, parameter in step.items() if _is_required(parameter)), "")
         # timm's schedulers are told the count, and only one of them reads the metric that all of them accept.
-        is_plateau = any("Plateau" in base.__name__ for base in type(self._scheduler).__mro__)
         wants_metric = "metric" in first or "loss" in first
         self._takes_count = bool(first) and not wants_metric
-        self.takes_metric = wants_metric or (is_plateau and len(step) > self._takes_count)
+        self.takes_metric = wants_metric or (is_plateau(self._scheduler) and len(step) > self._takes_count)
 
     # Equal ones give equal values, so one that has run already can serve for a new one.
     def __eq__(self, other: object) -> bool:

@@ -26,7 +26,7 @@ def is_flat(config: dict[str, Any]) -> bool:
 def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = None) -> None:
     """Raises for what cannot work, and else edits `config`. `expected_clipping` is a value that needs no warning."""
     problems, layout = Problems(), plan._layout
-    groups = list(dict.fromkeys(subgroup.group for subgroup in layout.subgroups))
+    groups, flat = layout.groups, is_flat(config)
     for key in (key for key in _OURS if key in config):
         problems.add(_OURS[key], f'DeepSpeed\'s config has its own "{key}", and only one can hold. Remove that one.')
     zero = config.get("zero_optimization")
@@ -34,7 +34,7 @@ def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = No
     if (offload or {}).get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer") is True:
         text = "DeepSpeed would put its own in place of ours. Remove zero_force_ds_cpu_optimizer from its config."
         problems.add("optimizer", text)
-    for group in groups if is_flat(config) else ():
+    for group in groups if flat else ():
         check_in_pieces(group, "DeepSpeed", problems, flat=True)
         if issubclass(group.optimizer.cls, Adagrad):
             text = "DeepSpeed builds an Adagrad of its own in place of ours, and would step that. Use another class."
@@ -42,7 +42,7 @@ def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = No
         if group.clips_alone and len(groups) > 1:
             text = "DeepSpeed clips all tensors by one norm. Set max_grad_norm at the top level only."
             problems.add(group.sources["max_grad_norm"], text)
-    if layout.settings.on_nonfinite and is_flat(config):
+    if layout.settings.on_nonfinite and flat:
         problems.add("on_nonfinite", "DeepSpeed checks the gradients itself, before we see them. Remove this key.")
     problems.raise_any()
 
@@ -51,7 +51,7 @@ def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = No
         ours, theirs = groups[0].max_grad_norm or 0.0, config.get("gradient_clipping", "auto")
         if theirs not in ("auto", ours, expected_clipping):
             warn(f"The config's max_grad_norm holds, and not DeepSpeed's gradient_clipping={theirs}.", callers=1)
-        config["gradient_clipping"] = ours if is_flat(config) else 0.0  # on whole tensors, our step clips
+        config["gradient_clipping"] = ours if flat else 0.0  # on whole tensors, our step clips
 
 
 def build(plan: Plan, model: Any, config: dict[str, Any]) -> tuple[Optimizer, GroupScheduler]:

@@ -11,7 +11,7 @@ from .._schedules.course import sizes_used
 
 def decides_clipping(plan: Plan) -> bool:
     """Some group has `max_grad_norm`, if only as `false`."""
-    return any("max_grad_norm" in subgroup.group.sources for subgroup in plan._layout.subgroups)
+    return any("max_grad_norm" in group.sources for group in plan._layout.groups)
 
 
 def may_need_epochs(factory: OptimizerFactory) -> bool:
@@ -26,7 +26,7 @@ def may_need_epochs(factory: OptimizerFactory) -> bool:
 
 def pasted_from_lightning(plan: Plan) -> dict[str, str]:
     """The `monitor` and the `name` beside the scheduler in a block of Lightning's form."""
-    schedules = [schedule for subgroup in plan._layout.subgroups for schedule in subgroup.group.schedules.values()]
+    schedules = [schedule for group in plan._layout.groups for schedule in group.schedules.values()]
     pairs = dict.fromkeys(pair for schedule in schedules for pair in schedule.for_lightning)
     if len(monitors := [value for key, value in pairs if key == "monitor"]) > 1:
         raise config_error(

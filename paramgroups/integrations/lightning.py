@@ -83,7 +83,7 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
             problems.add("optimizers", f'there is no group "{name}". {suggest(name, known)}')
         elif named.count(name) > 1:
             problems.add("optimizers", f'names the group "{name}" twice. Keep it in one optimizer.')
-    for name in dict.fromkeys(subgroup.group.name for subgroup in plan._layout.subgroups):
+    for name in (group.name for group in plan._layout.groups):
         if name not in named:
             problems.add("optimizers", f'leaves out the group "{name}", which would never train. Add it, or freeze it.')
     problems.raise_any()
@@ -95,7 +95,7 @@ def _mind_the_finder(module: Any, plan: Plan) -> None:
     if _callbacks(module.trainer, "LearningRateFinder"):
         _BEFORE_FINDER[module] = rates
         return
-    used = [subgroup.group.lr for subgroup in plan._layout.subgroups]
+    used = [group.lr for group in plan._layout.groups]
     for key, before in _BEFORE_FINDER.pop(module, {}).items():
         if rates[key] != before and rates[key] not in used:
             warn(f"The lr finder has set {key} to {rates[key]:.3g}, which the factory does not read. Set lr to it.")

@@ -4,7 +4,7 @@ from pathlib import Path
 import lightning
 import lightning_fabric
 import pytest
-from engines import BATCHES, assert_close, by_hand, factory, share
+from engines import BATCHES, assert_close, by_hand, factory, share, whole
 from helpers import Net, loss_of, torchrun
 from trainers import STEPS
 
@@ -12,12 +12,14 @@ from paramgroups import audit, learning_rates
 from paramgroups.integrations.fabric import setup
 
 
-def check(fabric, directory):
+def check(fabric, directory, sharded=False):
     def run(end, load=None, save=None):
         model, optimizer, scheduler = setup(fabric, Net(), factory(), total_steps=STEPS)
         state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
         if load:
             fabric.load(load, state)
+            if sharded:  # that strategy only puts the saved dict in the scheduler's place
+                scheduler.load_state_dict(state["scheduler"])
         for tokens in BATCHES[scheduler.last_epoch : end]:
             fabric.backward(loss_of(model, share(tokens)))
             optimizer.step()
@@ -26,7 +28,7 @@ def check(fabric, directory):
         if save:
             fabric.save(save, state)
         assert audit(model, optimizer) == [] and "top/no_decay" in learning_rates(optimizer)
-        return model.state_dict()
+        return whole(model.module) if sharded else model.state_dict()
 
     assert_close(unbroken := run(STEPS), by_hand())
     for stop in (2, 4):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from engines import BATCHES, assert_close, by_hand, factory, share
+from engines import BATCHES, assert_close, by_hand, factory, share, whole
 from helpers import Net, loss_of, torchrun
 from torch.distributed.fsdp import fully_shard
 from trainers import STEPS, TOKENS
@@ -17,10 +17,6 @@ from paramgroups import audit
 @pytest.mark.parametrize("way", ["through_hugging_face", "through_lightning"])
 def test_in_two_processes(tmp_path, way):
     assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
-
-
-def whole(model):
-    return {name: param.full_tensor().detach() for name, param in model.named_parameters()}
 
 
 def allow_fsdp_on_the_cpu():
@@ -79,10 +75,9 @@ def through_hugging_face(directory):
 
 def through_lightning(directory):
     import lightning
+    import test_fabric
     from lightning.pytorch.callbacks import ModelCheckpoint
     from test_lightning import Module, fit
-
-    from paramgroups.integrations.fabric import setup
 
     class Sharded(Module):
         def configure_model(self):
@@ -102,29 +97,11 @@ def through_lightning(directory):
         for stop in (2, 4):
             assert_close(trained(**short, ckpt_path=folder / f"step={stop}.ckpt"), unbroken, 0)
 
-    def run(end, load=None, save=None):
-        model, optimizer, scheduler = setup(fabric, Net(), factory(), total_steps=STEPS)
-        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-        if load:
-            fabric.load(load, state)
-            scheduler.load_state_dict(state["scheduler"])  # this strategy only puts it in the scheduler's place
-        for tokens in BATCHES[scheduler.last_epoch : end]:
-            fabric.backward(loss_of(model, share(tokens)))
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-        if save:
-            fabric.save(save, state)
-        return whole(model.module)
-
     strategy = lightning.fabric.strategies.ModelParallelStrategy(
         lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), data_parallel_size=2, tensor_parallel_size=1
     )
     (fabric := lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)).launch()
-    assert_close(unbroken := run(STEPS), by_hand())
-    for stop in (2, 4):
-        run(stop, save=(path := directory / f"fabric{stop}"))
-        assert_close(run(STEPS, load=path), unbroken, 0)
+    test_fabric.check(fabric, directory, sharded=True)
 
 
 if __name__ == "__main__":
