@@ -1,5 +1,9 @@
 import copy
+import importlib
+import inspect
 import io
+import shutil
+import sys
 
 import pytest
 import torch
@@ -274,6 +278,54 @@ def test_distributed_checkpoints_with_tensors_that_have_no_state_yet(tmp_path, f
     new[2].load_state_dict(state["scheduler"])
     assert_same_weights(train(*new, range(stop, 8)), unbroken)
     assert_same_weights(train(*old, range(stop, 8)), unbroken)
+
+
+@pytest.fixture
+def own_copy(tmp_path, monkeypatch):
+    """torch's checkpoint functions in a module of the user's, where torchtitan keeps them."""
+    shutil.copy(inspect.getfile(StateDictOptions), tmp_path / "own_copy.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("own_copy")
+    del sys.modules["own_copy"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("leftover_gradients", [False, True])
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("stop", [2, 4])
+def test_a_copy_of_the_checkpoint_functions_around_a_thaw(tmp_path, own_copy, stop, flatten, leftover_gradients):
+    import torch.distributed.checkpoint as dcp
+
+    options = own_copy.StateDictOptions(flatten_optimizer_state_dict=flatten)
+
+    def start(model):
+        return (model, *build(model, 8, schedule="linear", groups={"late": {"match": "head", "frozen_until": 3}}))
+
+    def state_of(model, optimizer, scheduler):
+        moments = own_copy.get_optimizer_state_dict(model, optimizer, options=options)
+        return {"optimizer": moments, "scheduler": scheduler.state_dict()}
+
+    old = start(Net())
+    new = start(copy.deepcopy(train(*old, range(stop))))
+    if leftover_gradients:  # with which torch takes no dummy step
+        set_grads(new[0], 1)
+    dcp.save(state_of(*old), checkpoint_id=tmp_path / "saved")
+    dcp.load(state := state_of(*new), checkpoint_id=tmp_path / "saved")
+    own_copy.set_optimizer_state_dict(new[0], new[1], state["optimizer"], options=options)
+    new[2].load_state_dict(state["scheduler"])
+    assert_same_weights(train(*new, range(stop, 8)), train(*start(Net()), range(8)))
+
+
+@pytest.mark.parametrize("stop", [0, 2])
+def test_a_state_dict_that_was_handed_out_keeps_its_entries(stop):
+    optimizer, scheduler = build(model := Net(), groups={"late": {"match": "head", "frozen_until": 3}})
+    train(model, optimizer, scheduler, range(stop))
+    handed_out = [get_optimizer_state_dict(model, optimizer), optimizer.state_dict()]
+    optimizer.load_state_dict(handed_out[1])
+    train(model, optimizer, scheduler, range(stop, 5))
+    for state_dict in handed_out:
+        keys = [set(entry) for entry in state_dict["state"].values()]
+        assert keys == [{"step", "exp_avg", "exp_avg_sq"}] * len(list(model.parameters()))
 
 
 def test_lbfgs_refuses_a_history_over_other_tensors():

@@ -210,6 +210,28 @@ def test_a_projects_own_resolver_and_settings_that_lie_deep(cli, tmp_path):
     assert "settings at a and b. Choose one with --key" in cli("explain", path, *NET, status=2)
 
 
+SCHEMA = """\
+from dataclasses import dataclass
+from hydra.core.config_store import ConfigStore
+
+@dataclass
+class Optim:
+    _target_: str = "paramgroups.OptimizerFactory"
+    lr: float = 0.125
+
+ConfigStore.instance().store(group="optim", name="from_schema", node=Optim)
+"""
+
+
+def test_import_brings_a_structured_config(cli, tmp_path):
+    write(tmp_path / "my_schema.py", SCHEMA)
+    path = write(tmp_path / "c.yaml", "defaults: [{optim: from_schema}]")
+    assert "from_schema" in cli("explain", path, *NET, status=2)
+    plan = json.loads(cli("explain", path, *NET, "--import", "my_schema", "--json"))
+    assert plan["tensors"]["head.bias"]["lr"] == 0.125
+    assert "optim.lr=fast" in cli("explain", path, "optim.lr=fast", *NET, "--import", "my_schema", status=2)
+
+
 def old_code(function=lambda step: max(1 - step / 50, 0)):
     print("building")
     model = Net()

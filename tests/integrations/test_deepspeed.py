@@ -196,16 +196,22 @@ def forget_accelerate():
     AcceleratorState._reset_state()
 
 
-def through_accelerate(directory):
-    from accelerate import Accelerator, DeepSpeedPlugin
+def accelerator_with(config, accumulation=1, **options):
+    from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 
+    forget_accelerate()
+    PartialState(cpu=True)  # or, without a GPU, it would count one process
+    plugin = DeepSpeedPlugin(hf_ds_config=config, **options)
+    accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=accumulation)
+    assert accelerator.distributed_type == "DEEPSPEED" and accelerator.num_processes == 2
+    return accelerator
+
+
+def through_accelerate(directory):
     from paramgroups.integrations.accelerate import prepare
 
     def run(stage, steps, load=None, save=None):
-        forget_accelerate()
-        config = zero(stage, train_micro_batch_size_per_gpu=2, gradient_accumulation_steps=2)
-        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config), gradient_accumulation_steps=2)
-        assert accelerator.distributed_type == "DEEPSPEED"
+        accelerator = accelerator_with(zero(stage, train_micro_batch_size_per_gpu=2, gradient_accumulation_steps=2), 2)
         model, optimizer, scheduler = prepare(accelerator, Net(), factory(), total_steps=STEPS)
         if load:
             accelerator.load_state(load)
@@ -258,12 +264,16 @@ def the_examples(directory):
     sys.exit()
 
 
-if __name__ == "__main__":
+def run_as_script(ways):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed.ops
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would compile
     warnings.filterwarnings("error", module="paramgroups")
-    globals()[sys.argv[1]](Path(sys.argv[2]))
+    ways[sys.argv[1]](Path(sys.argv[2]))
     print("all checks ran")
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_as_script(globals())

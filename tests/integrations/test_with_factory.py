@@ -32,10 +32,10 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="</s>")
 
 
-def llama():
+def llama(**changes):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     return hf.LlamaForCausalLM(
-        hf.LlamaConfig(vocab_size=10, **sizes, pad_token_id=0, eos_token_id=1, bos_token_id=None)
+        hf.LlamaConfig(vocab_size=10, **sizes, **changes, pad_token_id=0, eos_token_id=1, bos_token_id=None)
     )
 
 
