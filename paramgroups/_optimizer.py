@@ -23,6 +23,7 @@ from ._pickles import pack, unpack
 from ._runtime.added import add_group
 from ._runtime.blanks import end_dummy_step
 from ._runtime.build import Built
+from ._runtime.flat import is_flat
 from ._runtime.members import Member, new_state, shallow_copy, with_wrapped
 from ._runtime.released import migrate_optimizer
 from ._runtime.runtime import ATTRIBUTE, Runtime, runtime_of, working
@@ -57,7 +58,7 @@ class _Methods(Optimizer):
         optimizer, runtime = _with_runtime(self)
         if not runtime:
             return self._plain_class.load_state_dict(self, state_dict)
-        if runtime.is_flat:
+        if is_flat(optimizer, runtime):
             report = load_flat(optimizer, runtime, state_dict)
         else:
             with all_or_nothing([(optimizer, None)]):

@@ -128,7 +128,7 @@ def python(*args, cwd=None, env=None):
     return done.stdout
 
 
-def torchrun(*args, cwd=None):
-    """Two processes, on loopback."""
+def torchrun(*args, cwd=None, processes=2):
+    """On loopback."""
     rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    return python("-m", "torch.distributed.run", *rendezvous, "--nproc-per-node=2", *args, cwd=cwd)
+    return python("-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={processes}", *args, cwd=cwd)

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from .._errors import some
 from .._runtime.runtime import Runtime
+from .._runtime.universal import mend_groups
 from .carry_state import StateCarrier
 from .carry_values import carried_values
 from .match import Match
@@ -16,6 +17,7 @@ from .saved import read_state_dict
 
 
 def flat_state_dict(optimizer: Optimizer, runtime: Runtime) -> dict[str, Any]:
+    mend_groups(optimizer, runtime)
     state_dict = Optimizer.state_dict(optimizer)
     for record, stored in zip(runtime.table.follow(optimizer.param_groups), state_dict["param_groups"]):
         stored.update(configured=record.configured, optimizer=record.optimizer, param_names=list(record.names))
@@ -43,6 +45,7 @@ def load_flat(optimizer: Optimizer, runtime: Runtime, state_dict: dict[str, Any]
         for param, found in zip(record.group["params"], group.tensors, strict=True):
             if found.entry:
                 entries[param] = carrier.entry(found.entry, param, record.group, member.traits, None)
+    runtime.progress.pristine = False
     optimizer.state.clear()
     optimizer.state.update({**saved.loose, **entries})
     for record, taken in values.items():

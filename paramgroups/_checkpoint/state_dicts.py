@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from .._runtime.blanks import filled_with_blanks
+from .._runtime.flat import is_flat
 from .._runtime.members import moment_keys
 from .._runtime.runtime import Runtime, working
 from .._runtime.table import Record
@@ -19,7 +20,7 @@ from .flat import flat_state_dict
 
 def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, blanks: bool = True) -> dict[str, Any]:
     """`blanks` are for distributed checkpointing, which may be the caller of any `state_dict()`."""
-    if runtime.is_flat:
+    if is_flat(optimizer, runtime):
         return flat_state_dict(optimizer, runtime)
     records, progress = runtime.table.follow_names(optimizer.param_groups), runtime.progress
     blanks = blanks and not runtime.share

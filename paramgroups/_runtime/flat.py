@@ -19,6 +19,7 @@ from .._planning.kernels import can_fuse
 from .._torch import own_step
 from .members import Member, complete_state, tensors_of
 from .runtime import Runtime
+from .universal import mend_counts, mend_groups
 from .values import TorchGroup
 
 
@@ -43,8 +44,10 @@ class _ZeroUntil:
         return torch.zeros_like(grad) if runtime and runtime.progress.step < self._step else None
 
 
-def was_flattened(optimizer: Optimizer, runtime: Runtime) -> bool:
-    """Whether somebody has passed the optimizer to DeepSpeed by hand. Raises if the config cannot hold then."""
+def is_flat(optimizer: Optimizer, runtime: Runtime) -> bool:
+    """Also if somebody has passed the optimizer to DeepSpeed by hand. Raises if the config cannot hold then."""
+    if runtime.is_flat:
+        return True
     if "deepspeed" not in sys.modules or not runtime.progress.pristine:
         return False
     records, params = runtime.table.records, tensors_of(optimizer.param_groups)
@@ -67,11 +70,13 @@ def was_flattened(optimizer: Optimizer, runtime: Runtime) -> bool:
 
 
 def take_flat_step(optimizer: Optimizer, runtime: Runtime) -> None:
+    mend_groups(optimizer, runtime)
     shown, step = optimizer.param_groups, runtime.progress.step
     present = set(map(id, shown))
     active = [
         r for r in runtime.table.records if id(r.group) in present and r.group["params"] and r.frozen_until <= step
     ]
+    mend_counts(runtime, active, optimizer.state)
     try:
         for member, records in runtime.by_member(active).items():
             groups = [_with_kernel(member, record.group, optimizer.state) for record in records]

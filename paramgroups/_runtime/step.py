@@ -13,7 +13,7 @@ from .._torch import has_torch_scheduler, never_compiled, own_step
 from .blanks import end_dummy_step, is_dummy_step, take_dummy_step
 from .clipping import check_and_clip
 from .compiling import suit_compiler
-from .flat import take_flat_step, was_flattened
+from .flat import is_flat, take_flat_step
 from .gradients import HiddenGradients, gather, joined
 from .kernels import CheckedUpdate
 from .members import Member, complete_state, with_wrapped
@@ -43,7 +43,7 @@ def take_step(optimizer: Optimizer, closure: Closure | None, *args: Any, **kwarg
 @never_compiled
 def _step(optimizer: Optimizer, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime = _runtime(optimizer)
-    if runtime.is_flat or was_flattened(optimizer, runtime):
+    if is_flat(optimizer, runtime):
         loss = evaluate(closure)
         take_flat_step(optimizer, runtime)
         return loss

@@ -278,6 +278,18 @@ class GroupTable:
         self.remove_keys(record, record.group.keys() - values.keys())
         self.set_values(record, values)
 
+    def undo_writes(self, record: Record) -> None:
+        """Put back the labels and the config's values, and the watched values as we last left them."""
+        seen = {what: value[0] if type(value) is tuple else value for what, value in record.seen.items()}
+        self.remove_keys(record, LABELS)
+        self._label(record, record.group)
+        self.set_values(record, record.configured["values"])
+        if "initial_lr" in record.group:
+            record.group["initial_lr"] = record.configured["values"]["lr"]
+        for what in (what for what, value in seen.items() if value is not None):
+            set_value(record.group, what, seen[what])
+        self.mark_seen(record)
+
     def pass_on_cycled_momentum(self) -> None:
         """On a mix of classes, torch's OneCycleLR and CyclicLR write `momentum` even into groups that read `betas`."""
         for group in self._groups:

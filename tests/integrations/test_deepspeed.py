@@ -19,10 +19,17 @@ from trainers import STEPS
 from paramgroups import ConfigError, learning_rates, save_state
 from paramgroups.integrations import _deepspeed_config
 
+AT_ONCE = {"top": {"match": "head", "lr": 0.05}}
+
 
 @pytest.mark.parametrize("way", ["directly", "in_half_precision", "through_accelerate", "through_the_trainer"])
 def test_in_two_processes(tmp_path, way):
     assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
+
+
+def test_a_universal_checkpoint_resumes_on_another_number_of_processes(tmp_path):
+    assert torchrun(__file__, "save_in_two", tmp_path).count("all checks ran") == 2
+    assert torchrun(__file__, "resume_in_one", tmp_path, processes=1).count("all checks ran") == 1
 
 
 def test_the_examples(tmp_path):
@@ -140,16 +147,73 @@ def directly(directory):
     }
     assert_close(train(start(zero(3), groups=mixed)), by_hand())
 
-    def wired_by_hand(**changes):
+    def wired_by_hand(stage=2, **changes):
         optimizer, scheduler = factory(**changes)(model := Net(), total_steps=STEPS)
-        config = zero(2, zero_allow_untested_optimizer=True, gradient_clipping=0.1)
+        config = zero(stage, zero_allow_untested_optimizer=True, gradient_clipping=0.1)
         return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
 
-    assert_close(
-        train(wired_by_hand(max_grad_norm=None, groups={"top": {"match": "head", "lr": 0.05}})), by_hand(thaw=0)
-    )
+    for stage, stop in [(2, 0), (2, 2), (3, 2)]:
+        first, second = (wired_by_hand(stage, max_grad_norm=None, groups=AT_ONCE) for _ in range(2))
+        train(first, stop)
+        first.save_checkpoint(path := directory / f"wired-{stage}-{stop}")
+        second.load_checkpoint(path)
+        assert_close(unbroken := train(first), by_hand(thaw=0))
+        assert_close(train(second), unbroken, 0)
     with pytest.raises(ConfigError, match="max_grad_norm: would act on each of DeepSpeed's flat shards"):
         train(wired_by_hand())
+
+
+def by_hand_in_deepspeed(config):
+    import deepspeed
+
+    model, groups = Net(), {}
+    model.blocks[0].norm.requires_grad_(False)
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            groups.setdefault((0.05 if "head" in name else 0.01, 0.5 * (param.ndim > 1)), []).append(param)
+    groups = [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
+    optimizer = torch.optim.AdamW(groups, eps=1e-3, fused=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, engines.factor)
+    config = {**config, "gradient_clipping": engines.CLIP}
+    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+
+
+def save_in_two(directory):
+    import deepspeed
+
+    from paramgroups.integrations.deepspeed import initialize
+
+    deepspeed.init_distributed("gloo")
+    for stage in (1, 2, 3):
+        ours = initialize(Net(), factory(), zero(stage), total_steps=STEPS)[0]
+        for name, engine in {"ours": ours, "hand": by_hand_in_deepspeed(zero(stage))}.items():
+            train(engine, 4)
+            engine.save_checkpoint(directory / f"{name}{stage}", tag="saved")
+
+
+def resume_in_one(directory):
+    import deepspeed
+    from deepspeed.checkpoint import ds_to_universal
+
+    from paramgroups.integrations.deepspeed import initialize
+
+    def resumed(name, stage, **changes):
+        if not (path := directory / f"{name}{stage}").joinpath("universal").exists():
+            sys.argv[1:] = [f"--input_folder={path}/saved", f"--output_folder={path}/universal"]
+            sys.argv += ["--num_extract_workers=1", "--num_merge_workers=1"]
+            ds_to_universal.main(ds_to_universal.parse_arguments())
+        config = zero(stage, train_micro_batch_size_per_gpu=8, checkpoint={"load_universal": True})
+        engine = initialize(Net(), factory(**changes), config, total_steps=STEPS)[0]
+        engine.load_checkpoint(path, tag="universal")
+        return engine
+
+    deepspeed.init_distributed("gloo")
+    for stage in (1, 2, 3):
+        assert_close(train(resumed("ours", stage)), by_hand())
+        assert_close(train(resumed("hand", stage, groups=AT_ONCE)), by_hand(thaw=0))
+        with pytest.warns(UserWarning, match="config's values hold.*default: weight_decay 0.5 -> 0.25"):
+            train(changed := resumed("ours", stage, weight_decay=0.25))
+        assert [group["weight_decay"] for group in changed.optimizer.param_groups] == [0.25, 0, 0.25, 0]
 
 
 def in_half_precision(directory):
@@ -158,20 +222,10 @@ def in_half_precision(directory):
 
     from paramgroups.integrations.deepspeed import initialize
 
-    def by_hand_in_deepspeed(config):
-        model, groups = Net(), {}
-        model.blocks[0].norm.requires_grad_(False)
-        for name, param in model.named_parameters():
-            if param.requires_grad:
-                groups.setdefault((0.05 if "head" in name else 0.01, 0.5 * (param.ndim > 1)), []).append(param)
-        groups = [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
-        optimizer = torch.optim.AdamW(groups, eps=1e-3, fused=True)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, engines.factor)
-        config = {**config, "gradient_clipping": engines.CLIP}
-        return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
-
     deepspeed.init_distributed("gloo")
-    at_once = factory(groups={"top": {"match": "head", "lr": 0.05}})
+    # It allows fp16 only on CPUs that have instructions for it, although torch computes in it on any.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    at_once = factory(groups=AT_ONCE)
     precisions = [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 17, "hysteresis": 1}}]
     for number, config in enumerate(zero(stage, **more) for stage in range(4) for more in precisions):
         ours = initialize(Net(), at_once, config, total_steps=STEPS)[0]

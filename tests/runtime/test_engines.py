@@ -142,6 +142,8 @@ def sharded(directory):
             train(*(first := start(wrap)), stop, part)
             dcp.save(state(*first), checkpoint_id=(path := directory / f"{wrap.__name__}-{stop}"))
             assert_close(whole(train(*resumed(wrap, path), part=part)), unbroken, 0)
+            alone = resumed(lambda model: model, path)  # on another number of processes
+            assert_close(train(*alone, part=lambda tokens: tokens).state_dict(), by_hand())
     with pytest.raises(ConfigError, match="is for DDP"):
         start(fsdp2, zero_redundancy=True)
 
