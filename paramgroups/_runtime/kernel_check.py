@@ -84,7 +84,11 @@ class Verdicts:
         counts = traits.direct_kernel and "step" in keys and is_tested_version() and any(ready)
         if counts and Counters.can_take(columns[-1], ready):
             self.counters = Counters(columns[-1], ready)
-        self._tests = list(map(_test_of_layouts, columns[:-1] if self.counters else columns))
+        self._tests: list[Callable[..., bool]] = []
+        for column in columns[:-1] if self.counters else columns:
+            # Gradients and moments mostly lie alike, and a test that they share stays in the processor's cache.
+            is_alike = self._tests and self._tests[-1](*column)
+            self._tests.append(self._tests[-1] if is_alike else _test_of_layouts(column))
 
     def hold_for(self, columns: list[Column]) -> bool:
         if self.counters and not self.counters.are_behind(columns[-1]):
