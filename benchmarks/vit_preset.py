@@ -1,4 +1,4 @@
-"""Counts the image classifiers of timm, torchvision and transformers that the `vit` preset can plan.
+"""Counts the vision models of timm, torchvision and transformers that the `vit` preset can plan.
 
 .venv-benchmark/bin/python benchmarks/vit_preset.py
 """
@@ -20,7 +20,7 @@ from torch import nn
 from paramgroups import ConfigError
 
 OUTCOMES = ("unaided", "with the printed rules", "refused")
-CLASSIFIERS = {"timm": r"timm [^,]*", "torchvision": r".*", "transformers": r".*ForImageClassification\w*"}
+MODELS = {"timm": r"timm [^,]*", "torchvision": r".*", "transformers": r".*ForImageClassification\w*"}
 
 
 def outcome(config: DictConfig, model: nn.Module) -> str:
@@ -45,7 +45,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     with initialize_config_module("paramgroups.configs", version_base="1.3"):
         config = compose(overrides=["+optim=vit"]).optim
-    for library, pattern in CLASSIFIERS.items():
+    for library, pattern in MODELS.items():
         counts = Counter[str]()
         for name, build in (subject for subject in LIBRARIES[library]() if re.fullmatch(pattern, subject[0])):
             try:
