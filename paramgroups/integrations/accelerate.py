@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from accelerate import Accelerator
 
 __all__ = ["prepare"]
+
+_BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 
 def prepare(
@@ -37,7 +40,10 @@ def prepare(
     )
     if uses_deepspeed := accelerator.distributed_type == "DEEPSPEED":
         config = accelerator.state.deepspeed_plugin.deepspeed_config
+        batch_size = _batch_size(accelerator) if config.get(_BATCH_SIZE) == "auto" else None
         _deepspeed_config.reconcile(plan, config)
+        if batch_size:
+            config[_BATCH_SIZE] = batch_size
     plan.freeze(model)
     if uses_deepspeed:
         optimizer, inner = _deepspeed_config.build(plan, model, config)
@@ -54,3 +60,18 @@ def prepare(
     # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.
     scheduler.step_with_optimizer = any(replay.is_selective for replay in inner._listeners) or not inner._takes_metric
     return model, optimizer, scheduler
+
+
+def _batch_size(accelerator: Accelerator) -> int:
+    """Accelerate reads it only from loaders that are prepared in the same call as the model."""
+    sizes = []
+    for loader in accelerator._dataloaders:
+        with contextlib.suppress(AttributeError, TypeError):  # its batches have no fixed size
+            sizes.append(loader.total_batch_size // accelerator.num_processes)
+    if not sizes:
+        raise ValueError(
+            f'DeepSpeed\'s {_BATCH_SIZE} is "auto", and no loader gives a batch size. Call '
+            "accelerator.prepare(loader) first, or put a number in DeepSpeed's config."
+        )
+    size: int = (min if accelerator.state.deepspeed_plugin.is_train_batch_min else max)(sizes)
+    return size

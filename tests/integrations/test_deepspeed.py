@@ -14,7 +14,7 @@ import torch
 from engines import BATCHES, assert_close, by_hand, factory, share
 from helpers import MUON, ROOT, Net, loss_of, torchrun
 from test_docs import blocks
-from trainers import STEPS
+from trainers import STEPS, TOKENS
 
 from paramgroups import ConfigError, learning_rates, save_state
 from paramgroups.integrations import _deepspeed_config
@@ -135,6 +135,11 @@ def directly(directory):
 
     (file := directory / f"config{os.environ['RANK']}.json").write_text(json.dumps(zero(1, gradient_clipping=0.3)))
     assert_close(train(start(file, max_grad_norm=None)), by_hand(clip=0.3))
+    in_parts = zero(3, zero_optimization={"stage": 3, "sub_group_size": 20})  # as a large model's groups are
+    train(first := start(in_parts), 4)
+    first.save_checkpoint(path := directory / "in_parts")
+    (second := start(in_parts)).load_checkpoint(path)
+    assert_close(train(second), by_hand())
     offloaded = zero(2, zero_optimization={"stage": 2, "offload_optimizer": {"device": "cpu"}})
     assert_close(train(start(offloaded)), by_hand())
     for name, make in {"NAdam": torch.optim.NAdam, "pytorch_optimizer.Lion": pytorch_optimizer.Lion}.items():
@@ -283,6 +288,18 @@ def through_accelerate(directory):
         assert_close(unbroken := run(stage, range(STEPS)), by_hand())
         run(stage, range(2), save=(path := str(directory / str(stage))))
         assert_close(run(stage, range(2, STEPS), load=path), unbroken, 0)
+
+    accelerator = accelerator_with(None, zero_stage=2)  # as `accelerate config` sets it up, with sizes of "auto"
+    with pytest.raises(ValueError, match=r"Call accelerator.prepare\(loader\) first"):
+        prepare(accelerator, Net(), factory(), total_steps=STEPS)
+    loader, _ = accelerator.prepare(*(torch.utils.data.DataLoader(TOKENS, size) for size in (4, 12)))
+    model, optimizer, scheduler = prepare(accelerator, Net(), factory(), total_steps=STEPS)
+    for tokens in loader:
+        accelerator.backward(loss_of(model, tokens))
+        optimizer.step()
+        scheduler.step()
+    assert model.train_batch_size() == 8
+    assert_close(weights_of(model.module), by_hand())
 
 
 def through_the_trainer(directory):
