@@ -5,6 +5,7 @@ import os
 
 import torch
 from helpers import NO_DECAY, Net, loss_of
+from torch.distributed.fsdp import FullyShardedDataParallel
 from trainers import STEPS, TOKENS
 
 from paramgroups import OptimizerFactory
@@ -56,7 +57,10 @@ def by_hand(clip=CLIP, thaw=THAW, make=lambda groups: torch.optim.AdamW(groups, 
 
 
 def whole(model):
-    """An FSDP2 model's weights."""
+    """The weights of a model under FSDP1 or FSDP2."""
+    if isinstance(model, FullyShardedDataParallel):
+        with FullyShardedDataParallel.summon_full_params(model):
+            return {name: param.detach().clone() for name, param in model.named_parameters()}
     return {name: param.full_tensor().detach() for name, param in model.named_parameters()}
 
 

@@ -139,7 +139,8 @@ def filled_with_blanks(optimizer: Optimizer, runtime: Runtime) -> Iterator[None]
     state, params = optimizer.state, tensors_of(optimizer.param_groups)
     # Without state and gradients the optimizer is fresh, and distributed checkpointing begins with its dummy step.
     is_fresh = not (runtime.progress.updates or state or any(param.grad is not None for param in params))
-    blanks = _Blanks() if is_fresh else _blanks(optimizer, runtime)
+    # FSDP1's own `optim_state_dict` takes no such step, and Accelerate would then load no moments at all.
+    blanks = _Blanks() if is_fresh and not runtime.model.flattened else _blanks(optimizer, runtime)
     take_out = blanks.put_in(optimizer, runtime.table)
     try:
         yield

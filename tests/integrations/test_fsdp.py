@@ -1,4 +1,4 @@
-"""FSDP2 as each trainer sets it up, in two real processes. They run this file as a script."""
+"""FSDP as each trainer sets it up, in two real processes. They run this file as a script."""
 
 import sys
 import warnings
@@ -14,7 +14,7 @@ from trainers import STEPS, TOKENS
 from paramgroups import audit
 
 
-@pytest.mark.parametrize("way", ["through_hugging_face", "through_lightning"])
+@pytest.mark.parametrize("way", ["through_hugging_face", "fsdp1_through_hugging_face", "through_lightning"])
 def test_in_two_processes(tmp_path, way):
     assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
 
@@ -34,14 +34,14 @@ def allow_fsdp_on_the_cpu():
     AcceleratorState.__init__ = choose
 
 
-def through_hugging_face(directory):
+def through_hugging_face(directory, version=2, **settings):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
     from test_transformers import trainer
 
     from paramgroups.integrations.accelerate import prepare
 
     def run(steps, load=None, save=None, **changes):
-        plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=version, **settings)
         accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
         model, optimizer, scheduler = prepare(accelerator, Net(), factory(**changes), total_steps=STEPS)
         if load:
@@ -56,6 +56,7 @@ def through_hugging_face(directory):
         assert audit(model, optimizer) == []
         return whole(model)
 
+    settings["state_dict_type"] = "SHARDED_STATE_DICT"
     allow_fsdp_on_the_cpu()
     assert_close(unbroken := run(range(STEPS)), by_hand())
     for stop in (2, 4):
@@ -64,13 +65,20 @@ def through_hugging_face(directory):
     for name in ("SGD", "Adagrad"):  # their fused kernels, which suit the tensors at the build, fail on DTensors
         assert_close(run(range(STEPS), optimizer=name), by_hand(make=getattr(torch.optim, name)), 1e-5)
 
-    config = {"version": 2, "auto_wrap_policy": "NO_WRAP", "state_dict_type": "SHARDED_STATE_DICT"}
+    config = {"version": version, "auto_wrap_policy": "NO_WRAP", **settings}
     options = {"fsdp": True, "fsdp_config": config, "per_device_train_batch_size": 4}
     (first := trainer(directory, factory(), save_strategy="steps", save_steps=2, **options)).train()
-    assert_close(whole(first.model), by_hand())
+    assert_close(whole(first.model_wrapped), by_hand())
     for stop in (2, 4):
         (second := trainer(directory, factory(), **options)).train(str(directory / f"checkpoint-{stop}"))
-        assert_close(whole(second.model), whole(first.model), 0)
+        assert_close(whole(second.model_wrapped), whole(first.model_wrapped), 0)
+
+
+def fsdp1_through_hugging_face(directory):
+    from accelerate import Accelerator
+
+    Accelerator.device = torch.device("cpu")  # FSDP1 refuses "cpu:0"
+    through_hugging_face(directory, 1, use_orig_params=True, sync_module_states=False)
 
 
 def through_lightning(directory):

@@ -4,6 +4,7 @@ import copy
 import sys
 from pathlib import Path
 
+import engines
 import pytest
 import torch
 import torch.distributed as dist
@@ -120,8 +121,7 @@ def tensor_parallel(model):
 def sharded(directory):
     def whole(model):
         if isinstance(model, FullyShardedDataParallel):
-            with FullyShardedDataParallel.summon_full_params(model):
-                return {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
+            return engines.whole(model)
         return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
     def state(model, optimizer, scheduler):
