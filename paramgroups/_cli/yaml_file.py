@@ -70,10 +70,13 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     number = mark.line + 1 if mark else 1
     lines = dict(enumerate(text.splitlines()))  # YAML breaks lines at more than \n
     line = lines.get(number - 1, "")
+    # A first key whose colon is not seen makes the file one text, and YAML then marks only the line of the next key.
+    first = next((index for index, own in lines.items() if re.match(r"(?!---)\s*[^\s#]", own)), 0)
+    start = error.context_mark.line if error.context_mark else first
     if "\\t" in said:
         said = "there is a tab, which YAML does not allow here. Use spaces"
-    elif "\xa0" in lines.get(error.context_mark.line if error.context_mark else 0, ""):
-        number = error.context_mark.line + 1 if error.context_mark else 1
+    elif "\xa0" in lines.get(start, ""):
+        number = start + 1
         said = "there is a no-break space, which YAML does not count as a space. Type it again"
     elif re.search("undefined alias|scanning an alias", said):
         glob = match[0] if (match := re.search(r"\*[^\s,\]}]*", line)) else "*.bias"

@@ -108,6 +108,7 @@ INTERPOLATIONS = "lr: ${a59}\na0: x\n" + "".join(f"a{n}: ${{a{n - 1}}}${{a{n - 1
     [
         (CLEAN.replace("    match", "\tmatch"), "line 7: there is a tab"),
         (CLEAN.replace("lr: ", "lr:\xa0"), "line 2: there is a no-break space"),
+        ("# a comment\n\n" + CLEAN.replace(": ", ":\xa0", 1), "line 3: there is a no-break space"),
         ((CLEAN + "lr: 1\n").replace("\n", "\r"), "line 9: found duplicate key lr"),
         (CLEAN.replace("    match", "\tmatch").replace("\n", "\r"), "line 7: there is a tab"),
         (CLEAN + "lr: 1\n", "line 9: found duplicate key lr"),
