@@ -23,19 +23,33 @@ def mend_groups(optimizer: Optimizer, runtime: Runtime) -> None:
     # A checkpoint of hand-written groups has no labels, and shows only in state that nothing else has made.
     if not (is_relabelled or (runtime.progress.pristine and any(isinstance(key, Tensor) for key in optimizer.state))):
         return
+    _refuse_unloaded(records, optimizer.state)
     are_copies = len({record.group.get("name") for record in records}) == 1
     changes, late_by = [], {}
     for record in records:
         loaded = dict(record.group)
         runtime.table.undo_writes(record)
-        if is_relabelled and loaded.get("name") == record.name:
+        is_own = loaded.get("name") == record.name
+        if is_relabelled and is_own:
             changed = [key for key in record.configured["values"] if plain(loaded[key]) != plain(record.group[key])]
             changes += [f"{record.name}: {key} {plain(loaded[key])} -> {plain(record.group[key])}" for key in changed]
-        late_by[record] = record.frozen_until - loaded["configured"]["frozen_until"] if are_copies else 0
+        has_anothers_count = are_copies and not is_own
+        late_by[record] = record.frozen_until - loaded["configured"]["frozen_until"] if has_anothers_count else 0
     runtime.cache[__name__] = late_by, set()
     runtime.progress.pristine = False
     if changes:
         warn(f"The config's values hold, and not those of the universal checkpoint: {some(changes)}.")
+
+
+def _refuse_unloaded(records: list[Record], state: State) -> None:
+    """ZeRO 1 and 2 load as many groups as the checkpoint has, and pass over the rest, weights included."""
+    shown = [record for record in records if record.group["params"]]
+    unloaded = [record.name for record in shown if not any(map(state.get, record.group["params"]))]
+    if 0 < len(unloaded) < len(shown):
+        raise ValueError(
+            f"The universal checkpoint has fewer groups than the config, and DeepSpeed has loaded neither weights nor "
+            f"state for {some(unloaded)}. Resume with the groups that saved it, or under ZeRO 3."
+        )
 
 
 def mend_counts(runtime: Runtime, records: list[Record], state: State) -> None:

@@ -194,6 +194,13 @@ def save_in_two(directory):
         for name, engine in {"ours": ours, "hand": by_hand_in_deepspeed(zero(stage))}.items():
             train(engine, 4)
             engine.save_checkpoint(directory / f"{name}{stage}", tag="saved")
+    train(single := initialize(Net(), factory(**all_from(2)), zero(2), total_steps=STEPS)[0], 4)
+    single.save_checkpoint(directory / "single2", tag="saved")
+    torch.save(train(single), directory / f"unbroken{os.environ['RANK']}.pt")
+
+
+def all_from(step):
+    return {"groups": {"default": {"frozen_until": step}}, "rules": {}}
 
 
 def resume_in_one(directory):
@@ -219,6 +226,16 @@ def resume_in_one(directory):
         with pytest.warns(UserWarning, match="config's values hold.*default: weight_decay 0.5 -> 0.25"):
             train(changed := resumed("ours", stage, weight_decay=0.25))
         assert [group["weight_decay"] for group in changed.optimizer.param_groups] == [0.25, 0, 0.25, 0]
+        reordered = resumed("hand", stage, groups={**AT_ONCE, "body": {"match": ["embed", "blocks"]}})
+        assert_close(train(reordered), by_hand(thaw=0))
+        assert reordered.optimizer.param_groups[0]["name"] == "top"
+
+    assert_close(train(resumed("single", 2, **all_from(0))), torch.load(directory / "unbroken0.pt"))
+    more = {**AT_ONCE, "table": {"match": "embed"}}
+    assert_close(train(resumed("hand", 3, groups=more)), by_hand(thaw=0))
+    for name, stage in [("ours", 1), ("hand", 2)]:
+        with pytest.raises(ValueError, match="fewer groups than the config.*nor state for table"):
+            train(resumed(name, stage, groups=more))
 
 
 def in_half_precision(directory):
