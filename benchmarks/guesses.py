@@ -81,15 +81,21 @@ def judge_role(model: nn.Module, flow: Flow, role: str) -> Verdict:
     return Verdict(faults, plan["warnings"])
 
 
+def printed_rules(error: ConfigError) -> Any:
+    """The config that the error offers to paste, or None."""
+    found = re.search(r"^rules:\n.*", str(error), re.MULTILINE | re.DOTALL)
+    return found and yaml.safe_load(found[0])
+
+
 def judge_depth(model: nn.Module, flow: Flow) -> Verdict:
     """With the rules that the error prints, where there is one."""
     printed = None
     try:
         plan = _plan(model, rules={"depth": {"layer_decay": 0.5}})
     except ConfigError as error:
-        if not (printed := re.search(r"^rules:\n.*", str(error), re.MULTILINE | re.DOTALL)):
+        if not (printed := printed_rules(error)):
             return Verdict(["refused"], [str(error)])
-        plan = _plan(model, **yaml.safe_load(printed[0]))
+        plan = _plan(model, **printed)
     tensors = _by_torch_name(model, plan)
     faults, inside = list[str](), 0
     for rule, blocks in plan["layer_decay"].items():

@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 
 import torch
+from guesses import printed_rules
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 from model_zoo import LIBRARIES
@@ -29,9 +30,9 @@ def outcome(config: DictConfig, model: nn.Module) -> str:
         try:
             instantiate(config).plan(model, total_steps=100)
         except ConfigError as error:
-            if not (printed := re.search(r"^rules:\n.*", str(error), re.MULTILINE | re.DOTALL)):
+            if not (printed := printed_rules(error)):
                 break
-            config = DictConfig(OmegaConf.merge(OmegaConf.to_container(config), OmegaConf.create(printed[0])))
+            config = DictConfig(OmegaConf.merge(OmegaConf.to_container(config), printed))
         else:
             return result
     return "refused"

@@ -286,8 +286,9 @@ class GroupTable:
         self.set_values(record, record.configured["values"])
         if "initial_lr" in record.group:
             record.group["initial_lr"] = record.configured["values"]["lr"]
-        for what in (what for what, value in seen.items() if value is not None):
-            set_value(record.group, what, seen[what])
+        for what, value in seen.items():
+            if value is not None:
+                set_value(record.group, what, value)
         self.mark_seen(record)
 
     def pass_on_cycled_momentum(self) -> None:

@@ -19,7 +19,7 @@ from .values import plain
 def mend_groups(optimizer: Optimizer, runtime: Runtime) -> None:
     """If there has been such a load, give each group the config's values back."""
     records = runtime.table.records
-    is_relabelled = any(record.group.get("configured") is not record.configured for record in records)
+    is_relabelled = records[0].group.get("configured") is not records[0].configured  # every such load writes the first
     # A checkpoint of hand-written groups has no labels, and shows only in state that nothing else has made.
     if not (is_relabelled or (runtime.progress.pristine and any(isinstance(key, Tensor) for key in optimizer.state))):
         return

@@ -1,16 +1,17 @@
 import copy
 import importlib
-import inspect
 import io
 import shutil
 import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+import torch.distributed.checkpoint.state_dict as dcp_functions
 from helpers import MUON, NO_DECAY, Net, assert_same_weights, box, build, course, set_grads, train
 from pytest import approx
 from torch import nn, optim
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.optim import lr_scheduler
 
 from paramgroups import OptimizerFactory, learning_rates
@@ -19,6 +20,20 @@ from paramgroups import OptimizerFactory, learning_rates
 def stored(*stateful):
     torch.save([item.state_dict() for item in stateful], file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def carry_over(old, new, path, flatten, functions=dcp_functions):
+    """By a distributed checkpoint. Each run is a model, an optimizer and a scheduler."""
+    options = functions.StateDictOptions(flatten_optimizer_state_dict=flatten)
+
+    def state_of(model, optimizer, scheduler):
+        moments = functions.get_optimizer_state_dict(model, optimizer, options=options)
+        return {"optimizer": moments, "scheduler": scheduler.state_dict()}
+
+    dcp.save(state_of(*old), checkpoint_id=path)
+    dcp.load(state := state_of(*new), checkpoint_id=path)
+    functions.set_optimizer_state_dict(new[0], new[1], state["optimizer"], options=options)
+    new[2].load_state_dict(state["scheduler"])
 
 
 def stepped(model, **settings):
@@ -251,20 +266,11 @@ def test_no_group_is_empty_and_distributed_get_and_set_keep_the_state():
 @pytest.mark.parametrize("stop", [0, 2, 4])
 @pytest.mark.parametrize("kind", ["AdamW", "Adagrad", "SGD"])
 def test_distributed_checkpoints_with_tensors_that_have_no_state_yet(tmp_path, flatten, stop, kind):
-    import torch.distributed.checkpoint as dcp
-
     groups = {
         **MUON,
         "table": {"match": "embed", "optimizer": "SparseAdam"},
         "late": {"match": "head", "frozen_until": 3},
     }
-    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-
-    def state_of(model, optimizer, scheduler):
-        return {
-            "optimizer": get_optimizer_state_dict(model, optimizer, options=options),
-            "scheduler": scheduler.state_dict(),
-        }
 
     def start(model):
         model.unused = nn.Parameter(torch.ones(1))
@@ -272,10 +278,7 @@ def test_distributed_checkpoints_with_tensors_that_have_no_state_yet(tmp_path, f
 
     old, unbroken = start(Net(sparse=True)), train(*start(Net(sparse=True)), range(8))
     new = start(copy.deepcopy(train(*old, range(stop))))
-    dcp.save(state_of(*old), checkpoint_id=tmp_path)
-    dcp.load(state := state_of(*new), checkpoint_id=tmp_path)
-    set_optimizer_state_dict(new[0], new[1], state["optimizer"], options=options)
-    new[2].load_state_dict(state["scheduler"])
+    carry_over(old, new, tmp_path, flatten)
     assert_same_weights(train(*new, range(stop, 8)), unbroken)
     assert_same_weights(train(*old, range(stop, 8)), unbroken)
 
@@ -283,7 +286,7 @@ def test_distributed_checkpoints_with_tensors_that_have_no_state_yet(tmp_path, f
 @pytest.fixture
 def own_copy(tmp_path, monkeypatch):
     """torch's checkpoint functions in a module of the user's, where torchtitan keeps them."""
-    shutil.copy(inspect.getfile(StateDictOptions), tmp_path / "own_copy.py")
+    shutil.copy(dcp_functions.__file__, tmp_path / "own_copy.py")
     monkeypatch.syspath_prepend(tmp_path)
     yield importlib.import_module("own_copy")
     del sys.modules["own_copy"]
@@ -294,25 +297,15 @@ def own_copy(tmp_path, monkeypatch):
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("stop", [2, 4])
 def test_a_copy_of_the_checkpoint_functions_around_a_thaw(tmp_path, own_copy, stop, flatten, leftover_gradients):
-    import torch.distributed.checkpoint as dcp
-
-    options = own_copy.StateDictOptions(flatten_optimizer_state_dict=flatten)
 
     def start(model):
         return (model, *build(model, 8, schedule="linear", groups={"late": {"match": "head", "frozen_until": 3}}))
-
-    def state_of(model, optimizer, scheduler):
-        moments = own_copy.get_optimizer_state_dict(model, optimizer, options=options)
-        return {"optimizer": moments, "scheduler": scheduler.state_dict()}
 
     old = start(Net())
     new = start(copy.deepcopy(train(*old, range(stop))))
     if leftover_gradients:  # with which torch takes no dummy step
         set_grads(new[0], 1)
-    dcp.save(state_of(*old), checkpoint_id=tmp_path / "saved")
-    dcp.load(state := state_of(*new), checkpoint_id=tmp_path / "saved")
-    own_copy.set_optimizer_state_dict(new[0], new[1], state["optimizer"], options=options)
-    new[2].load_state_dict(state["scheduler"])
+    carry_over(old, new, tmp_path / "saved", flatten, own_copy)
     assert_same_weights(train(*new, range(stop, 8)), train(*start(Net()), range(8)))
 
 
@@ -404,9 +397,6 @@ def test_an_optimizer_built_by_hand_continues_from_our_state_dict_with_its_blank
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("stop", [1, 3])
 def test_a_distributed_checkpoint_keeps_scales_zero_gradients_and_momentum_that_warms_up(tmp_path, flatten, stop):
-    import torch.distributed.checkpoint as dcp
-
-    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
     warming = {
         "match": "head",
         "optimizer": {"type": "SGD", "momentum": 0.9},
@@ -416,20 +406,11 @@ def test_a_distributed_checkpoint_keeps_scales_zero_gradients_and_momentum_that_
     def start(model):
         return (model, *build(model, 8, schedule={"type": "linear", "warmup": 2}, groups={"head": warming}))
 
-    def state_of(model, optimizer, scheduler):
-        return {
-            "optimizer": get_optimizer_state_dict(model, optimizer, options=options),
-            "scheduler": scheduler.state_dict(),
-        }
-
     old = start(Net())
     old[2].scale(0.5, "head")
     train(*old, [0], before_step=lambda: old[0].embed.weight.grad.zero_())  # as LoRA's first matrix begins
     new = start(copy.deepcopy(train(*old, range(1, stop))))
-    dcp.save(state_of(*old), checkpoint_id=tmp_path)
-    dcp.load(state := state_of(*new), checkpoint_id=tmp_path)
-    set_optimizer_state_dict(new[0], new[1], state["optimizer"], options=options)
-    new[2].load_state_dict(state["scheduler"])
+    carry_over(old, new, tmp_path, flatten)
     assert_same_weights(train(*new, range(stop, 8)), train(*old, range(stop, 8)))
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 import transformers as hf
 import trl
-from engines import assert_close, whole
+from engines import assert_close, share, whole
 from helpers import NO_DECAY, torchrun
 from test_deepspeed import accelerator_with, forget_accelerate, run_as_script, weights_of, zero
 from test_fsdp import allow_fsdp_on_the_cpu
-from test_with_factory import PROCESSES, TEXTS, llama, table, tokenizer
+from test_with_factory import PROCESSES, TEXTS, hand_written, llama, table, tokenizer
 
 from paramgroups import OptimizerFactory
 from paramgroups.integrations.accelerate import prepare
@@ -31,16 +31,6 @@ FACTORY = OptimizerFactory(
     groups={"fast": {"match": "**.self_attn", "lr": 0.05}},
     rules=NO_DECAY,
 )
-
-
-def hand_written(model):
-    groups = [
-        {"params": [param], "lr": 0.05 if "self_attn" in name else 0.01, "weight_decay": 0.5 * (param.ndim > 1)}
-        for name, param in model.named_parameters()
-        if param.requires_grad
-    ]
-    optimizer = torch.optim.AdamW(groups, eps=1e-3)
-    return optimizer, hf.get_linear_schedule_with_warmup(optimizer, 1, STEPS)
 
 
 def load(directory, task="sft"):
@@ -60,13 +50,13 @@ def trainer(directory, task, output, *, by_hand=False, **options):
     else:
         parts.update(train_dataset=table(text=TEXTS))
     if by_hand:
-        return cls(**parts, optimizers=hand_written(parts["model"]))
+        return cls(**parts, optimizers=hand_written(parts["model"].named_parameters(), ["self_attn"]))
     return with_factory(cls)(**parts, optimizer_factory=FACTORY)
 
 
-def loop(model, optimizer, scheduler, backward, rank=0):
+def loop(model, optimizer, scheduler, backward):
     for tokens in torch.tensor(tokenizer()(TEXTS)["input_ids"]).chunk(STEPS):
-        backward(model(tokens[rank::PROCESSES], labels=tokens[rank::PROCESSES]).loss)
+        backward(model(share(tokens), labels=share(tokens)).loss)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
@@ -99,7 +89,7 @@ def test_zero_init_through_accelerate(directory):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
 
-    loop(model, *hand_written(model), backward)
+    loop(model, *hand_written(model.named_parameters(), ["self_attn"]), backward)
     assert_close(torch.load(directory / "accelerate.pt"), model.named_parameters(), 1e-5)
 
 
@@ -138,7 +128,7 @@ def through_accelerate(directory):
     model = load(directory).train()
     assert model.lm_head.weight.shape == (0,)
     parts = prepare(accelerator, model, FACTORY, total_steps=STEPS)
-    loop(*parts, accelerator.backward, accelerator.process_index)
+    loop(*parts, accelerator.backward)
     keep(weights_of(model), directory / "accelerate.pt")
 
 

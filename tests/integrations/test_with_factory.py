@@ -103,6 +103,20 @@ class ByHand(hf.TrainerCallback):
             tensor.grad = None
 
 
+def hand_written(tensors, fast):
+    """The optimizer and the scheduler for four steps. A name that holds a word of `fast` gets the higher rate."""
+    groups = [
+        {
+            "params": [tensor],
+            "lr": 0.05 if any(word in name for word in fast) else 0.01,
+            "weight_decay": 0.5 * (tensor.ndim > 1),
+        }
+        for name, tensor in tensors
+    ]
+    optimizer = torch.optim.AdamW(groups, eps=1e-3)
+    return optimizer, hf.get_linear_schedule_with_warmup(optimizer, 1, 4)
+
+
 def run(make, directory, *, by_hand=False, resume=None):
     torch.manual_seed(0)
     cls, config, parts = make()
@@ -110,16 +124,7 @@ def run(make, directory, *, by_hand=False, resume=None):
     arguments = config(str(directory), use_cpu=True, bf16=False, disable_tqdm=True, report_to="none", **options)
     tensors = tensors_of(parts)
     if by_hand:
-        groups = [
-            {
-                "params": [tensor],
-                "lr": 0.05 if any(word in name for word in FAST) else 0.01,
-                "weight_decay": 0.5 * (tensor.ndim > 1),
-            }
-            for name, tensor in tensors.items()
-        ]
-        optimizer = torch.optim.AdamW(groups, eps=1e-3)
-        pair = optimizer, hf.get_linear_schedule_with_warmup(optimizer, 1, 4)
+        pair = hand_written(tensors.items(), FAST)
         trainer = cls(**parts, args=arguments, optimizers=pair, callbacks=[ByHand(list(tensors.values()))])
     else:
         fast = {
