@@ -35,7 +35,25 @@ CONFIGS = {
     "added": {"optimizer": "NAdam", "schedule": "linear"},
     "parts": {"schedule": {"type": "ReduceLROnPlateau", "patience": 0}, "groups": {"matrix": {"match": "matrix"}}},
 }
-DISTRIBUTED = [(kind, flat) for kind in ("one", "combined") for flat in (False, True)]
+IN_VERSION_1 = list(CONFIGS)
+PHASES = {"rise": {"type": "linear", "until": "1 epoch", "from": 0.5, "to": 1}, "fall": {"type": "cosine", "to": 0.1}}
+CONFIGS |= {
+    "units": {
+        "optimizer": {"type": "Rprop"},
+        "steps_per_epoch": 2,
+        "schedule": {"type": "phases", "phases": PHASES},
+        "on_nonfinite": "skip",
+        "base_shapes": {"matrix": [3, 1], "vector": [3], "late": [2, 2], "rare": [2]},
+        "groups": {"late": {"match": "late", "frozen_until": "1.5 epochs"}, "tagged": {"lr": 0.05}},
+        "rules": {
+            "wide": {"match": "matrix", "lr_mult": {"of": "fan_in", "base": "base_shapes", "power": -1}},
+            "tables": {"match": {"role": "head"}, "optional": True, "lr_mult": 0.5},
+        },
+    },
+    "published": {"optimizer": "pytorch_optimizer.Lamb", "schedule": "linear", "groups": LATE},
+    "wrapped": {"optimizer": {"type": "pytorch_optimizer.Lookahead", "k": 3, "optimizer": "Adam"}},
+}
+DISTRIBUTED = [(kind, flat) for kind in ("one", "combined", "units", "published") for flat in (False, True)]
 
 
 def halving(step):
@@ -47,6 +65,8 @@ def new_model(kind):
     model = nn.ParameterDict({name: torch.ones(shape) for name, shape in shapes.items()})
     if kind == "one":  # no kernel takes it together with the others
         model["wave"] = torch.ones(2, 2, dtype=torch.complex64)
+    if kind == "units":
+        model.param_groups = {"vector": "tagged"}
     return model
 
 
@@ -61,6 +81,8 @@ def start(kind, factory):
     if kind == "added":
         model["extra"] = torch.ones(2)
         stateful[0].add_param_group({"params": [model["extra"]], "lr": 0.3})
+    if kind == "units":
+        stateful[1].scale(0.5, "tagged")
     return model, stateful
 
 

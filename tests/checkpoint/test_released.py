@@ -5,24 +5,29 @@ import samples
 import torch
 import torch.distributed.checkpoint as dcp
 from helpers import DATA
-from samples import CONFIGS, DISTRIBUTED, STEPS, STOPS, advance, new_factory, start
+from samples import CONFIGS, DISTRIBUTED, IN_VERSION_1, STEPS, STOPS, advance, new_factory, start
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 
 from paramgroups import load_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+KINDS = {"version_1": IN_VERSION_1, "version_2": CONFIGS, "today": CONFIGS}
+SAMPLES = [(version, kind) for version, kinds in KINDS.items() for kind in kinds]
 
 
-@pytest.fixture(scope="module", params=["version_1", "today"])
-def stored(request, tmp_path_factory):
-    if request.param != "today":
-        return DATA / request.param
+@pytest.fixture(scope="module")
+def today(tmp_path_factory):
     samples.write(directory := tmp_path_factory.mktemp("samples"))
     return directory
 
 
+@pytest.fixture
+def stored(version, request):
+    return request.getfixturevalue("today") if version == "today" else DATA / version
+
+
 def assert_ends_as_released(kind, model, stateful, stop):
-    expected = torch.load(DATA / "version_1" / kind / "final.pt")
+    expected = torch.load(DATA / ("version_1" if kind in IN_VERSION_1 else "version_2") / kind / "final.pt")
     torch.testing.assert_close(advance(model, stateful, range(stop, STEPS)), expected, rtol=0, atol=1e-6)
 
 
@@ -34,7 +39,7 @@ def restarted(stored, kind, stop):
 
 
 @pytest.mark.parametrize("stop", STOPS)
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize(("version", "kind"), SAMPLES)
 class TestARunContinuesFrom:
     def test_state_files(self, stored, kind, stop):
         model, stateful, _ = restarted(stored, kind, stop)
@@ -52,18 +57,21 @@ class TestARunContinuesFrom:
 
 
 @pytest.mark.parametrize("stop", STOPS)
-@pytest.mark.parametrize(("kind", "flat"), DISTRIBUTED)
-def test_a_run_continues_from_a_distributed_checkpoint(stored, kind, flat, stop):
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(("version", "kind"), [sample for sample in SAMPLES if (sample[1], True) in DISTRIBUTED])
+def test_a_run_continues_from_a_distributed_checkpoint(stored, version, kind, flat, stop):
     model, (optimizer, scheduler), _ = restarted(stored, kind, stop)
     state = samples.for_dcp(model, optimizer, scheduler, flat)
-    dcp.load(state, checkpoint_id=stored / kind / f"dcp_{'flat_' * flat}{stop}")
+    # Under a class from outside torch, 0.2 stored nothing for a tensor that had had no gradient, and needed this too.
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=kind == "published" and version != "today")
+    dcp.load(state, checkpoint_id=stored / kind / f"dcp_{'flat_' * flat}{stop}", planner=planner)
     options = StateDictOptions(flatten_optimizer_state_dict=flat)
     set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
     scheduler.load_state_dict(state["scheduler"])
     assert_ends_as_released(kind, model, (optimizer, scheduler), stop)
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize(("version", "kind"), SAMPLES)
 def test_a_pickled_factory_and_plan(stored, kind):
     found = torch.load(stored / kind / "factory.pt", weights_only=False)
     assert_ends_as_released(kind, *start(kind, found["factory"]), 0)
