@@ -3,9 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ._pickles import register_old_modules as _register_old_modules
+from ._compat.old_modules import register_old_modules as _register_old_modules
 
 _register_old_modules()
+
+__version__ = "0.3.0"
 
 __all__ = [
     "CombinedOptimizer",

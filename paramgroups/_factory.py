@@ -12,23 +12,24 @@ from torch.optim import Optimizer
 
 from ._base_shapes import with_plain_shapes
 from ._checkpoint.report import LoadReport
+from ._compat.pickles import factory_state
 from ._config.dotted import with_dotted_names
 from ._config.plain import is_config, to_plain
 from ._config.read import read_settings
 from ._config.settings import Settings
 from ._config.values import SIZES
+from ._engines.fsdp import tree_to_train
 from ._errors import Problems, warn
 from ._model.tree import Model, Tree
 from ._parts import GroupOptimizers
-from ._pickles import pack, unpack
+from ._pickles import pack, unpack, versioned
 from ._plan import Plan, build_pair, build_parts
 from ._planning.layout import Layout
 from ._planning.planner import make_layout
 from ._refresh import refresh_pair, refresh_parts
-from ._runtime.binding import tree_to_train
-from ._runtime.runtime import refuse_flat
+from ._runtime.engine import Need
 from ._runtime.scheduler import GroupScheduler
-from ._runtime.unwrap import unwrap
+from ._wrappers import unwrap
 
 
 class OptimizerFactory:
@@ -148,7 +149,8 @@ class OptimizerFactory:
             scheduler: the one that came with the optimizer. `GroupOptimizers` has its own.
         """
         inner, ours = unwrap(optimizer), unwrap(scheduler)
-        refuse_flat(getattr(ours, "_runtime", None), "refresh", or_shared=True)
+        if isinstance(ours, GroupScheduler):
+            ours._runtime.engine.require("refresh", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
         if isinstance(inner, GroupOptimizers) and ours is None:
             ours = next(iter(inner.values()))[1]
         elif not isinstance(ours, GroupScheduler) or ours.optimizer is not inner:
@@ -174,11 +176,16 @@ class OptimizerFactory:
     def __getstate__(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key not in ("_config", "_settings")}
         if "_config" in vars(self):
-            return {**own, "_config": with_dotted_names(self._config)}
-        return {**own, "_settings": pack(self._settings)}  # it comes from a pickle of 0.1.0, which has no config
+            return versioned(config=with_dotted_names(self._config), attributes=own)
+        return versioned(settings=pack(self._settings), attributes=own)  # a pickle of release 0.1 has no config
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, **{key: unpack(state[key]) for key in state.keys() & {"_settings"}})
+        state = factory_state(state)
+        vars(self).update(state["attributes"])
+        if "config" in state:
+            self._config = state["config"]
+        else:
+            self._settings = unpack(state["settings"])
 
 
 torch.serialization.add_safe_globals([OptimizerFactory])

@@ -5,34 +5,34 @@ They are subclasses and not sets of hooks, because a copy or a pickle of an opti
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ._checkpoint.flat import load_flat
 from ._checkpoint.load import prepare_load, read_for
 from ._checkpoint.report import LoadReport, warn_of
 from ._checkpoint.state_dicts import state_dict_of
+from ._compat.pickles import optimizer_state
+from ._engines import distributed_checkpoints
+from ._engines.choice import detect_engine
 from ._memo import by_class
-from ._pickles import pack, unpack
 from ._runtime.added import add_group
-from ._runtime.blanks import end_dummy_step
+from ._runtime.backends.compiled import suits_compiler
 from ._runtime.build import Built
-from ._runtime.flat import is_flat
-from ._runtime.members import Member, new_state, shallow_copy, with_wrapped
-from ._runtime.released import migrate_optimizer
-from ._runtime.runtime import ATTRIBUTE, Runtime, runtime_of, working
-from ._runtime.scheduler import GroupScheduler, Position
+from ._runtime.children import Child, new_state, shallow_copy, with_wrapped
+from ._runtime.pickling import pack_runtime, unpack_runtime
+from ._runtime.position import Position
+from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, runtime_of
+from ._runtime.scheduler import GroupScheduler
 from ._runtime.snapshot import all_or_nothing
-from ._runtime.step import take_half_step, take_step
-from ._runtime.table import GroupTable
-from ._runtime.unwrap import unwrap
-from ._torch import HOOKS, enable_hooks, never_compiled, own_step
+from ._runtime.step import take_compiled_step, take_half_step, take_step
+from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, own_step
+from ._wrappers import unwrap
 
 
 class _Methods(Optimizer):
@@ -42,15 +42,19 @@ class _Methods(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Run the closure, clip, and update the groups that are not frozen."""
-        if hasattr(self, ATTRIBUTE):
-            return take_step(self, closure, *args, **kwargs)
-        return own_step(self._plain_class)(self, *([] if closure is None else [closure]), *args, **kwargs)
+        if not hasattr(self, ATTRIBUTE):
+            return own_step(self._plain_class)(self, *([] if closure is None else [closure]), *args, **kwargs)
+        return _step(self, closure, args, kwargs, torch.compiler.is_compiling())
 
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """torch's own, with each tensor's name."""
+        """Return torch's own state dict, with each tensor's name."""
         optimizer, runtime = _with_runtime(self)
-        return state_dict_of(optimizer, runtime) if runtime else self._plain_class.state_dict(self)
+        if not runtime:
+            return self._plain_class.state_dict(self)
+        if distributed_checkpoints.is_the_caller():
+            return distributed_checkpoints.state_dict_with_blanks(optimizer, runtime)
+        return state_dict_of(optimizer, runtime)
 
     @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> LoadReport | None:  # type: ignore[override]
@@ -58,15 +62,12 @@ class _Methods(Optimizer):
         optimizer, runtime = _with_runtime(self)
         if not runtime:
             return self._plain_class.load_state_dict(self, state_dict)
-        if is_flat(optimizer, runtime):
-            report = load_flat(optimizer, runtime, state_dict)
-        else:
-            with all_or_nothing([(optimizer, None)]):
-                load, _ = prepare_load(optimizer, runtime, read_for(optimizer, state_dict))
-                load.commit()
-            report = load.report
-        warn_of(report, callers=2)
-        return report
+        with all_or_nothing([(optimizer, None)]):
+            saved = read_for(optimizer, state_dict, for_shards=distributed_checkpoints.is_the_caller())
+            load, _ = prepare_load(optimizer, runtime, saved)
+            load.commit()
+        warn_of(load.report, callers=2)
+        return load.report
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which takes the top-level settings for what it leaves out and joins the schedule."""
@@ -74,7 +75,7 @@ class _Methods(Optimizer):
         if not runtime:
             return self._plain_class.add_param_group(self, param_group)
         add_group(optimizer, runtime, param_group)
-        _upgrade_members(runtime)
+        _upgrade_children(runtime)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         cls = None if isinstance(self, CombinedOptimizer) else self._plain_class
@@ -83,7 +84,7 @@ class _Methods(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         cls, runtime = self._plain_class, runtime_of(self)
         if runtime:
-            end_dummy_step(runtime)
+            runtime.do_deferred()
             runtime.table.follow_names(self.param_groups)
         # torch's `__getstate__` drops the attributes without which LBFGS and many others cannot step.
         attributes = {key: value for key, value in vars(self).items() if key not in ("step", ATTRIBUTE)}
@@ -92,16 +93,16 @@ class _Methods(Optimizer):
         for name in HOOKS.values():  # as in torch, a copy loses the user's hooks. It keeps those of its class.
             hooks = vars(self).get(name, {}).items()
             attributes[name] = OrderedDict((key, hook) for key, hook in hooks if _is_hook_of(cls, hook))
-        return {**attributes, ATTRIBUTE: runtime and _pack_runtime(runtime)}
+        return {**attributes, ATTRIBUTE: runtime and pack_runtime(runtime)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also called by the `load_state_dict` of a class, with just `state` and `param_groups`."""
-        state = dict(state)
-        packed, runtime = state.pop(ATTRIBUTE, None), migrate_optimizer(state) if "_book" in state else None
+        """Fill an unpickled optimizer. A class's `load_state_dict` calls it too, with `state` and `param_groups`."""
+        state = optimizer_state(state, ATTRIBUTE)
+        packed = state.pop(ATTRIBUTE, None)
         self._plain_class.__setstate__(self, state)
-        if runtime := runtime or (packed and _unpack_runtime(packed, self.param_groups)):
-            vars(self)[ATTRIBUTE] = runtime
-            _upgrade_members(runtime)
+        if packed:
+            vars(self)[ATTRIBUTE] = runtime = unpack_runtime(packed, self.param_groups)
+            _upgrade_children(runtime)
 
 
 class CombinedOptimizer(_Methods):
@@ -124,7 +125,7 @@ class CombinedOptimizer(_Methods):
 
     @classmethod
     def unpickle(cls, plain_class: type | None) -> Optimizer:
-        """For pickle alone: the empty object that it fills. Every optimizer of ours names this in its pickles.
+        """Return the empty object that pickle fills. Every optimizer of ours names this in its pickles.
 
         Args:
             plain_class: the optimizer's class without our methods, or None for a CombinedOptimizer.
@@ -132,26 +133,48 @@ class CombinedOptimizer(_Methods):
         return empty_optimizer(plain_class or cls)
 
     def train(self) -> None:
-        """Passed on to the classes that have modes, such as the schedule-free ones. Trainers call it."""
+        """Put the classes that have modes, such as the schedule-free ones, into training mode."""
         _pass_on(self, "train")
 
     def eval(self) -> None:
-        """The counterpart of `train`."""
+        """Put the classes that have modes into evaluation mode."""
         _pass_on(self, "eval")
 
 
 def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
-    """A trainer's wrapper may be a subclass of our class, so that these methods run on the wrapper."""
+    """Return the optimizer itself and its runtime. A trainer's wrapper may be a subclass, and so run our methods."""
     optimizer = unwrap(wrapped)
-    return optimizer, runtime_of(optimizer)
+    if runtime := runtime_of(optimizer):
+        detect_engine(optimizer, runtime)
+    return optimizer, runtime
+
+
+@not_traced
+def _step(optimizer: Any, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
+    runtime = vars(optimizer)[ATTRIBUTE]
+    if (runtime.clock.is_fresh or not optimizer.state) and _was_priming_step(optimizer, runtime):
+        return None
+    if is_compiling and not args and not kwargs and suits_compiler(optimizer, runtime):
+        return take_compiled_step(optimizer, runtime, closure)
+    return take_step(optimizer, runtime, closure, args, kwargs)
+
+
+@never_compiled
+def _was_priming_step(optimizer: Optimizer, runtime: Runtime) -> bool:
+    """Find out who steps an optimizer that has not trained yet. Prime it if that is distributed checkpointing."""
+    detect_engine(optimizer, runtime)
+    if not distributed_checkpoints.is_the_caller():
+        return False
+    distributed_checkpoints.take_priming_step(optimizer, runtime)
+    return True
 
 
 def _pass_on(wrapped: Any, method: str) -> None:
     optimizer, runtime = _with_runtime(wrapped)
     assert runtime
-    for member, records in runtime.by_member(runtime.table.follow(optimizer.param_groups)).items():
-        if callable(getattr(member.instance, method, None)):
-            with working(member, optimizer, records) as instance:
+    for child, infos in runtime.by_child(runtime.table.follow(optimizer.param_groups)).items():
+        if callable(getattr(child.instance, method, None)):
+            with at_work(child, optimizer, infos) as instance:
                 getattr(instance, method)()
 
 
@@ -159,18 +182,16 @@ def _half_step(cls: Any, method: str) -> Callable[..., Any]:
     @functools.wraps(getattr(cls, method))
     def half_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer, runtime = _with_runtime(self)
-        return (
-            take_half_step(optimizer, method, *args, **kwargs)
-            if runtime
-            else getattr(cls, method)(self, *args, **kwargs)
-        )
+        if not runtime:
+            return getattr(cls, method)(self, *args, **kwargs)
+        return take_half_step(optimizer, runtime, method, *args, **kwargs)
 
     return half_step
 
 
 @by_class
 def _subclass_of(cls: type) -> type:
-    """With `cls` as its only base, so that an instance of `cls` can be given this class, whatever its bases."""
+    """Return `cls` with our methods. It has no other base, so that any instance of `cls` can be given this class."""
     methods = {name: value for name, value in vars(_Methods).items() if callable(value)}
     if hasattr(cls, "first_step") and hasattr(cls, "second_step"):
         methods.update({name: _half_step(cls, name) for name in ("first_step", "second_step")})
@@ -184,56 +205,55 @@ def empty_optimizer(cls: type) -> Any:
 
 
 def _upgrade(instance: Any, cls: type) -> None:
-    """In place, so that the class's constructor ran exactly as in hand-written code."""
+    """Give the instance our subclass in place, so that its constructor has run exactly as in hand-written code."""
     instance.__class__ = _subclass_of(cls)
     enable_hooks(instance)
 
 
-def _upgrade_members(runtime: Runtime) -> None:
-    """So that they are copied with all their attributes."""
-    for member in runtime.members.values():
-        if member.instance is not None:
-            _upgrade(member.instance, member.cls)
+def _upgrade_children(runtime: Runtime) -> None:
+    """Give each child our subclass, because torch's `__getstate__` drops extra attributes."""
+    for child in runtime.children.values():
+        if child.instance is not None:
+            _upgrade(child.instance, child.cls)
 
 
 def assemble(built: Built, start_step: int = 0) -> tuple[Optimizer, GroupScheduler]:
     runtime = built.runtime
-    first, *others = runtime.members.values()
+    first, *others = runtime.children.values()
     optimizer: Any = empty_optimizer(CombinedOptimizer) if others else first.instance
     if others:
         vars(optimizer).update(state=new_state(), param_groups=runtime.table.groups)
     vars(optimizer)[ATTRIBUTE] = runtime
-    give_members(optimizer, runtime, runtime.members)
+    give_children(optimizer, runtime, runtime.children)
     scheduler = GroupScheduler(optimizer, built.schedules)
-    runtime.progress.placed = start_step > 0
     scheduler._go_to(Position(start_step, [], {}))
     return optimizer, scheduler
 
 
-def give_members(optimizer: Any, runtime: Runtime, members: dict[str, Member]) -> None:
+def give_children(optimizer: Any, runtime: Runtime, children: dict[str, Child]) -> None:
     """Change what does the work inside `optimizer`, which the caller and its trainer hold by identity."""
-    (label, first), *others = members.items()
+    (label, first), *others = children.items()
     if not others and not isinstance(optimizer, CombinedOptimizer) and _root(first.cls) is _root(type(optimizer)):
         if first.instance is not optimizer:
             kept = ("state", "param_groups", *HOOKS.values())
             vars(optimizer).update({key: value for key, value in vars(first.instance).items() if key not in kept})
         _upgrade(optimizer, first.cls)
-        runtime.members = {label: Member(first.cls)}
+        runtime.children = {label: Child(first.cls, None, first.settings)}
         return
-    runtime.members = {
-        label: Member(member.cls, _detached(optimizer, member.cls)) if member.instance is optimizer else member
-        for label, member in members.items()
-    }
-    _upgrade_members(runtime)
+    runtime.children = dict(children)
+    for label, child in children.items():
+        if child.instance is optimizer:
+            runtime.children[label] = Child(child.cls, _detached(optimizer, child.cls), child.settings)
+    _upgrade_children(runtime)
     optimizer.__class__ = _combined_class(_root(type(optimizer)))
     enable_hooks(optimizer)
-    optimizer.defaults = _common_defaults([member.instance.defaults for member in runtime.members.values()])
-    for member in runtime.members.values():
-        member.take_back(optimizer)
+    optimizer.defaults = _common_defaults([child.instance.defaults for child in runtime.children.values()])
+    for child in runtime.children.values():
+        child.take_back(optimizer)
 
 
 def _detached(optimizer: Any, cls: type) -> Any:
-    """The optimizer as it was, as an object of its own. The optimizer keeps the groups and the tensors' state."""
+    """Return the optimizer as it was, as an object of its own. It leaves the groups and the tensors' state behind."""
     state, groups = optimizer.state, optimizer.param_groups
     instance = shallow_copy(optimizer, type(optimizer))
     del vars(instance)[ATTRIBUTE]
@@ -245,8 +265,8 @@ def _detached(optimizer: Any, cls: type) -> Any:
         if isinstance(vars(optimizer)[name], Optimizer):
             del vars(optimizer)[name]
     if len(with_wrapped(instance)) == 1:
-        loose = {key: state.pop(key) for key in list(state) if not isinstance(key, Tensor)}
-        vars(instance).update(state=new_state(loose), param_groups=list(groups))
+        shared_state = {key: state.pop(key) for key in list(state) if not isinstance(key, Tensor)}
+        vars(instance).update(state=new_state(shared_state), param_groups=list(groups))
     else:  # what it wraps holds these very objects
         state, groups = new_state(), list(groups)
     vars(optimizer).update(state=state, param_groups=groups)
@@ -254,12 +274,12 @@ def _detached(optimizer: Any, cls: type) -> Any:
 
 
 def _is_hook_of(cls: type, hook: Any) -> bool:
-    """Whether the class has registered it, and not the user."""
+    """Return whether the class has registered it, and not the user."""
     return hook is getattr(cls, getattr(hook, "__name__", ""), None)
 
 
 def _root(cls: type) -> type:
-    """The base that decides how an instance lies in memory. An object can change class only where that stays."""
+    """Return the base that decides an instance's memory layout. An object can change class only where that stays."""
     return cls if cls.__base__ in (object, None) else _root(cls.__base__)
 
 
@@ -272,7 +292,7 @@ def _combined_class(root: type) -> type:
 
 
 def _common_defaults(all_defaults: list[dict[str, Any]]) -> dict[str, Any]:
-    """What all classes have. torch's schedulers read it to learn which key holds the momentum."""
+    """Return what all classes have. torch's schedulers read it to learn which key holds the momentum."""
     first, *others = all_defaults
     defaults = {key: value for key, value in first.items() if all(key in other for other in others)}
     defaults.update(differentiable=False, foreach=None, fused=None)
@@ -280,19 +300,3 @@ def _common_defaults(all_defaults: list[dict[str, Any]]) -> dict[str, Any]:
     if moving and "betas" not in defaults:
         defaults["momentum"] = moving[0]["betas"][0] if moving[0].get("betas") else moving[0]["momentum"]
     return defaults
-
-
-def _pack_runtime(runtime: Runtime) -> dict[str, Any]:
-    model = dataclasses.replace(runtime.model, shard_groups={})
-    facts = {"model": model, "defaults": runtime.defaults, "progress": runtime.progress}
-    return {
-        "records": pack(runtime.table.copies()),
-        "members": {label: (member.cls, member.instance) for label, member in runtime.members.items()},
-        "facts": pack({**facts, "on_nonfinite": runtime.on_nonfinite}),
-    }
-
-
-def _unpack_runtime(packed: dict[str, Any], groups: list[dict[str, Any]]) -> Runtime:
-    records = [dataclasses.replace(record, group=group) for record, group in zip(unpack(packed["records"]), groups)]
-    members = {label: Member(*member) for label, member in packed["members"].items()}
-    return Runtime(table=GroupTable(records), members=members, **unpack(packed["facts"]))

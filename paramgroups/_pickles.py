@@ -1,101 +1,122 @@
-"""Keeps private names out of new pickles, and finds today's classes for the private names in old ones."""
+"""Turns our private objects into plain data for pickles, and back.
+
+A pickle holds the names of the table below, and none from the code. So a class can be renamed or moved by editing its
+path here, and a field by writing `stored_name=new_name`. A field that is added needs a default. Any other change needs
+a new `VERSION`, and a function in `_compat` that upgrades the data of the old one.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import importlib
-import sys
-from types import ModuleType
+import functools
+import pkgutil
 from typing import Any
 
-# Where each class that a pickle may hold lives today. When one moves, only its line here changes.
-_HOMES = {
-    name: module
-    for module, names in {
-        "_config.laws": "Law",
-        "_config.optimizers": "OptimizerSettings",
-        "_config.schedules": "Schedule",
-        "_config.selectors": "Test",
-        "_config.settings": "Group Rule Settings",
-        "_config.typed": "Signature",
-        "_config.values": "Amount Percent",
-        "_model.annotations": "Annotations Tag",
-        "_model.guess": "Guess",
-        "_schedules.curves": "Curve Phase Phases",
-        "_schedules.envelope": "Envelope",
-        "_schedules.sizes": "Sizes",
-        "_schedules.replay": "CycledMomentum Function Replay",
-        "_schedules.timeline": "Timeline",
-        "_planning.claims": "Claim",
-        "_planning.scaling": "Fans",
-        "_planning.layout": "Factor Layout Subgroup",
-        "_runtime.progress": "Progress",
-        "_runtime.released": "Attributes",
-        "_runtime.runtime": "ModelFacts",
-        "_runtime.scheduler": "GroupScheduler",
-        "_runtime.schedules": "Schedules",
-        "_runtime.table": "Record",
-        "_checkpoint.report": "LoadReport",
-        "_optimizer": "CombinedOptimizer empty_optimizer",
-        "_parts": "GroupOptimizers",
-    }.items()
-    for name in names.split()
+VERSION = 3
+KIND = "paramgroups record"  # the key that tells one of our records from a dict of the user's
+
+_ENTRY = "name path match exclude optional multipliers frozen frozen_stats"
+# Each kind of record, with its class and the fields that are stored.
+RECORDS = {
+    "law": ("_config.laws:Law", "of base power"),
+    "optimizer settings": ("_config.optimizers:OptimizerSettings", "cls options paths signature inner inner_key"),
+    "schedule": ("_config.schedules:Schedule", "type options paths path beside for_lightning"),
+    "test": ("_config.selectors:Test", "kind value path"),
+    "group": (
+        "_config.settings:Group",
+        f"{_ENTRY} lr lr_like weight_decay optimizer schedules max_grad_norm clips_alone frozen_until sources "
+        "group_options",
+    ),
+    "rule": ("_config.settings:Rule", f"{_ENTRY} layer_decay layers"),
+    "settings": (
+        "_config.settings:Settings",
+        "top groups rules rules_off total_steps strict warnings on_nonfinite roles steps_per_epoch tokens_per_step "
+        "base_shapes",
+    ),
+    "signature": ("_config.typed:Signature", "first defaults whole open counts"),
+    "amount": ("_config.values:Amount", "count unit"),
+    "percent": ("_config.values:Percent", "share"),
+    "annotations": ("_model.annotations:Annotations", "tags nearest"),
+    "tag": ("_model.annotations:Tag", "farther names source key"),
+    "guess": ("_model.guess:Guess", "subject rows evidence override"),
+    "curve": (
+        "_schedules.curves:Curve",
+        "type steps decay final_factor cycles power gamma every staircase timescale milestones",
+    ),
+    "phase": ("_schedules.curves:Phase", "type start end power"),
+    "phases": ("_schedules.curves:Phases", "corners phases"),
+    "envelope": (
+        "_schedules.envelope:Envelope",
+        "curve offset interval end delay stride warmup warmup_offset warmup_curve is_smooth target start_factor start",
+    ),
+    "sizes": ("_schedules.sizes:Sizes", "total_steps steps_per_epoch tokens_per_step"),
+    "cycled momentum": ("_schedules.replay:CycledMomentum", "replay"),
+    "function": ("_schedules.replay:Function", "schedule"),
+    "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until interval"),
+    "timeline": ("_schedules.timeline:Timeline", "tracks frozen_until counts_epochs"),
+    "claim": ("_planning.claims:Claim", "group reason"),
+    "fans": ("_planning.scaling:Fans", "shapes base_shapes transposed"),
+    "factor": ("_planning.layout:Factor", "what value source"),
+    "subgroup": ("_planning.layout:Subgroup", "name group rules depths factors rows"),
+    "layout": (
+        "_planning.layout:Layout",
+        "settings sizes model_name names shapes ties is_first arrived_trainable trainable sparse annotations claims "
+        "winner ruled excluded blocks subgroups warnings guesses frozen_stats notes fans",
+    ),
+    "clock": (
+        "_runtime.clock:Clock",
+        "step placed=is_started pristine=is_fresh updates loaded_step idle=updates_since_move "
+        "interval=updates_per_move has_rival=is_replaced counted_to",
+    ),
+    "schedules": ("_runtime.schedules:Schedules", "timelines defaults sizes only"),
+    "torch group": (
+        "_runtime.group_info:GroupInfo",
+        "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes",
+    ),
 }
-# The modules of 0.1.0 that are gone, each with the names that its pickles use: `old`, or `old=today's`.
-_GONE = {
-    "_layout": "",
-    "_layout.claims": "Claim",
-    "_layout.curves": "Curve=Attributes",
-    "_layout.layout": "Factor Layout Unit=Subgroup",
-    "_layout.replay": "CycledMomentum Function Replay=Attributes",
-    "_optim": "",
-    "_optim.book": "Book=Attributes",
-    "_optim.combined": "CombinedOptimizer",
-    "_optim.compiling": "CompileGuard=Attributes",
-    "_optim.kernels": "FusionGuard=Attributes",
-    "_optim.managed": "_blank=empty_optimizer",
-    "_optim.parts": "GroupOptimizers",
-    "_optim.resume": "LoadReport",
-    "_optim.scheduler": "GroupScheduler",
-}
-_KIND = "paramgroups kind"
+_KIND_OF = {f"{__package__}.{path}": kind for kind, (path, _) in RECORDS.items()}
 
 
-def _find(name: str) -> Any:
-    return getattr(importlib.import_module(f"{__package__}.{_HOMES[name]}"), name)
+def class_of(kind: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{RECORDS[kind][0]}")
 
 
-class _GoneModule(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        for entry in _GONE[self.__name__.partition(".")[2]].split():
-            if entry.partition("=")[0] == name:
-                return _find(entry.rpartition("=")[2])
-        raise AttributeError(name)
+@functools.cache
+def attributes_of(kind: str) -> dict[str, str]:
+    """Return the attribute for each stored field."""
+    return {field.partition("=")[0]: field.rpartition("=")[2] for field in RECORDS[kind][1].split()}
 
 
-def register_old_modules() -> None:
-    for module in _GONE:
-        sys.modules.setdefault(f"{__package__}.{module}", _GoneModule(f"{__package__}.{module}"))
+def versioned(**data: Any) -> dict[str, Any]:
+    return {"version": VERSION, **data}
+
+
+def check_version(data: dict[str, Any]) -> None:
+    if data["version"] != VERSION:
+        raise ValueError(
+            f"This pickle is of paramgroups' format {data['version']}, and this release reads formats up to {VERSION}. "
+            "Upgrade paramgroups."
+        )
 
 
 def pack(value: Any, done: dict[int, Any] | None = None) -> Any:
-    """`value` with a dict in place of each of our private records. What was one object stays one."""
+    """Return `value` with a dict in place of each of our private objects. What was one object stays one."""
     done = {} if done is None else done
-    kind = type(value)
-    if kind is dict:
+    cls = type(value)
+    if cls is dict:
         return {key: pack(item, done) for key, item in value.items()}
-    if kind in (list, tuple):
-        return kind([pack(item, done) for item in value])
-    if not kind.__module__.startswith(f"{__package__}._"):
+    if cls in (list, tuple):
+        return cls([pack(item, done) for item in value])
+    if not cls.__module__.startswith(f"{__package__}._"):
         return value
     if id(value) not in done:
-        names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
-        done[id(value)] = {_KIND: kind.__name__, **{name: pack(getattr(value, name), done) for name in names}}
+        kind = _KIND_OF[f"{cls.__module__}:{cls.__name__}"]
+        fields = {stored: pack(getattr(value, name), done) for stored, name in attributes_of(kind).items()}
+        done[id(value)] = {KIND: kind, **fields}
     return done[id(value)]
 
 
 def unpack(value: Any, done: dict[int, Any] | None = None) -> Any:
-    """The reverse of `pack`."""
+    """Return the objects that `pack` was given."""
     done = {} if done is None else done
     if type(value) in (list, tuple):
         return type(value)([unpack(item, done) for item in value])
@@ -103,5 +124,9 @@ def unpack(value: Any, done: dict[int, Any] | None = None) -> Any:
         return value
     if id(value) not in done:
         items = {key: unpack(item, done) for key, item in value.items()}
-        done[id(value)] = _find(items.pop(_KIND))(**items) if _KIND in items else items
+        if kind := items.pop(KIND, None):
+            attributes = attributes_of(kind)
+            done[id(value)] = class_of(kind)(**{attributes[stored]: item for stored, item in items.items()})
+        else:
+            done[id(value)] = items
     return done[id(value)]

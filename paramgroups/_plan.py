@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
+from ._binding import bind, freeze, rows_to_toggle, train_with_frozen_stats
+from ._compat.pickles import plan_state
 from ._config import values as parse
+from ._engines.choice import engine_for, zero_redundancy_for
+from ._engines.fsdp import tree_to_train
 from ._errors import Problems
 from ._model.tree import Model, Tree
 from ._optimizer import assemble
 from ._parts import GroupOptimizers
-from ._pickles import pack, unpack
+from ._pickles import pack, unpack, versioned
 from ._planning.layout import Layout
 from ._report.data import to_dict
 from ._report.page import notebook_table
 from ._report.table import table
 from ._report.why import why
-from ._runtime.binding import bind, freeze, rows_to_toggle, train_with_frozen_stats, tree_to_train
 from ._runtime.build import Builder
-from ._runtime.pieces import check_in_pieces
 from ._runtime.scheduler import GroupScheduler
-from ._torch import is_dtensor
 
 
 class Plan:
@@ -107,10 +107,10 @@ class Plan:
         return build_parts(self._layout, tree, bind(self._layout, tree))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layout": pack(self._layout)}
+        return versioned(layout=pack(self._layout))
 
     def __setstate__(self, state: Any) -> None:
-        self._layout = unpack(state["layout"]) if isinstance(state, dict) else state[1]["_layout"]  # or from 0.1.0
+        self._layout = unpack(plan_state(state)["layout"])
 
 
 def build_pair(
@@ -126,32 +126,16 @@ def build_pair(
     start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole) or 0
     problems.raise_any()
     toggled = rows_to_toggle(layout, tree, rows)
-    pair = assemble(Builder(layout, tree, rows).build(only), start)
-    if zero_redundancy:
-        pair = _dealt_out(layout, tree, *pair)
+    engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
+    optimizer, scheduler = assemble(Builder(layout, tree, rows, engine).build(only), start)
+    if wrap:
+        optimizer = scheduler.optimizer = wrap(optimizer)
     freeze(layout, tree, toggled)  # last, so that an error leaves the model as it was
-    return pair
-
-
-def _dealt_out(
-    layout: Layout, tree: Tree, inner: Optimizer, scheduler: GroupScheduler
-) -> tuple[Optimizer, GroupScheduler]:
-    problems, runtime = Problems(), scheduler._runtime
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        problems.add("zero_redundancy", "needs a process group. Call torch.distributed.init_process_group first.")
-    if tree.fsdp1 or any(map(is_dtensor, tree.tensors)):
-        problems.add("zero_redundancy", "is for DDP, and this model is sharded already, with its state. Leave it out.")
-    for name in dict.fromkeys(record.owner for record in runtime.table.records):
-        check_in_pieces(layout.settings.groups[name], "ZeroRedundancyOptimizer", problems, flat=False)
-    problems.raise_any()
-    from ._zero import ZeroRedundancyOptimizer  # slow to import
-
-    scheduler.optimizer = ZeroRedundancyOptimizer(inner, runtime)
-    return scheduler.optimizer, scheduler
+    return optimizer, scheduler
 
 
 def build_parts(layout: Layout, tree: Tree, rows: Sequence[int]) -> GroupOptimizers:
-    toggled, builder = rows_to_toggle(layout, tree, rows), Builder(layout, tree, rows)
+    toggled, builder = rows_to_toggle(layout, tree, rows), Builder(layout, tree, rows, engine_for(tree))
     pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
     freeze(layout, tree, toggled)
     return GroupOptimizers(pairs)

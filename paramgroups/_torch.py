@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, LRScheduler, OneCycleLR, SequentialLR
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ._memo import by_class
 
 # Modules
 
@@ -63,6 +66,8 @@ def fsdp1_parameters(wrapper: Any) -> Iterator[tuple[Tensor, torch.Size, Any]]:
 
 # Unlike `torch.compiler.disable`, it does not import the compiler when the decorated function is defined.
 never_compiled = torch._disable_dynamo
+# The compiler passes over the function itself, and still compiles those that it calls.
+not_traced = torch._disable_dynamo(recursive=False)
 
 HOOKS = {
     f"{what}_{when}": f"_optimizer_{what}_{when}_hooks"
@@ -158,14 +163,24 @@ def check_graph_capture(optimizer: Any) -> None:
     (newer or optimizer._cuda_graph_capture_health_check)()
 
 
+def broadcast_parameters(zero: Any) -> None:
+    """Send the tensors that this process has updated to the others, as ZeroRedundancyOptimizer's step does."""
+    zero._sync_params()
+
+
 # Tensors
 
 foreach_add_, foreach_mul_, foreach_norm = torch._foreach_add_, torch._foreach_mul_, torch._foreach_norm
 
 
 def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and if nobody has, there are none
-    return module is not None and isinstance(value, module.DTensor)
+    return _is_dtensor_class(type(value))
+
+
+@by_class
+def _is_dtensor_class(cls: type) -> bool:
+    # By name, because the class is slow to import.
+    return any(base.__name__ == "DTensor" and base.__module__.startswith("torch.") for base in cls.__mro__)
 
 
 def local_shard(tensor: Any) -> Tensor:
@@ -184,14 +199,23 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+class WithoutCollectives(TorchDispatchMode):
+    """Makes a call that would wait for other processes raise instead."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise RuntimeError(f"{op} needs the other processes.")
+        return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Leave inference mode, and modes such as FakeTensorMode, for a trial whose outcome is kept."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.device("cpu"):
+        yield
+
+
 # Fused kernels
-
-# The versions on which the tests have compared direct calls of the kernels with torch's own step.
-_TESTED = ("2.9.", "2.13.", "2.14.")
-
-
-def is_tested_version() -> bool:
-    return torch.__version__.startswith(_TESTED)
 
 
 def fused_kernel(name: str) -> Callable[..., None]:
@@ -209,3 +233,17 @@ def layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     guards: Any = torch._C._dynamo.guards.TensorGuards
     test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return test
+
+
+@functools.cache
+def has_layout_test() -> bool:
+    """Return whether `layout_test` sees every difference on this version of torch, by trying it once."""
+    with on_real_tensors():
+        tensor = torch.zeros(2, 3, dtype=torch.float32)
+        others = [tensor.t().contiguous().t(), tensor[:1], tensor.view(6), tensor.double(), tensor.to("meta")]
+        others += [tensor.to_sparse(), nn.Parameter(tensor, requires_grad=False)]
+        try:
+            is_like = layout_test([tensor])
+            return is_like(tensor.clone()) and not any(map(is_like, [*others, None, 1.0]))
+        except Exception:  # the private class is gone, or takes other arguments
+            return False

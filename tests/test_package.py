@@ -15,13 +15,16 @@ import paramgroups
 
 # Those on one line do not import each other either.
 LAYERS = [
-    "_errors _memo _pickles _torch",
-    "_config _model",
+    "_errors _memo _nested _pickles",
+    "_torch",
+    "_classes _model",
+    "_config _wrappers",
     "_schedules",
-    "_planning",
-    "_runtime",
+    "_compat _planning",
+    "_binding _runtime",
     "_checkpoint",
-    "_base_shapes _optimizer _parts _report _zero",
+    "_engines",
+    "_base_shapes _optimizer _parts _report",
     "_plan _refresh",
     "_factory",
     "_adoption",
@@ -93,7 +96,16 @@ def test_private_names_of_torch_stand_in_one_file_and_none_of_hydras_is_used():
     texts = {path.name: path.read_text() for path in (ROOT / "paramgroups").rglob("*.py")}
     assert [name for name, text in texts.items() if re.search(private, text)] == ["_torch.py"]
     assert [name for name, text in texts.items() if "hydra._" in text] == []
-    assert [name for name, text in texts.items() if re.search(r"_getframe|inspect\.stack|import gc", text)] == []
+    assert [name for name, text in texts.items() if re.search(r"_getframe|inspect\.stack|import gc", text)] == [
+        "distributed_checkpoints.py"
+    ]
+    assert [name for name, text in texts.items() if re.search(r"\" in sys\.modules|sys\.modules\.get\(\"", text)] == []
+
+
+def test_the_core_names_no_engine():
+    paths = [path for folder in ("_runtime", "_checkpoint") for path in (ROOT / "paramgroups" / folder).rglob("*.py")]
+    engines = re.compile(r"(?i:deepspeed|fsdp|fullysharded|zero_?redundancy)|ZeRO")
+    assert len(paths) > 40 and [path.name for path in paths if engines.search(path.read_text())] == []
 
 
 def public_callables():

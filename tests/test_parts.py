@@ -98,7 +98,7 @@ def test_state_dict_resumes_exactly():
         lambda state: state.pop("head"),
         lambda state: state["head"].pop("scheduler"),
         lambda state: state["head"].update(scheduler={"last_epoch": "x"}),
-        lambda state: state["head"]["optimizer"]["param_groups"][0].update(param_shapes=[[1], [1]]),
+        lambda state: state["head"]["optimizer"]["state"][0].update(exp_avg=torch.ones(1)),
     ],
 )
 def test_a_failed_load_changes_no_part(damage):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._config.classes import TORCH_OPTIMIZERS
+from .._classes.traits import TORCH_OPTIMIZERS
 from .._config.dotted import is_importable
 from .._config.typed import dotted_name
 from .numbers import digits, tidy

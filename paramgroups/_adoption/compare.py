@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._binding import bind
 from .._config.typed import dotted_name
 from .._factory import OptimizerFactory
 from .._model.tree import Model, Tree
 from .._plan import Plan
 from .._planning.planner import make_layout
-from .._runtime.binding import bind
+from .._runtime.group_info import CONTROLS
 from .._runtime.runtime import runtime_of
-from .._runtime.table import CONTROLS
-from .._runtime.unwrap import optimizers_in
 from .._schedules.course import same_course
 from .._schedules.sizes import Sizes
+from .._wrappers import optimizers_in
 from .reading import Held, Reading, read_layout, read_optimizers
 from .treatment import same
 
@@ -109,10 +109,10 @@ def _of_groups(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
-    if first.record and second.record:
+    if first.info and second.info:
         for key in CONTROLS:
-            a, b = (_without_sizes(record.configured[key]) for record in (first.record, second.record))
-            if not same_course(a, b, (*first.record.defaults, *second.record.defaults)):
+            a, b = (_without_sizes(info.configured[key]) for info in (first.info, second.info))
+            if not same_course(a, b, (*first.info.defaults, *second.info.defaults)):
                 yield key, a, b
 
 

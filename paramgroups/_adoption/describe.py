@@ -52,7 +52,7 @@ def describe(model: Model, optimizer: Any) -> Plan:
         if rows:
             winner[rows] = len(claims)
             claims.append(Claim(len(groups), f"{held.place} lists it"))
-            name = unique_name(held.record.owner if held.record else re.sub(r"[./:@]", "_", held.name), groups)
+            name = unique_name(held.info.owner if held.info else re.sub(r"[./:@]", "_", held.name), groups)
             group = groups[name] = _group(name, held)
             subgroups.append(
                 Subgroup(name=held.name, group=group, rules=(), depths={}, factors=(), rows=np.array(rows))
@@ -96,7 +96,7 @@ def describe(model: Model, optimizer: Any) -> Plan:
 
 
 def _group(name: str, held: Held) -> Group:
-    treatment, controls = held.treatment, held.record.configured if held.record else {}
+    treatment, controls = held.treatment, held.info.configured if held.info else {}
     return Group(
         name=name,
         path=held.place,
@@ -133,12 +133,10 @@ def _settings(chain: tuple[Link, ...], place: str) -> OptimizerSettings:
 
 def _notes(held: Held) -> list[str]:
     notes = []
-    if held.record:
+    if held.info:
         notes += [
-            f"{held.record.owner}: {key} {text}"
-            for key in SCHEDULE_KEYS.values()
-            if (text := held.record.configured[key])
+            f"{held.info.owner}: {key} {text}" for key in SCHEDULE_KEYS.values() if (text := held.info.configured[key])
         ]
     elif "initial_lr" in held.group:
         notes.append("A scheduler drives the rates, and these are its base rates.")
-    return notes + ["Each rate includes its group's lr_scale."] * ("lr_scale" in held.group and not held.record)
+    return notes + ["Each rate includes its group's lr_scale."] * ("lr_scale" in held.group and not held.info)

@@ -133,7 +133,7 @@ def _in_attributes(reading: Reading, built: Reading) -> list[Difference]:
     }
     found = []
     for row, theirs, ours in pairs.values():
-        if not theirs.instance.state and not theirs.record and theirs.treatment.classes == ours.treatment.classes:
+        if not theirs.instance.state and not theirs.info and theirs.treatment.classes == ours.treatment.classes:
             for key, value in vars(ours.instance).items():
                 given = number(vars(theirs.instance).get(key, value))
                 is_option = isinstance(value, (bool, float, str)) and not key.lstrip("_").startswith(

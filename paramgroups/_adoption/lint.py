@@ -15,7 +15,7 @@ from .._model.tree import Mask, Model, Tree
 from .._planning.rounding import HALVES, TYPICAL_WEIGHT, largest_moved, steps_by_lr
 from .._report.audit import Finding, audit_tree
 from .._runtime.lr_scale import includes_scale
-from .._runtime.unwrap import optimizers_in
+from .._wrappers import optimizers_in
 from .reading import Reading, read_optimizers
 from .treatment import keys_of
 

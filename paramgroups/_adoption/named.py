@@ -6,7 +6,7 @@ from typing import Any
 
 from .._errors import some
 from .._model.tree import Model, Tree
-from .._runtime.unwrap import optimizers_in
+from .._wrappers import optimizers_in
 
 
 def named_state_dict(model: Model, optimizer: Any) -> dict[str, Any]:

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._config.schedules import SCHEDULE_KEYS
+from .._engines.choice import engine_for
 from .._errors import ParamGroupsWarning
 from .._model.tree import Tree
 from .._planning.layout import Layout
 from .._planning.subgroups import unique_name
 from .._runtime.build import Builder
+from .._runtime.group_info import GroupInfo
 from .._runtime.lr_scale import base_rates
 from .._runtime.runtime import Runtime, runtime_of
-from .._runtime.table import Record
-from .._runtime.unwrap import optimizers_in
 from .._runtime.values import TorchGroup, key_of
+from .._wrappers import optimizers_in
 from .treatment import Treatment, keys_of, read_treatment
 
 
@@ -33,7 +34,7 @@ class Held:
     group: TorchGroup
     instance: Any
     treatment: Treatment
-    record: Record | None  # in an optimizer of ours
+    info: GroupInfo | None  # in an optimizer of ours
     rows: list[int] = field(default_factory=list)  # of its tensors that train
     strangers: list[str] = field(default_factory=list)  # its tensors that the model does not have
 
@@ -79,7 +80,7 @@ def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
     twins: list[Tensor] = [nn.Parameter(t.detach()) if row in trained else t for row, t in enumerate(tree.tensors)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ParamGroupsWarning)  # about a run, which there will not be
-        runtime = Builder(layout, tree, rows, twins).build(None).runtime
+        runtime = Builder(layout, tree, rows, engine_for(tree), twins).build(None).runtime
     row_of = {id(tensor): int(tree.first_rows[row]) for row, tensor in enumerate(twins)}
     groups = list(_ours(None, runtime))
     for held in groups:
@@ -95,13 +96,13 @@ def _theirs(optimizer: Optimizer) -> Iterator[Held]:
 
 
 def _ours(optimizer: Any, runtime: Runtime) -> Iterator[Held]:
-    records = runtime.table.follow(optimizer.param_groups) if optimizer else runtime.table.records
-    for index, record in enumerate(records):
-        group, member, configured = dict(record.group), runtime.members[record.optimizer], record.configured
+    infos = runtime.table.follow(optimizer.param_groups) if optimizer else runtime.table.infos
+    for index, info in enumerate(infos):
+        group, child, configured = dict(info.group), runtime.children[info.optimizer], info.configured
         for what, key in SCHEDULE_KEYS.items():
-            is_moved = configured[key] or (what != "weight_decay" and (configured["schedule"] or record.frozen_until))
+            is_moved = configured[key] or (what != "weight_decay" and (configured["schedule"] or info.frozen_until))
             if is_moved and key_of(group, what) in configured["values"]:
                 group[key_of(group, what)] = configured["values"][key_of(group, what)]
         (lr,) = base_rates([group], {}, scaled=False)
-        treatment = read_treatment(member.cls, member.within(optimizer), group, lr)
-        yield Held(record.name, f"param_groups[{index}]", record.group, member.within(optimizer), treatment, record)
+        treatment = read_treatment(child.cls, child.within(optimizer), group, lr)
+        yield Held(info.name, f"param_groups[{index}]", info.group, child.within(optimizer), treatment, info)

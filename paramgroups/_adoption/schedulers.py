@@ -14,11 +14,11 @@ from torch.optim import lr_scheduler
 
 from .._config.schedules import arguments_of
 from .._config.typed import REQUIRED, dotted_name
-from .._runtime.members import shallow_copy
+from .._runtime.children import shallow_copy
 from .._runtime.scheduler import GroupScheduler
-from .._runtime.unwrap import unwrap
 from .._runtime.values import get_value, is_builtin
 from .._torch import scheduler_arguments
+from .._wrappers import unwrap
 from .blocks import ABSOLUTE, public_name
 from .fitting import Curve
 from .numbers import tidy

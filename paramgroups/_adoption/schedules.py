@@ -12,8 +12,8 @@ from .._errors import warn
 from .._planning.layout import Layout
 from .._runtime.lr_scale import base_rate
 from .._runtime.scheduler import GroupScheduler
-from .._runtime.unwrap import unwrap
 from .._schedules.replay import is_plateau
+from .._wrappers import unwrap
 from .compare import Difference
 from .fitting import Curve, Keys, close, fit, sources_of
 from .reading import Held, Reading
@@ -141,13 +141,11 @@ class _Driver:
         )
 
     def _of_ours(self, scheduler: GroupScheduler, held: Held) -> Keys:
-        total, record = self._total or _WITHOUT_END, held.record
-        assert record
-        if not any(record.configured[key] for key in (*SCHEDULE_KEYS.values(), "frozen_until")):
+        total, info = self._total or _WITHOUT_END, held.info
+        assert info
+        if not any(info.configured[key] for key in (*SCHEDULE_KEYS.values(), "frozen_until")):
             return {"type": "constant"}
-        curve = np.array([scheduler._rate_at(record, step) or 0 for step in range(total + 1)]) / (
-            held.treatment.lr or 1
-        )
+        curve = np.array([scheduler._rate_at(info, step) or 0 for step in range(total + 1)]) / (held.treatment.lr or 1)
         is_plain = not scheduler._schedules.moves_more_than_lr and not scheduler._takes_metric
         if not (self._total and is_plain and (block := fit(curve, total))):
             raise ValueError(

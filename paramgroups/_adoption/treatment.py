@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._config.classes import INNER_KEYS, traits_of, words_in
+from .._classes.mentions import words_in
+from .._classes.traits import INNER_KEYS, traits_of
 from .._config.settings import IMPLEMENTATION, LABELS
 from .._config.typed import REQUIRED, signature_of
 from .._memo import by_class
-from .._runtime.members import with_wrapped
+from .._runtime.children import with_wrapped
 from .._runtime.values import TorchGroup, is_builtin, key_of, plain
 
 # What schedulers keep in a group.

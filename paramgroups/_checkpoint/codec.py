@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._runtime.nested import is_wrapper
+from .._nested import is_wrapper
 from .._torch import is_dtensor, sparse_parts
 
 SHARDED = (

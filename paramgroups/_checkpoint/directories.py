@@ -6,27 +6,26 @@ import dataclasses
 import operator
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from .._errors import some, warn
-from .._runtime.runtime import refuse_flat, runtime_of
+from .._runtime.engine import Need
+from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.snapshot import all_or_nothing
-from .._runtime.unwrap import optimizers_in, unwrap
 from .._torch import is_dtensor
+from .._wrappers import optimizers_in, unwrap
 from .codec import SHARDED
 from .files import read_step, write_step
 from .foreign import read_lerobot, refuse_unreadable
-from .index import damaged, index_path, steps_in
+from .index import damaged, index_path, local_folder, steps_in
 from .load import Load, prepare_load, read_for
 from .parts import prepare_parts
 from .plain_load import prepare_plain_load
 from .report import LoadReport, differing_tensors, warn_of
-from .state_dicts import state_dict_of
 
 
 def save_state(
@@ -54,21 +53,23 @@ def save_state(
     """
     optimizer, scheduler = _unwrapped(optimizer, scheduler)
     for inner in optimizers_in(optimizer):
-        refuse_flat(runtime_of(inner), "save_state")
-        sharded = any(is_dtensor(param) for group in inner.param_groups for param in group["params"])
-        if sharded or ((runtime := runtime_of(inner)) and runtime.model.shard_groups):
+        if runtime := runtime_of(inner):
+            runtime.engine.require("save_state", Need.MODEL_TENSORS, Need.WHOLE_STATE)
+            runtime.do_deferred()
+        if any(is_dtensor(param) for group in inner.param_groups for param in group["params"]):
             raise ValueError(SHARDED)
     state: dict[str, Any]
     if isinstance(optimizer, Mapping):
-        parts = {name: {"optimizer": _state_dict(o), "scheduler": s.state_dict()} for name, (o, s) in optimizer.items()}
+        parts = {name: {"optimizer": o.state_dict(), "scheduler": s.state_dict()} for name, (o, s) in optimizer.items()}
         state, position = {"parts": parts}, max(pair[1].last_epoch for pair in optimizer.values())
     else:
-        state, position = {"optimizer": _state_dict(optimizer)}, getattr(scheduler, "last_epoch", 0)
+        state, position = {"optimizer": optimizer.state_dict()}, getattr(scheduler, "last_epoch", 0)
         if scheduler is not None:
             state.update(scheduler=scheduler.state_dict(), scheduler_class=type(scheduler).__name__)
-    write_step(Path(directory), _checked(position if step is None else step), state)
+    write_step(local_folder(directory), _checked(position if step is None else step), state)
 
 
+@torch.inference_mode(False)  # or the tensors that it reads could not be updated outside that mode
 def load_state(
     directory: str | os.PathLike[str],
     optimizer: Optimizer | Mapping[str, Any],
@@ -97,7 +98,10 @@ def load_state(
     LoadReport(new=[], dropped=[], changed=[], step=7)
     """
     optimizer, scheduler = _unwrapped(optimizer, scheduler)
-    directory = Path(directory)
+    for inner in optimizers_in(optimizer):
+        if runtime := runtime_of(inner):
+            runtime.engine.require("load_state", Need.MODEL_TENSORS)
+    directory = local_folder(directory)
     steps = steps_in(directory)
     lerobot = None if steps else read_lerobot(directory)
     present = [lerobot[0]] if lerobot else steps
@@ -128,11 +132,6 @@ def load_state(
         raise damaged(source, f"holds state that this optimizer cannot read ({error!r})") from error
     warn_of(load.report)
     return dataclasses.replace(load.report, step=step)
-
-
-def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    runtime = runtime_of(optimizer)
-    return state_dict_of(optimizer, runtime, blanks=False) if runtime else optimizer.state_dict()
 
 
 def _unwrapped(optimizer: Any, scheduler: Any) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from .leftovers import SCRATCH
 
 TENSORS = "optimizer_state.safetensors"
 GROUPS = "optimizer_param_groups.json"
-# The files of distributed checkpointing, of lerobot's sharded runs, of Accelerate, the Trainer and DeepSpeed.
+# The files of distributed checkpointing, of lerobot's sharded runs, and of the trainers.
 _UNREADABLE = re.compile(
     r"\.metadata|.*\.distcp|training_step\.json|scheduler_state\.json|(.*_)?optim.*\.(pt|pth|bin|safetensors)"
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import zlib
 from pathlib import Path
@@ -12,6 +13,23 @@ FORMAT = "paramgroups"
 VERSION = 2
 INDEX_NAME = re.compile(r"step_(\d{8}|[1-9]\d{8,})\.json", re.ASCII)
 TENSORS_NAME = re.compile(r"step_\d+\.[0-9a-f]{8,16}\.safetensors", re.ASCII)
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # a Path keeps only one slash, and one letter is a drive
+
+
+def local_folder(directory: str | os.PathLike[str]) -> Path:
+    """Return the folder that the user means. Raise for a URL, which would be taken for a folder such as `s3:`."""
+    if _URL.match(text := os.fspath(directory)):
+        raise ValueError(
+            f"{text} is a URL, and state files need a folder of a file system. Mount the store, or save to a local "
+            "folder and copy that."
+        )
+    folder, as_written = Path(text).expanduser(), Path(text)
+    if folder != as_written and as_written.is_dir() and not folder.exists():
+        raise ValueError(
+            f"{text} stands for {folder}, which does not exist, but a release before 0.3 has made "
+            f"{as_written.absolute()}. Move that folder there."
+        )
+    return folder
 
 
 def index_path(directory: Path, step: int) -> Path:

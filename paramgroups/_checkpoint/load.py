@@ -1,4 +1,4 @@
-"""Loads a state dict into an optimizer, in two phases, so that a load that fails changes nothing."""
+"""Loads a state dict into an optimizer: read, match, convert, and only then install."""
 
 from __future__ import annotations
 
@@ -7,24 +7,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from .._config.classes import Traits, traits_of
+from .._classes.traits import Traits, traits_of
 from .._errors import some, warn
-from .._runtime.blanks import end_dummy_step
+from .._runtime.children import Child, State, moment_keys, with_wrapped
+from .._runtime.group_info import GroupInfo
 from .._runtime.lr_scale import includes_scale
-from .._runtime.members import Member, State, complete_state, place_groups, tensors_of, with_wrapped
-from .._runtime.runtime import Runtime, refuse_flat, runtime_of, working
-from .._runtime.table import Record
-from .._torch import has_torch_scheduler, hooks, without_hooks
-from .carry_state import StateCarrier, without_torchs_cast
-from .carry_values import carried_values, is_driven_by_position
+from .._runtime.runtime import Runtime, runtime_of
+from .._schedules.timeline import is_frozen
+from .._torch import has_torch_scheduler, hooks
+from .convert_state import StateConverter
+from .convert_values import converted_values, is_driven_by_position
+from .install import install_state, install_values
 from .match import Match, has_saved_layout, match_state
 from .positions import WAY_OUT
 from .report import LoadReport
 from .saved import SavedState, read_state_dict
-from .state_dicts import keeps_state
 
 
 @dataclass(frozen=True)
@@ -35,76 +34,84 @@ class Load:
     commit: Callable[[], None]
 
 
-def read_for(optimizer: Optimizer, state_dict: Any, *, from_file: bool = False) -> SavedState:
-    """The state dict, after the optimizer's hooks have seen it."""
+def read_for(optimizer: Optimizer, state_dict: Any, *, from_file: bool = False, for_shards: bool = False) -> SavedState:
+    """Read a state dict, after the optimizer's hooks and its engine have seen it.
+
+    `for_shards` says that distributed checkpointing is the caller.
+    """
     if isinstance(state_dict, dict):
         state_dict = without_pickles(dict(state_dict), optimizer) if from_file else dict(state_dict)
     for hook in hooks(optimizer, "load_state_dict_pre"):
         state_dict = hook(optimizer, state_dict) or state_dict
-    saved = read_state_dict(state_dict)
+    if runtime := runtime_of(optimizer):
+        infos = runtime.engine.groups_to_store(optimizer, runtime.table, runtime.clock)
+        state_dict = runtime.engine.before_load(state_dict, infos)
+    saved = read_state_dict(state_dict, for_shards=for_shards)
     _count_lr_scale(saved, optimizer)
     return saved
 
 
 def _count_lr_scale(saved: SavedState, optimizer: Optimizer) -> None:
-    """timm's `lr_scale` is a part of the rate. Left in our groups, it would look like a factor still to be applied."""
+    """Fold timm's `lr_scale` into the rates. Left in our groups, it would look like a factor still to be applied."""
     theirs = [group.values for group in saved.groups if group.optimizer is None]
-    if any("lr_scale" in values for values in theirs) and not any("lr_scale" in g for g in optimizer.param_groups):
-        for key in ("initial_lr", "lr"):
-            rates = [values.get(key) for values in theirs]
-            for values in theirs if not includes_scale(rates, theirs, None) else ():
+    if not any("lr_scale" in values for values in theirs) or any("lr_scale" in g for g in optimizer.param_groups):
+        return
+    for key in ("initial_lr", "lr"):
+        if not includes_scale([values.get(key) for values in theirs], theirs, None):
+            for values in theirs:
                 if values.get(key) is not None:
                     values[key] = values[key] * values.get("lr_scale", 1)
-        for values in theirs:
-            values.pop("lr_scale", None)
+    for values in theirs:
+        values.pop("lr_scale", None)
 
 
 def without_pickles(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-    """Loading a state file runs no code from it. What a class would unpickle stays as its constructor set it."""
-
-    def strip(value: Any, outer: str, inner: str) -> None:
-        for key, item in value.items() if isinstance(value, dict) else ():
-            if key == outer and isinstance(item, dict):
-                item.pop(inner, None)
-            elif key not in ("state", "param_groups"):
-                strip(item, outer, inner)
-
+    """Remove what a class would unpickle, so that a state file runs no code. It stays as the constructor set it."""
     runtime = runtime_of(optimizer)
-    for instance in [member.within(optimizer) for member in runtime.members.values()] if runtime else [optimizer]:
+    for instance in [child.within(optimizer) for child in runtime.children.values()] if runtime else [optimizer]:
         for path in filter(None, (traits_of(type(holder)).pickled for holder in with_wrapped(instance))):
-            strip(state_dict, *path)
+            _remove(state_dict, *path)
     return state_dict
+
+
+def _remove(value: dict[Any, Any], outer: str, inner: str) -> None:
+    for key, item in value.items():
+        if key == outer and isinstance(item, dict):
+            item.pop(inner, None)
+        elif key not in ("state", "param_groups") and isinstance(item, dict):
+            _remove(item, outer, inner)
 
 
 def prepare_load(
     optimizer: Optimizer, runtime: Runtime, saved: SavedState, *, pool: SavedState | None = None, copies: bool = True
 ) -> tuple[Load, Match]:
-    """`pool` has the tensors of all optimizers that were saved together, in case some have moved to this one."""
-    refuse_flat(runtime, "load_state")
-    records = runtime.table.follow_names(optimizer.param_groups)
-    members = runtime.by_member(records)
-    classes = {label: member.cls for label, member in runtime.members.items()}
-    model = runtime.model
+    """`saved` comes from `read_for`. `pool` has the tensors of all parts, in case some have moved to this one."""
+    infos, model, engine = runtime.table.follow(optimizer.param_groups), runtime.model, runtime.engine
+    children = runtime.by_child(infos)
+    classes = {label: child.cls for label, child in runtime.children.items()}
     aliases = {name for names in model.other_names.values() for name in names}
     names = [name for name in model.order if name not in aliases] if saved.by_name is None else []
-    match = match_state(records, classes, pool or saved, model.other_names, model_names=names)
-    _refuse_misfits(optimizer, match, members, saved)
+    match = match_state(infos, classes, saved, model.other_names, pool=pool, model_names=names)
+    _refuse_misfits(optimizer, match, children, saved)
     if not pool and saved.by_name is not None:
         match.report.dropped.extend(match.unclaimed(saved, model.order))
     _note_lost_state(runtime, match)
-    _note_new_order(optimizer, match, records, saved)
+    _note_new_order(engine.outermost(optimizer), match, infos, saved)
+    stateless = _thawed_without_state(optimizer, runtime, match, saved)
+    blank = [
+        param
+        for info, found in match.saved.items()
+        for param, own in zip(info.group["params"], found)
+        if own and own.entry is None and not own.is_missing
+    ]
 
-    if share := runtime.share:  # each process takes its own part
-        for record in records:
-            pairs = zip(record.group["params"], match.saved[record])
-            match.saved[record] = [own if id(param) in share.ids else None for param, own in pairs]
-    carrier = StateCarrier(copies=copies)
-    entries: dict[Member, State] = {member: {} for member in members}
-    values = {}
-    for member, own in members.items():
-        for record in own:
-            values[record] = carried_values(match, record, member.cls)
-            entries[member].update(carried_entries(carrier, record, match, member.traits))
+    converter, entries, values = StateConverter(copies=copies), State(), {}
+    for child, own in children.items():
+        for info in own:
+            pairs = zip(info.group["params"], match.saved[info])
+            match.saved[info] = [found if engine.keeps_state_of(param) else None for param, found in pairs]
+            values[info] = converted_values(match, info, child.cls)
+            entries.update(converted_entries(converter, info, match, child.traits))
     if copies:
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
 
@@ -114,40 +121,53 @@ def prepare_load(
                 "The checkpoint has no parameter names, so its state goes by position. That is right only if the old "
                 f"optimizer had these tensors in the same order: {some(match.doubtful, 4)}. To be sure: {WAY_OUT}"
             )
-        end_dummy_step(runtime)
-        _install(optimizer, runtime, entries, values, saved)
-        if runtime.share:
-            runtime.share.gathered = None
+        if stateless:
+            warn(
+                f"{some(stateless)} had begun to train by step {saved.step}, but no state came with the load, so they "
+                "start afresh. A distributed checkpoint loads only the state that the optimizer has already. Load it "
+                "into a new optimizer, through get_state_dict and set_state_dict."
+            )
+        runtime.do_deferred()
+        for param in blank:  # a load in place may have filled it with the blank of an earlier release
+            optimizer.state.pop(param, None)
+        install_values(runtime.table, match, values)
+        if engine.shows_shapes:
+            for info in infos:
+                runtime.table.mark_state_fitted(info)
+        install_state(optimizer, runtime, entries, saved)
+        runtime.clock.note_load(saved.step)
+        engine.after_load()
+        if (scheduler := runtime.live_scheduler()) and runtime.clock.is_started:
+            scheduler._write_after_load()
         for hook in hooks(optimizer, "load_state_dict_post"):
             hook(optimizer)
 
     return Load(match.report, commit), match
 
 
-def carried_entries(carrier: StateCarrier, record: Record, match: Match, traits: Traits) -> State:
+def converted_entries(converter: StateConverter, info: GroupInfo, match: Match, traits: Traits) -> State:
+    group = info.with_kernel()
     return {
-        param: carrier.entry(saved.entry, param, record.group, traits, saved.dtype)
-        for param, saved in zip(record.group["params"], match.saved[record])
+        param: converter.entry(saved.entry, param, group, traits, saved.dtype)
+        for param, saved in zip(group["params"], match.saved[info])
         if saved and saved.entry
     }
 
 
-def _refuse_misfits(optimizer: Optimizer, match: Match, members: dict[Member, list[Record]], saved: SavedState) -> None:
+def _refuse_misfits(
+    optimizer: Optimizer, match: Match, children: dict[Child, list[GroupInfo]], saved: SavedState
+) -> None:
     if saved.by_name and not match.found and not any(group.optimizer for group in saved.groups):
         ours = next(iter(match.saved)).names
         raise ValueError(
             f"The checkpoint's parameter names ({some(list(saved.by_name), 3)}) are none of this optimizer's "
             f"({some(ours, 3)}). Rename them, or delete param_names to load by position."
         )
-    for member, records in members.items():
-        groups = [group for group in saved.groups if group.optimizer in (None, records[0].optimizer)]
-        has_more = groups and any(_own_part(saved, records[0].optimizer))
-        if (
-            has_more
-            and len(with_wrapped(member.within(optimizer))) > 1
-            and not has_saved_layout(match, records, groups)
-        ):
-            match.faults.append(f"{member.cls.__name__} stores its state by position, and its groups have changed")
+    for child, infos in children.items():
+        groups = [group for group in saved.groups if group.optimizer in (None, infos[0].optimizer)]
+        has_more = groups and any(saved.beside_tensors(infos[0].optimizer))
+        if has_more and len(with_wrapped(child.within(optimizer))) > 1 and not has_saved_layout(match, infos, groups):
+            match.faults.append(f"{child.cls.__name__} stores its state by position, and its groups have changed")
     if match.faults:
         remedy = "Restore the model as it was saved, load, change the model and call factory.refresh."
         if saved.by_name is None and not saved.is_distributed:
@@ -156,109 +176,46 @@ def _refuse_misfits(optimizer: Optimizer, match: Match, members: dict[Member, li
 
 
 def _note_lost_state(runtime: Runtime, match: Match) -> None:
-    """A flattened distributed load reads only the keys that the optimizer has at the time, and so may bring none."""
-    for record, found in match.saved.items():
-        empty = [(name, saved) for name, saved in zip(record.names, found) if saved and saved.entry == {}]
-        match.report.new.extend(name for name, saved in empty if keeps_state(runtime, record, saved.group.values))
+    """List the tensors whose entry is empty as new. A flattened distributed load has those for lost state."""
+    for info, found in match.saved.items():
+        empty = [(name, saved) for name, saved in zip(info.names, found) if saved and saved.entry == {}]
+        match.report.new.extend(name for name, saved in empty if _keeps_state(runtime, info, saved.group.values))
 
 
-def _note_new_order(optimizer: Optimizer, match: Match, records: list[Record], saved: SavedState) -> None:
+def _keeps_state(runtime: Runtime, info: GroupInfo, values: dict[str, Any]) -> bool:
+    """Return whether each tensor of the group has state once it has been updated under these values."""
+    traits = runtime.children[info.optimizer].traits
+    if not traits.is_torch:  # a fresh one has been primed, and so asks for all state that the class keeps
+        return not runtime.clock.is_fresh
+    return not traits.joint_state and (traits.counts_steps or bool(moment_keys(traits, {**info.group, **values})))
+
+
+def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, saved: SavedState) -> list[str]:
+    """Return the groups that were training when saved, and for which the load has not even a blank."""
+    if runtime.clock.is_fresh and saved.step == runtime.clock.step and not saved.for_shards:
+        return []  # its own state dict, which some trainers load at the start
+    lost = []
+    for info, found in match.saved.items():
+        if not found or not all(own and own.is_missing for own in found):
+            continue
+        values = match.sources[info][0].values
+        frozen_until = values.get("configured", {}).get("frozen_until", 0)
+        if is_frozen(frozen_until, saved.step - 1) or values.get("has_no_state"):
+            continue
+        # Without these two causes, a group lacks state only if it has had no gradient or the user has reset it.
+        may_be_lost = (frozen_until or saved.for_shards) and not any(map(optimizer.state.get, info.group["params"]))
+        is_stateless = runtime.children[info.optimizer].traits.is_torch and not _keeps_state(runtime, info, values)
+        if may_be_lost and not is_stateless:
+            lost.append(info.name)
+    return lost
+
+
+def _note_new_order(optimizer: Optimizer, match: Match, infos: list[GroupInfo], saved: SavedState) -> None:
     if has_torch_scheduler(optimizer) or is_driven_by_position(saved.groups):
-        now = [next(iter(match.sources[record]), None) for record in records]
+        now = [next(iter(match.sources[info]), None) for info in infos]
         if now != saved.groups and saved.groups and saved.by_name is not None:
-            before, after = (some([str(item.name) for item in items]) for items in (saved.groups, records))
+            before, after = (some([str(item.name) for item in items]) for items in (saved.groups, infos))
             match.note_change(
                 f"the groups [{before}] -> [{after}], but a scheduler such as LambdaLR keeps its rates by position. "
                 "Build that anew from its step, and do not load its state"
             )
-
-
-def _own_part(saved: SavedState, label: str) -> tuple[dict[str, Any], dict[Any, Any]]:
-    """What one class has stored beside its tensors' state: keys of the state dict, and keys of `state`."""
-    if "extras" in saved.extras:  # from a CombinedOptimizer
-        extras = dict(saved.extras["extras"].get(label, {}))
-        return extras, extras.pop("state", saved.loose)
-    return saved.extras, saved.loose
-
-
-def _install(
-    optimizer: Optimizer, runtime: Runtime, entries: dict[Member, State], values: dict[Record, Any], saved: SavedState
-) -> None:
-    """In place, because trainers hold on to `state`, `param_groups` and the dicts in it."""
-    table, progress = runtime.table, runtime.progress
-    for record, taken in values.items():
-        table.set_loaded_values(record, taken)
-        table.mark_state_fitted(record)
-    for member, records in runtime.by_member(table.records).items():
-        label, state = records[0].optimizer, entries[member]
-        is_new = not state and not any(group.optimizer in (None, label) for group in saved.groups)
-        with working(member, optimizer, records) as instance:
-            extras, loose = _own_part(saved, label)
-            if member.instance is not None and member.traits.is_torch:
-                loose = {}
-            # What the constructor has made serves where the checkpoint has nothing.
-            made = {
-                key: entry
-                for key, entry in instance.state.items()
-                if progress.pristine or (is_new and not isinstance(key, Tensor))
-            }
-            state = {**made, **copy.deepcopy(loose), **state}
-            if member.instance is not None:
-                for param in tensors_of(instance.param_groups):
-                    optimizer.state.pop(param, None)
-            _let_class_load(runtime, member, instance, records, state, None if is_new else extras, saved)
-        for record in records if member.traits.is_torch else ():
-            complete_state(member.traits, record.group, optimizer.state)
-    progress.pristine, progress.is_distributed_load = False, saved.is_distributed
-    steps = [group.values.get("scheduler_step") for group in saved.groups]
-    progress.loaded_step = max((step for step in steps if isinstance(step, int)), default=0)
-    if (scheduler := runtime.live_scheduler()) and progress.placed:
-        scheduler._write_after_load()
-
-
-def _let_class_load(
-    runtime: Runtime,
-    member: Member,
-    instance: Any,
-    records: list[Record],
-    state: State,
-    extras: dict[str, Any] | None,
-    saved: SavedState,
-) -> None:
-    """Give the class its say: `__setstate__` updates old state, and many classes have a load of their own."""
-    cls, groups = member.cls, [record.group for record in records]
-    params = tensors_of(groups)
-    index = dict(zip(params, range(len(params))))
-    state_dict = {
-        **copy.deepcopy(extras or {}),
-        "state": {
-            index[key] if isinstance(key, Tensor) else key: entry
-            for key, entry in state.items()
-            if not isinstance(key, Tensor) or key in index
-        },
-        "param_groups": [{**group, "params": [index[param] for param in group["params"]]} for group in groups],
-    }
-    has_own_hooks = member.instance is not None and extras is not None  # a single optimizer's have run already
-    for hook in hooks(instance, "load_state_dict_pre") if has_own_hooks else ():
-        state_dict = hook(instance, state_dict) or state_dict
-    if cls.load_state_dict is Optimizer.load_state_dict or extras is None:
-        instance.state.clear()
-        instance.state.update(state)
-        if extras is not None or member.traits.is_torch:
-            cls.__setstate__(instance, {"state": instance.state, "param_groups": instance.param_groups})
-    else:
-        with without_hooks(instance):
-            cls.load_state_dict(instance, state_dict)
-        for record, loaded in zip(records, instance.param_groups):
-            runtime.table.set_values(record, {key: value for key, value in loaded.items() if key not in record.group})
-        place_groups(instance, groups)
-        if any("param_dtypes" in group.values for group in saved.groups):  # else the cast may be needed
-            undo_casts(instance, {param: state[param] for param in params if param in state})
-    for hook in hooks(instance, "load_state_dict_post") if has_own_hooks else ():
-        hook(instance)
-
-
-def undo_casts(instance: Any, given: State) -> None:
-    for holder in with_wrapped(instance):
-        for param in given.keys() & holder.state.keys():
-            without_torchs_cast(given[param], holder.state[param], param)

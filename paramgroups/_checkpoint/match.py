@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from .._config.classes import Traits, traits_of
+from .._classes.traits import Traits, traits_of
 from .._config.settings import IMPLEMENTATION
 from .._errors import some
-from .._runtime.table import Record
+from .._runtime.group_info import GroupInfo
 from .positions import Pairing, by_position
 from .report import LoadReport
 from .saved import Saved, SavedGroup, SavedState
-from .shapes import guess_shape_in_state, has_tensor_of_its_shape, shape_in_state
+from .shapes import guess_shape_in_state, shape_in_state, was_resized_too
 
 
 @dataclass
 class Match:
-    saved: dict[Record, list[Saved | None]] = field(default_factory=dict)  # for each tensor, the state that it takes
-    sources: dict[Record, list[SavedGroup]] = field(default_factory=dict)  # where a group's tensors were
+    saved: dict[GroupInfo, list[Saved | None]] = field(default_factory=dict)  # for each tensor, the state that it takes
+    sources: dict[GroupInfo, list[SavedGroup]] = field(default_factory=dict)  # where a group's tensors were
     found: set[int] = field(default_factory=set)  # the ids of the `Saved` that belong to some live tensor
     faults: list[str] = field(default_factory=list)  # a load refuses these, and a refresh drops the state
     doubtful: list[str] = field(default_factory=list)  # matched by a position that could be another tensor's
@@ -39,29 +39,37 @@ class Match:
 
 
 def match_state(
-    records: list[Record],
+    infos: list[GroupInfo],
     classes: Mapping[str, type],
     state: SavedState,
     other_names: Mapping[str, list[str]],
+    *,
+    pool: SavedState | None = None,
     live_ids: set[int] | None = None,
     model_names: Sequence[str] = (),
 ) -> Match:
-    """`classes` go by the records' `optimizer`. `live_ids` are those of all tensors that a refresh keeps."""
+    """Pair the tensors of one optimizer with `state`, which is what that optimizer had.
+
+    `classes` go by the groups' `optimizer`. `pool` has the state of all optimizers that are stepped apart from each
+    other. `live_ids` are those of all tensors that a refresh keeps.
+    """
     match = Match()
     candidates: Pairing = {}
-    if state.by_name is None:
-        candidates, dropped, match.doubtful = by_position(records, state, list(model_names))
+    if state.by_name is None and not pool:
+        candidates, dropped, match.doubtful = by_position(infos, state, list(model_names))
         match.report.dropped.extend(dropped)
-    for record in records:
-        found = candidates.get(record) or [
-            _find(name, param, state, other_names, live_ids or set())
-            for name, param in zip(record.names, record.group["params"])
+    for info in infos:
+        # The names in a group from `add_param_group` are unique only within its own optimizer.
+        where = pool if pool and not info.added else state
+        found = candidates.get(info) or [
+            _find(name, param, where, other_names, live_ids or set())
+            for name, param in zip(info.names, info.group["params"])
         ]
         match.found.update(id(saved) for saved in found if saved)
-        _judge(match, record, classes[record.optimizer], found)
-        if not match.sources[record] and traits_of(classes[record.optimizer]).one_rate:
+        _judge(match, info, classes[info.optimizer], found)
+        if not match.sources[info] and traits_of(classes[info.optimizer]).one_rate:
             # Its running rate is in every group, and would start again from a new one.
-            match.sources[record] = [group for group in state.groups if group.optimizer == record.optimizer][:1]
+            match.sources[info] = [group for group in state.groups if group.optimizer == info.optimizer][:1]
     return match
 
 
@@ -79,13 +87,13 @@ def _find(
     return None
 
 
-def _judge(match: Match, record: Record, cls: type, found: list[Saved | None]) -> None:
+def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None]) -> None:
     traits = traits_of(cls)
     sources: dict[SavedGroup, None] = {}
     taken: list[Saved | None] = []
-    for name, param, saved in zip(record.names, record.group["params"], found):
-        if saved and saved.group.optimizer not in (None, record.optimizer):
-            match.note_change(f"{record.name}: optimizer {saved.group.optimizer} -> {record.optimizer}")
+    for name, param, saved in zip(info.names, info.group["params"], found):
+        if saved and saved.group.optimizer not in (None, info.optimizer):
+            match.note_change(f"{info.name}: optimizer {saved.group.optimizer} -> {info.optimizer}")
             _note_loss(match, saved)
             saved = None
         elif saved:
@@ -95,18 +103,16 @@ def _judge(match: Match, record: Record, cls: type, found: list[Saved | None]) -
                 _note_loss(match, saved)
                 saved = None
         taken.append(saved)
-    if traits.joint_state and any(saved and saved.entry for saved in taken) and not _is_as_saved(record, taken):
+    if traits.joint_state and any(saved and saved.entry for saved in taken) and not _is_as_saved(info, taken):
         match.faults.append(f"{cls.__name__} keeps one history over all its tensors in order, and those have changed")
         for saved in filter(None, taken):
             _note_loss(match, saved)
         taken = [None] * len(taken)
-    match.report.new.extend(name for name, saved in zip(record.names, taken) if saved is None)
+    match.report.new.extend(name for name, saved in zip(info.names, taken) if saved is None)
     for source in sources:
-        match.faults += _other_class(record, source, cls)
-    match.saved[record] = taken
-    match.sources[record] = sorted(
-        sources, key=lambda source: source.name not in (record.name, record.group.get("name"))
-    )
+        match.faults += _other_class(info, source, cls)
+    match.saved[info] = taken
+    match.sources[info] = sorted(sources, key=lambda source: source.name not in (info.name, info.group.get("name")))
 
 
 def _note_loss(match: Match, saved: Saved) -> None:
@@ -121,31 +127,31 @@ def other_shape(saved: Saved, param: Tensor, traits: Traits) -> tuple[int, ...] 
     if (shape := shape_in_state(entry, param, traits)) is not None:
         return shape
     if saved.shape is None:
-        is_known = traits.is_torch or not isinstance(saved.group.values["params"][0], int)
+        is_known = traits.is_torch or not isinstance(saved.group.values["params"][0], (int, Tensor))
         return None if is_known else guess_shape_in_state(entry, param)
-    # Whoever grows a live tensor may well grow its state with it.
-    was_fitted = saved.tensor is not None and has_tensor_of_its_shape(entry, param)
-    return None if was_fitted or tuple(saved.shape) == param.shape else tuple(saved.shape)
+    if tuple(saved.shape) == param.shape or was_resized_too(entry, param, saved.shape, traits):
+        return None
+    return tuple(saved.shape)
 
 
-def _is_as_saved(record: Record, taken: list[Saved | None]) -> bool:
+def _is_as_saved(info: GroupInfo, taken: list[Saved | None]) -> bool:
     """Whether the group has the tensors of one saved group, in their order."""
     first = taken[0]
     return first is not None and list(map(id, taken)) == list(map(id, first.group.tensors))
 
 
-def has_saved_layout(match: Match, records: list[Record], groups: list[SavedGroup]) -> bool:
-    """Whether `records` are `groups`, tensor for tensor."""
-    ours = [list(map(id, match.saved[record])) for record in records]
+def has_saved_layout(match: Match, infos: list[GroupInfo], groups: list[SavedGroup]) -> bool:
+    """Whether `infos` are `groups`, tensor for tensor."""
+    ours = [list(map(id, match.saved[info])) for info in infos]
     return ours == [list(map(id, group.tensors)) for group in groups]
 
 
-def _other_class(record: Record, source: SavedGroup, cls: type) -> list[str]:
+def _other_class(info: GroupInfo, source: SavedGroup, cls: type) -> list[str]:
     """A plain checkpoint does not name its class, but its options give it away."""
     if source.optimizer or not traits_of(cls).is_torch or source.values.keys() == {"params"}:
         return []
-    options = record.configured["values"].keys() - {"maximize", "decoupled_weight_decay", *IMPLEMENTATION}
+    options = info.configured["values"].keys() - {"maximize", "decoupled_weight_decay", *IMPLEMENTATION}
     missing = sorted(options - source.values.keys())
-    return [f"group {record.name} is {cls.__name__}, but was saved from a class without {some(missing)}"] * bool(
-        missing
-    )
+    if not missing:
+        return []
+    return [f"group {info.name} is {cls.__name__}, but was saved from a class without {some(missing)}"]

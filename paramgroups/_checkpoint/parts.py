@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from .._runtime.position import position_of_new_part, read_position
 from .._runtime.runtime import runtime_of
-from .._runtime.scheduler import read_position
 from .load import Load, prepare_load, read_for
 from .report import merged
 from .saved import SavedState, pooled, read_state_dict
@@ -21,13 +21,12 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
         own = part["optimizer"]
         saved[name] = read_for(pairs[name][0], own, from_file=from_file) if name in pairs else read_state_dict(own)
     pool = pooled(saved.values())
-    positions = {name: (read_position(part["scheduler"]), part["scheduler"]) for name, part in state_dict.items()}
-    # A part that is new joins the schedule where the others are.
-    latest = max(positions.values(), key=lambda position: position[0].step)
+    positions = [read_position(part["scheduler"]) for part in state_dict.values()]
     loads, found = [], set()
     for name, (optimizer, _) in pairs.items():
         runtime = runtime_of(optimizer)
         assert runtime
+        runtime.table.follow_names(optimizer.param_groups)
         own = saved.get(name) or SavedState(groups=[], by_name=None)
         load, match = prepare_load(optimizer, runtime, own, pool=pool, copies=not from_file)
         loads.append(load)
@@ -37,7 +36,10 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
         for load in loads:
             load.commit()
         for name, (_, scheduler) in pairs.items():
-            scheduler.load_state_dict(positions.get(name, latest)[1])
+            if name in state_dict:
+                scheduler.load_state_dict(state_dict[name]["scheduler"])
+            else:
+                scheduler._load(position_of_new_part(positions))
 
     dropped = [str(tensor.name) for tensor in pool.tensors if id(tensor) not in found] if pool else []
     return Load(merged([load.report for load in loads], dropped), commit)

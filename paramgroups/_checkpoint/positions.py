@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._errors import some
-from .._runtime.table import Record
+from .._runtime.group_info import GroupInfo
 from .saved import Saved, SavedState
 
 WAY_OUT = (
     "Load it into the optimizer that saved it, and then load named_state_dict(model, that optimizer), "
     "which works under any grouping."
 )
-Pairing = dict[Record, list[Saved | None]]
+Pairing = dict[GroupInfo, list[Saved | None]]
 
 
 class Placed(NamedTuple):
@@ -25,13 +25,13 @@ class Placed(NamedTuple):
     doubtful: list[str]  # tensors whose state may be another's
 
 
-def by_position(records: list[Record], state: SavedState, model_names: list[str]) -> Placed:
+def by_position(infos: list[GroupInfo], state: SavedState, model_names: list[str]) -> Placed:
     """`model_names` are in the order of `model.parameters()`, frozen tensors included."""
     groups = [list(group.tensors) for group in state.groups if group.tensors]
-    ours = [record for record in records if record.names]
+    ours = [info for info in infos if info.names]
     options = list(_pairings(ours, groups, model_names))
     if not options:
-        theirs, sizes = [len(group) for group in groups], [f"{record.name}: {len(record.names)}" for record in ours]
+        theirs, sizes = [len(group) for group in groups], [f"{info.name}: {len(info.names)}" for info in ours]
         raise ValueError(
             f"The checkpoint has no parameter names, so its groups must be this optimizer's. It has {len(theirs)} "
             f"group(s) of sizes {theirs}, and this optimizer has {len(ours)} ({some(sizes, 12)}). {WAY_OUT}"
@@ -42,25 +42,25 @@ def by_position(records: list[Record], state: SavedState, model_names: list[str]
     dropped = [
         name for name, saved in zip(model_names, groups[0] if groups else ()) if saved.entry and id(saved) not in used
     ]
-    empty: Pairing = {record: [] for record in records}
+    empty: Pairing = {info: [] for info in infos}
     return Placed(
         empty | pairing, dropped if len(groups) == 1 else [], [] if state.is_distributed else _doubtful(pairing)
     )
 
 
-def _pairings(records: list[Record], groups: list[list[Saved]], model_names: list[str]) -> Iterator[Pairing]:
-    sizes = [len(record.names) for record in records]
+def _pairings(infos: list[GroupInfo], groups: list[list[Saved]], model_names: list[str]) -> Iterator[Pairing]:
+    sizes = [len(info.names) for info in infos]
     if list(map(len, groups)) == sizes:
-        yield {record: list(group) for record, group in zip(records, groups)}
-    elif len(groups) == len(records) == 1 and len(groups[0]) == len(model_names):  # as from `model.parameters()`
+        yield {info: list(group) for info, group in zip(infos, groups)}
+    elif len(groups) == len(infos) == 1 and len(groups[0]) == len(model_names):  # as from `model.parameters()`
         by_name = dict(zip(model_names, groups[0]))
-        yield {records[0]: [by_name.get(name) for name in records[0].names]}
+        yield {infos[0]: [by_name.get(name) for name in infos[0].names]}
     # A frozen tensor that was listed has no state.
     updated = [own for group in groups if (own := [saved for saved in group if saved.entry])]
     if list(map(len, updated)) == sizes:
-        yield {record: list(group) for record, group in zip(records, updated)}
-    if not updated and len(groups) == len(records) and all(len(group) >= size for group, size in zip(groups, sizes)):
-        yield {record: list(group[: len(record.names)]) for record, group in zip(records, groups)}
+        yield {info: list(group) for info, group in zip(infos, updated)}
+    if not updated and len(groups) == len(infos) and all(len(group) >= size for group, size in zip(groups, sizes)):
+        yield {info: list(group[: len(info.names)]) for info, group in zip(infos, groups)}
 
 
 def _shape(saved: Saved | None) -> Any:
@@ -70,30 +70,30 @@ def _shape(saved: Saved | None) -> Any:
 
 
 def _fits(pairing: Pairing) -> bool:
-    pairs = [(param, saved) for record, found in pairing.items() for param, saved in zip(record.group["params"], found)]
+    pairs = [(param, saved) for info, found in pairing.items() for param, saved in zip(info.group["params"], found)]
     return all(_shape(saved) in (None, param.shape) for param, saved in pairs)
 
 
 def _by_shape(pairing: Pairing) -> Pairing | None:
     """Within a group in another order, tensors whose shapes all differ still find their state."""
     found: Pairing = {}
-    for record, own in pairing.items():
+    for info, own in pairing.items():
         by_shape = {_shape(saved): saved for saved in own}
-        if len(by_shape) < len(own) or by_shape.keys() != {param.shape for param in record.group["params"]}:
-            if not _fits({record: own}):
+        if len(by_shape) < len(own) or by_shape.keys() != {param.shape for param in info.group["params"]}:
+            if not _fits({info: own}):
                 return None
-            found[record] = own
+            found[info] = own
         else:
-            found[record] = [by_shape[param.shape] for param in record.group["params"]]
+            found[info] = [by_shape[param.shape] for param in info.group["params"]]
     return found
 
 
-def _doubtful(pairing: Mapping[Record, list[Saved | None]]) -> list[str]:
+def _doubtful(pairing: Mapping[GroupInfo, list[Saved | None]]) -> list[str]:
     """Those that share their shape with another tensor of their group, or of a group that is as large."""
     places = [
-        (name, (len(record.names), param.shape), saved)
-        for record, found in pairing.items()
-        for name, param, saved in zip(record.names, record.group["params"], found)
+        (name, (len(info.names), param.shape), saved)
+        for info, found in pairing.items()
+        for name, param, saved in zip(info.names, info.group["params"], found)
     ]
     counts = Counter(key for _, key, _ in places)
     return [name for name, key, saved in places if counts[key] > 1 and saved and saved.entry]

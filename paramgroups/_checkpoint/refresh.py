@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import config_error, some, warn
+from .._nested import plain_tensors
 from .._runtime.build import Built
-from .._runtime.members import Member, State, complete_state, place_groups, with_wrapped
-from .._runtime.nested import plain_tensors
+from .._runtime.children import Child, State, place_groups, with_wrapped
+from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
-from .._runtime.table import Record
 from .._torch import has_torch_scheduler, point_lbfgs_at_its_group
-from .carry_state import StateCarrier
-from .carry_values import carried_values, is_driven_by_position
+from .convert_state import StateConverter
+from .convert_values import converted_values, is_driven_by_position
+from .install import install_state, install_values, replace_entries
 from .match import Match, match_state
 from .saved import SavedState
 
@@ -26,100 +27,106 @@ from .saved import SavedState
 @dataclass(frozen=True)
 class Refresh:
     match: Match
-    members: dict[str, Member]  # each with an instance of its own, which may be the optimizer itself
-    commit: Callable[[], None]  # to be called once the optimizer has been given `members`
+    children: dict[str, Child]  # each with an instance of its own, which may be the optimizer itself
+    commit: Callable[[], None]  # to be called once the optimizer has been given `children`
 
 
-def kept_by_hand(runtime: Runtime, model_ids: set[int], model_names: set[str]) -> list[Record]:
-    """The groups that the user added, less any tensors of the model: the plan knows nothing of the rest."""
-    records = []
-    for record in (record for record in runtime.table.records if record.added):
-        kept = [index for index, key in enumerate(record.ids) if key not in model_ids]
-        names = [record.names[index] for index in kept]
+def kept_by_hand(runtime: Runtime, model_ids: set[int], model_names: set[str]) -> list[GroupInfo]:
+    """Return the groups that the user added, less any tensors of the model: the plan knows nothing of the rest."""
+    infos = []
+    for info in (info for info in runtime.table.infos if info.added):
+        kept = [index for index, param in enumerate(info.group["params"]) if id(param) not in model_ids]
+        names = [info.names[index] for index in kept]
         if not model_names.isdisjoint(names):
-            names = [f"{record.name}.{name}" for name in names]
-        group = {**record.group, "params": [record.group["params"][index] for index in kept]}
+            names = [f"{info.name}.{name}" for name in names]
+        group = {**info.group, "params": [info.group["params"][index] for index in kept]}
         if kept:
-            records.append(dataclasses.replace(record, group=group, names=names, shapes=[], seen={}))
-    return records
+            infos.append(dataclasses.replace(info, group=group, names=names, shapes=[], seen={}))
+    return infos
 
 
 def prepare_refresh(
-    optimizer: Optimizer, scheduler: Any, built: Built, added: list[Record], saved: SavedState, live_ids: set[int]
+    optimizer: Optimizer,
+    scheduler: Any,
+    built: Built,
+    added: list[GroupInfo],
+    saved: SavedState,
+    pool: SavedState,
+    live_ids: set[int],
 ) -> Refresh:
-    """`built` is what a fresh build gives for the model. `saved` is the state of this optimizer and its siblings."""
+    """`built` is what a fresh build gives for the model. `saved` is this optimizer's state, and `pool` all parts'."""
     runtime: Runtime = scheduler._runtime
-    new, planned = built.runtime, built.runtime.table.records
-    if clash := {record.name for record in added} & {record.name for record in planned}:
+    new, planned = built.runtime, built.runtime.table.infos
+    if clash := {info.name for info in added} & {info.name for info in planned}:
         raise config_error([(f"groups.{min(clash)}", "a group from add_param_group has this name. Rename one.")])
     # The instances stay, with whatever a class keeps in its attributes.
-    old = {member.cls: Member(member.cls, member.within(optimizer)) for member in runtime.members.values()}
-    members = {record.optimizer: old[runtime.members[record.optimizer].cls] for record in added}
-    members = {**{label: old.get(member.cls, member) for label, member in new.members.items()}, **members}
-    if len(members) > 1 and (alone := [m.cls.__name__ for m in members.values() if m.traits.needs_closure]):
+    old = {child.cls: Child(child.cls, child.within(optimizer), child.settings) for child in runtime.children.values()}
+    children = {info.optimizer: old[runtime.children[info.optimizer].cls] for info in added}
+    children = {**{label: old.get(child.cls, child) for label, child in new.children.items()}, **children}
+    if len(children) > 1 and (alone := [m.cls.__name__ for m in children.values() if m.traits.needs_closure]):
         raise config_error([("optimizer", f"{alone[0]} cannot be combined with the groups from add_param_group.")])
 
-    records = [*planned, *added]
-    classes = {label: member.cls for label, member in members.items()}
-    match = match_state(records, classes, saved, new.model.other_names, live_ids)
-    values = {record: carried_values(match, record, classes[record.optimizer]) for record in planned}
-    state = _carried(match, members, lambda saved: saved.entry)
+    infos = [*planned, *added]
+    classes = {label: child.cls for label, child in children.items()}
+    match = match_state(infos, classes, saved, new.model.other_names, pool=pool, live_ids=live_ids)
+    values = {info: converted_values(match, info, classes[info.optimizer]) for info in planned}
+    state = _carried(match, children, lambda saved: saved.entry)
     # A wrapped optimizer may have a state of its own beside its wrapper's.
     inner_states = [
-        (holder, fresh, _carried(match, {label: members[label]}, lambda saved: holder.state.get(saved.tensor)))  # noqa: B023
-        for label, member in new.members.items()
-        for holder, fresh in zip(with_wrapped(members[label].instance)[1:], with_wrapped(member.instance)[1:])
-        if holder is not fresh and holder.state is not members[label].instance.state
+        (holder, fresh, _carried(match, {label: children[label]}, lambda saved: holder.state.get(saved.tensor)))  # noqa: B023
+        for label, child in new.children.items()
+        for holder, fresh in zip(with_wrapped(children[label].instance)[1:], with_wrapped(child.instance)[1:])
+        if holder is not fresh and holder.state is not children[label].instance.state
     ]
-    made = {key: entry for member in new.members.values() for key, entry in _of_tensors(member.instance.state).items()}
-    before = [record.name for record in runtime.table.records]
+    made = {key: entry for child in new.children.values() for key, entry in _of_tensors(child.instance.state).items()}
+    before = [info.name for info in runtime.table.infos]
     is_driven = has_torch_scheduler(optimizer) or is_driven_by_position(
         [g for g in saved.groups if g.name in before[:1]]
     )
 
     def commit() -> None:
-        for record, taken in values.items():
-            new.table.set_values(record, taken)
-            record.scaled_by = match.sources[record][0].scaled_by if "lr" in taken else 1.0
-        runtime.table.replace(records, new.table)
-        runtime.model, runtime.defaults, runtime.on_nonfinite = new.model, new.defaults, new.on_nonfinite
+        install_values(new.table, match, values)
+        runtime.table.replace(infos, new.table)
+        runtime.model, runtime.defaults, runtime.options = new.model, new.defaults, new.options
+        runtime.engine = new.engine
         place_groups(optimizer, runtime.table.groups)
-        _replace_entries(optimizer.state, {**made, **state})
+        install_state(optimizer, runtime, {**made, **state})
         for holder, fresh, carried in inner_states:
-            _replace_entries(holder.state, {**_of_tensors(fresh.state), **carried})
-        for member, own in runtime.by_member(runtime.table.records).items():
-            if member.traits.joint_state:
-                point_lbfgs_at_its_group(optimizer)
-            for record in own if member.traits.is_torch else ():
-                complete_state(member.traits, record.group, optimizer.state)
+            replace_entries(holder.state, {**_of_tensors(fresh.state), **carried})
+        if any(child.traits.joint_state for child in runtime.children.values()):
+            point_lbfgs_at_its_group(optimizer)
         earlier = scheduler._schedules
-        kept = {record.name: earlier.timelines[record.name] for record in added if record.name in earlier.timelines}
+        kept = {info.split_from or info.name: earlier.of(info) for info in added}
         scheduler._attach(
             dataclasses.replace(built.schedules, timelines={**kept, **built.schedules.timelines}), earlier
         )
+        scheduler._follow_renamed_groups()
         scheduler._write()
-        after = [record.name for record in runtime.table.records]
+        after = [info.name for info in runtime.table.infos]
         if is_driven and after[: len(before)] != before:
             warn(
                 f"The refresh has changed the torch groups from [{some(before)}] to [{some(after)}], but a scheduler "
                 "such as LambdaLR keeps its rates by position. Build that anew."
             )
 
-    return Refresh(match, members, commit)
+    return Refresh(match, children, commit)
 
 
-def _carried(match: Match, members: dict[str, Member], entry_of: Callable[[Any], Any]) -> State:
-    copying, moving, state = StateCarrier(copies=True), StateCarrier(copies=False), {}
-    for record, found in match.saved.items():
-        for param, saved in zip(record.group["params"], found) if record.optimizer in members else ():
+def _carried(match: Match, children: dict[str, Child], entry_of: Callable[[Any], Any]) -> State:
+    copying, moving, state = StateConverter(copies=True), StateConverter(copies=False), {}
+    for info, found in match.saved.items():
+        if info.optimizer not in children:
+            continue
+        group = info.with_kernel()
+        for param, saved in zip(group["params"], found):
             if not saved or not (entry := entry_of(saved)):
                 continue
-            traits = members[record.optimizer].traits
+            traits = children[info.optimizer].traits
             is_own = saved.tensor is param
             if is_own and not traits.is_torch and saved.dtype == str(param.dtype) and _is_on(entry, param):
                 state[param] = entry  # it may hold objects that others refer to
             else:
-                state[param] = (moving if is_own else copying).entry(entry, param, record.group, traits, saved.dtype)
+                state[param] = (moving if is_own else copying).entry(entry, param, group, traits, saved.dtype)
     return state
 
 
@@ -129,9 +136,3 @@ def _is_on(entry: dict[Any, Any], param: Tensor) -> bool:
 
 def _of_tensors(state: State) -> State:
     return {key: entry for key, entry in state.items() if isinstance(key, Tensor)}
-
-
-def _replace_entries(state: State, entries: State) -> None:
-    for param in _of_tensors(state):
-        del state[param]
-    state.update(entries)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._runtime.blanks import is_blank, is_blank_value
-from .._runtime.nested import plain_tensors
-from .._runtime.norms import whole_norm
-from .._runtime.released import without_mark
+from .._compat.old_state import find_unmarked_blanks, without_mark
 from .._runtime.runtime import Runtime
 from .._runtime.values import TorchGroup
-from .._torch import is_dtensor
+from .blanks import is_blank, is_blank_value
 
 
 @dataclass(eq=False)
@@ -23,7 +21,7 @@ class SavedGroup:
     values: TorchGroup
     name: str | None
     optimizer: str | None  # None unless an optimizer of ours saved it
-    scaled_by: float | None = None  # as in `Record`
+    scaled_by: float | None = None  # as in `GroupInfo`; None for a checkpoint
     tensors: list[Saved] = field(default_factory=list)
 
 
@@ -37,6 +35,7 @@ class Saved(NamedTuple):
     dtype: str | None = None
     tensor: Tensor | None = None  # itself, in a refresh
     tied: tuple[str, ...] = ()  # its other names, in a refresh
+    is_missing: bool = False  # the state dict had no entry for it, not even a blank
 
 
 @dataclass(kw_only=True)
@@ -44,17 +43,31 @@ class SavedState:
     groups: list[SavedGroup]
     by_name: dict[str, Saved] | None  # None where only the position can tell
     by_id: dict[int, Saved] = field(default_factory=dict)
-    loose: dict[Any, Any] = field(default_factory=dict)  # state that belongs to no tensor
+    shared_state: dict[Any, Any] = field(default_factory=dict)  # state that belongs to no tensor
     extras: dict[str, Any] = field(default_factory=dict)  # what a class keeps beside state and param_groups
     is_distributed: bool = False  # from distributed checkpointing, which has matched the tensors already
+    for_shards: bool = False  # that package is the caller, also where it passes on a plain state dict
 
     @property
     def tensors(self) -> list[Saved]:
         return [saved for group in self.groups for saved in group.tensors]
 
+    @cached_property
+    def step(self) -> int:
+        """Where the scheduler stood, or 0 if the checkpoint does not say."""
+        steps = [group.values.get("scheduler_step") for group in self.groups]
+        return max((step for step in steps if isinstance(step, int)), default=0)
+
+    def beside_tensors(self, label: str) -> tuple[dict[str, Any], dict[Any, Any]]:
+        """Return what one class has stored beside its tensors' state: keys of the state dict, and keys of `state`."""
+        if "extras" in self.extras:  # from a CombinedOptimizer
+            extras = dict(self.extras["extras"].get(label, {}))
+            return extras, extras.pop("state", self.shared_state)
+        return self.extras, self.shared_state
+
 
 def pooled(states: Iterable[SavedState]) -> SavedState | None:
-    """The tensors of optimizers that are stepped apart, so that each finds its state in whichever it was."""
+    """Return the tensors of optimizers that are stepped apart, so that each finds its state in whichever it was."""
     pool = SavedState(groups=[], by_name=(by_name := dict[str, Saved]()))
     for state in states:
         if state.by_name is None:
@@ -67,33 +80,36 @@ def pooled(states: Iterable[SavedState]) -> SavedState | None:
 
 def read_live(optimizer: Optimizer, runtime: Runtime) -> SavedState:
     state = SavedState(groups=[], by_name=(by_name := dict[str, Saved]()))
-    for record in runtime.table.follow_names(optimizer.param_groups):
-        values = {**record.group, "configured": record.configured}
-        state.groups.append(group := SavedGroup(values, record.name, record.optimizer, record.scaled_by))
-        for name, param, shape, dtype in zip(record.names, record.group["params"], record.shapes, record.dtypes):
+    for info in runtime.table.follow_names(optimizer.param_groups):
+        values = {**info.group, "configured": info.configured}
+        state.groups.append(group := SavedGroup(values, info.name, info.optimizer, info.scaled_by))
+        for name, param, shape, dtype in zip(info.names, info.group["params"], info.shapes, info.dtypes):
             tied = tuple(runtime.model.other_names.get(name, ()))
             group.tensors.append(
                 saved := Saved(group, name, optimizer.state.get(param) or None, shape, dtype, param, tied)
             )
             state.by_id[id(param)] = saved
-            if not record.added:  # those names are the user's, and say nothing about the model's tensors
+            if not info.added:  # those names are the user's, and say nothing about the model's tensors
                 by_name.update(dict.fromkeys((name, *tied), saved))
     return state
 
 
-def read_state_dict(state_dict: Any) -> SavedState:
+def read_state_dict(state_dict: Any, *, for_shards: bool = False) -> SavedState:
     _require(isinstance(state_dict, Mapping), f"it is a {type(state_dict).__name__}")
     state, stored = state_dict.get("state"), state_dict.get("param_groups")
     _require(isinstance(state, Mapping) and isinstance(stored, (list, tuple)), "it lacks state or param_groups")
-    loose = dict(state)
-    groups = [_read_group(group, loose) for group in stored]
+    shared_state = dict(state)
+    groups = [_read_group(group, shared_state) for group in stored]
     extras = {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
-    result = SavedState(groups=groups, by_name=None, loose=loose, extras=extras)
+    result = SavedState(groups=groups, by_name=None, shared_state=shared_state, extras=extras, for_shards=for_shards)
+    has_names = bool(groups) and all("param_names" in group or not group["params"] for group in stored)
     # Distributed checkpointing puts names in place of the indices, and leaves `param_names` in the stored order.
-    result.is_distributed = any(isinstance(key, str) for group in stored for key in group["params"])
+    # torchtitan's copy of it leaves the names out.
+    has_names_as_keys = any(isinstance(key, str) for group in stored for key in group["params"])
+    result.is_distributed = has_names_as_keys or (for_shards and not has_names)
     if result.is_distributed:
         _drop_unmarked_blanks(result)
-    elif groups and all("param_names" in group or not group["params"] for group in stored):
+    elif has_names:
         by_name = {str(saved.name): saved for saved in result.tensors}
         # Names that repeat are relative to several modules.
         result.by_name = by_name if len(by_name) == len(result.tensors) else None
@@ -106,10 +122,11 @@ def _require(condition: object, what: str) -> None:
 
 
 def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
-    """Takes the entries of its tensors out of `state`."""
+    """Read one group, and take the entries of its tensors out of `state`."""
     _require(isinstance(values, dict) and isinstance(values.get("params"), (list, tuple)), "a group lacks params")
     ids = values["params"]
-    _require(all(isinstance(key, (int, str)) for key in ids), "a group's params are not indices")
+    # They are the tensors themselves where somebody has passed the live groups.
+    _require(all(isinstance(key, (int, str, Tensor)) for key in ids), "a group's params are not indices")
     configured = values.get("configured", {"values": {}})
     _require(isinstance(configured, dict) and isinstance(configured.get("values"), dict), "configured is damaged")
     rates = [values.get(key) for key in ("lr", "initial_lr")]
@@ -128,38 +145,14 @@ def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
     group = SavedGroup(values, values.get("name"), values.get("optimizer") if "configured" in values else None)
     for name, entry, shape, dtype in zip(names, entries, shapes, dtypes):
         real = None if entry is None or is_blank(entry) else without_mark(entry)
-        group.tensors.append(Saved(group, name, real, shape, dtype))
+        group.tensors.append(Saved(group, name, real, shape, dtype, is_missing=entry is None))
     return group
 
 
 def _drop_unmarked_blanks(state: SavedState) -> None:
-    """0.1.0's blanks are the state after one step on zeros, and the key that marked them is not asked for any more.
-
-    After its first update, a tensor whose gradient was all zeros has that very state. So at that point of a run it
-    counts as a blank only in a group with a `frozen_until`.
-    """
-    entries = [saved.entry for saved in state.tensors if saved.entry]
-    suspects = set(map(id, filter(_is_one_step_on_zeros, entries)))
-    steps = [entry.get("step", 0) for entry in entries] + [
-        group.values.get("scheduler_step", 0) for group in state.groups
-    ]
-    is_sure = len(suspects) == len(entries) or any(step > 1 for step in steps)
+    entries = [(group.values, [saved.entry for saved in group.tensors if saved.entry]) for group in state.groups]
+    blanks = find_unmarked_blanks(entries)
     for group in state.groups:
-        was_frozen = group.values.get("configured", {}).get("frozen_until")
-        for index, saved in enumerate(group.tensors):
-            if saved.entry and id(saved.entry) in suspects and (is_sure or was_frozen or "step" not in saved.entry):
-                group.tensors[index] = saved._replace(entry=None)
-
-
-def _is_one_step_on_zeros(entry: dict[Any, Any]) -> bool:
-    moments = [value for value in entry.values() if isinstance(value, Tensor) and value.ndim]
-    if (
-        not moments
-        or float(entry.get("step", 1)) != 1
-        or any(type(value) is int and value > 1 for value in entry.values())
-    ):
-        return False
-    # The norm is that of the whole tensor, so all ranks decide alike.
-    if any(map(is_dtensor, moments)):
-        return "step" in entry and not whole_norm(moments, moments, {})
-    return not any(map(Tensor.any, plain_tensors(moments)))
+        group.tensors[:] = [
+            saved._replace(entry=None) if id(saved.entry) in blanks else saved for saved in group.tensors
+        ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._config.classes import Traits
+from .._classes.traits import Traits
 
 
 def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tuple[int, ...] | None:
@@ -38,5 +38,7 @@ def guess_shape_in_state(entry: dict[Any, Any], param: Tensor) -> tuple[int, ...
     return None if is_part else shape
 
 
-def has_tensor_of_its_shape(entry: dict[Any, Any], param: Tensor) -> bool:
-    return any(isinstance(value, Tensor) and value.shape == param.shape for value in entry.values())
+def was_resized_too(entry: dict[Any, Any], param: Tensor, old_shape: Any, traits: Traits) -> bool:
+    """Return whether the state was resized with the tensor. `shape_in_state` has had no objection."""
+    shapes = [value.shape for value in entry.values() if isinstance(value, Tensor) and value.ndim]
+    return (param.shape in shapes or not entry.keys().isdisjoint(traits.factored)) and tuple(old_shape) not in shapes

@@ -9,12 +9,16 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from .._checkpoint.index import damaged, index_path, read_index, steps_in
+from .._checkpoint.index import damaged, index_path, local_folder, read_index, steps_in
 from .._report.text import columns, figure, plural, wrap
 from . import Mistake
 
 
 def inspect(directory: Path) -> None:
+    try:
+        directory = local_folder(directory)
+    except ValueError as error:
+        raise Mistake(str(error)) from None
     steps = steps_in(directory)
     if not steps:
         raise Mistake(f"{directory} holds no saved state. Pass the directory that save_state was given.")

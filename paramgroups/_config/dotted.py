@@ -7,8 +7,8 @@ import pkgutil
 import re
 from typing import Any
 
+from .._classes.traits import INNER_KEYS
 from .._errors import Problems
-from .classes import INNER_KEYS
 from .plain import to_plain
 from .schedules import SCHEDULE_KEYS
 from .typed import dotted_name

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._classes.mentions import words_in
+from .._classes.traits import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of
 from .._errors import nearest, some
-from .classes import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of, words_in
 from .typed import REQUIRED, Signature, locate, read_options, signature_of, typed_block
 from .values import Block, Invalid, show
 

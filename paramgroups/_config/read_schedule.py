@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+from .._classes.trials import takes_keyword
 from . import values as parse
-from .classes import words_in
 from .phases import read_phases
 from .schedules import (
     BUILT_IN,
@@ -95,7 +95,7 @@ def read_schedule(block: Block) -> Schedule | None:
     outer = {key: value for key in _LIGHTNING if (value := block.entries.pop(_outer(key), None))}
     ours = block.copy()
     if not isinstance(kind, str):
-        ours.entries = {key: block.entries.pop(key) for key in _envelope_keys(kind) if key in block.entries}
+        ours.entries = {key: block.entries.pop(key) for key in _envelope_keys(kind, block)}
     if (interval := outer.pop("interval", None)) and not ours.has("interval"):
         ours.entries["interval"] = interval
     own = _own_keys(kind if isinstance(kind, str) else "", ours)
@@ -135,13 +135,23 @@ def _check_order(milestones: Any, path: str, block: Block) -> None:
         block.problems.warn(path, text)
 
 
-def _envelope_keys(kind: Any) -> list[str]:
-    """Those that the class or function does not take itself."""
+def _envelope_keys(kind: Any, block: Block) -> list[str]:
+    """Return the block's keys of `ENVELOPE` that the class or function does not take itself."""
     signature = arguments_of(kind)
-    keys = [key for key in ENVELOPE if key not in signature.defaults]
+    keys = [key for key in ENVELOPE if key in block.entries and key not in signature.defaults]
     if not signature.open:
         return keys
-    return [key for key in keys if repr(key) not in words_in(kind)] if isinstance(kind, type) else []
+    if not isinstance(kind, type):
+        return []
+    # Durations are not in steps yet, so for the trial any small number stands for each.
+    arguments: dict[str, Any] = dict.fromkeys(signature.required, 2)
+    for key, value in block.entries.items():
+        if key != "type" and value is not None:
+            is_duration = isinstance(value, str) and value[:1].isdigit()
+            arguments[key] = 2 if is_duration else value
+    others = {key: value for key, value in arguments.items() if key not in keys}
+    trials = {key: [{**others, key: arguments.get(key)}, arguments] for key in keys}
+    return [key for key in keys if not any(takes_keyword(kind, key, given) for given in trials[key])]
 
 
 @functools.cache

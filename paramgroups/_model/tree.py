@@ -8,7 +8,6 @@ is a slice. Columns, and not an object for each tensor, keep this about as fast 
 from __future__ import annotations
 
 import copy
-import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -301,7 +300,7 @@ class Tree:
             lazy = [name for name, tensor in zip(self.names, self.tensors) if nn.parameter.is_lazy(tensor)]
             text = f"lazy parameters have no shape yet: {some(lazy)}. Run one forward pass first."
             raise config_error([("model", text)]) from None
-        if "deepspeed" in sys.modules:  # ZeRO-3 leaves each tensor empty
+        if (0,) in known:  # ZeRO-3 leaves each tensor empty
             shapes = [getattr(tensor, "ds_shape", shape) for tensor, shape in zip(self.tensors, shapes)]
         if flat := self._fsdp1_parameters:
             shapes = [flat.get(id(tensor), (shape,))[0] for tensor, shape in zip(self.tensors, shapes)]

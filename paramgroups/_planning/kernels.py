@@ -8,7 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from .._config.classes import Traits
+from .._classes.traits import Traits
 from .._config.optimizers import OptimizerSettings
 from .._model.tree import Mask, Tree
 from .._torch import is_dtensor

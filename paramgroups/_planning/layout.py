@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -117,12 +116,6 @@ class Layout:
             for (name, track), value in zip(named, values_at([track for _, track in named], step)):
                 values[name][track.what] = value
             yield values
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from 0.1.0 calls the subgroups units, and has only one size."""
-        if "units" in state:
-            state["subgroups"], state["sizes"] = state.pop("units"), Sizes(state.pop("total_steps"))
-        vars(self).update(state)
 
 
 def _base_values(subgroup: Subgroup) -> dict[str, float]:

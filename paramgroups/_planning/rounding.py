@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._config.classes import words_in
+from .._classes.mentions import words_in
 from .._errors import some
 from .._memo import by_class
 from .._model.tree import Tree

@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from .._checkpoint.match import other_shape
 from .._checkpoint.saved import read_live
 from .._checkpoint.shapes import shape_in_state
-from .._config.classes import traits_of
+from .._classes.traits import traits_of
 from .._model.tree import Model, Tree
-from .._runtime.members import tensors_of
-from .._runtime.runtime import refuse_flat, runtime_of
-from .._runtime.unwrap import named_groups, optimizers_in
+from .._runtime.children import tensors_of
+from .._runtime.engine import Need
+from .._runtime.runtime import runtime_of
+from .._wrappers import named_groups, optimizers_in
 
 
 class Finding(NamedTuple):
@@ -48,7 +49,8 @@ def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Findin
 
 def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
     for inner in optimizers_in(optimizer):
-        refuse_flat(runtime_of(inner), "An audit")
+        if runtime := runtime_of(inner):
+            runtime.engine.require("An audit", Need.MODEL_TENSORS)
     name_of = tree.names_by_id()
     findings = []
     holders: dict[int, list[str]] = {}
@@ -82,7 +84,7 @@ def _resized(optimizer: Optimizer) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
         if not (entry := optimizer.state.get(param)):
             continue
         if runtime:
-            traits = runtime.members[str(saved[id(param)].group.optimizer)].traits
+            traits = runtime.children[str(saved[id(param)].group.optimizer)].traits
             shape = other_shape(saved[id(param)], param, traits)
         else:
             shape = shape_in_state(entry, param, traits_of(type(optimizer)))

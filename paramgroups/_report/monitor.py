@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .._runtime.clipping import TOTAL
-from .._runtime.norms import whole_norm
+from .._engines.choice import detect_engine
+from .._errors import warn
+from .._runtime.engine import Engine
+from .._runtime.gradient_norms import TOTAL, GradientNorms
 from .._runtime.runtime import runtime_of
-from .._runtime.unwrap import named_groups, optimizers_in
+from .._runtime.stages.monitor import Monitor
 from .._torch import never_compiled
+from .._wrappers import named_groups, optimizers_in
 
 
 def learning_rates(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, float]:
@@ -53,10 +56,9 @@ def gradient_norms(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, Tensor
     norms: dict[str, Tensor] = {}
     parts = list(optimizer) if isinstance(optimizer, Mapping) else [TOTAL]
     for part, inner in zip(parts, optimizers_in(optimizer)):
-        runtime = runtime_of(inner)
-        norms.update(
-            {part if name == TOTAL else name: norm for name, norm in (runtime.norms if runtime else {}).items()}
-        )
+        if runtime := runtime_of(inner):
+            latest = runtime.kept(GradientNorms).latest
+            norms.update({part if name == TOTAL else name: norm for name, norm in latest.items()})
     if norms and TOTAL not in norms:
         norms = {TOTAL: torch.nn.utils.get_total_norm(list(norms.values())), **norms}
     return norms
@@ -87,83 +89,66 @@ class GroupMonitor:
     def __init__(self, optimizer: Optimizer | Mapping[str, Any], *, every: int = 100) -> None:
         if type(every) is not int or every < 1:
             raise ValueError(f"every is {every!r}. Pass a whole number of steps above 0.")
-        self._watchers = [_Watcher(inner, every) for inner in optimizers_in(optimizer)]
+        self._monitors: list[Monitor] = []
+        self._removers: list[Callable[[], None]] = []
+        optimizers = optimizers_in(optimizer)
+        for inner in optimizers:
+            self._monitors.append(monitor := Monitor(functools.partial(_groups_of, inner, optimizers), every))
+            self._removers += _attach(monitor, inner)
 
     def read(self) -> dict[str, float]:
-        """The newest sample, once: keys such as `grad_norm/backbone`. Empty if there has been none since."""
+        """Return the newest sample, once: keys such as `grad_norm/backbone`. Empty if there has been none since."""
         sample: dict[str, float] = {}
-        for watcher in self._watchers:
-            sample.update(watcher.sample)
-            watcher.sample = {}
+        for monitor in self._monitors:
+            sample.update(monitor.sample)
+            monitor.sample = {}
         return sample
 
     def without_gradient(self) -> list[str]:
-        """The names of the tensors that have had no gradient in any step so far."""
-        return [name for watcher in self._watchers if watcher.steps for name, _ in watcher.unseen]
+        """Return the names of the tensors that have had no gradient in any step so far."""
+        return [name for monitor in self._monitors for name, _ in monitor.without_gradient]
 
     def close(self) -> None:
-        """Remove the hooks."""
-        for watcher in self._watchers:
-            for handle in watcher.handles:
-                handle.remove()
+        """Stop watching the optimizer."""
+        while self._removers:
+            self._removers.pop()()
 
 
-class _Watcher:
-    def __init__(self, optimizer: Optimizer, every: int) -> None:
-        self.every, self.steps = every, 0
-        self.sample: dict[str, float] = {}
-        self.unseen: list[tuple[str, Tensor]] = []
-        self._seen = WeakIdKeyDictionary()
-        self._taking: dict[str, float] = {}
-        self._weights: dict[str, list[Tensor]] = {}
-        self.handles = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
-
-    @never_compiled
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        sampled = self.steps % self.every == 0
-        self.steps += 1
-        if not sampled and not self.unseen:
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            return self._look(optimizer, sampled)
-
-        def watched() -> Any:  # the gradients exist only once the closure has run
-            loss = closure()
-            self._look(optimizer, sampled and not self._weights)
-            return loss
-
-        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": watched})
-
-    @torch.no_grad()
-    def _look(self, optimizer: Optimizer, sampled: bool) -> None:
-        if sampled:
-            self.unseen = []  # from the groups again, as a refresh may have changed them
-            for name, group in named_groups(optimizer).items():
-                params = group["params"]
-                names = group.get("param_names") or [f"{name}[{index}]" for index in range(len(params))]
-                self.unseen += [(key, p) for key, p in zip(names, params) if p not in self._seen and p.numel()]
-                self._weights[name] = [param.detach().clone() for param in params]
-                if group.get("lr") is not None:
-                    self._taking[f"lr/{name}"] = float(group["lr"])
-                self._taking[f"grad_norm/{name}"] = _norm(optimizer, params, [param.grad for param in params])
-                self._taking[f"weight_norm/{name}"] = _norm(optimizer, params, self._weights[name])
-        for _, param in self.unseen:
-            if param.grad is not None:
-                self._seen[param] = True
-        self.unseen = [(name, param) for name, param in self.unseen if param.grad is None]
-
-    @never_compiled
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._weights:
-            return
-        for name, group in named_groups(optimizer).items():
-            updates = [before.sub_(param.detach()) for before, param in zip(self._weights[name], group["params"])]
-            update, weight = _norm(optimizer, group["params"], updates), self._taking[f"weight_norm/{name}"]
-            self._taking[f"update_ratio/{name}"] = update / weight if weight else 0.0
-        self.sample, self._taking, self._weights = self._taking, {}, {}
+def _groups_of(optimizer: Optimizer, all_optimizers: list[Optimizer]) -> dict[str, dict[str, Any]]:
+    """Return one optimizer's groups, by names that no group of the others has."""
+    own = set(map(id, optimizer.param_groups))
+    return {name: group for name, group in named_groups(all_optimizers).items() if id(group) in own}
 
 
-def _norm(optimizer: Any, params: list[Tensor], tensors: list[Any]) -> float:
+def _attach(monitor: Monitor, optimizer: Optimizer) -> list[Callable[[], None]]:
+    """Have the monitor watch each step, and return the functions that end this."""
     runtime = runtime_of(optimizer)
-    return float(whole_norm(params, tensors, runtime.model.shard_groups if runtime else {}))
+    if runtime is None:
+        before = optimizer.register_step_pre_hook(functools.partial(_before_step, monitor))
+        after = optimizer.register_step_post_hook(functools.partial(_after_step, monitor))
+        return [before.remove, after.remove]
+    detect_engine(optimizer, runtime)
+    if text := runtime.engine.refusal("GroupMonitor", monitor.needs):
+        warn(f"{text} The monitor gives only the rates.", callers=1)
+    runtime.watchers.append(monitor)
+    return [functools.partial(runtime.watchers.remove, monitor)]
+
+
+@never_compiled
+def _before_step(monitor: Monitor, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    monitor.begin(Engine())
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        return monitor.look_at_gradients()
+
+    def watched() -> Any:  # the gradients exist only once the closure has run
+        loss = closure()
+        monitor.look_at_gradients()
+        return loss
+
+    return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": watched})
+
+
+@never_compiled
+def _after_step(monitor: Monitor, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    monitor.end()

@@ -1,4 +1,5 @@
 """A layout -> a running optimizer and scheduler.
 
-A step happens in `step.take_step`. A torch group is changed only by a method of `table.GroupTable`.
+Every step goes through `step.run`. A torch group is changed only by a method of `table.GroupTable`, and the counts only
+by one of `clock.Clock`. What differs between ways of distributing a run is behind `engine.Engine`.
 """

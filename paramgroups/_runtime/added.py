@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._classes.traits import traits_of
 from .._config import values as parse
-from .._config.classes import traits_of
 from .._config.optimizers import OptimizerSettings, optimizer_class, read_optimizer
 from .._config.settings import LABELS, Group
 from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
 from .._planning.subgroups import unique_name
-from .blanks import end_dummy_step
+from .children import Child, complete_state, place_groups, with_wrapped
 from .construct import Request, construct, filled_in, tensor_lr
-from .members import Member, complete_state, place_groups
-from .runtime import Runtime, refuse_flat, working
-from .snapshot import all_or_nothing
-from .table import new_record
+from .engine import Need
+from .group_info import GroupInfo, configured_as
+from .runtime import Runtime, at_work
+from .snapshot import remember_optimizer, undone_on_error
+from .stages import stage_keys
+from .values import TorchGroup, plain
 
 
 def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> None:
+    """Check the group, have its class fill it in, and enter it. Only the new group costs any work in Python."""
     if not isinstance(given, dict) or "params" not in given:
         raise TypeError('add_param_group takes a dict with the key "params".')
-    refuse_flat(runtime, "add_param_group", or_shared=True)
+    runtime.engine.require("add_param_group", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
     table, defaults, problems = runtime.table, runtime.defaults, Problems()
-    records = table.follow_names(optimizer.param_groups)
-    taken = {str(name) for record in records for name in (record.name, record.group.get("name"))}
+    infos = table.follow_tensors(optimizer.param_groups)
+    taken: set[Any] = {*map(attrgetter("name"), infos), *map(dict.get, optimizer.param_groups, repeat("name"))}
     name = given.get("name") or unique_name("added", taken)
     if name in taken:
         problems.add("name", f'a group is called "{name}" already. Choose another name.')
@@ -41,36 +46,67 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
         problems.add("params", text)
     problems.raise_any()
 
-    end_dummy_step(runtime)
-    with all_or_nothing([(optimizer, None)]):
-        if member := runtime.members.get(label):
-            with working(member, optimizer, []) as instance:
-                group = filled_in(instance, member.cls, {**dict(settings.group_options), **values, "params": params})
-        else:
-            member = Member(settings.optimizer.cls, construct(settings, [Request(settings, params, extra=values)]))
-            (group,) = member.instance.param_groups
-            member.take_back(optimizer)
+    runtime.do_deferred()
+    scheduler = runtime.live_scheduler()
+    instances = [optimizer, *(child.instance for child in runtime.children.values() if child.instance is not None)]
+    with undone_on_error([remember_optimizer(own) for instance in instances for own in with_wrapped(instance)]):
+        child, group = _fill_in(optimizer, runtime.children.get(label), settings, params, values)
         if defaults.lr_like and not isinstance(group["lr"], Tensor):
             group["lr"] = tensor_lr(group["lr"], defaults.lr_like)
         name_of = dict(zip(params, names))
-        record = new_record(
-            group,
+        info = GroupInfo(
+            group=group,
             name=name,
             owner=given.get("group") or (defaults.name if defaults.clips_alone and defaults.path else name),
             optimizer=label,
             names=[name_of[param] for param in group["params"]],
+            configured=configured_as(group, {**stage_keys(defaults), "clips_alone": defaults.clips_alone}),
             added=True,
-            controls={"max_grad_norm": defaults.max_grad_norm, "clips_alone": defaults.clips_alone},
         )
-        if scheduler := runtime.live_scheduler():
-            scheduler._admit(record)
-    runtime.members = {**runtime.members, label: member}
-    if member.traits.is_torch:
-        complete_state(member.traits, group, optimizer.state)
-    table.add(record)
+        if scheduler:
+            scheduler._admit(info)
+    runtime.children = {**runtime.children, label: child}
+    if child.traits.is_torch:
+        complete_state(child.traits, group, optimizer.state)
+    table.add(info)
     place_groups(optimizer, table.groups)
     if scheduler:
-        scheduler._write(record)
+        scheduler._write_only(info)
+        if "lr" in values and "initial_lr" not in values and (info.configured["schedule"] or info.scaled_by != 1):
+            _warn_of_a_present_rate(info, infos)
+
+
+def _fill_in(
+    optimizer: Optimizer, child: Child | None, settings: Group, params: list[Tensor], values: dict[str, Any]
+) -> tuple[Child, TorchGroup]:
+    """Return the group as its class completes it, and its child, which is new for a class that was not in use."""
+    if child:
+        with at_work(child, optimizer, []) as instance:
+            return child, filled_in(instance, child.cls, {**dict(settings.group_options), **values, "params": params})
+    instance = construct(settings, [Request(settings, params, extra=values)])
+    child = Child(settings.optimizer.cls, instance, dataclasses.replace(settings, group_options=tuple(values.items())))
+    child.take_back(optimizer)
+    return child, instance.param_groups[0]
+
+
+def _warn_of_a_present_rate(added: GroupInfo, others: list[GroupInfo]) -> None:
+    """Warn if the new group's base rate is one to which a schedule or a scale has brought another group."""
+    lr = added.configured["values"]["lr"]
+    if lr in map(_base_rate, others):
+        return
+    for other in others:
+        if plain(other.group.get("lr")) == lr:
+            warn(
+                f'The new group "{added.name}" has the lr {lr:.3g}, which is the present rate of "{other.name}". '
+                "Its lr is a base value, which the schedule and any scale multiply once more. To have it follow "
+                f'"{other.name}", pass the base value {_base_rate(other):.3g} as lr or as initial_lr.',
+                callers=2,
+            )
+            return
+
+
+def _base_rate(info: GroupInfo) -> Any:
+    return info.configured["values"].get("lr")
 
 
 def _named_params(
@@ -81,30 +117,32 @@ def _named_params(
     items = [given["params"]] if isinstance(given["params"], Tensor) else list(given["params"])
     pairs = [item if isinstance(item, tuple) else (f"{name}.{index}", item) for index, item in enumerate(items)]
     params, names = [param for _, param in pairs], list(given.get("param_names") or [key for key, _ in pairs])
-    listed = {key for record in runtime.table.records for key in record.ids}
     # `head.named_parameters()` gives "weight" for every head.
-    if any(not set(names).isdisjoint(record.names) for record in runtime.table.records):
+    if not set(names).isdisjoint(chain.from_iterable(map(attrgetter("names"), runtime.table.infos))):
         names = [f"{name}.{key}" for key in names]
     if not params:
         problems.add("params", "is empty. Pass at least one tensor.")
     if len(set(names)) != len(params):
         problems.add("param_names", "must hold one distinct name for each tensor.")
+    listed = set()
     for key, param in zip(names, params):
-        if id(param) in listed:
+        if id(param) in listed or runtime.table.has_tensor(param):
             problems.add("params", f"{key} would be in more than one parameter group, or twice in one. Leave it out.")
         listed.add(id(param))
     return params, names
 
 
 def _class_of(runtime: Runtime, named: Any, values: dict[str, Any], problems: Problems) -> tuple[str, Group]:
-    """The group's `optimizer` key and its settings, with its values checked."""
-    members, defaults = runtime.members, runtime.defaults
+    """Return the group's `optimizer` key and its settings, with its values checked."""
+    children, defaults = runtime.children, runtime.defaults
     block = parse.Block({**values, "optimizer": named}, "", problems)
-    cls = members[named].cls if named in members else block.get("optimizer", optimizer_class) or defaults.optimizer.cls
-    label = next((key for key, member in members.items() if member.cls is cls), None)
-    if label is None and any(member.instance is None for member in members.values()):
+    cls = (
+        children[named].cls if named in children else block.get("optimizer", optimizer_class) or defaults.optimizer.cls
+    )
+    label = next((key for key, child in children.items() if child.cls is cls), None)
+    if label is None and any(child.instance is None for child in children.values()):
         remedy = "Put the tensors in the model, name the class in the config and call factory.refresh."
-        problems.add("optimizer", f"this optimizer is one {', '.join(members)}, and has no {cls.__name__}. {remedy}")
+        problems.add("optimizer", f"this optimizer is one {', '.join(children)}, and has no {cls.__name__}. {remedy}")
     elif traits_of(cls).joint_state:
         problems.add("optimizer", f"{cls.__name__} takes one group only. Build a second optimizer.")
     elif label is None and traits_of(cls).needs_closure:
@@ -127,5 +165,5 @@ def _class_of(runtime: Runtime, named: Any, values: dict[str, Any], problems: Pr
         for key in values.keys() - {*known, "initial_lr", *dict(defaults.group_options)}:
             near = nearest(key, known)
             warn(f'{cls.__name__} does not read the group key "{key}".' + (f' Did you mean "{near}"?' if near else ""))
-    label = label or (dotted_name(cls) if cls.__name__ in members else cls.__name__)
+    label = label or (dotted_name(cls) if cls.__name__ in children else cls.__name__)
     return label, dataclasses.replace(defaults, optimizer=settings, lr=values.get("lr", defaults.lr), lr_like=None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._classes.traits import traits_of
 from .._config.optimizers import OptimizerSettings
 from .._config.settings import Group
 from .._config.typed import dotted_name
@@ -18,11 +19,16 @@ from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_
 from .._planning.layout import Layout, Subgroup
 from .._schedules.course import describe, spelt_defaults
 from .._schedules.timeline import Timeline
-from .construct import Request, construct, derived_factor
-from .members import Member
+from .children import Child
+from .construct import Request, construct, derived_factor, without_selectors
+from .engine import Engine
+from .group_info import GroupInfo, configured_as
+from .names import TensorNames, identities_of
+from .refusals import check_class, check_stages
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
-from .table import GroupTable, Record, new_record
+from .stages import stage_keys, stages_set_by
+from .table import GroupTable
 from .values import get_value
 
 # On the CPU foreach saves only Python overhead, and costs temporaries. So it is for a mean tensor up to this size.
@@ -30,7 +36,7 @@ _SMALL = 2048
 
 
 class Built(NamedTuple):
-    """The parts of one optimizer and its scheduler. Each member still holds its own instance."""
+    """The parts of one optimizer and its scheduler. Each child still holds its own instance."""
 
     runtime: Runtime
     schedules: Schedules
@@ -39,9 +45,11 @@ class Built(NamedTuple):
 class Builder:
     """Builds any number of optimizers from one layout, and does what they have in common once."""
 
-    def __init__(self, layout: Layout, tree: Tree, rows: Sequence[int], tensors: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self, layout: Layout, tree: Tree, rows: Sequence[int], engine: Engine, tensors: Sequence[Tensor] = ()
+    ) -> None:
         """`rows` has the tree's row for the layout's, and `tensors` replace the tree's. Nothing is changed."""
-        self._layout, self._tree = layout, tree
+        self._layout, self._engine = layout, engine
         self._tensors = [(tensors or tree.tensors)[row] for row in rows]
         self._timelines = layout.timelines()
         self._courses = {
@@ -52,10 +60,8 @@ class Builder:
         self._facts = ModelFacts(
             order=dict(zip(layout.names, range(len(rows)))),
             other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
-            flattened=bool(tree.fsdp1),
-            shard_groups={tree.tensors[row]: group for row in rows if tree.fsdp1 and (group := tree.shard_group(row))},
         )
-        self._frozen = {id(self._tensors[row]): (layout.names[row], layout.shapes[row]) for row in layout.frozen_rows}
+        self._identities = identities_of(self._tensors)
 
     @cached_property
     def subgroups(self) -> dict[str, list[Subgroup]]:
@@ -75,6 +81,10 @@ class Builder:
             by_class.setdefault(subgroup.group.optimizer.cls, []).append(subgroup)
         for own in by_class.values():
             self._check_class(own, len(by_class) > 1, problems)
+        configured = list(dict.fromkeys(subgroup.group for subgroup in subgroups))
+        for settings in configured:
+            check_class(self._engine, settings, problems)
+        check_stages(self._engine, stages_set_by(layout.settings, configured), problems)
         problems.raise_any()
 
         # Groups that the user adds take these settings.
@@ -82,27 +92,30 @@ class Builder:
         if len(by_class) == 1 and _classes_in(defaults.optimizer) != _classes_in(subgroups[0].group.optimizer):
             defaults = dataclasses.replace(defaults, optimizer=subgroups[0].group.optimizer)
         labels = _labels(list(by_class))
-        members, records, timelines = {}, {}, {}
+        children, infos, timelines = {}, {}, {}
         for cls, own in sorted(by_class.items(), key=lambda item: item[0] is not defaults.optimizer.cls):
             is_default = _classes_in(defaults.optimizer) == _classes_in(own[0].group.optimizer)
             instance = construct(defaults if is_default else own[0].group, [requests[subgroup] for subgroup in own])
-            members[labels[cls]] = Member(cls, instance)
+            children[labels[cls]] = Child(
+                cls, instance, dataclasses.replace(without_selectors(own[0].group), schedules={})
+            )
             for subgroup, group in zip(own, instance.param_groups):
                 timelines[subgroup.name] = self._timeline(subgroup, group)
-                records[subgroup] = self._record(subgroup, requests[subgroup], group, labels[cls])
+                infos[subgroup] = self._info(subgroup, requests[subgroup], group, labels[cls])
 
         if any(param.is_meta for request in requests.values() for param in request.params):
             warn(
                 "The model has tensors on the meta device, so this optimizer cannot step. "
                 "Give the model real tensors, and then call plan.build(model)."
             )
-        defaults = dataclasses.replace(defaults, match=None, exclude=None, multipliers={}, frozen_until=0)
+        defaults = without_selectors(defaults)
         runtime = Runtime(
-            table=GroupTable([records[subgroup] for subgroup in subgroups], self._frozen),
-            members=members,
+            table=GroupTable([infos[subgroup] for subgroup in subgroups], TensorNames(self._identities, layout.names)),
+            children=children,
             model=self._facts,
             defaults=dataclasses.replace(defaults, schedules={}),
-            on_nonfinite=layout.settings.on_nonfinite,
+            options=stage_keys(layout.settings),
+            engine=self._engine,
         )
         return Built(runtime, Schedules(timelines, defaults, layout.sizes, names))
 
@@ -126,8 +139,7 @@ class Builder:
             if unfit := [f"{self._layout.names[row]} {reason}" for row, reason in zip(rows, reasons) if reason]:
                 text = f"the fused kernel would fail or be wrong: {some(unfit, 4)}. Leave fused out."
                 problems.add(settings.paths["fused"], text)
-        kernel = _kernel(subgroup.group, tensors) if leaves_kernel_to_us(settings) and not any(sparse) else {}
-        return Request(subgroup.group, tensors, subgroup.multipliers, kernel)
+        return Request(subgroup.group, tensors, subgroup.multipliers)
 
     def _check_class(self, subgroups: list[Subgroup], combined: bool, problems: Problems) -> None:
         """`subgroups` are all those of one class."""
@@ -144,15 +156,13 @@ class Builder:
             found = some([subgroup.name for subgroup in subgroups])
             remedy = "Remove groups or rules, or use only=."
             problems.add(path, f"{name} takes one torch group, but would get {found}. {remedy}")
-        if self._tree.fsdp1 and any(traits.needs_shapes for traits in chain):
-            problems.add(path, f"{name} needs matrices, and FullyShardedDataParallel flattens them. Use fully_shard.")
         for group in (subgroup.group for subgroup in subgroups):
             if _classes_in(group.optimizer) != _classes_in(settings):
                 text = f"is {group.optimizer.title}, but another group has {name}. Step them apart, with per_group."
                 problems.add(f"{group.path}.optimizer", text)
 
     def _timeline(self, subgroup: Subgroup, group: dict[str, Any]) -> Timeline:
-        """The group's own. A value that the constructor has derived from ours is kept, as a factor."""
+        """Return the torch group's schedules. What the constructor has multiplied a value by is kept."""
         timeline = self._timelines[subgroup.group.name]
         if not timeline.tracks:
             return timeline
@@ -164,32 +174,34 @@ class Builder:
         derived = {what: derived_factor(group, what, subgroup.base(what)) for what in timeline.tracks}
         return timeline.times(subgroup.multipliers).times(derived)
 
-    def _record(self, subgroup: Subgroup, request: Request, group: dict[str, Any], label: str) -> Record:
+    def _info(self, subgroup: Subgroup, request: Request, group: dict[str, Any], label: str) -> GroupInfo:
         layout, settings = self._layout, subgroup.group
         course, defaults = self._courses[settings.name]
         # By id, because some classes sort their tensors.
         name_of = dict(zip(map(id, request.params), map(layout.names.__getitem__, subgroup.rows.tolist())))
-        return new_record(
-            group,
+        controls = {**stage_keys(settings), "clips_alone": settings.clips_alone, **course}
+        we_choose = leaves_kernel_to_us(settings.optimizer) and not layout.sparse[subgroup.rows].any()
+        return GroupInfo(
+            group=group,
             name=subgroup.name,
             owner=settings.name,
             optimizer=label,
             names=[name_of[id(param)] for param in group["params"]],
-            kernel_is_ours=bool(request.extra),
-            controls={"max_grad_norm": settings.max_grad_norm, "clips_alone": settings.clips_alone, **course},
+            configured=configured_as(group, controls),
             defaults=defaults,
+            kernel=_kernel(settings, request.params) if we_choose else None,
         )
 
 
-def _kernel(group: Group, tensors: list[Tensor]) -> dict[str, bool]:
-    """The option that chooses the fastest kernel. On an accelerator torch chooses foreach by itself."""
+def _kernel(group: Group, tensors: list[Tensor]) -> str | None:
+    """Return the fastest kernel, or None for torch's own choice. On an accelerator that is foreach."""
     traits = group.optimizer.traits
     judged = tensors[:1] if are_alike(tensors) else tensors
     if all(can_fuse(traits, tensor) and not tensor.is_meta for tensor in judged):
-        return {"fused": True}
+        return "fused"
     gains = traits.gains_by_foreach and sum(map(Tensor.numel, tensors)) <= _SMALL * len(tensors)
     suits = all(type(tensor) is nn.Parameter and tensor.is_cpu and is_dense(tensor) for tensor in judged)
-    return {"foreach": True} if gains and suits and (traits.foreach_takes_tensor_lr or not group.lr_like) else {}
+    return "foreach" if gains and suits and (traits.foreach_takes_tensor_lr or not group.lr_like) else None
 
 
 def _classes_in(settings: OptimizerSettings) -> list[type]:
@@ -197,9 +209,9 @@ def _classes_in(settings: OptimizerSettings) -> list[type]:
 
 
 def _labels(classes: list[type]) -> dict[type, str]:
-    """Each class's name, or its dotted path where two share a name."""
+    """Return each class's name, or its dotted path where two share a name."""
     names = [cls.__name__ for cls in classes]
     return {
-        cls: name if names.count(name) == 1 or Member(cls).traits.is_torch else dotted_name(cls)
+        cls: name if names.count(name) == 1 or traits_of(cls).is_torch else dotted_name(cls)
         for cls, name in zip(classes, names)
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._config.classes import INNER_KEYS, reads_from_groups
+from .._classes import trials
+from .._classes.traits import INNER_KEYS
 from .._config.optimizers import OptimizerSettings
 from .._config.settings import Group
-from .._errors import config_error
+from .._errors import config_error, warn
 from .._torch import let_scaler_unscale
-from .members import complete_state, with_wrapped
+from .children import complete_state, with_wrapped
 from .values import TorchGroup, get_value
 
 _KERNELS = ("fused", "foreach")
@@ -35,7 +37,7 @@ class Request:
 
 
 def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
-    """An instance of the class of `defaults`, with those values as its defaults and one group for each request."""
+    """Return an instance of the class of `defaults`, with those defaults and one group for each request."""
     settings = defaults.optimizer
     arguments = {} if settings.groups_only else _given(defaults)
     if requests[0].settings.lr is not None and not settings.groups_only:
@@ -46,7 +48,7 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     groups = [_group(request, arguments) for request in requests]
     path = defaults.sources.get("optimizer", "optimizer")
     try:
-        optimizer = _instantiate(settings, [dict(group) for group in groups], arguments)
+        optimizer = _instantiate(settings, groups, arguments)
     except Exception as error:  # other people's code, on the user's options
         text = f"{settings.title} refused its parameters or options: {type(error).__name__}: {error}"
         if (first := settings.signature.first) in INNER_KEYS and not settings.inner:
@@ -56,8 +58,8 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     if [set(map(id, group["params"])) for group in made] != [set(map(id, request.params)) for request in requests]:
         text = f"{settings.title} rearranges its groups, so they cannot be told apart. Use a class that keeps them."
         raise config_error([(path, text)])
+    _check_shared_options(optimizer, settings, requests, arguments)
     for request, group in zip(requests, made):
-        _check_shared_options(optimizer, request, arguments)
         _finish(optimizer, request, group, defaults)
     let_scaler_unscale(optimizer)
     return optimizer
@@ -86,7 +88,7 @@ def _given(settings: Group) -> dict[str, Any]:
 
 
 def _group(request: Request, arguments: dict[str, Any]) -> TorchGroup:
-    """Only the keys that are needed, because some classes check them."""
+    """Return the group with only the keys that are needed, because some classes check them."""
     settings, given = request.settings, _given(request.settings)
     # What the constructor is given and this group leaves out goes back to the class's default.
     values = {**dict.fromkeys(arguments), **_only(settings.optimizer.values, arguments), **given}
@@ -123,30 +125,60 @@ def _instantiate(settings: OptimizerSettings, groups: list[TorchGroup], argument
     if settings.traits.is_torch:
         optimizer = cls(groups[:1], **options)
         optimizer.param_groups.extend([filled_in(optimizer, cls, group) for group in groups[1:]])
-    elif settings.traits.flat_list_only:
-        optimizer = cls(groups[0].pop("params"), **options)
-        optimizer.param_groups[0].update(groups[0])
-        for group in groups[1:]:
-            optimizer.add_param_group(group)
-    else:
-        optimizer = cls(groups, **options)
+        return optimizer
+    try:
+        return cls([dict(group) for group in groups], **options)
+    except Exception:
+        if not trials.takes_only_tensors(lambda params: cls(params, **options)):
+            raise
+    first, *others = groups
+    optimizer = cls(first["params"], **options)
+    optimizer.param_groups[0].update({key: value for key, value in first.items() if key != "params"})
+    for group in others:
+        optimizer.add_param_group(group)
     return optimizer
 
 
-def _check_shared_options(optimizer: Optimizer, request: Request, arguments: dict[str, Any]) -> None:
-    """A class may keep an option as an attribute. Then a group's own value would be ignored."""
-    settings, own = request.settings, request.settings.optimizer
-    if own.groups_only or own.traits.is_torch:
+def _check_shared_options(
+    optimizer: Optimizer, settings: OptimizerSettings, requests: Sequence[Request], arguments: dict[str, Any]
+) -> None:
+    """Refuse a group's own value of an option that the class keeps as an attribute, where it would be ignored."""
+    if settings.groups_only or settings.traits.is_torch:
         return
-    values = own.values
-    scaled = {"eps"} if request.multipliers.get("eps", 1.0) != 1 else set()
-    for key in sorted((arguments.keys() | own.given.keys() | scaled) - {*_RATES, *_KERNELS}):
-        if key in arguments.keys() - scaled and _same(values.get(key), arguments[key]):
-            continue
-        holders = with_wrapped(optimizer)
-        if not any(key in holder.defaults or reads_from_groups(type(holder), key) for holder in holders):
-            text = f"{own.title} keeps one {key} for all its groups. Give every group of this class the same."
-            raise config_error([(f"{settings.path}.optimizer.{key}", text)])
+    settled = {*_RATES, *_KERNELS}.union(*(holder.defaults for holder in with_wrapped(optimizer)))
+    # A class may read an option in some kinds of groups only, as Muon does where `use_muon` is set.
+    kinds = {repr(request.settings.group_options): request for request in requests}
+    samples = [_group(request, arguments) for request in kinds.values()]
+    for request in requests:
+        group, own = _group(request, arguments), request.settings.optimizer
+        scaled = {"eps"} if request.multipliers.get("eps", 1.0) != 1 else set()
+        for key in sorted((arguments.keys() | own.given.keys() | scaled) & group.keys() - settled):
+            settled.add(key)
+            makers = [_maker(settings, {**sample, key: group[key]}, arguments) for sample in samples]
+            if not any(trials.reads_from_groups(make, key) for make in makers):
+                _report_unread(settings, group, arguments, key, f"{request.settings.path}.optimizer.{key}")
+
+
+def _maker(settings: OptimizerSettings, group: TorchGroup, arguments: dict[str, Any]) -> trials.Make:
+    return lambda params: _instantiate(settings, [{**group, "params": own} for own in params], arguments)
+
+
+def _report_unread(
+    settings: OptimizerSettings, group: TorchGroup, arguments: dict[str, Any], key: str, path: str
+) -> None:
+    """Raise if the group's value of `key` would have made a difference in the constructor, and else warn."""
+    in_groups = _maker(settings, group, arguments)
+    in_constructor = _maker(_with_option(settings, key, group[key]), group, {**arguments, key: group[key]})
+    remedy = "Give every group of this class the same."
+    if trials.train_differently(in_groups, in_constructor):
+        raise config_error([(path, f"{settings.title} keeps one {key} for all its groups. {remedy}")])
+    warn(f"{path}: in a short trial, {settings.title} did not read a group's own {key}, and may ignore it. {remedy}")
+
+
+def _with_option(settings: OptimizerSettings, key: str, value: Any) -> OptimizerSettings:
+    if settings.inner and key not in settings.signature.defaults:
+        return dataclasses.replace(settings, inner=_with_option(settings.inner, key, value))
+    return dataclasses.replace(settings, options={**settings.options, key: value})
 
 
 def _finish(optimizer: Optimizer, request: Request, group: TorchGroup, defaults: Group) -> None:
@@ -172,7 +204,7 @@ def _finish(optimizer: Optimizer, request: Request, group: TorchGroup, defaults:
 
 
 def derived_factor(group: TorchGroup, what: str, ours: float | None) -> float:
-    """What a constructor has multiplied our value by. Rounding it to a float32 tensor does not count."""
+    """Return what a constructor has multiplied our value by. Rounding it to a float32 tensor does not count."""
     value = get_value(group, what)
     if not ours or not hasattr(value, "__float__") or math.isclose(float(value), ours, rel_tol=1e-6):
         return 1.0
@@ -181,3 +213,8 @@ def derived_factor(group: TorchGroup, what: str, ours: float | None) -> float:
 
 def tensor_lr(lr: float | Tensor, like: tuple[torch.dtype, torch.device]) -> Tensor:
     return torch.tensor(float(lr), dtype=like[0], device=like[1])
+
+
+def without_selectors(group: Group) -> Group:
+    """Return the settings less what only planning reads. That may be functions, which do not pickle."""
+    return dataclasses.replace(group, match=None, exclude=None, multipliers={}, frozen_until=0)

@@ -2,43 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import foreach_norm, is_dtensor, is_tested_version, layout_test
+from .._torch import foreach_norm, has_layout_test, is_dtensor, layout_test
 
 _KIND = attrgetter("device", "dtype", "is_sparse")
 _SMALL, _BATCH = 2048, 32768  # elements in a tensor, and in the copy of several
 
 
-def whole_norm(
-    params: Sequence[Tensor], tensors: Sequence[Tensor | None], shard_groups: Mapping[Tensor, Any]
-) -> Tensor:
-    """The norm of `tensors`, one for each of `params`, as if nothing were sharded. Every rank must call it.
-
-    `shard_groups` has the process group of each parameter that FSDP1 has sharded.
-    """
-    if not shard_groups:
-        return _norm([tensor for tensor in tensors if tensor is not None])
-    # A rank that holds no piece of a parameter has no gradient for it, and must still join the sum.
-    shards: dict[Any, list[Tensor]] = {}
-    for param, tensor in zip(params, tensors):
-        shards.setdefault(shard_groups.get(param), []).extend([] if tensor is None else [tensor])
-    squares = []
-    for group, local in shards.items():
-        squares.append(_norm(local).to(params[0].device, torch.float32) ** 2)
-        if group is not None:
-            torch.distributed.all_reduce(squares[-1], group=group)
-    return torch.stack(squares).sum().sqrt()
-
-
-def _norm(tensors: list[Any]) -> Tensor:
-    if _are_uniform(tensors):
-        return _uniform_norm(tensors)
+def _mixed_norm(tensors: list[Any]) -> Tensor:
+    """Return the norm of tensors of any kind. For DTensors that is the whole one, so every rank must call it."""
     # A row of a sparse gradient that was looked up twice counts as the sum.
     tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     alike: dict[Any, list[Tensor]] = {}
@@ -50,13 +28,13 @@ def _norm(tensors: list[Any]) -> Tensor:
 
 
 def _are_uniform(tensors: list[Any]) -> bool:
-    """Plain and dense, of one dtype, and on one device."""
+    """Return whether they are plain and dense, of one dtype, and on one device."""
     plain = set(map(type, tensors)) == {Tensor}
     return plain and len(set(map(_KIND, tensors))) == 1 and not tensors[0].is_sparse
 
 
 def _uniform_norm(tensors: list[Tensor]) -> Tensor:
-    """What `get_total_norm` computes, in half the time on many small tensors."""
+    """Return what `get_total_norm` does, in half the time on many small tensors."""
     total: Tensor = torch.linalg.vector_norm(torch.stack(foreach_norm(tensors)))
     return total
 
@@ -69,20 +47,23 @@ class NormMeter:
     """
 
     def __init__(self) -> None:
+        self.were_uniform = False  # the last tensors were plain and dense, of one dtype, and on one device
         self._count = 0
         self._is_unchanged: Callable[..., bool] | None = None
         self._batches: list[list[int]] = []
         self._rest: list[int] = []
-        self._order = torch.empty(0, device="cpu")
+        self._order: Tensor | None = None
 
-    def norm_if_uniform(self, tensors: list[Tensor]) -> Tensor | None:
-        """None unless they are plain and dense, of one dtype, and on one device."""
+    def norm(self, tensors: list[Tensor]) -> Tensor:
+        """Return the norm of all their elements together."""
+        self.were_uniform = True
         if not (self._is_unchanged and self._count == len(tensors) and self._is_unchanged(*tensors)):
             if not _are_uniform(tensors):
-                return None
+                self.were_uniform = False
+                return _mixed_norm(tensors)
             # Where other tensors are idle at each step, sorting them would cost more than it saves.
             is_steady, self._count, self._is_unchanged = self._count == len(tensors), len(tensors), None
-            if not (is_steady and is_tested_version()):
+            if not (is_steady and has_layout_test()):
                 return _uniform_norm(tensors)
             self._sort(tensors)
         if not self._batches:

@@ -6,17 +6,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.settings import Group
-from .members import Member
-from .progress import Progress
-from .table import GroupTable, Record
+from .children import Child
+from .clock import Clock
+from .engine import Engine
+from .group_info import GroupInfo
+from .table import GroupTable
 
 ATTRIBUTE = "_paramgroups"  # where an optimizer keeps its Runtime
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,78 +27,69 @@ class ModelFacts:
 
     order: dict[str, int]  # each name's place in the model
     other_names: dict[str, list[str]]  # of tied tensors
-    flattened: bool = False  # FSDP1 hides the shapes
-    shard_groups: dict[Tensor, Any] = field(default_factory=dict)  # FSDP1's process groups
-
-
-@dataclass
-class Share:
-    """One process's part of the tensors. It updates those alone, and has state for them alone."""
-
-    ids: set[int]
-    is_clipped: bool = False  # in this step, while all gradients were still in sight
-    gathered: dict[str, Any] | None = None  # the other processes' state by name, until the next step or load
 
 
 @dataclass(kw_only=True, eq=False)
 class Runtime:
     table: GroupTable
-    members: dict[str, Member]  # by the records' `optimizer`
+    children: dict[str, Child]  # by the groups' `optimizer`
     model: ModelFacts
     defaults: Group  # for groups that the user adds; without schedules or selectors, so that it pickles
-    on_nonfinite: str | None = None
-    progress: Progress = field(default_factory=Progress)
+    options: dict[str, Any]  # the stages' keys that hold for the whole optimizer, such as `on_nonfinite`
+    clock: Clock = field(default_factory=Clock)
 
     # The rest is not pickled.
-    is_flat: bool = False  # DeepSpeed has put flat shards in place of the tensors; see flat.py
-    share: Share | None = None  # under ZeroRedundancyOptimizer
+    engine: Engine = field(default_factory=Engine)
     scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
-    norms: dict[str, Tensor] = field(default_factory=dict)  # of the last step's gradients
-    undo_dummy_step: list[Callable[[], None]] = field(default_factory=list)  # see blanks.py
-    has_taken_dummy_step: bool = False
-    has_skipped: bool = False  # a step, for inf or NaN
+    watchers: list[Any] = field(default_factory=list)  # stages that the user has attached, such as a monitor
     class_is_stepping: bool = False
-    cache: dict[Any, Any] = field(default_factory=dict)  # what the step keeps between calls, by the module that does
+    _kept: dict[Any, Any] = field(default_factory=dict)
+    _deferred: list[Callable[[], None]] = field(default_factory=list)
 
     def live_scheduler(self) -> Any:
         return self.scheduler and self.scheduler()
 
-    def by_member(self, records: list[Record]) -> dict[Member, list[Record]]:
-        """Only members that have some of `records`."""
-        if len(self.members) == 1 and (only := next(iter(self.members.values()))).instance is None:
-            return {only: records} if records else {}
-        found: dict[Member, list[Record]] = {}
-        for record in records:
-            if record.optimizer not in self.members:
+    def kept(self, cls: type[T]) -> T:
+        """Return this optimizer's one instance of `cls`, for what a stage or a backend remembers between steps."""
+        if cls not in self._kept:
+            self._kept[cls] = cls()
+        instance: T = self._kept[cls]
+        return instance
+
+    def defer(self, work: Callable[[], None]) -> None:
+        """Have `work` done before the next step, load, copy or change of the groups."""
+        self._deferred = [work, *self._deferred]
+
+    def do_deferred(self) -> None:
+        pending, self._deferred = self._deferred, []
+        for work in pending:
+            work()
+
+    def by_child(self, infos: list[GroupInfo]) -> dict[Child, list[GroupInfo]]:
+        """Return `infos` by the child that steps them."""
+        if len(self.children) == 1 and (only := next(iter(self.children.values()))).instance is None:
+            return {only: infos} if infos else {}
+        found: dict[Child, list[GroupInfo]] = {}
+        for info in infos:
+            if info.optimizer not in self.children:
                 raise ValueError(
-                    f"Group {record.name!r} has the optimizer {record.optimizer!r}, which is none of "
-                    f"{', '.join(self.members)}. Add groups with add_param_group."
+                    f"Group {info.name!r} has the optimizer {info.optimizer!r}, which is none of "
+                    f"{', '.join(self.children)}. Add groups with add_param_group."
                 )
-            found.setdefault(self.members[record.optimizer], []).append(record)
+            found.setdefault(self.children[info.optimizer], []).append(info)
         return found
 
 
 def runtime_of(optimizer: Any) -> Runtime | None:
-    """None for an optimizer that the factory did not build."""
+    """Return None for an optimizer that the factory did not build."""
     found: Runtime | None = vars(optimizer).get(ATTRIBUTE)
     return found
 
 
-def refuse_flat(runtime: Runtime | None, what: str, *, or_shared: bool = False) -> None:
-    if runtime and runtime.is_flat:
-        raise ValueError(
-            f"{what} needs the model's own tensors, and DeepSpeed has replaced them. Use its engine for this."
-        )
-    if runtime and runtime.share and or_shared:
-        raise ValueError(
-            f"{what} would upset how ZeroRedundancyOptimizer has dealt out the tensors. Build a new one, and load."
-        )
-
-
 @contextmanager
-def working(member: Member, optimizer: Optimizer, records: list[Record]) -> Iterator[Any]:
-    """The member's instance, ready for a call of one of its class's methods."""
+def at_work(child: Child, optimizer: Optimizer, infos: list[GroupInfo]) -> Iterator[Any]:
+    """Yield the child's instance, ready for a call of one of its class's methods on these groups."""
     try:
-        yield member.lend(optimizer, [record.group for record in records])
+        yield child.hand_over(optimizer, [info.group for info in infos])
     finally:
-        member.take_back(optimizer)
+        child.take_back(optimizer)

@@ -2,38 +2,40 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import weakref
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._compat.pickles import scheduler_state
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.values import as_float
-from .._errors import suggest, warn
-from .._pickles import pack, unpack
+from .._errors import some, suggest, warn
+from .._pickles import pack, unpack, versioned
 from .._schedules.course import spelt_defaults
-from .._schedules.envelope import Envelope, Metric
-from .._schedules.timeline import Timeline, Track, values_at
+from .._schedules.envelope import Metric
+from .._schedules.timeline import Track, values_at
 from .._torch import SequenceMember
-from .released import migrate_scheduler
+from .._wrappers import unwrap
+from .group_info import GroupInfo
+from .position import Position, read_position
 from .runtime import Runtime, runtime_of
+from .scales import Scales, follow_renamed_groups, scale_of, unused_keys
 from .schedules import Schedules
-from .table import Record
-from .unwrap import unwrap
 
-_UNSCHEDULED = Timeline({}, 0)
-
-
-class Position(NamedTuple):
-    """A scheduler's state."""
-
-    step: int
-    metrics: list[Metric]
-    scales: dict[str | None, float]  # by group, and None for all
+# What a pickle holds, and the attribute of each.
+_STORED = {
+    "metrics": "_metrics",
+    "scales": "_scales",
+    "metric_comes_apart": "_metric_comes_apart",
+    "has_warned": "_has_warned",
+    "is_in_sequence": "_is_in_sequence",
+    "awaits_turn": "_awaits_turn",
+    "started_at": "_started_at",
+}
+_NOT_STORED = ("_runtime", "_schedules", "_followed", "_listeners", "_checks_scales")
 
 
 class GroupScheduler(SequenceMember):
@@ -52,18 +54,17 @@ class GroupScheduler(SequenceMember):
 
     __module__ = "paramgroups"
 
-    # In a SequentialLR, which lets another scheduler set the rates before and after our turn.
-    _is_member = _awaits_turn = False
-    _started_at = 0
-
     # No attribute may be called `total_steps`: Accelerate would take this for a OneCycleLR.
     def __init__(self, optimizer: Optimizer, schedules: Schedules) -> None:
         self.optimizer = optimizer
         self._step_count = 1  # Accelerate counts in it
         self._metrics: list[Metric] = []
-        self._scales: dict[str | None, float] = {}
+        self._scales: Scales = {}
         self._metric_comes_apart = False  # a trainer steps at each update, and reports the metric by `_observe`
         self._has_warned = False
+        # In a SequentialLR, which lets another scheduler set the rates before and after our turn.
+        self._is_in_sequence = self._awaits_turn = False
+        self._started_at = 0
         self._attach(schedules)
 
     def _attach(self, schedules: Schedules, earlier: Schedules | None = None) -> None:
@@ -71,26 +72,25 @@ class GroupScheduler(SequenceMember):
         assert runtime
         self._runtime: Runtime = runtime
         runtime.scheduler = weakref.ref(self)
-        # A torch scheduler that has been replayed to this step serves on, or each refresh would replay it anew.
-        timelines = earlier.timelines.values() if earlier else ()
-        known: dict[Envelope, Envelope] = {
-            source: source for timeline in timelines for source, _ in timeline.tracks.values()
-        }
-        schedules.timelines = {name: timeline.sharing(known) for name, timeline in schedules.timelines.items()}
+        schedules.share_sources(earlier)
         self._schedules, self._listeners = schedules, schedules.listeners
-        self._takes_metric = bool(self._listeners)
-        self._followed: tuple[int, list[tuple[Record, str]], list[Track]] = (-1, [], [])
+        self._followed: tuple[int, list[tuple[GroupInfo, str]], list[Track]] = (-1, [], [])
+        self._checks_scales = False  # at the next step, because they were loaded
+
+    @property
+    def _takes_metric(self) -> bool:
+        return bool(self._listeners)
 
     @property
     def last_epoch(self) -> int:
         """The step: how often `step` has been called, from the start of the run."""
-        return -1 if self._awaits_turn else self._runtime.progress.step
+        return -1 if self._awaits_turn else self._runtime.clock.step
 
     @last_epoch.setter
     def last_epoch(self, step: int) -> None:
         self._awaits_turn = step < 0  # SequentialLR takes each member back by one
-        self._is_member |= self._awaits_turn
-        self._runtime.progress.step = max(step, 0)
+        self._is_in_sequence |= self._awaits_turn
+        self._runtime.clock.set_step(max(step, 0))
 
     def step(self, metric: float | Tensor | None = None) -> None:
         """Advance by one step.
@@ -98,7 +98,7 @@ class GroupScheduler(SequenceMember):
         Args:
             metric: for ReduceLROnPlateau, which needs one in each `interval` once any warm-up is over.
         """
-        progress, step = self._runtime.progress, self.last_epoch + 1
+        clock, step = self._runtime.clock, self.last_epoch + 1
         if metric is not None and self._takes_metric:
             self._note_metric(metric, step)
         elif metric is not None:
@@ -108,14 +108,17 @@ class GroupScheduler(SequenceMember):
                 "A group's schedule is ReduceLROnPlateau, which needs a metric. Call scheduler.step(metric). "
                 "To pass one only with the last update of each epoch, set interval: epoch in the schedule."
             )
-        if step == 1 and 1 < progress.idle == self._schedules.sizes.steps_per_epoch and self._schedules.counts_epochs:
+        updates = clock.updates_since_move
+        if step == 1 and 1 < updates == self._schedules.sizes.steps_per_epoch and self._schedules.counts_epochs:
             warn(
-                f"scheduler.step was first called after {progress.idle} updates, a whole epoch, but the schedule "
+                f"scheduler.step was first called after {updates} updates, a whole epoch, but the schedule "
                 "counts the epochs itself. Call it after every update."
             )
-        progress.move_to(step)
-        progress.placed, self._awaits_turn = True, False
+        clock.move_to(step)
+        self._awaits_turn = False
         self._write(warns=True)
+        if self._checks_scales:
+            self._warn_of_unused_scales()
 
     def scale(self, factor: float, group: str | None = None) -> None:
         """Multiply the lr from now on, on top of any schedule. The factor is stored with the scheduler's state.
@@ -135,15 +138,15 @@ class GroupScheduler(SequenceMember):
         number = as_float(factor)
         if number is None or not 0 <= number < math.inf:
             raise ValueError(f"factor is {factor!r}. Pass a finite number that is not negative.")
-        records = self._runtime.table.follow(self.optimizer.param_groups)
-        renamed: dict[Any, str] = {record.group.get("name"): record.name for record in records}
-        names = {**renamed, **{name: name for record in records for name in (record.owner, record.name)}}
+        infos = self._runtime.table.follow(self.optimizer.param_groups)
+        renamed: dict[Any, str] = {info.group.get("name"): info.name for info in infos}
+        names = {**renamed, **{name: name for info in infos for name in (info.owner, info.name)}}
         if group is not None and group not in names:
             raise ValueError(f'There is no group "{group}". {suggest(group, map(str, names))}')
         key = None if group is None else names[group]
-        for record in records:
-            if key in (None, record.owner, record.name) and record.group.get("lr") is None:
-                raise ValueError(f'Group "{record.name}" has no lr to scale. Name a group that has one.')
+        for info in infos:
+            if key in (None, info.owner, info.name) and info.group.get("lr") is None:
+                raise ValueError(f'Group "{info.name}" has no lr to scale. Name a group that has one.')
         self._accept_loaded_rates()
         self._scales = {**self._scales, key: self._scales.get(key, 1.0) * number}
         self._write()
@@ -177,28 +180,49 @@ class GroupScheduler(SequenceMember):
         Args:
             state_dict: what `state_dict` gave, or the state of any torch scheduler, which gives its step.
         """
-        position = read_position(state_dict, may_wait=self._is_member)
+        position = read_position(state_dict, may_wait=self._is_in_sequence)
         if self._takes_metric and "metrics" not in state_dict:
             warn("The scheduler's state is not ours and holds no metrics, so ReduceLROnPlateau starts afresh.")
-        self._runtime.progress.placed = True
-        self._go_to(position)
-        self._accept_loaded_rates()
+        self._load(position)
 
     # What the rest of the package calls
 
-    def _go_to(self, position: Position) -> None:
-        self._runtime.progress.move_to(max(position.step, 0))
+    def _load(self, position: Position) -> None:
+        self._go_to(position, starts=True)
+        self._accept_loaded_rates()
+        self._checks_scales = bool(self._scales)
+
+    @property
+    def _position(self) -> Position:
+        return Position(self.last_epoch, list(self._metrics), dict(self._scales))
+
+    def _go_to(self, position: Position, *, starts: bool = False) -> None:
+        self._runtime.clock.move_to(max(position.step, 0), starts=starts or position.step > 0)
         self._metrics, self._scales, self._awaits_turn = position.metrics, position.scales, position.step < 0
         self._started_at = position.step
         self._write_after_load()
 
     def _write_after_load(self) -> None:
-        if not self._is_member:  # else it may be another's turn, whose rates came with the optimizer's state
+        """Set the values anew, after the optimizer or the scheduler has loaded."""
+        self._follow_renamed_groups()
+        if not self._is_in_sequence:  # else it may be another's turn, whose rates came with the optimizer's state
             self._write()
 
+    def _follow_renamed_groups(self) -> None:
+        self._scales = follow_renamed_groups(self._scales, self._runtime.table.follow(self.optimizer.param_groups))
+
+    def _warn_of_unused_scales(self) -> None:
+        self._checks_scales = False
+        if unused := unused_keys(self._scales, self._runtime.table.infos):
+            warn(
+                f"The scheduler's state has a scale for {some(unused)}, and no group has such a name now. If a group "
+                "was renamed, call scheduler.scale(factor, group) with its new name.",
+                callers=1,
+            )
+
     def _take_turn(self, step: int) -> None:
-        self._runtime.progress.move_to(step)
-        self._runtime.progress.placed, self._awaits_turn = True, False
+        self._runtime.clock.move_to(step)
+        self._awaits_turn = False
         self._write()
 
     def _note_metric(self, metric: float | Tensor, step: int) -> None:
@@ -206,7 +230,7 @@ class GroupScheduler(SequenceMember):
         self._metrics.append((step, float(metric)) if is_timed else float(metric))
 
     def _needs_metric(self) -> bool:
-        """For the next step."""
+        """Return whether the next step must be given one."""
         last = self._metrics[-1] if self._metrics else None
         # A run that starts late, or from a state without steps, has had no chance to give one.
         given_at = max(last[0] if isinstance(last, tuple) else 0, self._started_at)
@@ -217,105 +241,92 @@ class GroupScheduler(SequenceMember):
         self._note_metric(metric, self.last_epoch)
         self._write()
 
-    def _admit(self, record: Record) -> None:
+    def _admit(self, info: GroupInfo) -> None:
         """Give a group that the user is adding the top-level schedules. Raises if they do not suit it."""
-        timeline, description = self._schedules.for_added_group(record.configured["values"])
-        record.configured.update(description)
-        record.defaults = spelt_defaults(self._schedules.defaults)
-        timelines = {**self._schedules.timelines, record.name: timeline}
-        self._attach(dataclasses.replace(self._schedules, timelines=timelines), self._schedules)
+        values = info.configured["values"]
+        if "lr" in self._schedules.defaults.schedules and "initial_lr" in values:  # as torch's schedulers read it
+            values["lr"] = values["initial_lr"]
+        timeline, description = self._schedules.for_added_group(values)
+        info.configured.update(description)
+        info.defaults = spelt_defaults(self._schedules.defaults)
+        listeners = self._schedules.add(info.name, timeline).listeners
+        self._listeners = list(dict.fromkeys([*self._listeners, *listeners]))
 
-    def _admit_restored(self, records: list[Record]) -> None:
-        """Groups that were added in an earlier run, and that a trainer has put straight back into `param_groups`."""
-        for record in records:
-            is_scheduled = any(record.configured[key] for key in SCHEDULE_KEYS.values())
-            if record.added and is_scheduled and record.name not in self._schedules.timelines:
-                self._admit(record)
+    def _admit_restored(self, infos: list[GroupInfo]) -> None:
+        """Admit groups that were added in an earlier run, and that a trainer has put back into `param_groups`."""
+        for info in infos:
+            is_scheduled = any(info.configured[key] for key in SCHEDULE_KEYS.values())
+            if info.added and is_scheduled and not info.split_from and info.name not in self._schedules.timelines:
+                self._admit(info)
 
-    def _rate_at(self, record: Record, step: int) -> float | None:
-        tracks = self._schedules.timelines.get(record.name, _UNSCHEDULED).listed()
+    def _rate_at(self, info: GroupInfo, step: int) -> float | None:
+        tracks = self._schedules.of(info).listed()
         rates = values_at([track for track in tracks if track.what == "lr"], step, self._metrics)
-        return rates[0] * self._scale_of(record) if rates else None
+        return rates[0] * scale_of(self._scales, info) if rates else None
 
-    def _write(self, only: Record | None = None, *, warns: bool = False) -> None:
+    def _write(self, *, warns: bool = False) -> None:
         table = self._runtime.table
-        records = table.follow(self.optimizer.param_groups)
+        infos = table.follow(self.optimizer.param_groups)
         if self._followed[0] != table.version:
-            self._admit_restored(records)
-            self._followed = table.version, *self._tracks_of(records)
-        _, targets, tracks = (None, *self._tracks_of([only])) if only else self._followed
-        values = values_at(tracks, self._runtime.progress.step, self._metrics)
-        if self._scales:
-            values = [v * self._scale_of(record) if what == "lr" else v for (record, what), v in zip(targets, values)]
-        if (edited := table.set_scheduled(targets, values)) and warns and not self._has_warned:
-            self._has_warned, (record, what) = True, edited[0]
+            self._admit_restored(infos)
+            self._followed = table.version, *self._tracks_of(infos)
+        edited = self._set(*self._followed[1:])
+        if edited and warns and not self._has_warned:
+            self._has_warned, (info, what) = True, edited[0]
             warn(
-                f'The {what} of group "{record.name}" was edited, and its schedule has now overwritten that. '
+                f'The {what} of group "{info.name}" was edited, and its schedule has now overwritten that. '
                 "To change a rate for good, call scheduler.scale(factor, group).",
                 callers=1,
             )
         if self._scales or not warns:
-            self._scale_unscheduled(records)
+            self._scale_unscheduled(infos)
 
-    def _tracks_of(self, records: list[Record]) -> tuple[list[tuple[Record, str]], list[Track]]:
+    def _write_only(self, info: GroupInfo) -> None:
+        self._set(*self._tracks_of([info]))
+        self._scale_unscheduled([info])
+
+    def _set(self, targets: list[tuple[GroupInfo, str]], tracks: list[Track]) -> list[tuple[GroupInfo, str]]:
+        """Set each target to its track's value, and return those that somebody else had edited."""
+        values = values_at(tracks, self._runtime.clock.step, self._metrics)
+        if self._scales:
+            factors = [scale_of(self._scales, info) if what == "lr" else 1.0 for info, what in targets]
+            values = [value * factor for value, factor in zip(values, factors)]
+        return self._runtime.table.set_scheduled(targets, values)
+
+    def _tracks_of(self, infos: list[GroupInfo]) -> tuple[list[tuple[GroupInfo, str]], list[Track]]:
         targets, tracks = [], []
-        for record in records:
-            for track in self._schedules.timelines.get(record.name, _UNSCHEDULED).listed():
-                targets.append((record, track.what))
+        for info in infos:
+            for track in self._schedules.of(info).listed():
+                targets.append((info, track.what))
                 tracks.append(track)
-                if (
-                    track.what == "lr" and "initial_lr" not in record.group
-                ):  # where torch's schedulers look for the base
-                    self._runtime.table.add_keys(record, {"initial_lr": record.configured["values"]["lr"]})
+                # That is where torch's schedulers look for the base.
+                if track.what == "lr" and "initial_lr" not in info.group:
+                    self._runtime.table.add_keys(info, {"initial_lr": info.configured["values"]["lr"]})
         return targets, tracks
 
-    def _scale_of(self, record: Record) -> float:
-        return math.prod(factor for key, factor in self._scales.items() if key in (None, record.owner, record.name))
-
-    def _scale_unscheduled(self, records: list[Record]) -> None:
-        """These are multiplied once and not set at every step, so that other edits of them last."""
-        for record in records:
-            lr, wanted = record.group.get("lr"), self._scale_of(record)
-            if lr is None or record.scaled_by in (None, wanted):
+    def _scale_unscheduled(self, infos: list[GroupInfo]) -> None:
+        """Scale the rates that have no schedule. They are multiplied once, so that other edits of them last."""
+        for info in infos:
+            lr, wanted = info.group.get("lr"), scale_of(self._scales, info)
+            if lr is None or info.scaled_by in (None, wanted):
                 continue
-            if "lr" not in self._schedules.timelines.get(record.name, _UNSCHEDULED).tracks:
-                unscaled = float(lr) / record.scaled_by if record.scaled_by else record.configured["values"]["lr"]
-                self._runtime.table.set_values(record, {"lr": unscaled * wanted})
-            record.scaled_by = wanted
+            if "lr" not in self._schedules.of(info).tracks:
+                unscaled = float(lr) / info.scaled_by if info.scaled_by else info.configured["values"]["lr"]
+                self._runtime.table.set_values(info, {"lr": unscaled * wanted})
+            info.scaled_by = wanted
 
     def _accept_loaded_rates(self) -> None:
-        """A rate from a checkpoint has been scaled already, whichever of optimizer and scheduler is loaded first."""
-        for record in self._runtime.table.records:
-            if record.scaled_by is None:
-                record.scaled_by = self._scale_of(record)
+        """Note that a rate from a checkpoint has its scale, whichever of optimizer and scheduler is loaded first."""
+        for info in self._runtime.table.infos:
+            if info.scaled_by is None:
+                info.scaled_by = scale_of(self._scales, info)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: value for key, value in vars(self).items() if key not in ("_runtime", "_followed", "_listeners")}
-        return {**state, "_schedules": pack(self._schedules)}
+        attributes = {key: value for key, value in vars(self).items() if key not in _NOT_STORED}
+        stored = {key: attributes.pop(name) for key, name in _STORED.items()}
+        return versioned(schedules=pack(self._schedules), attributes=attributes, **stored)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_tracks" in state:
-            state = migrate_scheduler(state, Schedules)
-        vars(self).update(state)
-        self._attach(unpack(state["_schedules"]))
-
-
-def read_position(state_dict: Any, *, may_wait: bool = False) -> Position:
-    state = state_dict if isinstance(state_dict, Mapping) else {}
-    step, given = state.get("last_epoch"), state.get("metrics", [])
-    if type(step) is not int or step < -may_wait:
-        raise ValueError(
-            f"This is no scheduler's state: last_epoch is {step!r}. Pass what scheduler.state_dict() gave."
-        )
-    position = Position(step, [], {})
-    for item in given if isinstance(given, (list, tuple)) else [None]:
-        match item:
-            case int() | float():
-                position.metrics.append(item)
-            case ["metric", int() as at, int() | float() as value]:
-                position.metrics.append((at, value))
-            case ["scale", str() | None as group, int() | float() as factor]:
-                position.scales[group] = factor
-            case _:
-                raise ValueError("The scheduler's state is damaged: metrics is not a list of numbers.")
-    return position
+        state = scheduler_state(state)
+        vars(self).update(state["attributes"], **{name: state[key] for key, name in _STORED.items()})
+        self._attach(unpack(state["schedules"]))

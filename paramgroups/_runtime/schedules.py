@@ -10,17 +10,39 @@ from .._config.schedules import PEAKS
 from .._config.settings import Group
 from .._errors import Problems
 from .._schedules.course import describe
+from .._schedules.envelope import Envelope
 from .._schedules.replay import Replay
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline
+from .group_info import GroupInfo
+
+_UNSCHEDULED = Timeline({}, 0)
 
 
 @dataclass
 class Schedules:
-    timelines: dict[str, Timeline]  # by the name of the torch group's record
+    timelines: dict[str, Timeline]  # by the name of the torch group
     defaults: Group  # for groups that the user adds
     sizes: Sizes
     only: tuple[str, ...] | None  # the groups that were built
+
+    def __post_init__(self) -> None:
+        self._sources: dict[Envelope, Envelope] = {}
+
+    def share_sources(self, earlier: Schedules | None) -> None:
+        """Make equal sources one object, `earlier`'s where it has one: that has been replayed to this step already."""
+        known = dict(earlier._sources) if earlier else {}
+        self.timelines = {name: timeline.sharing(known) for name, timeline in self.timelines.items()}
+        self._sources = {
+            source: source for timeline in self.timelines.values() for source, _ in timeline.tracks.values()
+        }
+
+    def add(self, name: str, timeline: Timeline) -> Timeline:
+        self.timelines[name] = timeline.sharing(self._sources)
+        return self.timelines[name]
+
+    def of(self, info: GroupInfo) -> Timeline:
+        return self.timelines.get(info.split_from or info.name, _UNSCHEDULED)
 
     @property
     def listeners(self) -> list[Replay]:
@@ -36,7 +58,7 @@ class Schedules:
         return any(timeline.tracks.keys() - {"lr"} for timeline in self.timelines.values())
 
     def for_added_group(self, values: dict[str, Any]) -> tuple[Timeline, dict[str, Any]]:
-        """The top-level schedules from the group's own base values, and their description."""
+        """Return the top-level schedules from the group's own base values, and their description."""
         defaults, lr = self.defaults, values.get("lr")
         momentum: dict[str, Any] = {key: values[key] for key in ("betas", "momentum") if key in values}
         signature = dataclasses.replace(defaults.optimizer.signature, defaults={})
@@ -54,7 +76,7 @@ class Schedules:
         return timeline.times({"lr": factor}), describe(settings, timeline, self.sizes)
 
     def _reference_rate(self, lr: Any) -> Any:
-        """The rate for which the curve is drawn. Absolute rates in a schedule are meant for the config's groups."""
+        """Return the rate for which the curve is drawn. A schedule's absolute rates are for the config's groups."""
         schedule = self.defaults.schedules.get("lr")
         options = schedule.options if schedule else {}
         if not lr or lr == self.defaults.lr:

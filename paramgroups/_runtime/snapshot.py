@@ -6,17 +6,27 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .members import with_wrapped
+from .children import with_wrapped
 from .runtime import runtime_of
 
 
 @contextmanager
 def all_or_nothing(pairs: Iterable[tuple[Optimizer, Any]]) -> Iterator[None]:
-    """`pairs` holds each optimizer with its scheduler, or with None."""
-    restorers = [restore for optimizer, scheduler in pairs for restore in _remember(optimizer, scheduler)]
+    """Put everything back if the block raises. `pairs` has each optimizer with its scheduler, or with None."""
+    # Tensors that are made in inference mode cannot be updated outside it, and a rollback may well run in it.
+    with (
+        torch.inference_mode(False),
+        undone_on_error([restore for optimizer, scheduler in pairs for restore in _remember(optimizer, scheduler)]),
+    ):
+        yield
+
+
+@contextmanager
+def undone_on_error(restorers: list[Callable[[], None]]) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -27,20 +37,20 @@ def all_or_nothing(pairs: Iterable[tuple[Optimizer, Any]]) -> Iterator[None]:
 
 def _remember(optimizer: Optimizer, scheduler: Any) -> Iterator[Callable[[], None]]:
     runtime = runtime_of(optimizer)
-    members = [member.instance for member in runtime.members.values() if member.instance] if runtime else []
-    for instance in (optimizer, *members):
+    children = [child.instance for child in runtime.children.values() if child.instance] if runtime else []
+    for instance in (optimizer, *children):
         yield from map(remember_optimizer, with_wrapped(instance))
     if scheduler is not None:
         yield remember_attributes(scheduler)
     if runtime:
-        yield from map(remember_attributes, (runtime, runtime.progress))
-        for record in runtime.table.follow(optimizer.param_groups):
-            yield remember_attributes(record)
+        yield from map(remember_attributes, (runtime, runtime.clock))
+        for info in runtime.table.follow(optimizer.param_groups):
+            yield remember_attributes(info)
             values = {
                 key: value.clone() if key == "lr" and isinstance(value, Tensor) else value
-                for key, value in record.group.items()
+                for key, value in info.group.items()
             }
-            yield lambda record=record, values=values: runtime.table.restore(record, values)  # type: ignore[misc]
+            yield lambda info=info, values=values: runtime.table.restore(info, values)  # type: ignore[misc]
 
 
 def remember_attributes(owner: Any) -> Callable[[], None]:
@@ -49,7 +59,7 @@ def remember_attributes(owner: Any) -> Callable[[], None]:
 
 
 def remember_optimizer(instance: Any) -> Callable[[], None]:
-    """A load replaces the tensors of the state and never writes into them, so references are enough."""
+    """Return the function that restores it. References are enough, since a load never writes into a tensor."""
     restore_attributes, groups, entries = (
         remember_attributes(instance),
         list(instance.param_groups),

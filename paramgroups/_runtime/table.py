@@ -5,187 +5,141 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 from torch import Tensor
 
-from .._config.settings import IMPLEMENTATION, LABELS
+from .._config.settings import LABELS
 from .._errors import warn
 from .._planning.subgroups import unique_name
 from .._torch import write_count
+from .group_info import GroupInfo, configured_as
+from .names import TensorNames, identities_of
 from .values import TorchGroup, get_value, is_builtin, plain, set_value
 
-# The entries of a group's `configured`, beside `values`. Distributed checkpoints of earlier releases load only while
-# these keys stay as they are.
-CONTROLS: dict[str, Any] = {
-    "schedule": None,
-    "weight_decay_schedule": None,
-    "momentum_schedule": None,
-    "frozen_until": 0,
-    "max_grad_norm": None,
-    "clips_alone": False,
-}
 _WATCHED = ("lr", "weight_decay", "momentum")
 _text_of = functools.cache(str)
-
-
-@dataclass(kw_only=True, eq=False)
-class Record:
-    """What we know of one torch group. It holds whatever happens to the keys of the group's dict."""
-
-    group: TorchGroup  # the dict in `param_groups`
-    name: str
-    owner: str  # the config's group
-    optimizer: str  # the key of the member that steps it
-    names: list[str]
-    configured: dict[str, Any]  # what the config set, so that a resumed run can tell what has changed
-    defaults: tuple[str, ...] = ()  # entries of the schedules in `configured` that are as good as left out
-    added: bool = False  # by the user, and not from the plan
-    kernel_is_ours: bool = False
-    # The factor from `scheduler.scale` that an lr without a schedule has got. None where the lr was loaded with it.
-    scaled_by: float | None = 1.0
-    # Of the tensors, as they were when their state was last made to fit them.
-    shapes: list[tuple[int, ...]] = field(default_factory=list)
-    dtypes: list[str] = field(default_factory=list)
-    # Ids and not tensors, because trainers swap tensors out of a group in order to free them.
-    ids: list[int] = field(default_factory=list)
-    seen: dict[str, Any] = field(default_factory=dict)  # each watched value, as we last left it
-
-    @property
-    def frozen_until(self) -> int:
-        step: int = self.configured["frozen_until"]
-        return step
-
-    def was_edited(self, what: str) -> bool:
-        """Whether somebody has given it another value since we last set it."""
-        value, seen = get_value(self.group, what), self.seen[what]
-        if isinstance(value, Tensor):  # comparing values would wait for the device
-            return type(seen) is not tuple or seen[0] is not value or seen[1] != write_count(value)
-        return bool(value != seen)
-
-    def has_another_lr(self) -> bool:
-        """Whether somebody has assigned to its lr, if only an equal number."""
-        lr = self.group.get("lr")
-        return self.was_edited("lr") if isinstance(lr, Tensor) else lr is not self.seen["lr"]
-
-
-def new_record(group: TorchGroup, *, controls: Mapping[str, Any] | None = None, **fields: Any) -> Record:
-    """For a group that its class has just filled in."""
-    values = {key: plain(value) for key, value in group.items() if key not in ("params", *IMPLEMENTATION, *LABELS)}
-    values = {key: value for key, value in values.items() if is_builtin(value)}
-    return Record(group=group, configured={"values": values, **CONTROLS, **(controls or {})}, **fields)
 
 
 class GroupTable:
     """Users and trainers may edit `param_groups` at any time, so each use begins with `follow` or `follow_tensors`."""
 
-    def __init__(self, records: Iterable[Record], known_names: Mapping[int, tuple[str, Any]] | None = None) -> None:
-        self.records: list[Record] = []
-        self.has_repeats = False  # some tensor is listed twice
-        self.last_thaw = 0  # the latest `frozen_until`
+    def __init__(self, infos: Iterable[GroupInfo], names: TensorNames | None = None) -> None:
+        self.infos: list[GroupInfo] = []
         self.version = 0  # rises whenever the groups or their tensors change
-        self._known_names = known_names or {}  # the model's tensors by id, each with its name and shape
-        self._absent: list[Record] = []  # taken out of `param_groups`, perhaps to be put back
+        self._names = names or TensorNames()
+        self._absent: list[GroupInfo] = []  # taken out of `param_groups`, perhaps to be put back
         self._groups: list[TorchGroup] = []
-        self._ids: tuple[list[int], list[int]] = ([], [])
-        self._take(list(records))
+        self._ids: tuple[list[int], list[int]] = ([], [])  # each group's length, and the ids of all tensors
+        self._distinct_ids: set[int] = set()
+        self._is_real = False  # no tensor is on the meta device, as of the last look
+        self._take(list(infos))
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether some tensor is listed twice."""
+        return len(self._distinct_ids) < len(self._ids[1])
+
+    @property
+    def has_meta_tensors(self) -> bool:
+        if not self._is_real:
+            self._is_real = not any(param.is_meta for group in self._groups for param in group["params"])
+        return not self._is_real
+
+    def has_tensor(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._distinct_ids
 
     # Keeping up with edits
 
-    def follow(self, groups: list[TorchGroup]) -> list[Record]:
-        """The record of each of `groups`, whose dicts may have been reordered, replaced, added or removed."""
+    def follow(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+        """Return the info of each of `groups`, whose dicts may have been reordered, replaced, added or removed."""
         if len(groups) != len(self._groups) or not all(map(is_, groups, self._groups)):
-            self._find_records(groups)
-        return self.records
+            self._find_infos(groups)
+        return self.infos
 
-    def follow_tensors(self, groups: list[TorchGroup]) -> list[Record]:
-        """As `follow`, and tensors that were put into a group by hand get a name."""
-        records = self.follow(groups)
+    def follow_tensors(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+        """Do as `follow`, and name the tensors that were put into a group by hand."""
+        infos = self.follow(groups)
         if _ids_in(groups) != self._ids:
             self._find_names()
-        return records
+        return infos
 
-    def follow_names(self, groups: list[TorchGroup]) -> list[Record]:
-        """As `follow_tensors`, and edits of `param_names` count too."""
+    def follow_names(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+        """Do as `follow_tensors`, and take over edits of `param_names` too."""
         self.follow(groups)
         self._find_names()
-        return self.records
+        return self.infos
 
-    def _find_records(self, groups: list[TorchGroup]) -> None:
-        everything = [*self.records, *self._absent]
-        by_dict = {id(record.group): record for record in everything}
+    def _find_infos(self, groups: list[TorchGroup]) -> None:
+        everything = [*self.infos, *self._absent]
+        by_dict = {id(info.group): info for info in everything}
         found = [by_dict.pop(id(group), None) for group in groups]
         # A dict that we do not know, such as one from a trainer's checkpoint, is told by its tensors or its name.
-        left = dict.fromkeys(by_dict.values())
-        by_tensor = {key: record for record in left for key in record.ids}
-        taken = {record.name for record in everything}
-        records = []
-        for group, record in zip(groups, found):
-            candidates = chain(
-                (by_tensor.get(id(param)) for param in group["params"]),
-                (other for other in left if other.name == group.get("name")),
-            )
-            if record := record or next((other for other in candidates if other in left), None):
-                left.pop(record, None)
-                self._label(record, group)
-            else:
-                record = self._adopt(group, taken)
-            records.append(record)
-        for record in left:
-            record.group = {}  # or it would keep the tensors alive
-        self.records, self._absent, self._groups = records, list(left), list(groups)
+        unclaimed = dict.fromkeys(by_dict.values())
+        by_tensor = {id(identity): info for info in everything for identity in info.identities}
+        taken = {info.name for info in everything}
+        infos = []
+        for group, info in zip(groups, found):
+            if info is None:
+                sources = list(filter(None, map(by_tensor.get, map(id, identities_of(group["params"])))))
+                namesakes = (other for other in unclaimed if other.name == group.get("name"))
+                info = next((other for other in chain(sources, namesakes) if other in unclaimed), None)
+                if info is None:
+                    info = self._new_info(group, sources, taken)
+                unclaimed.pop(info, None)
+            self._label(info, group)
+            infos.append(info)
+        for info in unclaimed:
+            info.group = {}  # or it would keep the tensors alive
+        self.infos, self._absent, self._groups = infos, list(unclaimed), list(groups)
+        self._ids = [], []  # so that the names are looked at again
         self.version += 1
 
-    def _adopt(self, group: TorchGroup, taken: set[str]) -> Record:
-        """For a dict that was put straight into `param_groups`. It is stepped as it stands."""
-        taken.add(name := unique_name(str(group.get("name", "added")), taken))
-        classes = {record.optimizer for record in (*self.records, *self._absent)}
+    def _new_info(self, group: TorchGroup, sources: list[GroupInfo], taken: set[str]) -> GroupInfo:
+        """Describe a dict that was put straight into `param_groups`. `sources` are where its tensors have been."""
+        whole = next((source for source in sources if _is_cut_from(group, source)), None)
+        name = unique_name(str(group.get("name", whole.name if whole else "added")), taken)
+        taken.add(name)
+        return self._split_off(group, whole, name) if whole else self._adopt(group, name)
+
+    def _split_off(self, group: TorchGroup, whole: GroupInfo, name: str) -> GroupInfo:
+        origin = whole.split_from or whole.name
+        info = dataclasses.replace(
+            whole, group=group, name=name, split_from=origin, names=[], identities=[], seen=dict(whole.seen)
+        )
+        if isinstance(group.get("lr"), Tensor):  # shared, it would be scaled once for each group
+            group["lr"] = group["lr"].clone()
+            self.mark_seen(info, ["lr"])
+        return info
+
+    def _adopt(self, group: TorchGroup, name: str) -> GroupInfo:
+        """Describe a group of the user's own making, which is stepped as it stands."""
+        classes = {info.optimizer for info in (*self.infos, *self._absent)}
         optimizer = classes.pop() if len(classes) == 1 else str(group.get("optimizer"))
-        record = new_record(group, name=name, owner=name, optimizer=optimizer, names=[], added=True)
-        if isinstance(earlier := group.get("configured"), dict) and earlier.keys() == record.configured.keys():
-            record.configured = earlier  # it has been ours, as when Lightning's finetuning callbacks resume
+        configured, earlier = configured_as(group), group.get("configured")
+        if isinstance(earlier, dict) and earlier.keys() >= configured.keys():
+            configured = earlier  # it has been ours, as when Lightning's finetuning callbacks resume
             if not any(param.requires_grad for param in group["params"]):
                 warn(
                     f'Group "{name}" is back in the optimizer, but its tensors are frozen. Unfreeze them to train them.'
                 )
-        self._label(record, group)
-        self.mark_seen(record)
-        return record
+        info = GroupInfo(
+            group=group, name=name, owner=name, optimizer=optimizer, names=[], configured=configured, added=True
+        )
+        self.mark_seen(info)
+        return info
 
     def _find_names(self) -> None:
-        known = {key: facts for record in self.records for key, *facts in zip(*_columns(record))}
-        taken = {name for record in self.records for name in record.names}
-        for record in self.records:
-            params = record.group["params"]
-            ids = list(map(id, params))
-            if ids != record.ids:
-                # With as many tensors as before, new ones have taken the old ones' places.
-                if len(ids) != len(record.ids) or set(ids) == set(record.ids):
-                    facts = [known.get(id(param)) or self._newcomer(record, param, taken) for param in params]
-                    names, record.shapes, record.dtypes = ([fact[column] for fact in facts] for column in range(3))
-                    if list(record.group.get("param_names", ())) == record.names:
-                        record.group["param_names"] = names
-                    record.names = names
-                record.ids = ids
-            if len(given := record.group.get("param_names", ())) == len(params):
-                record.names = list(given)
-            record.group["param_names"] = list(record.names)
+        self._names.update(self.infos, self._absent)
+        for info in self.infos:
+            info.group["param_names"] = list(info.names)
         self._note_tensors()
-
-    def _newcomer(self, record: Record, param: Tensor, taken: set[str]) -> list[Any]:
-        name, shape = self._known_names.get(id(param), ("", None))
-        if shape != param.shape or name in taken:
-            index = next(index for index, other in enumerate(record.group["params"]) if other is param)
-            name = unique_name(f"{record.name}.{index}", taken)
-        taken.add(name)
-        return [name, tuple(param.shape), str(param.dtype)]
 
     def _note_tensors(self) -> None:
         self._ids = _ids_in(self._groups)
-        self.has_repeats = len(set(self._ids[1])) < len(self._ids[1])
+        self._distinct_ids, self._is_real = set(self._ids[1]), False
         self.version += 1
 
     # Changing the groups. The caller puts the table's `groups` into the optimizer afterwards.
@@ -194,62 +148,66 @@ class GroupTable:
     def groups(self) -> list[TorchGroup]:
         return list(self._groups)
 
-    def add(self, record: Record) -> None:
-        self._enter(record)
-        self.records, self._groups = [*self.records, record], [*self._groups, record.group]
+    def add(self, info: GroupInfo) -> None:
+        self._enter(info)
+        self.infos, self._groups = [*self.infos, info], [*self._groups, info.group]
+        ids = list(map(id, info.group["params"]))
+        self._ids[0].append(len(ids))
+        self._ids[1].extend(ids)
+        self._distinct_ids.update(ids)
+        self._is_real = False
+        self.version += 1
+
+    def replace(self, infos: Sequence[GroupInfo], newer: GroupTable) -> None:
+        """Switch to `infos`, which are `newer`'s or ours. A group that remains keeps its dict and its position."""
+        old = {info.name: (position, info) for position, info in enumerate(self.infos)}
+        for info in infos:
+            if info.name in old and (kept := old[info.name][1].group) is not info.group:
+                fresh, info.group = info.group, kept
+                self.remove_keys(info, kept.keys() - fresh.keys())
+                self.set_values(info, {key: value for key, value in fresh.items() if key != "name"})
+        self._names, self._absent = newer._names, []
+        self._take(sorted(infos, key=lambda info: old.get(info.name, (len(old),))[0]))
+
+    def _take(self, infos: list[GroupInfo]) -> None:
+        for info in infos:
+            self._enter(info)
+        self.infos, self._groups = infos, [info.group for info in infos]
         self._note_tensors()
 
-    def replace(self, records: Sequence[Record], newer: GroupTable) -> None:
-        """Hold `records`, which are `newer`'s or ours. A group that remains keeps its dict and its position."""
-        old = {record.name: (position, record) for position, record in enumerate(self.records)}
-        for record in records:
-            if record.name in old and (kept := old[record.name][1].group) is not record.group:
-                fresh, record.group = record.group, kept
-                self.remove_keys(record, kept.keys() - fresh.keys())
-                self.set_values(record, {key: value for key, value in fresh.items() if key != "name"})
-        self._known_names, self._absent = newer._known_names, []
-        self._take(sorted(records, key=lambda record: old.get(record.name, (len(old),))[0]))
+    def _enter(self, info: GroupInfo) -> None:
+        group = info.group
+        group.update(param_names=list(info.names), optimizer=info.optimizer, configured=info.configured)
+        self._label(info, group)
+        info.identities = identities_of(group["params"])
+        if len(info.shapes) != len(info.identities):
+            self.mark_state_fitted(info)
+        self.mark_seen(info)
 
-    def _take(self, records: list[Record]) -> None:
-        self.last_thaw = max(record.frozen_until for record in records)
-        for record in records:
-            self._enter(record)
-        self.records, self._groups = records, [record.group for record in records]
-        self._note_tensors()
-
-    def _enter(self, record: Record) -> None:
-        group = record.group
-        group.update(param_names=list(record.names), optimizer=record.optimizer, configured=record.configured)
-        self._label(record, group)
-        record.ids = list(map(id, group["params"]))
-        if len(record.shapes) != len(record.ids):
-            self.mark_state_fitted(record)
-        self.mark_seen(record)
-
-    def _label(self, record: Record, group: TorchGroup) -> None:
-        record.group = group
-        for key, value in zip(LABELS, (record.name, record.owner, record.optimizer, record.names, record.configured)):
+    def _label(self, info: GroupInfo, group: TorchGroup) -> None:
+        info.group = group
+        for key, value in zip(LABELS, (info.name, info.owner, info.optimizer, info.names, info.configured)):
             group.setdefault(key, list(value) if key == "param_names" else value)
 
     # Changing values
 
-    def set_scheduled(self, targets: list[tuple[Record, str]], values: list[float]) -> list[tuple[Record, str]]:
-        """Set each target's `lr`, `weight_decay` or `momentum`. Gives the targets that somebody else had edited."""
+    def set_scheduled(self, targets: list[tuple[GroupInfo, str]], values: list[float]) -> list[tuple[GroupInfo, str]]:
+        """Set each target's `lr`, `weight_decay` or `momentum`. Return those that somebody else had edited."""
         edited = []
-        for (record, what), value in zip(targets, values):
-            group, seen = record.group, record.seen
+        for (info, what), value in zip(targets, values):
+            group, seen = info.group, info.seen
             if what != "momentum" and group.get(what) is seen[what]:  # a tensor is never `seen` as itself
                 group[what] = seen[what] = value
                 continue
-            if record.was_edited(what):
-                edited.append((record, what))
+            if info.was_edited(what):
+                edited.append((info, what))
             set_value(group, what, value)
-            self.mark_seen(record, [what])
+            self.mark_seen(info, [what])
         return edited
 
-    def set_values(self, record: Record, values: Mapping[str, Any]) -> None:
+    def set_values(self, info: GroupInfo, values: Mapping[str, Any]) -> None:
         """Set keys of the group as they stand in another group or in a checkpoint."""
-        group = record.group
+        group = info.group
         for key, value in values.items():
             if key in ("lr", "weight_decay") or (key == "momentum" and "betas" not in group):
                 set_value(group, key, value)
@@ -257,82 +215,85 @@ class GroupTable:
                 group[key] = _like_tuple(group[key], value)
             else:
                 group[key] = value
-        self.mark_seen(record)
+        self.mark_seen(info)
 
-    def set_loaded_values(self, record: Record, values: Mapping[str, Any]) -> None:
-        """A loaded lr already has its factor from `scheduler.scale`."""
-        self.set_values(record, values)
+    def set_loaded_values(
+        self, info: GroupInfo, values: Mapping[str, Any], former_names: Iterable[str], scaled_by: float | None
+    ) -> None:
+        """Set values from other groups. Their lr has the factor `scaled_by`, or with None that of its own run."""
+        self.set_values(info, values)
+        info.former_names = tuple(former_names)
         if "lr" in values:
-            record.scaled_by = None
+            info.scaled_by = scaled_by
 
-    def add_keys(self, record: Record, values: Mapping[str, Any]) -> None:
-        """For keys that we do not watch."""
-        record.group.update(values)
+    def add_keys(self, info: GroupInfo, values: Mapping[str, Any]) -> None:
+        """Set keys that we do not watch for edits."""
+        info.group.update(values)
 
-    def remove_keys(self, record: Record, keys: Iterable[str]) -> None:
+    def remove_keys(self, info: GroupInfo, keys: Iterable[str]) -> None:
         for key in keys:
-            record.group.pop(key, None)
+            info.group.pop(key, None)
 
-    def restore(self, record: Record, values: TorchGroup) -> None:
+    def restore(self, info: GroupInfo, values: TorchGroup) -> None:
         """Make the group equal to a copy that was taken earlier."""
-        self.remove_keys(record, record.group.keys() - values.keys())
-        self.set_values(record, values)
+        self.remove_keys(info, info.group.keys() - values.keys())
+        self.set_values(info, values)
 
-    def undo_writes(self, record: Record) -> None:
+    def undo_writes(self, info: GroupInfo) -> None:
         """Put back the labels and the config's values, and the watched values as we last left them."""
-        seen = {what: value[0] if type(value) is tuple else value for what, value in record.seen.items()}
-        self.remove_keys(record, LABELS)
-        self._label(record, record.group)
-        self.set_values(record, record.configured["values"])
-        if "initial_lr" in record.group:
-            record.group["initial_lr"] = record.configured["values"]["lr"]
+        seen = {what: value[0] if type(value) is tuple else value for what, value in info.seen.items()}
+        self.remove_keys(info, LABELS)
+        self._label(info, info.group)
+        self.set_values(info, info.configured["values"])
+        if "initial_lr" in info.group:
+            info.group["initial_lr"] = info.configured["values"]["lr"]
         for what, value in seen.items():
             if value is not None:
-                set_value(record.group, what, value)
-        self.mark_seen(record)
+                set_value(info.group, what, value)
+        self.mark_seen(info)
 
     def pass_on_cycled_momentum(self) -> None:
-        """On a mix of classes, torch's OneCycleLR and CyclicLR write `momentum` even into groups that read `betas`."""
+        """Copy `momentum` into `betas`. On a mix of classes, OneCycleLR and CyclicLR write only the former."""
         for group in self._groups:
             if "max_momentum" in group and "betas" in group and "momentum" in group:
                 set_value(group, "momentum", group["momentum"])
 
-    def hold_lr_as_tensor(self, record: Record, lr: Tensor) -> None:
-        edited = record.was_edited("lr")
-        record.group["lr"] = lr
+    def hold_lr_as_tensor(self, info: GroupInfo, lr: Tensor) -> None:
+        edited = info.was_edited("lr")
+        info.group["lr"] = lr
         if not edited:
-            self.mark_seen(record, ["lr"])
+            self.mark_seen(info, ["lr"])
 
-    def set_unwatched(self, record: Record, what: str, value: Any) -> None:
+    def set_unwatched(self, info: GroupInfo, what: str, value: Any) -> None:
         """Set one value, and leave an edit that was made before to show as one."""
-        set_value(record.group, what, value)
+        set_value(info.group, what, value)
 
-    def mark_seen(self, record: Record, watched: Iterable[str] = _WATCHED) -> None:
+    def mark_seen(self, info: GroupInfo, watched: Iterable[str] = _WATCHED) -> None:
         for what in watched:
-            value = get_value(record.group, what)
-            record.seen[what] = (value, write_count(value)) if isinstance(value, Tensor) else value
+            value = get_value(info.group, what)
+            info.seen[what] = (value, write_count(value)) if isinstance(value, Tensor) else value
 
-    def mark_state_fitted(self, record: Record) -> None:
-        params = record.group["params"]
-        record.shapes = list(map(attrgetter("shape"), params))
-        record.dtypes = list(map(_text_of, map(attrgetter("dtype"), params)))
-
-    def copies(self) -> list[Record]:
-        """The records without what points into this process, for a pickle."""
-        return [dataclasses.replace(record, group={}, ids=[], seen={}) for record in self.records]
+    def mark_state_fitted(self, info: GroupInfo) -> None:
+        params = info.group["params"]
+        info.shapes = list(map(attrgetter("shape"), params))
+        info.dtypes = list(map(_text_of, map(attrgetter("dtype"), params)))
 
 
 def _ids_in(groups: list[TorchGroup]) -> tuple[list[int], list[int]]:
-    lists = [group["params"] for group in groups]
+    lists = list(map(itemgetter("params"), groups))
     return list(map(len, lists)), list(map(id, chain.from_iterable(lists)))
 
 
-def _columns(record: Record) -> tuple[list[Any], ...]:
-    return record.ids, record.names, record.shapes, record.dtypes
+def _is_cut_from(group: TorchGroup, whole: GroupInfo) -> bool:
+    """Return whether a dict with some of a group's tensors is a copy of it: it has its labels, or else its rate."""
+    if "configured" in group:
+        return bool(group["configured"] == whole.configured)
+    seen = whole.seen["lr"]
+    return bool(plain(group.get("lr")) == plain(seen[0] if type(seen) is tuple else seen))
 
 
 def _like_tuple(current: tuple[Any, ...], values: Sequence[Any]) -> tuple[Any, ...]:
-    """JSON makes a list of `betas`, and a captured step holds on to any tensors in them."""
+    """Return `values` as a tuple. Tensors in `current` are filled, because a captured step holds on to them."""
     if len(current) != len(values):
         return tuple(values)
     return tuple(

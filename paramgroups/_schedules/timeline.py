@@ -51,13 +51,18 @@ class Timeline:
         return Timeline(tracks, self.frozen_until, self.counts_epochs)
 
 
+def is_frozen(frozen_until: int, step: int) -> bool:
+    """Return whether a group still waits at `step`. The schedules and the step both ask here."""
+    return step < frozen_until
+
+
 def values_at(tracks: Iterable[Track], step: int, metrics: Sequence[Metric] = ()) -> list[float]:
     """Each track's value at `step`. The plan and the scheduler both get theirs here."""
     values, previous = [], None
     for _, source, scale, zero_until in tracks:
         if source is not previous:  # groups that follow each other mostly have the same curve
             previous, factor = source, source.at(step, metrics)
-        values.append(factor * scale if step >= zero_until else 0.0)
+        values.append(0.0 if zero_until and is_frozen(zero_until, step) else factor * scale)
     return values
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.optim import Adagrad, Optimizer
 
+from .._engines.deepspeed import DeepSpeed
 from .._errors import Problems, warn
 from .._plan import Plan
-from .._runtime.flat import hand_to_engine
-from .._runtime.pieces import check_in_pieces
+from .._runtime.refusals import check_class, check_stages
 from .._runtime.scheduler import GroupScheduler
+from .._runtime.stages import stages_set_by
 from ._shared import decides_clipping
 
 _OURS = {"optimizer": "optimizer", "scheduler": "schedule"}
@@ -34,16 +35,8 @@ def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = No
     if (offload or {}).get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer") is True:
         text = "DeepSpeed would put its own in place of ours. Remove zero_force_ds_cpu_optimizer from its config."
         problems.add("optimizer", text)
-    for group in groups if flat else ():
-        check_in_pieces(group, "DeepSpeed", problems, flat=True)
-        if issubclass(group.optimizer.cls, Adagrad):
-            text = "DeepSpeed builds an Adagrad of its own in place of ours, and would step that. Use another class."
-            problems.add(f"{group.path}.optimizer", text)
-        if group.clips_alone and len(groups) > 1:
-            text = "DeepSpeed clips all tensors by one norm. Set max_grad_norm at the top level only."
-            problems.add(group.sources["max_grad_norm"], text)
-    if layout.settings.on_nonfinite and flat:
-        problems.add("on_nonfinite", "DeepSpeed checks the gradients itself, before we see them. Remove this key.")
+    if flat:
+        _check_flat(plan, problems)
     problems.raise_any()
 
     config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
@@ -54,8 +47,23 @@ def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = No
         config["gradient_clipping"] = ours if flat else 0.0  # on whole tensors, our step clips
 
 
+def _check_flat(plan: Plan, problems: Problems) -> None:
+    engine, groups = DeepSpeed(), plan._layout.groups
+    check_stages(engine, stages_set_by(plan._layout.settings, groups), problems)
+    for group in groups:
+        check_class(engine, group, problems)
+        if issubclass(group.optimizer.cls, Adagrad):
+            text = "DeepSpeed builds an Adagrad of its own in place of ours, and would step that. Use another class."
+            problems.add(f"{group.path}.optimizer", text)
+        if group.clips_alone and len(groups) > 1:
+            text = "DeepSpeed clips all tensors by one norm. Set max_grad_norm at the top level only."
+            problems.add(group.sources["max_grad_norm"], text)
+
+
 def build(plan: Plan, model: Any, config: dict[str, Any]) -> tuple[Optimizer, GroupScheduler]:
     optimizer, scheduler = plan.build(model)
     if is_flat(config):
-        hand_to_engine(optimizer, scheduler._runtime)
+        runtime = scheduler._runtime
+        runtime.engine = engine = DeepSpeed()
+        engine.prepare(optimizer, runtime.table, runtime.clock)
     return optimizer, scheduler

@@ -14,7 +14,8 @@ from .._errors import config_error, warn
 from .._factory import OptimizerFactory
 from .._plan import Plan
 from .._report.monitor import learning_rates
-from .._runtime.scheduler import GroupScheduler, Position
+from .._runtime.position import Position
+from .._runtime.scheduler import GroupScheduler
 from . import _deepspeed_config
 from ._losses import LossTensors, with_loss
 from ._shared import decides_clipping, may_need_epochs

@@ -25,7 +25,10 @@ def test_pickles_name_public_things_only_also_when_they_come_from_old_ones(kind)
     factory = samples.new_factory(kind)
     model, stateful = samples.start(kind, factory)
     samples.advance(model, stateful, range(2))
-    old = [torch.load(DATA / "version_1" / kind / name, weights_only=False) for name in ("factory.pt", "pickle_2.pt")]
+    folders = [DATA / version / kind for version in ("version_1", "version_2") if (DATA / version / kind).exists()]
+    old = [
+        torch.load(folder / name, weights_only=False) for folder in folders for name in ("factory.pt", "pickle_2.pt")
+    ]
     everything = [factory, factory.plan(samples.new_model(kind)), stateful, old, paramgroups.LoadReport()]
     names = our_names_in(everything)
     assert len(names) >= 5 and names <= {f"paramgroups.{name}" for name in paramgroups.__all__}

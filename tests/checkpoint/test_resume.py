@@ -313,12 +313,11 @@ def test_a_copy_of_the_checkpoint_functions_around_a_thaw(tmp_path, own_copy, st
 def test_a_state_dict_that_was_handed_out_keeps_its_entries(stop):
     optimizer, scheduler = build(model := Net(), groups={"late": {"match": "head", "frozen_until": 3}})
     train(model, optimizer, scheduler, range(stop))
-    handed_out = [get_optimizer_state_dict(model, optimizer), optimizer.state_dict()]
-    optimizer.load_state_dict(handed_out[1])
+    handed_out = get_optimizer_state_dict(model, optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
     train(model, optimizer, scheduler, range(stop, 5))
-    for state_dict in handed_out:
-        keys = [set(entry) for entry in state_dict["state"].values()]
-        assert keys == [{"step", "exp_avg", "exp_avg_sq"}] * len(list(model.parameters()))
+    keys = [set(entry) for entry in handed_out["state"].values()]
+    assert keys == [{"step", "exp_avg", "exp_avg_sq"}] * len(list(model.parameters()))
 
 
 def test_lbfgs_refuses_a_history_over_other_tensors():

@@ -87,7 +87,7 @@ def test_a_held_group_takes_no_update_and_no_state_until_it_thaws(other):
     for _ in range(2):
         optimizer.step()
         assert model.b.item() == 1 and model.b not in optimizer.state and scheduler.get_last_lr() == [0.1, 0]
-        assert not any(map(torch.any, optimizer.state_dict()["state"][1].values())) and model.b not in optimizer.state
+        assert 1 not in optimizer.state_dict()["state"]
         scheduler.step()
     optimizer.step()
     assert model.b.item() == approx(0.85) and optimizer.state[model.b]["step"] == 1

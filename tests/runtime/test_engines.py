@@ -91,9 +91,9 @@ def zero_redundancy(directory):
     assert_close(train(*zero(muon)).module.state_dict(), expected, 0)
     with pytest.raises(ConfigError, match="Prodigy needs all tensors in one step"):
         zero({"optimizer": "prodigyopt.Prodigy", "groups": {}})
-    with pytest.raises(ValueError, match="add_param_group would upset"):
+    with pytest.raises(ValueError, match="add_param_group does not work with zero_redundancy=True"):
         optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
-    with pytest.raises(ValueError, match="refresh would upset"):
+    with pytest.raises(ValueError, match="refresh does not work with zero_redundancy=True"):
         factory().refresh(model, optimizer, scheduler)
 
 

@@ -14,7 +14,7 @@ from helpers import NO_DECAY, Net, assert_same_weights, box, build, set_grads, t
 from torch import nn, optim
 
 from paramgroups import OptimizerFactory, _torch, audit
-from paramgroups._runtime import kernel_check
+from paramgroups._runtime.backends import fused, kernel_check
 
 CLASSES = {
     "AdamW": {},
@@ -23,7 +23,6 @@ CLASSES = {
     "Adagrad": {},
     "RMSprop": {},
 }
-needs_direct_calls = pytest.mark.xfail(not _torch.is_tested_version(), reason="the class's own step takes all")
 
 
 def convolutions():
@@ -221,7 +220,6 @@ def steps_of_the_class(cls):
         yield spy
 
 
-@needs_direct_calls
 @pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01)])
@@ -252,9 +250,9 @@ def test_direct_calls_equal_torchs_fused_step_bit_for_bit_with_tensors_that_skip
     torch.testing.assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("version", [torch.__version__, "2.99.0"])
-def test_tensors_are_judged_again_only_when_something_has_changed(monkeypatch, version):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+@pytest.mark.parametrize("has_layout_test", [True, False])
+def test_tensors_are_judged_again_only_when_something_has_changed(monkeypatch, has_layout_test):
+    monkeypatch.setattr(kernel_check, "has_layout_test", lambda: has_layout_test)
     model, turns = Net(), iter(range(100))
     model.unused = nn.Linear(2, 2)
     train(model, optimizer := build(model)[0], steps=range(2))
@@ -296,11 +294,46 @@ def test_a_step_in_inference_mode(first):
     assert_same_weights(ours, theirs, atol=1e-6)
 
 
-def test_an_untested_version_of_torch_gets_the_classs_own_step_and_the_same_checks(monkeypatch):
+@pytest.fixture
+def untried():
+    """Forget the outcome of the kernels' trials, before and after."""
+    for trial in (fused.try_kernel, _torch.has_layout_test):
+        trial.cache_clear()
+    yield
+    for trial in (fused.try_kernel, _torch.has_layout_test):
+        trial.cache_clear()
+
+
+def test_a_version_of_torch_that_nobody_has_seen_gets_the_direct_calls(monkeypatch, untried):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.99.0"))
+    train(model := Net(), optimizer := build(model, optimizer="AdamW")[0], steps=[0])
+    with steps_of_the_class(optim.AdamW) as spy:
+        train(model, optimizer)
+    assert not spy.called and _torch.has_layout_test()
+
+
+def with_other_arguments(name):
+    return lambda *_, **__: getattr(torch, f"_fused_{name}_")()
+
+
+def with_another_meaning(name):
+    return lambda *columns, eps, **options: getattr(torch, f"_fused_{name}_")(*columns, eps=eps**2, **options)
+
+
+@pytest.mark.parametrize("kernel", [with_other_arguments, with_another_meaning])
+def test_a_kernel_that_has_changed_is_left_to_the_class_with_the_same_checks(monkeypatch, untried, kernel):
+    monkeypatch.setattr(fused, "fused_kernel", kernel)
+    assert fused.try_kernel(optim.AdamW) is None
     with steps_of_the_class(optim.AdamW) as spy:
         assert_same_weights(*both("AdamW", relay_gradient, 18), atol=2e-5)
     assert spy.call_count == 22 + 23  # ours splits the group on one step
+
+
+def test_the_trial_of_a_kernel_leaves_the_random_generator_alone(untried):
+    optimizer, _ = build(model := Net(), optimizer="AdamW")
+    before = torch.get_rng_state()
+    train(model, optimizer)
+    assert torch.equal(before, torch.get_rng_state())
 
 
 def test_the_step_keeps_no_gradient_and_no_moment_alive():

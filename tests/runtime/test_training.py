@@ -9,12 +9,15 @@ from helpers import Net, assert_same_weights, batch, box, build, loss_of, proble
 from torch import nn, optim
 from torch.optim.lr_scheduler import LambdaLR
 
+from paramgroups._runtime.runtime import runtime_of
+
 CLASSES = [value for value in vars(optim).values() if isinstance(value, type) and value is not optim.Optimizer]
 GENERAL = [cls for cls in CLASSES if cls not in (optim.LBFGS, optim.Muon, optim.SparseAdam)]
 
 
 def kernels(optimizer):
-    return [{key: group[key] for key in ("fused", "foreach") if group.get(key)} for group in optimizer.param_groups]
+    groups = [info.with_kernel() for info in runtime_of(optimizer).table.infos]
+    return [{key: group[key] for key in ("fused", "foreach") if group.get(key)} for group in groups]
 
 
 @pytest.mark.parametrize("cls", GENERAL)

@@ -1,0 +1,115 @@
+"""Finds a layout's tensors in a model, which may have been wrapped or materialised since, and freezes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from torch import nn
+
+from ._errors import Problems, some
+from ._model.tree import Tree
+from ._planning.layout import Layout
+
+
+def bind(layout: Layout, tree: Tree) -> list[int]:
+    """For each row of the layout, the row of the tree. Raises if this is not the model that was planned."""
+    problems = Problems()
+
+    def fault(names: list[str], text: str, remedy: str = "Call factory.plan(model) again.") -> None:
+        if names:
+            problems.add("model", f"{text}: {some(names)}. {remedy}")
+
+    row_of = {name: row for row, name in enumerate(tree.stored_names)}
+    fault([name for name in layout.names if name not in row_of], "the plan has tensors that this model lacks")
+    layers = set(tree.prefixes) if layout.frozen_stats else set()
+    fault(
+        [name for name, _ in layout.frozen_stats if name and f"{name}." not in layers], "this model lacks norm layers"
+    )
+    planned = set(layout.names)
+    fault(
+        [name for name, row in row_of.items() if name not in planned and tree.requires_grad[row]],
+        "this model has trainable tensors that the plan lacks",
+    )
+    problems.raise_any()
+
+    rows = [row_of[name] for name in layout.names]
+    names = np.array(layout.names, object)
+    fault(
+        [name for name, shape, row in zip(layout.names, layout.shapes, rows) if tree.shapes[row] != shape],
+        "shapes have changed",
+    )
+    planned_ties = {frozenset(rows[row] for row in tied) for tied in layout.ties.values()}
+    fault(
+        [
+            " = ".join(tree.names[row] for row in sorted(tied))
+            for tied in planned_ties ^ set(map(frozenset, tree.ties.values()))
+        ],
+        "tensors have been tied or untied",
+        "Tie them again (to_empty unties), or call factory.plan(model) again.",
+    )
+    now = tree.requires_grad[rows]
+    fault(list(names[(now != layout.trainable) & (now != layout.arrived_trainable)]), "requires_grad has changed")
+    problems.raise_any()
+    return rows
+
+
+def rows_to_toggle(layout: Layout, tree: Tree, rows: Sequence[int]) -> list[int]:
+    """The tree's rows whose `requires_grad` is not yet as planned. Raises if it is too late to change that."""
+    index = np.array(rows)
+    toggled = index[tree.requires_grad[index] != layout.trainable]
+    wrapped = tree.nothing()
+    for node in tree.distributed:
+        wrapped[tree.rows(node)] = True
+    if late := [tree.names[row] for row in toggled[wrapped[toggled]]]:
+        problems = Problems()
+        problems.add(
+            "frozen",
+            f"the config freezes or unfreezes {some(late, 4)}, but DDP or FSDP has wrapped the model and fixed what "
+            "it trains. Call plan = factory.plan(model) and plan.freeze(model) before wrapping, and plan.build after.",
+        )
+        problems.raise_any()
+    return list(toggled.tolist())
+
+
+def freeze(layout: Layout, tree: Tree, toggled: list[int]) -> None:
+    for row in toggled:
+        tensor = tree.tensors[row]
+        tensor.requires_grad_(not tree.requires_grad[row])
+        if not tensor.requires_grad:
+            tensor.grad = None  # or nothing would ever clear it
+    freeze_statistics(layout, tree)
+
+
+def freeze_statistics(layout: Layout, tree: Tree) -> None:
+    """A layer's own `train` shadows its class's, so that `model.train()` leaves it in evaluation mode."""
+    nodes = {prefix[:-1]: node for node, prefix in enumerate(tree.prefixes)} if layout.frozen_stats else {}
+    for name, entry in layout.frozen_stats:
+        layer = tree.modules[nodes[name]]
+        if entry.frozen_stats:
+            vars(layer)["train"] = functools.partial(train_with_frozen_stats, layer)
+            layer.training = False
+        elif getattr(vars(layer).get("train"), "func", None) is train_with_frozen_stats:
+            del vars(layer)["train"]
+            layer.training = tree.modules[tree.parent(nodes[name])].training if nodes[name] else True
+
+
+def train_with_frozen_stats(layer: nn.Module, mode: bool = True) -> nn.Module:
+    """What `frozen_stats` makes a norm layer's `train` method. It has a public name because pickled models hold it.
+
+    Args:
+        layer: the norm layer, which stays in evaluation mode.
+        mode: for the modules inside it, such as a dropout.
+
+    >>> import torch
+    >>> from paramgroups import Plan
+    >>> Plan.train_with_frozen_stats(torch.nn.BatchNorm1d(2), True).training
+    False
+    """
+    type(layer).train(layer, mode)
+    layer.training = False
+    return layer
+
+
+train_with_frozen_stats.__module__, train_with_frozen_stats.__qualname__ = "paramgroups", "Plan.train_with_frozen_stats"

@@ -1,0 +1,130 @@
+"""Puts values and state into an optimizer of ours, for every kind of load and for `refresh`.
+
+It works in place, because trainers hold on to `state`, `param_groups` and the dicts in it.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._runtime.children import Child, State, complete_state, place_groups, tensors_of, with_wrapped
+from .._runtime.group_info import GroupInfo
+from .._runtime.runtime import Runtime, at_work
+from .._runtime.table import GroupTable
+from .._torch import hooks, without_hooks
+from .convert_state import without_torchs_cast
+from .match import Match
+from .saved import SavedState
+
+
+def install_values(table: GroupTable, match: Match, values: dict[GroupInfo, dict[str, Any]]) -> None:
+    for info, taken in values.items():
+        sources = match.sources[info]
+        former_names = [name for source in sources for name in (source.name, source.values.get("group")) if name]
+        table.set_loaded_values(info, taken, former_names, sources[0].scaled_by if sources else None)
+
+
+def install_state(optimizer: Optimizer, runtime: Runtime, entries: State, loaded: SavedState | None = None) -> None:
+    """Replace the state of all tensors by `entries`. Where they come from a checkpoint, each class loads its part."""
+    table = runtime.table
+    by_child = runtime.by_child(table.infos)
+    if loaded is None:
+        replace_entries(optimizer.state, entries)
+    else:
+        for child, infos in by_child.items():
+            _let_class_load(optimizer, runtime, child, infos, entries, loaded)
+    for child, infos in by_child.items():
+        if child.traits.is_torch:
+            for info in infos:
+                complete_state(child.traits, info.with_kernel(), optimizer.state)
+
+
+def replace_entries(state: State, entries: State) -> None:
+    for param in [key for key in state if isinstance(key, Tensor)]:
+        del state[param]
+    state.update(entries)
+
+
+def _let_class_load(
+    optimizer: Optimizer, runtime: Runtime, child: Child, infos: list[GroupInfo], entries: State, loaded: SavedState
+) -> None:
+    label = infos[0].optimizer
+    params = tensors_of(info.group for info in infos)
+    own = {param: entries[param] for param in params if param in entries}
+    is_new = not own and not any(group.optimizer in (None, label) for group in loaded.groups)
+    extras, shared = loaded.beside_tensors(label)
+    if child.instance is not None and child.traits.is_torch:
+        shared = {}
+    with at_work(child, optimizer, infos) as instance:
+        # What the constructor has made serves where the checkpoint has nothing.
+        made = {
+            key: entry
+            for key, entry in instance.state.items()
+            if runtime.clock.is_fresh or (is_new and not isinstance(key, Tensor))
+        }
+        if child.instance is not None:
+            for param in params:
+                optimizer.state.pop(param, None)
+        state = {**made, **copy.deepcopy(shared), **own}
+        if is_new:
+            _set_state(child, instance, state, updates_old_state=child.traits.is_torch)
+        else:
+            _load_as_class_does(runtime.table, child, instance, infos, state, extras, loaded)
+
+
+def _set_state(child: Child, instance: Any, state: State, *, updates_old_state: bool) -> None:
+    instance.state.clear()
+    instance.state.update(state)
+    if updates_old_state:  # that is what torch's classes do in `__setstate__`
+        child.cls.__setstate__(instance, {"state": instance.state, "param_groups": instance.param_groups})
+
+
+def _load_as_class_does(
+    table: GroupTable,
+    child: Child,
+    instance: Any,
+    infos: list[GroupInfo],
+    state: State,
+    extras: dict[str, Any],
+    loaded: SavedState,
+) -> None:
+    """Run the class's hooks, and its own `load_state_dict` if it has one."""
+    groups = [info.group for info in infos]
+    params = tensors_of(groups)
+    index = dict(zip(params, range(len(params))))
+    state_dict = {
+        **copy.deepcopy(extras),
+        "state": {
+            index[key] if isinstance(key, Tensor) else key: entry
+            for key, entry in state.items()
+            if not isinstance(key, Tensor) or key in index
+        },
+        "param_groups": [{**group, "params": [index[param] for param in group["params"]]} for group in groups],
+    }
+    runs_hooks = child.instance is not None  # those of a single optimizer run around the whole load
+    if runs_hooks:
+        for hook in hooks(instance, "load_state_dict_pre"):
+            state_dict = hook(instance, state_dict) or state_dict
+    if child.cls.load_state_dict is Optimizer.load_state_dict:
+        _set_state(child, instance, state, updates_old_state=True)
+    else:
+        with without_hooks(instance):
+            child.cls.load_state_dict(instance, state_dict)
+        for info, group in zip(infos, instance.param_groups):
+            table.set_values(info, {key: value for key, value in group.items() if key not in info.group})
+        place_groups(instance, groups)
+        if any("param_dtypes" in group.values for group in loaded.groups):  # else the cast may be needed
+            undo_casts(instance, {param: state[param] for param in params if param in state})
+    if runs_hooks:
+        for hook in hooks(instance, "load_state_dict_post"):
+            hook(instance)
+
+
+def undo_casts(instance: Any, given: State) -> None:
+    for holder in with_wrapped(instance):
+        for param in given.keys() & holder.state.keys():
+            without_torchs_cast(given[param], holder.state[param], param)

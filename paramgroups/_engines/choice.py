@@ -1,0 +1,59 @@
+"""Chooses the engine: from the model at the build, or from the optimizer where the user has wired one up by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.optim import Optimizer
+
+from .._errors import Problems
+from .._model.tree import Tree
+from .._runtime.engine import Engine
+from .._runtime.names import identities_of
+from .._runtime.refusals import check_class, check_stages
+from .._runtime.runtime import Runtime
+from .._runtime.stages import stages_set_in
+from .._torch import is_dtensor
+from .deepspeed import DeepSpeedByHand
+from .fsdp import Fsdp1
+
+# Attributes that DeepSpeed leaves on each tensor that it takes over: with ZeRO 1 and 2, in bfloat16, and with ZeRO 3.
+_DEEPSPEEDS_MARKS = ("param_idx_in_group", "_hp_mapping", "ds_id")
+
+
+def engine_for(tree: Tree) -> Engine:
+    return Fsdp1(tree) if tree.fsdp1 else Engine()
+
+
+def zero_redundancy_for(tree: Tree) -> tuple[Engine, Callable[[Optimizer], Optimizer]]:
+    """Return the engine for `zero_redundancy=True`, and the function that wraps the optimizer."""
+    problems = Problems()
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        problems.add("zero_redundancy", "needs a process group. Call torch.distributed.init_process_group first.")
+    if tree.fsdp1 or any(map(is_dtensor, tree.tensors)):
+        problems.add("zero_redundancy", "is for DDP, and this model is sharded already, with its state. Leave it out.")
+    problems.raise_any()
+    from .zero import ZeroRedundancy, ZeroRedundancyOptimizer  # slow to import
+
+    engine = ZeroRedundancy()
+    return engine, lambda inner: ZeroRedundancyOptimizer(inner, engine)
+
+
+def detect_engine(optimizer: Optimizer, runtime: Runtime) -> None:
+    """Switch to DeepSpeed if it has taken an optimizer that was built without it. Raise if the config cannot hold."""
+    if not runtime.clock.is_fresh or type(runtime.engine) is not Engine:
+        return
+    identities = runtime.table.infos[0].identities
+    if not identities or identities[0].keys().isdisjoint(_DEEPSPEEDS_MARKS):
+        return
+    ours = {id(identity) for info in runtime.table.infos for identity in info.identities}
+    for group in optimizer.param_groups:
+        if not ours.isdisjoint(map(id, identities_of(group["params"]))):
+            return  # the marks are from `zero.Init` or from an earlier run
+    engine, problems = DeepSpeedByHand(), Problems()
+    check_stages(engine, stages_set_in(runtime), problems)
+    for child in runtime.children.values():
+        check_class(engine, child.settings_for_trial(runtime.defaults), problems)
+    problems.raise_any()
+    runtime.engine = engine

@@ -1,0 +1,123 @@
+"""ZeroRedundancyOptimizer: each process updates some of the tensors, and keeps state for those alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import optim
+from torch.distributed.algorithms.join import Join
+from torch.optim import Optimizer
+
+from .._checkpoint.report import LoadReport
+from .._nested import map_tensors
+from .._runtime.children import tensors_of
+from .._runtime.clock import Clock
+from .._runtime.engine import Engine, Need, StateDict
+from .._runtime.runtime import runtime_of
+from .._runtime.slices import Slice
+from .._torch import broadcast_parameters
+
+
+class ZeroRedundancy(Engine):
+    lacks = {
+        Need.ALL_TENSORS: (
+            "{what} needs all tensors in one step, and ZeroRedundancyOptimizer gives each process a part. "
+            "Use another class, or DDP."
+        ),
+        Need.CHANGING_GROUPS: (
+            "{what} does not work with zero_redundancy=True. Save the state, build again, and load it."
+        ),
+    }
+    divides = "tensors"
+
+    def __init__(self) -> None:
+        self.outer: Callable[[], Any] = lambda: None  # the ZeroRedundancyOptimizer; weak, because it refers to us
+        self.own_ids: set[int] = set()
+        self.gathered: dict[str, Any] | None = None  # the other processes' state by name, until the next step or load
+
+    def outermost(self, optimizer: Optimizer) -> Optimizer:
+        outer: Optimizer = self.outer()
+        return outer
+
+    def own_part(self, slices: list[Slice]) -> list[Slice]:
+        def own_grads(part: Slice) -> list[Any]:
+            return [grad if id(param) in self.own_ids else None for param, grad in zip(part.params, part.grads)]
+
+        return [dataclasses.replace(part, grads=own_grads(part)) for part in slices]
+
+    def share_update(self) -> None:
+        self.gathered = None
+        broadcast_parameters(self.outer())
+
+    def keeps_state_of(self, param: Tensor) -> bool:
+        return id(param) in self.own_ids
+
+    def complete(self, state_dict: StateDict, clock: Clock) -> StateDict:
+        if self.gathered is None and not clock.is_fresh:
+            raise RuntimeError(
+                "This process has only its own part of the state. Call optimizer.consolidate_state_dict(to=rank) on "
+                "every process after the last step, and save on that rank."
+            )
+        for group in state_dict["param_groups"]:
+            pairs = zip(group["params"], map((self.gathered or {}).get, group["param_names"]))
+            state_dict["state"].update({key: entry for key, entry in pairs if entry})
+        return state_dict
+
+    def after_load(self) -> None:
+        self.gathered = None
+
+
+class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
+    """What `zero_redundancy=True` returns. Do not construct it yourself.
+
+    Torch's class decides which process updates which tensor, and sends the updated ones round. Its inner optimizer is
+    an ordinary one of ours with all the tensors, so groups, schedules and names are as in one process.
+    """
+
+    __module__ = "paramgroups"
+
+    def __init__(self, inner: Any, engine: ZeroRedundancy) -> None:
+        def note_own_part(groups: list[dict[str, Any]]) -> Any:
+            engine.own_ids = set(map(id, tensors_of(groups)))
+            return inner
+
+        super().__init__([{"params": list(group["params"])} for group in inner.param_groups], note_own_part)  # type: ignore[arg-type]
+        self.param_groups, self.defaults, self._engine = inner.param_groups, inner.defaults, engine
+        engine.outer = weakref.ref(self)
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        Join.notify_join_context(self)
+        self.optim.param_groups = self.param_groups
+        return self.optim.step(closure, **kwargs)
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Collect the whole state on rank `to`, which can then save it until the next step. Every process calls it."""
+        runtime, state = runtime_of(self.optim), self.optim.state
+        assert runtime
+        own = {
+            name: map_tensors(state[param], lambda tensor, _: tensor.to("cpu", copy=True))
+            for info in runtime.table.follow_names(self.param_groups)
+            for name, param in zip(info.names, info.group["params"])
+            if self._engine.keeps_state_of(param) and state.get(param) and self.rank != to
+        }
+        parts: list[Any] | None = [None] * self.world_size if self.rank == to else None
+        dist.gather_object(own, parts, dst=to)
+        self._engine.gathered = {name: entry for part in parts for name, entry in part.items()} if parts else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state as from a single process, so that it loads into any number of them."""
+        return self.optim.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> LoadReport:  # type: ignore[override]
+        """Load the whole state by name, and keep this process's part."""
+        return self.optim.load_state_dict(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.initialized:
+            self.optim.add_param_group(param_group)  # which refuses
+        super().add_param_group(param_group)

@@ -1,0 +1,84 @@
+"""The backend under `torch.compile(optimizer.step)`, which must not compile anew as the schedule moves."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._torch import never_compiled, not_traced, own_step
+from ..children import Child, complete_state
+from ..engine import Need
+from ..runtime import Runtime
+from ..slices import Slice
+from ..update import Update
+from . import Apply
+from .class_step import class_at_work, slices_by_child
+
+
+class _LastStep:
+    active_groups = -1
+
+
+@never_compiled
+def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
+    """Return whether the compiler should see the next update."""
+    scheduler = runtime.live_scheduler()
+    # torch branches on weight decay and momentum, so each of their values would need a graph of its own.
+    if scheduler and scheduler._schedules.moves_more_than_lr:
+        return False
+    if Need.MODEL_TENSORS in runtime.engine.lacks:  # each call would be for other tensors
+        return False
+    if any(child.traits.needs_closure for child in runtime.children.values()):
+        return False
+    # A step that creates state would be compiled just for itself.
+    runtime.do_deferred()
+    infos = runtime.table.follow_tensors(optimizer.param_groups)
+    active = [info for info in infos if not info.is_frozen_at(runtime.clock.reading)]
+    last = runtime.kept(_LastStep)
+    is_first, last.active_groups = len(active) != last.active_groups, len(active)
+    return not is_first or all(optimizer.state.get(param) for info in active for param in info.group["params"])
+
+
+def prepare(update: Update, slices: list[Slice]) -> Apply:
+    calls = [(own_step(child.cls), child, own) for child, own in slices_by_child(update.runtime, slices).items()]
+    return functools.partial(_apply, update, calls)
+
+
+@not_traced
+def _apply(update: Update, calls: list[tuple[Any, Child, list[Slice]]]) -> None:
+    for step, child, slices in calls:
+        view, instance = _open(update, child, slices)
+        try:
+            step(instance)
+        finally:
+            _close(view)
+
+
+@never_compiled
+def _open(update: Update, child: Child, slices: list[Slice]) -> tuple[ExitStack, Any]:
+    if child.traits.is_torch:
+        _fit_groups(update, child)
+    view = ExitStack()
+    return view, view.enter_context(class_at_work(update, child, slices))
+
+
+@never_compiled
+def _close(view: ExitStack) -> None:
+    view.close()
+
+
+def _fit_groups(update: Update, child: Child) -> None:
+    """Change the groups of one of torch's classes, for good, so that its step compiles once."""
+    table = update.runtime.table
+    for info in update.runtime.by_child(update.infos)[child]:
+        group = info.group
+        complete_state(child.traits, group, update.optimizer.state)
+        if not isinstance(group["lr"], Tensor):  # a float would be a constant of the graph
+            table.hold_lr_as_tensor(info, torch.tensor(group["lr"], dtype=torch.float64, device="cpu"))
+        if group.get("foreach") and not child.traits.foreach_takes_tensor_lr:
+            table.set_unwatched(info, "foreach", None)

@@ -1,0 +1,118 @@
+"""Calls torch's fused kernels directly, and finds out once whether that is right on this version of torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._classes.traits import traits_of
+from ..._torch import fused_kernel, on_real_tensors, own_step
+from ..children import moment_keys
+from ..values import TorchGroup
+
+# The parameters, the gradients, each moment, and for Adam the step counts, which have been advanced.
+Columns = list[Sequence[Tensor]]
+
+
+def _adam(group: TorchGroup, columns: Columns) -> None:
+    params, grads, averages, squares, *maxima, steps = columns
+    beta1, beta2 = group["betas"]
+    fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")(
+        params,
+        grads,
+        averages,
+        squares,
+        maxima[0] if maxima else maxima,
+        steps,
+        lr=group["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=bool(maxima),
+        maximize=group["maximize"],
+    )
+
+
+def _sgd(group: TorchGroup, columns: Columns) -> None:
+    params, grads, *buffers = columns
+    fused_kernel("sgd")(
+        params,
+        grads,
+        buffers[0] if buffers else buffers,
+        lr=group["lr"],
+        momentum=group["momentum"],
+        dampening=group["dampening"],
+        weight_decay=group["weight_decay"],
+        nesterov=group["nesterov"],
+        maximize=group["maximize"],
+        is_first_step=False,
+    )
+
+
+KERNELS: dict[str | None, Callable[[TorchGroup, Columns], None]] = {"adam": _adam, "sgd": _sgd}
+# For each kernel, options that between them set all that it is passed.
+_TRIALS: dict[str | None, list[dict[str, Any]]] = {
+    "adam": [{}, {"betas": (0.8, 0.7), "eps": 0.1, "weight_decay": 0.3, "amsgrad": True, "maximize": True}],
+    "sgd": [
+        {},
+        {"momentum": 0.8, "dampening": 0.3, "weight_decay": 0.2},
+        {"momentum": 0.7, "nesterov": True, "maximize": True},
+    ],
+}
+_KNOWN = {"lr", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable"}
+
+
+@functools.cache
+def try_kernel(cls: type) -> dict[str, Any] | None:
+    """Return None unless a direct call equals the class's own fused step, bit for bit.
+
+    Otherwise return the class's options that the call does not pass on, with the defaults that they had in the trial.
+    A later torch may have such options, and a group that sets one must be left to the class.
+    """
+    trials = _TRIALS.get(traits_of(cls).direct_kernel)
+    if not trials:
+        return None
+    try:
+        with on_real_tensors():
+            if not all(_agrees(cls, options) for options in trials):
+                return None
+            defaults = cls([torch.zeros(1)]).defaults
+    except Exception:  # the private kernel is gone, or takes other arguments
+        return None
+    return {key: value for key, value in defaults.items() if key not in _KNOWN.union(*trials)}
+
+
+def _agrees(cls: type, options: dict[str, Any]) -> bool:
+    waves = torch.arange(5 * 2 * 19, dtype=torch.float32).sin().view(5, 2, 19)  # the weights, and four gradients
+    ours, theirs = (cls([row.clone() for row in waves[0]], lr=0.1, fused=True, **options) for _ in range(2))
+    for number, grads in enumerate(waves[1:]):
+        for optimizer in (ours, theirs):
+            for param, grad in zip(optimizer.param_groups[0]["params"], grads):
+                param.grad = grad / 2**number
+            if optimizer is ours and number:  # the class makes the state
+                _step_directly(optimizer)
+            else:
+                own_step(cls)(optimizer)
+    return all(map(torch.equal, _all_tensors(ours), _all_tensors(theirs)))
+
+
+def _step_directly(optimizer: Any) -> None:
+    traits, (group,) = traits_of(type(optimizer)), optimizer.param_groups
+    entries = [optimizer.state[param] for param in group["params"]]
+    columns: Columns = [group["params"], [param.grad for param in group["params"]]]
+    columns += [[entry[key] for entry in entries] for key in moment_keys(traits, group)]
+    if traits.counts_steps:
+        for entry in entries:
+            entry["step"] += 1
+        columns.append([entries[0]["step"]] * len(entries))  # as `Counters` passes equal counts
+    KERNELS[traits.direct_kernel](group, columns)
+
+
+def _all_tensors(optimizer: Any) -> list[Tensor]:
+    params = optimizer.param_groups[0]["params"]
+    return [tensor for param in params for tensor in (param, param.grad, *optimizer.state[param].values())]

@@ -1,0 +1,233 @@
+"""Checks, on every step, that each parameter, its gradient and its state suit the kernel of their group.
+
+The fused kernels pair elements by their place in memory and check nothing, so a mismatch gives wrong updates or kills
+the process. A verdict depends only on the tensors' types, dtypes, devices, shapes and strides. So each step fetches
+all tensors afresh, and reuses the last verdicts only if all of those are as they were.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, eq, is_not, itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._classes.traits import Traits
+from ..._planning.kernels import PLAIN_TYPES, can_fuse
+from ..._torch import has_layout_test, is_dtensor, layout_test, local_shard
+from ..children import State
+from ..group_info import GroupInfo
+from ..slices import Slice, joined
+from .counters import Counters
+
+Column = Sequence[Any]
+
+
+class Verdict(NamedTuple):
+    """Tensors of one group with equal verdicts can go to a kernel together."""
+
+    fault: str | None = None  # no kernel can take it
+    fused: bool = False  # it suits the fused kernel
+    foreach: bool = False
+    has_state: bool = False
+    device: Any = None
+    dtype: Any = None
+    mesh: Any = None  # of a DTensor
+
+    @property
+    def is_ready(self) -> bool:
+        """For a call of the fused kernel by us."""
+        return self.fused and self.has_state and self.mesh is None
+
+
+class Part(NamedTuple):
+    """Tensors of one group that have the same verdict."""
+
+    info: GroupInfo
+    verdict: Verdict
+    where: slice | list[int]  # in the columns
+
+
+class Checked(NamedTuple):
+    columns: list[Column]  # the parameters, the gradients, and the state under each key
+    busy: list[bool] | None  # which tensors have a gradient; None if all have
+    verdicts: Verdicts
+
+    def take(self, part: Part, columns: Iterable[Column]) -> list[Column]:
+        """Return, from each of `columns`, the entries of the part's tensors that have a gradient."""
+        where, busy = part.where, self.busy
+        if isinstance(where, list):
+            positions = [position for position in where if not busy or busy[position]]
+            return [list(map(column.__getitem__, positions)) for column in columns]
+        if busy and not all(chosen := busy[where]):
+            return [list(compress(column[where], chosen)) for column in columns]
+        return [column[where] for column in columns]
+
+
+class Verdicts:
+    """On all tensors of some groups. It holds none of them."""
+
+    def __init__(self, verdicts: list[Verdict], slices: list[Slice], columns: list[Column], has_counts: bool) -> None:
+        """With `has_counts`, the last column has step counts that we advance ourselves."""
+        self.parts = _partition(verdicts, slices)
+        self.faulty = [part for part in self.parts if part.verdict.fault]
+        self.ready = [part for part in self.parts if part.verdict.is_ready]
+        self.unready = [part for part in self.parts if not part.verdict.is_ready]
+        devices = {verdict.device for verdict in verdicts}
+        self.device = devices.pop() if len(devices) == 1 else None  # if all are on one
+        self.counters: Counters | None = None
+        ready = [verdict.is_ready for verdict in verdicts]
+        if has_counts and any(ready) and Counters.can_take(columns[-1], ready):
+            self.counters = Counters(columns[-1], ready)
+        self._tests: list[Callable[..., bool]] = []
+        for own in columns[:-1] if self.counters else columns:
+            # Gradients and moments mostly lie alike, and a test that they share stays in the processor's cache.
+            is_alike = self._tests and self._tests[-1](*own)
+            self._tests.append(self._tests[-1] if is_alike else _test_of_layouts(own))
+
+    def hold_for(self, columns: list[Column]) -> bool:
+        if self.counters and not self.counters.still_share_storage(columns[-1]):
+            return False
+        return all(test(*own) for test, own in zip(self._tests, columns))
+
+
+def _test_of_layouts(column: Column) -> Callable[..., bool]:
+    """Return a test of whether other tensors are laid out as these are."""
+    is_plain = set(map(type, column)) <= PLAIN_TYPES and all(tensor.layout == torch.strided for tensor in column)
+    if is_plain and has_layout_test() and len(set(map(id, column))) == len(column):
+        return layout_test(column)
+    layouts = list(map(_layout_of, column))
+    return lambda *others: all(map(eq, map(_layout_of, others), layouts))
+
+
+def _layout_of(value: Any) -> Any:
+    if type(value) not in PLAIN_TYPES:
+        if is_dtensor(value):
+            return value.shape, value.placements, id(value.device_mesh), _layout_of(local_shard(value))
+        if not isinstance(value, Tensor):
+            return type(value)
+    return type(value), value.shape, value.dtype, value.device, value.layout == torch.strided and value.stride()
+
+
+class KernelCheck:
+    """Checks those of a child's groups that have one kernel, and keep state under the same keys."""
+
+    def __init__(self, traits: Traits, keys: tuple[str, ...], calls_directly: bool) -> None:
+        self._traits, self._keys, self._has_counts = traits, keys, calls_directly and "step" in keys
+        self._tensors: Any = None  # which groups and which of their tensors took part last
+        self._verdicts: Verdicts | None = None
+        self._state_ids: list[int] | None = None
+        self._places: list[int] = []  # of each parameter's entry among the state's values
+        # What stands in the place of state that a tensor lacks. The quick test fails where it meets one object twice.
+        self._absent: dict[str, dict[int, Tensor]] = {}
+
+    def check(self, slices: list[Slice], state: State) -> Checked:
+        """Raise, by name, for a tensor that has a gradient and cannot be updated."""
+        params, targets, grads = joined(slices, "params"), joined(slices, "targets"), joined(slices, "grads")
+        lengths = list(map(len, map(attrgetter("params"), slices)))
+        tensors = list(map(attrgetter("info"), slices)), lengths, list(map(id, params))
+        if self._tensors != tensors:
+            self._tensors, self._verdicts, self._state_ids = tensors, None, None
+        busy = None if all(flags := list(map(is_not, grads, repeat(None)))) else flags
+        if busy:
+            # An idle tensor stands in for its own gradient, so that the verdicts hold whichever tensors are idle.
+            grads = [target.detach() if grad is None else grad for target, grad in zip(targets, grads)]
+        entries = self._entries(params, state)
+        columns: list[Column] = [targets, grads, *[self._column(entries, key) for key in self._keys]]
+        if not (self._verdicts and self._verdicts.hold_for(columns)):
+            verdicts = [_judge(self._traits, self._keys, *own) for own in zip(*columns)]
+            self._verdicts = Verdicts(verdicts, slices, columns, self._has_counts)
+        checked = Checked(columns, busy, self._verdicts)
+        for part in self._verdicts.faulty:
+            if names := checked.take(part, [joined(slices, "names")])[0]:
+                raise RuntimeError(f"{names[0]} {part.verdict.fault} Nothing was updated.")
+        return checked
+
+    def _entries(self, params: list[Tensor], state: State) -> list[Any]:
+        """Return each tensor's state. It is not looked up by key, because a tensor's hash is a Python function."""
+        if (ids := list(map(id, state))) != self._state_ids:
+            place_of = {key: place for place, key in enumerate(ids)}
+            self._state_ids, self._places = ids, [place_of.get(id(param), -1) for param in params]
+        return list(map([*state.values(), {}].__getitem__, self._places))
+
+    def _column(self, entries: list[Any], key: str) -> Column:
+        try:
+            return tuple(map(itemgetter(key), entries))
+        except KeyError:
+            absent = self._absent.setdefault(key, defaultdict(_absent))
+            return [entry[key] if key in entry else absent[place] for place, entry in enumerate(entries)]
+
+
+def _absent() -> Tensor:
+    return torch.empty(0, dtype=torch.bool, device="cpu")
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (type(value) is Tensor and value.dtype == torch.bool and not value.numel())
+
+
+def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[Part]:
+    parts, start = [], 0
+    for piece in slices:
+        alike: dict[Verdict, list[int]] = {}
+        stop = start + len(piece.params)
+        for position in range(start, stop):
+            alike.setdefault(verdicts[position], []).append(position)
+        parts += [
+            Part(piece.info, verdict, slice(start, stop) if len(alike) == 1 else own) for verdict, own in alike.items()
+        ]
+        start = stop
+    return parts
+
+
+def _judge(traits: Traits, keys: tuple[str, ...], param: Any, grad: Any, *state: Any) -> Verdict:
+    present = {key: value for key, value in zip(keys, state) if not _is_absent(value)}
+    if not all(isinstance(value, Tensor) for value in present.values()):
+        return Verdict()
+    is_whole = len(present) in (0, len(keys))
+    step = present.pop("step", None)
+    others = [grad, *present.values()]
+    if fault := _fault(traits, param, grad, present):
+        return Verdict(fault)
+    kind = {"has_state": bool(present) or not keys, "device": param.device, "dtype": param.dtype}
+    foreach = is_whole and (step is None or step.dtype in (torch.float32, torch.float64))
+    foreach = foreach and all(t.dtype == param.dtype and t.layout == torch.strided for t in others)
+    fused = foreach and can_fuse(traits, param) and not param.is_meta and _is_counter(step, param)
+    if is_dtensor(param):
+        fused = fused and all(is_dtensor(t) and t.placements == param.placements for t in others)
+        fused = fused and all(_lie_alike(local_shard(param), local_shard(t)) for t in others)
+        return Verdict(None, fused and can_fuse(traits, local_shard(param)), foreach, **kind, mesh=param.device_mesh)
+    return Verdict(None, fused and all(_lie_alike(param, other) for other in others), foreach, **kind)
+
+
+def _fault(traits: Traits, param: Tensor, grad: Tensor, moments: dict[str, Tensor]) -> str | None:
+    remedy = "After such a change of the model, call factory.refresh."
+    for moment in moments.values():
+        if moment.shape != param.shape:
+            return f"has the shape {tuple(param.shape)}, but its state is for {tuple(moment.shape)}. {remedy}"
+        if moment.device != param.device:
+            return f"is on {param.device}, but its state is on {moment.device}. {remedy}"
+        if traits.needs_gradients_dtype and moment.dtype != grad.dtype and param.ndim:
+            remedy = remedy if grad.dtype == param.dtype else "Leave its grad_dtype at its own dtype."
+            return f"has a gradient of {grad.dtype}, but state of {moment.dtype}. {remedy}"
+    if grad.shape != param.shape:
+        return f"has the shape {tuple(param.shape)}, but its gradient has {tuple(grad.shape)}. Clear the old gradient."
+    return None
+
+
+def _is_counter(step: Tensor | None, param: Tensor) -> bool:
+    if step is None:
+        return True
+    return type(step) is Tensor and (step.dtype, step.device, step.numel()) == (torch.float32, param.device, 1)
+
+
+def _lie_alike(param: Tensor, other: Tensor) -> bool:
+    """Return whether equal places in memory hold elements of equal index."""
+    if type(other) not in PLAIN_TYPES or other.device != param.device or other.shape != param.shape:
+        return False
+    ours, theirs = param.stride(), other.stride()
+    return ours == theirs or all(size == 1 or a == b for size, a, b in zip(param.shape, ours, theirs))

@@ -1,0 +1,167 @@
+"""The update for torch's classes that have a fused or a foreach kernel.
+
+Where all suits, we call the fused kernel ourselves, which saves the Python that torch spends on each tensor and each
+group. The class's own step takes everything else.
+"""
+
+from __future__ import annotations
+
+from itertools import chain, compress, repeat
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch import check_graph_capture, foreach_add_, own_step
+from ..children import Child, complete_state, moment_keys, shallow_copy
+from ..slices import Slice
+from ..update import Update
+from ..values import TorchGroup
+from .class_view import targets_in_groups
+from .fused import KERNELS, try_kernel
+from .kernel_check import Checked, Column, KernelCheck, Part
+
+_NUMBERS = {float, int}
+_OPTIONS = ("lr", "weight_decay", "momentum", "dampening")
+_DEFAULT_KERNEL: dict[str, Any] = {"fused": None, "foreach": None}  # as in an optimizer built by hand
+
+
+class _Checks(dict[Any, KernelCheck]):
+    """One optimizer's checks, by class, kernel and the keys of the moments."""
+
+
+class KernelStep:
+    """One child's update. Constructing it checks every tensor, and changes no weight."""
+
+    def __init__(self, update: Update, child: Child, slices: list[Slice]) -> None:
+        self._update, self._child, self._slices = update, child, slices
+        self._instance, self._state = child.within(update.optimizer), update.optimizer.state
+        self._groups = groups = list(map(attrgetter("info.group"), slices))
+        self._direct: list[tuple[Checked, list[Part]]] = []  # for our own calls of the kernel
+        self._by_class: list[TorchGroup] = []  # for the class's own step
+        self._fused: list[Column] = []
+
+        traits, checks = child.traits, update.runtime.kept(_Checks)
+        if traits.starts_at or any(any(map(itemgetter(option), groups)) for option in traits.switched):
+            for part in slices:
+                complete_state(traits, part.info.with_kernel(), self._state)
+        for (kernel, keys), own in self._to_check().items():
+            calls_directly = kernel == "fused" and self._may_call_directly()
+            if (name := (child.cls, kernel, keys, calls_directly)) not in checks:
+                all_keys = (*keys, "step") if traits.counts_steps else keys
+                checks[name] = KernelCheck(traits, all_keys, calls_directly)
+            self._assign(checks[name].check(own, self._state), kernel, calls_directly)
+
+    def _may_call_directly(self) -> bool:
+        # A scaler that leaves unscaling to the optimizer passes its values as attributes, which only the class reads.
+        unknown_options = try_kernel(self._child.cls)
+        if unknown_options is None or "found_inf" in vars(self._instance):
+            return False
+        return all(group.get(key) == value for key, value in unknown_options.items() for group in self._groups)
+
+    def _to_check(self) -> dict[tuple[str, tuple[str, ...]], list[Slice]]:
+        """Return the slices that have a kernel which needs checking, by that and the keys of their moments."""
+        traits, slices, groups = self._child.traits, self._slices, self._groups
+        deciding = [
+            map(attrgetter("info.kernel"), slices),
+            *(map(dict.get, groups, repeat(key)) for key in ("fused", "foreach", "differentiable")),
+            *(map(bool, map(dict.get, groups, repeat(key))) for key in traits.switched),
+        ]
+        # Mostly all groups are alike, and then one stands for all.
+        batches = [slices] if len(set(zip(*deciding))) == 1 else [[part] for part in slices]
+        found: dict[tuple[str, tuple[str, ...]], list[Slice]] = {}
+        for batch in batches:
+            group, kernel = batch[0].info.group, batch[0].info.kernel_in_use
+            if kernel is None:
+                self._by_class += [_with_gradients(part) for part in batch]
+            elif group["differentiable"] or self._update.runtime.table.has_repeats:
+                self._by_class += [{**_with_gradients(part), **_DEFAULT_KERNEL} for part in batch]
+            else:
+                found.setdefault((kernel, moment_keys(traits, group)), []).extend(batch)
+        return found
+
+    def _assign(self, checked: Checked, kernel: str, calls_directly: bool) -> None:
+        """Decide for each part of the checked tensors who updates it, and by which kernel."""
+        direct, others = checked.verdicts.ready, checked.verdicts.unready
+        if not (calls_directly and _hold_only_numbers(self._groups)):
+            direct = [part for part in direct if calls_directly and _suits_call(part.info.group, part.verdict.device)]
+            chosen = set(map(id, direct))
+            others = [part for part in checked.verdicts.parts if id(part) not in chosen]
+        if direct:
+            self._direct.append((checked, direct))
+        for part in others:
+            group, verdict, choice = part.info.group, part.verdict, dict(_DEFAULT_KERNEL)
+            (targets,) = checked.take(part, checked.columns[:1])
+            if kernel == "fused" and verdict.fused:
+                self._fused.append(targets)
+                choice["fused"] = True
+            elif kernel == "foreach" and verdict.foreach:
+                takes_lr = self._child.traits.foreach_takes_tensor_lr or not isinstance(group["lr"], Tensor)
+                choice["foreach"] = takes_lr or None
+            if targets:
+                self._by_class.append({**group, "params": list(targets), **choice})
+
+    def run(self) -> None:
+        if self._direct:
+            check_graph_capture(self._holding(self._groups))
+        if self._by_class:
+            with targets_in_groups(self._update, self._slices):
+                own_step(self._child.cls)(self._holding(self._by_class))
+        for checked, parts in self._direct:
+            with torch.no_grad():
+                self._call_kernel(checked, parts)
+            self._fused += _by_device(checked, parts, checked.columns[0]).values()
+        # The fused kernels do not tell autograd of the change, which would then go on using a stale graph.
+        for targets in self._fused:
+            torch.autograd.graph.increment_version(targets)
+
+    def _call_kernel(self, checked: Checked, parts: list[Part]) -> None:
+        traits, columns = self._child.traits, checked.columns
+        if traits.counts_steps:
+            columns = [*columns[:-1], _advance_steps(checked, parts)]
+        kernel = KERNELS[traits.direct_kernel]
+        for part in parts:
+            if (own := checked.take(part, columns))[0]:
+                kernel(part.info.group, own)
+
+    def _holding(self, groups: list[TorchGroup]) -> Any:
+        return shallow_copy(self._instance, self._child.cls, param_groups=groups, state=self._state)
+
+
+def _with_gradients(part: Slice) -> TorchGroup:
+    """Return a copy of the slice's group that has just the targets which are to be updated."""
+    return {**part.info.group, "params": [target for target, grad in zip(part.targets, part.grads) if grad is not None]}
+
+
+def _hold_only_numbers(groups: list[TorchGroup], apart: str = "") -> bool:
+    """Return whether no option is a tensor. Those may need moving or reshaping, which is the class's business."""
+    columns = [map(dict.get, groups, repeat(key), repeat(0)) for key in _OPTIONS if key in groups[0] and key != apart]
+    betas = chain.from_iterable(map(itemgetter("betas"), groups)) if "betas" in groups[0] else ()
+    return set(map(type, chain(*columns, betas))) <= _NUMBERS
+
+
+def _suits_call(group: TorchGroup, device: torch.device) -> bool:
+    lr = group["lr"]
+    takes_lr = type(lr) in _NUMBERS or (type(lr) is Tensor and lr.ndim == 0 and (lr.is_cpu or lr.device == device))
+    return takes_lr and _hold_only_numbers([group], apart="lr")
+
+
+def _by_device(checked: Checked, parts: list[Part], column: Column) -> dict[torch.device, Any]:
+    """Return a column's entries for those tensors of `parts` that have a gradient."""
+    if checked.verdicts.device and len(parts) == len(checked.verdicts.parts):
+        return {checked.verdicts.device: list(compress(column, checked.busy)) if checked.busy else column}
+    found: dict[torch.device, list[Tensor]] = {}
+    for part in parts:
+        found.setdefault(part.verdict.device, []).extend(checked.take(part, [column])[0])
+    return found
+
+
+def _advance_steps(checked: Checked, parts: list[Part]) -> Column:
+    """Add 1 to the step counts, and return the column of counts for the kernel to read."""
+    steps, counters = checked.columns[-1], checked.verdicts.counters
+    if counters and len(parts) == len(checked.verdicts.ready):
+        return counters.advance(steps, checked.busy)
+    for own in filter(None, _by_device(checked, parts, steps).values()):
+        foreach_add_(own, 1)
+    return steps

@@ -1,0 +1,95 @@
+"""The interface behind which the ways of distributing a run differ. `_engines` has all but the one for one process."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._torch import has_torch_scheduler
+from .clock import Clock
+from .group_info import GroupInfo
+from .norms import NormMeter
+from .slices import Slice
+from .table import GroupTable
+
+StateDict = dict[str, Any]
+
+
+class Need(enum.Enum):
+    """What a stage, an optimizer class or a function may need of the engine."""
+
+    ALL_GRADIENTS = enum.auto()  # a stage sees all gradients at once, before anybody has clipped them
+    FROZEN_GRADIENTS = enum.auto()  # the gradients of a group that is left out count in nobody's clipping
+    ALL_TENSORS = enum.auto()  # the class gets all tensors in one step
+    WHOLE_TENSORS = enum.auto()  # the class gets each tensor in its own shape
+    MODEL_TENSORS = enum.auto()  # the groups hold the model's own tensors
+    WHOLE_STATE = enum.auto()  # one process can have all the state
+    CHANGING_GROUPS = enum.auto()  # tensors and groups may come and go
+
+
+class Engine:
+    """One process, or replicas that each do the whole update. A subclass overrides what its engine does otherwise."""
+
+    # For each need that it cannot meet, the message. `{what}` stands for who asks.
+    lacks: Mapping[Need, str] = {}
+    does_itself: Collection[str] = ()  # the keys of stages whose work it has taken over
+    # "tensors" or "elements", if each process updates only some of those. A class is then tried on such parts.
+    divides: str | None = None
+    shows_shapes = True  # the tensors in the groups have the model's shapes
+
+    def refusal(self, what: str, needs: Iterable[Need]) -> str | None:
+        """Return why `what` cannot work here, or None if it can."""
+        return next((self.lacks[need].format(what=what) for need in needs if need in self.lacks), None)
+
+    def require(self, what: str, *needs: Need) -> None:
+        if text := self.refusal(what, needs):
+            raise ValueError(text)
+
+    def outermost(self, optimizer: Optimizer) -> Optimizer:
+        """Return the object that the user holds, and builds schedulers on."""
+        return optimizer
+
+    # The step
+
+    def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[GroupInfo], int]:
+        """Return the groups that this call of `step` is for, and the clock's reading for it."""
+        infos = table.follow_tensors(optimizer.param_groups)
+        if clock.is_fresh and not optimizer.state:  # the model may have been cast since the build
+            for info in infos:
+                table.mark_state_fitted(info)
+        return infos, clock.count_update(infos, has_torch_scheduler(self.outermost(optimizer)))
+
+    def own_part(self, slices: list[Slice]) -> list[Slice]:
+        """Return what this process updates."""
+        return slices
+
+    def share_update(self) -> None:
+        """Give the other processes what this one has updated."""
+
+    def norm(self, params: Iterable[Tensor], tensors: Sequence[Tensor | None], meter: NormMeter) -> Tensor:
+        """Return the norm of `tensors`, one for each of `params`, as if in one process. Every process must call it."""
+        return meter.norm([tensor for tensor in tensors if tensor is not None])
+
+    # State
+
+    def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:
+        """Return all groups, for a save or a load."""
+        return table.follow_names(optimizer.param_groups)
+
+    def complete(self, state_dict: StateDict, clock: Clock) -> StateDict:
+        """Return the state dict with the state that other processes keep."""
+        return state_dict
+
+    def before_load(self, state_dict: Any, infos: list[GroupInfo]) -> Any:
+        """Return the state dict with the right name at each index. What is given is not yet known to be one."""
+        return state_dict
+
+    def keeps_state_of(self, param: Tensor) -> bool:
+        return True
+
+    def after_load(self) -> None:
+        """Forget what was known of the earlier state."""

@@ -1,0 +1,83 @@
+"""Measures the gradients' norms once for each update, for clipping and for the check for inf and NaN."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .norms import NormMeter
+from .slices import joined
+from .update import Update
+
+TOTAL = "total"
+
+
+class Scope(NamedTuple):
+    """Tensors that share one norm."""
+
+    name: str
+    max_norm: float | None  # None for those that are not clipped
+    positions: list[int]  # among all the update's tensors
+    meter: NormMeter
+
+
+class Measured(NamedTuple):
+    scope: Scope
+    norm: Tensor
+    grads: list[Any]
+
+
+class GradientNorms:
+    """What one optimizer keeps between steps."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, Tensor] = {}  # by the name of each scope that is clipped
+        self._scopes: list[Scope] = []
+        self._found_for: object = None
+
+    def scopes(self, update: Update) -> list[Scope]:
+        """Return the scopes. They are worked out again only when the groups have changed, or one has thawed."""
+        key = update.runtime.table.version, [part.info for part in update.slices]
+        if key != self._found_for:
+            self._found_for, self._scopes = key, _find_scopes(update)
+        return self._scopes
+
+
+def measure(update: Update) -> list[Measured]:
+    """Return each scope's norm and gradients. A second call in one update gives the same again."""
+    if __name__ not in update.notes:
+        update.notes[__name__] = _measure(update)
+    measured: list[Measured] = update.notes[__name__]
+    return measured
+
+
+@torch.no_grad()
+def _measure(update: Update) -> list[Measured]:
+    kept, engine = update.runtime.kept(GradientNorms), update.runtime.engine
+    params, grads = joined(update.slices, "params"), joined(update.slices, "grads")
+    measured = []
+    for scope in kept.scopes(update):
+        own = list(map(grads.__getitem__, scope.positions))
+        norm = engine.norm(map(params.__getitem__, scope.positions), own, scope.meter)
+        measured.append(Measured(scope, norm, own))
+    kept.latest = {scope.name: norm for scope, norm, _ in measured if scope.max_norm}
+    return measured
+
+
+def _find_scopes(update: Update) -> list[Scope]:
+    order, start = update.runtime.model.order, 0
+    measures_all = update.runtime.options.get("on_nonfinite")
+    places: dict[tuple[str, float | None], list[tuple[int, int]]] = {}
+    for part in update.slices:
+        owner, configured = part.info.owner, part.info.configured
+        limit, name = configured["max_grad_norm"], TOTAL
+        if limit and configured["clips_alone"]:
+            name = f"groups.{owner}" if owner == TOTAL else owner
+        if limit or measures_all:
+            own = [(order.get(key, len(order)), position) for position, key in enumerate(part.names, start)]
+            places.setdefault((name, limit), []).extend(own)
+        start += len(part.names)
+    # The order of a sum decides its rounding. This is the one of `clip_grad_norm_(model.parameters())`.
+    return [Scope(*scope, [position for _, position in sorted(own)], NormMeter()) for scope, own in places.items()]

@@ -1,0 +1,45 @@
+"""Works out what cannot run: what each stage and each optimizer class needs, against what the engine lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._classes.trials import Groups, gives_the_same_in_parts
+from .._config.settings import Group
+from .._errors import Problems
+from .construct import Request, construct
+from .engine import Engine, Need
+from .update import Stage
+
+
+def check_stages(engine: Engine, stages: Iterable[type[Stage]], problems: Problems) -> None:
+    for stage in stages:
+        if stage.key not in engine.does_itself and (text := engine.refusal(stage.key, stage.needs)):
+            problems.add(stage.key, text)
+
+
+def check_class(engine: Engine, group: Group, problems: Problems) -> None:
+    if engine.lacks and (text := engine.refusal(group.optimizer.title, _needs_of_class(group, engine))):
+        problems.add(f"{group.path}.optimizer".lstrip("."), text)
+
+
+def _needs_of_class(group: Group, engine: Engine) -> list[Need]:
+    """Return what the table says of the class, or else what a trial shows of the parts that this engine makes."""
+    chain, needs = [link.traits for link in group.optimizer.chain], []
+    if any(traits.needs_closure or traits.joint_state or traits.one_rate for traits in chain):
+        needs.append(Need.ALL_TENSORS)
+    if any(traits.needs_shapes or traits.sparse == "only" for traits in chain):
+        needs.append(Need.WHOLE_TENSORS)
+    is_known = len(chain) == 1 and chain[0].is_torch
+    if is_known or not engine.divides or engine.refusal("", needs):
+        return needs
+
+    def make(params: Groups) -> Any:
+        factors = {"lr": max(0.01 / (group.lr or 1), 1.0)}  # a rate that is far larger than the rounding of the weights
+        return construct(group, [Request(group, own, factors) for own in params])
+
+    flat = engine.divides == "elements"
+    if not gives_the_same_in_parts(make, flat=flat):
+        needs.append(Need.WHOLE_TENSORS if flat else Need.ALL_TENSORS)
+    return needs

@@ -1,0 +1,99 @@
+"""What `GroupMonitor` does in a step: samples each group's rate, gradient norm, weight norm and update."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..engine import Engine, Need
+from ..norms import NormMeter
+from ..update import Stage, Update
+from ..values import TorchGroup
+
+_ORDER = ("lr", "grad_norm", "weight_norm", "update_ratio")
+
+
+class Monitor(Stage):
+    """Watches one optimizer. For one that is not ours, hooks call `begin`, `look_at_gradients` and `end`."""
+
+    needs = (Need.MODEL_TENSORS,)
+
+    def __init__(self, named_groups: Callable[[], dict[str, TorchGroup]], every: int) -> None:
+        self.steps = 0
+        self.sample: dict[str, float] = {}
+        self.without_gradient: list[tuple[str, Tensor]] = []
+        self._named_groups, self._every = named_groups, every
+        self._had_gradient = WeakIdKeyDictionary()
+        self._figures: dict[str, float] = {}  # of the sample that is being taken
+        self._weights: dict[str, list[Tensor]] = {}
+        self._engine = Engine()
+        self._update: Callable[[], Update | None] = lambda: None  # weak, since it holds the gradients
+        self._awaits_second_half = False
+
+    def select(self, update: Update) -> None:
+        # It is called again after each closure, and for SAM's second half, when the weights have been moved already.
+        if update is not self._update() and not self._awaits_second_half:
+            self.begin(update.runtime.engine)
+        self._update, self._awaits_second_half = weakref.ref(update), False
+
+    def before(self, update: Update) -> None:
+        self.look_at_gradients()
+
+    def after(self, update: Update) -> None:
+        self._awaits_second_half = not update.has_gradients
+        if update.has_gradients:
+            self.end()
+
+    @torch.no_grad()
+    def begin(self, engine: Engine) -> None:
+        """Count a step, and if it is to be sampled, copy the weights."""
+        is_sampled = self.steps % self._every == 0
+        self.steps += 1
+        self._engine, self._figures, self._weights = engine, {}, {}
+        if not is_sampled:
+            return
+        self.without_gradient = []  # from the groups again, as a refresh may have changed them
+        for name, group in self._named_groups().items():
+            if group.get("lr") is not None:
+                self._figures[f"lr/{name}"] = float(group["lr"])
+            if engine.refusal("GroupMonitor", self.needs):
+                continue
+            params = group["params"]
+            names = group.get("param_names") or [f"{name}[{index}]" for index in range(len(params))]
+            waiting = [(key, param) for key, param in zip(names, params) if param not in self._had_gradient]
+            self.without_gradient += [(key, param) for key, param in waiting if param.numel()]
+            self._weights[name] = [param.detach().clone() for param in params]
+            self._figures[f"weight_norm/{name}"] = self._norm(params, self._weights[name])
+
+    @torch.no_grad()
+    def look_at_gradients(self) -> None:
+        for name, params in self._sampled_groups():
+            if f"grad_norm/{name}" not in self._figures:  # LBFGS calls its closure several times
+                self._figures[f"grad_norm/{name}"] = self._norm(params, [param.grad for param in params])
+        for _, param in self.without_gradient:
+            if param.grad is not None:
+                self._had_gradient[param] = True
+        self.without_gradient = [(name, param) for name, param in self.without_gradient if param.grad is None]
+
+    @torch.no_grad()
+    def end(self) -> None:
+        for name, params in self._sampled_groups():
+            moved = self._norm(params, [old.sub_(param) for old, param in zip(self._weights[name], params)])
+            weight = self._figures[f"weight_norm/{name}"]
+            self._figures[f"update_ratio/{name}"] = moved / weight if weight else 0.0
+        if self._figures:
+            self.sample = dict(sorted(self._figures.items(), key=lambda item: _ORDER.index(item[0].partition("/")[0])))
+        self._figures, self._weights = {}, {}
+
+    def _sampled_groups(self) -> list[tuple[str, list[Tensor]]]:
+        if not self._weights:
+            return []
+        return [(name, group["params"]) for name, group in self._named_groups().items() if name in self._weights]
+
+    def _norm(self, params: list[Tensor], tensors: list[Any]) -> float:
+        return float(self._engine.norm(params, tensors, NormMeter()))

@@ -1,0 +1,77 @@
+"""`Update`, which is what one step works on, and `Stage`, which is one feature of the step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .engine import Need
+from .group_info import GroupInfo
+from .runtime import Runtime
+from .slices import Slice, whole_groups
+from .store import entry_key
+
+
+class Stage:
+    """One feature of the step. An optimizer has one instance of each, made without arguments.
+
+    A stage takes part where the config sets its `key`, at the top level or in a group. It finds the value in
+    `runtime.options` or in the group's `configured`.
+    """
+
+    key = ""
+    needs: tuple[Need, ...] = ()
+
+    def select(self, update: Update) -> None:
+        """Choose what is updated, by replacing `update.slices`. The gradients may not be there yet."""
+
+    def before(self, update: Update) -> None:
+        """Read the final gradients, change them in place, or set `update.skipped`."""
+
+    def after(self, update: Update) -> None:
+        """Look at the result, or write it back. It is called for a skipped update too."""
+
+    def first_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Return what the stage keeps for a tensor at first. `Update.state_of` hands it out from then on."""
+        return {}
+
+
+@dataclass(eq=False)
+class Update:
+    optimizer: Optimizer
+    runtime: Runtime
+    stages: list[Stage]
+    infos: list[GroupInfo]  # all groups that the call is for. The class sees them, also those without a slice.
+    step: int  # the clock's reading
+    # False until a class has called its closure, and in the first of SAM's two half steps.
+    has_gradients: bool = True
+    skipped: bool = False
+    slices: list[Slice] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)  # what one stage has worked out, and the next may use
+
+    def select(self) -> list[Slice]:
+        """Fetch the tensors and their gradients, let the stages choose, and return this process's part."""
+        self.slices, self.notes = whole_groups(self.infos), {}
+        for stage in self.stages:
+            stage.select(self)
+        return self.runtime.engine.own_part(self.slices)
+
+    def before(self) -> None:
+        for stage in self.stages:
+            if self.has_gradients and not self.skipped:
+                stage.before(self)
+
+    def after(self) -> None:
+        for stage in reversed(self.stages):
+            stage.after(self)
+
+    def state_of(self, stage: Stage, param: Tensor, name: str) -> Tensor:
+        """Return a tensor that the stage keeps for `param`. It is saved, loaded and copied with the class's state."""
+        entry = self.optimizer.state[param]
+        if entry_key(stage.key, name) not in entry:
+            entry.update({entry_key(stage.key, key): value for key, value in stage.first_state(param).items()})
+        tensor: Tensor = entry[entry_key(stage.key, name)]
+        return tensor

@@ -1,0 +1,48 @@
+"""Looks through the wrappers that trainers put around optimizers and schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ._model.wrappers import lineage
+
+_INNER = {
+    ("accelerate", "AcceleratedOptimizer"): "optimizer",
+    ("accelerate", "AcceleratedScheduler"): "scheduler",
+    ("lightning", "LightningOptimizer"): "optimizer",
+    ("lightning", "_FabricOptimizer"): "optimizer",
+    ("lightning_fabric", "_FabricOptimizer"): "optimizer",
+    ("deepspeed", "DeepSpeedOptimizer"): "optimizer",
+    ("paramgroups", "ZeroRedundancyOptimizer"): "optim",
+    ("mmengine", "BaseOptimWrapper"): "optimizer",
+    ("pytorch_lightning", "LightningOptimizer"): "optimizer",
+}
+
+
+def unwrap(wrapped: Any) -> Any:
+    while found := lineage(type(wrapped)) & _INNER.keys():
+        wrapped = getattr(wrapped, _INNER[min(found)])
+    return wrapped
+
+
+def optimizers_in(given: Any) -> list[Optimizer]:
+    """The one optimizer, or those of a list, a mapping or a GroupOptimizers."""
+    items = given.values() if isinstance(given, Mapping) else given if isinstance(given, (list, tuple)) else [given]
+    found = [unwrap(item[0] if isinstance(item, tuple) and isinstance(given, Mapping) else item) for item in items]
+    if not found or not all(isinstance(optimizer, Optimizer) for optimizer in found):
+        raise TypeError(
+            f"Expected an optimizer, a list of them or what factory.per_group returned, not a {type(given).__name__}."
+        )
+    return found
+
+
+def named_groups(given: Any) -> dict[str, dict[str, Any]]:
+    """Every torch group by its name. One without a name of its own is called by its position."""
+    named: dict[str, dict[str, Any]] = {}
+    for group in (group for optimizer in optimizers_in(given) for group in optimizer.param_groups):
+        name = str(group.get("name", f"group{len(named)}"))
+        named[f"{name}/{len(named)}" if name in named else name] = group
+    return named
