@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import functools
 import multiprocessing
+import pickle
 import platform
 import re
 import tempfile
@@ -285,11 +286,34 @@ def _saving(steps: int) -> Any:
     return work
 
 
+def _adding(count: int) -> Any:
+    def work() -> None:
+        optimizer, _scheduler = OptimizerFactory(lr=1, schedule="linear")(torch.nn.Linear(2, 2), total_steps=10)
+        for _ in range(count):
+            optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+
+    return work
+
+
+def _peak_of(work: Any) -> float:
+    """Return the peak of Python's own memory, in MB."""
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    return peak
+
+
 def growth(device: str) -> None:
     """Ten times the size against the size itself. Linear growth is a ratio near 10."""
 
     def row(what: str, make: Any, size: int, unit: str = "tensors") -> None:
         report(f"{what}, {10 * size:,} {unit}", f"{size:,} {unit}", compare(make(10 * size), make(size), 3), None)
+
+    def memory_row(what: str, make: Any, size: int) -> None:
+        large, small = _peak_of(make(10 * size)), _peak_of(make(size))
+        cells = f"{large:.1f} MB | {small:.1f} MB | {large / small:.2f}"
+        print(f"| {what}, {10 * size:,} tensors | {size:,} tensors | {cells} | |")
 
     def planning(count: int) -> Any:
         return functools.partial(GLOBS.plan, small_tensors(count, "meta"))
@@ -297,18 +321,13 @@ def growth(device: str) -> None:
     row("AdamW step", lambda count: _stepped(small_tensors(count, device)).step, 2000)
     row("factory(model)", lambda count: functools.partial(GLOBS, small_tensors(count, device)), 10_000)
     row("factory.per_group, a group for each tensor", _parts, 100)
+    row("add_param_group", _adding, 100, "calls")
     row("a refresh after every step, under StepLR", _refreshing, 100, "steps")
     row("save_state into one directory", _saving, 300, "steps")
     for size in (10_000, 100_000):
         row("factory.plan with globs, no-decay and layer decay", planning, size)
-    peaks = []
-    for work in (planning(100_000), planning(10_000)):
-        tracemalloc.start()
-        work()
-        peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
-        tracemalloc.stop()
-    cells = f"{peaks[0]:.0f} MB | {peaks[1]:.1f} MB | {peaks[0] / peaks[1]:.2f}"
-    print(f"| its peak memory, 100,000 tensors | 10,000 tensors | {cells} | |")
+    memory_row("its peak memory", planning, 10_000)
+    memory_row("peak memory of pickling the parts", lambda count: functools.partial(pickle.dumps, _parts(count)()), 100)
     with tempfile.TemporaryDirectory() as directory:
 
         def loading(build: Any, size: int) -> Any:

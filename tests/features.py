@@ -1,4 +1,4 @@
-"""The rows of the table in `runtime/test_table.py`: each feature's config, and the same run written with torch alone."""
+"""The rows of the table in `runtime/test_table.py`: each feature's config, and the same run in torch alone."""
 
 import dataclasses
 import math
@@ -51,7 +51,10 @@ class Feature:
     def by_hand(self, with_sam=False):
         """Return the last weights, and the figures that a monitor should give at each step."""
         model = self.model()
-        tensors = {"default": [*model.embed.parameters(), *model.blocks.parameters()], "top": [*model.head.parameters()]}
+        tensors = {
+            "default": [*model.embed.parameters(), *model.blocks.parameters()],
+            "top": [*model.head.parameters()],
+        }
         groups = {name: {"params": params} for name, params in tensors.items()}
         optimizers, samples = self._optimizers(list(groups.values()), with_sam), []
         for step in range(STEPS):

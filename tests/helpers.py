@@ -8,6 +8,7 @@ import hydra
 import omegaconf
 import pytest
 import torch
+from processes import launcher
 from torch import nn
 
 from paramgroups import ConfigError, OptimizerFactory
@@ -130,5 +131,4 @@ def python(*args, cwd=None, env=None):
 
 def torchrun(*args, cwd=None, processes=2):
     """On loopback."""
-    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    return python("-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={processes}", *args, cwd=cwd)
+    return python(*launcher(processes), *args, cwd=cwd)

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from helpers import Net, assert_same_weights, batch, box, loss_of, set_grads, train
+from pytorch_optimizer import Prodigy
 from torch import optim
 
 from paramgroups import ConfigError, OptimizerFactory, audit, learning_rates
@@ -110,3 +111,50 @@ def test_a_failed_load_changes_no_part(damage):
     with pytest.raises(ValueError):
         fresh.load_state_dict(state)
     assert fresh.state_dict() == before
+
+
+def with_a_late_part(**settings):
+    model = Net()
+    model.head.requires_grad_(False)
+    factory = OptimizerFactory(lr=1, groups={"top": {"match": "head", "optional": True}}, **settings)
+    return model, factory, factory.per_group(model)
+
+
+def test_a_late_part_makes_an_estimate_of_its_own():
+    model, factory, parts = with_a_late_part(optimizer=Prodigy)
+    train(model, parts, steps=range(10))
+    factory.refresh(model.requires_grad_(True), parts)
+    twin = copy.deepcopy(model.head)
+    plain = Prodigy(twin.parameters(), lr=1)
+
+    def step_the_twin():
+        for ours, theirs in zip(model.head.parameters(), twin.parameters()):
+            theirs.grad = ours.grad.clone()
+        plain.step()
+
+    train(model, parts, steps=range(10, 13), before_step=step_the_twin)
+    assert_same_weights(model.head, twin)
+
+
+def test_a_late_part_has_the_plateau_cuts_so_far():
+    model, factory, parts = with_a_late_part(schedule={"type": "ReduceLROnPlateau", "patience": 0})
+    for _ in range(3):
+        parts.step_schedulers(metric=1.0)
+    factory.refresh(model.requires_grad_(True), parts)
+    assert learning_rates(parts) == pytest.approx({"default": 0.01, "top": 0.01})
+
+
+def test_tensors_that_are_added_to_two_parts_keep_their_own_state():
+    def start():
+        parts = OptimizerFactory(lr=0.1, groups={"top": {"match": "head"}}).per_group(Net())
+        extra = {name: torch.nn.Parameter(torch.ones(2)) for name in parts}
+        for name, (optimizer, _) in parts.items():
+            optimizer.add_param_group({"params": [extra[name]]})
+        return parts, extra
+
+    (old, extra), (new, resumed) = start(), start()
+    for value, param in enumerate(extra.values(), 1):
+        param.grad = torch.full((2,), 10.0 * value)
+    old.step()
+    new.load_state_dict(old.state_dict())
+    assert [new[name][0].state[param]["exp_avg"][0].item() for name, param in resumed.items()] == pytest.approx([1, 2])

@@ -1,5 +1,6 @@
 """What the code assumes of torch and Hydra. If one of these fails on a new release, a workaround can go."""
 
+import inspect
 import weakref
 
 import pytest
@@ -8,10 +9,13 @@ from helpers import HYDRA_WRAPS_ERRORS, box
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch import nn, optim
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch._subclasses import FakeTensorMode
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.utils import prune
 
 from paramgroups import _torch as private
+from paramgroups._engines import distributed_checkpoints
 
 
 def after_a_step(cls, fused, tensor, grad):
@@ -129,9 +133,27 @@ def test_the_insides_of_a_module():
     assert list(private.own_children(torch.compile(module))) == [private.WRAPPED["OptimizedModule"]]
 
 
-def test_distributed_checkpointing_takes_a_dummy_step_with_new_zeros_as_rates():
+@pytest.mark.parametrize("by_name_alone", [False, True])
+def test_distributed_checkpointing_is_known_in_each_of_its_calls(monkeypatch, by_name_alone):
     model, seen = box(a=(1,)), []
-    optimizer = optim.Adam(model.parameters(), lr=(zero := float("0")))
-    optimizer.register_step_pre_hook(lambda *_: seen.append((optimizer.param_groups[0]["lr"], model.a.grad.item())))
-    get_optimizer_state_dict(model, optimizer)
-    assert seen == [(0, 0)] and seen[0][0] is not zero and optimizer.param_groups[0]["lr"] is zero
+    optimizer = optim.Adam(model.parameters())
+    if by_name_alone:  # as in a copy of its functions
+        monkeypatch.setattr(distributed_checkpoints, "_PACKAGE", "no package")
+    for kind in ("step", "state_dict", "load_state_dict"):
+        register = getattr(optimizer, f"register_{kind}_pre_hook")
+        register(lambda *_, kind=kind: seen.append((kind, distributed_checkpoints.is_the_caller())))
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+    assert set(seen) == {("step", True), ("state_dict", True), ("load_state_dict", True)}
+    optimizer.state_dict()
+    assert seen[-1] == ("state_dict", False)
+
+
+def test_fsdp1_tells_a_full_state_dict_by_an_argument():
+    assert "full_state_dict" in inspect.signature(FullyShardedDataParallel._optim_state_dict_impl).parameters
+
+
+def test_a_trial_runs_on_real_tensors_under_any_mode():
+    with FakeTensorMode(), torch.inference_mode(), torch.device("meta"), private.on_real_tensors():
+        tensor = torch.ones(1)
+    assert type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_inference()
+    assert private.has_layout_test() and all(map(private.fused_kernel, ("adam", "adamw", "sgd")))

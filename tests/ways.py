@@ -194,7 +194,8 @@ class DeepSpeed0(Plain):
         config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": self.stage}}
         if not self.feature.clip:
             config["gradient_clipping"] = 0
-        return initialize(model, self.factory, config)
+        engine, optimizer, _, scheduler = initialize(model, self.factory, config)
+        return engine, optimizer, scheduler
 
     def step(self, step):
         self.model.backward(self.loss(step))

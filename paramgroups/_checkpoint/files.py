@@ -7,7 +7,6 @@ import errno
 import hashlib
 import os
 import shutil
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from .._compat.old_files import version_1_checksum
 from .codec import Decoder, Encoder, Unsupported
 from .index import damaged, index_path, index_text, read_index
 from .leftovers import NEW_INDEX, clear_leftovers, scratch_folder
@@ -27,24 +27,16 @@ def _bytes_of(tensor: Tensor) -> Any:
     return tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
 
 
+def _label_of(tensor: Tensor) -> bytes:
+    return f"{tensor.dtype}{list(tensor.shape)}".encode()
+
+
 def digest(tensors: Sequence[Tensor]) -> str:
     hasher = hashlib.sha256()
     for tensor in tensors:
-        hasher.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        hasher.update(_label_of(tensor))
         hasher.update(_bytes_of(tensor).data)
     return hasher.hexdigest()
-
-
-def _version_1_checksum(tensors: Sequence[Tensor]) -> str:
-    """CRC-32 over the sums of 4 KiB blocks."""
-    crc = 0
-    for tensor in tensors:
-        data = _bytes_of(tensor)
-        whole = len(data) // 4096 * 4096
-        crc = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode(), crc)
-        crc = zlib.crc32(data[:whole].view("<u8").reshape(-1, 512).sum(axis=1, dtype=np.uint64).tobytes(), crc)
-        crc = zlib.crc32(data[whole:].tobytes(), crc)
-    return f"{crc:08x}"
 
 
 def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
@@ -135,7 +127,9 @@ def read_step(directory: Path, step: int) -> dict[str, Any]:
     if "sha256" in content:
         intact = digest(tensors) == content["sha256"]
     else:
-        intact = _version_1_checksum(tensors) == path.name.split(".")[1]
+        intact = (
+            version_1_checksum((_label_of(tensor), _bytes_of(tensor)) for tensor in tensors) == path.name.split(".")[1]
+        )
     if not intact:
         raise damaged(path, "is corrupt: its tensors do not match their checksum")
     try:

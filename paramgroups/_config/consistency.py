@@ -82,5 +82,5 @@ def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
             problems.add(path, f"would give one rate to groups that differ ({listed}). Remove it, or use lr_mult.")
         elif below := [f"{name} ({lr:g})" for name, lr in rates.items() if lr < value]:
             remedy = "Use final_factor" if key == "final_value" else "Use a factor" if "." in key else "Lower it"
-            report = problems.warn if key == "lr_min" else problems.add  # 0.1.0 accepted that
+            report = problems.warn if key == "lr_min" else problems.add  # release 0.1 accepted that
             report(path, f"{value:g} is above the lr of {', '.join(below)}. {remedy}, or set it for each group.")

@@ -56,5 +56,5 @@ def same_course(before: Any, now: Any, defaults: Collection[str]) -> bool:
 
     if before == now or not (isinstance(before, str) and isinstance(now, str)):
         return bool(before == now)
-    # 0.1.0 left out the length of the run where only milestones depended on it.
+    # Release 0.1 left out the length of the run where only milestones depended on it.
     return parts(before) in (parts(now), parts(now.partition(" over ")[0]))

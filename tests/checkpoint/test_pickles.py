@@ -1,5 +1,6 @@
 import copy
 import functools
+import inspect
 import io
 import pickle
 import pickletools
@@ -12,7 +13,7 @@ from helpers import DATA, MUON, Net, assert_same_weights, build, python, train
 from torch import nn
 
 import paramgroups
-from paramgroups import OptimizerFactory
+from paramgroups import OptimizerFactory, _pickles
 
 
 def our_names_in(value):
@@ -70,3 +71,20 @@ def test_sgd_beside_adagrad_is_copied_after_a_load():
     train(*run)
     run[1].load_state_dict(run[1].state_dict())
     assert_same_weights(train(*copy.deepcopy(run)), train(*run))
+
+
+@pytest.mark.parametrize("kind", _pickles.RECORDS)
+def test_a_record_stores_every_field_that_cannot_be_worked_out_again(kind):
+    cls = _pickles.class_of(kind)
+    left_out = set(inspect.signature(cls).parameters) ^ set(_pickles.attributes_of(kind).values())
+    assert left_out == ({"group", "identities", "seen", "former_names"} if kind == "torch group" else set())
+
+
+def test_a_pickle_of_a_later_format_says_so(monkeypatch):
+    factory = OptimizerFactory(lr=0.1)
+    for value in (factory, factory.plan(Net()), *factory(Net())):
+        with monkeypatch.context() as patch:
+            patch.setattr(_pickles, "VERSION", 4)
+            data = pickle.dumps(value)
+        with pytest.raises(ValueError, match="format 4.*Upgrade paramgroups"):
+            pickle.loads(data)

@@ -382,16 +382,6 @@ def test_an_entry_that_comes_empty_is_warned_of_but_reading_the_state_makes_none
         optimizer.load_state_dict(state)
 
 
-@pytest.mark.parametrize("kind", ["AdamW", "SGD", "RMSprop"])
-def test_an_optimizer_built_by_hand_continues_from_our_state_dict_with_its_blanks(kind):
-    options = {"momentum": 0.9} if kind == "SGD" else {}
-    optimizer, _ = build(ours := Net(), optimizer={"type": kind, **options}, lr=0.01)
-    theirs = copy.deepcopy(train(ours, optimizer, before_step=ours.head.zero_grad))
-    (plain := getattr(optim, kind)(theirs.parameters())).load_state_dict(*stored(optimizer))
-    assert ours.head.bias not in optimizer.state
-    assert_same_weights(train(ours, optimizer), train(theirs, plain), atol=1e-6)
-
-
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("stop", [1, 3])
@@ -413,9 +403,62 @@ def test_a_distributed_checkpoint_keeps_scales_zero_gradients_and_momentum_that_
     assert_same_weights(train(*new, range(stop, 8)), train(*old, range(stop, 8)))
 
 
-def test_a_first_step_at_a_rate_of_zero_on_zeros_is_no_dummy_step():
-    optimizer, _ = build(model := box(x=(1,)), schedule={"type": "constant", "warmup": 2})
-    set_grads(model, 0)
-    optimizer.step()
-    optimizer.step()
-    assert optimizer.state[model.x]["step"] == 2
+def late_run(model):
+    return (model, *build(model, 8, schedule="linear", groups={"late": {"match": "head", "frozen_until": 3}}))
+
+
+def test_a_group_that_has_thawed_and_loads_without_state_is_warned_of():
+    train(*(old := late_run(Net())))
+    (state,) = stored(old[1])
+    for index in state["param_groups"][1]["params"]:
+        del state["state"][index]
+    with pytest.warns(UserWarning, match="late had begun to train by step 5, but no state came"):
+        late_run(Net())[1].load_state_dict(state)
+
+
+@pytest.mark.parametrize("stop", [2, 3, 5])
+def test_a_group_that_has_had_no_gradient_loads_without_a_warning(stop):
+    old = late_run(model := Net())
+    train(*old, range(stop), before_step=model.head.zero_grad)
+    report = late_run(Net())[1].load_state_dict(*stored(old[1]))
+    assert (report.new, report.dropped, report.changed) == ([], [], [])
+
+
+# The three functions below have the names that torchtitan gives to its own.
+def init_optim_state(model, optimizer):
+    if not optimizer.state:
+        set_grads(model, 0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def get_flat_optim_state_dict(optimizer):
+    state_dict, flat = optimizer.state_dict(), {}
+    for group in state_dict["param_groups"]:
+        for index, name in zip(group["params"], group["param_names"]):
+            flat.update({f"{name}:{key}": value for key, value in state_dict["state"].get(index, {}).items()})
+    return flat
+
+
+def load_flat_optim_state_dict(optimizer, flat):
+    state, groups = {}, []
+    for group in optimizer.param_groups:
+        groups.append({**group, "params": group["param_names"]})
+        for name, param in zip(group["param_names"], group["params"]):
+            state[name] = {key: flat[f"{name}:{key}"] for key in optimizer.state[param]}
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("stop", [0, 2, 3, 4])
+def test_checkpoint_functions_under_torchtitans_names(tmp_path, stop):
+    old = late_run(Net())
+    new = late_run(copy.deepcopy(train(*old, range(stop))))
+    for model, optimizer, _ in (old, new):
+        init_optim_state(model, optimizer)
+    dcp.save(get_flat_optim_state_dict(old[1]), checkpoint_id=tmp_path)
+    dcp.load(flat := get_flat_optim_state_dict(new[1]), checkpoint_id=tmp_path)
+    load_flat_optim_state_dict(new[1], flat)
+    new[2].load_state_dict(old[2].state_dict())
+    for run in (old, new):
+        assert_same_weights(train(*run, range(stop, 8)), train(*late_run(Net()), range(8)))

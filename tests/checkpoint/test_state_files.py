@@ -12,6 +12,7 @@ import sys
 import zlib
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -459,3 +460,25 @@ def test_a_file_cannot_have_a_module_imported_or_a_function_called(tmp_path, nam
     with pytest.raises(ValueError, match=f"holds a {named[0]}.{named[1]}, but no such"):
         load_state(tmp_path, trained()[1])
     assert "this" not in sys.modules and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("url", ["madeup://bucket/run", Path("madeup://bucket/run")])
+def test_a_url_is_refused_by_name(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    optimizer, _ = build(Net())
+    with pytest.raises(ValueError, match="madeup:/+bucket/run is a URL"):
+        save_state(url, optimizer)
+    with pytest.raises(ValueError, match="is a URL"):
+        load_state(url, optimizer, missing_ok=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_is_the_home_folder_and_a_folder_of_that_name_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    optimizer, _ = build(Net())
+    save_state("~/run", optimizer, step=3)
+    assert load_state(tmp_path / "home" / "run", optimizer).step == load_state("~/run", optimizer).step == 3
+    (tmp_path / "home").rename(tmp_path / "~")
+    with pytest.raises(ValueError, match="Move that folder"):
+        load_state("~/run", optimizer, missing_ok=True)

@@ -194,3 +194,72 @@ def test_rmsprop_under_a_momentum_warm_up_from_zero():
             entry.setdefault("momentum_buffer", torch.zeros_like(entry["square_avg"]))
     assert_same_weights(train(ours, *pair, range(6)), theirs, atol=1e-6)
     assert course(*pair, 1, "momentum") == [0.8]
+
+
+def trade_two_tensors(model, optimizer):
+    first, second = (group["params"] for group in optimizer.param_groups)
+    first[2], second[1] = second[1], first[2]
+
+
+def reverse_a_group(model, optimizer):
+    optimizer.param_groups[0]["params"].reverse()
+
+
+def train_another_layer(model, optimizer):
+    params = optimizer.param_groups[0]["params"]
+    del optimizer.state[params[0].requires_grad_(False)]
+    params[0] = model.blocks[0].fc.bias.requires_grad_(True)
+
+
+@pytest.mark.parametrize("edit", [trade_two_tensors, reverse_a_group, train_another_layer])
+def test_a_name_stays_with_its_tensor_when_a_group_keeps_its_length(edit):
+    model, groups = Net(), {"top": {"match": "head"}}
+    model.blocks[0].fc.bias.requires_grad_(False)
+    optimizer, _ = build(model, groups=groups)
+    edit(train(model, optimizer), optimizer)
+    train(model, optimizer)
+    resumed, _ = build(model, groups=groups)
+    resumed.load_state_dict(optimizer.state_dict())
+    for group in optimizer.param_groups:
+        for name, param in zip(group["param_names"], group["params"], strict=True):
+            assert param is model.get_parameter(name)
+            assert torch.equal(resumed.state[param]["exp_avg"], optimizer.state[param]["exp_avg"])
+
+
+@pytest.mark.parametrize("keys", [None, ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")])
+def test_the_pieces_of_a_group_keep_its_schedule_and_its_freezing(keys):
+    model = box(a=(1,), b=(1,), c=(1,), d=(1,))
+    top = {"match": ["c", "d"], "lr": 2, "schedule": {"type": "exponential", "gamma": 0.5}, "frozen_until": 2}
+    optimizer, scheduler = build(model, 10, optimizer="SGD", lr=1, schedule="linear", groups={"top": top})
+    optimizer.param_groups = [
+        {**optimizer.defaults, **{key: group[key] for key in keys or group}, "params": [param]}
+        for group in optimizer.param_groups
+        for param in group["params"]
+    ]
+    for _ in range(3):
+        set_grads(model, 1)
+        optimizer.step()
+        scheduler.step()
+    assert [group["lr"] for group in optimizer.param_groups] == approx([0.7, 0.7, 0.25, 0.25])
+    assert [param.item() for param in model.parameters()] == approx([-1.7, -1.7, 0.5, 0.5])
+
+
+def test_a_group_that_is_added_at_a_decayed_rate_is_warned_of_unless_it_has_an_initial_lr():
+    optimizer, scheduler = build(Net(), optimizer="SGD", lr=1, schedule={"type": "ExponentialLR", "gamma": 0.5})
+    course(optimizer, scheduler, 3)
+    optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.125, "initial_lr": 1})
+    with pytest.warns(UserWarning, match='present rate of "default".*base value 1 as lr or as initial_lr'):
+        optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.125})
+    scheduler.step()
+    assert [group["lr"] for group in optimizer.param_groups] == approx([0.5**4, 0.5**4, 0.125 * 0.5**4])
+
+
+@pytest.mark.parametrize("scheduler_first", [False, True])
+@pytest.mark.parametrize("schedule", [None, {"type": "exponential", "gamma": 0.5}])
+def test_a_scale_follows_a_group_that_the_config_renames(schedule, scheduler_first):
+    old, new = (build(Net(), lr=1, schedule=schedule, groups={name: {"match": "head"}}) for name in ("head", "top"))
+    old[1].scale(0.1, "head")
+    for index in (1, 0) if scheduler_first else (0, 1):
+        new[index].load_state_dict(old[index].state_dict())
+    new[1].step()
+    assert learning_rates(new[0]) == approx({"default": 0.5, "top": 0.05} if schedule else {"default": 1, "top": 0.1})
