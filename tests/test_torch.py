@@ -1,6 +1,5 @@
 """What the code assumes of torch and Hydra. If one of these fails on a new release, a workaround can go."""
 
-import inspect
 import weakref
 
 import pytest
@@ -11,7 +10,6 @@ from hydra.utils import instantiate
 from torch import nn, optim
 from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.utils import prune
 
 from paramgroups import _torch as private
@@ -138,7 +136,7 @@ def test_distributed_checkpointing_is_known_in_each_of_its_calls(monkeypatch, by
     model, seen = box(a=(1,)), []
     optimizer = optim.Adam(model.parameters())
     if by_name_alone:  # as in a copy of its functions
-        monkeypatch.setattr(distributed_checkpoints, "_PACKAGE", "no package")
+        monkeypatch.setattr(distributed_checkpoints, "_PACKAGES", ())
     for kind in ("step", "state_dict", "load_state_dict"):
         register = getattr(optimizer, f"register_{kind}_pre_hook")
         register(lambda *_, kind=kind: seen.append((kind, distributed_checkpoints.is_the_caller())))
@@ -146,10 +144,6 @@ def test_distributed_checkpointing_is_known_in_each_of_its_calls(monkeypatch, by
     assert set(seen) == {("step", True), ("state_dict", True), ("load_state_dict", True)}
     optimizer.state_dict()
     assert seen[-1] == ("state_dict", False)
-
-
-def test_fsdp1_tells_a_full_state_dict_by_an_argument():
-    assert "full_state_dict" in inspect.signature(FullyShardedDataParallel._optim_state_dict_impl).parameters
 
 
 def test_a_trial_runs_on_real_tensors_under_any_mode():

@@ -127,9 +127,7 @@ def read_step(directory: Path, step: int) -> dict[str, Any]:
     if "sha256" in content:
         intact = digest(tensors) == content["sha256"]
     else:
-        intact = (
-            version_1_checksum((_label_of(tensor), _bytes_of(tensor)) for tensor in tensors) == path.name.split(".")[1]
-        )
+        intact = version_1_checksum(zip(map(_label_of, tensors), map(_bytes_of, tensors))) == path.name.split(".")[1]
     if not intact:
         raise damaged(path, "is corrupt: its tensors do not match their checksum")
     try:

@@ -20,7 +20,8 @@ from .._runtime.runtime import Runtime
 from .._runtime.table import GroupTable
 from .blank_state import Blanks, make_blanks
 
-_PACKAGE = "torch.distributed.checkpoint"
+# FullyShardedDataParallel's functions also fail on a trainable tensor without state.
+_PACKAGES = ("torch.distributed.checkpoint", "torch.distributed.fsdp")
 # The package's helpers that call the optimizer, and torchtitan's copies of them, without a leading underscore.
 _HELPERS = {
     *("init_optim_state", "get_optim_state_dict", "load_optim_state_dict"),
@@ -33,10 +34,7 @@ def is_the_caller() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         function = frame.f_code.co_name.lstrip("_")
-        if function in _HELPERS or str(frame.f_globals.get("__name__")).startswith(_PACKAGE):
-            return True
-        # FullyShardedDataParallel's sharded state dict can be stored by nothing but that package.
-        if function == "optim_state_dict_impl" and not frame.f_locals.get("full_state_dict"):
+        if function in _HELPERS or str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
             return True
         frame = frame.f_back
     return False
