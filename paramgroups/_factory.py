@@ -18,6 +18,7 @@ from ._config.plain import is_config, to_plain
 from ._config.read import read_settings
 from ._config.settings import Settings
 from ._config.values import SIZES
+from ._engines.choice import peers_for
 from ._engines.fsdp import tree_to_train
 from ._errors import Problems, warn
 from ._model.tree import Model, Tree
@@ -82,6 +83,7 @@ class OptimizerFactory:
         only: str | Sequence[str] | None = None,
         start_step: int = 0,
         zero_redundancy: bool = False,
+        norm_group: Any = None,
     ) -> tuple[Optimizer, GroupScheduler]:
         """Plan, freeze and build: gives the optimizer and its scheduler.
 
@@ -93,10 +95,13 @@ class OptimizerFactory:
             only: the name of a group, or several. The pair then covers just those.
             start_step: the step at which the schedule starts.
             zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
+            norm_group: the process group of a pipeline's stages, which then clip and check for NaN as one.
         """
         tree = tree_to_train(model)
         layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
-        return build_pair(layout, tree, range(len(tree)), only, start_step, zero_redundancy)
+        return build_pair(
+            layout, tree, range(len(tree)), only, start_step, zero_redundancy, peers_for(norm_group, layout)
+        )
 
     def plan(
         self,

@@ -19,11 +19,12 @@ from ._checkpoint.report import LoadReport, warn_of
 from ._checkpoint.state_dicts import state_dict_of
 from ._compat.pickles import optimizer_state
 from ._engines import distributed_checkpoints
-from ._engines.choice import detect_engine
+from ._engines.choice import detect_engine, warn_of_partial_norms
 from ._memo import by_class
 from ._runtime.added import add_group
 from ._runtime.backends.compiled import suits_compiler
 from ._runtime.build import Built
+from ._runtime.capture import DeviceRates
 from ._runtime.children import Child, new_state, shallow_copy, with_wrapped
 from ._runtime.pickling import pack_runtime, unpack_runtime
 from ._runtime.position import Position
@@ -31,7 +32,7 @@ from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, runtime_of
 from ._runtime.scheduler import GroupScheduler
 from ._runtime.snapshot import all_or_nothing
 from ._runtime.step import take_compiled_step, take_half_step, take_step
-from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, own_step
+from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, own_step, set_handles_scaling
 from ._wrappers import unwrap
 
 
@@ -164,6 +165,7 @@ def _was_priming_step(optimizer: Optimizer, runtime: Runtime) -> bool:
     """Find out who steps an optimizer that has not trained yet. Prime it if that is distributed checkpointing."""
     detect_engine(optimizer, runtime)
     if not distributed_checkpoints.is_the_caller():
+        warn_of_partial_norms(optimizer, runtime)
         return False
     distributed_checkpoints.take_priming_step(optimizer, runtime)
     return True
@@ -227,6 +229,9 @@ def assemble(built: Built, start_step: int = 0) -> tuple[Optimizer, GroupSchedul
     give_children(optimizer, runtime, runtime.children)
     scheduler = GroupScheduler(optimizer, built.schedules)
     scheduler._go_to(Position(start_step, [], {}))
+    runtime.kept(DeviceRates).give(runtime)
+    has_kernels = all(child.traits.has_kernels for child in runtime.children.values())
+    set_handles_scaling(optimizer, has_kernels and all(group.get("fused") for group in optimizer.param_groups))
     return optimizer, scheduler
 
 

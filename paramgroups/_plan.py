@@ -10,19 +10,21 @@ from torch.optim import Optimizer
 from ._binding import bind, freeze, rows_to_toggle, train_with_frozen_stats
 from ._compat.pickles import plan_state
 from ._config import values as parse
-from ._engines.choice import engine_for, zero_redundancy_for
+from ._engines.choice import engine_for, peers_for, zero_redundancy_for
 from ._engines.fsdp import tree_to_train
-from ._errors import Problems
+from ._errors import Problems, config_error, some
 from ._model.tree import Model, Tree
 from ._optimizer import assemble
 from ._parts import GroupOptimizers
 from ._pickles import pack, unpack, versioned
 from ._planning.layout import Layout
+from ._planning.stage_part import on_no_stage, part_for_stage
 from ._report.data import to_dict
 from ._report.page import notebook_table
 from ._report.table import table
 from ._report.why import why
 from ._runtime.build import Builder
+from ._runtime.peers import Peers
 from ._runtime.scheduler import GroupScheduler
 
 
@@ -90,6 +92,7 @@ class Plan:
         only: str | Sequence[str] | None = None,
         start_step: int = 0,
         zero_redundancy: bool = False,
+        norm_group: Any = None,
     ) -> tuple[Optimizer, GroupScheduler]:
         """Freeze, and build the optimizer and its scheduler.
 
@@ -98,9 +101,15 @@ class Plan:
             only: the name of a group, or several. The pair then covers just those.
             start_step: the step at which the schedule starts.
             zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
+            norm_group: the process group of the pipeline's stages. `model` may then be one stage of the planned model.
         """
-        tree = tree_to_train(model)
-        return build_pair(self._layout, tree, bind(self._layout, tree), only, start_step, zero_redundancy)
+        layout, tree, peers = self._layout, tree_to_train(model), peers_for(norm_group, self._layout)
+        if norm_group is not None:
+            if lost := on_no_stage(layout, set(peers.join_names(tree.stored_names))):
+                text = f"no stage has {some(lost)}. Keep the tensors' names when you split the model."
+                raise config_error([("model", text)])
+            layout = part_for_stage(layout, tree)
+        return build_pair(layout, tree, bind(layout, tree), only, start_step, zero_redundancy, peers)
 
     def _parts(self, model: Model) -> GroupOptimizers:
         tree = tree_to_train(model)
@@ -120,6 +129,7 @@ def build_pair(
     only: str | Sequence[str] | None,
     start_step: int,
     zero_redundancy: bool,
+    peers: Peers,
 ) -> tuple[Optimizer, GroupScheduler]:
     """`rows` has the tree's row for each of the layout's."""
     problems = Problems()
@@ -128,6 +138,8 @@ def build_pair(
     toggled = rows_to_toggle(layout, tree, rows)
     engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
     optimizer, scheduler = assemble(Builder(layout, tree, rows, engine).build(only), start)
+    scheduler._runtime.peers = peers
+    engine.warn_of(scheduler._runtime.table.infos, scheduler._runtime.children)
     if wrap:
         optimizer = scheduler.optimizer = wrap(optimizer)
     freeze(layout, tree, toggled)  # last, so that an error leaves the model as it was

@@ -146,10 +146,15 @@ def scheduler_arguments(scheduler: Any, group: dict[str, Any], index: int) -> di
     }
 
 
-def let_scaler_unscale(optimizer: Any) -> None:
-    """Make GradScaler unscale before the step, as clipping needs, and not leave that to the optimizer."""
-    if getattr(optimizer, "_step_supports_amp_scaling", False):
-        optimizer._step_supports_amp_scaling = False
+def set_handles_scaling(optimizer: Any, handles: bool) -> None:
+    """Tell GradScaler whether the optimizer's step unscales and skips by itself."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False) != handles:
+        optimizer._step_supports_amp_scaling = handles
+
+
+def silence_capturable_warning(optimizer: Any) -> None:
+    """torch warns of a `capturable` group that steps outside a CUDA graph."""
+    optimizer._warned_capturable_if_run_uncaptured = True
 
 
 def point_lbfgs_at_its_group(optimizer: Any) -> None:
@@ -187,6 +192,17 @@ def local_shard(tensor: Any) -> Tensor:
     """What `to_local` gives, without its cost under autograd."""
     shard: Tensor = tensor._local_tensor
     return shard
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Return whether it is made under FakeTensorMode, and so has no values."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Return whether another tensor uses the same memory."""
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # the tensor and `storage` are the two
 
 
 def write_count(tensor: Tensor) -> int:

@@ -30,21 +30,30 @@ def start_gloo():
     dist.init_process_group("gloo")
 
 
-def start_deepspeed():
+def allow_deepspeed_on_the_cpu():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed.ops
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would compile
-    deepspeed.init_distributed("gloo")
     # It allows fp16 only on CPUs that have instructions for it, although torch computes in it on any.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
-class Checks:
-    """Each check is called with a folder that all its processes share. With 0 `processes` there is no launcher."""
+def start_deepspeed():
+    allow_deepspeed_on_the_cpu()
+    import deepspeed
 
-    def __init__(self, name, script, start=start_gloo, processes=2):
-        self.name, self.script, self.start, self.processes = name, script, start, processes
+    deepspeed.init_distributed("gloo")
+
+
+class Checks:
+    """Each check is called with a folder that all its processes share. With 0 `processes` there is no launcher.
+
+    `after` is a set with one check, which runs first and leaves its files in `earlier(folder)`.
+    """
+
+    def __init__(self, name, script, start=start_gloo, processes=2, after=None):
+        self.name, self.script, self.start, self.processes, self.after = name, script, start, processes, after
         self.functions = {}
 
     def __call__(self, function):
@@ -83,6 +92,11 @@ class Checks:
 
     def _launch(self, names, folder):
         """Return what went wrong in each check that ran, or None. The first that fails is the last that runs."""
+        if self.after:
+            (folder / "earlier").mkdir()
+            (fault,) = self.after._launch(list(self.after.functions), folder / "earlier").values()
+            if fault:
+                return dict.fromkeys(names, fault)
         command = [sys.executable, *(launcher(self.processes) if self.processes else ()), self.script]
         try:
             done = subprocess.run([*command, self.name, folder, *names], cwd=folder, capture_output=True, timeout=900)
@@ -112,6 +126,10 @@ class Checks:
             if dist.is_initialized():
                 dist.barrier()
         os._exit(0)  # some engines take seconds to shut down
+
+
+def earlier(folder):
+    return folder.parent / "earlier" / "0"
 
 
 def _runs(item, test):

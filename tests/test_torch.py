@@ -109,7 +109,7 @@ def test_the_marks_that_schedulers_and_constructors_leave():
     optimizer = optim.AdamW(box(a=(1,)).parameters(), fused=True)
     assert not private.has_torch_scheduler(optimizer) and optimizer._step_supports_amp_scaling
     optim.lr_scheduler.StepLR(optimizer, 1)
-    private.let_scaler_unscale(optimizer)
+    private.set_handles_scaling(optimizer, False)
     private.check_graph_capture(optimizer)
     assert private.has_torch_scheduler(optimizer) and not optimizer._step_supports_amp_scaling
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import gpu
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from paramgroups._errors import ParamGroupsWarning
 
 class Plain:
     refuses = {}  # for a feature, what the error must say
+    refuses_to_step = {}
     has_sam = False
     device = "cpu"
 
@@ -88,6 +90,40 @@ class Scaler(Plain):
     def load(self, folder):
         self.model.load_state_dict(torch.load(folder / "model.pt"))
         load_state(folder / "state", self.optimizer, self.scheduler, strict=True)
+
+
+class FusedScaler(Scaler):
+    """The scaler leaves unscaling and skipping to the optimizer."""
+
+    def config(self, config):
+        for block in (config, config["groups"]["top"]):
+            block.get("optimizer", {})["fused"] = True
+        return config
+
+
+class Captured(Plain):
+    """Each step that has all its state is the replay of a CUDA graph."""
+
+    refuses_to_step = {
+        **dict.fromkeys(("nonfinite", "all"), "on_nonfinite decides anew"),
+        **dict.fromkeys(("schedules", "resume"), "weight_decay_schedule: every replay"),
+        "monitor": "GroupMonitor decides anew",
+    }
+    replay = None
+
+    def config(self, config):
+        return {**config, "optimizer": {**config["optimizer"], "capturable": True}}
+
+    def step(self, step):
+        self.optimizer.zero_grad(set_to_none=False)
+        self.loss(step).backward()
+        if step <= self.feature.thaw:
+            self.optimizer.step()
+        elif self.replay:
+            self.replay()
+        else:
+            self.replay = gpu.captured(self.optimizer.step)
+        self.scheduler.step()
 
 
 class Compiled(Plain):
@@ -164,7 +200,10 @@ class Fsdp2(Primed):
 
 class Fsdp1(Primed):
     def build(self, model):
-        return super().build(FullyShardedDataParallel(model, use_orig_params=True, device_id=torch.device("cpu")))
+        wrap = functools.partial(FullyShardedDataParallel, use_orig_params=True, device_id=torch.device("cpu"))
+        if self.feature.top_is_sgd:  # one unit can hold only one kind of state
+            model.head = wrap(model.head)
+        return super().build(wrap(model))
 
     def weights(self):
         with FullyShardedDataParallel.summon_full_params(self.model):
@@ -237,6 +276,12 @@ def check_cell(way, name, feature, folder):
     if name in way.refuses:
         with pytest.raises((ConfigError, ParamGroupsWarning), match=way.refuses[name]):
             start()
+        return
+    if name in way.refuses_to_step:
+        run, _ = start()
+        with pytest.raises(RuntimeError, match=way.refuses_to_step[name]):
+            for step in range(STEPS):
+                run.step(step)
         return
     weights, samples = feature.by_hand(way.has_sam)
     run, monitor = start()

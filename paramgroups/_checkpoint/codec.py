@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._nested import is_wrapper
 from .._torch import is_dtensor, sparse_parts
+from .tensor_file import Entry
 
 SHARDED = (
     "The optimizer's state is sharded over processes, and save_state writes whole tensors. "
@@ -33,10 +34,9 @@ class Unsupported(TypeError):
 
 class Encoder:
     def __init__(self) -> None:
-        self._entries: list[Tensor | list[Tensor]] = []
+        self.entries: list[Entry] = []  # still on their devices
         self._stacks: dict[tuple[Any, ...], int] = {}
         self._encoded: dict[int, tuple[Tensor, Any]] = {}  # by id, which stays unique while we hold the tensor
-        self._storages: set[int] = set()
 
     def encode(self, value: Any) -> Any:
         if type(value) in _AS_IS:
@@ -103,20 +103,16 @@ class Encoder:
             order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
             if tensor.permute(order).is_contiguous():
                 return {"$permuted": [self._tensor(tensor.permute(order)), np.argsort(order).tolist()]}
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = tensor.detach()
         if tensor.nbytes <= _SMALL:
-            number = self._stacks.setdefault((tensor.dtype, tensor.shape), len(self._entries))
-            if number == len(self._entries):
-                self._entries.append([])
-            stack = cast(list[Tensor], self._entries[number])
+            number = self._stacks.setdefault((tensor.dtype, tensor.shape), len(self.entries))
+            if number == len(self.entries):
+                self.entries.append([])
+            stack = cast(list[Tensor], self.entries[number])
             stack.append(tensor)
             return {"$row": [number, len(stack) - 1]}
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() in self._storages or storage.nbytes() != tensor.nbytes:
-            tensor = tensor.clone()  # safetensors refuses views of one storage
-        self._storages.add(tensor.untyped_storage().data_ptr())
-        self._entries.append(tensor)
-        return {"$tensor": len(self._entries) - 1}
+        self.entries.append(tensor)
+        return {"$tensor": len(self.entries) - 1}
 
     def _subclass(self, tensor: Any) -> Any:
         if is_dtensor(tensor):
@@ -126,10 +122,6 @@ class Encoder:
         names, context = tensor.__tensor_flatten__()
         parts = [{name: getattr(tensor, name) for name in names}, context, tensor.shape, tensor.stride()]
         return {"$subclass": [*_address(tensor), *self._items(parts)]}
-
-    def tensors(self) -> list[Tensor]:
-        """Dense, on the CPU, and each with a storage of its own."""
-        return [torch.stack(entry) if isinstance(entry, list) else entry for entry in self._entries]
 
 
 def _address(value: Any) -> list[str]:

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._classes.traits import Traits
-from .._nested import is_wrapper, map_inside, map_tensors
+from .._nested import is_wrapper, map_inside, map_tensors, plain_tensors
+from .._planning.kernels import is_narrow_moment
 from .._runtime.values import TorchGroup
-from .._torch import is_dtensor
+from .._torch import is_dtensor, local_shard
+from .borrowing import Borrower
+
+Taken = Callable[[Tensor], Tensor]
 
 
 class StateConverter:
     """Tensors that were shared stay shared."""
 
-    def __init__(self, *, copies: bool) -> None:
-        self._copies = copies  # false for tensors that nobody else holds
+    def __init__(self, borrower: Borrower | None = None, live: Mapping[Any, Any] | None = None) -> None:
+        """`borrower` is for tensors that somebody else holds. Those that are in the `live` state already stay there."""
+        self._borrower, self._live = borrower, live or {}
         self._done: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
 
     def entry(
@@ -26,8 +32,12 @@ class StateConverter:
     ) -> dict[Any, Any]:
         """State of `old_dtype`, the parameter's at the time, follows the parameter. So do torch's own moments."""
         moments = (*traits.moments, *traits.switched.values(), *traits.factored)
-        if not self._copies and old_dtype == str(param.dtype) and _is_in_place(entry, param):
+        if not self._borrower and old_dtype == str(param.dtype) and _is_in_place(entry, param):
             return entry
+        own = set(map(id, plain_tensors(self._live.get(param))))
+
+        def taken(tensor: Tensor) -> Tensor:
+            return self._borrower.take(tensor) if self._borrower and id(tensor) not in own else tensor
 
         def carry(value: Tensor, key: Any) -> Tensor:
             memo = (id(value), param.device)
@@ -35,34 +45,50 @@ class StateConverter:
                 if key in moments and (traits.is_torch or old_dtype is None):
                     # SGD's momentum has the dtype of the gradient, which need not be the parameter's.
                     follows = old_dtype is None or value.dtype != getattr(param, "grad_dtype", param.dtype)
+                    if old_dtype == str(param.dtype) and group.get("fused") and is_narrow_moment(traits, param, value):
+                        follows = False
                 else:
                     follows = old_dtype == str(value.dtype) != str(param.dtype) and value.shape == param.shape
                 is_float = value.is_floating_point() and param.is_floating_point()
                 dtype = param.dtype if follows and is_float else value.dtype
-                self._done[memo] = value, self._tensor(value, key, dtype, param, group, key in moments)
+                self._done[memo] = value, _converted(value, key, dtype, param, group, key in moments, taken)
             return self._done[memo][1]
 
-        if not self._copies and all(isinstance(value, Tensor) for value in entry.values()):
+        if not self._borrower and all(isinstance(value, Tensor) for value in entry.values()):
             return {key: carry(value, key) for key, value in entry.items()}
         carried: dict[Any, Any] = map_tensors(entry, carry)
         return carried
 
-    def _tensor(self, value: Any, key: Any, dtype: torch.dtype, param: Any, group: TorchGroup, is_moment: bool) -> Any:
-        device = param.device
-        if key == "step" and not is_wrapper(value):
-            on_device = group.get("fused") or group.get("capturable")
-            device, dtype = (device, torch.float32) if on_device else (torch.device("cpu"), value.dtype)
-        elif is_wrapper(value.to_local() if is_dtensor(value) else value):  # a copy into a plain one would unpack it
-            return map_inside(value, lambda part: part.detach().to(device, copy=self._copies))
-        elif value.shape == param.shape and value.layout == torch.strided:
-            if is_dtensor(param) and not is_dtensor(value):
-                from torch.distributed.tensor import distribute_tensor
 
-                value = distribute_tensor(value.to(device), param.device_mesh, param.placements, src_data_rank=None)
-            # The fused kernels pair elements by their place in memory.
-            if (is_moment or group.get("fused")) and (self._copies or value.stride() != param.stride()):
-                return torch.empty_like(param, dtype=dtype).copy_(value.detach())
-        return value.detach().to(device, dtype, copy=True) if self._copies else value.to(device, dtype)
+def _converted(
+    value: Any, key: Any, dtype: torch.dtype, param: Any, group: TorchGroup, is_moment: bool, taken: Taken
+) -> Any:
+    """Return the tensor as the parameter needs it. `taken` is applied where it needs no change."""
+    device = param.device
+    if key == "step" and not is_wrapper(value):
+        on_device = group.get("fused") or group.get("capturable")
+        device, dtype = (device, torch.float32) if on_device else (torch.device("cpu"), value.dtype)
+    elif is_wrapper(value.to_local() if is_dtensor(value) else value):  # a copy into a plain one would unpack it
+        return map_inside(value, lambda part: taken(part) if part.device == device else part.detach().to(device))
+    elif value.shape == param.shape and value.layout == torch.strided:
+        if is_dtensor(param) and not is_dtensor(value):
+            from torch.distributed.tensor import distribute_tensor
+
+            value = distribute_tensor(value.to(device), param.device_mesh, param.placements, src_data_rank=None)
+        # The fused kernels pair elements by their place in memory.
+        if (is_moment or group.get("fused")) and _layout_of(value) != _layout_of(param):
+            return torch.empty_like(param, dtype=dtype).copy_(value.detach())
+    if (value.device, value.dtype) != (device, dtype):
+        return value.detach().to(device, dtype)
+    if value.layout != torch.strided:
+        return value.detach().clone()
+    return map_inside(value, taken)
+
+
+def _layout_of(tensor: Any) -> Any:
+    if is_dtensor(tensor):
+        return tensor.device_mesh, tensor.placements, local_shard(tensor).stride()
+    return tensor.stride()
 
 
 def _is_in_place(entry: dict[Any, Any], param: Tensor) -> bool:

@@ -2,41 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import hashlib
 import os
-import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from .._compat.old_files import version_1_checksum
 from .codec import Decoder, Encoder, Unsupported
 from .index import damaged, index_path, index_text, read_index
 from .leftovers import NEW_INDEX, clear_leftovers, scratch_folder
-
-
-def _bytes_of(tensor: Tensor) -> Any:
-    return tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
-
-
-def _label_of(tensor: Tensor) -> bytes:
-    return f"{tensor.dtype}{list(tensor.shape)}".encode()
-
-
-def digest(tensors: Sequence[Tensor]) -> str:
-    hasher = hashlib.sha256()
-    for tensor in tensors:
-        hasher.update(_label_of(tensor))
-        hasher.update(_bytes_of(tensor).data)
-    return hasher.hexdigest()
+from .tensor_file import bytes_of, digest, label_of, write_tensors
 
 
 def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
@@ -49,20 +28,18 @@ def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
             f"{'/'.join(map(str, error.path))} is a {error.kind}, which cannot be stored without pickle. "
             "Store optimizer.state_dict() with torch.save instead."
         ) from None
-    index, entries = index_path(directory, step), encoder.tensors()
+    index = index_path(directory, step)
     directory.mkdir(parents=True, exist_ok=True)
     with scratch_folder(directory) as (scratch, token):
         # No other save uses this name. So once an index that named the file is replaced, none will name it again.
         tensors = index.with_suffix(f".{token}.safetensors")
         new_index, new_tensors = scratch / NEW_INDEX, scratch / "tensors"
-        content = {"tensors": tensors.name, "sha256": digest(entries), "state": encoded}
-        new_index.write_text(index_text(content), encoding="ascii")
         try:
-            save_file({str(number): tensor for number, tensor in enumerate(entries)}, new_tensors)
-        except SafetensorError as error:
-            raise OSError(f"Could not write {tensors}: {error}. Earlier checkpoints are untouched.") from None
-        with contextlib.suppress(OSError):  # SMB and object stores have no modes
-            shutil.copymode(new_index, new_tensors)  # safetensors makes its file private
+            content = {"tensors": tensors.name, "sha256": write_tensors(new_tensors, encoder.entries), "state": encoded}
+        except OSError as error:
+            text = f"Could not write {tensors}: {error.strerror}. Earlier checkpoints are untouched."
+            raise OSError(error.errno, text) from None
+        new_index.write_text(index_text(content), encoding="ascii")
         _flush(new_tensors)
         _flush(new_index)
         replaced = _tensors_named_by(index)
@@ -127,7 +104,7 @@ def read_step(directory: Path, step: int) -> dict[str, Any]:
     if "sha256" in content:
         intact = digest(tensors) == content["sha256"]
     else:
-        intact = version_1_checksum(zip(map(_label_of, tensors), map(_bytes_of, tensors))) == path.name.split(".")[1]
+        intact = version_1_checksum(zip(map(label_of, tensors), map(bytes_of, tensors))) == path.name.split(".")[1]
     if not intact:
         raise damaged(path, "is corrupt: its tensors do not match their checksum")
     try:

@@ -17,6 +17,7 @@ from .._runtime.lr_scale import includes_scale
 from .._runtime.runtime import Runtime, runtime_of
 from .._schedules.timeline import is_frozen
 from .._torch import has_torch_scheduler, hooks
+from .borrowing import Borrower
 from .convert_state import StateConverter
 from .convert_values import converted_values, is_driven_by_position
 from .install import install_state, install_values
@@ -105,7 +106,8 @@ def prepare_load(
         if own and own.entry is None and not own.is_missing
     ]
 
-    converter, entries, values = StateConverter(copies=copies), State(), {}
+    borrower = Borrower()
+    converter, entries, values = StateConverter(borrower if copies else None, optimizer.state), State(), {}
     for child, own in children.items():
         for info in own:
             pairs = zip(info.group["params"], match.saved[info])
@@ -135,6 +137,7 @@ def prepare_load(
             for info in infos:
                 runtime.table.mark_state_fitted(info)
         install_state(optimizer, runtime, entries, saved)
+        borrower.separate_before_next_step(runtime)
         runtime.clock.note_load(saved.step)
         engine.after_load()
         if (scheduler := runtime.live_scheduler()) and runtime.clock.is_started:
@@ -196,7 +199,8 @@ def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, 
         return []  # its own state dict, which some trainers load at the start
     lost = []
     for info, found in match.saved.items():
-        if not found or not all(own and own.is_missing for own in found):
+        has_elements = any(param.numel() for param in info.group["params"])  # a process may have no piece of them
+        if not has_elements or not all(own and own.is_missing for own in found):
             continue
         values = match.sources[info][0].values
         frozen_until = values.get("configured", {}).get("frozen_until", 0)

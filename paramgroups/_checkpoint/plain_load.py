@@ -49,7 +49,7 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
         raise ValueError(
             f"The checkpoint does not fit: {some(match.faults)}. Only the factory's optimizers load by name."
         )
-    converter, state, keys, groups = StateConverter(copies=False), {}, dict[Tensor, Any](), []
+    converter, state, keys, groups = StateConverter(), {}, dict[Tensor, Any](), []
     for info, source in zip(infos, saved.groups):
         state.update(converted_entries(converter, info, match, traits_of(type(optimizer))))
         keys.update(zip(info.group["params"], source.values["params"]))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import config_error, some, warn
-from .._nested import plain_tensors
+from .._nested import map_inside, map_tensors, plain_tensors
 from .._runtime.build import Built
 from .._runtime.children import Child, State, place_groups, with_wrapped
 from .._runtime.group_info import GroupInfo
@@ -113,7 +113,7 @@ def prepare_refresh(
 
 
 def _carried(match: Match, children: dict[str, Child], entry_of: Callable[[Any], Any]) -> State:
-    copying, moving, state = StateConverter(copies=True), StateConverter(copies=False), {}
+    converter, state = StateConverter(), {}
     for info, found in match.saved.items():
         if info.optimizer not in children:
             continue
@@ -125,8 +125,10 @@ def _carried(match: Match, children: dict[str, Child], entry_of: Callable[[Any],
             is_own = saved.tensor is param
             if is_own and not traits.is_torch and saved.dtype == str(param.dtype) and _is_on(entry, param):
                 state[param] = entry  # it may hold objects that others refer to
-            else:
-                state[param] = (moving if is_own else copying).entry(entry, param, group, traits, saved.dtype)
+                continue
+            if not is_own:  # where a tie was undone, each tensor needs state of its own
+                entry = map_tensors(entry, lambda tensor, _: map_inside(tensor, Tensor.clone))
+            state[param] = converter.entry(entry, param, group, traits, saved.dtype)
     return state
 
 

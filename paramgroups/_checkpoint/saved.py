@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,7 +29,7 @@ class SavedGroup:
 class Saved(NamedTuple):
     """What there is of one tensor."""
 
-    group: SavedGroup
+    group_ref: weakref.ref[SavedGroup]  # weak, or a cycle would keep all the state alive after a load
     name: str | None
     entry: dict[Any, Any] | None  # None where it had no state
     shape: Any = None
@@ -36,6 +37,12 @@ class Saved(NamedTuple):
     tensor: Tensor | None = None  # itself, in a refresh
     tied: tuple[str, ...] = ()  # its other names, in a refresh
     is_missing: bool = False  # the state dict had no entry for it, not even a blank
+
+    @property
+    def group(self) -> SavedGroup:
+        group = self.group_ref()
+        assert group
+        return group
 
 
 @dataclass(kw_only=True)
@@ -86,7 +93,7 @@ def read_live(optimizer: Optimizer, runtime: Runtime) -> SavedState:
         for name, param, shape, dtype in zip(info.names, info.group["params"], info.shapes, info.dtypes):
             tied = tuple(runtime.model.other_names.get(name, ()))
             group.tensors.append(
-                saved := Saved(group, name, optimizer.state.get(param) or None, shape, dtype, param, tied)
+                saved := Saved(weakref.ref(group), name, optimizer.state.get(param) or None, shape, dtype, param, tied)
             )
             state.by_id[id(param)] = saved
             if not info.added:  # those names are the user's, and say nothing about the model's tensors
@@ -145,7 +152,7 @@ def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
     group = SavedGroup(values, values.get("name"), values.get("optimizer") if "configured" in values else None)
     for name, entry, shape, dtype in zip(names, entries, shapes, dtypes):
         real = None if entry is None or is_blank(entry) else without_mark(entry)
-        group.tensors.append(Saved(group, name, real, shape, dtype, is_missing=entry is None))
+        group.tensors.append(Saved(weakref.ref(group), name, real, shape, dtype, is_missing=entry is None))
     return group
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from .._runtime.capture import DeviceRates
 from .._runtime.runtime import Runtime, at_work
 from .._torch import hooks, without_hooks
 
@@ -23,6 +24,8 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
     for info, stored in zip(infos, state_dict["param_groups"]):
         stored["configured"] = copy.deepcopy(info.configured)  # distributed checkpointing loads into it
         stored.update(optimizer=info.optimizer, param_names=list(info.names), scheduler_step=clock.reading)
+        if stored.get("capturable"):
+            stored["lr"] = runtime.kept(DeviceRates).as_configured(stored["lr"])
         if has_shapes:
             stored["param_shapes"] = [list(param.shape) for param in info.group["params"]]
             stored["param_dtypes"] = list(info.dtypes)

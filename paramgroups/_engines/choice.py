@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from .._errors import Problems
+from .._errors import Problems, warn
 from .._model.tree import Tree
-from .._runtime.engine import Engine
+from .._planning.layout import Layout
+from .._runtime.children import tensors_of
+from .._runtime.engine import Engine, Need
 from .._runtime.names import identities_of
+from .._runtime.peers import Peers
 from .._runtime.refusals import check_class, check_stages
 from .._runtime.runtime import Runtime
 from .._runtime.stages import stages_set_in
 from .._torch import is_dtensor
 from .deepspeed import DeepSpeedByHand
+from .deepspeed_experts import differ_between_processes
 from .fsdp import Fsdp1
+from .pipeline import PipelineStages
 
 # Attributes that DeepSpeed leaves on each tensor that it takes over: with ZeRO 1 and 2, in bfloat16, and with ZeRO 3.
 _DEEPSPEEDS_MARKS = ("param_idx_in_group", "_hp_mapping", "ds_id")
@@ -24,6 +30,10 @@ _DEEPSPEEDS_MARKS = ("param_idx_in_group", "_hp_mapping", "ds_id")
 
 def engine_for(tree: Tree) -> Engine:
     return Fsdp1(tree) if tree.fsdp1 else Engine()
+
+
+def peers_for(norm_group: Any, layout: Layout) -> Peers:
+    return Peers() if norm_group is None else PipelineStages(norm_group, layout.settings)
 
 
 def zero_redundancy_for(tree: Tree) -> tuple[Engine, Callable[[Optimizer], Optimizer]]:
@@ -57,3 +67,17 @@ def detect_engine(optimizer: Optimizer, runtime: Runtime) -> None:
         check_class(engine, child.settings_for_trial(runtime.defaults), problems)
     problems.raise_any()
     runtime.engine = engine
+
+
+def warn_of_partial_norms(optimizer: Optimizer, runtime: Runtime) -> None:
+    """Warn at the first step if DeepSpeed has given the processes different tensors, and nobody has told us."""
+    if not runtime.clock.is_fresh or type(runtime.engine) is not Engine or runtime.peers.stage_keys:
+        return
+    keys = [stage.key for stage in stages_set_in(runtime) if Need.ALL_GRADIENTS in stage.needs]
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    has_peers = is_distributed and torch.distributed.get_world_size() > 1
+    if keys and has_peers and differ_between_processes(tensors_of(optimizer.param_groups)):
+        warn(
+            f"{' and '.join(keys)} would see only this process's experts or tensor-parallel shards, so the replicas "
+            "would drift apart. Build through paramgroups.integrations.deepspeed.initialize, or let the engine clip."
+        )

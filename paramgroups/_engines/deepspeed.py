@@ -19,6 +19,7 @@ from .._runtime.clock import Clock
 from .._runtime.engine import Engine, Need
 from .._runtime.group_info import GroupInfo
 from .._runtime.table import GroupTable
+from .._torch import has_torch_scheduler
 from .deepspeed_universal import UniversalLoad
 
 _PART = "and DeepSpeed gives each process a part. Use another class, or DDP."
@@ -28,8 +29,30 @@ _BY_HAND = (
 )
 
 
-class DeepSpeed(Engine):
-    """As our integrations set it up: they hand it `max_grad_norm`, and call `prepare`."""
+class DeepSpeedClips(Engine):
+    """DeepSpeed on the model's own tensors, where they differ between processes. Only it knows the whole norm.
+
+    Our integrations hand it `max_grad_norm`, and call `prepare`.
+    """
+
+    lacks: Mapping[Need, str] = {
+        Need.ALL_GRADIENTS: (
+            "with experts or tensor parallelism, each of DeepSpeed's processes would decide by itself. Remove this key."
+        )
+    }
+    does_itself: tuple[str, ...] = ("max_grad_norm",)
+
+    def prepare(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> None:
+        """Get the optimizer ready for the engine to take its tensors."""
+        for info in table.infos:
+            for param in info.group["params"]:
+                optimizer.state.pop(param, None)  # a constructor may have made state for a tensor that is then cut
+                if info.frozen_until:
+                    param.register_hook(_ZeroWhileFrozen(info, clock))
+
+
+class DeepSpeed(DeepSpeedClips):
+    """With flat shards."""
 
     lacks: Mapping[Need, str] = {
         Need.ALL_GRADIENTS: "DeepSpeed checks the gradients itself, before we see them. Remove this key.",
@@ -39,27 +62,18 @@ class DeepSpeed(Engine):
             "{what} needs the model's own tensors, and DeepSpeed has replaced them. Use its engine for this."
         ),
     }
-    does_itself: tuple[str, ...] = ("max_grad_norm",)
     divides = "elements"
     shows_shapes = False
 
     def __init__(self) -> None:
         self._universal = UniversalLoad()
 
-    def prepare(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> None:
-        """Get the optimizer ready for the engine to take its tensors."""
-        for info in table.infos:
-            for param in info.group["params"]:
-                optimizer.state.pop(param, None)  # a constructor may have made state for what it never sees again
-                if info.frozen_until:
-                    param.register_hook(_ZeroWhileFrozen(info, clock))
-
     def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[GroupInfo], int]:
         self._universal.restore_groups(optimizer, table, clock)
         shown = set(map(id, optimizer.param_groups))
         infos = [info for info in table.infos if id(info.group) in shown and info.group["params"]]
         self._universal.restore_counts(infos, optimizer.state)
-        clock.note_use()
+        clock.note_step(table.infos, has_torch_scheduler(optimizer))
         return infos, clock.reading
 
     def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:

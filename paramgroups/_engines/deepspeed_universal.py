@@ -35,6 +35,8 @@ class UniversalLoad:
         for info in infos:
             loaded = dict(info.group)
             table.undo_writes(info)
+            if loaded.get("moe"):  # DeepSpeed finds the experts' processes by that name
+                table.add_keys(info, {"name": loaded["name"]})
             is_own = loaded.get("name") == info.name
             if is_relabelled and is_own:
                 changed = [key for key in info.configured["values"] if plain(loaded[key]) != plain(info.group[key])]

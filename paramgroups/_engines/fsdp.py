@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._checkpoint.codec import SHARDED
+from .._errors import some, warn
 from .._model.tree import Model, Tree
 from .._model.wrappers import lineage
+from .._runtime.children import Child, moment_keys
 from .._runtime.engine import Engine, Need
+from .._runtime.group_info import GroupInfo
 from .._runtime.norms import NormMeter
+from .._torch import fsdp1_parameters
 
 
 def tree_to_train(model: Model) -> Tree:
@@ -36,10 +40,33 @@ class Fsdp1(Engine):
     def __init__(self, tree: Tree) -> None:
         groups = {tensor: tree.shard_group(row) for row, tensor in enumerate(tree.tensors)}
         self._process_groups = {tensor: group for tensor, group in groups.items() if group}
+        units = [list(fsdp1_parameters(wrapper)) for wrapper in tree.fsdp1]
+        self._units = [{id(tensor) for tensor, _, group in unit if group and group.size() > 1} for unit in units]
         self.lacks = {
             Need.WHOLE_TENSORS: "{what} needs matrices, and FullyShardedDataParallel flattens them. Use fully_shard.",
             **({Need.WHOLE_STATE: SHARDED} if self._process_groups else {}),
         }
+
+    def warn_of(self, infos: list[GroupInfo], children: Mapping[str, Child]) -> None:
+        for unit in self._units:
+            kinds: dict[Any, str] = {}
+            for info in infos:
+                traits = children[info.optimizer].traits
+                if not unit.isdisjoint(map(id, info.group["params"])):
+                    kinds.setdefault(moment_keys(traits, info.group) if traits.is_torch else info.optimizer, info.name)
+            if len(kinds) > 1:
+                return warn(
+                    f"The groups {some(list(kinds.values()))} keep different kinds of state, and have tensors in one "
+                    "FullyShardedDataParallel unit, whose state torch then cannot save. Wrap their modules apart."
+                )
+
+    def before_load(self, state_dict: Any, infos: list[GroupInfo]) -> Any:
+        """Put the names in the order of the indices, where `optim_state_dict_to_load` has replaced and sorted those."""
+        names = [name for info in infos for name in info.names]
+        groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+        if not groups or not _has_our_indices(groups, names):
+            return state_dict
+        return {**state_dict, "param_groups": [_in_order_of_indices(group, names) for group in groups]}
 
     def norm(self, params: Iterable[Tensor], tensors: Sequence[Tensor | None], meter: NormMeter) -> Tensor:
         params = list(params)
@@ -55,3 +82,21 @@ class Fsdp1(Engine):
             if group is not None:
                 torch.distributed.all_reduce(squares[-1], group=group)
         return torch.stack(squares).sum().sqrt()
+
+
+def _has_our_indices(groups: list[dict[str, Any]], names: list[str]) -> bool:
+    """Return whether `params` hold places in the loading optimizer, and not in the one that saved."""
+    indices = [index for group in groups for index in group["params"]]
+    if not all(type(index) is int and index < len(names) for index in indices):
+        return False
+    if indices != list(range(len(indices))):  # a plain state dict counts up from 0
+        return True
+    return all({names[index] for index in group["params"]} == set(group.get("param_names", ())) for group in groups)
+
+
+def _in_order_of_indices(group: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    own, stored = [names[index] for index in group["params"]], group.get("param_names", ())
+    ordered = {key: value for key, value in group.items() if key not in ("param_shapes", "param_dtypes")}
+    if "param_dtypes" in group and set(stored) == set(own):
+        ordered["param_dtypes"] = list(map(dict(zip(stored, group["param_dtypes"])).get, own))
+    return {**ordered, "param_names": own}

@@ -105,9 +105,16 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
             for name, param in zip(info.names, info.group["params"])
             if self._engine.keeps_state_of(param) and state.get(param) and self.rank != to
         }
-        parts: list[Any] | None = [None] * self.world_size if self.rank == to else None
-        dist.gather_object(own, parts, dst=to)
-        self._engine.gathered = {name: entry for part in parts for name, entry in part.items()} if parts else None
+        self._engine.gathered = {} if self.rank == to else None
+        if self._engine.gathered is None:
+            dist.send_object_list([own], dst=to)
+            return
+        # One process at a time, because NCCL needs a buffer on the GPU for all that one call brings.
+        for rank in range(self.world_size):
+            if rank != to:
+                received: list[Any] = [None]
+                dist.recv_object_list(received, src=rank)
+                self._engine.gathered.update(received[0])
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as from a single process, so that it loads into any number of them."""

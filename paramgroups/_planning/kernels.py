@@ -52,6 +52,12 @@ def can_fuse(traits: Traits, tensor: Tensor, sparse: bool = False) -> bool:
     return known and on_device and not why_not_fused(traits, tensor, sparse)
 
 
+def is_narrow_moment(traits: Traits, param: Tensor, moment: Tensor) -> bool:
+    """Return whether it is a bfloat16 moment of a float32 weight, which only CUDA's fused Adam takes."""
+    is_narrow = param.dtype == torch.float32 and moment.dtype == torch.bfloat16
+    return is_narrow and param.is_cuda and traits.direct_kernel == "adam"
+
+
 def are_alike(tensors: list[Tensor]) -> bool:
     """The common case, told quickly: whatever suits the first tensor suits them all."""
     if not tensors or not set(map(type, tensors)) <= PLAIN_TYPES or set(map(_LAYOUT, tensors)) != {torch.strided}:

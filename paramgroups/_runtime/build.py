@@ -197,7 +197,7 @@ def _kernel(group: Group, tensors: list[Tensor]) -> str | None:
     """Return the fastest kernel, or None for torch's own choice. On an accelerator that is foreach."""
     traits = group.optimizer.traits
     judged = tensors[:1] if are_alike(tensors) else tensors
-    if all(can_fuse(traits, tensor) and not tensor.is_meta for tensor in judged):
+    if all(can_fuse(traits, tensor) for tensor in judged):
         return "fused"
     gains = traits.gains_by_foreach and sum(map(Tensor.numel, tensors)) <= _SMALL * len(tensors)
     suits = all(type(tensor) is nn.Parameter and tensor.is_cpu and is_dense(tensor) for tensor in judged)

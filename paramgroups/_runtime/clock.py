@@ -51,8 +51,14 @@ class Clock:
         self.is_fresh, self.loaded_step = False, step
 
     def note_use(self) -> None:
-        """Note that the optimizer has worked, where its calls cannot be counted as updates."""
+        """Note that the optimizer has got state in some other way than by a step or a load."""
         self.is_fresh = False
+
+    def note_step(self, infos: list[GroupInfo], has_torch_scheduler: bool) -> None:
+        """Note a call of `step` that cannot be counted as an update."""
+        if self.loaded_step and not self.step and not has_torch_scheduler:
+            self._resume_without_scheduler(infos)
+        self.is_fresh, self.loaded_step = False, 0
 
     def count_update(self, infos: list[GroupInfo], has_torch_scheduler: bool) -> int:
         """Count an update, warn of mistakes that show only now, and return the reading that holds for the update."""
@@ -65,7 +71,7 @@ class Clock:
         self.updates += 1
         self.updates_since_move += 1
         self.is_fresh, self.loaded_step = False, 0
-        if self.updates == _PATIENCE and not self.step:
+        if self.updates_since_move == _PATIENCE and not self.step:
             self._warn_if_stuck(infos)
         if reading < self.counted_to:
             self._warn_if_counted_too_far(infos, reading)

@@ -18,7 +18,7 @@ from .._classes.traits import INNER_KEYS
 from .._config.optimizers import OptimizerSettings
 from .._config.settings import Group
 from .._errors import config_error, warn
-from .._torch import let_scaler_unscale
+from .._torch import set_handles_scaling
 from .children import complete_state, with_wrapped
 from .values import TorchGroup, get_value
 
@@ -43,7 +43,7 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     if requests[0].settings.lr is not None and not settings.groups_only:
         arguments.setdefault("lr", requests[0].settings.lr)
     if settings.traits.is_torch:
-        # With `fused` in the groups alone, GradScaler unscales before the step, which clipping needs.
+        # With `fused` in the groups alone, a group that is added later gets no kernel that it may not suit.
         arguments = {key: value for key, value in arguments.items() if key not in _KERNELS}
     groups = [_group(request, arguments) for request in requests]
     path = defaults.sources.get("optimizer", "optimizer")
@@ -61,7 +61,7 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     _check_shared_options(optimizer, settings, requests, arguments)
     for request, group in zip(requests, made):
         _finish(optimizer, request, group, defaults)
-    let_scaler_unscale(optimizer)
+    set_handles_scaling(optimizer, False)  # `assemble` decides that for the whole optimizer
     return optimizer
 
 

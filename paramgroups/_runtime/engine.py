@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import has_torch_scheduler
+from .children import Child
 from .clock import Clock
 from .group_info import GroupInfo
 from .norms import NormMeter
@@ -48,6 +49,9 @@ class Engine:
     def require(self, what: str, *needs: Need) -> None:
         if text := self.refusal(what, needs):
             raise ValueError(text)
+
+    def warn_of(self, infos: list[GroupInfo], children: Mapping[str, Child]) -> None:
+        """Warn of what will go wrong later with the groups that have just been built."""
 
     def outermost(self, optimizer: Optimizer) -> Optimizer:
         """Return the object that the user holds, and builds schedulers on."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .norms import NormMeter
+from .peers import ScopeKey
 from .slices import joined
 from .update import Update
 
@@ -62,19 +63,36 @@ def _measure(update: Update) -> list[Measured]:
         own = list(map(grads.__getitem__, scope.positions))
         norm = engine.norm(map(params.__getitem__, scope.positions), own, scope.meter)
         measured.append(Measured(scope, norm, own))
+    if update.runtime.peers.stage_keys:
+        measured = _over_all_peers(update, measured)
     kept.latest = {scope.name: norm for scope, norm, _ in measured if scope.max_norm}
     return measured
+
+
+def _over_all_peers(update: Update, measured: list[Measured]) -> list[Measured]:
+    own = {(item.scope.name, item.scope.max_norm): item for item in measured}
+    like = next(param for info in update.runtime.table.infos for param in info.group["params"])
+    norms = update.runtime.peers.join_norms({key: item.norm for key, item in own.items()}, like)
+    return [
+        own[key]._replace(norm=norm) if key in own else Measured(Scope(*key, [], NormMeter()), norm, [])
+        for key, norm in norms.items()
+    ]
+
+
+def scope_key(owner: str, limit: float | None, clips_alone: bool) -> ScopeKey:
+    """Return the name and the limit of the norm in which the tensors of a config's group count."""
+    if limit and clips_alone:
+        return f"groups.{owner}" if owner == TOTAL else owner, limit
+    return TOTAL, limit or None
 
 
 def _find_scopes(update: Update) -> list[Scope]:
     order, start = update.runtime.model.order, 0
     measures_all = update.runtime.options.get("on_nonfinite")
-    places: dict[tuple[str, float | None], list[tuple[int, int]]] = {}
+    places: dict[ScopeKey, list[tuple[int, int]]] = {}
     for part in update.slices:
-        owner, configured = part.info.owner, part.info.configured
-        limit, name = configured["max_grad_norm"], TOTAL
-        if limit and configured["clips_alone"]:
-            name = f"groups.{owner}" if owner == TOTAL else owner
+        configured = part.info.configured
+        name, limit = scope_key(part.info.owner, configured["max_grad_norm"], configured["clips_alone"])
         if limit or measures_all:
             own = [(order.get(key, len(order)), position) for position, key in enumerate(part.names, start)]
             places.setdefault((name, limit), []).extend(own)

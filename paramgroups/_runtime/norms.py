@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import foreach_norm, has_layout_test, is_dtensor, layout_test
+from .._torch import foreach_mul_, foreach_norm, has_layout_test, is_dtensor, layout_test
 
 _KIND = attrgetter("device", "dtype", "is_sparse")
 _SMALL, _BATCH = 2048, 32768  # elements in a tensor, and in the copy of several
@@ -25,6 +25,15 @@ def _mixed_norm(tensors: list[Any]) -> Tensor:
     norms: list[Any] = [torch.nn.utils.get_total_norm(part) for part in alike.values()]
     norms = [norm.full_tensor() if is_dtensor(norm) else norm for norm in norms]
     return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
+
+
+def multiply_all(tensors: list[Any], factor: Tensor) -> None:
+    """Multiply tensors of any kind, on any devices, in place."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        by_device.setdefault(tensor.device, []).append(tensor.to_local() if is_dtensor(tensor) else tensor)
+    for device, local in by_device.items():
+        foreach_mul_(local, factor.to(device))
 
 
 def _are_uniform(tensors: list[Any]) -> bool:

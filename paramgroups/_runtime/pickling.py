@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._errors import warn
 from .._pickles import pack, unpack, versioned
 from .children import Child
 from .group_info import configured_as
@@ -13,6 +14,8 @@ from .values import TorchGroup
 
 
 def pack_runtime(runtime: Runtime) -> dict[str, Any]:
+    if runtime.peers.stage_keys:
+        warn("A copy of this optimizer has no norm_group, and would clip by itself. Build another, and load the state.")
     children = runtime.children.items()
     return versioned(
         groups=pack(runtime.table.infos),

@@ -15,6 +15,7 @@ from .children import Child
 from .clock import Clock
 from .engine import Engine
 from .group_info import GroupInfo
+from .peers import Peers
 from .table import GroupTable
 
 ATTRIBUTE = "_paramgroups"  # where an optimizer keeps its Runtime
@@ -40,6 +41,7 @@ class Runtime:
 
     # The rest is not pickled.
     engine: Engine = field(default_factory=Engine)
+    peers: Peers = field(default_factory=Peers)
     scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
     watchers: list[Any] = field(default_factory=list)  # stages that the user has attached, such as a monitor
     class_is_stepping: bool = False

@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 from .._torch import never_compiled, not_traced
 from .backends import Apply, Backend, class_step, compiled, eager
 from .backends.class_step import evaluate
+from .capture import DeviceRates, check_capture, is_capturing
 from .group_info import GroupInfo
 from .runtime import Runtime
 from .stages import ActiveStages
+from .stages.unscaling import with_scaler
 from .update import Update
 
 Closure = Callable[[], Any]
@@ -89,6 +91,10 @@ def take_half_step(optimizer: Optimizer, runtime: Runtime, method: str, *args: A
 def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
     """Count an update, and return it."""
     runtime.do_deferred()
+    if is_capturing():
+        check_capture(runtime, runtime.table.follow_tensors(optimizer.param_groups), optimizer.state)
+    else:
+        runtime.kept(DeviceRates).give(runtime)
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
     if len(runtime.children) > 1:
         runtime.table.pass_on_cycled_momentum()
@@ -101,4 +107,7 @@ def _new_update(optimizer: Optimizer, runtime: Runtime, infos: list[GroupInfo], 
             "This optimizer holds tensors on the meta device, and would train nothing. "
             "Give the model real tensors first, then call plan.build(model) or factory.refresh."
         )
-    return Update(optimizer, runtime, runtime.kept(ActiveStages).of(runtime), infos, step)
+    stages = runtime.kept(ActiveStages).of(runtime)
+    if "found_inf" in vars(optimizer):
+        stages = with_scaler(stages)
+    return Update(optimizer, runtime, stages, infos, step)

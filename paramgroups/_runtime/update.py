@@ -38,6 +38,14 @@ class Stage:
         """Return what the stage keeps for a tensor at first. `Update.state_of` hands it out from then on."""
         return {}
 
+    def tolerates_inf(self) -> bool:
+        """Return whether the stage may run on an update that the kernel then skips, without the host knowing."""
+        return False
+
+    def why_not_captured(self, infos: list[GroupInfo], step: int) -> str | None:
+        """Return why the replays of a CUDA graph could not do the stage's work, with a remedy. None if they can."""
+        return f"{self.key} decides anew at each step, which a replay cannot. Remove it, or step outside the graph."
+
 
 @dataclass(eq=False)
 class Update:
@@ -49,6 +57,7 @@ class Update:
     # False until a class has called its closure, and in the first of SAM's two half steps.
     has_gradients: bool = True
     skipped: bool = False
+    kernel_reads_scaler: bool = False  # the backend unscales and skips on the device, as a GradScaler says
     slices: list[Slice] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)  # what one stage has worked out, and the next may use
 

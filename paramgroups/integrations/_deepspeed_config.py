@@ -6,28 +6,46 @@ from typing import Any
 
 from torch.optim import Adagrad, Optimizer
 
-from .._engines.deepspeed import DeepSpeed
+from .._binding import bind
+from .._engines.deepspeed import DeepSpeed, DeepSpeedClips
+from .._engines.deepspeed_experts import differ_between_processes, mark_experts, with_experts_apart
 from .._errors import Problems, warn
+from .._model.tree import Tree
 from .._plan import Plan
 from .._runtime.refusals import check_class, check_stages
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.stages import stages_set_by
+from .._torch import set_handles_scaling
+from ._libraries import require_version
 from ._shared import decides_clipping
 
 _OURS = {"optimizer": "optimizer", "scheduler": "schedule"}
 
 
-def is_flat(config: dict[str, Any]) -> bool:
-    """Whether the engine will replace the tensors. Without ZeRO and half precision, it steps the model's own."""
+def _stage(config: dict[str, Any]) -> int:
     zero = config.get("zero_optimization") or {}
-    stage = zero.get("stage", 0) if isinstance(zero, dict) else zero
-    return bool(stage) or any((config.get(key) or {}).get("enabled") is True for key in ("fp16", "bf16", "bfloat16"))
+    return int(zero.get("stage", 0) if isinstance(zero, dict) else zero)
 
 
-def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = None) -> None:
-    """Raises for what cannot work, and else edits `config`. `expected_clipping` is a value that needs no warning."""
-    problems, layout = Problems(), plan._layout
-    groups, flat = layout.groups, is_flat(config)
+def engine_for(config: dict[str, Any], model: Any, mpu: Any = None) -> DeepSpeedClips | None:
+    """Return what DeepSpeed will do with the tensors, or None if every process has all of them, as they are."""
+    require_version("deepspeed")
+    if _stage(config) or any((config.get(key) or {}).get("enabled") is True for key in ("fp16", "bf16", "bfloat16")):
+        return DeepSpeed()
+    from deepspeed.module_inject.layers import is_autotp_training_mode
+    from deepspeed.pipe import PipelineModule
+
+    tensor_parallel = (config.get("tensor_parallel") or {}).get("autotp_size", 2 if is_autotp_training_mode() else 0)
+    expert_parallel = (config.get("expert_parallel") or {}).get("autoep_size", 0)
+    is_split = max(tensor_parallel, expert_parallel) > 1 or mpu is not None or isinstance(model, PipelineModule)
+    return DeepSpeedClips() if is_split or differ_between_processes(model.parameters()) else None
+
+
+def reconcile(
+    plan: Plan, config: dict[str, Any], engine: DeepSpeedClips | None, *, expected_clipping: Any = None
+) -> None:
+    """Raise for what cannot work, and else edit `config`. `expected_clipping` is a value that needs no warning."""
+    problems, groups = Problems(), plan._layout.groups
     for key in (key for key in _OURS if key in config):
         problems.add(_OURS[key], f'DeepSpeed\'s config has its own "{key}", and only one can hold. Remove that one.')
     zero = config.get("zero_optimization")
@@ -35,8 +53,8 @@ def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = No
     if (offload or {}).get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer") is True:
         text = "DeepSpeed would put its own in place of ours. Remove zero_force_ds_cpu_optimizer from its config."
         problems.add("optimizer", text)
-    if flat:
-        _check_flat(plan, problems)
+    if engine:
+        _check_engine(plan, engine, problems)
     problems.raise_any()
 
     config.update(zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
@@ -44,15 +62,15 @@ def reconcile(plan: Plan, config: dict[str, Any], *, expected_clipping: Any = No
         ours, theirs = groups[0].max_grad_norm or 0.0, config.get("gradient_clipping", "auto")
         if theirs not in ("auto", ours, expected_clipping):
             warn(f"The config's max_grad_norm holds, and not DeepSpeed's gradient_clipping={theirs}.", callers=1)
-        config["gradient_clipping"] = ours if flat else 0.0  # on whole tensors, our step clips
+        config["gradient_clipping"] = ours if engine else 0.0  # else our step clips
 
 
-def _check_flat(plan: Plan, problems: Problems) -> None:
-    engine, groups = DeepSpeed(), plan._layout.groups
+def _check_engine(plan: Plan, engine: DeepSpeedClips, problems: Problems) -> None:
+    groups = plan._layout.groups
     check_stages(engine, stages_set_by(plan._layout.settings, groups), problems)
     for group in groups:
         check_class(engine, group, problems)
-        if issubclass(group.optimizer.cls, Adagrad):
+        if engine.divides and issubclass(group.optimizer.cls, Adagrad):
             text = "DeepSpeed builds an Adagrad of its own in place of ours, and would step that. Use another class."
             problems.add(f"{group.path}.optimizer", text)
         if group.clips_alone and len(groups) > 1:
@@ -60,10 +78,19 @@ def _check_flat(plan: Plan, problems: Problems) -> None:
             problems.add(group.sources["max_grad_norm"], text)
 
 
-def build(plan: Plan, model: Any, config: dict[str, Any]) -> tuple[Optimizer, GroupScheduler]:
+def build(
+    plan: Plan, model: Any, config: dict[str, Any], engine: DeepSpeedClips | None
+) -> tuple[Optimizer, GroupScheduler]:
+    splits_experts = _stage(config) in (1, 2)
+    if splits_experts:
+        tree = Tree(model)
+        plan = Plan(with_experts_apart(plan._layout, [tree.tensors[row] for row in bind(plan._layout, tree)]))
     optimizer, scheduler = plan.build(model)
-    if is_flat(config):
-        runtime = scheduler._runtime
-        runtime.engine = engine = DeepSpeed()
+    set_handles_scaling(optimizer, False)  # DeepSpeed unscales by itself
+    runtime = scheduler._runtime
+    if splits_experts:
+        mark_experts(runtime.table)
+    if engine:
+        runtime.engine = engine
         engine.prepare(optimizer, runtime.table, runtime.clock)
     return optimizer, scheduler

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
+from typing import Any
+
+from torch.optim import Optimizer
+
 from .._config.values import Amount
-from .._errors import config_error
+from .._errors import ParamGroupsWarning, config_error
 from .._factory import OptimizerFactory
 from .._plan import Plan
+from .._runtime.scheduler import GroupScheduler
 from .._schedules.course import sizes_used
 
 
@@ -35,7 +41,14 @@ def pasted_from_lightning(plan: Plan) -> dict[str, str]:
     return dict(reversed(pairs))
 
 
-def refuse_deepspeed_strategy(strategy: object) -> None:
-    if any("DeepSpeed" in base.__name__ for base in type(strategy).__mro__):
-        remedy = "Use paramgroups.integrations.deepspeed, Accelerate or the Hugging Face Trainer for DeepSpeed."
-        raise config_error([("strategy", f"Lightning's strategy for DeepSpeed is not supported. {remedy}")])
+def deepspeed_config_of(strategy: Any) -> Any:
+    """Return the config of Lightning's or Fabric's strategy for DeepSpeed, or None for any other strategy."""
+    is_deepspeed = any(base.__name__ == "DeepSpeedStrategy" for base in type(strategy).__mro__)
+    return strategy.config if is_deepspeed else None
+
+
+def build_before_sharding(plan: Plan, model: Any) -> tuple[Optimizer, GroupScheduler]:
+    """Build for Accelerate's FSDP2, which swaps the optimizer's tensors. Until then they may be on the meta device."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The model has tensors on the meta device", ParamGroupsWarning)
+        return plan.build(model)

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .._factory import OptimizerFactory
+from .._torch import set_handles_scaling
 from . import _deepspeed_config
+from ._libraries import require_library_of
+from ._shared import build_before_sharding
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -35,27 +38,33 @@ def prepare(
     Call `scheduler.step()` after every `optimizer.step()`: it advances once an update,
     whatever the number of processes, and not while gradients accumulate or after a skipped step.
     """
+    require_library_of(accelerator, ["_dataloaders"])
     plan = factory.plan(
         model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
     )
     if uses_deepspeed := accelerator.distributed_type == "DEEPSPEED":
         config = accelerator.state.deepspeed_plugin.deepspeed_config
         batch_size = _batch_size(accelerator) if config.get(_BATCH_SIZE) == "auto" else None
-        _deepspeed_config.reconcile(plan, config)
+        engine = _deepspeed_config.engine_for(config, model)
+        _deepspeed_config.reconcile(plan, config, engine)
         if batch_size:
             config[_BATCH_SIZE] = batch_size
     plan.freeze(model)
     if uses_deepspeed:
-        optimizer, inner = _deepspeed_config.build(plan, model, config)
+        optimizer, inner = _deepspeed_config.build(plan, model, config, engine)
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, inner)
-    elif accelerator.is_fsdp2:  # Accelerate shards only beside an optimizer, whose tensors it then swaps
-        optimizer, inner = plan.build(model)
+    elif accelerator.is_fsdp2 or accelerator.fp8_backend == "TE":
+        # Accelerate then wants model and optimizer in one call, in which it swaps the optimizer's tensors.
+        optimizer, inner = build_before_sharding(plan, model)
         model, optimizer = accelerator.prepare(model, optimizer)
+        if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
+            factory.refresh(model, optimizer, inner)  # so that it knows the tensors to be shards
         scheduler = accelerator.prepare(inner)
     else:
         model = accelerator.prepare(model)
         optimizer, inner = plan.build(model)
         optimizer, scheduler = accelerator.prepare(optimizer), accelerator.prepare(inner)
+    set_handles_scaling(inner.optimizer, False)  # or Accelerate could not tell a skipped step
     scheduler.split_batches = True  # otherwise it steps once for each process
     # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.
     scheduler.step_with_optimizer = any(replay.is_selective for replay in inner._listeners) or not inner._takes_metric

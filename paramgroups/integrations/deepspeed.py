@@ -13,7 +13,7 @@ from torch import nn
 
 from .._errors import config_error
 from .._factory import OptimizerFactory
-from ._deepspeed_config import build, reconcile
+from ._deepspeed_config import build, engine_for, reconcile
 
 __all__ = ["initialize"]
 
@@ -48,6 +48,7 @@ def initialize(
     if any(timeline.listeners for timeline in plan._layout.timelines().values()):
         text = "DeepSpeed steps the scheduler itself, without a metric. Use another type, or Accelerate's prepare."
         raise config_error([("schedule", text)])
-    reconcile(plan, own)
-    optimizer, scheduler = build(plan, model, own)
+    engine = engine_for(own, model, kwargs.get("mpu"))
+    reconcile(plan, own, engine)
+    optimizer, scheduler = build(plan, model, own, engine)
     return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=own, **kwargs)

@@ -7,7 +7,10 @@ from typing import Any
 from torch import nn
 
 from .._factory import OptimizerFactory
-from ._shared import refuse_deepspeed_strategy
+from .._torch import set_handles_scaling
+from . import _deepspeed_config
+from ._libraries import require_library_of
+from ._shared import deepspeed_config_of
 
 __all__ = ["setup"]
 
@@ -25,11 +28,18 @@ def setup(
 
     The sizes are the factory's. Call `scheduler.step()` after every `optimizer.step()`.
     """
-    refuse_deepspeed_strategy(fabric.strategy)
+    require_library_of(fabric)
     plan = factory.plan(
         model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
     )
+    if (config := deepspeed_config_of(fabric.strategy)) is not None:
+        engine = _deepspeed_config.engine_for(config, model)
+        _deepspeed_config.reconcile(plan, config, engine)
+        optimizer, scheduler = _deepspeed_config.build(plan, model, config, engine)
+        model, optimizer = fabric.setup(model, optimizer)
+        return model, optimizer, scheduler
     plan.freeze(model)
     model = fabric.setup_module(model)
     optimizer, scheduler = plan.build(model)
+    set_handles_scaling(optimizer, False)  # or `fabric.clip_gradients` would refuse it
     return model, fabric.setup_optimizers(optimizer), scheduler

@@ -9,12 +9,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from .._errors import Problems, suggest, warn
+from .._errors import Problems, config_error, suggest, warn
 from .._factory import OptimizerFactory
 from .._model.wrappers import lineage, unwrap
 from .._plan import Plan
 from .._runtime.scheduler import GroupScheduler
-from ._shared import decides_clipping, may_need_epochs, pasted_from_lightning, refuse_deepspeed_strategy
+from .._torch import set_handles_scaling
+from . import _deepspeed_config
+from ._libraries import require_library_of
+from ._shared import decides_clipping, deepspeed_config_of, may_need_epochs, pasted_from_lightning
 
 __all__ = ["configure_optimizers"]
 
@@ -38,26 +41,30 @@ def configure_optimizers(
     name or a list of them. Left out, each group has its own, in the plan's order.
     """
     trainer = module.trainer
-    refuse_deepspeed_strategy(trainer.strategy)
+    require_library_of(trainer)
     steps = trainer.estimated_stepping_batches
     total_steps = int(steps) if 0 < steps < math.inf else None
-    plan = factory.plan(module, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory))
-    _mind_the_finder(module, plan)
-    # DDP has wrapped the module by now, and only the wrapper shows that it is too late to freeze.
+    # The strategy has wrapped the module by now. Only the wrapper shows FSDP's true shapes, and that it is too late
+    # to freeze.
     wrapper = trainer.strategy.model
     model = wrapper if wrapper is not None and unwrap(wrapper) is module else module
+    plan = factory.plan(model, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory))
+    _mind_the_finder(module, plan)
     if optimizers is not None:
         _check_split(module, plan, optimizers)
+    config = deepspeed_config_of(trainer.strategy)
     if not module.automatic_optimization:
-        pairs = plan._parts(model).values() if optimizers is None else [plan.build(model, only=o) for o in optimizers]
+        pairs = _manual_pairs(plan, model, optimizers, config)
         return [{"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in pairs]
 
-    optimizer, scheduler = plan.build(model)
-    if trainer.gradient_clip_val and decides_clipping(plan):
+    optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
+    if trainer.gradient_clip_val and decides_clipping(plan) and config is None:
         warn(
             f"The config's max_grad_norm holds, and the Trainer's gradient_clip_val={trainer.gradient_clip_val} is off."
         )
         trainer.gradient_clip_val = None
+    if trainer.gradient_clip_val or _reads_gradients_before_the_step(module):
+        set_handles_scaling(optimizer, False)  # so that Lightning unscales them first
     pasted = pasted_from_lightning(plan)
     trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _MetricFeed)]
     if scheduler._takes_metric:
@@ -66,6 +73,31 @@ def configure_optimizers(
         trainer.callbacks.insert(0, _feed_for(package)(scheduler, monitor or pasted.get("monitor", "val_loss")))
     stepping = {"scheduler": scheduler, "interval": "step", "name": pasted.get("name")}
     return {"optimizer": optimizer, "lr_scheduler": stepping}
+
+
+def _manual_pairs(plan: Plan, model: Any, optimizers: Any, config: Any) -> list[Any]:
+    if config is not None:
+        if len(optimizers or plan._layout.groups) > 1:
+            raise config_error([("optimizers", "DeepSpeed takes one optimizer. Pass one list with all the groups.")])
+        return [_build_for_deepspeed(plan, model, config)]
+    pairs = plan._parts(model).values() if optimizers is None else [plan.build(model, only=o) for o in optimizers]
+    for optimizer, _ in pairs:
+        set_handles_scaling(optimizer, False)  # or `clip_gradients` would refuse it
+    return list(pairs)
+
+
+def _build_for_deepspeed(plan: Plan, model: Any, config: dict[str, Any]) -> tuple[Any, GroupScheduler]:
+    engine = _deepspeed_config.engine_for(config, model)
+    _deepspeed_config.reconcile(plan, config, engine, expected_clipping=0)  # Lightning's value for no clipping
+    return _deepspeed_config.build(plan, model, config, engine)
+
+
+def _reads_gradients_before_the_step(module: Any) -> bool:
+    """Return whether the module or a callback has overridden one of the hooks for that."""
+    hooks = [getattr(owner, "on_before_optimizer_step", None) for owner in (module, *module.trainer.callbacks)]
+    hooks.append(module.configure_gradient_clipping)
+    packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in filter(None, hooks)}
+    return not packages <= {"lightning", "pytorch_lightning"}
 
 
 def _callbacks(trainer: Any, name: str) -> list[Any]:

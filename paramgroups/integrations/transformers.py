@@ -16,9 +16,11 @@ from .._plan import Plan
 from .._report.monitor import learning_rates
 from .._runtime.position import Position
 from .._runtime.scheduler import GroupScheduler
+from .._torch import set_handles_scaling
 from . import _deepspeed_config
+from ._libraries import require_names, require_version
 from ._losses import LossTensors, with_loss
-from ._shared import decides_clipping, may_need_epochs
+from ._shared import build_before_sharding, decides_clipping, may_need_epochs
 
 __all__ = ["Trainer", "with_factory"]
 
@@ -28,6 +30,11 @@ _Mixin: Any = object  # to a type checker, the base class is whichever Trainer i
 _REPLACED = (
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
     *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "learning_rate_mapping"),
+)
+# The Trainer's methods that we override, and that it does not promise to keep.
+_OVERRIDDEN = (
+    *("_hp_search_setup", "set_initial_training_values", "_prepare_for_training", "_get_learning_rate", "_evaluate"),
+    *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
 )
 
 
@@ -39,6 +46,10 @@ class _WithFactory(_Mixin):
     lr_scheduler: Any
 
     def __init__(self, *args: Any, optimizer_factory: OptimizerFactory | None = None, **kwargs: Any) -> None:
+        if optimizer_factory is not None:
+            require_version("transformers")
+            require_version("accelerate")
+            require_names("transformers", transformers.Trainer, _OVERRIDDEN)
         super().__init__(*args, **kwargs)
         self.optimizer_factory = optimizer_factory
         self._plan: Plan | None = None
@@ -85,7 +96,8 @@ class _WithFactory(_Mixin):
                 raise config_error(
                     [("loss", "has tensors of its own, which DeepSpeed's engine would not hold. Use DDP.")]
                 )
-            _deepspeed_config.reconcile(self._plan, self._deepspeed_config, expected_clipping=self.args.max_grad_norm)
+            config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
+            _deepspeed_config.reconcile(self._plan, config, engine, expected_clipping=self.args.max_grad_norm)
         self._plan.freeze(trained)
         self.remove_callback(LossTensors)
         if trained is not self.model:
@@ -124,9 +136,13 @@ class _WithFactory(_Mixin):
             assert self._plan
             trained = with_loss(self.model if model is None else model, self)
             if self.is_deepspeed_enabled:
-                self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, self._deepspeed_config)
+                config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
+                self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, config, engine)
+            elif self.accelerator.is_fsdp2:
+                self.optimizer, self._scheduler = build_before_sharding(self._plan, trained)
             else:
                 self.optimizer, self._scheduler = self._plan.build(trained)
+            set_handles_scaling(self.optimizer, False)  # or the Trainer could not tell a skipped step
             self._scheduler._metric_comes_apart = True
             if self._scheduler._takes_metric and self.args.eval_strategy == "no":
                 raise config_error([("schedule", "ReduceLROnPlateau needs a metric. Set the Trainer's eval_strategy.")])

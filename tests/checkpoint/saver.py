@@ -40,7 +40,7 @@ def die_at_line(count):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if frame.f_code.co_name not in ("write_step", "_flush", "save_file", "scratch_folder"):
+        if frame.f_code.co_name not in ("write_step", "_flush", "write_tensors", "scratch_folder"):
             return None
         if event == "line" and next(lines) == count:
             os.kill(os.getpid(), signal.SIGKILL)

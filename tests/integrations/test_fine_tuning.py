@@ -4,15 +4,19 @@ Two real processes run this file as a script. The test holds their weights again
 """
 
 import copy
+import sys
+import warnings
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers as hf
 import trl
+from deepspeed_runs import accelerator_with, forget_accelerate, weights_of, zero
 from engines import assert_close, share, whole
 from helpers import NO_DECAY, torchrun
-from test_deepspeed import accelerator_with, forget_accelerate, run_as_script, weights_of, zero
+from processes import allow_deepspeed_on_the_cpu
 from test_fsdp import allow_fsdp_on_the_cpu
 from test_with_factory import PROCESSES, TEXTS, hand_written, llama, table, tokenizer
 
@@ -133,4 +137,8 @@ def through_accelerate(directory):
 
 
 if __name__ == "__main__":
-    run_as_script(globals())
+    allow_deepspeed_on_the_cpu()
+    warnings.filterwarnings("error", module="paramgroups")
+    globals()[sys.argv[1]](Path(sys.argv[2]))
+    print("all checks ran")
+    torch.distributed.destroy_process_group()

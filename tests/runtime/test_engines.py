@@ -1,8 +1,11 @@
-"""torch's own engines in two real processes, each against one process by hand. They run this file as a script."""
+"""torch's own engines in two real processes, each against one process by hand."""
 
 import copy
+import itertools
 import sys
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import engines
 import pytest
@@ -10,7 +13,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from engines import BATCHES, assert_close, by_hand, factory, share
-from helpers import MUON, Net, loss_of, torchrun
+from helpers import DATA, MUON, Net, loss_of
+from processes import RANK, Checks, earlier, main
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -18,7 +22,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -27,10 +31,9 @@ from trainers import STEPS
 
 from paramgroups import ConfigError, gradient_norms, load_state, save_state
 
-
-@pytest.mark.parametrize("engine", ["zero_redundancy", "sharded"])
-def test_in_two_processes(tmp_path, engine):
-    assert torchrun(__file__, engine, tmp_path).count("all checks ran") == 2
+checks = Checks("engines", __file__)
+in_four = Checks("in_four", __file__, processes=4)
+after_four = Checks("after_four", __file__, after=in_four)
 
 
 def test_zero_redundancy_without_processes():
@@ -53,6 +56,7 @@ def start(wrap, changes=None, **options):
     return (model := wrap(model)), *plan.build(model, **options)
 
 
+@checks
 def zero_redundancy(directory):
     def zero(changes=None):
         return start(DistributedDataParallel, changes, zero_redundancy=True)
@@ -118,39 +122,133 @@ def tensor_parallel(model):
     return parallelize_module(model, init_device_mesh("cpu", (2,)), layers)
 
 
-def sharded(directory):
-    def whole(model):
-        if isinstance(model, FullyShardedDataParallel):
-            return engines.whole(model)
-        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+def whole(model):
+    if isinstance(model, FullyShardedDataParallel):
+        return engines.whole(model)
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
-    def state(model, optimizer, scheduler):
-        weights, moments = get_state_dict(model, optimizer)
-        return {"model": weights, "optimizer": moments, "scheduler": scheduler.state_dict()}
 
-    def resumed(wrap, path):
-        model, optimizer, scheduler = run = start(wrap)
-        dcp.load(saved := state(*run), checkpoint_id=path)
-        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
-        scheduler.load_state_dict(saved["scheduler"])
-        return run
+def state(model, optimizer, scheduler, options=None):
+    weights, moments = get_state_dict(model, optimizer, options=options)
+    return {"model": weights, "optimizer": moments, "scheduler": scheduler.state_dict()}
 
-    for wrap in (validated_first, tensor_parallel, fsdp1):
-        part = (lambda tokens: tokens) if wrap is tensor_parallel else share
-        assert_close(unbroken := whole(train(*start(wrap), part=part)), by_hand())
-        for stop in (2, 4):
-            train(*(first := start(wrap)), stop, part)
-            dcp.save(state(*first), checkpoint_id=(path := directory / f"{wrap.__name__}-{stop}"))
-            assert_close(whole(train(*resumed(wrap, path), part=part)), unbroken, 0)
-            alone = resumed(lambda model: model, path)  # on another number of processes
-            assert_close(train(*alone, part=lambda tokens: tokens).state_dict(), by_hand())
+
+def resumed(wrap, path, changes=None, *, flat=False, partial=False):
+    model, optimizer, scheduler = run = start(wrap, changes)
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=partial)
+    dcp.load(saved := state(*run, options), checkpoint_id=path, planner=planner)
+    parts = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
+    set_state_dict(model, optimizer, **parts, options=options)
+    scheduler.load_state_dict(saved["scheduler"])
+    return run
+
+
+def part_under(wrap):
+    return (lambda tokens: tokens) if wrap is tensor_parallel else share
+
+
+@checks.each("validated_first", "tensor_parallel", "fsdp1")
+def a_sharded_run_resumes_in_two_processes_and_in_one(name, folder):
+    part = part_under(wrap := globals()[name])
+    assert_close(unbroken := whole(train(*start(wrap), part=part)), by_hand())
+    for stop in (2, 4):
+        train(*(first := start(wrap)), stop, part)
+        dcp.save(state(*first), checkpoint_id=(path := folder / str(stop)))
+        assert_close(whole(train(*resumed(wrap, path), part=part)), unbroken, 0)
+        alone = resumed(lambda model: model, path)
+        assert_close(train(*alone, part=lambda tokens: tokens).state_dict(), by_hand())
+
+
+@checks.each("fsdp2", "tensor_parallel")
+def a_checkpoint_of_release_0_2_resumes_under_its_layout(name, folder):
+    wrap = globals()[name]
+    for stop in (2, 4):
+        run = resumed(wrap, DATA / "version_2" / "sharded" / f"{name}_{stop}")
+        assert_close(whole(train(*run, part=part_under(wrap))), by_hand())
+
+
+@checks.each(("fsdp2", "tensor_parallel"), ("tensor_parallel", "fsdp2"))
+def a_checkpoint_moves_to_another_layout(source, target, folder):
+    wrap = globals()[target]
+    for stop in (2, 4):
+        path = DATA / "version_2" / "sharded" / f"{source}_{stop}"
+        run = resumed(wrap, path, partial=True)
+        assert_close(whole(train(*run, part=part_under(wrap))), by_hand())
+
+
+@checks
+def zero_redundancy_is_refused_on_a_sharded_model(folder):
     with pytest.raises(ConfigError, match="is for DDP"):
         start(fsdp2, zero_redundancy=True)
 
 
-if __name__ == "__main__":
+@checks
+def under_zero_redundancy_a_group_thaws_beside_a_torch_scheduler(folder):
+    model, optimizer, _ours = start(DistributedDataParallel, {"schedule": None}, zero_redundancy=True)
+    theirs, before = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), Net().head.weight
+    assert torch.equal(train(model, optimizer, theirs, 3).module.head.weight, before)
+    assert not torch.equal(train(model, optimizer, theirs, 4).module.head.weight, before)
+
+
+@checks.each("ours", "by_hand")
+def fsdp1_state_stays_on_its_tensor_when_the_groups_change(saver, folder):
+    model, old, scheduler = start(fsdp1, {"groups": {}, "rules": {}, "schedule": None})
+    if saver == "by_hand":
+        old = torch.optim.AdamW([{"params": [*model.head.parameters()]}, {"params": [*model.parameters()][:-2]}], 0.01)
+    train(model, old, scheduler, 3)
+    options = (StateDictType.SHARDED_STATE_DICT,)
+    with FullyShardedDataParallel.state_dict_type(model, *options), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the values that differ
+        saved = FullyShardedDataParallel.optim_state_dict(model, old)
+        new, _ = factory(groups={"first": {"match": "blocks.0.fc"}})(model, total_steps=STEPS)
+        new.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, new, saved))
+    own = [param for param in model.parameters() if param.numel() and param.requires_grad]
+    assert len(own) > 3 and all(torch.equal(new.state[p]["exp_avg"], old.state[p]["exp_avg"]) for p in own)
+
+
+@checks
+def two_kinds_of_state_in_one_fsdp1_unit_are_warned_of(folder):
+    with pytest.warns(UserWarning, match="default, top keep different kinds of state"):
+        start(fsdp1, {"groups": {"top": {"match": "head", "optimizer": {"type": "SGD", "momentum": 0.9}}}})
+
+
+ENGINES = {"fsdp2": fsdp2, "fsdp1": fsdp1}
+
+
+@in_four
+def save_in_four(folder):
+    for name, wrap in ENGINES.items():
+        train(*(run := start(wrap)), 4)
+        dcp.save(state(*run), checkpoint_id=folder / name)
+    train(*(run := start(DistributedDataParallel, zero_redundancy=True)), 4)
+    with mock.patch("torch.empty", wraps=torch.empty) as empty:
+        run[1].consolidate_state_dict()
+    if RANK == 0:
+        buffers = [call.args[0] for call in empty.call_args_list if call.kwargs.get("dtype") is torch.uint8]
+        assert len(buffers) == 3  # one for each other process
+        torch.save([item.state_dict() for item in run], folder / "zero.pt")
+
+
+@after_four.each(*ENGINES, "zero_redundancy")
+def a_run_in_four_processes_resumes_in_two(name, folder):
+    if name in ENGINES:
+        return assert_close(whole(train(*resumed(ENGINES[name], earlier(folder) / name))), by_hand())
+    run = start(DistributedDataParallel, zero_redundancy=True)
+    for item, saved in zip(run, torch.load(earlier(folder) / "zero.pt")):
+        item.load_state_dict(saved)
+    assert_close(train(*run).module.state_dict(), by_hand())
+
+
+def write_samples(directory):
+    """Run as `torchrun --nproc-per-node 2 test_engines.py DIRECTORY`, with the release to pin first on PYTHONPATH."""
     dist.init_process_group("gloo")
-    globals()[sys.argv[1]](Path(sys.argv[2]))
-    print("all checks ran")
-    dist.barrier()
-    dist.destroy_process_group()
+    for wrap, stop in itertools.product((fsdp2, tensor_parallel), (2, 4)):
+        train(*(run := start(wrap)), stop, part_under(wrap))
+        dcp.save(state(*run), checkpoint_id=Path(directory, f"{wrap.__name__}_{stop}"))
+
+
+test_in_two_processes, test_after_four_processes = checks.as_test(), after_four.as_test()
+
+if __name__ == "__main__":
+    write_samples(sys.argv[1]) if len(sys.argv) == 2 else main(checks, in_four, after_four)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import gpu
 import pytest
 import torch
 import ways
@@ -9,14 +10,21 @@ from features import FEATURES
 from processes import Checks, main, start_deepspeed
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-IN_ONE_PROCESS = ("Plain", "Closure", "Scaler", "Compiled", "SamHalves", "SamClosure", "Primed")
+IN_ONE_PROCESS = ("Plain", "Closure", "Scaler", "FusedScaler", "Compiled", "SamHalves", "SamClosure", "Primed")
 engines, deepspeed = Checks("engines", __file__), Checks("deepspeed", __file__, start_deepspeed)
+on_cuda = Checks("cuda", __file__, gpu.start, processes=0)
 
 
 @engines.each(*itertools.product(("Ddp", "Fsdp1", "Fsdp2", "ZeroRedundancy"), FEATURES))
 @deepspeed.each(*itertools.product(("DeepSpeed0", "DeepSpeed2", "DeepSpeed3"), FEATURES))
 def cell(way, feature, folder):
     ways.check_cell(getattr(ways, way), feature, FEATURES[feature], folder)
+
+
+@on_cuda.each(*itertools.product((*IN_ONE_PROCESS, "Captured"), FEATURES))
+def cell_on_cuda(way, feature, folder):
+    ways.Plain.device = "cuda"
+    cell(way, feature, folder)
 
 
 @pytest.mark.parametrize("feature", FEATURES)
@@ -26,6 +34,7 @@ def test_in_one_process(way, feature, tmp_path):
 
 
 test_with_torchs_engines, test_with_deepspeed = engines.as_test(), deepspeed.as_test()
+test_on_cuda = gpu.needs_a_device(on_cuda.as_test())
 
 
 @pytest.mark.parametrize("feature", list(FEATURES)[1:])
@@ -35,4 +44,4 @@ def test_each_feature_moves_the_weights_by_more_than_the_tolerance(feature):
 
 
 if __name__ == "__main__":
-    main(engines, deepspeed)
+    main(engines, deepspeed, on_cuda)

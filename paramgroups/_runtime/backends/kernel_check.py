@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..._classes.traits import Traits
-from ..._planning.kernels import PLAIN_TYPES, can_fuse
+from ..._planning.kernels import PLAIN_TYPES, can_fuse, is_narrow_moment, why_not_fused
 from ..._torch import has_layout_test, is_dtensor, layout_test, local_shard
 from ..children import State
 from ..group_info import GroupInfo
@@ -37,11 +37,13 @@ class Verdict(NamedTuple):
     device: Any = None
     dtype: Any = None
     mesh: Any = None  # of a DTensor
+    by_class: bool = False  # only the class's own step may call the fused kernel on it
+    counts_on_device: bool = False  # its `step` is on an accelerator, or should be
 
     @property
     def is_ready(self) -> bool:
         """For a call of the fused kernel by us."""
-        return self.fused and self.has_state and self.mesh is None
+        return self.fused and self.has_state and self.mesh is None and not self.by_class
 
 
 class Part(NamedTuple):
@@ -116,8 +118,10 @@ def _layout_of(value: Any) -> Any:
 class KernelCheck:
     """Checks those of a child's groups that have one kernel, and keep state under the same keys."""
 
-    def __init__(self, traits: Traits, keys: tuple[str, ...], calls_directly: bool) -> None:
+    def __init__(self, traits: Traits, keys: tuple[str, ...], calls_directly: bool, is_asked_for: bool) -> None:
+        """`is_asked_for` says that the user has set `fused`, and not we."""
         self._traits, self._keys, self._has_counts = traits, keys, calls_directly and "step" in keys
+        self._is_asked_for = is_asked_for
         self._tensors: Any = None  # which groups and which of their tensors took part last
         self._verdicts: Verdicts | None = None
         self._state_ids: list[int] | None = None
@@ -139,7 +143,7 @@ class KernelCheck:
         entries = self._entries(params, state)
         columns: list[Column] = [targets, grads, *[self._column(entries, key) for key in self._keys]]
         if not (self._verdicts and self._verdicts.hold_for(columns)):
-            verdicts = [_judge(self._traits, self._keys, *own) for own in zip(*columns)]
+            verdicts = [_judge(self._traits, self._keys, self._is_asked_for, *own) for own in zip(*columns)]
             self._verdicts = Verdicts(verdicts, slices, columns, self._has_counts)
         checked = Checked(columns, busy, self._verdicts)
         for part in self._verdicts.faulty:
@@ -184,34 +188,49 @@ def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[Part]:
     return parts
 
 
-def _judge(traits: Traits, keys: tuple[str, ...], param: Any, grad: Any, *state: Any) -> Verdict:
+def _judge(traits: Traits, keys: tuple[str, ...], is_asked_for: bool, param: Any, grad: Any, *state: Any) -> Verdict:
     present = {key: value for key, value in zip(keys, state) if not _is_absent(value)}
     if not all(isinstance(value, Tensor) for value in present.values()):
         return Verdict()
     is_whole = len(present) in (0, len(keys))
     step = present.pop("step", None)
-    others = [grad, *present.values()]
-    if fault := _fault(traits, param, grad, present):
+    moments = list(present.values())
+    is_narrow = is_asked_for and bool(moments) and all(is_narrow_moment(traits, param, moment) for moment in moments)
+    if fault := _fault(traits, param, grad, moments, is_narrow):
         return Verdict(fault)
-    kind = {"has_state": bool(present) or not keys, "device": param.device, "dtype": param.dtype}
-    foreach = is_whole and (step is None or step.dtype in (torch.float32, torch.float64))
-    foreach = foreach and all(t.dtype == param.dtype and t.layout == torch.strided for t in others)
-    fused = foreach and can_fuse(traits, param) and not param.is_meta and _is_counter(step, param)
+    others = [grad, *moments]
+    is_sound = is_whole and (step is None or step.dtype in (torch.float32, torch.float64))
+    is_sound = is_sound and grad.dtype == param.dtype and all(t.layout == torch.strided for t in others)
+    foreach = is_sound and all(moment.dtype == param.dtype for moment in moments)
+    fused = is_sound and (foreach or is_narrow) and not param.is_meta and _is_counter(step, param)
+    mesh, local = None, param
     if is_dtensor(param):
         fused = fused and all(is_dtensor(t) and t.placements == param.placements for t in others)
-        fused = fused and all(_lie_alike(local_shard(param), local_shard(t)) for t in others)
-        return Verdict(None, fused and can_fuse(traits, local_shard(param)), foreach, **kind, mesh=param.device_mesh)
-    return Verdict(None, fused and all(_lie_alike(param, other) for other in others), foreach, **kind)
+        mesh, local, others = param.device_mesh, local_shard(param), [local_shard(t) for t in others if is_dtensor(t)]
+    fused = fused and all(_lie_alike(local, other) for other in others)
+    is_tried = can_fuse(traits, param) and can_fuse(traits, local) and set(map(type, others)) <= PLAIN_TYPES
+    # Where the user has asked for the kernel, torch decides about other devices and subclasses, as by hand.
+    is_left_to_torch = is_asked_for and not why_not_fused(traits, param) and not why_not_fused(traits, local)
+    return Verdict(
+        fused=fused and (is_tried or is_left_to_torch),
+        foreach=foreach,
+        has_state=bool(present) or not keys,
+        device=param.device,
+        dtype=param.dtype,
+        mesh=mesh,
+        by_class=is_narrow or not is_tried,
+        counts_on_device="step" in keys and not (param if step is None else step).is_cpu,
+    )
 
 
-def _fault(traits: Traits, param: Tensor, grad: Tensor, moments: dict[str, Tensor]) -> str | None:
+def _fault(traits: Traits, param: Tensor, grad: Tensor, moments: list[Tensor], is_narrow: bool) -> str | None:
     remedy = "After such a change of the model, call factory.refresh."
-    for moment in moments.values():
+    for moment in moments:
         if moment.shape != param.shape:
             return f"has the shape {tuple(param.shape)}, but its state is for {tuple(moment.shape)}. {remedy}"
         if moment.device != param.device:
             return f"is on {param.device}, but its state is on {moment.device}. {remedy}"
-        if traits.needs_gradients_dtype and moment.dtype != grad.dtype and param.ndim:
+        if traits.needs_gradients_dtype and moment.dtype != grad.dtype and param.ndim and not is_narrow:
             remedy = remedy if grad.dtype == param.dtype else "Leave its grad_dtype at its own dtype."
             return f"has a gradient of {grad.dtype}, but state of {moment.dtype}. {remedy}"
     if grad.shape != param.shape:
@@ -227,7 +246,7 @@ def _is_counter(step: Tensor | None, param: Tensor) -> bool:
 
 def _lie_alike(param: Tensor, other: Tensor) -> bool:
     """Return whether equal places in memory hold elements of equal index."""
-    if type(other) not in PLAIN_TYPES or other.device != param.device or other.shape != param.shape:
+    if other.device != param.device or other.shape != param.shape:
         return False
     ours, theirs = param.stride(), other.stride()
     return ours == theirs or all(size == 1 or a == b for size, a, b in zip(param.shape, ours, theirs))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import check_graph_capture, foreach_add_, own_step
+from ..._torch import check_graph_capture, foreach_add_, own_step, silence_capturable_warning
 from ..children import Child, complete_state, moment_keys, shallow_copy
 from ..slices import Slice
 from ..update import Update
@@ -41,27 +41,29 @@ class KernelStep:
         self._direct: list[tuple[Checked, list[Part]]] = []  # for our own calls of the kernel
         self._by_class: list[TorchGroup] = []  # for the class's own step
         self._fused: list[Column] = []
+        self._left_fused: list[Tensor] = []  # parameters whose counts may be on the device, and are needed on the host
+        self.is_all_fused = True  # and no tensor takes its first step
 
         traits, checks = child.traits, update.runtime.kept(_Checks)
         if traits.starts_at or any(any(map(itemgetter(option), groups)) for option in traits.switched):
             for part in slices:
                 complete_state(traits, part.info.with_kernel(), self._state)
-        for (kernel, keys), own in self._to_check().items():
+        for (kernel, keys, is_asked_for), own in self._to_check().items():
             calls_directly = kernel == "fused" and self._may_call_directly()
-            if (name := (child.cls, kernel, keys, calls_directly)) not in checks:
+            if (name := (child.cls, kernel, keys, calls_directly, is_asked_for)) not in checks:
                 all_keys = (*keys, "step") if traits.counts_steps else keys
-                checks[name] = KernelCheck(traits, all_keys, calls_directly)
+                checks[name] = KernelCheck(traits, all_keys, calls_directly, is_asked_for)
             self._assign(checks[name].check(own, self._state), kernel, calls_directly)
 
     def _may_call_directly(self) -> bool:
-        # A scaler that leaves unscaling to the optimizer passes its values as attributes, which only the class reads.
+        # Only the class's step passes a scaler's values on to the kernel.
         unknown_options = try_kernel(self._child.cls)
-        if unknown_options is None or "found_inf" in vars(self._instance):
+        if unknown_options is None or scaler_is_on_device(self._update.optimizer):
             return False
         return all(group.get(key) == value for key, value in unknown_options.items() for group in self._groups)
 
-    def _to_check(self) -> dict[tuple[str, tuple[str, ...]], list[Slice]]:
-        """Return the slices that have a kernel which needs checking, by that and the keys of their moments."""
+    def _to_check(self) -> dict[tuple[str, tuple[str, ...], bool], list[Slice]]:
+        """Return the slices that have a kernel which needs checking: by that, their moments' keys and `fused`."""
         traits, slices, groups = self._child.traits, self._slices, self._groups
         deciding = [
             map(attrgetter("info.kernel"), slices),
@@ -70,15 +72,17 @@ class KernelStep:
         ]
         # Mostly all groups are alike, and then one stands for all.
         batches = [slices] if len(set(zip(*deciding))) == 1 else [[part] for part in slices]
-        found: dict[tuple[str, tuple[str, ...]], list[Slice]] = {}
+        found: dict[tuple[str, tuple[str, ...], bool], list[Slice]] = {}
         for batch in batches:
             group, kernel = batch[0].info.group, batch[0].info.kernel_in_use
-            if kernel is None:
-                self._by_class += [_with_gradients(part) for part in batch]
-            elif group["differentiable"] or self._update.runtime.table.has_repeats:
-                self._by_class += [{**_with_gradients(part), **_DEFAULT_KERNEL} for part in batch]
-            else:
-                found.setdefault((kernel, moment_keys(traits, group)), []).extend(batch)
+            if kernel and not group["differentiable"] and not self._update.runtime.table.has_repeats:
+                found.setdefault((kernel, moment_keys(traits, group), bool(group.get("fused"))), []).extend(batch)
+                continue
+            self.is_all_fused = False
+            for part in batch:
+                self._by_class.append({**_with_gradients(part), **(_DEFAULT_KERNEL if kernel else {})})
+                if (part.info.kernel == "fused" or kernel) and not group.get("capturable"):
+                    self._left_fused += part.params
         return found
 
     def _assign(self, checked: Checked, kernel: str, calls_directly: bool) -> None:
@@ -99,14 +103,20 @@ class KernelStep:
             elif kernel == "foreach" and verdict.foreach:
                 takes_lr = self._child.traits.foreach_takes_tensor_lr or not isinstance(group["lr"], Tensor)
                 choice["foreach"] = takes_lr or None
+            elif verdict.counts_on_device and verdict.device.type == "cuda" and "capturable" in group:
+                choice["capturable"] = True  # or torch would wait for each count, twice in every step
+            elif verdict.counts_on_device:
+                self._left_fused += targets
             if targets:
+                self.is_all_fused &= bool(choice["fused"]) and verdict.has_state
                 self._by_class.append({**group, "params": list(targets), **choice})
 
     def run(self) -> None:
-        if self._direct:
+        if self._direct and "capturable" in self._groups[0] and torch.cuda.is_available():
             check_graph_capture(self._holding(self._groups))
         if self._by_class:
             with targets_in_groups(self._update, self._slices):
+                _counts_to_host(list(map(self._state.get, self._left_fused)))
                 own_step(self._child.cls)(self._holding(self._by_class))
         for checked, parts in self._direct:
             with torch.no_grad():
@@ -126,7 +136,23 @@ class KernelStep:
                 kernel(part.info.group, own)
 
     def _holding(self, groups: list[TorchGroup]) -> Any:
-        return shallow_copy(self._instance, self._child.cls, param_groups=groups, state=self._state)
+        scaling = {key: vars(self._update.optimizer).get(key) for key in ("grad_scale", "found_inf")}
+        twin = shallow_copy(self._instance, self._child.cls, param_groups=groups, state=self._state, **scaling)
+        silence_capturable_warning(twin)
+        return twin
+
+
+def scaler_is_on_device(optimizer: Any) -> bool:
+    """Return whether a GradScaler has left it to this step to skip, and reading its flag would wait for a device."""
+    found_inf = vars(optimizer).get("found_inf")
+    return isinstance(found_inf, Tensor) and not found_inf.is_cpu
+
+
+def _counts_to_host(entries: list[Any]) -> None:
+    """Move the step counts to where torch's other kernels read them without waiting."""
+    for entry in filter(None, entries):
+        if isinstance(step := entry.get("step"), Tensor) and not step.is_cpu:
+            entry["step"] = step.cpu()
 
 
 def _with_gradients(part: Slice) -> TorchGroup:

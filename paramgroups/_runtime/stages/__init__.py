@@ -29,7 +29,8 @@ def stages_set_by(settings: Settings, groups: list[Group]) -> list[type[Stage]]:
 def stages_set_in(runtime: Runtime) -> list[type[Stage]]:
     """Return the stages whose key a running optimizer has, at the top level or in some group."""
     settings = [runtime.options, *(info.configured for info in runtime.table.infos)]
-    return [stage for stage in STAGES if any(values.get(stage.key) for values in settings)]
+    keys = {stage.key for stage in STAGES if any(values.get(stage.key) for values in settings)}
+    return [stage for stage in STAGES if stage.key in keys or stage.key in runtime.peers.stage_keys]
 
 
 class ActiveStages:

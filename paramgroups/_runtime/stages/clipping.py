@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
-from ..._torch import foreach_mul_, is_dtensor
+from ..._torch import foreach_mul_, is_fake
 from ..engine import Need
 from ..gradient_norms import measure
+from ..group_info import GroupInfo
+from ..norms import multiply_all
 from ..update import Stage, Update
 
 
@@ -23,18 +22,16 @@ class Clipping(Stage):
             if not scope.max_norm:
                 continue
             factor = torch.clamp(scope.max_norm / (norm + 1e-6), max=1.0)
-            if factor.is_cpu and factor == 1:  # on an accelerator, asking would stall the queue
+            if factor.is_cpu and not is_fake(factor) and factor == 1:  # on an accelerator, asking would stall the queue
                 continue
             present = [grad for grad in grads if grad is not None]
-            if scope.meter.were_uniform:
+            if scope.meter.were_uniform and present and present[0].device == factor.device:
                 foreach_mul_(present, factor)
             else:
-                _multiply_by_device(present, factor)
+                multiply_all(present, factor)
 
+    def tolerates_inf(self) -> bool:
+        return True
 
-def _multiply_by_device(grads: list[Any], factor: Tensor) -> None:
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for grad in grads:
-        by_device.setdefault(grad.device, []).append(grad.to_local() if is_dtensor(grad) else grad)
-    for device, local in by_device.items():
-        foreach_mul_(local, factor.to(device))
+    def why_not_captured(self, infos: list[GroupInfo], step: int) -> None:
+        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..._errors import some
 from ..engine import Need
 from ..group_info import GroupInfo
 from ..update import Stage, Update
@@ -15,6 +16,14 @@ class Freezing(Stage):
         update.slices = [part for part in update.slices if not part.info.is_frozen_at(update.step)]
         for info in update.runtime.clock.thaw_by_counting(update.infos, update.step):
             _give_first_rate(update, info)
+
+    def tolerates_inf(self) -> bool:
+        return True
+
+    def why_not_captured(self, infos: list[GroupInfo], step: int) -> str | None:
+        if waiting := [info.name for info in infos if info.is_frozen_at(step)]:
+            return f"frozen_until: no replay would ever update {some(waiting)}. Capture after the last thaw."
+        return None
 
 
 def _give_first_rate(update: Update, info: GroupInfo) -> None:

@@ -21,6 +21,7 @@ _ORDER = ("lr", "grad_norm", "weight_norm", "update_ratio")
 class Monitor(Stage):
     """Watches one optimizer. For one that is not ours, hooks call `begin`, `look_at_gradients` and `end`."""
 
+    key = "GroupMonitor"
     needs = (Need.MODEL_TENSORS,)
 
     def __init__(self, named_groups: Callable[[], dict[str, TorchGroup]], every: int) -> None:
@@ -49,6 +50,9 @@ class Monitor(Stage):
         if update.has_gradients:
             self.end()
 
+    def tolerates_inf(self) -> bool:
+        return not self._weights  # a sampled step waits for the device anyway
+
     @torch.no_grad()
     def begin(self, engine: Engine) -> None:
         """Count a step, and if it is to be sampled, copy the weights."""
@@ -61,7 +65,7 @@ class Monitor(Stage):
         for name, group in self._named_groups().items():
             if group.get("lr") is not None:
                 self._figures[f"lr/{name}"] = float(group["lr"])
-            if engine.refusal("GroupMonitor", self.needs):
+            if engine.refusal(self.key, self.needs):
                 continue
             params = group["params"]
             names = group.get("param_names") or [f"{name}[{index}]" for index in range(len(params))]

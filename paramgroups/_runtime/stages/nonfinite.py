@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..._errors import some, warn
+from ..._torch import is_fake
 from ..engine import Need
 from ..gradient_norms import measure
 from ..norms import NormMeter
@@ -21,9 +22,9 @@ class NonFinite(Stage):
 
     def before(self, update: Update) -> None:
         # The norms are the same on all ranks, so all decide alike.
-        if all(measured.norm.isfinite() for measured in measure(update)):
+        if all(is_fake(norm) or norm.isfinite() for _, norm, _ in measure(update)):
             return
-        names = _nonfinite_names(update)
+        names = update.runtime.peers.join_names(_nonfinite_names(update))
         if not names:  # a norm has overflowed, although every element is finite
             return
         text = f"The gradients of {some(names)} hold inf or NaN"

@@ -1,0 +1,52 @@
+"""Takes tensors over from a state dict without a second copy, and yet never writes into memory that its owner sees.
+
+torch's own load shares the tensors, so a step changes the state dict too. A copy would double the state's memory
+during the load. So we share at first, and copy only if the other tensor still exists at the next step.
+torch's own copy on write cannot serve: CUDA's kernels pass it by, and it crashes on tensors from `torch.load`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._runtime.runtime import Runtime
+from .._torch import never_compiled, shares_storage
+
+
+class Borrower:
+    """Serves one load."""
+
+    def __init__(self) -> None:
+        self._shared: list[weakref.ref[Tensor]] = []
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """Return a tensor with the same values, dtype, device and layout."""
+        tensor = tensor.detach()
+        if not tensor.ndim or tensor.is_inference() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            return tensor.clone()
+        self._shared.append(weakref.ref(tensor))
+        return tensor
+
+    def separate_before_next_step(self, runtime: Runtime) -> None:
+        """Any optimizer's step counts, since the state dict may be that of one that goes on training."""
+        if not self._shared:
+            return
+        hook = register_optimizer_step_pre_hook(self._separate)
+        runtime.defer(weakref.finalize(runtime, hook.remove))
+        runtime.defer(self._separate)
+
+    @never_compiled
+    def _separate(self, *_: Any) -> None:
+        for reference in self._shared:
+            if (tensor := reference()) is not None and _may_have_another_owner(tensor):
+                tensor.data = tensor.clone()
+        self._shared = []
+
+
+def _may_have_another_owner(tensor: Tensor) -> bool:
+    """Memory that torch cannot resize may be numpy's, or that of a mapped file which the next save overwrites."""
+    return shares_storage(tensor) or (tensor.is_cpu and not tensor.untyped_storage().resizable())

@@ -1,0 +1,22 @@
+"""The other processes whose gradients count in this one's norm, because they train the rest of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+ScopeKey = tuple[str, float | None]  # the name of some tensors that share one norm, and the norm that they may have
+
+
+class Peers:
+    """None at all. `_engines.pipeline` has the real ones."""
+
+    stage_keys: Collection[str] = ()  # of stages that must run here too if any process has them
+
+    def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
+        """Return the norms over all processes, on the device of `like`. They may be more than this one has."""
+        return norms
+
+    def join_names(self, names: list[str]) -> list[str]:
+        return names
