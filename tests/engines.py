@@ -35,10 +35,10 @@ def factor(step):
     return step / 2 if step < 2 else (1 + math.cos(math.pi * (step - 2) / (STEPS - 2))) / 2
 
 
-def by_hand(clip=CLIP, thaw=THAW, make=lambda groups: torch.optim.AdamW(groups, eps=1e-3)):
+def by_hand(clip=CLIP, thaw=THAW, make=lambda groups: torch.optim.AdamW(groups, eps=1e-3), freezes=True):
     """In one process, with torch alone."""
     model = Net()
-    model.blocks[0].norm.requires_grad_(False)
+    model.blocks[0].norm.requires_grad_(not freezes)
     groups = [
         {"params": [param], "lr": 0.05 if "head" in name else 0.01, "weight_decay": 0.5 * (param.ndim > 1)}
         for name, param in model.named_parameters()

@@ -1,5 +1,7 @@
 """What the code assumes of torch and Hydra. If one of these fails on a new release, a workaround can go."""
 
+import inspect
+import types
 import weakref
 
 import pytest
@@ -151,3 +153,20 @@ def test_a_trial_runs_on_real_tensors_under_any_mode():
         tensor = torch.ones(1)
     assert type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_inference()
     assert private.has_layout_test() and all(map(private.fused_kernel, ("adam", "adamw", "sgd")))
+
+
+def test_a_shared_storage_is_seen_whoever_holds_it():
+    ours = (theirs := torch.ones(4)).detach()
+    view = theirs[1:]
+    del theirs
+    assert private.shares_storage(ours)
+    del view
+    assert not private.shares_storage(ours)
+
+
+def test_fake_tensors_and_the_warning_of_an_uncaptured_step():
+    with FakeTensorMode():
+        fake = torch.ones(1)
+    assert private.is_fake(fake) and not private.is_fake(torch.ones(1))
+    private.silence_capturable_warning(optimizer := types.SimpleNamespace())
+    assert next(iter(vars(optimizer))) in inspect.getsource(optim.Optimizer)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._classes.traits import Traits
 from .._config.optimizers import OptimizerSettings
+from .._errors import some
 from .._model.tree import Mask, Tree
 from .._torch import is_dtensor
 from .layout import Subgroup
@@ -73,7 +74,7 @@ def split_by_kernel(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask) -
     for subgroup in subgroups:
         settings, kinds = subgroup.group.optimizer, dict[tuple[bool, bool], list[int]]()
         traits, may_fuse = settings.traits, leaves_kernel_to_us(settings)
-        if not traits.is_torch or "foreach" not in settings.values:
+        if not _is_split(settings):
             result.append(subgroup)
             continue
         for index, row in enumerate(subgroup.rows.tolist()):
@@ -85,3 +86,25 @@ def split_by_kernel(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask) -
             taken.add(name := unique_name(subgroup.name, taken) if number else subgroup.name)
             result.append(dataclasses.replace(subgroup, name=name, rows=subgroup.rows[indices]))
     return tuple(result)
+
+
+def notes_on_layout(subgroups: tuple[Subgroup, ...], tree: Tree) -> list[str]:
+    """Return a note if `split_by_kernel` makes the torch groups depend on how the model is sharded."""
+    if set(map(type, tree.tensors)) <= PLAIN_TYPES:
+        return []
+    mixed = [
+        subgroup.name
+        for subgroup in subgroups
+        if _is_split(subgroup.group.optimizer) and len({is_dtensor(tree.tensors[row]) for row in subgroup.rows}) > 1
+    ]
+    if not mixed:
+        return []
+    return [
+        f"Each of {some(mixed)} becomes two torch groups, since only some of its tensors are DTensors. A distributed "
+        'checkpoint from another layout lacks the further groups, and its load fails with "Missing key". Plan before '
+        "you shard, or load with DefaultLoadPlanner(allow_partial_load=True)."
+    ]
+
+
+def _is_split(settings: OptimizerSettings) -> bool:
+    return settings.traits.is_torch and "foreach" in settings.values

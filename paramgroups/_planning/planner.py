@@ -16,7 +16,7 @@ from .._schedules.timeline import make_timeline
 from .blocks import blocks_of_rule
 from .depth import find_depths
 from .inferred import explain_roles
-from .kernels import split_by_kernel
+from .kernels import notes_on_layout, split_by_kernel
 from .layout import Layout
 from .limits import check_limits
 from .membership import Membership
@@ -95,7 +95,11 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         warnings=tuple(problems.warnings),
         guesses=(*guesses, *(guess for found in depths.values() for guess in found.guesses)),
         frozen_stats=tuple(statistics.items()),
-        notes=(*notes_on_statistics(tree, trainable, statistics), *notes_on_rounding(subgroups, tree)),
+        notes=(
+            *notes_on_statistics(tree, trainable, statistics),
+            *notes_on_rounding(subgroups, tree),
+            *notes_on_layout(subgroups, tree),
+        ),
         fans=selection.fans_if_used,
     )
 

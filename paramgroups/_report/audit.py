@@ -79,13 +79,13 @@ def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
 def _resized(optimizer: Optimizer) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
     """Tensors that were resized in place, as by `resize_token_embeddings`, each with the shape of its state."""
     runtime = runtime_of(optimizer)
-    saved = read_live(optimizer, runtime).by_id if runtime else {}
+    saved = read_live(optimizer, runtime) if runtime else None
     for param in tensors_of(optimizer.param_groups):
         if not (entry := optimizer.state.get(param)):
             continue
-        if runtime:
-            traits = runtime.children[str(saved[id(param)].group.optimizer)].traits
-            shape = other_shape(saved[id(param)], param, traits)
+        if runtime and saved:
+            traits = runtime.children[str(saved.by_id[id(param)].group.optimizer)].traits
+            shape = other_shape(saved.by_id[id(param)], param, traits)
         else:
             shape = shape_in_state(entry, param, traits_of(type(optimizer)))
         if shape is not None:

@@ -1,13 +1,16 @@
 """Accelerate keeps global state, so the checks run in processes of their own: this file, as a script."""
 
+import copy
 import math
 import sys
+from unittest import mock
 
 import engines
 import pytest
 import torch
 import trainers
 from accelerate import Accelerator
+from accelerate.utils.dataclasses import FP8BackendType
 from helpers import Net, assert_same_weights, loss_of, python, torchrun
 from trainers import STEPS, TOKENS, plain_loop
 
@@ -49,7 +52,10 @@ def check_skipped_steps():
     accelerator = Accelerator(cpu=True)
     accelerator.scaler = torch.amp.GradScaler("cpu")  # it makes its own only on a GPU
     model, optimizer, scheduler = prepare(
-        accelerator, Net(), OptimizerFactory(lr=0.1, schedule="linear"), total_steps=4
+        accelerator,
+        Net(),
+        OptimizerFactory(optimizer={"type": "Adam", "fused": True}, lr=0.1, schedule="linear"),
+        total_steps=4,
     )
     for factor, expected in ((1, 0.075), (torch.inf, 0.075), (1, 0.05)):
         accelerator.backward(loss_of(model, TOKENS) * factor)
@@ -57,6 +63,23 @@ def check_skipped_steps():
         scheduler.step()
         optimizer.zero_grad()
         assert scheduler.get_last_lr() == [pytest.approx(expected)]
+
+
+def check_transformer_engine():
+    """That library needs a GPU. Its stand-in replaces each Linear with a new one, as the real conversion does."""
+
+    def convert(model):
+        for parent in list(model.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, torch.nn.Linear):
+                    setattr(parent, name, copy.deepcopy(child))
+
+    stand_ins = {"convert_model": convert, "is_transformer_engine_available": lambda: True}
+    with (
+        mock.patch.multiple("accelerate.accelerator", **stand_ins, apply_fp8_autowrap=lambda model, _: model),
+        mock.patch.object(Accelerator, "fp8_backend", FP8BackendType.TE),
+    ):
+        engines.assert_close(run(engines.factory(), range(STEPS))[0].state_dict(), engines.by_hand())
 
 
 def check_epochs(config, expected, metric=None):
@@ -92,5 +115,6 @@ if __name__ == "__main__":
             run(factory, range(stop), save=(path := f"{sys.argv[1]}/{kind}{stop}"))
             assert_same_weights(run(factory, range(stop, STEPS), load=path)[0], unbroken)
     engines.assert_close(run(engines.factory(), range(STEPS))[0].state_dict(), engines.by_hand())
+    check_transformer_engine()
     print("all checks ran")
     Accelerator(cpu=True).end_training()

@@ -80,6 +80,8 @@ def on_the_cpu(strategies, stage):
     """Lightning's strategy demands a GPU in two checks. All that follows them runs on a CPU too."""
 
     class OnCpu(strategies.DeepSpeedStrategy):
+        root_device = torch.device("cpu", 0)
+
         def setup_environment(self):
             with mock.patch.object(strategies.deepspeed, "_validate_device_index_selection"):
                 strategies.DDPStrategy.setup_environment(self)

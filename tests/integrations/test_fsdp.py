@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 from engines import BATCHES, assert_close, by_hand, factory, share, whole
-from helpers import Net, loss_of, torchrun
+from helpers import Block, Net, loss_of, torchrun
 from torch.distributed.fsdp import fully_shard
 from trainers import STEPS, TOKENS
 
 from paramgroups import audit
 
 
-@pytest.mark.parametrize("way", ["through_hugging_face", "fsdp1_through_hugging_face", "through_lightning"])
+@pytest.mark.parametrize(
+    "way", ["through_hugging_face", "fsdp1_through_hugging_face", "through_lightning", "lightnings_fsdp1"]
+)
 def test_in_two_processes(tmp_path, way):
     assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
 
@@ -72,6 +74,56 @@ def through_hugging_face(directory, version=2, **settings):
     for stop in (2, 4):
         (second := trainer(directory, factory(), **options)).train(str(directory / f"checkpoint-{stop}"))
         assert_close(whole(second.model_wrapped), whole(first.model_wrapped), 0)
+
+    if version == 2:
+        with_meta_tensors_on_the_other_ranks(settings)
+
+
+def with_meta_tensors_on_the_other_ranks(settings):
+    """As transformers loads a model under `cpu_ram_efficient_loading`."""
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    from paramgroups.integrations.accelerate import prepare
+
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, cpu_ram_efficient_loading=True, **settings)
+    accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
+    model = Net() if accelerator.is_main_process else Net().to("meta")
+    model, optimizer, scheduler = prepare(accelerator, model, factory(), total_steps=STEPS)
+    for tokens in BATCHES:
+        accelerator.backward(loss_of(model, share(tokens)))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    assert_close(whole(model), by_hand())
+
+
+def lightnings_fsdp1(directory):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from test_lightning import Module, fit
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    class OnCpu(lightning.pytorch.strategies.FSDPStrategy):  # Lightning demands a GPU for the class itself
+        pass
+
+    class Freezing(Module):
+        def setup(self, stage):
+            self.factory.plan(self, total_steps=STEPS).freeze(self)
+
+    def trained(tokens=TOKENS, **options):
+        strategy = OnCpu(state_dict_type="sharded", auto_wrap_policy={Block})
+        options.update(devices=2, strategy=strategy, use_distributed_sampler=False)
+        return whole(fit(Freezing(factory()), size=4, tokens=share(tokens), **options).trainer.strategy.model)
+
+    construct = FullyShardedDataParallel.__init__
+    FullyShardedDataParallel.__init__ = lambda *a, **k: construct(*a, **{**k, "device_id": torch.device("cpu")})
+    assert_close(trained(), by_hand())
+    short = {"tokens": TOKENS[:16], "max_epochs": 3}
+    unbroken = trained(
+        **short, callbacks=ModelCheckpoint(directory, "{step}", save_top_k=-1), enable_checkpointing=True
+    )
+    for stop in (2, 4):
+        assert_close(trained(**short, ckpt_path=directory / f"step={stop}.ckpt"), unbroken, 0)
 
 
 def fsdp1_through_hugging_face(directory):

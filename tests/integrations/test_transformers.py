@@ -46,6 +46,21 @@ def test_it_equals_a_plain_loop_and_resumes_from_its_own_checkpoints(tmp_path, k
         assert_same_weights(resumed.model, unbroken.model)
 
 
+@pytest.mark.parametrize("good_steps", [0, 2])
+def test_a_run_starts_again_quietly_when_the_batch_size_is_lowered(tmp_path, good_steps):
+    factory = OptimizerFactory(lr=1, schedule={"type": "constant", "warmup": "1 epoch"})
+    run, calls = trainer(tmp_path, factory, auto_find_batch_size=True, per_device_train_batch_size=16), []
+
+    def run_out_of_memory(model, args, kwargs):
+        calls.append(len(kwargs["tokens"]))
+        if len(calls) > good_steps and calls[-1] > 8:
+            raise RuntimeError("CUDA out of memory.")
+
+    run.model.register_forward_pre_hook(run_out_of_memory, with_kwargs=True)
+    run.train()
+    assert logged(run, "lr/default") == pytest.approx([step / 6 for step in range(6)])
+
+
 def rates_by_epoch(path, **arguments):
     arguments = {"num_train_epochs": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 5, **arguments}
     run = trainer(path, OptimizerFactory(**trainers.BY_EPOCH), **arguments)

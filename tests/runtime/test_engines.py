@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from engines import BATCHES, assert_close, by_hand, factory, share
-from helpers import DATA, MUON, Net, loss_of
+from helpers import DATA, MUON, NO_DECAY, Net, loss_of
 from processes import RANK, Checks, earlier, main
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -128,18 +128,21 @@ def whole(model):
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
 
-def state(model, optimizer, scheduler, options=None):
-    weights, moments = get_state_dict(model, optimizer, options=options)
+def state(model, optimizer, scheduler):
+    weights, moments = get_state_dict(model, optimizer)
     return {"model": weights, "optimizer": moments, "scheduler": scheduler.state_dict()}
 
 
-def resumed(wrap, path, changes=None, *, flat=False, partial=False):
-    model, optimizer, scheduler = run = start(wrap, changes)
-    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+def start_after_sharding(wrap):
+    """The torch groups then depend on which tensors are DTensors."""
+    return (model := wrap(Net())), *factory(rules=NO_DECAY)(model, total_steps=STEPS)
+
+
+def resumed(wrap, path, start=start, *, partial=False):
+    model, optimizer, scheduler = run = start(wrap)
     planner = dcp.DefaultLoadPlanner(allow_partial_load=partial)
-    dcp.load(saved := state(*run, options), checkpoint_id=path, planner=planner)
-    parts = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
-    set_state_dict(model, optimizer, **parts, options=options)
+    dcp.load(saved := state(*run), checkpoint_id=path, planner=planner)
+    set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
     scheduler.load_state_dict(saved["scheduler"])
     return run
 
@@ -164,8 +167,8 @@ def a_sharded_run_resumes_in_two_processes_and_in_one(name, folder):
 def a_checkpoint_of_release_0_2_resumes_under_its_layout(name, folder):
     wrap = globals()[name]
     for stop in (2, 4):
-        run = resumed(wrap, DATA / "version_2" / "sharded" / f"{name}_{stop}")
-        assert_close(whole(train(*run, part=part_under(wrap))), by_hand())
+        run = resumed(wrap, DATA / "version_2" / "sharded" / f"{name}_{stop}", start_after_sharding)
+        assert_close(whole(train(*run, part=part_under(wrap))), by_hand(freezes=False))
 
 
 @checks.each(("fsdp2", "tensor_parallel"), ("tensor_parallel", "fsdp2"))
@@ -173,8 +176,17 @@ def a_checkpoint_moves_to_another_layout(source, target, folder):
     wrap = globals()[target]
     for stop in (2, 4):
         path = DATA / "version_2" / "sharded" / f"{source}_{stop}"
-        run = resumed(wrap, path, partial=True)
-        assert_close(whole(train(*run, part=part_under(wrap))), by_hand())
+        run = resumed(wrap, path, start_after_sharding, partial=True)
+        assert_close(whole(train(*run, part=part_under(wrap))), by_hand(freezes=False))
+
+
+@checks
+def a_plan_from_before_the_sharding_has_the_same_groups_in_every_layout(folder):
+    train(*(run := start(fsdp2)), 4)
+    dcp.save(state(*run), checkpoint_id=folder)
+    assert_close(whole(train(*resumed(tensor_parallel, folder), part=part_under(tensor_parallel))), by_hand())
+    notes = factory().plan(tensor_parallel(Net()), total_steps=STEPS).to_dict()["notes"]
+    assert "default, default/no_decay" in notes[0] and "allow_partial_load=True" in notes[0]
 
 
 @checks
@@ -201,7 +213,7 @@ def fsdp1_state_stays_on_its_tensor_when_the_groups_change(saver, folder):
     with FullyShardedDataParallel.state_dict_type(model, *options), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the values that differ
         saved = FullyShardedDataParallel.optim_state_dict(model, old)
-        new, _ = factory(groups={"first": {"match": "blocks.0.fc"}})(model, total_steps=STEPS)
+        new, _ = factory(groups={"first": {"match": "blocks.0.fc"}}, rules=NO_DECAY)(model, total_steps=STEPS)
         new.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, new, saved))
     own = [param for param in model.parameters() if param.numel() and param.requires_grad]
     assert len(own) > 3 and all(torch.equal(new.state[p]["exp_avg"], old.state[p]["exp_avg"]) for p in own)
@@ -244,7 +256,7 @@ def write_samples(directory):
     """Run as `torchrun --nproc-per-node 2 test_engines.py DIRECTORY`, with the release to pin first on PYTHONPATH."""
     dist.init_process_group("gloo")
     for wrap, stop in itertools.product((fsdp2, tensor_parallel), (2, 4)):
-        train(*(run := start(wrap)), stop, part_under(wrap))
+        train(*(run := start_after_sharding(wrap)), stop, part_under(wrap))
         dcp.save(state(*run), checkpoint_id=Path(directory, f"{wrap.__name__}_{stop}"))
 
 
