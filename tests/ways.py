@@ -18,9 +18,15 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from paramgroups import ConfigError, GroupMonitor, OptimizerFactory, load_state, save_state
 from paramgroups._errors import ParamGroupsWarning
+
+
+def on_the_host(state):
+    """The stand-in for CUDA has no storages that torch could save."""
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
 
 
 class Plain:
@@ -53,7 +59,8 @@ class Plain:
         self.scheduler.step()
 
     def save(self, folder):
-        torch.save([item.state_dict() for item in (self.model, self.optimizer, self.scheduler)], folder / "all.pt")
+        states = [item.state_dict() for item in (self.model, self.optimizer, self.scheduler)]
+        torch.save(on_the_host(states), folder / "all.pt")
 
     def load(self, folder):
         for item, state in zip((self.model, self.optimizer, self.scheduler), torch.load(folder / "all.pt")):
@@ -84,7 +91,7 @@ class Scaler(Plain):
         self.scheduler.step()
 
     def save(self, folder):
-        torch.save(self.model.state_dict(), folder / "model.pt")
+        torch.save(on_the_host(self.model.state_dict()), folder / "model.pt")
         save_state(folder / "state", self.optimizer, self.scheduler)
 
     def load(self, folder):
@@ -175,7 +182,7 @@ class Primed(Plain):
         return {"model": weights, "optimizer": moments, "scheduler": self.scheduler.state_dict()}
 
     def save(self, folder):
-        dcp.save(self.state(), checkpoint_id=folder)
+        dcp.save(self.state(), storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0))
 
     def load(self, folder):
         dcp.load(state := self.state(), checkpoint_id=folder)

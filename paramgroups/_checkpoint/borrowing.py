@@ -16,6 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._runtime.runtime import Runtime
 from .._torch import never_compiled, shares_storage
 
+_SMALL = 4096  # bytes up to which a copy costs less than keeping track of the tensor
+
 
 class Borrower:
     """Serves one load."""
@@ -26,7 +28,8 @@ class Borrower:
     def take(self, tensor: Tensor) -> Tensor:
         """Return a tensor with the same values, dtype, device and layout."""
         tensor = tensor.detach()
-        if not tensor.ndim or tensor.is_inference() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+        is_small = not tensor.ndim or (tensor.is_cpu and tensor.nbytes <= _SMALL)
+        if is_small or tensor.is_inference() or tensor.untyped_storage().nbytes() != tensor.nbytes:
             return tensor.clone()
         self._shared.append(weakref.ref(tensor))
         return tensor

@@ -2,11 +2,13 @@
 
 import copy
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
 from gpu import without_collector
-from helpers import MUON, Net, build, train
+from helpers import MUON, build, train
+from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
@@ -15,8 +17,18 @@ from paramgroups import OptimizerFactory, load_state, save_state
 CONFIGS = {"one": {}, "several": {"groups": MUON}, "outside": {"optimizer": "pytorch_optimizer.Lion"}}
 
 
+def net():
+    """Its matrices are too large to be copied at once."""
+    return nn.Sequential(OrderedDict(embed=nn.Embedding(10, 128), fc=nn.Linear(128, 128), head=nn.Linear(128, 10)))
+
+
 def moments(entries):
-    return [value for entry in entries.values() for value in entry.values() if torch.is_tensor(value) and value.ndim]
+    return [
+        value
+        for entry in entries.values()
+        for value in entry.values()
+        if torch.is_tensor(value) and value.nbytes > 4096
+    ]
 
 
 def addresses(entries):
@@ -25,8 +37,9 @@ def addresses(entries):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_load_takes_over_the_memory_of_a_checkpoint_that_is_dropped(kind):
-    train(model := Net(), old := build(model, **CONFIGS[kind])[0])
+    train(model := net(), old := build(model, **CONFIGS[kind])[0])
     saved, (new, _) = copy.deepcopy(old.state_dict()), build(model, **CONFIGS[kind])
+    assert moments(saved["state"])
     given, places = list(map(weakref.ref, moments(saved["state"]))), addresses(saved["state"])
     with without_collector():
         new.load_state_dict(saved)
@@ -39,7 +52,7 @@ def test_a_load_takes_over_the_memory_of_a_checkpoint_that_is_dropped(kind):
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_a_checkpoint_that_is_kept_stays_as_it_is(tmp_path, mmap):
-    train(model := Net(), optimizer := build(model)[0])
+    train(model := net(), optimizer := build(model)[0])
     torch.save(optimizer.state_dict(), tmp_path / "saved.pt")
     optimizer.load_state_dict(saved := torch.load(tmp_path / "saved.pt", mmap=mmap))
     expected = copy.deepcopy(optimizer.state_dict()["state"])
@@ -48,7 +61,7 @@ def test_a_checkpoint_that_is_kept_stays_as_it_is(tmp_path, mmap):
 
 
 def test_a_mapped_checkpoint_can_be_overwritten(tmp_path):
-    train(model := Net(), optimizer := build(model)[0])
+    train(model := net(), optimizer := build(model)[0])
     torch.save(optimizer.state_dict(), path := tmp_path / "saved.pt")
     optimizer.load_state_dict(torch.load(path, mmap=True))
     mapped = addresses(optimizer.state)
@@ -61,7 +74,7 @@ def test_a_mapped_checkpoint_can_be_overwritten(tmp_path):
 @pytest.mark.parametrize("in_parts", [False, True])
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_state_that_is_replaced_is_freed_at_once(tmp_path, kind, in_parts, how):
-    model, factory = Net(), OptimizerFactory(lr=0.1, max_grad_norm=1, **CONFIGS[kind])
+    model, factory = net(), OptimizerFactory(lr=0.1, max_grad_norm=1, **CONFIGS[kind])
     stateful = [factory.per_group(model)] if in_parts else list(factory(model))
     train(model, stateful[0])
     save_state(tmp_path, *stateful)
@@ -84,7 +97,7 @@ def test_state_that_is_replaced_is_freed_at_once(tmp_path, kind, in_parts, how):
 @pytest.mark.parametrize("kind", ["one", "several"])
 def test_torchs_memory_tracker_runs_a_clipped_step_on_fake_tensors(kind):
     with FakeTensorMode():
-        model, tracker = Net(), MemTracker()
+        model, tracker = net(), MemTracker()
         optimizer, _ = build(model, max_grad_norm=0.1, on_nonfinite="skip", **CONFIGS[kind])
         tracker.track_external(model, optimizer)
         with tracker:

@@ -11,6 +11,8 @@ from processes import Checks, main, start_deepspeed
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 IN_ONE_PROCESS = ("Plain", "Closure", "Scaler", "FusedScaler", "Compiled", "SamHalves", "SamClosure", "Primed")
+# torch.compile does not run on the stand-in for CUDA.
+ON_CUDA = [way for way in (*IN_ONE_PROCESS, "Captured") if gpu.IS_REAL or way != "Compiled"]
 engines, deepspeed = Checks("engines", __file__), Checks("deepspeed", __file__, start_deepspeed)
 on_cuda = Checks("cuda", __file__, gpu.start, processes=0)
 
@@ -21,7 +23,7 @@ def cell(way, feature, folder):
     ways.check_cell(getattr(ways, way), feature, FEATURES[feature], folder)
 
 
-@on_cuda.each(*itertools.product((*IN_ONE_PROCESS, "Captured"), FEATURES))
+@on_cuda.each(*itertools.product(ON_CUDA, FEATURES))
 def cell_on_cuda(way, feature, folder):
     ways.Plain.device = "cuda"
     cell(way, feature, folder)

@@ -69,7 +69,7 @@ def test_which_kernel_is_chosen():
     assert kernels(build(Net(), optimizer={"foreach": True})[0]) == [{"foreach": True}]
     assert kernels(build(Net(), optimizer={"fused": False})[0]) == [{}]
     optimizer, _ = build(Net(), optimizer={"fused": True})
-    assert kernels(optimizer) == [{"fused": True}] and not getattr(optimizer, "_step_supports_amp_scaling", False)
+    assert kernels(optimizer) == [{"fused": True}] and optimizer._step_supports_amp_scaling
 
 
 ODD = {
