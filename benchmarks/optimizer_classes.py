@@ -117,10 +117,10 @@ class Model(nn.Module):
             self.head = nn.Linear(64, 4, bias=not recipe.matrices_only)
 
     def loss(self, step: int) -> Tensor:
-        inputs = torch.randn(16, 8, generator=torch.Generator().manual_seed(step))
+        inputs = torch.randn(16, 8, generator=torch.Generator().manual_seed(step)).to(next(self.parameters()).dtype)
         if self.sparse:
             return self.body(inputs.argmax(1)).mul(self.head(inputs.argmin(1))).square().mean()
-        return self.head(self.body(inputs)).sub(inputs[:, :4].sin()).square().mean()
+        return self.head(self.body(inputs)).sub(inputs[:, :4].sin()).float().square().mean()
 
 
 def by_hand(cls: Any, recipe: Recipe, model: Model) -> Any:

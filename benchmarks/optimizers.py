@@ -84,15 +84,18 @@ class Case:
         # We choose the kernel for torch's classes, and kernels round differently.
         self._tolerance = 1e-5 if path.startswith("torch.") else 0.0
 
+    def _model(self) -> Model:
+        return Model(self._recipe)
+
     def _theirs(self) -> Run:
-        model = Model(self._recipe)
+        model = self._model()
         optimizer = by_hand(self._cls, self._recipe, model)
         inner = optimizer if isinstance(optimizer, torch.optim.Optimizer) else optimizer.base
         scheduler = LambdaLR(inner, lambda step: 1 - step / 16) if self._recipe.rates else None
         return Run(model, optimizer, scheduler, self._recipe.calls)
 
     def _ours(self, **groups: dict[str, Any]) -> Run:
-        model, own = Model(self._recipe), self._config["groups"]
+        model, own = self._model(), self._config["groups"]
         if "spare" in groups:
             model.add_module("spare", torch.nn.Linear(1, 1))
         groups = {name: {**own.get(name, {}), **groups.get(name, {})} for name in {**own, **groups}}
@@ -108,7 +111,7 @@ class Case:
             run = make()
         except Exception:
             return None
-        moved = self._compare(run, Run(Model(self._recipe), None, None, "")) == DIFFERENT
+        moved = self._compare(run, Run(self._model(), None, None, "")) == DIFFERENT
         return run if moved and all(param.isfinite().all() for param in run.model.parameters()) else None
 
     def trains(self) -> str:
@@ -224,12 +227,12 @@ CHECKS = [name for name in vars(Case) if not name.startswith("_")]
 SOUND = {EQUAL, REFUSED, NOT_BY_HAND, NEEDS_PICKLE, AS_BY_HAND, "warns", "heeded"}
 
 
-def outcomes(path: str, cls: type) -> dict[str, str]:
-    case, found = Case(path, cls), {}
+def outcomes(path: str, cls: type, case: Case | None = None, checks: Iterable[str] = CHECKS) -> dict[str, str]:
+    case, found = case or Case(path, cls), {}
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", category=ParamGroupsWarning)  # ours on a sound set-up is a fault too
-        for check in CHECKS:
+        for check in checks:
             try:
                 found[check] = getattr(case, check)()
             except Exception as error:

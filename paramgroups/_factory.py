@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -138,10 +137,43 @@ class OptimizerFactory:
             tokens_per_step: as for calling the factory.
         """
         tree = tree_to_train(model)
-        return build_parts(self._layout(tree, total_steps, steps_per_epoch, tokens_per_step), tree, range(len(tree)))
+        layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
+        return build_parts(layout, tree, range(len(tree)), by_part=False)
+
+    def per_part(
+        self,
+        model: Model,
+        *,
+        total_steps: int | str | None = None,
+        steps_per_epoch: int | None = None,
+        tokens_per_step: int | None = None,
+    ) -> GroupOptimizers:
+        """An independent optimizer and scheduler for each of the config's `parts`, with all its groups and rules.
+
+        Args:
+            model: as for calling the factory.
+            total_steps: as for calling the factory.
+            steps_per_epoch: as for calling the factory.
+            tokens_per_step: as for calling the factory.
+
+        >>> import torch
+        >>> from paramgroups import OptimizerFactory
+        >>> model = {name: torch.nn.Linear(2, 2) for name in ("encoder", "actor", "critic")}
+        >>> parts = {"policy": ["encoder", "actor"], "value": ["encoder", "critic"]}
+        >>> OptimizerFactory(lr=1e-3, parts=parts).per_part(model)
+        GroupOptimizers(policy: Adam, value: Adam)
+        """
+        tree = tree_to_train(model)
+        layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
+        return build_parts(layout, tree, range(len(tree)), by_part=True)
 
     def refresh(
-        self, model: Model, optimizer: Optimizer | GroupOptimizers, scheduler: GroupScheduler | None = None
+        self,
+        model: Model,
+        optimizer: Optimizer | GroupOptimizers,
+        scheduler: GroupScheduler | None = None,
+        *,
+        rows: Mapping[str, Any] | None = None,
     ) -> LoadReport:
         """Update an optimizer in place after parameters were unfrozen, added, removed, replaced, cast or moved.
 
@@ -150,8 +182,9 @@ class OptimizerFactory:
 
         Args:
             model: the model as it is now.
-            optimizer: what the factory returned, or what `per_group` did.
+            optimizer: what the factory returned, or what `per_group` or `per_part` did.
             scheduler: the one that came with the optimizer. `GroupOptimizers` has its own.
+            rows: for tensors whose rows were moved, copied or added: by name, the old index of each row, or -1.
         """
         inner, ours = unwrap(optimizer), unwrap(scheduler)
         if isinstance(ours, GroupScheduler):
@@ -164,12 +197,14 @@ class OptimizerFactory:
                 "or what per_group returned."
             )
         tree = tree_to_train(model)
-        known = dataclasses.asdict(ours._schedules.sizes)
+        known: dict[str, Any] = ours._schedules.sizes.named
+        if total_tokens := ours._schedules.sizes.total_tokens:
+            known["total_steps"] = f"{total_tokens} tokens"
         sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
         layout = self._layout(tree, *sizes, freezes=False)
         if isinstance(inner, GroupOptimizers):
-            return refresh_parts(layout, tree, inner._pairs)
-        return refresh_pair(layout, tree, (inner, ours))
+            return refresh_parts(layout, tree, inner._pairs, rows or {})
+        return refresh_pair(layout, tree, (inner, ours), rows or {})
 
     def _layout(self, tree: Tree, *sizes: Any, freezes: bool = True) -> Layout:
         """`sizes` are in the order of `SIZES`."""

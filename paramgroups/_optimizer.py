@@ -23,15 +23,20 @@ from ._engines.choice import detect_engine, warn_of_partial_norms
 from ._memo import by_class
 from ._runtime.added import add_group
 from ._runtime.backends.compiled import suits_compiler
+from ._runtime.backward import Hooks, follow_with_hooks
 from ._runtime.build import Built
 from ._runtime.capture import DeviceRates
 from ._runtime.children import Child, new_state, shallow_copy, with_wrapped
+from ._runtime.forms.form import forms_in
+from ._runtime.forms.view import in_forms
+from ._runtime.lost_updates import warn_of_lost_updates
 from ._runtime.pickling import pack_runtime, unpack_runtime
 from ._runtime.position import Position
 from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, runtime_of
 from ._runtime.scheduler import GroupScheduler
 from ._runtime.snapshot import all_or_nothing
 from ._runtime.step import take_compiled_step, take_half_step, take_step
+from ._runtime.store import is_only_of_stages
 from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, own_step, set_handles_scaling
 from ._wrappers import unwrap
 
@@ -77,6 +82,8 @@ class _Methods(Optimizer):
             return self._plain_class.add_param_group(self, param_group)
         add_group(optimizer, runtime, param_group)
         _upgrade_children(runtime)
+        if _has_hooks(runtime):
+            follow_with_hooks(optimizer)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         cls = None if isinstance(self, CombinedOptimizer) else self._plain_class
@@ -100,10 +107,15 @@ class _Methods(Optimizer):
         """Fill an unpickled optimizer. A class's `load_state_dict` calls it too, with `state` and `param_groups`."""
         state = optimizer_state(state, ATTRIBUTE)
         packed = state.pop(ATTRIBUTE, None)
-        self._plain_class.__setstate__(self, state)
+        entries = state.get("state", {}) if packed else {}
+        aside = {key: entries.pop(key) for key in list(entries) if is_only_of_stages(entries[key])}
+        self._plain_class.__setstate__(self, state)  # which would miss its own keys in those
+        self.state.update(aside)
         if packed:
             vars(self)[ATTRIBUTE] = runtime = unpack_runtime(packed, self.param_groups)
             _upgrade_children(runtime)
+            if _has_hooks(runtime):
+                follow_with_hooks(self)
 
 
 class CombinedOptimizer(_Methods):
@@ -150,11 +162,17 @@ def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
     return optimizer, runtime
 
 
+def _has_hooks(runtime: Runtime) -> bool:
+    return bool(runtime.model.cuts or runtime.options.get("in_backward"))
+
+
 @not_traced
 def _step(optimizer: Any, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
     runtime = vars(optimizer)[ATTRIBUTE]
     if (runtime.clock.is_fresh or not optimizer.state) and _was_priming_step(optimizer, runtime):
         return None
+    if _has_hooks(runtime):
+        follow_with_hooks(optimizer)
     if is_compiling and not args and not kwargs and suits_compiler(optimizer, runtime):
         return take_compiled_step(optimizer, runtime, closure)
     return take_step(optimizer, runtime, closure, args, kwargs)
@@ -166,6 +184,8 @@ def _was_priming_step(optimizer: Optimizer, runtime: Runtime) -> bool:
     detect_engine(optimizer, runtime)
     if not distributed_checkpoints.is_the_caller():
         warn_of_partial_norms(optimizer, runtime)
+        if runtime.clock.is_fresh and "precision" not in runtime.engine.does_itself:
+            warn_of_lost_updates(optimizer, runtime)
         return False
     distributed_checkpoints.take_priming_step(optimizer, runtime)
     return True
@@ -176,8 +196,27 @@ def _pass_on(wrapped: Any, method: str) -> None:
     assert runtime
     for child, infos in runtime.by_child(runtime.table.follow(optimizer.param_groups)).items():
         if callable(getattr(child.instance, method, None)):
-            with at_work(child, optimizer, infos) as instance:
-                getattr(instance, method)()
+            with at_work(child, optimizer, infos) as instance, in_forms(runtime, child, instance, infos):
+                getattr(child.cls, method)(instance)
+
+
+def _mode_switch(cls: Any, method: str) -> Callable[..., Any]:
+    """Return `train` or `eval` of a class that may exchange the weights in them, as the schedule-free ones do."""
+
+    @functools.wraps(getattr(cls, method))
+    def switch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer, runtime = _with_runtime(self)
+        if not runtime or runtime.class_is_stepping:
+            return getattr(cls, method)(self, *args, **kwargs)
+        (child,) = runtime.children.values()
+        with in_forms(runtime, child, optimizer, runtime.table.follow_tensors(optimizer.param_groups)):
+            runtime.class_is_stepping = True  # since one of the two may call the other
+            try:
+                return getattr(cls, method)(optimizer, *args, **kwargs)
+            finally:
+                runtime.class_is_stepping = False
+
+    return switch
 
 
 def _half_step(cls: Any, method: str) -> Callable[..., Any]:
@@ -197,6 +236,7 @@ def _subclass_of(cls: type) -> type:
     methods = {name: value for name, value in vars(_Methods).items() if callable(value)}
     if hasattr(cls, "first_step") and hasattr(cls, "second_step"):
         methods.update({name: _half_step(cls, name) for name in ("first_step", "second_step")})
+    methods.update({name: _mode_switch(cls, name) for name in ("train", "eval") if callable(getattr(cls, name, None))})
     namespace = {**methods, "_plain_class": cls, "__module__": "paramgroups", "__doc__": cls.__doc__}
     subclass: type = type(cls)(cls.__name__, (cls,), namespace)
     return subclass
@@ -230,9 +270,19 @@ def assemble(built: Built, start_step: int = 0) -> tuple[Optimizer, GroupSchedul
     scheduler = GroupScheduler(optimizer, built.schedules)
     scheduler._go_to(Position(start_step, [], {}))
     runtime.kept(DeviceRates).give(runtime)
-    has_kernels = all(child.traits.has_kernels for child in runtime.children.values())
-    set_handles_scaling(optimizer, has_kernels and all(group.get("fused") for group in optimizer.param_groups))
+    set_handles_scaling(optimizer, _handles_scaling(runtime))
+    runtime.kept(Hooks).follow(optimizer, runtime)
     return optimizer, scheduler
+
+
+def _handles_scaling(runtime: Runtime) -> bool:
+    """Return whether a GradScaler should leave unscaling and skipping to the step."""
+    if runtime.options.get("in_backward"):  # so that the step learns of the scaler, and can refuse it
+        return True
+    if forms := forms_in(runtime.model.cuts, runtime.table.infos):  # the scaler itself refuses float16 gradients
+        return any(form.precision and param.dtype == torch.float16 for param, form in forms.items())
+    has_kernels = all(child.traits.has_kernels for child in runtime.children.values())
+    return has_kernels and all(info.group.get("fused") for info in runtime.table.infos)
 
 
 def give_children(optimizer: Any, runtime: Runtime, children: dict[str, Child]) -> None:

@@ -1,8 +1,8 @@
-"""`GroupOptimizers`: one optimizer and scheduler for each group, stepped apart."""
+"""`GroupOptimizers`: one optimizer and scheduler for each part or group, stepped apart."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,15 +10,19 @@ from torch.optim import Optimizer
 
 from ._checkpoint.parts import prepare_parts
 from ._checkpoint.report import LoadReport, warn_of
-from ._errors import suggest, warn
+from ._errors import some, suggest, warn
 from ._runtime.scheduler import GroupScheduler
 from ._runtime.snapshot import all_or_nothing
 
+Names = str | Sequence[str] | None
+# The updates of every other part after which we warn of one that has gradients and has never been stepped.
+_PATIENCE = 8
+
 
 class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
-    """What `factory.per_group` returns: each group's name -> (optimizer, scheduler).
+    """What `factory.per_part` and `factory.per_group` return: each part's name -> (optimizer, scheduler).
 
-    Its methods act on the part that they are given by name, or else on all.
+    Its methods act on the part or the list of parts that they are given by name, or on all.
 
     >>> import torch
     >>> from paramgroups import OptimizerFactory
@@ -49,39 +53,63 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
     def __repr__(self) -> str:
         return f"GroupOptimizers({', '.join(f'{name}: {type(pair[0]).__name__}' for name, pair in self.items())})"
 
-    def _chosen(self, name: str | None) -> list[tuple[Optimizer, GroupScheduler]]:
-        return list(self.values()) if name is None else [self[name]]
+    def _chosen(self, name: Names) -> list[tuple[Optimizer, GroupScheduler]]:
+        names = list(self) if name is None else [name] if isinstance(name, str) else dict.fromkeys(name)
+        return [self[own] for own in names]
 
-    def step(self, name: str | None = None, *, scaler: Any = None) -> None:
+    @property
+    def _is_by_part(self) -> bool:
+        return next(iter(self.values()))[1]._schedules.part is not None
+
+    def _warn_of_idle_parts(self) -> None:
+        """Under `per_group`, a group that an override adds is a new part, which the user's loop does not know."""
+        if self._is_by_part or vars(self).get("_has_warned"):
+            return
+        updates = {name: scheduler._runtime.clock.updates for name, (_, scheduler) in self.items()}
+        if min(filter(None, updates.values()), default=0) < _PATIENCE:
+            return
+        if idle := [name for name, count in updates.items() if not count and _waits_for_a_step(*self[name])]:
+            self._has_warned = True
+            warn(
+                f"The part {some(idle)} keeps getting gradients and is never stepped. Each group is a part of its own: "
+                "step it too, or say what steps together in parts, and call factory.per_part.",
+                callers=1,
+            )
+
+    def step(self, name: Names = None, *, scaler: Any = None) -> None:
         """Step the optimizers that have a gradient.
 
         Args:
-            name: the part. Left out, all.
+            name: the part, or a list of parts. Left out, all.
             scaler: a GradScaler to step through. Call its `update` afterwards.
         """
         for optimizer, _ in self._chosen(name):
-            if not any(param.grad is not None for group in optimizer.param_groups for param in group["params"]):
+            if not _has_gradient(optimizer):
                 continue
             if scaler is None:
                 optimizer.step()
             else:
                 scaler.step(optimizer)
+        self._warn_of_idle_parts()
 
-    def zero_grad(self, name: str | None = None) -> None:
+    def zero_grad(self, name: Names = None) -> None:
         """Clear the gradients.
 
         Args:
-            name: the part. Left out, all.
+            name: the part, or a list of parts. Left out, all.
         """
         for optimizer, _ in self._chosen(name):
             optimizer.zero_grad()
 
-    def step_schedulers(self, name: str | None = None, *, metric: float | Tensor | None = None) -> None:
+    def step_schedulers(
+        self, name: Names = None, *, metric: float | Tensor | None = None, tokens: int | Tensor | None = None
+    ) -> None:
         """Advance the schedulers by one step.
 
         Args:
-            name: the part. Left out, all.
+            name: the part, or a list of parts. Left out, all.
             metric: it goes to the schedulers that read one.
+            tokens: as for a scheduler's `step`.
         """
         schedulers = [scheduler for _, scheduler in self._chosen(name)]
         if metric is None and any(scheduler._needs_metric() for scheduler in schedulers):
@@ -89,7 +117,8 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
         if metric is not None and not any(scheduler._takes_metric for _, scheduler in self.values()):
             warn("step_schedulers was given a metric, but no part's schedule reads one. Call it without.")
         for scheduler in schedulers:
-            scheduler.step(metric if scheduler._takes_metric else None)
+            scheduler.step(metric if scheduler._takes_metric else None, tokens=tokens)
+        self._warn_of_idle_parts()
 
     def state_dict(self) -> dict[str, Any]:
         """By each part's name, the state dicts of its `optimizer` and its `scheduler`."""
@@ -112,3 +141,12 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
             load.commit()
         warn_of(load.report)
         return load.report
+
+
+def _has_gradient(optimizer: Optimizer) -> bool:
+    return any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
+
+
+def _waits_for_a_step(optimizer: Optimizer, scheduler: GroupScheduler) -> bool:
+    runtime = scheduler._runtime
+    return _has_gradient(optimizer) and not all(info.is_frozen_at(runtime.clock.step) for info in runtime.table.infos)

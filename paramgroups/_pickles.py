@@ -14,7 +14,7 @@ from typing import Any
 VERSION = 3
 KIND = "paramgroups record"  # the key that tells one of our records from a dict of the user's
 
-_ENTRY = "name path match exclude optional multipliers frozen frozen_stats"
+_ENTRY = "name path match exclude optional multipliers frozen frozen_stats cut_keys"
 # Each kind of record, with its class and the fields that are stored.
 RECORDS = {
     "law": ("_config.laws:Law", "of base power"),
@@ -24,13 +24,13 @@ RECORDS = {
     "group": (
         "_config.settings:Group",
         f"{_ENTRY} lr lr_like weight_decay optimizer schedules max_grad_norm clips_alone frozen_until sources "
-        "group_options",
+        "group_options precision on_resize update_every frozen_after max_grad_norm_each group_by",
     ),
     "rule": ("_config.settings:Rule", f"{_ENTRY} layer_decay layers"),
     "settings": (
         "_config.settings:Settings",
         "top groups rules rules_off total_steps strict warnings on_nonfinite roles steps_per_epoch tokens_per_step "
-        "base_shapes",
+        "base_shapes in_backward parts",
     ),
     "signature": ("_config.typed:Signature", "first defaults whole open counts"),
     "amount": ("_config.values:Amount", "count unit"),
@@ -46,31 +46,36 @@ RECORDS = {
     "phases": ("_schedules.curves:Phases", "corners phases"),
     "envelope": (
         "_schedules.envelope:Envelope",
-        "curve offset interval end delay stride warmup warmup_offset warmup_curve is_smooth target start_factor start",
+        "curve offset interval end delay stride warmup warmup_offset warmup_curve is_smooth target start_factor start "
+        "token_clock",
     ),
-    "sizes": ("_schedules.sizes:Sizes", "total_steps steps_per_epoch tokens_per_step"),
+    "sizes": ("_schedules.sizes:Sizes", "total_steps steps_per_epoch tokens_per_step total_tokens"),
     "cycled momentum": ("_schedules.replay:CycledMomentum", "replay"),
     "function": ("_schedules.replay:Function", "schedule"),
     "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until interval"),
-    "timeline": ("_schedules.timeline:Timeline", "tracks frozen_until counts_epochs"),
+    "timeline": ("_schedules.timeline:Timeline", "tracks frozen_until counts_epochs frozen_after freezes_by_tokens"),
+    "token clock": ("_schedules.tokens:TokenClock", "ends_in_tokens handover"),
     "claim": ("_planning.claims:Claim", "group reason"),
+    "cut": ("_planning.cut:Cut", "shape dim rows matrices sizes split_dim is_interleaved"),
     "fans": ("_planning.scaling:Fans", "shapes base_shapes transposed"),
     "factor": ("_planning.layout:Factor", "what value source"),
     "subgroup": ("_planning.layout:Subgroup", "name group rules depths factors rows"),
     "layout": (
         "_planning.layout:Layout",
         "settings sizes model_name names shapes ties is_first arrived_trainable trainable sparse annotations claims "
-        "winner ruled excluded blocks subgroups warnings guesses frozen_stats notes fans",
+        "winner ruled excluded blocks subgroups warnings guesses frozen_stats notes fans cuts dtypes "
+        "rows_in_columns parts",
     ),
     "clock": (
         "_runtime.clock:Clock",
         "step placed=is_started pristine=is_fresh updates loaded_step idle=updates_since_move "
-        "interval=updates_per_move has_rival=is_replaced counted_to",
+        "interval=updates_per_move has_rival=is_replaced counted_to tokens",
     ),
-    "schedules": ("_runtime.schedules:Schedules", "timelines defaults sizes only"),
+    "schedules": ("_runtime.schedules:Schedules", "timelines defaults sizes only part"),
     "torch group": (
         "_runtime.group_info:GroupInfo",
-        "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes",
+        "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes "
+        "in_tokens is_held",
     ),
 }
 _KIND_OF = {f"{__package__}.{path}": kind for kind, (path, _) in RECORDS.items()}

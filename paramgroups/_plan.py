@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ._binding import bind, freeze, rows_to_toggle, train_with_frozen_stats
 from ._compat.pickles import plan_state
 from ._config import values as parse
-from ._engines.choice import engine_for, peers_for, zero_redundancy_for
+from ._engines.choice import engine_for, peers_for, refuse_replicas, zero_redundancy_for
 from ._engines.fsdp import tree_to_train
 from ._errors import Problems, config_error, some
 from ._model.tree import Model, Tree
@@ -111,9 +111,13 @@ class Plan:
             layout = part_for_stage(layout, tree)
         return build_pair(layout, tree, bind(layout, tree), only, start_step, zero_redundancy, peers)
 
+    def _build_before_sharding(self, model: Model) -> tuple[Optimizer, GroupScheduler]:
+        tree = tree_to_train(model)
+        return build_pair(self._layout, tree, bind(self._layout, tree), None, 0, False, Peers(), awaits_sharding=True)
+
     def _parts(self, model: Model) -> GroupOptimizers:
         tree = tree_to_train(model)
-        return build_parts(self._layout, tree, bind(self._layout, tree))
+        return build_parts(self._layout, tree, bind(self._layout, tree), by_part=bool(self._layout.parts))
 
     def __getstate__(self) -> dict[str, Any]:
         return versioned(layout=pack(self._layout))
@@ -130,12 +134,18 @@ def build_pair(
     start_step: int,
     zero_redundancy: bool,
     peers: Peers,
+    awaits_sharding: bool = False,
 ) -> tuple[Optimizer, GroupScheduler]:
     """`rows` has the tree's row for each of the layout's."""
     problems = Problems()
     start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole) or 0
+    if shared := layout.in_several_parts:
+        text = f"{some(shared, 4)} are in several, each with its own state, which one optimizer cannot have."
+        problems.add("parts", f"{text} Call factory.per_part, or in Lightning use manual optimization.")
     problems.raise_any()
     toggled = rows_to_toggle(layout, tree, rows)
+    if layout.settings.in_backward and not awaits_sharding:
+        refuse_replicas(tree)
     engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
     optimizer, scheduler = assemble(Builder(layout, tree, rows, engine).build(only), start)
     scheduler._runtime.peers = peers
@@ -146,8 +156,14 @@ def build_pair(
     return optimizer, scheduler
 
 
-def build_parts(layout: Layout, tree: Tree, rows: Sequence[int]) -> GroupOptimizers:
+def build_parts(layout: Layout, tree: Tree, rows: Sequence[int], *, by_part: bool) -> GroupOptimizers:
+    """Build a pair for each of the config's parts, or else for each group."""
+    if by_part and not layout.parts:
+        raise config_error([("parts", "is missing. Name what steps together, or call per_group.")])
     toggled, builder = rows_to_toggle(layout, tree, rows), Builder(layout, tree, rows, engine_for(tree))
-    pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
+    if by_part:
+        pairs = {name: assemble(builder.build(None, name)) for name in builder.parts}
+    else:
+        pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
     freeze(layout, tree, toggled)
     return GroupOptimizers(pairs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,33 +11,41 @@ from torch.optim import Optimizer
 from ._binding import freeze_statistics
 from ._checkpoint.refresh import Refresh, kept_by_hand, prepare_refresh
 from ._checkpoint.report import LoadReport, merged
-from ._checkpoint.saved import SavedState, pooled, read_live
+from ._checkpoint.saved import SavedState, movable, read_live
 from ._engines.choice import engine_for
+from ._errors import suggest
 from ._model.tree import Tree
 from ._optimizer import assemble, give_children
 from ._planning.layout import Layout
-from ._runtime.build import Builder
+from ._runtime.backward import follow_with_hooks
+from ._runtime.build import Builder, Built
 from ._runtime.position import position_of_new_part
 from ._runtime.scheduler import GroupScheduler
 
 Pair = tuple[Optimizer, GroupScheduler]
 
 
-def refresh_pair(layout: Layout, tree: Tree, pair: Pair) -> LoadReport:
-    builder = Builder(layout, tree, range(len(tree)), engine_for(tree))
-    return _refresh(builder, layout, tree, {pair: pair[1]._schedules.only}, _read([pair]))
+def refresh_pair(layout: Layout, tree: Tree, pair: Pair, rows: Mapping[str, Any]) -> LoadReport:
+    builder, schedules = Builder(layout, tree, range(len(tree)), engine_for(tree)), pair[1]._schedules
+    built = {"": builder.build(schedules.only, schedules.part)}
+    return _refresh(layout, tree, {"": pair}, built, _read({"": pair}), rows)
 
 
-def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair]) -> LoadReport:
-    """Refresh all parts. A group with nothing left to train leaves them, and one that has something now joins them."""
-    builder, saved = Builder(layout, tree, range(len(tree)), engine_for(tree)), _read(list(parts.values()))
-    model_ids = set(map(id, tree.tensors))
+def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair], rows: Mapping[str, Any]) -> LoadReport:
+    """Refresh all parts. One with nothing left to train leaves them, and one that has something now joins them."""
+    builder, saved = Builder(layout, tree, range(len(tree)), engine_for(tree)), _read(parts)
+    by_part = next(iter(parts.values()))[1]._schedules.part is not None
+    names, model_ids = builder.parts if by_part else builder.subgroups, set(map(id, tree.tensors))
     for name, (_, scheduler) in parts.items():
-        if name not in builder.subgroups and kept_by_hand(scheduler._runtime, model_ids, set()):
+        if name not in names and kept_by_hand(scheduler._runtime, model_ids, set()):
             raise ValueError(f'Part "{name}" has only groups from add_param_group left. Unfreeze one of its tensors.')
+
+    def build(name: str) -> Built:
+        return builder.build(None, name) if by_part else builder.build(name)
+
     positions = [scheduler._position for _, scheduler in parts.values()]
-    pairs = {name: parts.get(name) or assemble(builder.build(name)) for name in builder.subgroups}
-    report = _refresh(builder, layout, tree, {pair: (name,) for name, pair in pairs.items()}, saved)
+    pairs = {name: parts.get(name) or assemble(build(name)) for name in names}
+    report = _refresh(layout, tree, pairs, {name: build(name) for name in names}, saved, rows)
     for name in pairs.keys() - parts.keys():
         pairs[name][1]._go_to(position_of_new_part(positions))
     parts.clear()
@@ -44,30 +53,55 @@ def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair]) -> LoadRep
     return report
 
 
-def _read(pairs: list[Pair]) -> dict[Pair, SavedState]:
-    for _, scheduler in pairs:
+def _checked_rows(rows: Mapping[str, Any], layout: Layout) -> dict[str, torch.Tensor]:
+    """Return the indices as tensors, each under the first name of its parameter."""
+    first_of = {layout.names[row]: first for first, tied in layout.ties.items() for row in tied}
+    row_of, indices = dict(zip(layout.names, range(len(layout.names)))) | first_of if rows else {}, {}
+    for name, given in rows.items():
+        if name not in row_of:
+            raise ValueError(f'rows: the model has no parameter "{name}". {suggest(name, layout.names)}')
+        index, shape = torch.as_tensor(given, device="cpu"), layout.shapes[row_of[name]]
+        count = shape[row_of[name] in layout.rows_in_columns] if shape else 0
+        if index.shape != (count,) or index.dtype not in (torch.int32, torch.int64) or (index < -1).any():
+            raise ValueError(
+                f"rows: {name} {tuple(shape)} needs {count} whole numbers, each an old row or -1, and not "
+                f"{index.dtype} of the shape {tuple(index.shape)}. For a mask, pass mask.nonzero().flatten()."
+            )
+        indices[layout.names[row_of[name]]] = index.long()
+    return indices
+
+
+def _read(pairs: Mapping[str, Pair]) -> dict[str, SavedState]:
+    for _, scheduler in pairs.values():
         scheduler._runtime.do_deferred()
-    return {(optimizer, scheduler): read_live(optimizer, scheduler._runtime) for optimizer, scheduler in pairs}
+    return {name: read_live(optimizer, scheduler._runtime) for name, (optimizer, scheduler) in pairs.items()}
 
 
 @torch.inference_mode(False)  # or the state that it makes could not be updated outside that mode
 def _refresh(
-    builder: Builder, layout: Layout, tree: Tree, pairs: dict[Pair, Any], saved: dict[Pair, SavedState]
+    layout: Layout,
+    tree: Tree,
+    pairs: Mapping[str, Pair],
+    built: Mapping[str, Built],
+    saved: Mapping[str, SavedState],
+    rows: Mapping[str, Any],
 ) -> LoadReport:
-    """`pairs` has the groups that each pair covers. Nothing changes until all are known to work."""
-    model_ids, model_names = set(map(id, tree.tensors)), set(layout.names)
-    pool = pooled(saved.values())
+    """The mappings go by the name of the part. Nothing changes until all pairs are known to work."""
+    model_ids, model_names, indices = set(map(id, tree.tensors)), set(layout.names), _checked_rows(rows, layout)
+    present = {part: {name for info in own.runtime.table.infos for name in info.names} for part, own in built.items()}
+    pool = movable(saved, present)
     assert pool
     prepared: dict[Pair, Refresh] = {}
-    for (optimizer, scheduler), only in pairs.items():
+    for name, (optimizer, scheduler) in pairs.items():
         added = kept_by_hand(scheduler._runtime, model_ids, model_names)
-        own = saved.get((optimizer, scheduler)) or SavedState(groups=[], by_name=None)
+        own = saved.get(name) or SavedState(groups=[], by_name=None)
         prepared[optimizer, scheduler] = prepare_refresh(
-            optimizer, scheduler, builder.build(only), added, own, pool, model_ids
+            optimizer, scheduler, built[name], added, own, pool, model_ids, indices
         )
     for (optimizer, scheduler), refresh in prepared.items():
         give_children(optimizer, scheduler._runtime, refresh.children)
         refresh.commit()
+        follow_with_hooks(optimizer)
     freeze_statistics(layout, tree)
     matches = [refresh.match for refresh in prepared.values()]
     found = set().union(*(match.found for match in matches))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -176,6 +177,14 @@ def broadcast_parameters(zero: Any) -> None:
 # Tensors
 
 foreach_add_, foreach_mul_, foreach_norm = torch._foreach_add_, torch._foreach_mul_, torch._foreach_norm
+foreach_lerp_ = torch._foreach_lerp_
+# The dict of a tensor's `register_post_accumulate_grad_hook`, or None.
+gradient_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def incoming_gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """Return the functions from its `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
 
 
 def is_dtensor(value: Any) -> bool:

@@ -42,7 +42,11 @@ def optimizers_in(given: Any) -> list[Optimizer]:
 def named_groups(given: Any) -> dict[str, dict[str, Any]]:
     """Every torch group by its name. One without a name of its own is called by its position."""
     named: dict[str, dict[str, Any]] = {}
-    for group in (group for optimizer in optimizers_in(given) for group in optimizer.param_groups):
-        name = str(group.get("name", f"group{len(named)}"))
-        named[f"{name}/{len(named)}" if name in named else name] = group
+    optimizers = optimizers_in(given)
+    # The config's parts have the same groups.
+    prefixes = [f"{part}/" for part in given] if getattr(given, "_is_by_part", False) else [""] * len(optimizers)
+    for prefix, optimizer in zip(prefixes, optimizers):
+        for group in optimizer.param_groups:
+            name = prefix + str(group.get("name", f"group{len(named)}"))
+            named[f"{name}/{len(named)}" if name in named else name] = group
     return named

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from .._runtime.runtime import runtime_of
 from .._schedules.course import same_course
 from .._schedules.sizes import Sizes
 from .._wrappers import optimizers_in
+from .features import features_of
 from .reading import Held, Reading, read_layout, read_optimizers
 from .treatment import same
 
@@ -63,8 +63,8 @@ def _read(tree: Tree, given: Any, other: Any) -> Reading:
     if isinstance(given, Plan):
         return read_layout(tree, given._layout, bind(given._layout, tree))
     if isinstance(given, OptimizerFactory):
-        known = dataclasses.asdict(_sizes_of(other) or ANY_SIZES)
-        sizes = {key: known[key] or default for key, default in dataclasses.asdict(ANY_SIZES).items()}
+        known = (_sizes_of(other) or ANY_SIZES).named
+        sizes = {key: known[key] or default for key, default in ANY_SIZES.named.items()}
         return read_layout(tree, make_layout(given._settings, tree, sizes), range(len(tree)))
     return read_optimizers(tree, given)
 
@@ -89,6 +89,9 @@ def differences(a: Reading, b: Reading, *, controls: bool = True) -> list[Differ
             if pair not in known:
                 known[pair] = [*_of_groups(*pair), *(_of_controls(*pair) if controls else ())]
             found += [Difference(name, *rest) for rest in known[pair]]
+            mine, theirs = features_of(a, pair[0], row), features_of(b, pair[1], row)
+            keys = [key for key in {**mine, **theirs} if mine.get(key) != theirs.get(key)]
+            found += [Difference(name, key, mine.get(key), theirs.get(key)) for key in keys]
     left, right = ([name for held in side.groups for name in held.strangers] for side in (a, b))
     found += [Difference(name, "frozen", False, True) for name in left if name not in right]
     return found + [Difference(name, "frozen", True, False) for name in right if name not in left]
@@ -110,12 +113,14 @@ def _of_groups(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
 
 def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
     if first.info and second.info:
-        for key in CONTROLS:
-            a, b = (_without_sizes(info.configured[key]) for info in (first.info, second.info))
+        for key in (*CONTROLS, "frozen_after", "option_schedules", "max_grad_norm_each"):
+            a, b = (_without_sizes(info.configured.get(key)) for info in (first.info, second.info))
             if not same_course(a, b, (*first.info.defaults, *second.info.defaults)):
                 yield key, a, b
 
 
 def _without_sizes(value: Any) -> Any:
     """A factory may not know them."""
+    if isinstance(value, tuple):
+        return tuple(map(_without_sizes, value))
     return re.sub(r" over \w+ steps|, with \w+ \w+", "", value) if isinstance(value, str) else value

@@ -90,9 +90,17 @@ def describe(model: Model, optimizer: Any) -> Plan:
         blocks={},
         subgroups=tuple(subgroups),
         warnings=tuple(map(str, findings(reading, optimizer))),
+        cuts={
+            row: cut for row, (held, *_) in reading.holders.items() if (cut := _cut_of(held, tree.stored_names[row]))
+        },
+        dtypes=[tensor.dtype for tensor in tree.tensors],
         notes=tuple(dict.fromkeys(note for held in reading.groups for note in _notes(held))),
     )
     return Plan(layout)
+
+
+def _cut_of(held: Held, name: str) -> Any:
+    return held.runtime and held.runtime.model.cuts.get(name)
 
 
 def _group(name: str, held: Held) -> Group:
@@ -113,6 +121,10 @@ def _group(name: str, held: Held) -> Group:
         max_grad_norm=controls.get("max_grad_norm"),
         clips_alone=controls.get("clips_alone", False),
         frozen_until=controls.get("frozen_until", 0),
+        frozen_after=controls.get("frozen_after"),
+        update_every=controls.get("update_every"),
+        max_grad_norm_each=controls.get("max_grad_norm_each"),
+        precision=controls.get("precision"),
         sources={key: f"{held.place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
         group_options=tuple(treatment.group_options.items()),
     )

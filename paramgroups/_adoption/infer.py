@@ -14,6 +14,7 @@ from .._runtime.values import is_builtin
 from .._schedules.course import sizes_used
 from .blocks import Kind
 from .compare import Difference, differences
+from .features import with_features
 from .grouping import Values, drafts
 from .reading import Held, Reading, read_layout, read_optimizers
 from .schedules import differences_in_time, find_schedules
@@ -50,7 +51,7 @@ def infer_config(
     faults, warned = list[str](), None
     for config in drafts(tree, _wanted(reading, schedules)):
         try:
-            config, warnings, faults = _checked(config, reading, schedules, total_steps)
+            config, warnings, faults = _checked(with_features(config, reading), reading, schedules, total_steps)
         except ConfigError as error:
             warnings, faults = (), [f"{path}: {text}" for path, text in error._problems]
         if not faults and (warned is None or len(warnings) < warned[0]):

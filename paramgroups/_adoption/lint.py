@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ import torch
 
 from .._model.roles import Roles
 from .._model.tree import Mask, Model, Tree
-from .._planning.rounding import HALVES, TYPICAL_WEIGHT, largest_moved, steps_by_lr
+from .._planning.rounding import HALVES, TYPICAL_WEIGHT, largest_moved, share_unmoved, steps_by_lr
 from .._report.audit import Finding, audit_tree
 from .._runtime.lr_scale import includes_scale
+from .._torch import incoming_gradient_hooks
 from .._wrappers import optimizers_in
 from .reading import Reading, read_optimizers
 from .treatment import keys_of
@@ -23,14 +25,13 @@ from .treatment import keys_of
 _SYNONYMS = {"learning_rate": "lr", "rate": "lr", "wd": "weight_decay", "decay": "weight_decay", "epsilon": "eps"}
 # Keys that training loops read, and that are near an option's name on purpose.
 _DELIBERATE = re.compile(r"^(initial|base|max|min|peak|use|apply|is|no)_|_(scale|mult|multiplier|factor|start|end)$")
-_SAMPLE = 65_536  # of a large tensor's elements
 
 
 def lint(model: Model, optimizer: Any) -> list[Finding]:
     """Likely mistakes in any optimizer's groups, each with a `kind`, a `name` and a `message` that has the remedy.
 
-    The kinds are `audit`'s, and `decayed`, `declared`, `misspelt`, `lr_scale`, `muon` and `rounding`. The list is empty
-    for a sound optimizer.
+    The kinds are `audit`'s, and `decayed`, `declared`, `misspelt`, `lr_scale`, `muon`, `masked` and `rounding`.
+    The list is empty for a sound optimizer.
 
     Args:
         model: the model that the optimizer trains.
@@ -59,6 +60,7 @@ def findings(reading: Reading, optimizer: Any) -> list[Finding]:
         *_misspelt(reading),
         *(finding for inner in optimizers_in(optimizer) for finding in _unapplied_scale(reading, inner)),
         *_on_muon(reading, roles),
+        *_masked(reading),
         *_rounded_away(reading),
     ]
 
@@ -130,26 +132,36 @@ def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
             yield Finding("muon", name, f"{name} is {what}, and Muon is for hidden matrices. Train it with AdamW.")
 
 
+def _masked(reading: Reading) -> Iterator[Finding]:
+    """Find decayed tables with a hook that zeroes rows of the gradient. The hook is called once, on ones."""
+    tree = reading.tree
+    for row, (held, *_) in reading.holders.items():
+        tensor, name = tree.tensors[row], tree.stored_names[row]
+        if not (held.treatment.weight_decay and tensor.ndim == 2 and incoming_gradient_hooks(tensor)) or tensor.is_meta:
+            continue
+        with suppress(Exception), torch.no_grad():  # a hook may expect a real backward pass
+            grad = torch.ones_like(tensor)
+            for hook in incoming_gradient_hooks(tensor):
+                grad = grad if (changed := hook(grad)) is None else changed
+            if 0 < (masked := int(grad.any(1).logical_not().sum())) < len(grad):
+                text = f"A hook zeroes the gradient of {masked:,} rows of {name}, but weight decay still shrinks them."
+                yield Finding("masked", name, f"{text} Select the others with the key rows.")
+
+
 def _rounded_away(reading: Reading) -> Iterator[Finding]:
     tree = reading.tree
     for row, (held, *_) in reading.holders.items():
         tensor, lr, cls = tree.tensors[row], held.treatment.lr, held.treatment.classes[-1]
         if tensor.dtype not in HALVES or not lr or not steps_by_lr(cls, held.treatment.options):
             continue
+        if held.info and "precision" in held.info.configured:
+            continue
         name, limit = tree.stored_names[row], largest_moved(lr, tensor.dtype)
-        if (share := _share_unmoved(tensor, lr)) is None:
+        if (share := share_unmoved(tensor, lr)) is None:
             share = float(limit < TYPICAL_WEIGHT)
             effect = f"leaves every weight above {limit:.2g} unchanged"
         else:
             effect = f"leaves {share:.0%} of its weights unchanged"
         if share > 0.5:
             text = f"{name} is {tensor.dtype}, in which an update of the lr, {lr:.3g}, {effect}."
-            yield Finding("rounding", name, f"{text} Keep the weights in float32, and use autocast.")
-
-
-def _share_unmoved(tensor: torch.Tensor, lr: float) -> float | None:
-    """None where its values cannot be read."""
-    if tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        return None
-    sample = tensor.detach().flatten()[:: max(tensor.numel() // _SAMPLE, 1)].abs()
-    return float(((sample.float() + lr).to(tensor.dtype) == sample).float().mean()) if len(sample) else 0.0
+            yield Finding("rounding", name, f"{text} Set precision to master, or keep the weights in float32.")

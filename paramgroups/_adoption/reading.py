@@ -20,6 +20,7 @@ from .._runtime.build import Builder
 from .._runtime.group_info import GroupInfo
 from .._runtime.lr_scale import base_rates
 from .._runtime.runtime import Runtime, runtime_of
+from .._runtime.stages.gathering import CALLS
 from .._runtime.values import TorchGroup, key_of
 from .._wrappers import optimizers_in
 from .treatment import Treatment, keys_of, read_treatment
@@ -35,6 +36,7 @@ class Held:
     instance: Any
     treatment: Treatment
     info: GroupInfo | None  # in an optimizer of ours
+    runtime: Runtime | None = None
     rows: list[int] = field(default_factory=list)  # of its tensors that train
     strangers: list[str] = field(default_factory=list)  # its tensors that the model does not have
 
@@ -99,10 +101,14 @@ def _ours(optimizer: Any, runtime: Runtime) -> Iterator[Held]:
     infos = runtime.table.follow(optimizer.param_groups) if optimizer else runtime.table.infos
     for index, info in enumerate(infos):
         group, child, configured = dict(info.group), runtime.children[info.optimizer], info.configured
-        for what, key in SCHEDULE_KEYS.items():
-            is_moved = configured[key] or (what != "weight_decay" and (configured["schedule"] or info.frozen_until))
+        rate_moves = configured["schedule"] or info.frozen_until or configured.get("frozen_after")
+        for what in (*SCHEDULE_KEYS, *dict(configured.get("option_schedules", ()))):
+            is_moved = configured.get(SCHEDULE_KEYS.get(what, "option_schedules")) or (
+                what != "weight_decay" and rate_moves
+            )
             if is_moved and key_of(group, what) in configured["values"]:
                 group[key_of(group, what)] = configured["values"][key_of(group, what)]
+        group.pop(CALLS, None)
         (lr,) = base_rates([group], {}, scaled=False)
         treatment = read_treatment(child.cls, child.within(optimizer), group, lr)
-        yield Held(info.name, f"param_groups[{index}]", info.group, child.within(optimizer), treatment, info)
+        yield Held(info.name, f"param_groups[{index}]", info.group, child.within(optimizer), treatment, info, runtime)

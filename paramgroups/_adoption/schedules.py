@@ -143,7 +143,9 @@ class _Driver:
     def _of_ours(self, scheduler: GroupScheduler, held: Held) -> Keys:
         total, info = self._total or _WITHOUT_END, held.info
         assert info
-        if not any(info.configured[key] for key in (*SCHEDULE_KEYS.values(), "frozen_until")):
+        if not any(
+            map(info.configured.get, (*SCHEDULE_KEYS.values(), "frozen_until", "frozen_after", "option_schedules"))
+        ):
             return {"type": "constant"}
         curve = np.array([scheduler._rate_at(info, step) or 0 for step in range(total + 1)]) / (held.treatment.lr or 1)
         is_plain = not scheduler._schedules.moves_more_than_lr and not scheduler._takes_metric

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from .._nested import map_inside, map_tensors, plain_tensors
+from .._runtime.forms.entries import CUT
+from .._runtime.stages.gathering import COUNT, SUM, has_gathered
 
 
 def blanked(value: Any) -> Any:
@@ -27,6 +29,14 @@ def is_blank(entry: dict[Any, Any]) -> bool:
     if len(floats) < len(tensors) and not any(map(Tensor.numel, floats)):  # a mask, say, and moments of no element
         return False
     return bool(floats) and all(map(_is_minus_zero, floats))
+
+
+def without_blank(entry: dict[Any, Any]) -> dict[Any, Any] | None:
+    """Return None for a blank. Gradients that wait for a later update are real, also beside a blank of the class's."""
+    if not has_gathered(entry):
+        return None if is_blank(entry) else entry
+    own = {key: entry[key] for key in (SUM, COUNT, CUT) if key in entry}
+    return own if is_blank({key: value for key, value in entry.items() if key not in own}) else entry
 
 
 def is_blank_value(value: Any) -> bool:

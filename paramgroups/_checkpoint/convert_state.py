@@ -27,14 +27,27 @@ class StateConverter:
         self._borrower, self._live = borrower, live or {}
         self._done: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
 
+    def forget(self) -> None:
+        """Let go of the tensors so far, where they were only a step on the way."""
+        self._done.clear()
+
     def entry(
-        self, entry: dict[Any, Any], param: Tensor, group: TorchGroup, traits: Traits, old_dtype: str | None
+        self,
+        entry: dict[Any, Any],
+        param: Tensor,
+        group: TorchGroup,
+        traits: Traits,
+        old_dtype: str | None,
+        owner: Tensor | None = None,
     ) -> dict[Any, Any]:
-        """State of `old_dtype`, the parameter's at the time, follows the parameter. So do torch's own moments."""
+        """State of `old_dtype`, the parameter's at the time, follows the parameter. So do torch's own moments.
+
+        `owner` is the parameter, where `param` only stands for one of its targets.
+        """
         moments = (*traits.moments, *traits.switched.values(), *traits.factored)
         if not self._borrower and old_dtype == str(param.dtype) and _is_in_place(entry, param):
             return entry
-        own = set(map(id, plain_tensors(self._live.get(param))))
+        own = set(map(id, plain_tensors(self._live.get(param if owner is None else owner))))
 
         def taken(tensor: Tensor) -> Tensor:
             return self._borrower.take(tensor) if self._borrower and id(tensor) not in own else tensor

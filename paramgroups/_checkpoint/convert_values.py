@@ -17,7 +17,9 @@ from .match import Match
 from .saved import SavedGroup
 
 # Only in a state dict.
-STORED = ("param_shapes", "param_dtypes", "scheduler_step", "has_no_state")
+STORED = ("param_shapes", "param_dtypes", "scheduler_step", "scheduler_tokens", "has_no_state")
+# Keys of `configured` that are there only where the config sets them, and whose change a load reports.
+_OPTIONAL = ("frozen_after", "option_schedules", "update_every", "max_grad_norm_each")
 # What torch's schedulers keep in a group in proportion to its base rate.
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
@@ -60,8 +62,10 @@ def _offer(match: Match, info: GroupInfo, source: SavedGroup, options: Container
     before, after = then["values"], now["values"]
     differing = [key for key in after if key in before and not _are_close(plain(before[key]), after[key], 1e-10)]
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
+    if "param_shapes" in stored or source.scaled_by is not None:  # else they may have been left out
+        then, now = ({**dict.fromkeys(_OPTIONAL), **own} for own in (then, now))
     controls = [
-        key for key in now if key != "values" and not same_course(then.get(key, now[key]), now[key], info.defaults)
+        key for key in now if key not in ("values", "precision", "on_resize") and _has_changed(key, then, now, info)
     ]
     for key in (*differing, *removed):
         match.note_change(f"{info.name}: {key} {plain(before[key])} -> {after.get(key)}")
@@ -70,8 +74,10 @@ def _offer(match: Match, info: GroupInfo, source: SavedGroup, options: Container
 
     kept = {"params", *LABELS, *STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
     for what, key in SCHEDULE_KEYS.items():
-        if key in controls or (what == "lr" and "frozen_until" in controls):
+        if key in controls or (what == "lr" and {"frozen_until", "frozen_after"}.intersection(controls)):
             kept.add(key_of(live, what))
+    if "option_schedules" in controls:
+        kept.update(key_of(live, what) for what, _ in then["option_schedules"] or ())
     if "schedule" in controls:  # it may have cycled the momentum
         kept.add(key_of(live, "momentum"))
     values = {key: value for key, value in stored.items() if key not in kept}
@@ -84,6 +90,12 @@ def _offer(match: Match, info: GroupInfo, source: SavedGroup, options: Container
         else:
             del values[key]
     return values
+
+
+def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: GroupInfo) -> bool:
+    """A run that counted its tokens has stored its durations in those, and goes on alike with another batch."""
+    before = then.get(key, now[key])
+    return not any(same_course(before, value, info.defaults) for value in (now[key], info.in_tokens.get(key, now[key])))
 
 
 def _guess_configured(stored: TorchGroup, info: GroupInfo, options: Container[str]) -> dict[str, Any]:

@@ -12,8 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._runtime.children import Child, State, complete_state, place_groups, tensors_of, with_wrapped
+from .._runtime.forms.form import forms_in, has_forms
+from .._runtime.forms.view import in_forms
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime, at_work
+from .._runtime.store import is_stage_key
 from .._runtime.table import GroupTable
 from .._torch import hooks, without_hooks
 from .convert_state import without_torchs_cast
@@ -39,7 +42,7 @@ def install_state(optimizer: Optimizer, runtime: Runtime, entries: State, loaded
             _let_class_load(optimizer, runtime, child, infos, entries, loaded)
     for child, infos in by_child.items():
         if child.traits.is_torch:
-            for info in infos:
+            for info in [info for info in infos if not has_forms(runtime.model.cuts, info)]:
                 complete_state(child.traits, info.with_kernel(), optimizer.state)
 
 
@@ -70,10 +73,25 @@ def _let_class_load(
             for param in params:
                 optimizer.state.pop(param, None)
         state = {**made, **copy.deepcopy(shared), **own}
+        forms = forms_in(runtime.model.cuts, infos)
+        unusual = [param for param, entry in own.items() if any(map(is_stage_key, entry))] + list(forms)
+        if unusual and not is_new and child.cls.load_state_dict is not Optimizer.load_state_dict:
+            # Closing the targets rewrites their entries in place, and the old ones must stay whole if the load fails.
+            for holder in with_wrapped(instance)[1:]:
+                holder.state.update({param: dict(holder.state[param]) for param in params if param in holder.state})
+            copies = {key: dict(entry) if isinstance(key, Tensor) else entry for key, entry in state.items()}
+            _set_state(child, instance, copies, updates_old_state=False)
+            with in_forms(runtime, child, instance, infos, with_values=False):
+                by_target = dict(instance.state)
+                replace_entries(instance.state, {})
+                _load_as_class_does(runtime.table, child, instance, infos, by_target, extras, loaded)
+            return
+        aside = {param: state.pop(param) for param in unusual if param in state}  # the class does not know their keys
         if is_new:
             _set_state(child, instance, state, updates_old_state=child.traits.is_torch)
         else:
             _load_as_class_does(runtime.table, child, instance, infos, state, extras, loaded)
+        instance.state.update(aside)
 
 
 def _set_state(child: Child, instance: Any, state: State, *, updates_old_state: bool) -> None:

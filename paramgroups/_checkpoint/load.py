@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,19 +12,24 @@ from torch.optim import Optimizer
 
 from .._classes.traits import Traits, traits_of
 from .._errors import some, warn
+from .._planning.cut import Cut
 from .._runtime.children import Child, State, moment_keys, with_wrapped
+from .._runtime.forms.form import forms_in
 from .._runtime.group_info import GroupInfo
 from .._runtime.lr_scale import includes_scale
 from .._runtime.runtime import Runtime, runtime_of
+from .._runtime.values import plain
 from .._schedules.timeline import is_frozen
 from .._torch import has_torch_scheduler, hooks
 from .borrowing import Borrower
+from .convert_forms import converted_entry
 from .convert_state import StateConverter
 from .convert_values import converted_values, is_driven_by_position
 from .install import install_state, install_values
 from .match import Match, has_saved_layout, match_state
 from .positions import WAY_OUT
 from .report import LoadReport
+from .resize import Resizer
 from .saved import SavedState, read_state_dict
 
 
@@ -92,7 +98,8 @@ def prepare_load(
     classes = {label: child.cls for label, child in runtime.children.items()}
     aliases = {name for names in model.other_names.values() for name in names}
     names = [name for name in model.order if name not in aliases] if saved.by_name is None else []
-    match = match_state(infos, classes, saved, model.other_names, pool=pool, model_names=names)
+    resizer = Resizer(model, runtime.children, runtime.defaults)
+    match = match_state(infos, classes, saved, model.other_names, pool=pool, model_names=names, resizer=resizer)
     _refuse_misfits(optimizer, match, children, saved)
     if not pool and saved.by_name is not None:
         match.report.dropped.extend(match.unclaimed(saved, model.order))
@@ -113,7 +120,8 @@ def prepare_load(
             pairs = zip(info.group["params"], match.saved[info])
             match.saved[info] = [found if engine.keeps_state_of(param) else None for param, found in pairs]
             values[info] = converted_values(match, info, child.cls)
-            entries.update(converted_entries(converter, info, match, child.traits))
+            entries.update(converted_entries(converter, info, match, child.traits, model.cuts))
+    _note_jumps(runtime, match, saved)
     if copies:
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
 
@@ -148,11 +156,15 @@ def prepare_load(
     return Load(match.report, commit), match
 
 
-def converted_entries(converter: StateConverter, info: GroupInfo, match: Match, traits: Traits) -> State:
-    group = info.with_kernel()
+def converted_entries(
+    converter: StateConverter, info: GroupInfo, match: Match, traits: Traits, cuts: Mapping[str, Cut]
+) -> State:
+    forms = forms_in(cuts, [info])
     return {
-        param: converter.entry(saved.entry, param, group, traits, saved.dtype)
-        for param, saved in zip(group["params"], match.saved[info])
+        param: converted_entry(
+            converter, info, forms.get(param) if forms else None, param, saved.entry, traits, saved.dtype
+        )
+        for param, saved in zip(info.group["params"], match.saved[info])
         if saved and saved.entry
     }
 
@@ -173,9 +185,26 @@ def _refuse_misfits(
             match.faults.append(f"{child.cls.__name__} stores its state by position, and its groups have changed")
     if match.faults:
         remedy = "Restore the model as it was saved, load, change the model and call factory.refresh."
+        if any("has the shape" in fault for fault in match.faults):
+            remedy += " If only the number of rows has changed, set on_resize."
         if saved.by_name is None and not saved.is_distributed:
             remedy = f"It has no names, and its tensors may be in another order. {WAY_OUT}"
         raise ValueError(f"The checkpoint does not fit, and nothing was loaded: {some(match.faults)}. {remedy}")
+
+
+def _note_jumps(runtime: Runtime, match: Match, saved: SavedState) -> None:
+    """Say by how much each group's rate jumps where its schedule has changed, as it does with the run's length."""
+    scheduler, noted = runtime.live_scheduler(), set()
+    changed = {line.partition(": schedule ")[0] for line in match.report.changed}
+    for info, sources in match.sources.items():
+        if not (scheduler and info.name in changed and sources and info.owner not in noted) or scheduler._takes_metric:
+            continue
+        stored = sources[0].values
+        before, after = plain(stored.get("lr")), scheduler._rate_at(info, saved.step, stored.get("scheduler_tokens"))
+        if before and after is not None and not math.isclose(before, after, rel_tol=1e-3):
+            noted.add(info.owner)
+            line = f"{info.name}: at step {saved.step} the lr jumps from {before:.3g} to {after:.3g}"
+            match.report.changed.insert(0, f"{line}, by a factor of {after / before:.3g}")
 
 
 def _note_lost_state(runtime: Runtime, match: Match) -> None:
@@ -204,7 +233,8 @@ def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, 
             continue
         values = match.sources[info][0].values
         frozen_until = values.get("configured", {}).get("frozen_until", 0)
-        if is_frozen(frozen_until, saved.step - 1) or values.get("has_no_state"):
+        # It is text where it was counted in tokens.
+        if isinstance(frozen_until, str) or is_frozen(frozen_until, saved.step - 1) or values.get("has_no_state"):
             continue
         # Without these two causes, a group lacks state only if it has had no gradient or the user has reset it.
         may_be_lost = (frozen_until or saved.for_shards) and not any(map(optimizer.state.get, info.group["params"]))

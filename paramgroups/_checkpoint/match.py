@@ -10,9 +10,11 @@ from torch import Tensor
 from .._classes.traits import Traits, traits_of
 from .._config.settings import IMPLEMENTATION
 from .._errors import some
+from .._runtime.forms.entries import CUT
 from .._runtime.group_info import GroupInfo
 from .positions import Pairing, by_position
 from .report import LoadReport
+from .resize import Resizer, differ_in_rows
 from .saved import Saved, SavedGroup, SavedState
 from .shapes import guess_shape_in_state, shape_in_state, was_resized_too
 
@@ -47,6 +49,7 @@ def match_state(
     pool: SavedState | None = None,
     live_ids: set[int] | None = None,
     model_names: Sequence[str] = (),
+    resizer: Resizer | None = None,
 ) -> Match:
     """Pair the tensors of one optimizer with `state`, which is what that optimizer had.
 
@@ -60,13 +63,14 @@ def match_state(
         match.report.dropped.extend(dropped)
     for info in infos:
         # The names in a group from `add_param_group` are unique only within its own optimizer.
-        where = pool if pool and not info.added else state
+        others = pool if pool and not info.added else None
         found = candidates.get(info) or [
-            _find(name, param, where, other_names, live_ids or set())
+            _find(name, param, state, other_names, live_ids or set())
+            or (_find(name, param, others, other_names, live_ids or set()) if others else None)
             for name, param in zip(info.names, info.group["params"])
         ]
         match.found.update(id(saved) for saved in found if saved)
-        _judge(match, info, classes[info.optimizer], found)
+        _judge(match, info, classes[info.optimizer], found, resizer)
         if not match.sources[info] and traits_of(classes[info.optimizer]).one_rate:
             # Its running rate is in every group, and would start again from a new one.
             match.sources[info] = [group for group in state.groups if group.optimizer == info.optimizer][:1]
@@ -87,7 +91,7 @@ def _find(
     return None
 
 
-def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None]) -> None:
+def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None], resizer: Resizer | None) -> None:
     traits = traits_of(cls)
     sources: dict[SavedGroup, None] = {}
     taken: list[Saved | None] = []
@@ -98,10 +102,10 @@ def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None]) 
             saved = None
         elif saved:
             sources[saved.group] = None
-            if (shape := other_shape(saved, param, traits)) is not None:
-                match.faults.append(f"{name} has the shape {tuple(param.shape)}, but its state is for {shape}")
+            fitted = _fitted(match, info, name, param, saved, traits, resizer)
+            if fitted is None:
                 _note_loss(match, saved)
-                saved = None
+            saved = fitted
         taken.append(saved)
     if traits.joint_state and any(saved and saved.entry for saved in taken) and not _is_as_saved(info, taken):
         match.faults.append(f"{cls.__name__} keeps one history over all its tensors in order, and those have changed")
@@ -115,6 +119,33 @@ def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None]) 
     match.sources[info] = sorted(sources, key=lambda source: source.name not in (info.name, info.group.get("name")))
 
 
+def _fitted(
+    match: Match, info: GroupInfo, name: str, param: Tensor, saved: Saved, traits: Traits, resizer: Resizer | None
+) -> Saved | None:
+    """Return the state for the tensor's present rows and pieces, or None if the tensor starts afresh."""
+    cut = resizer and resizer.model.cuts.get(name)
+    if cut or (saved.entry and CUT in saved.entry):
+        before, now = (saved.entry or {}).get(CUT, "whole"), cut.text if cut else "whole"
+        if saved.entry and before != now:
+            match.note_change(f"{name}: {before} -> {now}")
+            return None
+        return saved
+    shape, is_indexed = other_shape(saved, param, traits), bool(resizer and name in resizer.rows)
+    if shape is None and not is_indexed:
+        return saved
+    shape, on_resize = shape or tuple(param.shape), info.configured.get("on_resize")
+    if resizer and (is_indexed or on_resize) and differ_in_rows(shape, param.shape, resizer.dim_of(name)):
+        if on_resize == "reset" and not is_indexed:
+            return None
+        entry = saved.entry and resizer.resized(info, name, param, saved.entry, shape)
+        if saved.entry and not entry:
+            match.note_change(f"{name}: its state does not go by rows, and starts afresh")
+            return None
+        return saved._replace(entry=entry, shape=param.shape)
+    match.faults.append(f"{name} has the shape {tuple(param.shape)}, but its state is for {shape}")
+    return None
+
+
 def _note_loss(match: Match, saved: Saved) -> None:
     if saved.entry and saved.tensor is not None:  # a load lists it as new, and only a refresh as dropped too
         match.report.dropped.append(str(saved.name))
@@ -123,6 +154,8 @@ def _note_loss(match: Match, saved: Saved) -> None:
 def other_shape(saved: Saved, param: Tensor, traits: Traits) -> tuple[int, ...] | None:
     """The shape for which the state was made, if it is another."""
     entry = saved.entry or {}
+    if CUT in entry:  # its state has the shapes of its pieces
+        return None if saved.shape is None or tuple(saved.shape) == param.shape else tuple(saved.shape)
     # A tensor that was resized in place has its new shape, so only its state may show the old one.
     if (shape := shape_in_state(entry, param, traits)) is not None:
         return shape

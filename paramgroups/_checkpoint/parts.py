@@ -9,7 +9,7 @@ from .._runtime.position import position_of_new_part, read_position
 from .._runtime.runtime import runtime_of
 from .load import Load, prepare_load, read_for
 from .report import merged
-from .saved import SavedState, pooled, read_state_dict
+from .saved import SavedState, movable, read_state_dict
 
 
 def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, from_file: bool) -> Load:
@@ -20,13 +20,13 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
             raise ValueError(f'The state of part "{name}" lacks its optimizer or its scheduler.')
         own = part["optimizer"]
         saved[name] = read_for(pairs[name][0], own, from_file=from_file) if name in pairs else read_state_dict(own)
-    pool = pooled(saved.values())
+    present = {name: _names_in(optimizer) for name, (optimizer, _) in pairs.items()}
+    pool = movable(saved, present)
     positions = [read_position(part["scheduler"]) for part in state_dict.values()]
     loads, found = [], set()
     for name, (optimizer, _) in pairs.items():
         runtime = runtime_of(optimizer)
         assert runtime
-        runtime.table.follow_names(optimizer.param_groups)
         own = saved.get(name) or SavedState(groups=[], by_name=None)
         load, match = prepare_load(optimizer, runtime, own, pool=pool, copies=not from_file)
         loads.append(load)
@@ -43,3 +43,9 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
 
     dropped = [str(tensor.name) for tensor in pool.tensors if id(tensor) not in found] if pool else []
     return Load(merged([load.report for load in loads], dropped), commit)
+
+
+def _names_in(optimizer: Any) -> set[str]:
+    runtime = runtime_of(optimizer)
+    assert runtime
+    return {name for info in runtime.table.follow_names(optimizer.param_groups) for name in info.names}

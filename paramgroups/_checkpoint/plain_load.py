@@ -51,7 +51,7 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
         )
     converter, state, keys, groups = StateConverter(), {}, dict[Tensor, Any](), []
     for info, source in zip(infos, saved.groups):
-        state.update(converted_entries(converter, info, match, traits_of(type(optimizer))))
+        state.update(converted_entries(converter, info, match, traits_of(type(optimizer)), {}))
         keys.update(zip(info.group["params"], source.values["params"]))
         groups.append({key: value for key, value in source.values.items() if key not in STORED})
         groups[-1].update({key: info.group[key] for key in IMPLEMENTATION if key in info.group})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +12,20 @@ from torch.optim import Optimizer
 
 from .._errors import config_error, some, warn
 from .._nested import map_inside, map_tensors, plain_tensors
+from .._planning.cut import Cut
 from .._runtime.build import Built
 from .._runtime.children import Child, State, place_groups, with_wrapped
+from .._runtime.forms.form import Form, dtypes_seen, forms_in
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
+from .._runtime.store import is_stage_key
 from .._torch import has_torch_scheduler, point_lbfgs_at_its_group
+from .convert_forms import converted_entry, is_wanted
 from .convert_state import StateConverter
 from .convert_values import converted_values, is_driven_by_position
 from .install import install_state, install_values, replace_entries
 from .match import Match, match_state
+from .resize import Resizer
 from .saved import SavedState
 
 
@@ -53,6 +58,7 @@ def prepare_refresh(
     saved: SavedState,
     pool: SavedState,
     live_ids: set[int],
+    rows: Mapping[str, Tensor],
 ) -> Refresh:
     """`built` is what a fresh build gives for the model. `saved` is this optimizer's state, and `pool` all parts'."""
     runtime: Runtime = scheduler._runtime
@@ -68,12 +74,13 @@ def prepare_refresh(
 
     infos = [*planned, *added]
     classes = {label: child.cls for label, child in children.items()}
-    match = match_state(infos, classes, saved, new.model.other_names, pool=pool, live_ids=live_ids)
+    resizer = Resizer(new.model, {**children, **new.children}, new.defaults, rows)
+    match = match_state(infos, classes, saved, new.model.other_names, pool=pool, live_ids=live_ids, resizer=resizer)
     values = {info: converted_values(match, info, classes[info.optimizer]) for info in planned}
-    state = _carried(match, children, lambda saved: saved.entry)
+    state = _carried(match, children, new.model.cuts, lambda saved: saved.entry)
     # A wrapped optimizer may have a state of its own beside its wrapper's.
     inner_states = [
-        (holder, fresh, _carried(match, {label: children[label]}, lambda saved: holder.state.get(saved.tensor)))  # noqa: B023
+        (holder, fresh, _carried(match, {label: children[label]}, new.model.cuts, _reader_of(holder.state)))
         for label, child in new.children.items()
         for holder, fresh in zip(with_wrapped(children[label].instance)[1:], with_wrapped(child.instance)[1:])
         if holder is not fresh and holder.state is not children[label].instance.state
@@ -88,7 +95,8 @@ def prepare_refresh(
         install_values(new.table, match, values)
         runtime.table.replace(infos, new.table)
         runtime.model, runtime.defaults, runtime.options = new.model, new.defaults, new.options
-        runtime.engine = new.engine
+        runtime.engine, runtime.stepping = new.engine, new.stepping
+        runtime.resident = {name: runtime.resident.get(name, own) for name, own in new.resident.items()}
         place_groups(optimizer, runtime.table.groups)
         install_state(optimizer, runtime, {**made, **state})
         for holder, fresh, carried in inner_states:
@@ -112,24 +120,30 @@ def prepare_refresh(
     return Refresh(match, children, commit)
 
 
-def _carried(match: Match, children: dict[str, Child], entry_of: Callable[[Any], Any]) -> State:
+def _carried(
+    match: Match, children: dict[str, Child], cuts: Mapping[str, Cut], entry_of: Callable[[Any], Any]
+) -> State:
     converter, state = StateConverter(), {}
     for info, found in match.saved.items():
         if info.optimizer not in children:
             continue
-        group = info.with_kernel()
-        for param, saved in zip(group["params"], found):
+        traits, forms = children[info.optimizer].traits, forms_in(cuts, [info])
+        for param, dtype, saved in zip(info.group["params"], dtypes_seen(info), found):
             if not saved or not (entry := entry_of(saved)):
                 continue
-            traits = children[info.optimizer].traits
-            is_own = saved.tensor is param
-            if is_own and not traits.is_torch and saved.dtype == str(param.dtype) and _is_on(entry, param):
+            form, is_own = forms.get(param) if forms else None, saved.tensor is param
+            has_same_keys = all(is_wanted(key, info, form or Form(), param) for key in filter(is_stage_key, entry))
+            if is_own and not traits.is_torch and saved.dtype == dtype and has_same_keys and _is_on(entry, param):
                 state[param] = entry  # it may hold objects that others refer to
                 continue
             if not is_own:  # where a tie was undone, each tensor needs state of its own
                 entry = map_tensors(entry, lambda tensor, _: map_inside(tensor, Tensor.clone))
-            state[param] = converter.entry(entry, param, group, traits, saved.dtype)
+            state[param] = converted_entry(converter, info, form, param, entry, traits, saved.dtype)
     return state
+
+
+def _reader_of(state: State) -> Callable[[Any], Any]:
+    return lambda saved: state.get(saved.tensor)
 
 
 def _is_on(entry: dict[Any, Any], param: Tensor) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from .._compat.old_state import find_unmarked_blanks, without_mark
 from .._runtime.runtime import Runtime
 from .._runtime.values import TorchGroup
-from .blanks import is_blank, is_blank_value
+from .blanks import is_blank_value, without_blank
 
 
 @dataclass(eq=False)
@@ -85,6 +86,31 @@ def pooled(states: Iterable[SavedState]) -> SavedState | None:
     return pool
 
 
+def movable(states: Mapping[str, SavedState], present: Mapping[str, Collection[str]]) -> SavedState | None:
+    """Return the pool of the tensors that have left their part for exactly one other. `present` has each part's names.
+
+    Parts may overlap, and a tensor that is still in a part keeps that state to itself.
+    """
+    pool = pooled(states.values())
+    if pool is None:
+        return None
+    arrivals = Counter(
+        name
+        for part, names in present.items()
+        for name in names
+        if name not in ((part in states and states[part].by_name) or ())
+    )
+    staying = {
+        id(saved) for part, state in states.items() for saved in state.tensors if saved.name in present.get(part, ())
+    }
+    left = [saved for saved in pool.tensors if id(saved) not in staying and arrivals[str(saved.name)] <= 1]
+    # Not the names in groups that the user has added, which say nothing about the model's tensors.
+    known = pool.by_name or {}
+    pool.by_name = {name: saved for saved in left for name in (str(saved.name), *saved.tied) if name in known}
+    pool.by_id = {id(saved.tensor): saved for saved in left if saved.tensor is not None}
+    return pool
+
+
 def read_live(optimizer: Optimizer, runtime: Runtime) -> SavedState:
     state = SavedState(groups=[], by_name=(by_name := dict[str, Saved]()))
     for info in runtime.table.follow_names(optimizer.param_groups):
@@ -151,7 +177,8 @@ def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
     values = {key: value for key, value in values.items() if key in configured["values"] or not is_blank_value(value)}
     group = SavedGroup(values, values.get("name"), values.get("optimizer") if "configured" in values else None)
     for name, entry, shape, dtype in zip(names, entries, shapes, dtypes):
-        real = None if entry is None or is_blank(entry) else without_mark(entry)
+        real = None if entry is None else without_blank(entry)
+        real = real and without_mark(real)
         group.tensors.append(Saved(weakref.ref(group), name, real, shape, dtype, is_missing=entry is None))
     return group
 

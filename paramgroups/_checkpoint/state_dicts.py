@@ -6,11 +6,23 @@ import copy
 from itertools import count
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._runtime.capture import DeviceRates
+from .._runtime.children import Child
+from .._runtime.forms.entries import join_entries
+from .._runtime.forms.form import Form
+from .._runtime.forms.targets import Targets
+from .._runtime.forms.view import in_forms
+from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime, at_work
+from .._runtime.values import key_of
+from .._schedules.timeline import is_frozen
 from .._torch import hooks, without_hooks
+
+# A distributed load would ask for these keys of `configured`, so a run could not set them at a resume.
+_LEFT_OUT = ("precision", "on_resize", "frozen_after", "option_schedules", "max_grad_norm_each")
 
 
 def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: bool = False) -> dict[str, Any]:
@@ -18,18 +30,25 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
     clock, engine = runtime.clock, runtime.engine
     infos = engine.groups_to_store(optimizer, runtime.table, clock)
     child = next(iter(runtime.children.values()))
-    state_dict = _of_instance(child.cls, optimizer) if child.instance is None else _of_several(optimizer, runtime)
+    is_one = child.instance is None
+    state_dict = _by_parameter(runtime, child, optimizer, infos) if is_one else _of_several(optimizer, runtime)
     # A distributed load asks the checkpoint for every key that is here, and not every checkpoint has shapes.
     has_shapes = engine.shows_shapes and not is_distributed and not clock.is_fresh
     for info, stored in zip(infos, state_dict["param_groups"]):
         stored["configured"] = copy.deepcopy(info.configured)  # distributed checkpointing loads into it
+        if clock.tokens is not None:
+            stored["configured"].update(info.in_tokens)
+            if not is_distributed:
+                stored["scheduler_tokens"] = clock.tokens
+        if is_distributed:
+            _leave_out_later_keys(info, stored, clock.reading)
         stored.update(optimizer=info.optimizer, param_names=list(info.names), scheduler_step=clock.reading)
         if stored.get("capturable"):
             stored["lr"] = runtime.kept(DeviceRates).as_configured(stored["lr"])
         if has_shapes:
             stored["param_shapes"] = [list(param.shape) for param in info.group["params"]]
             stored["param_dtypes"] = list(info.dtypes)
-        has_thawed = info.frozen_until and not info.is_frozen_at(clock.reading - 1)
+        has_thawed = info.frozen_until and not is_frozen(info.frozen_until, clock.reading - 1)
         if has_shapes and has_thawed and not any(map(optimizer.state.get, info.group["params"])):
             stored["has_no_state"] = True  # it has had no gradient, and a load must not take that for a loss
         if not is_distributed:
@@ -37,6 +56,38 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
             for key in [key for key in stored["params"] if not state_dict["state"].get(key, True)]:
                 del state_dict["state"][key]
     return engine.complete(state_dict, clock)
+
+
+def _leave_out_later_keys(info: GroupInfo, stored: dict[str, Any], step: int) -> None:
+    """Store the base values where those keys have moved them. A run that resumes without the key would keep them."""
+    moved = [key_of(info.group, what) for what, _ in info.configured.get("option_schedules", ())]
+    if info.configured.get("frozen_after") and info.is_frozen_at(step):
+        moved.append("lr")
+    for key in moved:
+        if not isinstance(stored[key], Tensor):
+            stored[key] = info.configured["values"].get(key, stored[key])
+    for key in _LEFT_OUT:
+        stored["configured"].pop(key, None)
+
+
+def _by_parameter(runtime: Runtime, child: Child, instance: Any, infos: list[GroupInfo]) -> dict[str, Any]:
+    """Return the class's state dict. One that makes its own sees its targets, whose entries are then joined."""
+    if child.cls.state_dict is Optimizer.state_dict:
+        return _of_instance(child.cls, instance)
+    with in_forms(runtime, child, instance, infos, with_values=False) as targets:
+        state_dict = _of_instance(child.cls, instance)
+    if not targets:
+        return state_dict
+    state, joined, groups, indices = dict(state_dict["state"]), {}, [], count()
+    for info, stored in zip(infos, state_dict["param_groups"]):
+        keys, own_indices = iter(stored["params"]), [next(indices) for _ in info.group["params"]]
+        for index, param in zip(own_indices, info.group["params"]):
+            own = targets.get(param) or Targets(Form(), param)
+            pieces = [state.pop(next(keys), {}) for _ in range(own.form.target_count)]
+            if entry := join_entries(own.form, own.own, pieces):
+                joined[index] = entry
+        groups.append({**stored, "params": own_indices})
+    return {**state_dict, "state": {**state, **joined}, "param_groups": groups}
 
 
 def _of_instance(cls: Any, instance: Any) -> dict[str, Any]:
@@ -65,7 +116,7 @@ def _of_several(optimizer: Optimizer, runtime: Runtime) -> dict[str, Any]:
         if child.traits.is_torch:
             continue
         with at_work(child, optimizer, infos) as instance:
-            own = dict(_of_instance(child.cls, instance))
+            own = dict(_by_parameter(runtime, child, instance, infos))
         entries = dict(own.pop("state"))
         for info, group in zip(infos, own.pop("param_groups")):
             indices = stored[info]["params"]

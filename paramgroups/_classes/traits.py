@@ -49,6 +49,8 @@ class Traits:
     # What it takes
     matrices_only: bool = False
     needs_shapes: bool = False  # so it cannot work on flattened tensors
+    reads_weight_changes: bool = False  # it learns from how far the weights have moved, so noise in them misleads it
+    needs_graph: bool = False  # it differentiates the gradients again
     sparse: str | None = None  # sparse gradients: "only", "without decay", or None for never
     decoupled_decay: bool = False
     one_rate: bool = False  # all its groups step at one lr
@@ -95,7 +97,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "torch.AdamW": {"decoupled_decay": True},
     "torch.Adamax": {"gains_by_foreach": True, "moments": ("exp_avg", "exp_inf")},
     "torch.ASGD": {"moments": ("ax",)},
-    "torch.LBFGS": {"joint_state": True},
+    "torch.LBFGS": {"joint_state": True, "reads_weight_changes": True},
     "torch.Muon": {
         "moments": ("momentum_buffer",),
         "counts_steps": False,
@@ -125,7 +127,9 @@ _TABLE: dict[str, dict[str, Any]] = {
         "Name the inner class, and pass zero_redundancy=True to the factory, or use fully_shard."
     },
     "*.DAdapt*": {"one_rate": True},
-    "*.Prodigy": {"one_rate": True},
+    "*.Prodigy": {"one_rate": True, "reads_weight_changes": True},
+    "*.Ada[hH]essian": {"needs_graph": True},
+    "pytorch_optimizer.SophiaH": {"needs_graph": True},
     "*.SAM": {"needs_closure": True},
     "pytorch_optimizer.*SAM": {"needs_closure": True},
     "*.AliG": {"needs_closure": True},

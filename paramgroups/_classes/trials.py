@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,13 +22,14 @@ _STEPS = 6
 @contextmanager
 def isolated(cuda_devices: Sequence[Any] = ()) -> Iterator[None]:
     """Keep a trial from warning, from compiling, and from moving the user's random generators."""
-    python_state = random.getstate()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(cuda_devices), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")
         try:
             yield
         finally:
             random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def gives_the_same_in_parts(make: Make, *, flat: bool) -> bool:
@@ -36,18 +38,18 @@ def gives_the_same_in_parts(make: Make, *, flat: bool) -> bool:
     With `flat`, each process has a slice of each group's elements and steps one group at a time. Without, it has some
     of the tensors.
     """
-    data = _data()
+    data = trial_data()
     with isolated():
         try:
-            whole = _flattened(_train(make, data))
+            whole = flattened(_train(make, data))
         except Exception:  # it needs a GPU, perhaps, and then nothing is known against it
             return True
         try:
             ranks = [_train(make, [_part(groups, rank, flat) for groups in data], apart=flat) for rank in (0, 1)]
         except Exception:
             return False
-    in_parts = _flattened([[*first, *second] for first, second in zip(*ranks)])
-    moved = (whole - _flattened(data[0])).abs().max()
+    in_parts = flattened([[*first, *second] for first, second in zip(*ranks)])
+    moved = (whole - flattened(data[0])).abs().max()
     return bool((whole - in_parts).abs().max() <= 1e-3 * moved + 1e-6)
 
 
@@ -62,7 +64,7 @@ def takes_only_tensors(construct: Callable[[Any], Any]) -> bool:
         return True
 
     with isolated():
-        first, second = _parameters(_data()[0])
+        first, second = as_parameters(trial_data()[0])
         return not works([{"params": first}]) and works(second)
 
 
@@ -78,7 +80,7 @@ def reads_from_groups(make: Make, key: str) -> bool:
         return optimizer
 
     with isolated(), suppress(Exception):
-        _train(make_watched, _data())
+        _train(make_watched, trial_data())
     return watched.was_looked_up
 
 
@@ -86,9 +88,9 @@ def train_differently(first: Make, second: Make) -> bool:
     """Return whether two optimizers end at different weights. It is False if either cannot run the trial."""
     try:
         with isolated():
-            one = _flattened(_train(first, _data()))
+            one = flattened(_train(first, trial_data()))
         with isolated():
-            other = _flattened(_train(second, _data()))
+            other = flattened(_train(second, trial_data()))
     except Exception:
         return False
     return not torch.equal(one, other)
@@ -99,7 +101,7 @@ def takes_keyword(scheduler_class: Any, key: str, arguments: dict[str, Any]) -> 
     watched = _WatchedKey(key)
     keywords = {watched if name == key else name: value for name, value in arguments.items()}
     with isolated(), suppress(Exception):  # a class that does not know the key may well raise
-        optimizer = torch.optim.SGD(_parameters(_data()[0])[0], lr=0.1)
+        optimizer = torch.optim.SGD(as_parameters(trial_data()[0])[0], lr=0.1)
         scheduler = scheduler_class(optimizer, **keywords)
         for _ in range(_STEPS):
             scheduler.step()
@@ -118,28 +120,28 @@ class _WatchedKey(str):
         return is_equal
 
 
-def _data() -> list[Groups]:
+def trial_data() -> list[Groups]:
     """Return the first weights, and then each step's gradients."""
     generator = torch.Generator().manual_seed(0)
     draws = [[torch.randn(shape, generator=generator, device="cpu") for shape in _SHAPES] for _ in range(_STEPS + 1)]
     return [[tensors[:2], tensors[2:]] for tensors in draws]
 
 
-def _parameters(groups: Groups) -> Groups:
+def as_parameters(groups: Groups) -> Groups:
     return [[torch.nn.Parameter(tensor.clone()) for tensor in tensors] for tensors in groups]
 
 
-def _flattened(groups: Groups) -> Tensor:
+def flattened(groups: Groups) -> Tensor:
     return torch.cat([tensor.detach().flatten() for group in groups for tensor in group])
 
 
 def _part(groups: Groups, rank: int, flat: bool) -> Groups:
-    return [[_flattened([tensors]).tensor_split([15])[rank] if flat else tensors[rank]] for tensors in groups]
+    return [[flattened([tensors]).tensor_split([15])[rank] if flat else tensors[rank]] for tensors in groups]
 
 
 def _train(make: Make, data: list[Groups], *, apart: bool = False) -> Groups:
     """Return the weights after training on `data`. With `apart`, each group gets a call of `step` of its own."""
-    params = _parameters(data[0])
+    params = as_parameters(data[0])
     optimizer = make(params)
     if hasattr(optimizer, "train"):  # the schedule-free classes step only in this mode
         optimizer.train()

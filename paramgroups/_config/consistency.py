@@ -41,11 +41,14 @@ def _check_momentum(group: Group, problems: Problems) -> None:
     name = group.optimizer.cls.__name__
     schedule, lr_schedule = group.schedules.get("momentum"), group.schedules.get("lr")
     scheduled = schedule is not None and not schedule.is_flat
-    if schedule and scheduled:
-        if group.optimizer.momentum is None:
+    for what in [what for what in ("beta1", "beta2") if what in group.schedules and group.base(what)]:
+        if keys := _reaching_one(group.schedules[what], group.base(what) or 0):
+            problems.add(group.schedules[what].path, f"takes {what} to 1 or above. Lower {' and '.join(keys)}.")
+    if schedule and scheduled and "option_schedules." not in schedule.path:
+        if (momentum := group.base("momentum")) is None:
             remedy = f"Set {group.path}.momentum_schedule to constant."
             problems.warn(schedule.path, f"does nothing, as {name} has neither momentum nor betas. {remedy}")
-        elif keys := _reaching_one(schedule, group.optimizer.momentum):
+        elif keys := _reaching_one(schedule, momentum):
             problems.add(schedule.path, f"takes momentum to 1 or above. Lower {' and '.join(keys)}.")
     if lr_schedule and lr_schedule.may_cycle_momentum:
         path = lr_schedule.path_of("cycle_momentum")

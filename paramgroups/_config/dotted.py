@@ -22,7 +22,11 @@ def with_dotted_names(config: Any, key: Any = None) -> Any:
     if isinstance(config, dict):
         if isinstance(partial := config.get("type"), functools.partial):
             config = {**to_plain(partial.keywords, Problems()), **config, "type": partial.func}
-        return {name: with_dotted_names(value, name) for name, value in config.items()}
+        # Each entry of `option_schedules` is a schedule, whatever its name.
+        return {
+            name: with_dotted_names(value, "schedule" if key == "option_schedules" else name)
+            for name, value in config.items()
+        }
     if isinstance(config, list):
         return [with_dotted_names(item, key) for item in config]
     if isinstance(config, re.Pattern) and config == re.compile(config.pattern) and key in ("match", "exclude", "regex"):

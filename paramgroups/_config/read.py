@@ -11,22 +11,44 @@ import torch
 from .._errors import Problems, config_error
 from . import values as parse
 from .consistency import check_groups
+from .cuts import CUT_KEYS, read_cut_keys
 from .laws import BASE_SHAPES, MULTIPLIED, Law, read_base_shapes, read_multiplier, terms
 from .optimizers import read_optimizer
+from .option_schedules import check_option_schedules
 from .plain import to_plain
 from .read_schedule import read_schedule, schedule_block
-from .schedules import SCHEDULE_KEYS
+from .schedules import SCHEDULE_KEYS, schedule_key
 from .selectors import BLOCK_COUNTS, ROLES, read_selector, tests_of
 from .settings import DEFAULT, LABELS, Entry, Group, Rule, Settings
 from .typed import HYDRA_KEYS, as_option, typed_block
 from .values import Block, Invalid
 
 _BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
-_VALUES = ("lr", "weight_decay", *_BLOCKS, "max_grad_norm", "group_options")
+_VALUES = (
+    "lr",
+    "weight_decay",
+    *_BLOCKS,
+    "max_grad_norm",
+    "group_options",
+    "precision",
+    "on_resize",
+    "option_schedules",
+)
 _MULTIPLIERS = tuple(f"{what}_mult" for what in MULTIPLIED)
-_ENTRY = ("match", "exclude", "optional", *_MULTIPLIERS, "frozen", "frozen_stats")
-TOP_KEYS = (*_VALUES, "groups", "rules", "roles", BASE_SHAPES, *parse.SIZES, "strict", "on_nonfinite")
-GROUP_KEYS = (*_VALUES, *_ENTRY, "frozen_until")
+_ENTRY = ("match", "exclude", "optional", *_MULTIPLIERS, "frozen", "frozen_stats", *CUT_KEYS)
+TOP_KEYS = (
+    *_VALUES,
+    "groups",
+    "rules",
+    "roles",
+    BASE_SHAPES,
+    *parse.SIZES,
+    "strict",
+    "on_nonfinite",
+    "in_backward",
+    "parts",
+)
+GROUP_KEYS = (*_VALUES, *_ENTRY, "frozen_until", "frozen_after", "update_every", "group_by")
 RULE_KEYS = (*_ENTRY, "layer_decay", "layers")
 
 # Remedies for a real key that stands in the wrong place.
@@ -56,6 +78,7 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
     strict = root.get("strict", parse.boolean)
     sizes = {key: root.get(key, parser) for key, parser in parse.SIZES.items()}
     on_nonfinite = root.get("on_nonfinite", parse.one_of("skip", "error"))
+    in_backward = root.get("in_backward", parse.boolean) or None
 
     group_configs, rule_configs = _named(root, "groups"), _named(root, "rules")
     for name in rule_configs.keys() & {DEFAULT, *group_configs}:
@@ -78,9 +101,13 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
     role_block = Block(root.entries.get("roles"), "roles", problems)
     role_block.allow(ROLES, "role")
     roles = tuple((role, read_selector(role_block, role, None) or ()) for role in ROLES if role_block.has(role))
+    part_block = Block(_named(root, "parts"), "parts", problems)
+    part_names = filter(part_block.has, part_block.entries)
+    parts = tuple((name, read_selector(part_block, name, groups) or ()) for name in part_names)
     top_group = top.group(DEFAULT, Block(None, "", problems))
     valid = {name: group for name, group in groups.items() if group}
     check_groups(list(valid.values()), problems)
+    check_option_schedules(list(valid.values()), problems)
     base_shapes = read_base_shapes(root)
     _check_base_shapes(base_shapes is not None, [*valid.values(), *rules.values()], roles, problems)
     problems.raise_any()
@@ -94,6 +121,8 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
         strict=strict is not False,
         warnings=tuple(problems.warnings),
         on_nonfinite=on_nonfinite,
+        in_backward=in_backward,
+        parts=parts,
         roles=roles,
         base_shapes=base_shapes or (),
     )
@@ -124,12 +153,30 @@ def _named(root: Block, key: str) -> dict[str, Any]:
     return named
 
 
-def _max_grad_norm(value: Any) -> float | None:
+def _max_grad_norm(value: Any) -> tuple[float | None, float | None]:
+    """Return the limit of the shared norm, and that of each tensor's."""
+    if isinstance(value, dict):
+        if value.keys() != {"each"}:
+            raise Invalid(f"found {parse.show(value)}. Write a number, false, or {{each: 3.0}} for each tensor's norm.")
+        return None, _limit(value["each"])
+    return _limit(value), None
+
+
+def _limit(value: Any) -> float | None:
     if value is False or str(value).lower() == "false":
         return None
     if parse.number(value) == 0:
         raise Invalid("found 0, which would erase every gradient. Write false for no clipping.")
     return parse.number(value)
+
+
+def _precision(value: Any) -> str | bool:
+    if value is False or str(value).lower() == "false":
+        return False
+    if not isinstance(value, str) or re.search(r"\d", value):
+        remedy = "Write master, stochastic or false. It says how half-precision weights are updated, and casts nothing."
+        raise Invalid(f"found {parse.show(value)}. {remedy}")
+    return parse.one_of("master", "stochastic")(value)
 
 
 def _group_options(owner: Block) -> dict[str, Any]:
@@ -166,9 +213,24 @@ class _Values:
             self._read_base(key, block)
         for key, inner in self.blocks.items():
             self.parsed[key] = read_optimizer(inner) if key == "optimizer" else read_schedule(inner)
-        if block.has("max_grad_norm"):
-            self.parsed["max_grad_norm"] = block.get("max_grad_norm", _max_grad_norm)
+        parsers: dict[str, Any] = {"max_grad_norm": _max_grad_norm, "precision": _precision}
+        parsers["on_resize"] = parse.one_of("keep_rows", "reset")
+        self.parsed.update({key: block.get(key, parser) for key, parser in parsers.items() if block.has(key)})
+        self._read_option_schedules(block, top)
         self.parsed["group_options"] = {**self.parsed.get("group_options", {}), **_group_options(block)}
+
+    def _read_option_schedules(self, block: Block, top: _Values | None) -> None:
+        """A group's entries amend the top level's, option by option."""
+        self.option_blocks: dict[str, Block] = dict(top.option_blocks) if top else {}
+        own = Block(block.entries.get("option_schedules"), block.path_of("option_schedules"), block.problems)
+        for what in filter(own.has, own.entries):
+            key, path = schedule_key(what), own.path_of(what)
+            if what == "lr" or (what in SCHEDULE_KEYS and block.has(key)):
+                block.problems.add(path, f"is the same as {block.path_of(key)}. Write it there alone.")
+                continue
+            inherited = self.option_blocks.get(what)
+            self.option_blocks[what] = schedule_block(own.entries[what], path, block.problems, inherited)
+            self.parsed[key], self.sources[key] = read_schedule(self.option_blocks[what]), path
 
     def _read_base(self, key: str, block: Block) -> None:
         """A base value stands beside the optimizer block, or inside it."""
@@ -196,18 +258,27 @@ class _Values:
             entry["optional"] = True
         if self.parsed["optimizer"] is None:
             return None
+        schedules = {what: self.parsed[schedule_key(what)] for what in (*SCHEDULE_KEYS, *self.option_blocks)}
+        shared, each = self.parsed.get("max_grad_norm") or (None, None)
+        update_every = block.get("update_every", parse.count)
         return Group(
             **entry,
             lr=self.parsed.get("lr"),
             lr_like=self.parsed.get("lr_like"),
             weight_decay=self.parsed.get("weight_decay"),
             optimizer=self.parsed["optimizer"],
-            schedules={what: self.parsed[key] for what, key in SCHEDULE_KEYS.items() if self.parsed[key]},
-            max_grad_norm=self.parsed.get("max_grad_norm"),
+            schedules={what: schedule for what, schedule in schedules.items() if schedule},
+            max_grad_norm=shared,
+            max_grad_norm_each=each,
             clips_alone=block.has("max_grad_norm"),
             frozen_until=frozen_until,
             sources=self.sources,
             group_options=tuple(self.parsed["group_options"].items()),
+            precision=self.parsed.get("precision"),
+            on_resize=self.parsed.get("on_resize"),
+            update_every=None if update_every == 1 else update_every,
+            frozen_after=parse.plain_steps(block.get("frozen_after", parse.length)),
+            group_by=block.get("group_by", parse.one_of("shape")),
         )
 
 
@@ -222,6 +293,7 @@ def _entry(name: str, block: Block, groups: Collection[str] | None) -> dict[str,
         "multipliers": {what: value for what, value in multipliers.items() if value is not None},
         "frozen": block.get("frozen", parse.boolean),
         "frozen_stats": block.get("frozen_stats", parse.boolean),
+        "cut_keys": read_cut_keys(block),
     }
 
 
@@ -229,7 +301,7 @@ def _rule(name: str, block: Block, groups: Collection[str]) -> Rule:
     block.allow(RULE_KEYS, "key of a rule", _MISPLACED)
     if block.has("layers") and not block.has("layer_decay"):
         block.problems.add(block.path_of("layers"), "does nothing without layer_decay. Add the rate.")
-    if not any(map(block.has, (*_MULTIPLIERS, "frozen", "frozen_stats", "layer_decay"))):
+    if not any(map(block.has, (*_MULTIPLIERS, "frozen", "frozen_stats", "layer_decay", *CUT_KEYS))):
         block.problems.warn(block.path, "does nothing. Add lr_mult, weight_decay_mult, frozen or layer_decay.")
     return Rule(
         **_entry(name, block, groups),

@@ -15,6 +15,12 @@ from .values import Amount, Duration, Percent
 # Which value each block drives.
 SCHEDULE_KEYS = {"lr": "schedule", "weight_decay": "weight_decay_schedule", "momentum": "momentum_schedule"}
 
+
+def schedule_key(what: str) -> str:
+    """Return the key of the config whose schedule drives `what`, which may be any option."""
+    return SCHEDULE_KEYS.get(what, f"option_schedules.{what}")
+
+
 Keys = dict[str, Callable[[Any], Any]]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Entry:
     multipliers: dict[str, Multiplier]  # by what they multiply: lr, weight_decay, eps
     frozen: bool | None
     frozen_stats: bool | None = None
+    cut_keys: tuple[tuple[str, Any], ...] = ()  # rows, split, split_dim and as_matrices
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,20 +42,37 @@ class Group(Entry):
     lr_like: tuple[torch.dtype, torch.device] | None  # set when lr was given as a tensor
     weight_decay: float | None  # None keeps the class's default
     optimizer: OptimizerSettings
-    schedules: dict[str, Schedule]  # by what they drive: lr, weight_decay, momentum
+    schedules: dict[str, Schedule]  # by what they drive: lr, weight_decay, momentum or another option
     max_grad_norm: float | None
     clips_alone: bool
     frozen_until: Duration
     sources: dict[str, str]  # for each key that has a value, the path that gave it
     group_options: tuple[tuple[str, Any], ...] = ()
+    precision: str | bool | None = None  # False where the group has opted out
+    on_resize: str | None = None
+    update_every: int | None = None
+    frozen_after: Duration | None = None
+    max_grad_norm_each: float | None = None
+    group_by: str | None = None
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The base value of each option that a torch group will have, with `beta1` and `beta2` for its `betas`."""
+        options = {**self.optimizer.values, **dict(self.group_options)}
+        if self.weight_decay is not None:
+            options["weight_decay"] = self.weight_decay
+        betas = options.get("betas")
+        numbered = {f"beta{i}": beta for i, beta in enumerate(betas, 1)} if isinstance(betas, (list, tuple)) else {}
+        return {**numbered, **options}
 
     def base(self, what: str) -> float | None:
-        """The base value of lr, weight_decay, momentum or eps. None where the optimizer has no such thing."""
-        if what == "eps":
-            eps = {**self.optimizer.values, **dict(self.group_options)}.get("eps")
-            return eps if isinstance(eps, (int, float)) else None
+        """The base value of lr, or of any option. None where the optimizer has no such number."""
         if what == "momentum":
-            return self.optimizer.momentum
+            own = self.options.get("momentum")
+            return float(own) if isinstance(own, (int, float)) else self.optimizer.momentum
+        if what not in ("lr", "weight_decay"):
+            value = self.options.get(what)
+            return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None
         if what == "weight_decay":
             default = self.optimizer.values.get("weight_decay")
             known = default if isinstance(default, (int, float)) else None
@@ -77,6 +96,8 @@ class Settings:
     strict: bool
     warnings: tuple[str, ...]
     on_nonfinite: str | None = None
+    in_backward: bool | None = None
+    parts: tuple[tuple[str, Selector], ...] = ()
     roles: tuple[tuple[str, Selector], ...] = ()  # in place of the inferred ones
     steps_per_epoch: int | None = None
     tokens_per_step: int | None = None

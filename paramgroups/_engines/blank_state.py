@@ -11,13 +11,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._checkpoint.blanks import blanked, is_blank
+from .._classes.traits import Traits
 from .._classes.trials import isolated
 from .._runtime.children import Child, State, moment_keys
 from .._runtime.construct import Request, construct
+from .._runtime.forms.entries import CUT
+from .._runtime.forms.form import Form, forms_in
+from .._runtime.forms.precision import DRAWS
+from .._runtime.forms.targets import TargetsWithValues
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
-from .._runtime.stages import ActiveStages
-from .._runtime.store import entry_key
+from .._runtime.stages.gathering import COUNT, SUM, first_state
+from .._runtime.store import is_stage_key
 from .._torch import WithoutCollectives, is_dtensor, own_step
 
 Tensors = dict[GroupInfo, list[Tensor]]
@@ -36,7 +41,7 @@ def make_blanks(optimizer: Optimizer, runtime: Runtime, *, all_processes: bool) 
     for child, own in runtime.by_child(infos).items():
         stateless: Tensors = {}
         for info in own:
-            params = [param for param in info.group["params"] if param.requires_grad and not state.get(param)]
+            params = [param for param in info.group["params"] if param.requires_grad and _lacks_state(state.get(param))]
             if params := list(filter(engine.keeps_state_of, params)):
                 stateless[info] = params
         if not stateless or child.traits.joint_state:
@@ -49,27 +54,27 @@ def make_blanks(optimizer: Optimizer, runtime: Runtime, *, all_processes: bool) 
         # Where the trial fails, the tensors have no state, as by hand.
         with suppress(Exception), nullcontext() if may_wait else WithoutCollectives():
             _add_blanks(blanks, stateless, child, runtime, one_each=all_processes)
-    for stage in runtime.kept(ActiveStages).of(runtime):
-        for param, entry in blanks.entries.items():
-            entry.update({entry_key(stage.key, key): blanked(value) for key, value in stage.first_state(param).items()})
     return blanks
 
 
 def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runtime, *, one_each: bool) -> None:
     """With `one_each`, each tensor has a stand-in of its own in the trial. Otherwise tensors of one kind share one."""
     traits, settings = child.traits, child.settings_for_trial(runtime.defaults)
-    stand_in_of: dict[Tensor, Tensor] = {}
-    requests = []
+    stand_in_of: dict[Tensor, TargetsWithValues] = {}
+    requests, forms = [], forms_in(runtime.model.cuts, stateless)
     for params in stateless.values():
-        made: dict[Any, Tensor] = {}
+        made: dict[Any, TargetsWithValues] = {}
         for param in params:
-            kind = id(param) if one_each else (param.shape, param.dtype, param.device, getattr(param, "placements", 0))
+            form = forms.get(param, Form())._replace(name="")
+            kind = (
+                id(param)
+                if one_each
+                else (param.shape, param.dtype, param.device, getattr(param, "placements", 0), form)
+            )
             if kind not in made:
-                made[kind] = torch.nn.Parameter(torch.zeros_like(param))
-                zeros = torch.zeros_like(param)
-                made[kind].grad = zeros.to_sparse(1) if traits.sparse == "only" else zeros
+                made[kind] = _stand_in(param, form, traits)
             stand_in_of[param] = made[kind]
-        requests.append(Request(settings, list(made.values())))
+        requests.append(Request(settings, [tensor for targets in made.values() for tensor in targets.tensors]))
 
     with isolated(list({param.device for param in stand_in_of if param.is_cuda and not traits.is_torch})):
         trial: Any = construct(settings, requests)
@@ -81,12 +86,48 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
         has_state = traits.counts_steps or any(moment_keys(traits, group) for group in trial.param_groups)
         if has_state:
             own_step(child.cls)(trial)
-    for param, stand_in in stand_in_of.items():
-        entry = blanked(trial.state.get(stand_in, {}))
-        if not entry or is_blank(entry):  # else it could not be told from real state later
-            blanks.entries[param] = entry
+    for stand_in in dict.fromkeys(stand_in_of.values()):
+        stand_in.close([(trial.state, trial.state)])
+    for info, params in stateless.items():
+        for param in params:
+            entry = trial.state.get(stand_in_of[param].param, {})
+            if info.configured.get("update_every"):
+                entry = {**entry, **first_state(_zero_gradient(param, stand_in_of[param].form))}
+            entry = _blank_entry(entry)
+            # Other state of the class could not be told from real state later. That of the stages does no harm.
+            if all(map(is_stage_key, entry)) or is_blank(entry):
+                blanks.entries[param] = entry
     for info, group, before in zip(stateless, trial.param_groups, keys_before):
         blanks.values[info] = {key: blanked(group[key]) for key in group.keys() - before - info.group.keys()}
+
+
+def _stand_in(param: Tensor, form: Form, traits: Traits) -> TargetsWithValues:
+    """Return the targets of a tensor of zeros that is like `param`, with gradients of zeros."""
+    zeros = torch.nn.Parameter(torch.zeros_like(param))
+    targets = TargetsWithValues(form, zeros, traits)
+    targets.open([])
+    grad = _zero_gradient(param, form)
+    grad = grad.to_sparse(1) if traits.sparse == "only" else grad
+    if targets.tensors[0] is zeros:
+        zeros.grad = grad
+    targets.set_gradient(grad)
+    return targets
+
+
+def _zero_gradient(param: Tensor, form: Form) -> Tensor:
+    if form.cut and form.cut.rows is not None:
+        return torch.zeros(form.cut.chosen_shape, dtype=param.dtype, device=param.device)
+    return torch.zeros_like(param)
+
+
+def _lacks_state(entry: dict[Any, Any] | None) -> bool:
+    """Return whether the class has none. The gradients that `update_every` gathers come before its first step."""
+    return not entry or entry.keys() <= {SUM, COUNT, CUT}
+
+
+def _blank_entry(entry: dict[Any, Any]) -> dict[Any, Any]:
+    blank: dict[Any, Any] = blanked(entry)
+    return {**blank, DRAWS: 0} if DRAWS in blank else blank
 
 
 def _values_for_trial(info: GroupInfo, child: Child) -> dict[str, Any]:

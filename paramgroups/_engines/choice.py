@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._errors import Problems, warn
+from .._errors import Problems, config_error, warn
 from .._model.tree import Tree
 from .._planning.layout import Layout
+from .._runtime.backward import IN_REPLICAS, has_other_processes
 from .._runtime.children import tensors_of
 from .._runtime.engine import Engine, Need
 from .._runtime.names import identities_of
@@ -30,6 +31,13 @@ _DEEPSPEEDS_MARKS = ("param_idx_in_group", "_hp_mapping", "ds_id")
 
 def engine_for(tree: Tree) -> Engine:
     return Fsdp1(tree) if tree.fsdp1 else Engine()
+
+
+def refuse_replicas(tree: Tree) -> None:
+    """Raise unless gradients are final when their hooks run, as `in_backward` needs."""
+    is_sharded = tree.fsdp1 or any(map(is_dtensor, tree.tensors))  # an engine says what it lacks
+    if not is_sharded and (tree.distributed or has_other_processes()):
+        raise config_error([("in_backward", IN_REPLICAS.removeprefix("in_backward "))])
 
 
 def peers_for(norm_group: Any, layout: Layout) -> Peers:
@@ -74,9 +82,7 @@ def warn_of_partial_norms(optimizer: Optimizer, runtime: Runtime) -> None:
     if not runtime.clock.is_fresh or type(runtime.engine) is not Engine or runtime.peers.stage_keys:
         return
     keys = [stage.key for stage in stages_set_in(runtime) if Need.ALL_GRADIENTS in stage.needs]
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    has_peers = is_distributed and torch.distributed.get_world_size() > 1
-    if keys and has_peers and differ_between_processes(tensors_of(optimizer.param_groups)):
+    if keys and has_other_processes() and differ_between_processes(tensors_of(optimizer.param_groups)):
         warn(
             f"{' and '.join(keys)} would see only this process's experts or tensor-parallel shards, so the replicas "
             "would drift apart. Build through paramgroups.integrations.deepspeed.initialize, or let the engine clip."

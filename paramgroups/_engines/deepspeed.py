@@ -38,7 +38,10 @@ class DeepSpeedClips(Engine):
     lacks: Mapping[Need, str] = {
         Need.ALL_GRADIENTS: (
             "with experts or tensor parallelism, each of DeepSpeed's processes would decide by itself. Remove this key."
-        )
+        ),
+        Need.LATER_UPDATE: "{what} needs each step's gradients before DeepSpeed has clipped them. Remove it.",
+        Need.FINAL_GRADIENTS: "{what} does not work under DeepSpeed, which needs the gradients afterwards. Remove it.",
+        Need.MODEL_SHAPES: "{what} needs whole tensors, and DeepSpeed gives each process a part. Use fully_shard.",
     }
     does_itself: tuple[str, ...] = ("max_grad_norm",)
 
@@ -47,14 +50,16 @@ class DeepSpeedClips(Engine):
         for info in table.infos:
             for param in info.group["params"]:
                 optimizer.state.pop(param, None)  # a constructor may have made state for a tensor that is then cut
-                if info.frozen_until:
+                if info.frozen_until or info.configured.get("frozen_after"):
                     param.register_hook(_ZeroWhileFrozen(info, clock))
 
 
 class DeepSpeed(DeepSpeedClips):
     """With flat shards."""
 
+    does_itself: tuple[str, ...] = ("max_grad_norm", "precision")
     lacks: Mapping[Need, str] = {
+        **DeepSpeedClips.lacks,
         Need.ALL_GRADIENTS: "DeepSpeed checks the gradients itself, before we see them. Remove this key.",
         Need.ALL_TENSORS: f"{{what}} needs all tensors in one step, {_PART}",
         Need.WHOLE_TENSORS: f"{{what}} needs whole tensors, {_PART}",
@@ -100,7 +105,7 @@ class DeepSpeedByHand(DeepSpeed):
     """Where the user has passed our optimizer to `deepspeed.initialize`. It then clips by its own config alone."""
 
     lacks = {**DeepSpeed.lacks, Need.ALL_GRADIENTS: _BY_HAND, Need.FROZEN_GRADIENTS: _BY_HAND}
-    does_itself = ()
+    does_itself = ("precision",)
 
 
 class _ZeroWhileFrozen:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .._checkpoint.blanks import is_blank, is_blank_value
+from .._checkpoint.blanks import is_blank_value, without_blank
 from .._checkpoint.state_dicts import state_dict_of
 from .._runtime.runtime import Runtime
 from .._runtime.table import GroupTable
@@ -66,15 +66,15 @@ def state_dict_with_blanks(optimizer: Optimizer, runtime: Runtime) -> dict[str, 
 
 def _put_in(blanks: Blanks, state: dict[Any, Any], table: GroupTable) -> Callable[[], None]:
     """Put the blanks into the optimizer, and return the function that takes out those that nobody has filled."""
-    state.update(blanks.entries)
+    state.update({param: {**entry, **state.get(param, {})} for param, entry in blanks.entries.items()})
     for info, values in blanks.values.items():
         table.add_keys(info, values)
     params, added = list(blanks.entries), {info: list(values) for info, values in blanks.values.items()}
 
     def take_out() -> None:
         for param in params:
-            if param in state and (not state[param] or is_blank(state[param])):
-                del state[param]
+            if real := without_blank(state.pop(param, {})):
+                state[param] = real
         for info, keys in added.items():
             table.remove_keys(info, [key for key in keys if is_blank_value(info.group.get(key))])
 

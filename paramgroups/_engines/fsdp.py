@@ -44,6 +44,8 @@ class Fsdp1(Engine):
         self._units = [{id(tensor) for tensor, _, group in unit if group and group.size() > 1} for unit in units]
         self.lacks = {
             Need.WHOLE_TENSORS: "{what} needs matrices, and FullyShardedDataParallel flattens them. Use fully_shard.",
+            Need.MODEL_SHAPES: "{what} needs shapes, and FullyShardedDataParallel flattens them. Use fully_shard.",
+            Need.FINAL_GRADIENTS: "{what} does not work under FullyShardedDataParallel. Use fully_shard.",
             **({Need.WHOLE_STATE: SHARDED} if self._process_groups else {}),
         }
 
@@ -78,7 +80,7 @@ class Fsdp1(Engine):
             pieces.setdefault(self._process_groups.get(param), []).extend([] if tensor is None else [tensor])
         squares = []
         for group, local in pieces.items():
-            squares.append(NormMeter().norm(local).to(params[0].device, torch.float32) ** 2)
+            squares.append(NormMeter(in_float32=meter.in_float32).norm(local).to(params[0].device, torch.float32) ** 2)
             if group is not None:
                 torch.distributed.all_reduce(squares[-1], group=group)
         return torch.stack(squares).sum().sqrt()

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from .._config.settings import Settings
 from .._errors import config_error
+from .._runtime.engine import Need
 from .._runtime.gradient_norms import scope_key
 from .._runtime.peers import Peers, ScopeKey
 from .._runtime.stages import stages_set_by
+
+_MUST_AGREE = {Need.ALL_GRADIENTS, Need.LATER_UPDATE}  # stages with these needs decide when norms are taken
 
 
 class PipelineStages(Peers):
@@ -25,7 +28,10 @@ class PipelineStages(Peers):
         groups = [settings.top, *settings.groups.values()]
         keys = [scope_key(group.name, group.max_grad_norm, group.clips_alone) for group in groups]
         self._keys = sorted({*keys, scope_key("", None, False)}, key=str)
-        self.stage_keys = [stage.key for stage in stages_set_by(settings, groups)]
+        self.stage_keys = [
+            stage.key for stage in stages_set_by(settings, groups) if _MUST_AGREE.intersection(stage.needs)
+        ]
+        self.gathers = any(group.update_every for group in groups)
 
     def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
         zero = torch.zeros((), dtype=torch.float64, device=like.device)

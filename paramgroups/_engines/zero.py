@@ -25,6 +25,8 @@ from .._torch import broadcast_parameters
 
 class ZeroRedundancy(Engine):
     lacks = {
+        Need.LATER_UPDATE: "{what} does not work with zero_redundancy=True. Use DDP alone, or fully_shard.",
+        Need.FINAL_GRADIENTS: "{what} does not work with zero_redundancy=True. Use fully_shard.",
         Need.ALL_TENSORS: (
             "{what} needs all tensors in one step, and ZeroRedundancyOptimizer gives each process a part. "
             "Use another class, or DDP."

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from .._config.settings import Entry, Group, Settings
 from .._errors import Problems
@@ -16,6 +17,7 @@ from .._model.tree import Ints, Mask
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline, values_at
 from .claims import Claim
+from .cut import Cut
 from .scaling import Fans
 
 
@@ -76,6 +78,10 @@ class Layout:
     frozen_stats: tuple[tuple[str, Entry], ...] = ()  # a norm layer's name, and the entry that decides
     notes: tuple[str, ...] = ()
     fans: Fans | None = None  # where a scaling law reads them
+    cuts: dict[int, Cut] = field(default_factory=dict)
+    dtypes: list[torch.dtype] | None = None  # a plan that release 0.2 pickled has none
+    rows_in_columns: frozenset[int] = frozenset()  # the tensors whose outputs lie along dimension 1
+    parts: dict[str, Mask] = field(default_factory=dict)
 
     @cached_property
     def subgroup_of(self) -> dict[int, Subgroup]:
@@ -84,6 +90,13 @@ class Layout:
     @cached_property
     def frozen_rows(self) -> list[int]:
         return list(np.flatnonzero(self.is_first & ~self.trainable).tolist())
+
+    @property
+    def in_several_parts(self) -> list[str]:
+        if len(self.parts) < 2:
+            return []
+        counts = np.sum(list(self.parts.values()), axis=0)
+        return [self.names[row] for row in self.subgroup_of if counts[row] > 1]
 
     def group_of(self, row: int) -> Group:
         return list(self.settings.groups.values())[self.claims[self.winner[row]].group]
@@ -122,4 +135,5 @@ def _base_values(subgroup: Subgroup) -> dict[str, float]:
     values = {"lr": subgroup.base("lr") or 0.0, "weight_decay": subgroup.base("weight_decay") or 0.0}
     if (momentum := subgroup.base("momentum")) is not None:
         values["momentum"] = momentum
-    return values
+    options = [what for what in subgroup.group.schedules if what not in values]
+    return values | {what: base for what in options if (base := subgroup.base(what)) is not None}

@@ -10,23 +10,39 @@ import torch
 
 from .._errors import Problems, some
 from .._model.tree import Mask, Tree
+from .cut import Cut
 from .layout import Subgroup
+from .rounding import HALVES
 
 
-def check_limits(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask, problems: Problems) -> None:
+def check_limits(
+    subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask, cuts: dict[int, Cut], problems: Problems
+) -> None:
     by_class: dict[type, list[Subgroup]] = {}
     for subgroup in subgroups:
         by_class.setdefault(subgroup.group.optimizer.cls, []).append(subgroup)
     for group, parts in groupby(subgroups, attrgetter("group")):
         traits = group.optimizer.chain[-1].traits
-        is_choosy = traits.matrices_only or traits.sparse == "only" or tree.sparse_tables
+        is_choosy = traits.matrices_only or traits.needs_graph or traits.sparse == "only" or tree.sparse_tables
         if is_choosy or group.lr is None or not group.optimizer.takes("lr") or group.base("eps") is None:
             for subgroup in parts:
-                _check_tensors(subgroup, tree, sparse, problems)
+                _check_tensors(subgroup, tree, sparse, cuts, problems)
                 _check_rate_is_read(subgroup, problems)
                 _check_eps(subgroup, problems)
+    for subgroup in [subgroup for subgroup in subgroups if subgroup.group.update_every]:
+        _check_gathering(subgroup, tree, sparse, problems)
     for own in by_class.values():
         _check_one_rate(own, problems)
+
+
+def _check_gathering(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Problems) -> None:
+    optimizer, path = subgroup.group.optimizer, f"{subgroup.group.path}.update_every"
+    if any(link.traits.needs_closure or link.traits.needs_graph for link in optimizer.chain):
+        problems.add(
+            path, f"{optimizer.title} works out further gradients in its step, so it takes no mean. Remove it."
+        )
+    if names := [tree.stored_names[row] for row in subgroup.rows.tolist() if sparse[row]]:
+        problems.add(path, f"cannot gather the sparse gradients of {some(names, 4)}. Set sparse=False, or remove it.")
 
 
 def _check_eps(subgroup: Subgroup, problems: Problems) -> None:
@@ -37,7 +53,7 @@ def _check_eps(subgroup: Subgroup, problems: Problems) -> None:
             problems.add(factor.source, f"{group.optimizer.title} has no single eps to multiply. {remedy}")
 
 
-def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Problems) -> None:
+def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, cuts: dict[int, Cut], problems: Problems) -> None:
     optimizer = subgroup.group.optimizer.chain[-1]
     traits, name = optimizer.traits, optimizer.cls.__name__
 
@@ -45,11 +61,21 @@ def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Probl
         if unfit := [f"{tree.stored_names[row]} {tuple(tree.shapes[row])}" for row in subgroup.rows if test(row)]:
             problems.add(f"{subgroup.group.path}.optimizer", f"{name} {text}: {some(unfit, 4)}. {remedy}")
 
+    if traits.needs_graph:
+        has_master = subgroup.group.precision
+        refuse(
+            lambda row: row in cuts or (has_master and tree.tensors[row].dtype in HALVES),
+            "differentiates the gradient by its own tensors, so it cannot be given copies or pieces of",
+            "Remove precision, rows, split and as_matrices.",
+        )
     if traits.matrices_only:
         refuse(
-            lambda row: len(tree.shapes[row]) != 2 or tree.tensors[row].is_complex(),
+            lambda row: (
+                len(cuts[row].piece_shapes[0] if row in cuts else tree.shapes[row]) != 2
+                or tree.tensors[row].is_complex()
+            ),
             "takes real 2-D tensors only, and cannot take",
-            "Select with match: {role: hidden}, or add them to exclude.",
+            "Select with match: {role: hidden}, or add them to exclude. For kernels and experts, set as_matrices.",
         )
     if traits.sparse == "only":
         # A layer that is not torch's may well produce sparse gradients through the functional API.

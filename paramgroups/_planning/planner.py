@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from .._config.settings import Entry, Settings
 from .._errors import Problems, some
+from .._model.outputs import with_rows_in_columns
 from .._model.tree import Mask, Tree
 from .._schedules.epochs import warn_if_in_epochs
 from .._schedules.sizes import read_sizes
 from .._schedules.timeline import make_timeline
 from .blocks import blocks_of_rule
+from .cuts import fans_of_pieces, find_cuts
 from .depth import find_depths
 from .inferred import explain_roles
 from .kernels import notes_on_layout, split_by_kernel
 from .layout import Layout
 from .limits import check_limits
 from .membership import Membership
-from .rounding import notes_on_rounding
+from .parts import find_parts, split_by_shape
+from .rounding import check_precision, notes_on_rounding
 from .statistics import notes_on_statistics, select_layers, switches
 from .subgroups import make_subgroups
 
@@ -54,7 +58,12 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         name: find_depths(settings.rules[name], found, ruled[name] & trainable, selection.roles, problems)
         for name, found in blocks.items()
     }
+    cuts = find_cuts(members.rows, tree, trainable & tree.is_first, problems)
+    if cuts and any(entry.multipliers for entry in members.rows):
+        selection.fans = fans_of_pieces(selection.fans, cuts, tree)
     subgroups = make_subgroups(settings, tree, trainable & tree.is_first, members, depths, problems)
+    subgroups = split_by_shape(subgroups, tree, cuts)
+    parts = find_parts(settings, selection, trainable & tree.is_first, problems)
     if not subgroups:
         cause = "every parameter is frozen. Unfreeze some" if len(tree) else "it has no parameters. Pass one that has"
         problems.add("model", f"nothing is left to train: {cause}.")
@@ -70,7 +79,9 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     sparse = tree.nothing()
     if tree.sparse_tables:  # a table that is tied to a dense layer gets dense gradients
         sparse = ~tree.under_any_name(~selection.roles.tables(tree.sparse_tables))
-    check_limits(subgroups, tree, sparse, problems)
+    check_limits(subgroups, tree, sparse, cuts, problems)
+    dtypes = list(map(attrgetter("dtype"), tree.tensors))
+    check_precision(subgroups, tree, dtypes, problems)
     problems.raise_any()
 
     statistics = switches(norms, tree)
@@ -97,10 +108,14 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         frozen_stats=tuple(statistics.items()),
         notes=(
             *notes_on_statistics(tree, trainable, statistics),
-            *notes_on_rounding(subgroups, tree),
+            *notes_on_rounding(subgroups, dtypes),
             *notes_on_layout(subgroups, tree),
         ),
         fans=selection.fans_if_used,
+        cuts=cuts,
+        parts=parts,
+        dtypes=dtypes,
+        rows_in_columns=with_rows_in_columns(tree),
     )
 
 

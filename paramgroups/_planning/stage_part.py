@@ -32,6 +32,9 @@ def part_for_stage(layout: Layout, stage: Tree) -> Layout:
         trainable=layout.trainable[kept],
         sparse=layout.sparse[kept],
         subgroups=tuple(subgroups),
+        parts={name: rows[kept] for name, rows in layout.parts.items()},
+        cuts={first_here[row]: cut for row, cut in layout.cuts.items() if row in first_here},
+        rows_in_columns=frozenset(new_row[row] for row in layout.rows_in_columns if row in new_row),
         frozen_stats=tuple((name, entry) for name, entry in layout.frozen_stats if f"{name}." in layers),
     )
 

@@ -66,7 +66,9 @@ def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
         text = f"{name_of[id(param)]} has the shape {tuple(param.shape)}, but its state is for {shape}."
         findings.append(Finding("stale", name_of[id(param)], f"{text} Build the optimizer again, or refresh it."))
     for key, groups in holders.items():
-        if len(groups) > 1:
+        # The config's parts may overlap.
+        parts = {name.partition("/")[0] for name in groups} if getattr(optimizer, "_is_by_part", False) else {""}
+        if len(groups) > len(parts):
             text = f"{name_of[key]} is listed {len(groups)} times (in {', '.join(groups)}), and updated as often."
             findings.append(Finding("duplicate", name_of[key], f"{text} List it once."))
     for name, tensor, first in zip(tree.stored_names, tree.tensors, tree.is_first):

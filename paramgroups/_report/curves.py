@@ -14,7 +14,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 @dataclass(frozen=True)
 class Curves:
     steps: list[int]
-    values: dict[str, dict[Subgroup, list[float]]]  # by lr and weight_decay
+    values: dict[str, dict[Subgroup, list[float]]]  # by lr, weight_decay and each other option that has a schedule
 
 
 def colours(layout: Layout) -> dict[str, str]:
@@ -25,7 +25,7 @@ def colours(layout: Layout) -> dict[str, str]:
 def sample(layout: Layout) -> Curves:
     corners, intervals = {0}, set()
     for timeline in layout.timelines().values():
-        corners.add(timeline.frozen_until)
+        corners.update((timeline.frozen_until, timeline.frozen_after or 0))
         for source, _ in timeline.tracks.values():
             corners.update(source.corners())
             intervals.add(source.interval)
@@ -35,10 +35,9 @@ def sample(layout: Layout) -> Curves:
     steps = {end * point // _POINTS for point in range(_POINTS + 1)} | corners | {corner - 1 for corner in corners}
     ordered = sorted(step for step in steps if 0 <= step <= end)
     rows = list(layout.values_over(ordered))
-    return Curves(
-        ordered,
-        {
-            what: {subgroup: [row[subgroup.name][what] for row in rows] for subgroup in layout.subgroups}
-            for what in ("lr", "weight_decay")
-        },
-    )
+    scheduled = [what for group in layout.groups for what in group.schedules if group.base(what)]
+    values = {}
+    for what in dict.fromkeys(["lr", "weight_decay", *scheduled]):
+        having = [subgroup for subgroup in layout.subgroups if what in rows[0][subgroup.name]]
+        values[what] = {subgroup: [row[subgroup.name][what] for row in rows] for subgroup in having}
+    return Curves(ordered, values)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -13,10 +12,13 @@ from .._config.settings import IMPLEMENTATION
 from .._planning.layout import Layout, Subgroup
 from .._runtime.values import plain
 from .durations import group_durations
+from .memory import Meter
 
 
 def elements(layout: Layout, rows: Any) -> int:
-    return sum(math.prod(layout.shapes[row]) for row in rows)
+    """Return the number of elements. Of a tensor with `rows`, only those count."""
+    cuts = layout.cuts
+    return sum(math.prod(cuts[row].chosen_shape if row in cuts else layout.shapes[row]) for row in rows)
 
 
 def block_factors(layout: Layout, rule: str) -> dict[str, float]:
@@ -31,8 +33,12 @@ def _json(value: Any) -> Any:
     return value if isinstance(value, (int, float, str, type(None))) else str(value)
 
 
+def _dtype(layout: Layout, row: int) -> str:
+    return str(layout.dtypes[row]).removeprefix("torch.") if layout.dtypes else ""
+
+
 def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
-    timelines = layout.timelines()
+    timelines, meter = layout.timelines(), Meter(layout)
     durations = {group: group_durations(group, layout.sizes) for group in layout.groups}
 
     def describe(subgroup: Subgroup) -> dict[str, Any]:
@@ -56,6 +62,17 @@ def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
             "durations": durations[group],
             "max_grad_norm": group.max_grad_norm,
             "frozen_until": timelines[group.name].frozen_until,
+            "frozen_after": timelines[group.name].frozen_after,
+            "option_schedules": {
+                what: str(own)
+                for what, own in group.schedules.items()
+                if what not in SCHEDULE_KEYS and group.base(what) is not None
+            },
+            "max_grad_norm_each": group.max_grad_norm_each,
+            "update_every": group.update_every or 1,
+            "precision": group.precision or None,
+            "dtypes": sorted({_dtype(layout, row) for row in subgroup.rows.tolist()} - {""}),
+            "bytes": meter.bytes_of(subgroup),
             "tensors": len(subgroup.rows),
             "elements": elements(layout, subgroup.rows),
         }
@@ -76,10 +93,13 @@ def to_dict(layout: Layout) -> dict[str, Any]:
             **{key: subgroup and groups[subgroup.name][key] for key in ("optimizer", "lr", "weight_decay")},
             "frozen": subgroup is None,
             "tied": layout.other_names(row),
+            "cut": layout.cuts[row].text if row in layout.cuts else None,
+            "parts": [name for name, rows in layout.parts.items() if rows[row]] if subgroup else [],
         }
     return {
         "model": layout.model_name,
-        **dataclasses.asdict(layout.sizes),
+        **layout.sizes.named,
+        "in_backward": bool(layout.settings.in_backward),
         "torch_groups": groups,
         "tensors": tensors,
         "layer_decay": {rule: block_factors(layout, rule) for rule in layout.blocks},

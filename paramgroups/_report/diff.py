@@ -6,12 +6,23 @@ from typing import Any
 
 from .text import fold, plural, wrap
 
-_OF_GROUP = ("schedule", "weight_decay_schedule", "momentum_schedule", "max_grad_norm", "frozen_until")
+_OF_GROUP = (
+    "schedule",
+    "weight_decay_schedule",
+    "momentum_schedule",
+    "max_grad_norm",
+    "frozen_until",
+    "frozen_after",
+    "option_schedules",
+    "max_grad_norm_each",
+    "update_every",
+    "precision",
+)
 
 
 def _values(plan: dict[str, Any], name: str) -> dict[str, Any]:
     tensor = plan["tensors"][name]
-    values = {key: tensor[key] for key in ("shape", "group", "frozen")}
+    values = {key: tensor[key] for key in ("shape", "group", "frozen", "cut", "parts")}
     if tensor["torch_group"] is not None:
         group = plan["torch_groups"][tensor["torch_group"]]
         values.update({key: group[key] for key in ("optimizer", "lr", "weight_decay", *_OF_GROUP)})
@@ -51,7 +62,7 @@ def diff(old: dict[str, Any], new: dict[str, Any]) -> str:
             alike.setdefault(tuple(changes), []).append(name)
     count = sum(map(len, alike.values()))
     sections = [f"{count:,} of {plural(len({**old['tensors'], **new['tensors']}), 'tensor')} changed"]
-    sizes = ("total_steps", "steps_per_epoch", "tokens_per_step")
+    sizes = ("total_steps", "steps_per_epoch", "tokens_per_step", "in_backward")
     sections += [f"{key}: {_show(old[key])} -> {_show(new[key])}" for key in sizes if old[key] != new[key]]
     for lines, names in alike.items():
         sections.append("\n".join([*map(wrap, lines), *(wrap(name, 2) for name in fold(names))]))

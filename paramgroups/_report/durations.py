@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._config.schedules import SCHEDULE_KEYS, Schedule
+from .._config.schedules import Schedule, schedule_key
 from .._config.settings import Group
 from .._config.values import Amount, Duration
 from .._errors import Problems
@@ -22,7 +22,10 @@ class Unit(NamedTuple):
 def units(layout: Layout) -> list[Unit]:
     """Those that the config counts in, the unit of `total_steps` first."""
     groups, sizes = layout.groups, layout.sizes
-    written = [layout.settings.total_steps, *(group.frozen_until for group in groups)]
+    written = [
+        layout.settings.total_steps,
+        *(value for group in groups for value in (group.frozen_until, group.frozen_after)),
+    ]
     written += [value for group in groups for own in group.schedules.values() for _, value in own.durations()]
     used = dict.fromkeys(item.unit for value in written for item in each(value) if isinstance(item, Amount))
     known = {"epoch": sizes.steps_per_epoch and 1 / sizes.steps_per_epoch, "token": sizes.tokens_per_step}
@@ -63,9 +66,10 @@ def schedule_durations(schedule: Schedule, sizes: Sizes) -> Iterator[str]:
 
 def group_durations(group: Group, sizes: Sizes) -> list[str]:
     schedules = [(what, own) for what, own in group.schedules.items() if group.base(what) and not own.is_flat]
-    return [f"{SCHEDULE_KEYS[what]}.{line}" for what, own in schedules for line in schedule_durations(own, sizes)]
+    return [f"{schedule_key(what)}.{line}" for what, own in schedules for line in schedule_durations(own, sizes)]
 
 
-def thaw(group: Group, sizes: Sizes) -> str:
-    steps = sizes.steps(group.frozen_until, "", Problems())
-    return f"{steps:,}" if isinstance(group.frozen_until, int) else in_steps(group.frozen_until, steps)
+def moment(duration: Duration, sizes: Sizes) -> str:
+    """Return a point of the run, as it was written and as a step."""
+    steps = sizes.steps(duration, "", Problems())
+    return f"{steps:,}" if isinstance(duration, int) else in_steps(duration, steps)

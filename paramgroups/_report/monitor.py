@@ -91,9 +91,8 @@ class GroupMonitor:
             raise ValueError(f"every is {every!r}. Pass a whole number of steps above 0.")
         self._monitors: list[Monitor] = []
         self._removers: list[Callable[[], None]] = []
-        optimizers = optimizers_in(optimizer)
-        for inner in optimizers:
-            self._monitors.append(monitor := Monitor(functools.partial(_groups_of, inner, optimizers), every))
+        for inner in optimizers_in(optimizer):
+            self._monitors.append(monitor := Monitor(functools.partial(_groups_of, inner, optimizer), every))
             self._removers += _attach(monitor, inner)
 
     def read(self) -> dict[str, float]:
@@ -114,7 +113,7 @@ class GroupMonitor:
             self._removers.pop()()
 
 
-def _groups_of(optimizer: Optimizer, all_optimizers: list[Optimizer]) -> dict[str, dict[str, Any]]:
+def _groups_of(optimizer: Optimizer, all_optimizers: Any) -> dict[str, dict[str, Any]]:
     """Return one optimizer's groups, by names that no group of the others has."""
     own = set(map(id, optimizer.param_groups))
     return {name: group for name, group in named_groups(all_optimizers).items() if id(group) in own}

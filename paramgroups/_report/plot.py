@@ -19,7 +19,7 @@ from .text import printable
 def save_plot(layout: Layout, path: Path) -> None:
     curves, colour = sample(layout), colours(layout)
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        panels = 2 + bool(layout.blocks)
+        panels = len(curves.values) + bool(layout.blocks)
         figure = Figure(figsize=(4.4 * panels, 3.8), layout="constrained")
         axes = figure.subplots(1, panels, squeeze=False)[0]
         legend = {}
@@ -37,11 +37,22 @@ def save_plot(layout: Layout, path: Path) -> None:
                 ax.secondary_xaxis("top", functions=scales).set_xlabel(name)
         for rule, blocks in layout.blocks.items():
             factors = list(block_factors(layout, rule).values())
-            axes[2].plot(range(len(blocks) + 2), [factors[0] * factors[-1], *factors, 1], "o-", label=printable(rule))
-            axes[2].set(title="lr factor by depth", xlabel="depth", ylim=(0, None))
-            axes[2].xaxis.get_major_locator().set_params(integer=True)
-            axes[2].grid(alpha=0.25)
+            axes[-1].plot(range(len(blocks) + 2), [factors[0] * factors[-1], *factors, 1], "o-", label=printable(rule))
+            axes[-1].set(title="lr factor by depth", xlabel="depth", ylim=(0, None))
+            axes[-1].xaxis.get_major_locator().set_params(integer=True)
+            axes[-1].grid(alpha=0.25)
         if layout.blocks:
-            axes[2].legend(axes[2].get_lines(), map(printable, layout.blocks), frameon=False)
-        figure.legend(legend.values(), map(printable, legend), loc="outside lower center", ncols=6, frameon=False)
+            axes[-1].legend(axes[-1].get_lines(), map(printable, layout.blocks), frameon=False)
+        figure.legend(
+            legend.values(),
+            [_label(layout, name) for name in legend],
+            loc="outside lower center",
+            ncols=6,
+            frameon=False,
+        )
         figure.savefig(path, dpi=130)
+
+
+def _label(layout: Layout, name: str) -> str:
+    every = layout.settings.groups[name].update_every
+    return printable(name) + (f", once in {every} steps" if every else "")

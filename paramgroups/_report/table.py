@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from .._config.schedules import SCHEDULE_KEYS
+from .._config.schedules import SCHEDULE_KEYS, schedule_key
 from .._config.settings import Group
 from .._errors import some
 from .._model.guess import Guess
 from .._planning.layout import Layout
 from .._schedules.sizes import Sizes
 from .data import block_factors, elements, torch_groups
-from .durations import run_length, thaw
+from .durations import moment, run_length
 from .text import WIDTH, columns, figure, fold, plural, wrap
 
 HEADER = ("torch group", "tensors", "elements", "optimizer", "lr", "weight decay")
@@ -79,6 +79,9 @@ def table(layout: Layout) -> str:
     sections += [_section(f"Settings of {some(list(names), _MOST_NAMES)}", lines) for lines, names in alike.items()]
     if layout.settings.on_nonfinite:
         sections.append(f"on_nonfinite: {layout.settings.on_nonfinite}")
+    if layout.settings.in_backward:
+        sections.append("in_backward: each tensor is updated as soon as its gradient is whole")
+    sections += [_section("Rows and pieces", _first(_cuts(layout))), _memory(layout, groups)]
     sections += [_layer_decay(layout, rule) for rule in layout.blocks]
     sections.append(_section("Inferred", inferred(layout)))
 
@@ -88,11 +91,46 @@ def table(layout: Layout) -> str:
         members.setdefault(name, []).extend(subgroup.rows.tolist())
     for title, rows in [*((f"In {name}", rows) for name, rows in members.items()), ("Frozen", layout.frozen_rows)]:
         sections.append(_section(title, _first(fold(layout.names[row] for row in sorted(rows)))))
+    for part, mask in layout.parts.items():
+        sections.append(
+            _section(f"In part {part}", _first(fold(layout.names[r] for r in sorted(layout.subgroup_of) if mask[r])))
+        )
     tied = [f"{layout.names[row]} = {some(fold(layout.other_names(row)), 4)}" for row in layout.ties]
     kept = fold(name for name, entry in layout.frozen_stats if entry.frozen_stats)
     sections += [_section("Frozen statistics", _first(kept)), _section("Tied", _first(tied))]
     sections += [_section("Notes", layout.notes), _section("Warnings", layout.warnings)]
     return "\n\n".join(filter(None, sections))
+
+
+def _cuts(layout: Layout) -> list[str]:
+    alike: dict[str, list[str]] = {}
+    for row, cut in sorted(layout.cuts.items()):
+        alike.setdefault(cut.text, []).append(layout.names[row])
+    return [f"{some(fold(names), 4)}: {text}" for text, names in alike.items()]
+
+
+def _memory(layout: Layout, groups: dict[str, dict[str, Any]]) -> str:
+    """Return a table with a row for each group of the config."""
+    if layout.dtypes is None:
+        return ""
+    owned: dict[str, list[dict[str, Any]]] = {}
+    for group in groups.values():
+        owned.setdefault(group["group"], []).append(group)
+    if len(owned) > 1:
+        owned["all together"] = list(groups.values())
+    rows = []
+    for name, own in owned.items():
+        sizes = [[group["bytes"][key] for group in own] for key in ("weights", "gradients", "state")]
+        dtypes = ", ".join(sorted({dtype for group in own for dtype in group["dtypes"]}))
+        rows.append((name, dtypes, *("unknown" if None in size else _bytes(sum(size)) for size in sizes)))
+    if frozen := sum(elements(layout, [row]) * layout.dtypes[row].itemsize for row in layout.frozen_rows):
+        rows.append(("frozen tensors", "", _bytes(frozen), "", ""))
+    return columns(("memory of", "dtype", "weights", "gradients", "state"), rows, left=(0, 1))
+
+
+def _bytes(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _section(title: str, lines: Sequence[str]) -> str:
@@ -124,11 +162,20 @@ def _settings(group: Group, described: dict[str, Any], sizes: Sizes) -> Iterator
     for key in SCHEDULE_KEYS.values():
         if described[key]:
             yield f"{key}: {described[key]}"
+    yield from (f"{schedule_key(what)}: {text}" for what, text in described["option_schedules"].items())
     yield from described["durations"]
+    if group.max_grad_norm_each:
+        yield f"max_grad_norm: {group.max_grad_norm_each:g}, each tensor by itself"
+    if group.update_every:
+        yield f"updated once in {group.update_every} steps, on the mean gradient"
+    if group.precision:
+        yield f"precision: {group.precision}"
+    if group.frozen_after:
+        yield f"frozen after {'step ' * isinstance(group.frozen_after, int)}{moment(group.frozen_after, sizes)}"
     if group.max_grad_norm:
         yield f"max_grad_norm: {group.max_grad_norm:g}, {'by itself' if group.clips_alone else 'one shared norm'}"
     if described["frozen_until"]:
-        yield f"frozen until {'step ' * isinstance(group.frozen_until, int)}{thaw(group, sizes)}"
+        yield f"frozen until {'step ' * isinstance(group.frozen_until, int)}{moment(group.frozen_until, sizes)}"
 
 
 def _layer_decay(layout: Layout, rule: str) -> str:

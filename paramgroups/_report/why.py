@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._config.laws import Law, Multiplier, Term, terms
-from .._config.schedules import SCHEDULE_KEYS
+from .._config.schedules import SCHEDULE_KEYS, schedule_key
 from .._config.selectors import describe
 from .._errors import config_error, some, suggest
 from .._planning.layout import Layout, Subgroup
-from .durations import group_durations, thaw
+from .durations import group_durations, moment
 from .table import grounds, is_coupled
 from .text import figure, wrap
 
@@ -89,12 +89,25 @@ def _values(layout: Layout, subgroup: Subgroup, row: int) -> Iterator[str]:
             if any(isinstance(term, Law) for term in terms(entry.multipliers.get(what, 1.0))):
                 yield f"{entry.path}.{what}_mult: {_filled_in(layout, entry.multipliers[what], row)}"
     for what, schedule in group.schedules.items():
-        yield f"{SCHEDULE_KEYS[what]}: {schedule}, from {origin(SCHEDULE_KEYS[what])}"
+        if what in SCHEDULE_KEYS or group.base(what) is not None:
+            yield f"{schedule_key(what)}: {schedule}, from {origin(schedule_key(what))}"
     yield from group_durations(group, layout.sizes)
     if "max_grad_norm" in sources:
-        yield f"max_grad_norm: {group.max_grad_norm or 'none'}, from {origin('max_grad_norm')}"
-    if group.frozen_until:
-        yield f"frozen_until: {thaw(group, layout.sizes)}, from {group.path}.frozen_until"
+        each = group.max_grad_norm_each and f"{group.max_grad_norm_each} for each tensor"
+        yield f"max_grad_norm: {group.max_grad_norm or each or 'none'}, from {origin('max_grad_norm')}"
+    for key in ("frozen_until", "frozen_after"):
+        if duration := getattr(group, key):
+            yield f"{key}: {moment(duration, layout.sizes)}, from {group.path}.{key}"
+    if group.update_every:
+        yield f"update_every: {group.update_every}, from {group.path}.update_every"
+    for key in ("precision", "on_resize"):
+        if key in sources:
+            yield f"{key}: {str(getattr(group, key)).lower()}, from {origin(key)}"
+    if cut := layout.cuts.get(row):
+        keys = [f"{entry.path}.{key}" for entry in entries for key, _ in entry.cut_keys]
+        yield f"the class sees {cut.text}{', by ' * bool(keys)}{' and '.join(keys)}"
+    if parts := [part for part, rows in layout.parts.items() if rows[row]]:
+        yield f"parts: {', '.join(parts)}"
 
 
 def _filled_in(layout: Layout, multiplier: Multiplier, row: int) -> str:

@@ -20,6 +20,7 @@ from .._planning.subgroups import unique_name
 from .children import Child, complete_state, place_groups, with_wrapped
 from .construct import Request, construct, filled_in, tensor_lr
 from .engine import Need
+from .forms.form import has_forms
 from .group_info import GroupInfo, configured_as
 from .runtime import Runtime, at_work
 from .snapshot import remember_optimizer, undone_on_error
@@ -66,7 +67,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
         if scheduler:
             scheduler._admit(info)
     runtime.children = {**runtime.children, label: child}
-    if child.traits.is_torch:
+    if child.traits.is_torch and not has_forms({}, info):
         complete_state(child.traits, group, optimizer.state)
     table.add(info)
     place_groups(optimizer, table.groups)

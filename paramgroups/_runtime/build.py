@@ -7,27 +7,35 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._classes.traits import traits_of
 from .._config.optimizers import OptimizerSettings
+from .._config.schedules import schedule_key
 from .._config.settings import Group
 from .._config.typed import dotted_name
-from .._errors import Problems, some, suggest, warn
+from .._errors import Problems, config_error, some, suggest, warn
 from .._model.tree import Tree
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
 from .._planning.layout import Layout, Subgroup
-from .._schedules.course import describe, spelt_defaults
+from .._planning.parts import in_part
+from .._planning.rounding import HALVES
+from .._schedules.course import describe, describe_in_tokens, spelt_defaults
 from .._schedules.timeline import Timeline
 from .children import Child
 from .construct import Request, construct, derived_factor, without_selectors
-from .engine import Engine
+from .engine import Engine, Need
+from .forms.constructing import construct_in_forms
+from .forms.form import Form, precision_of
+from .forms.stepping import RESIDENT, try_stepping
 from .group_info import GroupInfo, configured_as
 from .names import TensorNames, identities_of
-from .refusals import check_class, check_stages
+from .refusals import check_class, check_in_backward, check_stages
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
 from .stages import stage_keys, stages_set_by
+from .stages.gathering import CALLS
 from .table import GroupTable
 from .values import get_value
 
@@ -53,13 +61,19 @@ class Builder:
         self._tensors = [(tensors or tree.tensors)[row] for row in rows]
         self._timelines = layout.timelines()
         self._courses = {
-            name: (describe(group, self._timelines[name], layout.sizes), spelt_defaults(group))
+            name: (
+                describe(group, self._timelines[name], layout.sizes),
+                describe_in_tokens(group, self._timelines[name], layout.sizes),
+                spelt_defaults(group),
+            )
             for name, group in layout.settings.groups.items()
             if name in self._timelines
         }
         self._facts = ModelFacts(
             order=dict(zip(layout.names, range(len(rows)))),
             other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
+            cuts={layout.names[row]: cut for row, cut in layout.cuts.items()},
+            rows_in_columns=frozenset(map(layout.names.__getitem__, layout.rows_in_columns)),
         )
         self._identities = identities_of(self._tensors)
 
@@ -71,10 +85,17 @@ class Builder:
             found.setdefault(subgroup.group.name, []).append(subgroup)
         return found
 
-    def build(self, only: str | Sequence[str] | None) -> Built:
+    @cached_property
+    def parts(self) -> dict[str, list[Subgroup]]:
+        """By the name of their part, for the parts that have something to train."""
+        found = {name: in_part(self._layout.subgroups, rows) for name, rows in self._layout.parts.items()}
+        return {name: subgroups for name, subgroups in found.items() if subgroups}
+
+    def build(self, only: str | Sequence[str] | None, part: str | None = None) -> Built:
+        """Build one optimizer: for all groups, for those in `only`, or for one of the config's parts."""
         layout, problems = self._layout, Problems()
         names = None if only is None else (only,) if isinstance(only, str) else tuple(only)
-        subgroups = self._chosen(names, problems)
+        subgroups = self._chosen(names, problems) if part is None else self.parts[part]
         requests = {subgroup: self._request(subgroup, problems) for subgroup in subgroups}
         by_class: dict[type, list[Subgroup]] = {}
         for subgroup in subgroups:
@@ -84,7 +105,17 @@ class Builder:
         configured = list(dict.fromkeys(subgroup.group for subgroup in subgroups))
         for settings in configured:
             check_class(self._engine, settings, problems)
-        check_stages(self._engine, stages_set_by(layout.settings, configured), problems)
+        stages = stages_set_by(layout.settings, configured)
+        check_stages(self._engine, stages, problems)
+        forms = self._forms(subgroups, problems)
+        stepping = {}
+        for cls, own in by_class.items():
+            if layout.settings.in_backward or any(
+                param in forms for sub in own for param in requests[sub].params if forms
+            ):
+                stepping[cls] = try_stepping(subgroup.group for subgroup in own)
+        if layout.settings.in_backward:
+            check_in_backward(stages, configured, stepping, names is not None or bool(layout.parts), problems)
         problems.raise_any()
 
         # Groups that the user adds take these settings.
@@ -92,10 +123,12 @@ class Builder:
         if len(by_class) == 1 and _classes_in(defaults.optimizer) != _classes_in(subgroups[0].group.optimizer):
             defaults = dataclasses.replace(defaults, optimizer=subgroups[0].group.optimizer)
         labels = _labels(list(by_class))
-        children, infos, timelines = {}, {}, {}
+        children, infos, timelines, resident = {}, {}, {}, dict[str, list[Tensor]]()
         for cls, own in sorted(by_class.items(), key=lambda item: item[0] is not defaults.optimizer.cls):
             is_default = _classes_in(defaults.optimizer) == _classes_in(own[0].group.optimizer)
-            instance = construct(defaults if is_default else own[0].group, [requests[subgroup] for subgroup in own])
+            arguments = defaults if is_default else own[0].group, [requests[subgroup] for subgroup in own]
+            kept = resident if stepping.get(cls) == RESIDENT else None
+            instance = construct_in_forms(*arguments, forms, kept) if forms else construct(*arguments)
             children[labels[cls]] = Child(
                 cls, instance, dataclasses.replace(without_selectors(own[0].group), schedules={})
             )
@@ -115,9 +148,11 @@ class Builder:
             model=self._facts,
             defaults=dataclasses.replace(defaults, schedules={}),
             options=stage_keys(layout.settings),
+            stepping={labels[cls]: way for cls, way in stepping.items()},
+            resident=resident,
             engine=self._engine,
         )
-        return Built(runtime, Schedules(timelines, defaults, layout.sizes, names))
+        return Built(runtime, Schedules(timelines, defaults, layout.sizes, names, part))
 
     def _chosen(self, names: tuple[str, ...] | None, problems: Problems) -> list[Subgroup]:
         known = self._layout.settings.groups
@@ -131,11 +166,25 @@ class Builder:
             problems.add("only", text)
         return subgroups
 
+    def _forms(self, subgroups: list[Subgroup], problems: Problems) -> dict[Tensor, Form]:
+        layout, forms = self._layout, {}
+        for subgroup in subgroups:
+            setting = None if "precision" in self._engine.does_itself else subgroup.group.precision
+            for row in subgroup.rows.tolist() if setting or layout.cuts else ():
+                form = Form(precision_of(setting, self._tensors[row].dtype), layout.cuts.get(row), layout.names[row])
+                if form.precision and (text := self._engine.refusal("precision", [Need.MODEL_SHAPES])):
+                    problems.add(subgroup.group.sources["precision"], text)
+                if form.precision or form.cut:
+                    forms[self._tensors[row]] = form
+        return forms
+
     def _request(self, subgroup: Subgroup, problems: Problems) -> Request:
         settings, rows = subgroup.group.optimizer, subgroup.rows.tolist()
         tensors, sparse = [self._tensors[row] for row in rows], self._layout.sparse[subgroup.rows].tolist()
         if settings.traits.is_torch and settings.options.get("fused"):
             reasons = [why_not_fused(settings.traits, tensor, flag) for tensor, flag in zip(tensors, sparse)]
+            if subgroup.group.precision:  # the kernel gets float32 values
+                reasons = [None if tensor.dtype in HALVES else reason for tensor, reason in zip(tensors, reasons)]
             if unfit := [f"{self._layout.names[row]} {reason}" for row, reason in zip(rows, reasons) if reason]:
                 text = f"the fused kernel would fail or be wrong: {some(unfit, 4)}. Leave fused out."
                 problems.add(settings.paths["fused"], text)
@@ -168,7 +217,10 @@ class Builder:
             return timeline
         if lacking := [what for what in timeline.tracks if get_value(group, what) is None]:
             name = subgroup.group.optimizer.title
-            warn(f"{subgroup.group.path}: {name} keeps no {lacking[0]} in its groups, so no schedule can move it.")
+            text = f"{name} keeps no {lacking[0]} in its groups, so no schedule can move it."
+            if "option_schedules." in (path := subgroup.group.sources.get(schedule_key(lacking[0]), "")):
+                raise config_error([(path, f"{text} Remove this.")])
+            warn(f"{subgroup.group.path}: {text}")
             tracks = {what: track for what, track in timeline.tracks.items() if what not in lacking}
             timeline = dataclasses.replace(timeline, tracks=tracks)
         derived = {what: derived_factor(group, what, subgroup.base(what)) for what in timeline.tracks}
@@ -176,19 +228,25 @@ class Builder:
 
     def _info(self, subgroup: Subgroup, request: Request, group: dict[str, Any], label: str) -> GroupInfo:
         layout, settings = self._layout, subgroup.group
-        course, defaults = self._courses[settings.name]
+        course, in_tokens, defaults = self._courses[settings.name]
         # By id, because some classes sort their tensors.
         name_of = dict(zip(map(id, request.params), map(layout.names.__getitem__, subgroup.rows.tolist())))
         controls = {**stage_keys(settings), "clips_alone": settings.clips_alone, **course}
+        if settings.on_resize:
+            controls["on_resize"] = settings.on_resize
         we_choose = leaves_kernel_to_us(settings.optimizer) and not layout.sparse[subgroup.rows].any()
+        configured = configured_as(group, controls)
+        if settings.update_every:
+            group[CALLS] = 0
         return GroupInfo(
             group=group,
             name=subgroup.name,
             owner=settings.name,
             optimizer=label,
             names=[name_of[id(param)] for param in group["params"]],
-            configured=configured_as(group, controls),
+            configured=configured,
             defaults=defaults,
+            in_tokens=in_tokens,
             kernel=_kernel(settings, request.params) if we_choose else None,
         )
 
@@ -197,6 +255,8 @@ def _kernel(group: Group, tensors: list[Tensor]) -> str | None:
     """Return the fastest kernel, or None for torch's own choice. On an accelerator that is foreach."""
     traits = group.optimizer.traits
     judged = tensors[:1] if are_alike(tensors) else tensors
+    if group.precision:
+        judged = [torch.empty(0, device=t.device) if t.dtype in HALVES else t for t in judged]
     if all(can_fuse(traits, tensor) for tensor in judged):
         return "fused"
     gains = traits.gains_by_foreach and sum(map(Tensor.numel, tensors)) <= _SMALL * len(tensors)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._config.schedules import SCHEDULE_KEYS
+from .._config.schedules import schedule_key
 from .._errors import some
 from .children import moment_keys
 from .group_info import GroupInfo
@@ -70,7 +70,7 @@ def _fixed_values(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[str]:
         remedy = "Remove that schedule, or step outside the graph."
         if what == "lr":
             remedy = "Set capturable: true in the optimizer's block. For SGD, give lr as a tensor on the device."
-        yield f"{SCHEDULE_KEYS[what]}: every replay would use the present {what} of {some(names)}. {remedy}"
+        yield f"{schedule_key(what)}: every replay would use the present {what} of {some(names)}. {remedy}"
 
 
 def _missing_state(runtime: Runtime, infos: list[GroupInfo], state: dict[Any, Any]) -> Iterator[str]:

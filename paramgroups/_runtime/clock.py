@@ -14,6 +14,7 @@ _PATIENCE = 3
 @dataclass(kw_only=True)
 class Clock:
     step: int = 0  # the scheduler's `last_epoch`
+    tokens: int | None = None  # None until the scheduler has been given some
     is_started: bool = False  # the scheduler was stepped, loaded or started late
     is_fresh: bool = True  # the optimizer has neither stepped nor loaded
     updates: int = 0
@@ -39,6 +40,9 @@ class Clock:
     def move_to(self, step: int, *, starts: bool = True) -> None:
         self.step, self.is_started = step, self.is_started or starts
         self.updates_per_move, self.updates_since_move = self.updates_since_move or self.updates_per_move, 0
+
+    def set_tokens(self, tokens: int | None) -> None:
+        self.tokens = tokens
 
     def set_step(self, step: int) -> None:
         """Take an assignment to the scheduler's `last_epoch`, which is no move."""

@@ -28,6 +28,9 @@ class Need(enum.Enum):
     ALL_TENSORS = enum.auto()  # the class gets all tensors in one step
     WHOLE_TENSORS = enum.auto()  # the class gets each tensor in its own shape
     MODEL_TENSORS = enum.auto()  # the groups hold the model's own tensors
+    MODEL_SHAPES = enum.auto()  # each tensor, and its gradient, shows the shape that it has in the plan
+    FINAL_GRADIENTS = enum.auto()  # nobody changes a gradient after the hooks on its tensor have run
+    LATER_UPDATE = enum.auto()  # a gradient may be used in a later step than its own
     WHOLE_STATE = enum.auto()  # one process can have all the state
     CHANGING_GROUPS = enum.auto()  # tensors and groups may come and go
 

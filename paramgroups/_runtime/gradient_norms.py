@@ -54,6 +54,24 @@ def measure(update: Update) -> list[Measured]:
     return measured
 
 
+def forget_norms(update: Update) -> None:
+    """Have them measured again, after a stage has changed the gradients."""
+    update.notes.pop(__name__, None)
+
+
+@torch.no_grad()
+def norm_of_waiting(update: Update) -> Tensor:
+    """Return the norm of the gradients that count in a later update."""
+    params, grads = joined(update.waiting, "params"), joined(update.waiting, "grads")
+    norm = update.runtime.engine.norm(params, grads, NormMeter(in_float32=True))
+    return update.runtime.peers.join_norms({(TOTAL, None): norm}, _any_tensor(update))[TOTAL, None]
+
+
+def _any_tensor(update: Update) -> Tensor:
+    tensor: Tensor = next(param for info in update.runtime.table.infos for param in info.group["params"])
+    return tensor
+
+
 @torch.no_grad()
 def _measure(update: Update) -> list[Measured]:
     kept, engine = update.runtime.kept(GradientNorms), update.runtime.engine
@@ -61,7 +79,11 @@ def _measure(update: Update) -> list[Measured]:
     measured = []
     for scope in kept.scopes(update):
         own = list(map(grads.__getitem__, scope.positions))
-        norm = engine.norm(map(params.__getitem__, scope.positions), own, scope.meter)
+        if update.factors and not update.factors.keys().isdisjoint(map(id, own)):
+            true = list(map(update.true_gradient, own))
+            norm = engine.norm(map(params.__getitem__, scope.positions), true, NormMeter(in_float32=True))
+        else:
+            norm = engine.norm(map(params.__getitem__, scope.positions), own, scope.meter)
         measured.append(Measured(scope, norm, own))
     if update.runtime.peers.stage_keys:
         measured = _over_all_peers(update, measured)
@@ -71,8 +93,7 @@ def _measure(update: Update) -> list[Measured]:
 
 def _over_all_peers(update: Update, measured: list[Measured]) -> list[Measured]:
     own = {(item.scope.name, item.scope.max_norm): item for item in measured}
-    like = next(param for info in update.runtime.table.infos for param in info.group["params"])
-    norms = update.runtime.peers.join_norms({key: item.norm for key, item in own.items()}, like)
+    norms = update.runtime.peers.join_norms({key: item.norm for key, item in own.items()}, _any_tensor(update))
     return [
         own[key]._replace(norm=norm) if key in own else Measured(Scope(*key, [], NormMeter()), norm, [])
         for key, norm in norms.items()

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._config.settings import IMPLEMENTATION, LABELS
-from .._schedules.timeline import is_frozen
+from .._schedules.timeline import has_stopped, is_frozen
 from .._torch import write_count
 from .values import TorchGroup, get_value, is_builtin, plain
 
@@ -36,6 +36,8 @@ class GroupInfo:
     names: list[str]
     configured: dict[str, Any]  # what the config set, so that a resumed run can tell what has changed
     defaults: tuple[str, ...] = ()  # entries of the schedules in `configured` that are as good as left out
+    in_tokens: dict[str, Any] = field(default_factory=dict)  # see `course.describe_in_tokens`
+    is_held: bool | None = None  # whether it is frozen, once that goes by the tokens that the scheduler was given
     added: bool = False  # by the user, and not from the plan
     # "fused" or "foreach", where we chose. It stays out of the dict, which other code uses without our checks.
     kernel: str | None = None
@@ -55,7 +57,9 @@ class GroupInfo:
         return step
 
     def is_frozen_at(self, step: int) -> bool:
-        return is_frozen(self.configured["frozen_until"], step)
+        if self.is_held is not None:
+            return self.is_held
+        return is_frozen(self.frozen_until, step) or has_stopped(self.configured.get("frozen_after"), step)
 
     @property
     def kernel_in_use(self) -> str | None:

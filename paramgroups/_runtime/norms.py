@@ -15,16 +15,23 @@ _KIND = attrgetter("device", "dtype", "is_sparse")
 _SMALL, _BATCH = 2048, 32768  # elements in a tensor, and in the copy of several
 
 
-def _mixed_norm(tensors: list[Any]) -> Tensor:
+def _mixed_norm(tensors: list[Any], in_float32: bool = False) -> Tensor:
     """Return the norm of tensors of any kind. For DTensors that is the whole one, so every rank must call it."""
     # A row of a sparse gradient that was looked up twice counts as the sum.
     tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     alike: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
         alike.setdefault((tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None, []).append(tensor)
-    norms: list[Any] = [torch.nn.utils.get_total_norm(part) for part in alike.values()]
+    norms: list[Any] = list(map(_float32_norm if in_float32 else torch.nn.utils.get_total_norm, alike.values()))
     norms = [norm.full_tensor() if is_dtensor(norm) else norm for norm in norms]
     return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
+
+
+def _float32_norm(tensors: list[Tensor]) -> Tensor:
+    dtypes = [torch.promote_types(tensor.dtype, torch.float32) for tensor in tensors]
+    norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes)]
+    total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
+    return total
 
 
 def multiply_all(tensors: list[Any], factor: Tensor) -> None:
@@ -55,7 +62,8 @@ class NormMeter:
     a matrix, whose norms come from one call. They are the same numbers, bit for bit.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_float32: bool = False) -> None:
+        self.in_float32 = in_float32  # also for half-precision tensors
         self.were_uniform = False  # the last tensors were plain and dense, of one dtype, and on one device
         self._count = 0
         self._is_unchanged: Callable[..., bool] | None = None
@@ -65,6 +73,8 @@ class NormMeter:
 
     def norm(self, tensors: list[Tensor]) -> Tensor:
         """Return the norm of all their elements together."""
+        if self.in_float32:
+            return _mixed_norm(tensors, in_float32=True)
         self.were_uniform = True
         if not (self._is_unchanged and self._count == len(tensors) and self._is_unchanged(*tensors)):
             if not _are_uniform(tensors):

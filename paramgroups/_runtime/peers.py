@@ -13,6 +13,7 @@ class Peers:
     """None at all. `_engines.pipeline` has the real ones."""
 
     stage_keys: Collection[str] = ()  # of stages that must run here too if any process has them
+    gathers = False  # some process may have a group with `update_every`
 
     def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
         """Return the norms over all processes, on the device of `like`. They may be more than this one has."""

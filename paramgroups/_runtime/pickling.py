@@ -26,6 +26,10 @@ def pack_runtime(runtime: Runtime) -> dict[str, Any]:
         defaults=pack(runtime.defaults),
         options=pack(runtime.options),
         clock=pack(runtime.clock),
+        cuts=pack(runtime.model.cuts),
+        rows_in_columns=runtime.model.rows_in_columns,
+        stepping=runtime.stepping,
+        resident=runtime.resident,
     )
 
 
@@ -37,8 +41,15 @@ def unpack_runtime(data: dict[str, Any], groups: list[TorchGroup]) -> Runtime:
     return Runtime(
         table=GroupTable(infos),
         children={label: Child(cls, instance, unpack(settings)) for label, (cls, instance, settings) in classes},
-        model=ModelFacts(order=data["order"], other_names=data["other_names"]),
+        model=ModelFacts(
+            order=data["order"],
+            other_names=data["other_names"],
+            cuts=unpack(data.get("cuts", {})),
+            rows_in_columns=data.get("rows_in_columns", frozenset()),
+        ),
         defaults=unpack(data["defaults"]),
         options=unpack(data["options"]),
         clock=unpack(data["clock"]),
+        stepping=data.get("stepping", {}),
+        resident=data.get("resident", {}),
     )

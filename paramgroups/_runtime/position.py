@@ -13,6 +13,7 @@ class Position(NamedTuple):
     step: int
     metrics: list[Metric]
     scales: Scales
+    tokens: int | None = None
 
 
 def read_position(state_dict: Any, *, may_wait: bool = False) -> Position:
@@ -32,6 +33,8 @@ def read_position(state_dict: Any, *, may_wait: bool = False) -> Position:
                 position.metrics.append((at, value))
             case ["scale", str() | None as group, int() | float() as factor]:
                 position.scales[group] = factor
+            case ["tokens", int() as tokens]:
+                position = position._replace(tokens=tokens)
             case _:
                 raise ValueError("The scheduler's state is damaged: metrics is not a list of numbers.")
     return position
@@ -39,5 +42,6 @@ def read_position(state_dict: Any, *, may_wait: bool = False) -> Position:
 
 def position_of_new_part(others: Iterable[Position]) -> Position:
     """Return where a new part joins the others: at their step, with the metrics so far, and without their scales."""
-    steps, metrics, _ = zip(*others)
-    return Position(max(steps), list(max(metrics, key=len)), {})
+    steps, metrics, _, tokens = zip(*others)
+    counted = [count for count in tokens if count is not None]
+    return Position(max(steps), list(max(metrics, key=len)), {}, max(counted, default=None))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._classes.trials import Groups, gives_the_same_in_parts
@@ -10,6 +10,7 @@ from .._config.settings import Group
 from .._errors import Problems
 from .construct import Request, construct
 from .engine import Engine, Need
+from .forms.stepping import APART
 from .update import Stage
 
 
@@ -17,6 +18,29 @@ def check_stages(engine: Engine, stages: Iterable[type[Stage]], problems: Proble
     for stage in stages:
         if stage.key not in engine.does_itself and (text := engine.refusal(stage.key, stage.needs)):
             problems.add(stage.key, text)
+
+
+def check_in_backward(
+    stages: Iterable[type[Stage]],
+    groups: Iterable[Group],
+    stepping: Mapping[type, str],
+    is_part: bool,
+    problems: Problems,
+) -> None:
+    """Refuse all that needs more than one tensor's gradient. `stepping` has each class's way."""
+    for stage in stages:
+        if Need.ALL_GRADIENTS in stage.needs or Need.LATER_UPDATE in stage.needs:
+            text = f"updates each tensor at once, and {stage.key} needs to wait for other gradients. Remove one."
+            problems.add("in_backward", text)
+    for group in groups:
+        if stepping[group.optimizer.cls] != APART:
+            problems.add(
+                "in_backward",
+                f"updates one tensor at a time, and {group.optimizer.title} then trains otherwise: it needs a closure, "
+                "counts its calls, or looks at all tensors together. Use another class, or remove in_backward.",
+            )
+    if is_part:
+        problems.add("in_backward", "would update a part in every backward pass, also in those of others. Remove it.")
 
 
 def check_class(engine: Engine, group: Group, problems: Problems) -> None:

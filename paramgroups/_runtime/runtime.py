@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.settings import Group
+from .._planning.cut import Cut
 from .children import Child
 from .clock import Clock
 from .engine import Engine
@@ -28,6 +30,8 @@ class ModelFacts:
 
     order: dict[str, int]  # each name's place in the model
     other_names: dict[str, list[str]]  # of tied tensors
+    cuts: dict[str, Cut] = field(default_factory=dict)
+    rows_in_columns: frozenset[str] = frozenset()  # the tensors whose outputs lie along dimension 1
 
 
 @dataclass(kw_only=True, eq=False)
@@ -38,6 +42,8 @@ class Runtime:
     defaults: Group  # for groups that the user adds; without schedules or selectors, so that it pickles
     options: dict[str, Any]  # the stages' keys that hold for the whole optimizer, such as `on_nonfinite`
     clock: Clock = field(default_factory=Clock)
+    stepping: dict[str, str] = field(default_factory=dict)  # for some of the children; see `forms.stepping`
+    resident: dict[str, list[Tensor]] = field(default_factory=dict)  # by name, the targets that a class holds on to
 
     # The rest is not pickled.
     engine: Engine = field(default_factory=Engine)

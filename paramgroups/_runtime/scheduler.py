@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +36,7 @@ _STORED = {
     "awaits_turn": "_awaits_turn",
     "started_at": "_started_at",
 }
-_NOT_STORED = ("_runtime", "_schedules", "_followed", "_listeners", "_checks_scales")
+_NOT_STORED = ("_runtime", "_schedules", "_followed", "_listeners", "_checks_scales", "_count_tokens")
 
 
 class GroupScheduler(SequenceMember):
@@ -75,6 +76,7 @@ class GroupScheduler(SequenceMember):
         schedules.share_sources(earlier)
         self._schedules, self._listeners = schedules, schedules.listeners
         self._followed: tuple[int, list[tuple[GroupInfo, str]], list[Track]] = (-1, [], [])
+        self._count_tokens: Callable[[], int] | None = vars(self).get("_count_tokens")  # a trainer's, for each step
         self._checks_scales = False  # at the next step, because they were loaded
 
     @property
@@ -92,13 +94,17 @@ class GroupScheduler(SequenceMember):
         self._is_in_sequence |= self._awaits_turn
         self._runtime.clock.set_step(max(step, 0))
 
-    def step(self, metric: float | Tensor | None = None) -> None:
+    def step(self, metric: float | Tensor | None = None, *, tokens: int | Tensor | None = None) -> None:
         """Advance by one step.
 
         Args:
             metric: for ReduceLROnPlateau, which needs one in each `interval` once any warm-up is over.
+            tokens: the tokens of this update, over all processes. Durations in tokens then go by their sum.
         """
         clock, step = self._runtime.clock, self.last_epoch + 1
+        if tokens is None and self._count_tokens:
+            tokens = self._count_tokens()
+        total = clock.tokens if tokens is None and clock.tokens is None else self._tokens_after(tokens)
         if metric is not None and self._takes_metric:
             self._note_metric(metric, step)
         elif metric is not None:
@@ -115,6 +121,7 @@ class GroupScheduler(SequenceMember):
                 "counts the epochs itself. Call it after every update."
             )
         clock.move_to(step)
+        clock.set_tokens(total)
         self._awaits_turn = False
         self._write(warns=True)
         if self._checks_scales:
@@ -172,7 +179,8 @@ class GroupScheduler(SequenceMember):
         # Not under a key of their own: distributed checkpointing loads only where the keys are those that were saved.
         scales = [("scale", group, factor) for group, factor in self._scales.items()]
         metrics = [("metric", *metric) if isinstance(metric, tuple) else metric for metric in self._metrics]
-        return {"last_epoch": self.last_epoch, "metrics": [*metrics, *scales]}
+        tokens = [] if self._runtime.clock.tokens is None else [("tokens", self._runtime.clock.tokens)]
+        return {"last_epoch": self.last_epoch, "metrics": [*metrics, *scales, *tokens]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go to the stored step. The values come from today's config.
@@ -194,10 +202,11 @@ class GroupScheduler(SequenceMember):
 
     @property
     def _position(self) -> Position:
-        return Position(self.last_epoch, list(self._metrics), dict(self._scales))
+        return Position(self.last_epoch, list(self._metrics), dict(self._scales), self._runtime.clock.tokens)
 
     def _go_to(self, position: Position, *, starts: bool = False) -> None:
         self._runtime.clock.move_to(max(position.step, 0), starts=starts or position.step > 0)
+        self._runtime.clock.set_tokens(position.tokens)
         self._metrics, self._scales, self._awaits_turn = position.metrics, position.scales, position.step < 0
         self._started_at = position.step
         self._write_after_load()
@@ -219,6 +228,22 @@ class GroupScheduler(SequenceMember):
                 "was renamed, call scheduler.scale(factor, group) with its new name.",
                 callers=1,
             )
+
+    def _tokens_after(self, tokens: Any) -> int | None:
+        """Return the count after a step with these tokens. Steps without a count have the planned number."""
+        clock, planned = self._runtime.clock, self._schedules.sizes.tokens_per_step
+        number = planned or 0 if tokens is None else as_float(tokens)
+        if number is None or not 0 <= number < math.inf or number % 1:
+            raise ValueError(f"tokens is {tokens!r}. Pass a whole number that is not negative.")
+        if tokens is not None and not planned:
+            warn("scheduler.step was given tokens, but no duration counts them. Write one, such as 2e9 tokens.", 1)
+            return clock.tokens
+        return (clock.step * (planned or 0) if clock.tokens is None else clock.tokens) + int(number)
+
+    @property
+    def _by_tokens(self) -> float | None:
+        tokens = self._runtime.clock.tokens
+        return None if tokens is None else self._schedules.sizes.steps_for(tokens)
 
     def _take_turn(self, step: int) -> None:
         self._runtime.clock.move_to(step)
@@ -255,13 +280,14 @@ class GroupScheduler(SequenceMember):
     def _admit_restored(self, infos: list[GroupInfo]) -> None:
         """Admit groups that were added in an earlier run, and that a trainer has put back into `param_groups`."""
         for info in infos:
-            is_scheduled = any(info.configured[key] for key in SCHEDULE_KEYS.values())
+            is_scheduled = any(map(info.configured.get, (*SCHEDULE_KEYS.values(), "option_schedules")))
             if info.added and is_scheduled and not info.split_from and info.name not in self._schedules.timelines:
                 self._admit(info)
 
-    def _rate_at(self, info: GroupInfo, step: int) -> float | None:
+    def _rate_at(self, info: GroupInfo, step: int, tokens: int | None = None) -> float | None:
         tracks = self._schedules.of(info).listed()
-        rates = values_at([track for track in tracks if track.what == "lr"], step, self._metrics)
+        by_tokens = None if tokens is None else self._schedules.sizes.steps_for(tokens)
+        rates = values_at([track for track in tracks if track.what == "lr"], step, self._metrics, by_tokens)
         return rates[0] * scale_of(self._scales, info) if rates else None
 
     def _write(self, *, warns: bool = False) -> None:
@@ -271,6 +297,8 @@ class GroupScheduler(SequenceMember):
             self._admit_restored(infos)
             self._followed = table.version, *self._tracks_of(infos)
         edited = self._set(*self._followed[1:])
+        if self._schedules.sizes.tokens_per_step:
+            self._hold_by_tokens(infos)
         if edited and warns and not self._has_warned:
             self._has_warned, (info, what) = True, edited[0]
             warn(
@@ -281,13 +309,19 @@ class GroupScheduler(SequenceMember):
         if self._scales or not warns:
             self._scale_unscheduled(infos)
 
+    def _hold_by_tokens(self, infos: list[GroupInfo]) -> None:
+        by_tokens, step = self._by_tokens, self._runtime.clock.step
+        for info in infos:
+            if any((timeline := self._schedules.of(info)).freezes_by_tokens):
+                self._runtime.table.hold(info, None if by_tokens is None else timeline.is_frozen_at(step, by_tokens))
+
     def _write_only(self, info: GroupInfo) -> None:
         self._set(*self._tracks_of([info]))
         self._scale_unscheduled([info])
 
     def _set(self, targets: list[tuple[GroupInfo, str]], tracks: list[Track]) -> list[tuple[GroupInfo, str]]:
         """Set each target to its track's value, and return those that somebody else had edited."""
-        values = values_at(tracks, self._runtime.clock.step, self._metrics)
+        values = values_at(tracks, self._runtime.clock.step, self._metrics, self._by_tokens)
         if self._scales:
             factors = [scale_of(self._scales, info) if what == "lr" else 1.0 for info, what in targets]
             values = [value * factor for value, factor in zip(values, factors)]

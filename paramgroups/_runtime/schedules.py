@@ -25,6 +25,7 @@ class Schedules:
     defaults: Group  # for groups that the user adds
     sizes: Sizes
     only: tuple[str, ...] | None  # the groups that were built
+    part: str | None = None  # or the part
 
     def __post_init__(self) -> None:
         self._sources: dict[Envelope, Envelope] = {}
@@ -54,20 +55,28 @@ class Schedules:
         return any(timeline.counts_epochs for timeline in self.timelines.values())
 
     @property
+    def counts_tokens(self) -> bool:
+        return any(timeline.counts_tokens for timeline in self.timelines.values())
+
+    @property
     def moves_more_than_lr(self) -> bool:
         return any(timeline.tracks.keys() - {"lr"} for timeline in self.timelines.values())
 
     def for_added_group(self, values: dict[str, Any]) -> tuple[Timeline, dict[str, Any]]:
         """Return the top-level schedules from the group's own base values, and their description."""
         defaults, lr = self.defaults, values.get("lr")
-        momentum: dict[str, Any] = {key: values[key] for key in ("betas", "momentum") if key in values}
+        options: dict[str, Any] = {
+            key: values[key] for key in ("betas", "momentum", *defaults.schedules) if key in values
+        }
+        for key in ("lr", "weight_decay"):
+            options.pop(key, None)
         signature = dataclasses.replace(defaults.optimizer.signature, defaults={})
         reference = self._reference_rate(lr)
         settings = dataclasses.replace(
             defaults,
             lr=reference,
             weight_decay=values.get("weight_decay"),
-            optimizer=dataclasses.replace(defaults.optimizer, options=momentum, signature=signature, inner=None),
+            optimizer=dataclasses.replace(defaults.optimizer, options=options, signature=signature, inner=None),
         )
         problems = Problems()
         timeline = make_timeline(settings, self.sizes, problems)

@@ -21,9 +21,8 @@ class Slice:
 
     info: GroupInfo
     names: list[str]
-    params: list[Tensor]  # those in the group; state goes by these
-    targets: list[Tensor]  # what the class updates: `params` itself, or one other tensor for each
-    grads: list[Any]  # each target's `grad`, or None for a tensor that is left out of the update
+    params: list[Tensor]
+    grads: list[Any]  # of the rows that train, or None for a tensor that is left out of the update
 
 
 def whole_groups(infos: list[GroupInfo]) -> list[Slice]:
@@ -31,7 +30,7 @@ def whole_groups(infos: list[GroupInfo]) -> list[Slice]:
     slices = []
     for info in infos:
         params = info.group["params"]
-        slices.append(Slice(info, info.names, params, params, [*map(_GRAD, params)]))
+        slices.append(Slice(info, info.names, params, [*map(_GRAD, params)]))
     return slices
 
 

@@ -6,15 +6,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import never_compiled, not_traced
 from .backends import Apply, Backend, class_step, compiled, eager
 from .backends.class_step import evaluate
 from .capture import DeviceRates, check_capture, is_capturing
+from .forms.stepping import APART
 from .group_info import GroupInfo
 from .runtime import Runtime
+from .slices import Slice
 from .stages import ActiveStages
+from .stages.gathering import is_gathering
 from .stages.unscaling import with_scaler
 from .update import Update
 
@@ -54,13 +58,30 @@ def take_step(
 ) -> Any:
     """Do what `optimizer.step(closure, *args, **kwargs)` asks for."""
     first = next(iter(runtime.children.values()))
-    if closure is not None and first.instance is None and first.traits.takes_closure:
+    if (
+        closure is not None
+        and first.instance is None
+        and first.traits.takes_closure
+        and not _needs_gradients_first(runtime)
+    ):
         update = _next_update(optimizer, runtime)
         update.has_gradients = False
         return run(update, functools.partial(class_step.around_closure, closure, args, kwargs))
     loss = evaluate(closure)  # first, since a closure may change the groups
     result = run(_next_update(optimizer, runtime), functools.partial(eager.prepare, args, kwargs))
     return result if closure is None else loss
+
+
+def _needs_gradients_first(runtime: Runtime) -> bool:
+    """Return whether the class may be called several times in a step, or not at all."""
+    return APART in runtime.stepping.values() or is_gathering(runtime.table.infos)
+
+
+def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: GroupInfo, name: str, param: Tensor) -> None:
+    """Update one tensor from its backward hook. The `step` that follows counts the update."""
+    update = _new_update(optimizer, runtime, [info], runtime.clock.reading)
+    update.only = Slice(info, [name], [param], [param.grad])
+    run(update, functools.partial(eager.prepare, (), {}))
 
 
 @not_traced

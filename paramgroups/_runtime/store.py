@@ -22,3 +22,8 @@ def is_stage_key(key: Any) -> bool:
 def take_stage_state(entry: dict[Any, Any]) -> dict[str, Any]:
     """Remove the stages' part from one tensor's state, and return it."""
     return {key: entry.pop(key) for key in list(filter(is_stage_key, entry))}
+
+
+def is_only_of_stages(entry: Any) -> bool:
+    """Return whether a tensor has state, but none of its class's."""
+    return isinstance(entry, dict) and bool(entry) and all(map(is_stage_key, entry))

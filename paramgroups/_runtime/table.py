@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter, is_, itemgetter
@@ -15,12 +14,13 @@ from .._config.settings import LABELS
 from .._errors import warn
 from .._planning.subgroups import unique_name
 from .._torch import write_count
+from .forms.form import dtypes_seen
 from .group_info import GroupInfo, configured_as
 from .names import TensorNames, identities_of
-from .values import TorchGroup, get_value, is_builtin, plain, set_value
+from .values import TorchGroup, get_value, is_builtin, key_of, plain, set_value
 
+_ALWAYS_FLOAT = ("lr", "weight_decay")
 _WATCHED = ("lr", "weight_decay", "momentum")
-_text_of = functools.cache(str)
 
 
 class GroupTable:
@@ -192,13 +192,17 @@ class GroupTable:
     # Changing values
 
     def set_scheduled(self, targets: list[tuple[GroupInfo, str]], values: list[float]) -> list[tuple[GroupInfo, str]]:
-        """Set each target's `lr`, `weight_decay` or `momentum`. Return those that somebody else had edited."""
+        """Set each target's `lr` or other option. Return those that somebody else had edited."""
         edited = []
         for (info, what), value in zip(targets, values):
             group, seen = info.group, info.seen
-            if what != "momentum" and group.get(what) is seen[what]:  # a tensor is never `seen` as itself
+            if what in _ALWAYS_FLOAT and group.get(what) is seen[what]:  # a tensor is never `seen` as itself
                 group[what] = seen[what] = value
                 continue
+            if what not in seen:
+                self.mark_seen(info, [what])
+            if what not in _WATCHED and type(get_value(group, what)) is int:  # a count, such as Muon's `ns_steps`
+                value = round(value)
             if info.was_edited(what):
                 edited.append((info, what))
             set_value(group, what, value)
@@ -209,7 +213,7 @@ class GroupTable:
         """Set keys of the group as they stand in another group or in a checkpoint."""
         group = info.group
         for key, value in values.items():
-            if key in ("lr", "weight_decay") or (key == "momentum" and "betas" not in group):
+            if key in ("lr", "weight_decay") or (key == "momentum" and key_of(group, key) == key):
                 set_value(group, key, value)
             elif isinstance(group.get(key), tuple) and isinstance(value, (list, tuple)):
                 group[key] = _like_tuple(group[key], value)
@@ -258,6 +262,10 @@ class GroupTable:
             if "max_momentum" in group and "betas" in group and "momentum" in group:
                 set_value(group, "momentum", group["momentum"])
 
+    def hold(self, info: GroupInfo, is_held: bool | None) -> None:
+        """Say whether a group is frozen, where that goes by tokens and the step cannot tell."""
+        info.is_held = is_held
+
     def hold_lr_as_tensor(self, info: GroupInfo, lr: Tensor) -> None:
         edited = info.was_edited("lr")
         info.group["lr"] = lr
@@ -268,15 +276,15 @@ class GroupTable:
         """Set one value, and leave an edit that was made before to show as one."""
         set_value(info.group, what, value)
 
-    def mark_seen(self, info: GroupInfo, watched: Iterable[str] = _WATCHED) -> None:
-        for what in watched:
+    def mark_seen(self, info: GroupInfo, watched: Iterable[str] | None = None) -> None:
+        for what in (info.seen.keys() | _WATCHED) if watched is None else watched:
             value = get_value(info.group, what)
             info.seen[what] = (value, write_count(value)) if isinstance(value, Tensor) else value
 
     def mark_state_fitted(self, info: GroupInfo) -> None:
         params = info.group["params"]
         info.shapes = list(map(attrgetter("shape"), params))
-        info.dtypes = list(map(_text_of, map(attrgetter("dtype"), params)))
+        info.dtypes = dtypes_seen(info)
 
 
 def _ids_in(groups: list[TorchGroup]) -> tuple[list[int], list[int]]:

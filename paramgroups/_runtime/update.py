@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from .engine import Need
 from .group_info import GroupInfo
+from .norms import multiply_all
 from .runtime import Runtime
 from .slices import Slice, whole_groups
-from .store import entry_key
 
 
 class Stage:
@@ -24,6 +24,7 @@ class Stage:
 
     key = ""
     needs: tuple[Need, ...] = ()
+    changes_forms = False  # it shows the class other tensors than the model's; see `forms`
 
     def select(self, update: Update) -> None:
         """Choose what is updated, by replacing `update.slices`. The gradients may not be there yet."""
@@ -33,10 +34,6 @@ class Stage:
 
     def after(self, update: Update) -> None:
         """Look at the result, or write it back. It is called for a skipped update too."""
-
-    def first_state(self, param: Tensor) -> dict[str, Tensor]:
-        """Return what the stage keeps for a tensor at first. `Update.state_of` hands it out from then on."""
-        return {}
 
     def tolerates_inf(self) -> bool:
         """Return whether the stage may run on an update that the kernel then skips, without the host knowing."""
@@ -58,12 +55,16 @@ class Update:
     has_gradients: bool = True
     skipped: bool = False
     kernel_reads_scaler: bool = False  # the backend unscales and skips on the device, as a GradScaler says
+    only: Slice | None = None  # the one tensor of a call from a backward hook
+    # By the id of each gradient that will be turned into float32: what it is to be multiplied by after that.
+    factors: dict[int, Tensor | None] = field(default_factory=dict)
     slices: list[Slice] = field(default_factory=list)
+    waiting: list[Slice] = field(default_factory=list)  # their gradients count in a later update
     notes: dict[str, Any] = field(default_factory=dict)  # what one stage has worked out, and the next may use
 
     def select(self) -> list[Slice]:
         """Fetch the tensors and their gradients, let the stages choose, and return this process's part."""
-        self.slices, self.notes = whole_groups(self.infos), {}
+        self.slices, self.notes, self.factors = [self.only] if self.only else whole_groups(self.infos), {}, {}
         for stage in self.stages:
             stage.select(self)
         return self.runtime.engine.own_part(self.slices)
@@ -77,10 +78,18 @@ class Update:
         for stage in reversed(self.stages):
             stage.after(self)
 
-    def state_of(self, stage: Stage, param: Tensor, name: str) -> Tensor:
-        """Return a tensor that the stage keeps for `param`. It is saved, loaded and copied with the class's state."""
-        entry = self.optimizer.state[param]
-        if entry_key(stage.key, name) not in entry:
-            entry.update({entry_key(stage.key, key): value for key, value in stage.first_state(param).items()})
-        tensor: Tensor = entry[entry_key(stage.key, name)]
-        return tensor
+    @property
+    def has_forms(self) -> bool:
+        return any(stage.changes_forms for stage in self.stages)
+
+    def multiply(self, grads: list[Tensor], factor: Tensor) -> None:
+        """Multiply gradients in place. Where that would round in half precision, note the factor for later."""
+        for key in self.factors.keys() & map(id, grads):
+            earlier = self.factors[key]
+            self.factors[key] = factor if earlier is None else earlier * factor
+        multiply_all([grad for grad in grads if id(grad) not in self.factors], factor)
+
+    def true_gradient(self, grad: Any) -> Any:
+        """Return a gradient with the factor that is still to be applied."""
+        factor = self.factors.get(id(grad))
+        return grad if factor is None else grad.float() * factor

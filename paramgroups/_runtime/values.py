@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 TorchGroup = dict[str, Any]
+_PLACE_IN_BETAS = {"momentum": 0, "beta1": 0, "beta2": 1, "beta3": 2}
 
 
 def plain(value: Any) -> Any:
@@ -23,12 +24,16 @@ def is_builtin(value: Any) -> bool:
 
 
 def key_of(group: TorchGroup, what: str) -> str:
-    """The key that holds `what`. The momentum is the first of `betas`, where a class has those."""
-    return "betas" if what == "momentum" and group.get("betas") else what
+    """The key that holds `what`. `betas` holds beta1 and beta2, and the momentum of a group that has no other."""
+    if what not in _PLACE_IN_BETAS or not group.get("betas"):
+        return what
+    # On a mix of classes, OneCycleLR writes a `momentum` into every group.
+    has_own = isinstance(group.get(what), (int, float, Tensor)) and "max_momentum" not in group
+    return what if has_own else "betas"
 
 
 def get_value(group: TorchGroup, what: str) -> Any:
-    return group["betas"][0] if what == "momentum" and group.get("betas") else group.get(what)
+    return group["betas"][_PLACE_IN_BETAS[what]] if key_of(group, what) != what else group.get(what)
 
 
 def set_value(group: TorchGroup, what: str, value: Any) -> None:
@@ -36,7 +41,7 @@ def set_value(group: TorchGroup, what: str, value: Any) -> None:
     current = get_value(group, what)
     if isinstance(current, Tensor) and current.numel() == 1 and value is not None:
         current.fill_(plain(value))
-    elif key_of(group, what) == "betas":
-        group["betas"] = (value, *group["betas"][1:])
+    elif key_of(group, what) != what:
+        group["betas"] = tuple(value if i == _PLACE_IN_BETAS[what] else beta for i, beta in enumerate(group["betas"]))
     else:
         group[what] = plain(value) if isinstance(current, float) else value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from .._config.schedules import DEFAULTS, SCHEDULE_KEYS, Schedule, arguments_of
@@ -16,13 +16,44 @@ from .timeline import Timeline
 def describe(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
     """Each schedule as it was written, with the sizes that it depends on."""
     described: dict[str, Any] = {"frozen_until": timeline.frozen_until}
-    for what, schedule in group.schedules.items():
-        if what in timeline.tracks and not schedule.is_flat:
-            used = sizes_used(schedule)
-            text = f"{schedule} over {sizes.total_steps} steps" if "total_steps" in used else str(schedule)
-            units = [f", with {key} {getattr(sizes, key)}" for key in sorted(used - {"total_steps"})]
-            described[SCHEDULE_KEYS[what]] = text + "".join(units)
+    if timeline.frozen_after:
+        described["frozen_after"] = timeline.frozen_after
+    return described | _schedules(group, timeline, lambda what, schedule: _with_sizes(schedule, sizes))
+
+
+def describe_in_tokens(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
+    """Return the entries of `describe` that depend on the batch, in a form that holds for any batch."""
+
+    def text(what: str, schedule: Schedule) -> str:
+        if not timeline.tracks[what][0].token_clock:
+            return _with_sizes(schedule, sizes)
+        length = f"{sizes.total_tokens} tokens" if sizes.total_tokens else f"{sizes.total_steps} steps"
+        return f"{schedule} over {length}" if "total_steps" in sizes_used(schedule) else str(schedule)
+
+    if not timeline.counts_tokens:
+        return {}
+    described = _schedules(group, timeline, text)
+    for key, is_in_tokens in zip(("frozen_until", "frozen_after"), timeline.freezes_by_tokens):
+        if is_in_tokens:
+            written = getattr(group, key)
+            described[key] = (
+                f"{written} of {sizes.total_tokens} tokens" if isinstance(written, Percent) else str(written)
+            )
     return described
+
+
+def _schedules(group: Group, timeline: Timeline, text_of: Callable[[str, Schedule], str]) -> dict[str, Any]:
+    texts = {
+        what: text_of(what, own) for what, own in group.schedules.items() if what in timeline.tracks and not own.is_flat
+    }
+    described: dict[str, Any] = {key: texts.pop(what) for what, key in SCHEDULE_KEYS.items() if what in texts}
+    return described | ({"option_schedules": tuple(sorted(texts.items()))} if texts else {})
+
+
+def _with_sizes(schedule: Schedule, sizes: Sizes) -> str:
+    used = sizes_used(schedule)
+    text = f"{schedule} over {sizes.total_steps} steps" if "total_steps" in used else str(schedule)
+    return text + "".join(f", with {key} {getattr(sizes, key)}" for key in sorted(used - {"total_steps"}))
 
 
 def sizes_used(schedule: Schedule) -> set[str]:
@@ -54,6 +85,8 @@ def same_course(before: Any, now: Any, defaults: Collection[str]) -> bool:
     def parts(text: str) -> list[str]:
         return [part for part in re.split(r"[(), ]+", text) if part and part not in defaults]
 
+    if isinstance(before, tuple) and isinstance(now, tuple) and len(before) == len(now):
+        return all(same_course(one, other, defaults) for one, other in zip(before, now))
     if before == now or not (isinstance(before, str) and isinstance(now, str)):
         return bool(before == now)
     # Release 0.1 left out the length of the run where only milestones depended on it.

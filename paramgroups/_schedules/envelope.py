@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 # A metric for a plateau scheduler. It comes with its step where that decides whether it is heard.
 Metric = float | tuple[int, float]
 
 
 class Source(Protocol):
-    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float: ...
+    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,22 +32,32 @@ class Envelope:
     target: float | None = 1.0  # where the warm-up leads; None for the curve's present value
     start_factor: float = 0.0  # of the target
     start: float | None = None  # in place of that
+    token_clock: Any = None  # a `TokenClock`, if some of its durations are in tokens
 
-    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
+    def at_tokens(self, step: int, by_tokens: float, metrics: Sequence[Metric] = ()) -> float:
+        """Return the value after `step` steps, in which as many tokens were seen as `by_tokens` steps would have."""
+        reading = self.token_clock.reading(step, by_tokens) if self.token_clock else step
+        is_continuous = self.interval == 1 and hasattr(self.curve, "corners")  # a built-in curve
+        return self.at(reading if is_continuous else math.floor(reading + 1e-9), metrics)
+
+    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
         step += self.offset
-        moved = step - step % self.interval
+        moved = step if self.interval == 1 else step - step % self.interval
         if self.end is not None and step > self.end:
             step, moved = self.end, min(moved, self.end)
         risen = step if self.is_smooth else moved
         if risen >= self.warmup:
-            return self.curve.at(max(moved - self.delay, 0) // self.stride, metrics)
+            return self.curve.at(self._strides(max(moved - self.delay, 0)), metrics)
         rise = min((risen + self.warmup_offset) / self.warmup, 1.0)
         if self.warmup_curve == "sine":
             rise = math.sin(math.pi / 2 * rise)
-        target = self.curve.at(moved // self.stride, metrics) if self.target is None else self.target
+        target = self.curve.at(self._strides(moved), metrics) if self.target is None else self.target
         if self.start is None:
             return target * (self.start_factor + (1 - self.start_factor) * rise)
         return self.start + (target - self.start) * rise
+
+    def _strides(self, steps: Any) -> Any:
+        return steps if self.stride == 1 else steps // self.stride
 
     def corners(self) -> list[int]:
         """The steps at which the value may bend or jump."""

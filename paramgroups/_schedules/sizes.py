@@ -36,6 +36,18 @@ class Sizes:
     total_steps: int | None = None
     steps_per_epoch: int | None = None
     tokens_per_step: int | None = None
+    total_tokens: int | None = None  # where `total_steps` was given in tokens
+
+    @property
+    def named(self) -> dict[str, int | None]:
+        """The sizes that a user gives."""
+        return {key: getattr(self, key) for key in parse.SIZES}
+
+    def steps_for(self, tokens: int) -> float:
+        """Return the steps that so many tokens take as planned. The whole run takes exactly `total_steps`."""
+        if self.total_tokens and self.total_steps:
+            return tokens * self.total_steps / self.total_tokens
+        return tokens / (self.tokens_per_step or 1)
 
     def steps(self, duration: Duration, path: str, problems: Problems, interval: int = 1) -> int:
         """Rounded up. A plain number counts intervals."""
@@ -81,4 +93,6 @@ def read_sizes(settings: Settings, arguments: Mapping[str, Any], problems: Probl
         if own and given and own != given:
             problems.warn(key, f"the config's {own} holds, and not the call's {given}.")
         sizes = dataclasses.replace(sizes, **{key: own or given})
+        if isinstance(length := values[0] or values[1], Amount) and length.unit == "token":
+            sizes = dataclasses.replace(sizes, total_tokens=math.ceil(length.count))
     return sizes

@@ -12,6 +12,7 @@ from .curves import Curve, Phase, Phases
 from .envelope import Envelope, Source
 from .replay import CycledMomentum, Function, Replay
 from .sizes import Sizes, lacks
+from .tokens import clock_of
 
 Tracks = dict[str, tuple[Envelope, float]]
 
@@ -37,6 +38,7 @@ def make_tracks(
         return {}
 
     envelope = _envelope(schedule, {key: value for key, value in steps.items() if key in schedule.own}, whole, problems)
+    envelope = dataclasses.replace(envelope, token_clock=clock_of(schedule, sizes))
     if schedule.is_built_in:
         make = _phases if schedule.phases else _curve
         return {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .._config.settings import Group
@@ -13,24 +13,35 @@ from .envelope import Envelope, Metric
 from .replay import Replay
 from .sizes import Sizes, each, size_for
 from .sources import Tracks, make_tracks
+from .tokens import is_in_tokens
 
 
 class Track(NamedTuple):
     """One value of one torch group."""
 
-    what: str  # lr, weight_decay or momentum
+    what: str  # lr, weight_decay, momentum or another option
     source: Envelope
     scale: float
-    zero_until: int
+    zero_in: Timeline | None  # the value is 0 while this is frozen
 
 
 @dataclass(frozen=True)
 class Timeline:
     """A value is `source.at(step) * scale`. Values that never move have no entry."""
 
-    tracks: Tracks  # by lr, weight_decay, momentum
+    tracks: Tracks  # by lr, weight_decay, momentum or another option
     frozen_until: int
     counts_epochs: bool = False
+    frozen_after: int | None = None
+    freezes_by_tokens: tuple[bool, bool] = (False, False)  # which of the two were given in tokens
+
+    def is_frozen_at(self, step: int, by_tokens: float | None = None) -> bool:
+        until, after = (step if by_tokens is None or not flag else by_tokens for flag in self.freezes_by_tokens)
+        return is_frozen(self.frozen_until, until) or has_stopped(self.frozen_after, after)
+
+    @property
+    def counts_tokens(self) -> bool:
+        return any(self.freezes_by_tokens) or any(source.token_clock for source, _ in self.tracks.values())
 
     @property
     def listeners(self) -> list[Replay]:
@@ -39,30 +50,41 @@ class Timeline:
         return [curve for curve in curves if isinstance(curve, Replay) and curve.takes_metric]
 
     def listed(self) -> list[Track]:
-        return [Track(what, *track, self.frozen_until * (what == "lr")) for what, track in self.tracks.items()]
+        zero_in = self if self.frozen_until or self.frozen_after else None
+        return [Track(what, *track, zero_in if what == "lr" else None) for what, track in self.tracks.items()]
 
     def times(self, factors: Mapping[str, float]) -> Timeline:
         tracks = {what: (source, scale * factors.get(what, 1.0)) for what, (source, scale) in self.tracks.items()}
-        return Timeline(tracks, self.frozen_until, self.counts_epochs)
+        return replace(self, tracks=tracks)
 
     def sharing(self, known: dict[Envelope, Envelope]) -> Timeline:
         """With each source replaced by an equal one from `known`, so that it is evaluated and replayed once."""
         tracks = {what: (known.setdefault(source, source), scale) for what, (source, scale) in self.tracks.items()}
-        return Timeline(tracks, self.frozen_until, self.counts_epochs)
+        return replace(self, tracks=tracks)
 
 
-def is_frozen(frozen_until: int, step: int) -> bool:
+def is_frozen(frozen_until: int, step: float) -> bool:
     """Return whether a group still waits at `step`. The schedules and the step both ask here."""
     return step < frozen_until
 
 
-def values_at(tracks: Iterable[Track], step: int, metrics: Sequence[Metric] = ()) -> list[float]:
-    """Each track's value at `step`. The plan and the scheduler both get theirs here."""
+def has_stopped(frozen_after: int | None, step: float) -> bool:
+    return frozen_after is not None and step >= frozen_after
+
+
+def values_at(
+    tracks: Iterable[Track], step: int, metrics: Sequence[Metric] = (), by_tokens: float | None = None
+) -> list[float]:
+    """Each track's value at `step`. The plan and the scheduler both get theirs here.
+
+    `by_tokens` is the number of steps that the tokens so far would have taken, where they are counted.
+    """
     values, previous = [], None
-    for _, source, scale, zero_until in tracks:
+    for _, source, scale, zero_in in tracks:
         if source is not previous:  # groups that follow each other mostly have the same curve
-            previous, factor = source, source.at(step, metrics)
-        values.append(0.0 if zero_until and is_frozen(zero_until, step) else factor * scale)
+            previous = source
+            factor = source.at(step, metrics) if by_tokens is None else source.at_tokens(step, by_tokens, metrics)
+        values.append(0.0 if zero_in and zero_in.is_frozen_at(step, by_tokens) else factor * scale)
     return values
 
 
@@ -76,8 +98,16 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
     if sizes.total_steps and frozen_until >= sizes.total_steps:
         text = f"step {frozen_until} is not within the run's {sizes.total_steps}, so the group never trains. Lower it."
         problems.warn(f"{group.path}.frozen_until", text)
-    if frozen_until and group.lr is not None:
+    frozen_after = group.frozen_after and sizes.steps(group.frozen_after, f"{group.path}.frozen_after", problems)
+    if frozen_after and frozen_after <= frozen_until:
+        text = f"step {frozen_after} is not after frozen_until, so the group would never train. Raise it."
+        problems.add(f"{group.path}.frozen_after", text)
+    elif frozen_after and sizes.total_steps and frozen_after > sizes.total_steps:
+        text = f"step {frozen_after} is not within the run's {sizes.total_steps}, so it does nothing. Lower it."
+        problems.warn(f"{group.path}.frozen_after", text)
+    if (frozen_until or frozen_after) and group.lr is not None:
         tracks.setdefault("lr", (Envelope(curve=Curve(type="constant")), group.lr))
     written = [value for schedule in group.schedules.values() for _, value in schedule.durations()]
-    used = {size_for(item) for value in (*written, group.frozen_until) for item in each(value)}
-    return Timeline(tracks, frozen_until, "steps_per_epoch" in used)
+    used = {size_for(item) for value in (*written, group.frozen_until, group.frozen_after or 0) for item in each(value)}
+    by_tokens = is_in_tokens(group.frozen_until, sizes), is_in_tokens(group.frozen_after, sizes)
+    return Timeline(tracks, frozen_until, "steps_per_epoch" in used, frozen_after or None, by_tokens)

@@ -12,6 +12,7 @@ from .._engines.deepspeed_experts import differ_between_processes, mark_experts,
 from .._errors import Problems, warn
 from .._model.tree import Tree
 from .._plan import Plan
+from .._runtime.engine import Need
 from .._runtime.refusals import check_class, check_stages
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.stages import stages_set_by
@@ -53,6 +54,8 @@ def reconcile(
     if (offload or {}).get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer") is True:
         text = "DeepSpeed would put its own in place of ours. Remove zero_force_ds_cpu_optimizer from its config."
         problems.add("optimizer", text)
+    if plan._layout.settings.in_backward:
+        problems.add("in_backward", str(DeepSpeed().refusal("in_backward", [Need.FINAL_GRADIENTS])))
     if engine:
         _check_engine(plan, engine, problems)
     problems.raise_any()
@@ -73,8 +76,8 @@ def _check_engine(plan: Plan, engine: DeepSpeedClips, problems: Problems) -> Non
         if engine.divides and issubclass(group.optimizer.cls, Adagrad):
             text = "DeepSpeed builds an Adagrad of its own in place of ours, and would step that. Use another class."
             problems.add(f"{group.path}.optimizer", text)
-        if group.clips_alone and len(groups) > 1:
-            text = "DeepSpeed clips all tensors by one norm. Set max_grad_norm at the top level only."
+        if group.max_grad_norm_each or (group.clips_alone and len(groups) > 1):
+            text = "DeepSpeed clips all tensors by one norm. Set max_grad_norm at the top level only, as a number."
             problems.add(group.sources["max_grad_norm"], text)
 
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 
 from .._config.values import Amount
+from .._engines.fsdp import tree_to_train
 from .._errors import ParamGroupsWarning, config_error
 from .._factory import OptimizerFactory
 from .._plan import Plan
+from .._runtime.backward import follow_with_hooks
+from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
 from .._schedules.course import sizes_used
 
@@ -23,7 +27,10 @@ def decides_clipping(plan: Plan) -> bool:
 def may_need_epochs(factory: OptimizerFactory) -> bool:
     """The config counts epochs, or has a scheduler that may be written in them."""
     settings = factory._settings
-    durations = [settings.total_steps, *(group.frozen_until for group in settings.groups.values())]
+    durations = [
+        settings.total_steps,
+        *(value for group in settings.groups.values() for value in (group.frozen_until, group.frozen_after)),
+    ]
     schedules = [schedule for group in settings.groups.values() for schedule in group.schedules.values()]
     return any(isinstance(value, Amount) and value.unit == "epoch" for value in durations) or any(
         schedule.is_scheduler or "steps_per_epoch" in sizes_used(schedule) for schedule in schedules
@@ -47,8 +54,26 @@ def deepspeed_config_of(strategy: Any) -> Any:
     return strategy.config if is_deepspeed else None
 
 
-def build_before_sharding(plan: Plan, model: Any) -> tuple[Optimizer, GroupScheduler]:
+def build_before_sharding(plan: Plan, model: Any, awaits_sharding: bool = True) -> tuple[Optimizer, GroupScheduler]:
     """Build for Accelerate's FSDP2, which swaps the optimizer's tensors. Until then they may be on the meta device."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The model has tensors on the meta device", ParamGroupsWarning)
-        return plan.build(model)
+        return plan._build_before_sharding(model) if awaits_sharding else plan.build(model)
+
+
+def follow_swapped_tensors(optimizer: Optimizer, model: Any) -> None:
+    """Give the optimizer the tensors that Accelerate has made, by name. Its version 1.15 mixes up those from meta."""
+    tree, runtime = tree_to_train(model), runtime_of(optimizer)
+    assert runtime
+    by_name = dict(zip(tree.stored_names, tree.tensors))
+    for info in runtime.table.follow(optimizer.param_groups):
+        if not info.added:
+            info.group["params"][:] = map(by_name.get, info.names, info.group["params"])
+    follow_with_hooks(optimizer)
+
+
+def refuse_under_in_backward(plan: Plan, settings: Mapping[str, Any]) -> None:
+    """Raise for each of a trainer's settings that is on, and that needs the gradients to outlast `backward`."""
+    if plan._layout.settings.in_backward and any(settings.values()):
+        text = "updates each tensor during backward, which is too early for {}. Turn one of the two off."
+        raise config_error([("in_backward", text.format(name)) for name, is_on in settings.items() if is_on])

@@ -11,7 +11,7 @@ from .._factory import OptimizerFactory
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
-from ._shared import build_before_sharding
+from ._shared import build_before_sharding, follow_swapped_tensors, refuse_under_in_backward
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -42,6 +42,8 @@ def prepare(
     plan = factory.plan(
         model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
     )
+    needs_gradients = {"gradient_accumulation_steps": accelerator.gradient_accumulation_steps > 1}
+    refuse_under_in_backward(plan, {**needs_gradients, "the scaler of fp16": accelerator.scaler is not None})
     if uses_deepspeed := accelerator.distributed_type == "DEEPSPEED":
         config = accelerator.state.deepspeed_plugin.deepspeed_config
         batch_size = _batch_size(accelerator) if config.get(_BATCH_SIZE) == "auto" else None
@@ -55,10 +57,11 @@ def prepare(
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, inner)
     elif accelerator.is_fsdp2 or accelerator.fp8_backend == "TE":
         # Accelerate then wants model and optimizer in one call, in which it swaps the optimizer's tensors.
-        optimizer, inner = build_before_sharding(plan, model)
+        optimizer, inner = build_before_sharding(plan, model, accelerator.is_fsdp2)
         model, optimizer = accelerator.prepare(model, optimizer)
         if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
             factory.refresh(model, optimizer, inner)  # so that it knows the tensors to be shards
+        follow_swapped_tensors(inner.optimizer, model)
         scheduler = accelerator.prepare(inner)
     else:
         model = accelerator.prepare(model)

@@ -10,7 +10,7 @@ from .._factory import OptimizerFactory
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
-from ._shared import deepspeed_config_of
+from ._shared import deepspeed_config_of, refuse_under_in_backward
 
 __all__ = ["setup"]
 
@@ -32,6 +32,7 @@ def setup(
     plan = factory.plan(
         model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
     )
+    refuse_under_in_backward(plan, {"the scaler of 16-mixed": getattr(fabric.strategy.precision, "scaler", None)})
     if (config := deepspeed_config_of(fabric.strategy)) is not None:
         engine = _deepspeed_config.engine_for(config, model)
         _deepspeed_config.reconcile(plan, config, engine)

@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import Problems, config_error, suggest, warn
@@ -17,7 +17,14 @@ from .._runtime.scheduler import GroupScheduler
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
-from ._shared import decides_clipping, deepspeed_config_of, may_need_epochs, pasted_from_lightning
+from ._shared import (
+    decides_clipping,
+    deepspeed_config_of,
+    may_need_epochs,
+    pasted_from_lightning,
+    refuse_under_in_backward,
+)
+from ._tokens import TokenCounter
 
 __all__ = ["configure_optimizers"]
 
@@ -31,6 +38,7 @@ def configure_optimizers(
     *,
     monitor: str | None = None,
     optimizers: Sequence[str | Sequence[str]] | None = None,
+    count_tokens: Callable[[Any], Any] | None = None,
 ) -> Any:
     """What `LightningModule.configure_optimizers` should return: schedules that step with each update.
 
@@ -38,7 +46,9 @@ def configure_optimizers(
     that is the schedule's own `monitor`, or else "val_loss".
 
     Under manual optimisation there is one optimizer and one scheduler for each item of `optimizers`, which is a group's
-    name or a list of them. Left out, each group has its own, in the plan's order.
+    name or a list of them. Left out, each of the config's parts has its own, or else each group, in the plan's order.
+
+    `count_tokens(batch)` gives the tokens in one batch of one process. Durations in tokens then go by their real sum.
     """
     trainer = module.trainer
     require_library_of(trainer)
@@ -52,9 +62,18 @@ def configure_optimizers(
     _mind_the_finder(module, plan)
     if optimizers is not None:
         _check_split(module, plan, optimizers)
+    accumulates = trainer.accumulate_grad_batches > 1 or _callbacks(trainer, "GradientAccumulationScheduler")
+    needs_gradients = {
+        "accumulate_grad_batches": accumulates,
+        "the scaler of 16-mixed": getattr(trainer.precision_plugin, "scaler", None),
+        "gradient_clip_val": trainer.gradient_clip_val and not decides_clipping(plan),
+    }
+    refuse_under_in_backward(plan, needs_gradients)
     config = deepspeed_config_of(trainer.strategy)
+    trainer.callbacks[:] = [own for own in trainer.callbacks if not isinstance(own, (_MetricFeed, _TokenFeed))]
     if not module.automatic_optimization:
         pairs = _manual_pairs(plan, model, optimizers, config)
+        _feed_tokens(trainer, [scheduler for _, scheduler in pairs], count_tokens)
         return [{"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in pairs]
 
     optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
@@ -66,18 +85,19 @@ def configure_optimizers(
     if trainer.gradient_clip_val or _reads_gradients_before_the_step(module):
         set_handles_scaling(optimizer, False)  # so that Lightning unscales them first
     pasted = pasted_from_lightning(plan)
-    trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _MetricFeed)]
+    _feed_tokens(trainer, [scheduler], count_tokens)
     if scheduler._takes_metric:
         scheduler._metric_comes_apart = True
-        package = "pytorch_lightning" if ("pytorch_lightning", "Trainer") in lineage(type(trainer)) else "lightning"
-        trainer.callbacks.insert(0, _feed_for(package)(scheduler, monitor or pasted.get("monitor", "val_loss")))
+        trainer.callbacks.insert(
+            0, _as_callback(_MetricFeed, trainer)(scheduler, monitor or pasted.get("monitor", "val_loss"))
+        )
     stepping = {"scheduler": scheduler, "interval": "step", "name": pasted.get("name")}
     return {"optimizer": optimizer, "lr_scheduler": stepping}
 
 
 def _manual_pairs(plan: Plan, model: Any, optimizers: Any, config: Any) -> list[Any]:
     if config is not None:
-        if len(optimizers or plan._layout.groups) > 1:
+        if len(optimizers or plan._layout.parts or plan._layout.groups) > 1:
             raise config_error([("optimizers", "DeepSpeed takes one optimizer. Pass one list with all the groups.")])
         return [_build_for_deepspeed(plan, model, config)]
     pairs = plan._parts(model).values() if optimizers is None else [plan.build(model, only=o) for o in optimizers]
@@ -143,9 +163,30 @@ def _steps_per_epoch(trainer: Any, factory: OptimizerFactory) -> int | None:
     return math.ceil(batches / accumulation.pop()) if 0 < batches < math.inf and len(accumulation) == 1 else None
 
 
+def _as_callback(cls: type, trainer: Any) -> type:
+    is_old = ("pytorch_lightning", "Trainer") in lineage(type(trainer))
+    return _callback_class(cls, "pytorch_lightning" if is_old else "lightning")
+
+
 @functools.cache
-def _feed_for(package: str) -> type:
-    return type("_MetricFeed", (_MetricFeed, importlib.import_module(package).Callback), {})
+def _callback_class(cls: type, package: str) -> type:
+    return type(cls.__name__, (cls, importlib.import_module(package).Callback), {})
+
+
+def _feed_tokens(trainer: Any, schedulers: list[GroupScheduler], count_tokens: Any) -> None:
+    if count_tokens:
+        counters = [TokenCounter(scheduler, trainer.strategy.root_device) for scheduler in schedulers]
+        trainer.callbacks.insert(0, _as_callback(_TokenFeed, trainer)(counters, count_tokens))
+
+
+class _TokenFeed:
+    def __init__(self, counters: list[TokenCounter], count_tokens: Callable[[Any], Any]) -> None:
+        self._counters, self._count_tokens = counters, count_tokens
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        tokens = self._count_tokens(batch)
+        for counter in self._counters:
+            counter.add(tokens)
 
 
 class _MetricFeed:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -20,7 +21,14 @@ from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_names, require_version
 from ._losses import LossTensors, with_loss
-from ._shared import build_before_sharding, decides_clipping, may_need_epochs
+from ._shared import (
+    build_before_sharding,
+    decides_clipping,
+    follow_swapped_tensors,
+    may_need_epochs,
+    refuse_under_in_backward,
+)
+from ._tokens import TokenCounter
 
 __all__ = ["Trainer", "with_factory"]
 
@@ -45,13 +53,23 @@ class _WithFactory(_Mixin):
     optimizer: Any
     lr_scheduler: Any
 
-    def __init__(self, *args: Any, optimizer_factory: OptimizerFactory | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        optimizer_factory: OptimizerFactory | None = None,
+        count_tokens: Callable[[Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if count_tokens and optimizer_factory is None:
+            raise ValueError("count_tokens feeds the schedule of an optimizer_factory. Pass one.")
         if optimizer_factory is not None:
             require_version("transformers")
             require_version("accelerate")
             require_names("transformers", transformers.Trainer, _OVERRIDDEN)
         super().__init__(*args, **kwargs)
         self.optimizer_factory = optimizer_factory
+        self._count_tokens = count_tokens
+        self._token_counter: TokenCounter | None = None
         self._plan: Plan | None = None
         self._scheduler: GroupScheduler | None = None
         self._rates: dict[str, float] = {}
@@ -91,6 +109,13 @@ class _WithFactory(_Mixin):
         self._plan = self.optimizer_factory.plan(
             trained, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch
         )
+        needs_gradients = {
+            "gradient_accumulation_steps": self.args.gradient_accumulation_steps > 1,
+            "the scaler of fp16": self.accelerator.scaler is not None,
+            "the Trainer's max_grad_norm, which 0 turns off": self.args.max_grad_norm
+            and not decides_clipping(self._plan),
+        }
+        refuse_under_in_backward(self._plan, needs_gradients)
         if self.is_deepspeed_enabled:
             if trained is not self.model:
                 raise config_error(
@@ -122,7 +147,17 @@ class _WithFactory(_Mixin):
                 self._scheduler._schedules.sizes = self._plan._layout.sizes
                 self.optimizer_factory.refresh(with_loss(self.model, self), self.optimizer, self._scheduler)
                 self._scheduler._go_to(Position(0, [], {}))
-        return super()._prepare_for_training(max_steps, *args, **kwargs)
+        prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
+        if self._scheduler and self.accelerator.is_fsdp2:
+            follow_swapped_tensors(self._scheduler.optimizer, with_loss(self.model, self))
+        if self._scheduler and self._count_tokens:
+            self._token_counter = TokenCounter(self._scheduler, self.args.device)
+        return prepared
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._token_counter and self._count_tokens:
+            self._token_counter.add(self._count_tokens(inputs))
+        return super().training_step(model, inputs, *args, **kwargs)
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
         if self.optimizer_factory and self.optimizer is None:
@@ -189,6 +224,7 @@ class Trainer(_WithFactory, transformers.Trainer):
     """A `transformers.Trainer` whose optimizer and schedule come from `optimizer_factory`.
 
     It logs each torch group's rate as `lr/<name>`. Without a factory it is the ordinary Trainer.
+    `count_tokens(inputs)` gives the tokens in one batch of one process. Durations in tokens then go by their real sum.
     """
 
 

@@ -1,7 +1,6 @@
 """The inferred head, hidden matrices and depth, against the autograd graph of real forward passes."""
 
 import copy
-import itertools
 
 import guesses
 import pytest
@@ -9,7 +8,7 @@ import torch
 import transformers as hf
 import zoo
 from flow import trace
-from helpers import Block, box
+from helpers import DATA, Block, box
 from model_zoo import Assembled, data, transformers_models
 from torch import nn
 
@@ -119,7 +118,8 @@ def test_the_judge_finds_a_wrong_guess():
 
 
 def test_a_sample_of_transformers():
-    traced = guesses.traced(itertools.islice(transformers_models(), 0, None, 17))
+    names = (DATA / "transformers_sample.txt").read_text().splitlines()  # every 17th of version 5.27
+    traced = guesses.traced(model for model in transformers_models() if model[0] in names)
     outcomes = {(name, what): v.outcome for name, *rest in traced for what, v in guesses.judge(*rest).items()}
     assert len(outcomes) > 75
     assert [key for key, outcome in outcomes.items() if outcome == "silently wrong"] == []

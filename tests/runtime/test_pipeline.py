@@ -36,12 +36,12 @@ class Stage(nn.Module):
 @checks.each(*((row, way) for row in ROWS for way in ("planned_whole", "planned_apart")))
 def the_stages_equal_one_process(row, way, folder):
     feature, stage = FEATURES[row], Stage(model := Net())
-    config = feature.config()
+    config, stages = feature.config(), dist.new_group()
     if way == "planned_whole":
-        optimizer, scheduler = OptimizerFactory(**config).plan(model).build(stage, norm_group=dist.group.WORLD)
+        optimizer, scheduler = OptimizerFactory(**config).plan(model).build(stage, norm_group=stages)
     else:
         config["groups"]["top"]["optional"] = True
-        optimizer, scheduler = OptimizerFactory(**config)(stage, norm_group=dist.group.WORLD)
+        optimizer, scheduler = OptimizerFactory(**config)(stage, norm_group=stages)
     shapes = {"input_args": torch.zeros(4, 8, requires_grad=True) if RANK else batch(0)[:4]}
     shapes["output_args"] = torch.zeros(4, 10 if RANK else 8, requires_grad=True)
     schedule = ScheduleGPipe(PipelineStage(stage, RANK, 2, torch.device("cpu"), **shapes), 2, nn.CrossEntropyLoss())

@@ -11,13 +11,14 @@ import torch
 from ..._classes.traits import traits_of
 from ..._torch import own_step
 from ..children import Child, with_wrapped
+from ..forms.view import in_forms
 from ..group_info import GroupInfo
 from ..runtime import Runtime, at_work
-from ..slices import Slice
+from ..slices import Slice, joined
 from ..update import Update
 from ..values import get_value
 from . import Apply
-from .class_view import only_these_gradients, targets_in_groups
+from .class_view import only_these_gradients
 
 
 class _Skipped(BaseException):
@@ -101,10 +102,13 @@ def class_at_work(update: Update, child: Child, slices: list[Slice]) -> Iterator
     with (
         _one_rate_in_all_groups(update, child, infos, slices),
         _own_writes_noted(runtime, infos),
-        targets_in_groups(update, slices),
         only_these_gradients(infos, slices),
         at_work(child, update.optimizer, infos) as instance,
+        in_forms(runtime, child, instance, infos) as targets,
     ):
+        for param, grad in zip(joined(slices, "params"), joined(slices, "grads")) if targets else ():
+            if param in targets:
+                targets[param].set_gradient(grad, update.factors.get(id(grad)))
         runtime.class_is_stepping = True
         try:
             yield instance

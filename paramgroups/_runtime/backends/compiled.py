@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 from ..._torch import never_compiled, not_traced, own_step
 from ..children import Child, complete_state
 from ..engine import Need
+from ..forms.form import has_forms
 from ..runtime import Runtime
 from ..slices import Slice
+from ..stages.gathering import is_gathering
 from ..update import Update
 from . import Apply
 from .class_step import class_at_work, slices_by_child
@@ -32,6 +34,10 @@ def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
     if scheduler and scheduler._schedules.moves_more_than_lr:
         return False
     if Need.MODEL_TENSORS in runtime.engine.lacks:  # each call would be for other tensors
+        return False
+    if is_gathering(runtime.table.infos):
+        return False
+    if runtime.options.get("in_backward") or any(has_forms(runtime.model.cuts, info) for info in runtime.table.infos):
         return False
     if any(child.traits.needs_closure for child in runtime.children.values()):
         return False

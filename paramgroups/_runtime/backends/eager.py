@@ -5,9 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ..children import Child
+from ..forms.form import has_forms
+from ..forms.stepping import APART, stepping_of
 from ..slices import Slice
 from ..update import Update
 from . import Apply
+from .apart import step_apart
 from .class_step import slices_by_child, step_class
 from .kernels import KernelStep, scaler_is_on_device
 
@@ -17,6 +21,11 @@ def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slice
     steps: list[Apply] = []
     update.kernel_reads_scaler = scaler_is_on_device(update.optimizer)
     for child, own in slices_by_child(update.runtime, slices).items():
+        if apart := _to_step_apart(update, child, own) if not args and not kwargs else []:
+            steps.append(functools.partial(step_apart, update, child, apart))
+            update.kernel_reads_scaler, taken = False, set(apart)
+            if not (own := [part for part in own if part not in taken]):
+                continue
         if child.traits.has_kernels and not args and not kwargs:
             steps.append((kernel_step := KernelStep(update, child, own)).run)
             update.kernel_reads_scaler &= kernel_step.is_all_fused
@@ -29,3 +38,17 @@ def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slice
         return results[0] if results and len(update.runtime.children) == 1 else None
 
     return apply
+
+
+def _to_step_apart(update: Update, child: Child, slices: list[Slice]) -> list[Slice]:
+    """Return the slices whose tensors the class gets a few at a time."""
+    runtime = update.runtime
+    if update.only or runtime.options.get("in_backward"):
+        return slices
+    if not update.has_forms:
+        return []
+    formed = {info for info in runtime.by_child(update.infos)[child] if has_forms(runtime.model.cuts, info)}
+    if not formed or stepping_of(runtime, slices[0].info.optimizer) != APART:
+        return []
+    # Our own calls of a kernel can leave groups out. A class's step would meet their tensors without their forms.
+    return [part for part in slices if part.info in formed] if child.traits.has_kernels else slices

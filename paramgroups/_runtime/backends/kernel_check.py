@@ -131,7 +131,7 @@ class KernelCheck:
 
     def check(self, slices: list[Slice], state: State) -> Checked:
         """Raise, by name, for a tensor that has a gradient and cannot be updated."""
-        params, targets, grads = joined(slices, "params"), joined(slices, "targets"), joined(slices, "grads")
+        params, grads = joined(slices, "params"), joined(slices, "grads")
         lengths = list(map(len, map(attrgetter("params"), slices)))
         tensors = list(map(attrgetter("info"), slices)), lengths, list(map(id, params))
         if self._tensors != tensors:
@@ -139,11 +139,11 @@ class KernelCheck:
         busy = None if all(flags := list(map(is_not, grads, repeat(None)))) else flags
         if busy:
             # An idle tensor stands in for its own gradient, so that the verdicts hold whichever tensors are idle.
-            grads = [target.detach() if grad is None else grad for target, grad in zip(targets, grads)]
+            grads = [param.detach() if grad is None else grad for param, grad in zip(params, grads)]
         entries = self._entries(params, state)
-        columns: list[Column] = [targets, grads, *[self._column(entries, key) for key in self._keys]]
+        columns: list[Column] = [params, grads, *[self._column(entries, key) for key in self._keys]]
         if not (self._verdicts and self._verdicts.hold_for(columns)):
-            verdicts = [_judge(self._traits, self._keys, self._is_asked_for, *own) for own in zip(*columns)]
+            verdicts = [judge(self._traits, self._keys, self._is_asked_for, *own) for own in zip(*columns)]
             self._verdicts = Verdicts(verdicts, slices, columns, self._has_counts)
         checked = Checked(columns, busy, self._verdicts)
         for part in self._verdicts.faulty:
@@ -188,7 +188,7 @@ def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[Part]:
     return parts
 
 
-def _judge(traits: Traits, keys: tuple[str, ...], is_asked_for: bool, param: Any, grad: Any, *state: Any) -> Verdict:
+def judge(traits: Traits, keys: tuple[str, ...], is_asked_for: bool, param: Any, grad: Any, *state: Any) -> Verdict:
     present = {key: value for key, value in zip(keys, state) if not _is_absent(value)}
     if not all(isinstance(value, Tensor) for value in present.values()):
         return Verdict()

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ..._torch import check_graph_capture, foreach_add_, own_step, silence_capturable_warning
 from ..children import Child, complete_state, moment_keys, shallow_copy
+from ..forms.view import without_stage_state
 from ..slices import Slice
 from ..update import Update
 from ..values import TorchGroup
-from .class_view import targets_in_groups
 from .fused import KERNELS, try_kernel
 from .kernel_check import Checked, Column, KernelCheck, Part
 
@@ -96,9 +96,9 @@ class KernelStep:
             self._direct.append((checked, direct))
         for part in others:
             group, verdict, choice = part.info.group, part.verdict, dict(_DEFAULT_KERNEL)
-            (targets,) = checked.take(part, checked.columns[:1])
+            (params,) = checked.take(part, checked.columns[:1])
             if kernel == "fused" and verdict.fused:
-                self._fused.append(targets)
+                self._fused.append(params)
                 choice["fused"] = True
             elif kernel == "foreach" and verdict.foreach:
                 takes_lr = self._child.traits.foreach_takes_tensor_lr or not isinstance(group["lr"], Tensor)
@@ -106,16 +106,16 @@ class KernelStep:
             elif verdict.counts_on_device and verdict.device.type == "cuda" and "capturable" in group:
                 choice["capturable"] = True  # or torch would wait for each count, twice in every step
             elif verdict.counts_on_device:
-                self._left_fused += targets
-            if targets:
+                self._left_fused += params
+            if params:
                 self.is_all_fused &= bool(choice["fused"]) and verdict.has_state
-                self._by_class.append({**group, "params": list(targets), **choice})
+                self._by_class.append({**group, "params": list(params), **choice})
 
     def run(self) -> None:
         if self._direct and "capturable" in self._groups[0] and torch.cuda.is_available():
             check_graph_capture(self._holding(self._groups))
         if self._by_class:
-            with targets_in_groups(self._update, self._slices):
+            with without_stage_state(self._state, [part.info for part in self._slices]):
                 _counts_to_host(list(map(self._state.get, self._left_fused)))
                 own_step(self._child.cls)(self._holding(self._by_class))
         for checked, parts in self._direct:
@@ -123,8 +123,8 @@ class KernelStep:
                 self._call_kernel(checked, parts)
             self._fused += _by_device(checked, parts, checked.columns[0]).values()
         # The fused kernels do not tell autograd of the change, which would then go on using a stale graph.
-        for targets in self._fused:
-            torch.autograd.graph.increment_version(targets)
+        for params in self._fused:
+            torch.autograd.graph.increment_version(params)
 
     def _call_kernel(self, checked: Checked, parts: list[Part]) -> None:
         traits, columns = self._child.traits, checked.columns
@@ -156,8 +156,8 @@ def _counts_to_host(entries: list[Any]) -> None:
 
 
 def _with_gradients(part: Slice) -> TorchGroup:
-    """Return a copy of the slice's group that has just the targets which are to be updated."""
-    return {**part.info.group, "params": [target for target, grad in zip(part.targets, part.grads) if grad is not None]}
+    """Return a copy of the slice's group that has just the tensors which are to be updated."""
+    return {**part.info.group, "params": [param for param, grad in zip(part.params, part.grads) if grad is not None]}
 
 
 def _hold_only_numbers(groups: list[TorchGroup], apart: str = "") -> bool:

@@ -8,21 +8,39 @@ from ..._config.settings import Group, Settings
 from ..runtime import Runtime
 from ..update import Stage
 from .clipping import Clipping
-from .freezing import Freezing
+from .clipping_each import ClippingEach
+from .freezing import Freezing, Stopping
+from .gathering import Gathering
+from .in_backward import InBackward
 from .nonfinite import NonFinite
+from .precision import Precision
+from .rows import Rows
 
 # In the order in which they run before the update.
-STAGES: list[type[Stage]] = [Freezing, NonFinite, Clipping]
+STAGES: list[type[Stage]] = [
+    InBackward,
+    Freezing,
+    Stopping,
+    Rows,
+    Precision,
+    NonFinite,
+    Gathering,
+    Clipping,
+    ClippingEach,
+]
 
 
 def stage_keys(settings: Settings | Group) -> dict[str, Any]:
     """Return the stages' keys that the top level or a group sets, with their values."""
-    return {stage.key: value for stage in STAGES if (value := getattr(settings, stage.key, None))}
+    values = {stage.key: getattr(settings, stage.key, None) for stage in STAGES}
+    return {key: value for key, value in values.items() if value or value is False}
 
 
 def stages_set_by(settings: Settings, groups: list[Group]) -> list[type[Stage]]:
     """Return the stages whose key a config sets, at the top level or in one of `groups`."""
-    keys = set(stage_keys(settings)).union(*map(stage_keys, groups))
+    keys = {key for own in (settings, *groups) for key, value in stage_keys(own).items() if value}  # type: ignore[arg-type]
+    if any(entry.cut_keys for entry in (*groups, *settings.rules.values())):
+        keys.add(Rows.key)
     return [stage for stage in STAGES if stage.key in keys]
 
 
@@ -30,6 +48,8 @@ def stages_set_in(runtime: Runtime) -> list[type[Stage]]:
     """Return the stages whose key a running optimizer has, at the top level or in some group."""
     settings = [runtime.options, *(info.configured for info in runtime.table.infos)]
     keys = {stage.key for stage in STAGES if any(values.get(stage.key) for values in settings)}
+    if runtime.model.cuts:
+        keys.add(Rows.key)
     return [stage for stage in STAGES if stage.key in keys or stage.key in runtime.peers.stage_keys]
 
 

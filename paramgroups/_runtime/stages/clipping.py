@@ -8,7 +8,6 @@ from ..._torch import foreach_mul_, is_fake
 from ..engine import Need
 from ..gradient_norms import measure
 from ..group_info import GroupInfo
-from ..norms import multiply_all
 from ..update import Stage, Update
 
 
@@ -25,10 +24,10 @@ class Clipping(Stage):
             if factor.is_cpu and not is_fake(factor) and factor == 1:  # on an accelerator, asking would stall the queue
                 continue
             present = [grad for grad in grads if grad is not None]
-            if scope.meter.were_uniform and present and present[0].device == factor.device:
+            if scope.meter.were_uniform and not update.factors and present and present[0].device == factor.device:
                 foreach_mul_(present, factor)
             else:
-                multiply_all(present, factor)
+                update.multiply(present, factor)
 
     def tolerates_inf(self) -> bool:
         return True

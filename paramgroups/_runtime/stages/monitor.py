@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..engine import Engine, Need
 from ..norms import NormMeter
+from ..slices import Slice
 from ..update import Stage, Update
 from ..values import TorchGroup
 
@@ -34,20 +36,21 @@ class Monitor(Stage):
         self._weights: dict[str, list[Tensor]] = {}
         self._engine = Engine()
         self._update: Callable[[], Update | None] = lambda: None  # weak, since it holds the gradients
-        self._awaits_second_half = False
+        self._goes_on = False  # the step has further calls: SAM's second half, or other tensors' hooks
+        self._squares: dict[int, float] = {}  # of the gradients that hooks have freed, by the id of their group's list
 
     def select(self, update: Update) -> None:
         # It is called again after each closure, and for SAM's second half, when the weights have been moved already.
-        if update is not self._update() and not self._awaits_second_half:
+        if update is not self._update() and not self._goes_on:
             self.begin(update.runtime.engine)
-        self._update, self._awaits_second_half = weakref.ref(update), False
+        self._update, self._goes_on = weakref.ref(update), False
 
     def before(self, update: Update) -> None:
-        self.look_at_gradients()
+        self.look_at_gradients(update)
 
     def after(self, update: Update) -> None:
-        self._awaits_second_half = not update.has_gradients
-        if update.has_gradients:
+        self._goes_on = not update.has_gradients or update.only is not None
+        if not self._goes_on:
             self.end()
 
     def tolerates_inf(self) -> bool:
@@ -58,7 +61,7 @@ class Monitor(Stage):
         """Count a step, and if it is to be sampled, copy the weights."""
         is_sampled = self.steps % self._every == 0
         self.steps += 1
-        self._engine, self._figures, self._weights = engine, {}, {}
+        self._engine, self._figures, self._weights, self._squares = engine, {}, {}, {}
         if not is_sampled:
             return
         self.without_gradient = []  # from the groups again, as a refresh may have changed them
@@ -75,14 +78,24 @@ class Monitor(Stage):
             self._figures[f"weight_norm/{name}"] = self._norm(params, self._weights[name])
 
     @torch.no_grad()
-    def look_at_gradients(self) -> None:
+    def look_at_gradients(self, update: Update | None = None) -> None:
+        if update and update.only:
+            return self._look_at_one(update.only)
         for name, params in self._sampled_groups():
             if f"grad_norm/{name}" not in self._figures:  # LBFGS calls its closure several times
-                self._figures[f"grad_norm/{name}"] = self._norm(params, [param.grad for param in params])
+                grads = [update.true_gradient(param.grad) if update else param.grad for param in params]
+                freed = self._squares.get(id(params), 0.0)
+                self._figures[f"grad_norm/{name}"] = math.sqrt(freed + self._norm(params, grads) ** 2)
         for _, param in self.without_gradient:
             if param.grad is not None:
                 self._had_gradient[param] = True
-        self.without_gradient = [(name, param) for name, param in self.without_gradient if param.grad is None]
+        self.without_gradient = [pair for pair in self.without_gradient if pair[1] not in self._had_gradient]
+
+    def _look_at_one(self, only: Slice) -> None:
+        self._had_gradient[only.params[0]] = True
+        if self._weights:
+            key = id(only.info.group["params"])
+            self._squares[key] = self._squares.get(key, 0.0) + self._norm(only.params, only.grads) ** 2
 
     @torch.no_grad()
     def end(self) -> None:
@@ -100,4 +113,4 @@ class Monitor(Stage):
         return [(name, group["params"]) for name, group in self._named_groups().items() if name in self._weights]
 
     def _norm(self, params: list[Tensor], tensors: list[Any]) -> float:
-        return float(self._engine.norm(params, tensors, NormMeter()))
+        return float(self._engine.norm(params, tensors, NormMeter(in_float32=True)))

@@ -7,7 +7,7 @@ import torch
 from ..._errors import some, warn
 from ..._torch import is_fake
 from ..engine import Need
-from ..gradient_norms import measure
+from ..gradient_norms import measure, norm_of_waiting
 from ..norms import NormMeter
 from ..slices import joined
 from ..update import Stage, Update
@@ -22,7 +22,10 @@ class NonFinite(Stage):
 
     def before(self, update: Update) -> None:
         # The norms are the same on all ranks, so all decide alike.
-        if all(is_fake(norm) or norm.isfinite() for _, norm, _ in measure(update)):
+        norms = [measured.norm for measured in measure(update)]
+        if update.waiting or update.runtime.peers.gathers:
+            norms.append(norm_of_waiting(update))
+        if all(is_fake(norm) or norm.isfinite() for norm in norms):
             return
         names = update.runtime.peers.join_names(_nonfinite_names(update))
         if not names:  # a norm has overflowed, although every element is finite
@@ -41,7 +44,9 @@ class NonFinite(Stage):
 @torch.no_grad()
 def _nonfinite_names(update: Update) -> list[str]:
     engine, names = update.runtime.engine, []
-    for name, param, grad in zip(*(joined(update.slices, key) for key in ("names", "params", "grads"))):
+    for name, param, grad in zip(
+        *(joined([*update.slices, *update.waiting], key) for key in ("names", "params", "grads"))
+    ):
         # Times 0, only an inf or a NaN leaves a trace.
         if engine.norm([param], [None if grad is None else grad * 0], NormMeter()).isnan():
             names.append(name)

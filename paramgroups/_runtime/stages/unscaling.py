@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..norms import multiply_all
+from ..slices import joined, whole_groups
 from ..update import Stage, Update
 
 
@@ -27,8 +27,12 @@ class _Unscaling(Stage):
     def before(self, update: Update) -> None:
         optimizer: Any = update.optimizer
         if optimizer.grad_scale is not None and (self._others or not update.kernel_reads_scaler):
-            grads = [param.grad for info in update.infos for param in info.group["params"] if param.grad is not None]
-            multiply_all(grads, optimizer.grad_scale.double().reciprocal().float())
+            slices = [*update.slices, *update.waiting]
+            frozen = set(update.infos).difference(part.info for part in slices)
+            grads = joined([*slices, *whole_groups([info for info in update.infos if info in frozen])], "grads")
+            update.multiply(
+                [grad for grad in grads if grad is not None], optimizer.grad_scale.double().reciprocal().float()
+            )
             optimizer.grad_scale = None
         if not all(stage.tolerates_inf() for stage in self._others):
             _skip_on_host(update)

@@ -1,0 +1,103 @@
+"""Carries state over to a tensor whose rows have changed: `on_resize`, and the `rows` of `refresh`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._classes import trials
+from .._config.settings import Group
+from .._nested import is_wrapper, map_tensors, plain_tensors
+from .._runtime.children import Child
+from .._runtime.construct import Request, construct
+from .._runtime.forms.pieces import gathered
+from .._runtime.group_info import GroupInfo
+from .._runtime.runtime import ModelFacts
+from .._runtime.values import is_builtin
+from .._torch import is_dtensor, on_real_tensors
+
+
+class _NotByRows(Exception):
+    pass
+
+
+class Resizer:
+    def __init__(
+        self,
+        model: ModelFacts,
+        children: Mapping[str, Child],
+        defaults: Group,
+        rows: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """`rows` has, for some tensors, the old row of each new one, or -1."""
+        self.model, self.rows = model, rows or {}
+        self._children, self._defaults = children, defaults
+        self._starts_at_zero: dict[str, bool] = {}
+
+    def dim_of(self, name: str) -> int:
+        return int(name in self.model.rows_in_columns)
+
+    def resized(self, info: GroupInfo, name: str, param: Tensor, entry: Any, old_shape: tuple[int, ...]) -> Any:
+        """Return the entry for the tensor's present rows, or None if its state does not go by rows."""
+        dim = self.dim_of(name)
+        if self._settings(info).optimizer.inner:  # part of the state is the inner optimizer's
+            return None
+        index = self.rows.get(name, torch.arange(param.shape[dim], device="cpu"))
+        if name in self.rows and len(index) and int(index.max()) >= old_shape[dim]:
+            raise ValueError(
+                f"rows: {name} had {old_shape[dim]} rows, and not {int(index.max()) + 1}. Nothing changed."
+            )
+        is_new = (index < 0) | (index >= old_shape[dim])
+        if is_new.any() and not self._has_zeros_at_first(info):
+            return None
+
+        def take(tensor: Tensor, key: Any) -> Tensor:
+            if tensor.shape != old_shape and tensor.numel() == 1:
+                return tensor.clone()
+            if tensor.shape != old_shape or tensor.is_sparse or (is_wrapper(tensor) and not is_dtensor(tensor)):
+                raise _NotByRows
+            rows = gathered(tensor).index_select(dim, index.masked_fill(is_new, 0).to(tensor.device))
+            return rows.index_fill_(dim, is_new.nonzero().flatten().to(tensor.device), 0)
+
+        with suppress(_NotByRows):
+            if _holds_only_values(entry):
+                return map_tensors(entry, take)
+        return None
+
+    def _settings(self, info: GroupInfo) -> Group:
+        return self._children[info.optimizer].settings_for_trial(self._defaults)
+
+    def _has_zeros_at_first(self, info: GroupInfo) -> bool:
+        """Return whether zeros are the class's state for a row that has had no gradient. Rprop's step sizes are not."""
+        if info.optimizer not in self._starts_at_zero:
+            self._starts_at_zero[info.optimizer] = False
+            settings, params = self._settings(info), trials.as_parameters(trials.trial_data()[0])
+            with trials.isolated(), on_real_tensors(), suppress(Exception):
+                optimizer: Any = construct(settings, [Request(settings, own) for own in params])
+                for group in optimizer.param_groups:
+                    group.update({"weight_decay": 0.0} if "weight_decay" in group else {})
+                    for param in group["params"]:
+                        zeros = torch.zeros_like(param)
+                        param.grad = zeros.to_sparse(1) if settings.optimizer.traits.sparse == "only" else zeros
+                if hasattr(optimizer, "train"):
+                    optimizer.train()
+                optimizer.step()
+                moments = [tensor for tensor in plain_tensors(dict(optimizer.state)) if tensor.numel() > 1]
+                self._starts_at_zero[info.optimizer] = all(moment.abs().max() < 1e-6 for moment in moments)
+        return self._starts_at_zero[info.optimizer]
+
+
+def differ_in_rows(old: tuple[int, ...], new: tuple[int, ...], dim: int) -> bool:
+    """Return whether two shapes are the same in every dimension but that of the rows."""
+    return len(old) == len(new) > dim and all(a == b for index, (a, b) in enumerate(zip(old, new)) if index != dim)
+
+
+def _holds_only_values(value: Any) -> bool:
+    """Return False if it has other objects, such as a projector, which may hide tensors."""
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_holds_only_values, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor) or is_builtin(value)

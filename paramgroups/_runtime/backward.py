@@ -1,0 +1,97 @@
+"""What happens to a tensor as soon as its gradient is whole: other rows are zeroed, and `in_backward` updates it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._torch import gradient_hooks, is_dtensor, never_compiled
+from .forms.pieces import without_other_rows
+from .group_info import GroupInfo
+from .runtime import Runtime, runtime_of
+from .stages.in_backward import InBackward
+from .step import take_step_of_one
+
+IN_REPLICAS = (
+    "in_backward would update a tensor before the processes have averaged its gradient. "
+    "It works in one process, and under fully_shard."
+)
+
+
+class Hooks:
+    """Keeps a hook on each of an optimizer's tensors that needs one."""
+
+    def __init__(self) -> None:
+        self._installed_for: object = None
+        self._places: dict[int, tuple[GroupInfo, str]] = {}
+        self._may_be_replica = False
+
+    def follow(self, optimizer: Optimizer, runtime: Runtime) -> None:
+        """Install the hooks if the tensors have changed. They replace those of any earlier optimizer."""
+        if self._installed_for == runtime.table.version:
+            return
+        self._installed_for, self._places = runtime.table.version, {}
+        in_backward, cuts = runtime.options.get("in_backward"), runtime.model.cuts
+        params = [param for info in runtime.table.infos for param in info.group["params"]]
+        for hooks in filter(None, map(gradient_hooks, params)):
+            for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
+                del hooks[key]
+        if not in_backward and not cuts:
+            return
+        hook, self._may_be_replica = _Hook(optimizer), not any(map(is_dtensor, params))
+        for info in runtime.table.infos:
+            for name, param in zip(info.names, info.group["params"]):
+                if param.requires_grad and (in_backward or (name in cuts and cuts[name].rows is not None)):
+                    self._places[id(param)] = info, name
+                    param.register_post_accumulate_grad_hook(hook)
+
+    def on_gradient(self, optimizer: Optimizer, runtime: Runtime, param: Tensor) -> None:
+        stage = runtime.kept(InBackward) if runtime.options.get("in_backward") else None
+        if stage and not stage.updated:  # the first of this step, so the user may have edited the groups
+            if self._may_be_replica and has_other_processes():
+                raise RuntimeError(IN_REPLICAS)
+            runtime.do_deferred()
+            runtime.table.follow_tensors(optimizer.param_groups)
+            if self._installed_for != runtime.table.version:
+                self._find_places(runtime)
+        if id(param) not in self._places or param.grad is None:
+            return
+        info, name = self._places[id(param)]
+        if stage:
+            stage.note_gradient(name, param)
+            take_step_of_one(optimizer, runtime, info, name, param)
+            param.grad = None
+        elif (cut := runtime.model.cuts[name]).shape == param.shape:  # else the step says that it was resized
+            param.grad = without_other_rows(cut, param.grad)
+
+    def _find_places(self, runtime: Runtime) -> None:
+        infos = runtime.table.infos
+        self._places = {id(p): (info, name) for info in infos for name, p in zip(info.names, info.group["params"])}
+
+
+def has_other_processes() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+@never_compiled
+def follow_with_hooks(optimizer: Any) -> None:
+    """Bring the hooks up to date after the optimizer's tensors have changed."""
+    if runtime := runtime_of(optimizer):
+        runtime.table.follow_tensors(optimizer.param_groups)
+        runtime.kept(Hooks).follow(optimizer, runtime)
+
+
+class _Hook:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+
+    @never_compiled
+    @torch.no_grad()
+    def __call__(self, param: Tensor) -> None:
+        if (optimizer := self._optimizer()) and (runtime := runtime_of(optimizer)):
+            runtime.kept(Hooks).on_gradient(optimizer, runtime, param)

@@ -1,0 +1,101 @@
+"""`update_every`: a group is updated in each n-th step, on the mean of the gradients since its last update."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine import Need
+from ..forms.entries import CUT
+from ..forms.form import precision_of
+from ..gradient_norms import forget_norms
+from ..group_info import GroupInfo
+from ..slices import Slice
+from ..store import entry_key
+from ..update import Stage, Update
+
+CALLS = "gathered_steps"  # a key of the group: the steps since its last update
+SUM, COUNT = entry_key("update_every", "sum"), entry_key("update_every", "count")  # of a tensor's gradients in those
+
+
+class Gathering(Stage):
+    key = "update_every"
+    needs = (Need.LATER_UPDATE,)
+
+    def select(self, update: Update) -> None:
+        slices, update.slices, update.waiting = update.slices, [], []
+        for part in slices:
+            every = part.info.configured.get(self.key)
+            if not every:
+                update.slices.append(part)
+            elif part.info.group.get(CALLS, 0) + 1 < every:
+                update.waiting.append(part)
+            else:
+                update.slices.append(_with_all_gradients(update, part))
+
+    @torch.no_grad()
+    def before(self, update: Update) -> None:
+        table = update.runtime.table
+        for part in update.waiting:
+            _gather(update, part)
+            table.add_keys(part.info, {CALLS: part.info.group.get(CALLS, 0) + 1})
+        for part in update.slices:
+            if part.info.configured.get(self.key):
+                _take_mean(update, part, part.info.group.get(CALLS, 0) + 1)
+                table.add_keys(part.info, {CALLS: 0})
+        forget_norms(update)  # in every step, so that all stages of a pipeline measure equally often
+
+
+def first_state(like: Tensor) -> dict[str, Any]:
+    """`like` is like the gradient of the rows that train. A sum in half precision would lose its last terms."""
+    return {SUM: torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32)), COUNT: 0}
+
+
+def _with_all_gradients(update: Update, part: Slice) -> Slice:
+    """Give a gradient of zeros to the tensors that have none now, but have had one since the last update."""
+    grads = list(part.grads)
+    for place, param in enumerate(part.params):
+        entry = update.optimizer.state.get(param, {})
+        if grads[place] is None and entry.get(COUNT):
+            grads[place] = torch.zeros_like(entry[SUM], dtype=param.dtype)
+            if grads[place].shape == param.shape and type(grads[place]) is type(param.detach()):
+                param.grad = grads[place]
+            if precision_of(part.info.configured.get("precision"), param.dtype):
+                update.factors[id(grads[place])] = None
+    return dataclasses.replace(part, grads=grads)
+
+
+def _gather(update: Update, part: Slice) -> None:
+    cuts = update.runtime.model.cuts
+    for name, param, grad in zip(part.names, part.params, part.grads):
+        if grad is None:
+            continue
+        entry = update.optimizer.state[param]
+        if SUM not in entry:
+            entry.update(first_state(grad), **({CUT: cuts[name].text} if name in cuts else {}))
+        entry[SUM].add_(update.true_gradient(grad))
+        entry[COUNT] += 1
+
+
+def _take_mean(update: Update, part: Slice, calls: int) -> None:
+    for param, grad in zip(part.params, part.grads):
+        if grad is None:
+            continue
+        entry = update.optimizer.state[param]
+        if SUM not in entry:
+            entry.update(first_state(grad))
+        mean, factor = entry[SUM].add_(update.true_gradient(grad)).div_(calls), update.factors.get(id(grad))
+        grad.copy_(mean if factor is None else mean / factor)
+        entry[SUM].zero_()
+        entry[COUNT] = 0
+
+
+def has_gathered(entry: dict[Any, Any]) -> bool:
+    return bool(entry.get(COUNT))
+
+
+def is_gathering(infos: list[GroupInfo]) -> bool:
+    return any(info.configured.get(Gathering.key) for info in infos)
