@@ -19,6 +19,8 @@ from unittest import mock
 
 import peers
 import torch
+from half_precision import half_bytes, half_loss, half_step
+from pieces import rows, split
 from subjects import (
     AnnotatedBlock,
     Block,
@@ -341,7 +343,10 @@ def growth(device: str) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (step, others, recipe, bandwidth, combined, scheduler, plan, build, files, memory, growth)
+    for part in (
+        *(step, others, recipe, bandwidth, combined, scheduler, plan, build, files, memory, growth),
+        *(half_bytes, half_step, half_loss, split, rows),
+    )
 }
 
 

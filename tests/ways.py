@@ -1,6 +1,7 @@
 """The columns of the table in `runtime/test_table.py`: each way in which people step, store and resume."""
 
 import contextlib
+import dataclasses
 import functools
 
 import gpu
@@ -29,6 +30,11 @@ def on_the_host(state):
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
 
 
+def without_adafactor(feature):
+    """By hand too, torch's Adafactor takes no DTensors and cannot be captured."""
+    return dataclasses.replace(feature, top_class="") if feature.has_pieces else feature
+
+
 class Plain:
     refuses = {}  # for a feature, what the error must say
     refuses_to_step = {}
@@ -38,6 +44,10 @@ class Plain:
     def __init__(self, feature):
         self.feature, self.factory = feature, OptimizerFactory(**self.config(feature.config()))
         self.model, self.optimizer, self.scheduler = self.build(feature.model().to(self.device))
+
+    @staticmethod
+    def suited(feature):
+        return feature
 
     def config(self, config):
         return config
@@ -56,7 +66,7 @@ class Plain:
     def step(self, step):
         self.backward(step)
         self.optimizer.step()
-        self.scheduler.step()
+        self.scheduler.step(**self.feature.scheduler_arguments(step))
 
     def save(self, folder):
         states = [item.state_dict() for item in (self.model, self.optimizer, self.scheduler)]
@@ -73,11 +83,13 @@ class Plain:
 class Closure(Plain):
     def step(self, step):
         assert self.optimizer.step(functools.partial(self.backward, step)).ndim == 0
-        self.scheduler.step()
+        self.scheduler.step(**self.feature.scheduler_arguments(step))
 
 
 class Scaler(Plain):
     """With state files. The scaler itself skips a step that holds NaN, so the monitor does not see that one."""
+
+    refuses_to_step = {"in_backward": "in_backward cannot work with a GradScaler"}
 
     def __init__(self, feature):
         super().__init__(feature)
@@ -88,7 +100,7 @@ class Scaler(Plain):
         self.scaler.scale(self.loss(step)).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.scheduler.step()
+        self.scheduler.step(**self.feature.scheduler_arguments(step))
 
     def save(self, folder):
         torch.save(on_the_host(self.model.state_dict()), folder / "model.pt")
@@ -104,7 +116,8 @@ class FusedScaler(Scaler):
 
     def config(self, config):
         for block in (config, config["groups"]["top"]):
-            block.get("optimizer", {})["fused"] = True
+            if block.get("optimizer", {}).get("type") in ("AdamW", "SGD"):
+                block["optimizer"]["fused"] = True
         return config
 
 
@@ -115,8 +128,14 @@ class Captured(Plain):
         **dict.fromkeys(("nonfinite", "all"), "on_nonfinite decides anew"),
         **dict.fromkeys(("schedules", "resume"), "weight_decay_schedule: every replay"),
         "monitor": "GroupMonitor decides anew",
+        "frozen_after": "frozen_after: the replays would never stop",
+        "update_every": "update_every decides anew",
+        "option_schedules": "option_schedules.*every replay",
+        **dict.fromkeys(("in_backward", "all_forms"), "in_backward|on_nonfinite"),
     }
     replay = None
+
+    suited = staticmethod(without_adafactor)
 
     def config(self, config):
         return {**config, "optimizer": {**config["optimizer"], "capturable": True}}
@@ -130,7 +149,7 @@ class Captured(Plain):
             self.replay()
         else:
             self.replay = gpu.captured(self.optimizer.step)
-        self.scheduler.step()
+        self.scheduler.step(**self.feature.scheduler_arguments(step))
 
 
 class Compiled(Plain):
@@ -142,13 +161,15 @@ class Compiled(Plain):
     def step(self, step):
         self.backward(step)
         self.compiled()
-        self.scheduler.step()
+        self.scheduler.step(**self.feature.scheduler_arguments(step))
 
 
 class SamHalves(Plain):
     refuses = {
         "nonfinite": "on_nonfinite: SAM.* too late to skip",
-        **dict.fromkeys(("several_classes", "all"), "SAM.* cannot be combined"),
+        **dict.fromkeys(("several_classes", "all", "split"), "SAM.* cannot be combined"),
+        **dict.fromkeys(("update_every", "all_forms"), "update_every: SAM.* takes no mean"),
+        "in_backward": "in_backward: .* SAM.* trains otherwise",
     }
     has_sam = True
 
@@ -160,14 +181,14 @@ class SamHalves(Plain):
         self.optimizer.first_step()
         self.backward(step)
         self.optimizer.second_step()
-        self.scheduler.step()
+        self.scheduler.step(**self.feature.scheduler_arguments(step))
 
 
 class SamClosure(SamHalves):
     def step(self, step):
         self.backward(step)
         self.optimizer.step(functools.partial(self.backward, step))
-        self.scheduler.step()
+        self.scheduler.step(**self.feature.scheduler_arguments(step))
 
 
 class Primed(Plain):
@@ -194,11 +215,15 @@ class Primed(Plain):
 
 
 class Ddp(Primed):
+    refuses = {"in_backward": "in_backward: would update a tensor before the processes have averaged"}
+
     def build(self, model):
         return super().build(DistributedDataParallel(model))
 
 
 class Fsdp2(Primed):
+    suited = staticmethod(without_adafactor)
+
     def build(self, model):
         for block in model.blocks:
             fully_shard(block)
@@ -206,9 +231,15 @@ class Fsdp2(Primed):
 
 
 class Fsdp1(Primed):
+    refuses = {
+        **dict.fromkeys(("rows", "split", "all_forms"), "rows, split or as_matrices needs shapes"),
+        "master": "precision",
+        "in_backward": "in_backward does not work under FullyShardedDataParallel",
+    }
+
     def build(self, model):
         wrap = functools.partial(FullyShardedDataParallel, use_orig_params=True, device_id=torch.device("cpu"))
-        if self.feature.top_is_sgd:  # one unit can hold only one kind of state
+        if self.feature.top_class or self.feature.every > 1:  # one unit can hold only one kind of state
             model.head = wrap(model.head)
         return super().build(wrap(model))
 
@@ -218,6 +249,11 @@ class Fsdp1(Primed):
 
 
 class ZeroRedundancy(Plain):
+    refuses = {
+        **dict.fromkeys(("update_every", "all_forms"), "update_every does not work with zero_redundancy"),
+        "in_backward": "in_backward",
+    }
+
     def build(self, model):
         return (model := DistributedDataParallel(model)), *self.factory(model, zero_redundancy=True)
 
@@ -233,6 +269,7 @@ class ZeroRedundancy(Plain):
 
 class DeepSpeed0(Plain):
     stage = 0
+    refuses = {"in_backward": "in_backward"}
 
     def build(self, model):
         from paramgroups.integrations.deepspeed import initialize
@@ -245,7 +282,7 @@ class DeepSpeed0(Plain):
 
     def step(self, step):
         self.model.backward(self.loss(step))
-        self.model.step()
+        self.model.step(lr_kwargs=self.feature.scheduler_arguments(step))
 
     def save(self, folder):
         self.model.save_checkpoint(folder)
@@ -266,6 +303,10 @@ class DeepSpeed2(DeepSpeed0):
         **dict.fromkeys(("own_clipping", "all"), "groups.top.max_grad_norm: DeepSpeed clips all"),
         "nonfinite": "on_nonfinite: DeepSpeed checks",
         "monitor": "GroupMonitor needs the model's own tensors",
+        "each_clipping": "max_grad_norm",
+        "update_every": "update_every needs each step's gradients",
+        "in_backward": "in_backward",
+        **dict.fromkeys(("rows", "split", "all_forms"), "rows, split or as_matrices needs whole tensors"),
     }
 
 
@@ -275,6 +316,7 @@ class DeepSpeed3(DeepSpeed2):
 
 def check_cell(way, name, feature, folder):
     """Assert that the run equals the one by hand, or else is refused by name before its first step."""
+    feature = way.suited(feature)
 
     def start():
         run = way(feature)
@@ -305,4 +347,4 @@ def check_cell(way, name, feature, folder):
         if monitor and (warns or not is_spoilt):
             assert monitor.read() == pytest.approx(samples[step], rel=1e-3, nan_ok=True)
     found = {name: tensor.cpu() for name, tensor in run.weights().items()}
-    torch.testing.assert_close(found, weights, rtol=0, atol=3e-6)
+    feature.assert_same(found, weights)

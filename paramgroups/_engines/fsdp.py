@@ -55,7 +55,8 @@ class Fsdp1(Engine):
             for info in infos:
                 traits = children[info.optimizer].traits
                 if not unit.isdisjoint(map(id, info.group["params"])):
-                    kinds.setdefault(moment_keys(traits, info.group) if traits.is_torch else info.optimizer, info.name)
+                    kind = moment_keys(traits, info.group) if traits.is_torch else info.optimizer
+                    kinds.setdefault((kind, bool(info.configured.get("update_every"))), info.name)
             if len(kinds) > 1:
                 return warn(
                     f"The groups {some(list(kinds.values()))} keep different kinds of state, and have tensors in one "

@@ -256,7 +256,7 @@ def test_tensors_are_judged_again_only_when_something_has_changed(monkeypatch, h
     model, turns = Net(), iter(range(100))
     model.unused = nn.Linear(2, 2)
     train(model, optimizer := build(model)[0], steps=range(2))
-    with mock.patch.object(kernel_check, "_judge", side_effect=kernel_check._judge) as spy:
+    with mock.patch.object(kernel_check, "judge", side_effect=kernel_check.judge) as spy:
         train(model, optimizer, before_step=lambda: setattr(list(model.parameters())[next(turns)], "grad", None))
         assert not spy.called
         model.head.weight.data = model.head.weight.data.t().contiguous().t()

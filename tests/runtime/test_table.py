@@ -41,7 +41,7 @@ test_on_cuda = gpu.needs_a_device(on_cuda.as_test())
 
 @pytest.mark.parametrize("feature", list(FEATURES)[1:])
 def test_each_feature_moves_the_weights_by_more_than_the_tolerance(feature):
-    ours, plain = (FEATURES[name].by_hand()[0]["head.weight"] for name in (feature, "nothing"))
+    ours, plain = (FEATURES[name].by_hand()[0]["head.weight"].float() for name in (feature, "nothing"))
     assert not torch.allclose(ours, plain, rtol=0, atol=1e-3)
 
 

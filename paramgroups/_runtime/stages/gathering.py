@@ -81,14 +81,18 @@ def _gather(update: Update, part: Slice) -> None:
 
 
 def _take_mean(update: Update, part: Slice, calls: int) -> None:
-    for param, grad in zip(part.params, part.grads):
+    for place, (param, grad) in enumerate(zip(part.params, part.grads)):
         if grad is None:
             continue
         entry = update.optimizer.state[param]
         if SUM not in entry:
             entry.update(first_state(grad))
-        mean, factor = entry[SUM].add_(update.true_gradient(grad)).div_(calls), update.factors.get(id(grad))
-        grad.copy_(mean if factor is None else mean / factor)
+        mean = entry[SUM].add_(update.true_gradient(grad)).div_(calls)
+        if id(grad) in update.factors:  # the class gets it in float32, so it need not be rounded
+            del update.factors[id(grad)]
+            part.grads[place] = mean.clone()
+        else:
+            grad.copy_(mean)
         entry[SUM].zero_()
         entry[COUNT] = 0
 
