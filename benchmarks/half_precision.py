@@ -6,13 +6,15 @@ import functools
 import multiprocessing
 import os
 import re
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from timing import Work, compare, report
+from timing import Work, compare, report, seconds
 from torch import Tensor, nn
 
 from paramgroups import OptimizerFactory
@@ -102,26 +104,47 @@ def _peak_bytes(name: str, device: str) -> float:
 
 
 def half_bytes(device: str) -> None:
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors leave the process, and are not counted
+    frees_at_once = mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536")  # or freed tensors would count
     for name, (_, at_most) in SET_UPS.items():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with frees_at_once, multiprocessing.get_context("spawn").Pool(1) as pool:
             size = pool.apply(_peak_bytes, (name, device))
         verdict = f"{at_most} {'met' if size <= at_most else 'MISSED'}" if at_most else ""
         print(f"| peak bytes a parameter, {name} | | {size:.1f} | | | {verdict} |", flush=True)
 
 
+@functools.cache
+def _set_up(name: str, device: str) -> tuple[nn.Module, Work]:
+    torch.set_num_threads(1)
+    return (model := _model(name, device)), SET_UPS[name][0](model)
+
+
+def _time_of_a_step(name: str, device: str) -> float:
+    model, step = _set_up(name, device)
+    _backward(model)
+    return seconds(step)
+
+
+def _in_processes_of_their_own(ours: str, theirs: str, device: str) -> tuple[float, float, float]:
+    """On the CPU, the time of a step depends on what else has used the heap."""
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(1) as first, context.Pool(1) as second:
+        sides = (first, ours), (second, theirs)
+        rounds = [[pool.apply(_time_of_a_step, (name, device)) for pool, name in sides] for _ in range(13)][2:]
+    mine, other = zip(*rounds)
+    return statistics.median(a / b for a, b in rounds), statistics.median(mine), statistics.median(other)
+
+
 def half_step(device: str) -> None:
-    _backward(model := _model("", device))
     for ours, theirs, at_most in (
         ("master", "master weights by hand", 1),
         ("master", "optimi, with Kahan sums", None),
         ("stochastic", "master weights by hand", None),
         ("stochastic", "torchao, rounding at random", 1),
     ):
-        steps = [SET_UPS[name][0](model) for name in (ours, theirs)]
-        for step in steps:
-            step()
-        report(f"AdamW step, {ours}", theirs, compare(*steps, 11), at_most)
+        report(f"AdamW step, {ours}", theirs, _in_processes_of_their_own(ours, theirs, device), at_most)
+    with mock.patch.dict(os.environ, MALLOC_TRIM_THRESHOLD_=str(2**33), MALLOC_MMAP_THRESHOLD_=str(2**25)):
+        measured = _in_processes_of_their_own("master", "master weights by hand", device)
+    report("AdamW step, master, where malloc never returns memory", "master weights by hand", measured, None)
 
     def whole_step(count: int) -> Work:
         step = SET_UPS["stochastic with in_backward"][0](model := _model("", device, count, 32))

@@ -220,7 +220,7 @@ FEATURES = {
     "rows": Feature(clip=0.1, has_rows=True, stops=(0, 3)),
     "split": Feature(has_pieces=True, top_class="Adafactor", stops=(0, 3)),
     "all_forms": Feature(
-        **dict(clip=0.1, each_clip=0.02, spoilt_step=2, thaw=1, end=6, every=2, stops=(2, 3, 5)),
-        **dict(schedules_options=True, counts_tokens=True, has_masters=True, has_rows=True, has_pieces=True),
+        **{"clip": 0.1, "each_clip": 0.02, "spoilt_step": 2, "thaw": 1, "end": 6, "every": 2, "stops": (2, 3, 5)},
+        **{"schedules_options": True, "counts_tokens": True, "has_masters": True, "has_rows": True, "has_pieces": True},
     ),
 }

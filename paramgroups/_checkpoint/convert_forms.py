@@ -12,6 +12,7 @@ from .._runtime.forms import precision
 from .._runtime.forms.entries import CUT, Entry, join_entries, split_entry
 from .._runtime.forms.form import Form
 from .._runtime.forms.pieces import sharded_like
+from .._runtime.forms.scratch import Scratch
 from .._runtime.group_info import GroupInfo
 from .._runtime.store import entry_key, is_stage_key
 from .convert_state import StateConverter
@@ -35,7 +36,7 @@ def converted_entry(
     for index, piece in enumerate(pieces):
         like = _like_target(form, param, index)
         if precision.NARROW in own:
-            precision.widen_moments(piece := _with_own_dicts(piece), own)
+            precision.widen_moments(piece := _with_own_dicts(piece), own, Scratch())
         pieces[index] = converter.entry(piece, like, group, traits, dtype, owner=param)
         if form.precision == "stochastic":
             for holder, key in precision.averages_in(pieces[index], like.shape, traits):

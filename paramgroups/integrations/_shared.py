@@ -37,6 +37,12 @@ def may_need_epochs(factory: OptimizerFactory) -> bool:
     )
 
 
+def ends_by_tokens(factory: OptimizerFactory) -> bool:
+    """Return whether the config gives the run's length in tokens. If they are counted, its steps are an estimate."""
+    total = factory._settings.total_steps
+    return isinstance(total, Amount) and total.unit == "token"
+
+
 def pasted_from_lightning(plan: Plan) -> dict[str, str]:
     """The `monitor` and the `name` beside the scheduler in a block of Lightning's form."""
     schedules = [schedule for group in plan._layout.groups for schedule in group.schedules.values()]

@@ -20,6 +20,7 @@ from ._libraries import require_library_of
 from ._shared import (
     decides_clipping,
     deepspeed_config_of,
+    ends_by_tokens,
     may_need_epochs,
     pasted_from_lightning,
     refuse_under_in_backward,
@@ -53,7 +54,7 @@ def configure_optimizers(
     trainer = module.trainer
     require_library_of(trainer)
     steps = trainer.estimated_stepping_batches
-    total_steps = int(steps) if 0 < steps < math.inf else None
+    total_steps = int(steps) if 0 < steps < math.inf and not (count_tokens and ends_by_tokens(factory)) else None
     # The strategy has wrapped the module by now. Only the wrapper shows FSDP's true shapes, and that it is too late
     # to freeze.
     wrapper = trainer.strategy.model

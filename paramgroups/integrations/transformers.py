@@ -24,6 +24,7 @@ from ._losses import LossTensors, with_loss
 from ._shared import (
     build_before_sharding,
     decides_clipping,
+    ends_by_tokens,
     follow_swapped_tensors,
     may_need_epochs,
     refuse_under_in_backward,
@@ -105,6 +106,8 @@ class _WithFactory(_Mixin):
         assert self.optimizer_factory
         if self._steps_per_epoch is None and may_need_epochs(self.optimizer_factory) and has_length(self.train_dataset):
             self.set_initial_training_values(self.args, self.get_train_dataloader())  # asked before `train`
+        if self._count_tokens and ends_by_tokens(self.optimizer_factory):
+            total_steps = None
         trained = with_loss(self.model, self)
         self._plan = self.optimizer_factory.plan(
             trained, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch

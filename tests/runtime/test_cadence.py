@@ -168,7 +168,7 @@ def test_any_numeric_option_has_a_schedule_in_the_groups_that_have_it():
 
 def test_a_key_from_group_options_has_a_schedule_and_a_group_may_have_its_own():
     groups = {"own": {"match": "b", "option_schedules": {"temperature": {"type": "linear", "final_value": 3}}}}
-    settings = dict(group_options={"temperature": 4.0}, option_schedules={"temperature": "linear"}, groups=groups)
+    settings = {"group_options": {"temperature": 4.0}, "option_schedules": {"temperature": "linear"}, "groups": groups}
     optimizer, scheduler = build(weights(a=(1,), b=(1,)), 4, **settings)
     scheduler.step()
     assert by_name(optimizer, "temperature") == pytest.approx({"a": 3.0, "b": 3.75})
@@ -176,7 +176,7 @@ def test_a_key_from_group_options_has_a_schedule_and_a_group_may_have_its_own():
 
 @pytest.mark.parametrize("option, key", [("weight_decay", "weight_decay_schedule"), ("momentum", "momentum_schedule")])
 def test_the_two_older_keys_are_the_same_mechanism(option, key):
-    settings = dict(optimizer={"type": "SGD", "momentum": 0.8}, weight_decay=0.8)
+    settings = {"optimizer": {"type": "SGD", "momentum": 0.8}, "weight_decay": 0.8}
     for spelling in ({key: "linear"}, {"option_schedules": {option: "linear"}}):
         assert course(*build(Net(), 4, **settings, **spelling), 3, option) == pytest.approx([0.8, 0.6, 0.4])
     assert key in problem(Net(), 4, **settings, **{key: "linear"}, option_schedules={option: "cosine"})

@@ -264,7 +264,7 @@ def test_the_plan_of_a_meta_model_has_the_bytes_that_are_then_allocated(settings
 def test_the_plan_sizes_a_model_of_70_billion_parameters():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = dict(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, vocab_size=128256)
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8)).bfloat16()
     plan = OptimizerFactory(optimizer="AdamW", lr=1e-5, precision="master").plan(model)

@@ -98,7 +98,7 @@ def test_the_outputs_of_transformers_conv1d_and_of_transposed_convolutions_lie_i
 def experts_of(family):
     import transformers
 
-    sizes = dict(hidden_size=8, intermediate_size=4, num_local_experts=3)
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_local_experts": 3}
     if family == "qwen3":
         config = transformers.Qwen3MoeConfig(hidden_size=8, moe_intermediate_size=4, num_experts=3)
         module = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeExperts(config)
@@ -113,7 +113,7 @@ def experts_of(family):
 
 
 @pytest.mark.parametrize(
-    "family, gate_and_up",  # as each class's `forward` takes them apart. The matrices are square, so shapes do not tell.
+    "family, gate_and_up",  # as each `forward` takes them apart. The matrices are square, so shapes do not tell.
     [
         ("qwen3", lambda matrix: matrix.chunk(2, 0)),
         ("llama4", lambda matrix: matrix.chunk(2, 1)),
@@ -168,7 +168,7 @@ def test_rows_and_pieces_in_half_precision(precision):
     model = weights(torch.bfloat16, w=(24, 256))
     start, make = copy.deepcopy(model), functools.partial(optim.Adafactor, lr=0.02)
     expected = as_own_parameters(model, make, range(20), lambda _, tensor: tensor[8::2].chunk(2), clip=1.0)
-    settings = dict(optimizer="Adafactor", lr=0.02, max_grad_norm=1.0, precision=precision)
+    settings = {"optimizer": "Adafactor", "lr": 0.02, "max_grad_norm": 1.0, "precision": precision}
     run(model, *build(model, **settings, **rule("w", rows=list(range(8, 24, 2)), split=2)), range(20))
     assert miss(model, expected, start) < (0.01 if precision == "master" else 0.2)
     assert torch.equal(model.w[:8], start.w[:8]) and torch.equal(model.w[9::2], start.w[9::2])

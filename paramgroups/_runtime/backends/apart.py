@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._torch import is_dtensor, own_step, silence_capturable_warning
 from ..children import Child, State, complete_state, moment_keys, new_state, shallow_copy
 from ..forms.form import Form, form_of
+from ..forms.scratch import Scratch
 from ..forms.targets import TargetsWithValues
 from ..group_info import GroupInfo
 from ..slices import Slice
@@ -31,12 +32,14 @@ class _Item(NamedTuple):
 
 
 def step_apart(update: Update, child: Child, slices: list[Slice]) -> None:
+    scratch = Scratch(reuses=child.traits.is_torch)  # another class might keep a gradient without copying it
     for chunk in _chunks(update, slices):
+        scratch.release()
         state, opened = new_state(), []
         places, tensors = [(update.optimizer.state, state)], dict[GroupInfo, list[Tensor]]()
         try:
             for info, form, param, grad in chunk:
-                targets = TargetsWithValues(form, param, child.traits)
+                targets = TargetsWithValues(form, param, child.traits, scratch=scratch)
                 targets.open(places)
                 opened.append(targets)
                 targets.set_gradient(grad, update.factors.get(id(grad)))

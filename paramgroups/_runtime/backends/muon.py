@@ -60,9 +60,17 @@ def _orthogonalised(matrices: Tensor, group: TorchGroup) -> Tensor:
     wide = matrices.mT if is_tall else matrices
     wide = wide / torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp(min=group["eps"])
     first, third, fifth = group["ns_coefficients"]
+    # Most CPUs multiply float32 many times faster. Rounding each product gives what a bfloat16 kernel does.
+    dtype = torch.float32 if wide.is_cpu else torch.bfloat16
+
+    def rounded(product: Tensor) -> Tensor:
+        return product.bfloat16().to(dtype)
+
+    wide = wide.to(dtype)
     for _ in range(group["ns_steps"]):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), wide, beta=first)
+        gram = rounded(wide @ wide.mT)
+        polynomial = rounded(torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth))
+        wide = rounded(torch.baddbmm(wide, polynomial, wide, beta=first))
     return wide.mT if is_tall else wide
 
 

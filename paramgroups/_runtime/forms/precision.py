@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ..._classes.traits import Traits
 from ..._nested import is_wrapper
-from ..._torch import is_dtensor, local_shard
+from ..._torch import is_dtensor, is_fake, local_shard
 from ..store import entry_key
 from .entries import Entry
 from .form import Form
+from .scratch import Scratch
 
 # A bfloat16 is the upper half of a float32, so its master needs only the difference, in units of the last place.
 LOW = entry_key("precision", "low")
@@ -28,8 +29,9 @@ KEYS = (LOW, MASTER, DRAWS)
 # The state of other people's classes that is a moving average, and so bears rounding. All else stays in float32.
 _AVERAGES = re.compile(r"(max_)?exp_avg(_sq|_var|_slow|_diff)?|momentum(_buffer)?|square_avg")
 # A tie that was rounded down leaves a difference of 32768, which is one too many for 16 bits. Ties are common under
-# sign updates, so this number stands for that. A true 32767 becomes 32766, an error of one last place of float32.
-_LARGEST = 32767
+# sign updates, so this number stands for that. A true 32767 becomes 32768, an error of one last place of float32.
+_TIE = 32767
+_BLOCK = 2**17  # elements for each thread
 _NOISE = 2**20  # numbers in the table
 
 
@@ -44,31 +46,45 @@ def local(tensor: Any) -> Tensor:
     return local_shard(tensor) if is_dtensor(tensor) else tensor
 
 
-def widened(weight: Tensor, own: Entry) -> Tensor:
+def widened(weight: Tensor, own: Entry, scratch: Scratch) -> Tensor:
     """Return the float32 value of a weight, as a new tensor."""
-    value = weight.float()
+    value = scratch.as_float(weight)
     if LOW in own:
-        # A weight that was set from outside keeps its old remainder, which is less than half its last place.
-        # From zero that could lead into the bit patterns of NaN.
-        low = local(own[LOW]).mul_(local(weight).bool())
-        local(value).view(torch.int32).add_(low).add_(low == _LARGEST)
+        _add_remainder(local(value), local(weight), local(own[LOW]))
     elif MASTER in own:
         master = local(own[MASTER])
         torch.where(master.to(weight.dtype) == local(weight), master, local(value), out=local(value))
     return value
 
 
+def _add_remainder(value: Tensor, weight: Tensor, low: Tensor) -> None:
+    for values, weights, lows in _blocks(value, weight, low):
+        bits, steps = values.view(torch.int32), lows.int()
+        bits.add_(steps).add_(steps.eq_(_TIE))
+        # A weight that was set from outside keeps its old remainder, which is at most half its last place. From zero
+        # that can lead into the bit patterns of NaN. On an accelerator, asking whether it has would stall the queue.
+        if not values.is_cpu or is_fake(values) or values.sum().isnan():
+            values.masked_fill_(values.isnan() & (weights == 0), 0)
+
+
 def store_master(value: Tensor, weight: Tensor, own: Entry) -> None:
     """Set the weight to `value`, rounded to nearest, and keep the rest."""
-    local(weight).copy_(local(value))
     if weight.dtype != torch.bfloat16:
+        local(weight).copy_(local(value))
         own[MASTER] = own[MASTER].copy_(value) if MASTER in own else value.clone()
         return
     if LOW not in own:
         own[LOW] = torch.zeros_like(weight, dtype=torch.int16)
-    rounded = local(weight).float().view(torch.int32)
-    low = torch.sub(local(value).view(torch.int32), rounded, out=rounded)
-    local(own[LOW]).copy_(low.add_(low >= _LARGEST, alpha=-1))
+    for values, weights, lows in _blocks(local(value), local(weight), local(own[LOW])):
+        rounded = weights.copy_(values).float().view(torch.int32)
+        lows.copy_(torch.sub(values.view(torch.int32), rounded, out=rounded).clamp_(max=_TIE))
+
+
+def _blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
+    """Return the tensors in pieces that are small enough for the CPU's cache, and for their temporary values."""
+    if tensors[0].is_cpu and tensors[0].numel() > _BLOCK and all(tensor.is_contiguous() for tensor in tensors):
+        return zip(*(tensor.view(-1).split(_BLOCK * torch.get_num_threads()) for tensor in tensors))
+    return [tensors]
 
 
 class RandomRounding:
@@ -99,14 +115,14 @@ def _noise_table(device: torch.device) -> Tensor:
     return torch.randint(2**16, (_NOISE + 2**16,), generator=generator, dtype=torch.int32, device="cpu").to(device)
 
 
-def widen_moments(entry: Entry, own: Entry) -> dict[tuple[int, Any], Tensor]:
+def widen_moments(entry: Entry, own: Entry, scratch: Scratch) -> dict[tuple[int, Any], Tensor]:
     """Turn the moments that we narrowed into float32. Return the old ones, by their dict's id and their key."""
     narrow, keys = {}, own.get(NARROW, "").split()
     for key, value in entry.items():
         if isinstance(value, dict):
-            narrow.update(widen_moments(value, own))
+            narrow.update(widen_moments(value, own, scratch))
         elif key in keys and isinstance(value, Tensor) and value.dtype == torch.bfloat16:
-            narrow[id(entry), key], entry[key] = value, value.float()
+            narrow[id(entry), key], entry[key] = value, scratch.as_float(value)
     return narrow
 
 

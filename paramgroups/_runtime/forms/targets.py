@@ -15,6 +15,7 @@ from ..children import State
 from . import pieces, precision
 from .entries import Entry, join_entries, split_entry
 from .form import Form
+from .scratch import Scratch
 
 # Where the parameter's entry is, and where the class looks for its targets'. The first is the optimizer's own state.
 Places = Sequence[tuple[State, State]]
@@ -77,9 +78,16 @@ class TargetsWithValues(Targets):
 
     _keeps_dict = True
 
-    def __init__(self, form: Form, param: Tensor, traits: Traits, resident: list[Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        form: Form,
+        param: Tensor,
+        traits: Traits,
+        resident: list[Tensor] | None = None,
+        scratch: Scratch | None = None,
+    ) -> None:
         super().__init__(form, param, resident)
-        self._traits = traits
+        self._traits, self._scratch = traits, scratch or Scratch()
         self._has_gradient = False
         self._narrow: dict[tuple[int, Any], Tensor] = {}  # the bfloat16 moments, by the id of their dict and their key
         self._rounding: precision.RandomRounding | None = None
@@ -92,7 +100,7 @@ class TargetsWithValues(Targets):
             return
         for _, shown in places:
             for tensor in self.tensors:
-                self._narrow.update(precision.widen_moments(shown.get(tensor, {}), self.own))
+                self._narrow.update(precision.widen_moments(shown.get(tensor, {}), self.own, self._scratch))
 
     @torch.no_grad()
     def set_gradient(self, grad: Tensor | None, factor: Tensor | None = None) -> None:
@@ -101,7 +109,8 @@ class TargetsWithValues(Targets):
         if grad is None or self.tensors[0] is self.param:
             return
         if self.form.precision:
-            grad = grad.float() if factor is None else grad.float().mul_(factor.to(grad.device))
+            grad = self._scratch.as_float(grad)
+            grad = grad if factor is None else grad.mul_(factor.to(grad.device))
         grads = [grad]
         if cut := self.form.cut:
             grads = list(map(self._as_target, pieces.pieces_of(cut, pieces.arranged(cut, pieces.gathered(grad)))))
@@ -125,7 +134,7 @@ class TargetsWithValues(Targets):
             return [param]
         self._whole = pieces.gathered(param.detach()) if cut and cut.rows is not None else param.detach()
         self._rows = pieces.take_rows(cut, self._whole) if cut else self._whole
-        self._value = precision.widened(self._rows, self.own) if kind else self._rows
+        self._value = precision.widened(self._rows, self.own, self._scratch) if kind else self._rows
         self._views = [self._value]
         if cut:
             self._value = pieces.arranged(cut, pieces.gathered(self._value))
