@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
 
 # The tests run two at a time, and many start processes of their own.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,3 +16,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def preset(tmp_path):
+    """A function from Hydra's overrides, such as `optim=gpt`, to a factory."""
+    (tmp_path / "app.yaml").write_text(
+        "defaults: [{optim: base}, _self_]\nhydra: {searchpath: [pkg://paramgroups.configs]}"
+    )
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        yield lambda *overrides: instantiate(compose("app", list(overrides)).optim)

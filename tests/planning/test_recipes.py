@@ -1,34 +1,21 @@
 """The presets, composed by Hydra and trained."""
 
 import math
+import re
 
 import pytest
 import torch
 import transformers as hf
 import zoo
 from helpers import ROOT, Block, Net, assert_same_weights, batch, box, by_name, loss_of, python, set_grads, train
-from hydra import compose, initialize_config_dir
-from hydra.utils import instantiate
 from pytest import approx
 from torch import nn, optim
 
 from paramgroups import audit
 
-APP = """
-defaults: [{optim: base}, _self_]
-hydra: {searchpath: [pkg://paramgroups.configs]}
-"""
-
 
 def presets(folder):
     return sorted(path.stem for path in (ROOT / "configs" / folder).glob("*.yaml"))
-
-
-@pytest.fixture
-def preset(tmp_path):
-    (tmp_path / "app.yaml").write_text(APP)
-    with initialize_config_dir(str(tmp_path), version_base="1.3"):
-        yield lambda *overrides: instantiate(compose("app", list(overrides)).optim)
 
 
 @pytest.mark.parametrize("name", presets("optim/optimizer"))
@@ -172,7 +159,9 @@ def test_mup_builds_its_narrow_model_from_the_config_and_draws_no_random_numbers
 
 
 def test_every_recipe_has_a_test():
-    assert presets("optim") == sorted([*RECIPES, "base", "mup", "sparse_embeddings", "speech_gan"])
+    loops = "".join(path.read_text() for path in (ROOT / "tests" / "recipes").glob("test_*.py"))
+    with_loops = set(re.findall(r'"optim=(\w+)"', loops))
+    assert presets("optim") == sorted([*RECIPES, *with_loops, "base", "mup", "sparse_embeddings", "speech_gan"])
 
 
 @pytest.mark.parametrize("name", RECIPES)

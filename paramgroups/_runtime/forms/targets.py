@@ -162,7 +162,7 @@ class TargetsWithValues(Targets):
         is_in_use = self._has_gradient or precision.key_for(self.form, self.param.dtype) in self.own
         if kind == "master" and is_in_use:
             precision.store_master(value, self._rows, self.own)
-        elif kind == "stochastic" and self._has_gradient:
+        elif kind == "stochastic" and is_in_use:
             self._rounding = precision.RandomRounding(self.form.name, self.own)
             self._rounding.into(value, self._rows)
         else:
