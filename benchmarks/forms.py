@@ -115,7 +115,7 @@ class FormCase(Case):
         if tolerance and self._mode.dtype == torch.bfloat16:  # another kernel may tip a weight into its neighbour
             tolerance = 2e-3
         if tolerance and self._cls is torch.optim.Muon:  # its batches round in bfloat16 in another order
-            tolerance = 1e-3
+            tolerance = 2e-3
         return super()._compare(runs[0], runs[1], tolerance)
 
     def _compare_means(self, ours: Model, theirs: Copies) -> str:

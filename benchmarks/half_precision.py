@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from timing import Work, compare, report, seconds
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from paramgroups import OptimizerFactory
 
@@ -154,6 +155,16 @@ def half_step(device: str) -> None:
     report("backward and step, stochastic with in_backward, 2,000 tensors", "200 tensors", measured, None)
 
 
+class _ProductsInFloat32(TorchDispatchMode):
+    """Gives what the bfloat16 kernels do, which add up in float32. On most CPUs they take 15 times as long."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = func.overloadpacket.__name__ in ("mm", "addmm", "bmm")
+        if is_product and args[0].is_cpu and args[0].dtype == torch.bfloat16:
+            return func(*(tensor.float() for tensor in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
 def _loss_after(make: Callable[[], nn.Module], data: Any, precision: str | bool | None, lr: float) -> float:
     from text import loss_of
 
@@ -167,7 +178,8 @@ def _loss_after(make: Callable[[], nn.Module], data: Any, precision: str | bool 
     optimizer, scheduler = factory(model.to(held_out.device), total_steps=len(batches))
     for batch in batches:
         optimizer.zero_grad()
-        loss_of(model, batch).backward()
+        with _ProductsInFloat32():
+            loss_of(model, batch).backward()
         optimizer.step()
         scheduler.step()
     with torch.no_grad():

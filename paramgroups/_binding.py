@@ -89,9 +89,13 @@ def freeze_statistics(layout: Layout, tree: Tree) -> None:
         layer = tree.modules[nodes[name]]
         if entry.frozen_stats:
             vars(layer)["train"] = functools.partial(train_with_frozen_stats, layer)
+            # Weight averaging resets the statistics in order to measure them anew, which these layers would not.
+            vars(layer)["reset_running_stats"] = functools.partial(reset_with_frozen_stats, layer, False)
+            vars(layer)["reset_parameters"] = functools.partial(reset_with_frozen_stats, layer, True)
             layer.training = False
-        elif getattr(vars(layer).get("train"), "func", None) is train_with_frozen_stats:
-            del vars(layer)["train"]
+        elif has_frozen_stats(layer):
+            for method in ("train", "reset_running_stats", "reset_parameters"):
+                vars(layer).pop(method, None)
             layer.training = tree.modules[tree.parent(nodes[name])].training if nodes[name] else True
 
 
@@ -112,4 +116,25 @@ def train_with_frozen_stats(layer: nn.Module, mode: bool = True) -> nn.Module:
     return layer
 
 
-train_with_frozen_stats.__module__, train_with_frozen_stats.__qualname__ = "paramgroups", "Plan.train_with_frozen_stats"
+def reset_with_frozen_stats(layer: nn.Module, everything: bool) -> None:
+    """What `frozen_stats` makes a layer's two methods that reset. It has a public name because pickled models hold it.
+
+    Args:
+        layer: the norm layer.
+        everything: True for `reset_parameters`, which also resets the statistics. False does nothing.
+
+    >>> import torch
+    >>> from paramgroups import Plan
+    >>> Plan.reset_with_frozen_stats(torch.nn.BatchNorm1d(2), False)
+    """
+    for method in ("reset_running_stats", "reset_parameters"):
+        if everything and hasattr(type(layer), method):
+            getattr(type(layer), method)(layer)
+
+
+def has_frozen_stats(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("train"), "func", None) is train_with_frozen_stats
+
+
+for _function in (train_with_frozen_stats, reset_with_frozen_stats):
+    _function.__module__, _function.__qualname__ = "paramgroups", f"Plan.{_function.__name__}"

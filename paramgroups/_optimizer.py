@@ -23,7 +23,7 @@ from ._engines.choice import detect_engine, warn_of_partial_norms
 from ._memo import by_class
 from ._runtime.added import add_group
 from ._runtime.backends.compiled import suits_compiler
-from ._runtime.backward import Hooks, follow_with_hooks
+from ._runtime.backward import Hooks, follow_with_hooks, needs_hooks
 from ._runtime.build import Built
 from ._runtime.capture import DeviceRates
 from ._runtime.children import Child, new_state, shallow_copy, with_wrapped
@@ -82,7 +82,7 @@ class _Methods(Optimizer):
             return self._plain_class.add_param_group(self, param_group)
         add_group(optimizer, runtime, param_group)
         _upgrade_children(runtime)
-        if _has_hooks(runtime):
+        if needs_hooks(runtime):
             follow_with_hooks(optimizer)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -114,7 +114,7 @@ class _Methods(Optimizer):
         if packed:
             vars(self)[ATTRIBUTE] = runtime = unpack_runtime(packed, self.param_groups)
             _upgrade_children(runtime)
-            if _has_hooks(runtime):
+            if needs_hooks(runtime):
                 follow_with_hooks(self)
 
 
@@ -162,16 +162,12 @@ def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
     return optimizer, runtime
 
 
-def _has_hooks(runtime: Runtime) -> bool:
-    return bool(runtime.model.cuts or runtime.options.get("in_backward"))
-
-
 @not_traced
 def _step(optimizer: Any, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
     runtime = vars(optimizer)[ATTRIBUTE]
     if (runtime.clock.is_fresh or not optimizer.state) and _was_priming_step(optimizer, runtime):
         return None
-    if _has_hooks(runtime):
+    if needs_hooks(runtime):
         follow_with_hooks(optimizer)
     if is_compiling and not args and not kwargs and suits_compiler(optimizer, runtime):
         return take_compiled_step(optimizer, runtime, closure)

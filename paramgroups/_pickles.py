@@ -24,7 +24,7 @@ RECORDS = {
     "group": (
         "_config.settings:Group",
         f"{_ENTRY} lr lr_like weight_decay optimizer schedules max_grad_norm clips_alone frozen_until sources "
-        "group_options precision on_resize update_every frozen_after max_grad_norm_each group_by",
+        "group_options precision on_resize update_every frozen_after max_grad_norm_each group_by top_lr",
     ),
     "rule": ("_config.settings:Rule", f"{_ENTRY} layer_decay layers"),
     "settings": (
@@ -50,9 +50,9 @@ RECORDS = {
         "token_clock",
     ),
     "sizes": ("_schedules.sizes:Sizes", "total_steps steps_per_epoch tokens_per_step total_tokens"),
-    "cycled momentum": ("_schedules.replay:CycledMomentum", "replay"),
+    "cycled momentum": ("_schedules.replay:WrittenOption", "replay what"),
     "function": ("_schedules.replay:Function", "schedule"),
-    "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until interval"),
+    "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until interval top_lr"),
     "timeline": ("_schedules.timeline:Timeline", "tracks frozen_until counts_epochs frozen_after freezes_by_tokens"),
     "token clock": ("_schedules.tokens:TokenClock", "ends_in_tokens handover"),
     "claim": ("_planning.claims:Claim", "group reason"),
@@ -69,7 +69,7 @@ RECORDS = {
     "clock": (
         "_runtime.clock:Clock",
         "step placed=is_started pristine=is_fresh updates loaded_step idle=updates_since_move "
-        "interval=updates_per_move has_rival=is_replaced counted_to tokens",
+        "interval=updates_per_move has_rival=is_replaced counted_to tokens loaded_updates",
     ),
     "schedules": ("_runtime.schedules:Schedules", "timelines defaults sizes only part"),
     "torch group": (

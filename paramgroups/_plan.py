@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ._binding import bind, freeze, rows_to_toggle, train_with_frozen_stats
+from ._binding import bind, freeze, reset_with_frozen_stats, rows_to_toggle, train_with_frozen_stats
 from ._compat.pickles import plan_state
 from ._config import values as parse
 from ._engines.choice import engine_for, peers_for, refuse_replicas, zero_redundancy_for
@@ -43,6 +43,7 @@ class Plan:
     __module__ = "paramgroups"
     __slots__ = ("_layout",)
     train_with_frozen_stats = staticmethod(train_with_frozen_stats)
+    reset_with_frozen_stats = staticmethod(reset_with_frozen_stats)
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

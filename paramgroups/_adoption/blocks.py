@@ -87,7 +87,8 @@ def values_of(kind: Kind, lr: float | None, weight_decay: float, *, literal: boo
 
 
 def at_the_top(values: dict[str, Any], treatment: Treatment) -> dict[str, Any]:
-    default = keys_of(treatment.classes[-1]).named.get("weight_decay", 0)
+    named = keys_of(treatment.classes[-1]).named
+    default = named.get("weight_decay", 0 if named else True)  # a class that takes only groups has no default
     left_out = {
         "lr": None,
         "weight_decay": None if default else 0,

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._binding import bind
 from .._config.typed import dotted_name
+from .._errors import warn
 from .._factory import OptimizerFactory
 from .._model.tree import Model, Tree
 from .._plan import Plan
@@ -19,7 +20,9 @@ from .._runtime.runtime import runtime_of
 from .._schedules.course import same_course
 from .._schedules.sizes import Sizes
 from .._wrappers import optimizers_in
+from .company import differences_in_company
 from .features import features_of
+from .loops import loop_warnings
 from .reading import Held, Reading, read_layout, read_optimizers
 from .treatment import same
 
@@ -41,7 +44,8 @@ def compare(model: Model, a: Any, b: Any) -> list[Difference]:
     """Where two set-ups treat a tensor differently, as named tuples of `name`, `key`, `a` and `b`.
 
     It compares whether each tensor is `frozen`, its `optimizer` class and every option, with `lr` and `weight_decay` as
-    they are before any schedule. Schedules and clipping count only where both sides are ours.
+    they are before any schedule. Schedules and clipping count only where both sides are ours. Which tensors
+    share a group counts where the class depends on it. What only a loop could read gets a warning.
 
     Args:
         model: the model that both are for. It is left as it is.
@@ -56,7 +60,10 @@ def compare(model: Model, a: Any, b: Any) -> list[Difference]:
     [Difference(name='bias', key='lr', a=0.1, b=0.2)]
     """
     tree = Tree(model)
-    return differences(_read(tree, a, b), _read(tree, b, a))
+    first, second = _read(tree, a, b), _read(tree, b, a)
+    for text in (*loop_warnings(first, second), *loop_warnings(second, first)):
+        warn(text)
+    return differences(first, second)
 
 
 def _read(tree: Tree, given: Any, other: Any) -> Reading:
@@ -92,6 +99,8 @@ def differences(a: Reading, b: Reading, *, controls: bool = True) -> list[Differ
             mine, theirs = features_of(a, pair[0], row), features_of(b, pair[1], row)
             keys = [key for key in {**mine, **theirs} if mine.get(key) != theirs.get(key)]
             found += [Difference(name, key, mine.get(key), theirs.get(key)) for key in keys]
+    company = {(name, key): Difference(name, key, *rest) for name, key, *rest in differences_in_company(a, b)}
+    found += company.values()
     left, right = ([name for held in side.groups for name in held.strangers] for side in (a, b))
     found += [Difference(name, "frozen", False, True) for name in left if name not in right]
     return found + [Difference(name, "frozen", True, False) for name in right if name not in left]

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._config.optimizers import OptimizerSettings
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.settings import DEFAULT, Group, Settings
-from .._config.typed import signature_of
 from .._errors import Problems
 from .._model.annotations import read_annotations
 from .._model.tree import Model, Tree
@@ -21,7 +19,7 @@ from .._planning.subgroups import unique_name
 from .._schedules.sizes import Sizes
 from .lint import findings
 from .reading import Held, read_optimizers
-from .treatment import Link, changed_options, inner_key
+from .settings import settings_of
 
 _NOT_HELD = "not_trained"
 
@@ -53,7 +51,7 @@ def describe(model: Model, optimizer: Any) -> Plan:
             winner[rows] = len(claims)
             claims.append(Claim(len(groups), f"{held.place} lists it"))
             name = unique_name(held.info.owner if held.info else re.sub(r"[./:@]", "_", held.name), groups)
-            group = groups[name] = _group(name, held)
+            group = groups[name] = settings_of(name, held)
             subgroups.append(
                 Subgroup(name=held.name, group=group, rules=(), depths={}, factors=(), rows=np.array(rows))
             )
@@ -62,10 +60,10 @@ def describe(model: Model, optimizer: Any) -> Plan:
     winner[~trainable] = len(claims)
     claims.append(Claim(len(groups), "the optimizer does not update it"))
     name = unique_name(_NOT_HELD, groups)
-    groups[name] = _group(name, first)
+    groups[name] = settings_of(name, first)
     layout = Layout(
         settings=Settings(
-            top=_group(DEFAULT, first),
+            top=settings_of(DEFAULT, first),
             groups=groups,
             rules={},
             rules_off=frozenset(),
@@ -101,46 +99,6 @@ def describe(model: Model, optimizer: Any) -> Plan:
 
 def _cut_of(held: Held, name: str) -> Any:
     return held.runtime and held.runtime.model.cuts.get(name)
-
-
-def _group(name: str, held: Held) -> Group:
-    treatment, controls = held.treatment, held.info.configured if held.info else {}
-    return Group(
-        name=name,
-        path=held.place,
-        match=None,
-        exclude=None,
-        optional=True,
-        multipliers={},
-        frozen=None,
-        lr=treatment.lr,
-        lr_like=None,
-        weight_decay=treatment.weight_decay,
-        optimizer=_settings(treatment.chain, held.place),
-        schedules={},
-        max_grad_norm=controls.get("max_grad_norm"),
-        clips_alone=controls.get("clips_alone", False),
-        frozen_until=controls.get("frozen_until", 0),
-        frozen_after=controls.get("frozen_after"),
-        update_every=controls.get("update_every"),
-        max_grad_norm_each=controls.get("max_grad_norm_each"),
-        precision=controls.get("precision"),
-        sources={key: f"{held.place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
-        group_options=tuple(treatment.group_options.items()),
-    )
-
-
-def _settings(chain: tuple[Link, ...], place: str) -> OptimizerSettings:
-    cls: Any = chain[0].cls
-    options = changed_options(chain[0])
-    return OptimizerSettings(
-        cls=cls,
-        options=options,
-        paths=dict.fromkeys(options, place),
-        signature=signature_of(cls),
-        inner=_settings(chain[1:], place) if chain[1:] else None,
-        inner_key=inner_key(cls) if chain[1:] else "",
-    )
 
 
 def _notes(held: Held) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise, permutations
+from itertools import pairwise, permutations, takewhile
 from typing import Any, NamedTuple
 
 from .._config.read import read_settings
@@ -14,6 +14,7 @@ from .._model.roles import Roles
 from .._model.stacks import Stack
 from .._planning.blocks import blocks_of_rule
 from .._planning.depth import find_depths
+from .._schedules.sizes import each
 from .cover import Coverer, spelt
 from .numbers import digits, merged, tidy
 from .vocabulary import Bits, Term, bits_at, rows_in
@@ -31,13 +32,19 @@ class Decay(NamedTuple):
 def find_layer_decay(roles: Roles, rates: Rates, coverer: Coverer) -> tuple[list[dict[str, Any]], Rates]:
     """A rule for each stack whose rates fall geometrically, and the rates that remain."""
     rules, taken = [], 0
-    for stack in sorted(roles.stacks, key=lambda stack: -len(stack.blocks)):
-        if (rate := _rate(roles, stack, rates)) is None:
+    decaying = [stack for stack in roles.stacks if _rate(roles, stack, rates)]
+    for stack in sorted(decaying, key=lambda stack: -len(stack.blocks)):
+        if (rate := _rate(roles, stack, rates)) is None:  # an earlier rule has covered it
             continue
-        tried = [_try(roles, {**scope, "layer_decay": rate}, rates, coverer) for scope in _scopes(roles, stack)]
-        if fitting := [decay for decay in tried if decay and not decay.reach & taken]:
+        scopes = _scopes(roles, stack, [other for other in decaying if other is not stack])
+        tried = [_try(roles, {**scope, "layer_decay": rate}, rates, coverer) for scope in scopes]
+        tried = [decay for decay in tried if decay and not _takes_from_others(roles, decay, stack, decaying)]
+        if fitting := [decay for decay in tried if decay and not decay.reach & taken and _is_one_chain(roles, decay)]:
             best = min(fitting, key=lambda decay: (*_clutter(decay.rates), decay.is_doubtful, len(decay.rule)))
-            if _clutter(best.rates) < _clutter(rates) or _clutter(best.rates)[0] == 1:
+            # Another tower may still have all the rates that this rule has explained.
+            before, after = ({row: own[row] for row in rows_in(best.reach)} for own in (rates, best.rates))
+            is_plainer = _clutter(best.rates) < _clutter(rates) or _clutter(best.rates)[0] == 1
+            if is_plainer or (len(decaying) > 1 and _clutter(after) < _clutter(before)):
                 rules.append(best.rule)
                 rates, taken = best.rates, taken | best.reach
     return rules, rates
@@ -60,7 +67,37 @@ def _rate(roles: Roles, stack: Stack, rates: Rates) -> float | None:
     return counts[0][0] if counts and counts[0][0] != 1 and 2 * counts[0][1] > len(ratios) else None
 
 
-def _scopes(roles: Roles, stack: Stack) -> Iterator[dict[str, Any]]:
+def _is_one_chain(roles: Roles, decay: Decay) -> bool:
+    """Return whether each stack of the rule goes on where the one before ends. Two towers each start anew."""
+    layers, tree = decay.rule.get("layers"), roles.tree
+    if not isinstance(layers, list):
+        return True
+    stacks = [stack for stack in roles.stacks if stack.glob in layers]
+    rows = [[row for row in range(len(tree))[tree.rows(stack.blocks[0])] if row in decay.rates] for stack in stacks]
+    found = [{f"{decay.rates[row]:.8g}" for row in own} for own in rows if own]
+    return not found or bool(set.intersection(*found))
+
+
+def _takes_from_others(roles: Roles, decay: Decay, stack: Stack, decaying: list[Stack]) -> bool:
+    """Return whether the rule reaches a tensor that lies nearer to a stack outside it.
+
+    Where two towers are equally deep, as in CLIP ViT-B-32, either's rule fits the other's tables by coincidence.
+    """
+    tree = roles.tree
+    outside = [other for other in decaying if not decay.reach & bits_at(range(len(tree))[tree.rows(other.blocks[0])])]
+    inside = [other for other in decaying if other not in outside] or [stack]
+
+    def nearness(name: str, other: Stack) -> tuple[int, int]:
+        path = other.glob.split(".")
+        return len(list(takewhile(bool, map(str.__eq__, name.split("."), path)))), -len(path)
+
+    names = [tree.names[row] for row in rows_in(decay.reach)] if outside else []
+    return any(
+        max(nearness(name, own) for own in outside) > max(nearness(name, own) for own in inside) for name in names
+    )
+
+
+def _scopes(roles: Roles, stack: Stack, others: list[Stack]) -> Iterator[dict[str, Any]]:
     """From the whole model inward. A stack may also go on in others of its module."""
     parts = roles.tree.prefixes[stack.blocks[0]].split(".")[:-2]
     paths = [".".join(parts[:end]) for end in range(len(parts) + 1) if not any(map(str.isdecimal, parts[:end]))]
@@ -69,6 +106,10 @@ def _scopes(roles: Roles, stack: Stack) -> Iterator[dict[str, Any]]:
     lists = [stack.glob, *([globs for globs in (beside, every) if len(globs) > 1])]
     for layers in ({}, *({"layers": globs} for globs in lists)):
         yield from ({**({"match": glob.escape(path)} if path else {}), **layers} for path in paths)
+    # A tower whose tables lie at the top of the model is all that the other towers leave.
+    towers = sorted({other.glob.partition(".")[0] for other in others} - {stack.glob.partition(".")[0]})
+    if towers:
+        yield {"layers": stack.glob, "exclude": towers[0] if len(towers) == 1 else towers}
 
 
 def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> Decay | None:
@@ -79,6 +120,9 @@ def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> 
     except ConfigError:
         return None
     selected = tree.under_any_name(roles.names.matching(rule.get("match", "*")))
+    excluded = each(tuple(given) if isinstance(given := rule.get("exclude", ()), list) else given)
+    for tower in excluded:
+        selected &= ~tree.under_any_name(roles.names.matching(tower))
     trained = tree.nothing()
     trained[list(rates)] = True
     trained = tree.under_any_name(trained)
@@ -100,7 +144,8 @@ def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> 
     spared = [row for row in factors if row not in inside and oddness(rates[row]) < oddness(left[row])]
     reach = bits_at(factors) & ~bits_at(spared)
     if spared:
-        rule = {**rule, "exclude": spelt(coverer.union(bits_at(spared), reach))}
+        terms = [*(Term(tower, 0, 0) for tower in excluded), *coverer.union(bits_at(spared), reach)]
+        rule = {**rule, "exclude": spelt(terms)}
     return Decay(rule, left | {row: rates[row] for row in spared}, reach, bool(problems.warnings))
 
 

@@ -6,6 +6,7 @@ import glob
 from typing import Any
 
 from .._planning.cut import Cut
+from .._planning.layout import Layout
 from .._runtime.forms.form import precision_of
 from .reading import Held, Reading
 
@@ -23,15 +24,29 @@ def features_of(reading: Reading, held: Held, row: int) -> dict[str, Any]:
     return {key: value for key, value in features.items() if value}
 
 
+def keys_of_groups(reading: Reading, held: Held, row: int) -> dict[str, Any]:
+    """Return the features that a group of the config sets."""
+    return {key: value for key, value in features_of(reading, held, row).items() if key != "rows and pieces"}
+
+
+def with_keys_of_groups(
+    config: dict[str, Any], layout: Layout, keys_by_row: dict[int, dict[str, Any]]
+) -> dict[str, Any]:
+    """Return the config with the keys that each group's tensors need. `layout` is that of the config without them."""
+    groups = dict(config.get("groups", {}))
+    for subgroup in layout.subgroups:
+        for row in subgroup.rows.tolist():
+            if keys := keys_by_row.get(row):
+                groups[subgroup.group.name] = {**groups.get(subgroup.group.name, {}), **keys}
+    return {**config, "groups": groups} if groups else config
+
+
 def with_features(config: dict[str, Any], reading: Reading) -> dict[str, Any]:
-    """Return the config with the keys that hold for all tensors, and with a rule for each kind of cut."""
+    """Return the config with `in_backward`, and with a rule for each kind of cut."""
     ours = [held for held in reading.groups if held.runtime and held.info]
     top: dict[str, Any] = {}
     if any(held.runtime and held.runtime.options.get("in_backward") for held in ours):
         top["in_backward"] = True
-    precisions = {features_of(reading, holders[0], row).get("precision") for row, holders in reading.holders.items()}
-    if len(found := precisions - {None}) == 1:
-        top["precision"] = found.pop()
     alike: dict[str, tuple[dict[str, Any], list[str]]] = {}
     for held in ours:
         assert held.runtime and held.info

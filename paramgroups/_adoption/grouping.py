@@ -15,7 +15,7 @@ from .._model.roles import Roles
 from .._model.tree import Tree
 from .._planning.claims import named_by_annotations
 from .blocks import Kind, at_the_top, in_a_group, values_of
-from .cover import Coverer
+from .cover import Coverer, spelt
 from .factors import Rates, find_factor, find_layer_decay
 from .numbers import merged
 from .vocabulary import CLASS, Bits, Term, bits_at, bits_of, exact_name, rows_in, vocabulary
@@ -35,19 +35,24 @@ class Draft(NamedTuple):
     cost: float
 
 
-def drafts(tree: Tree, wanted: dict[int, Values]) -> Iterator[dict[str, Any]]:
+def drafts(tree: Tree, wanted: dict[int, Values], parts: list[set[int]]) -> Iterator[dict[str, Any]]:
     """From the plainest to the most literal. The caller checks them, as ties and warnings may spoil one."""
     roles = Roles(tree)
-    for guesses, overlap in ((True, True), (False, True), (False, False)):
-        yield Grouper(roles, wanted, vocabulary(roles, guesses=guesses), overlap).best()
-    yield Grouper(roles, wanted, [], False).literal()
+    sure = vocabulary(roles, guesses=False)
+    for terms in (vocabulary(roles, guesses=True), sure):
+        grouper = Grouper(roles, wanted, terms, sure)
+        yield {**grouper.best(), **grouper.parts(parts)}
+    grouper = Grouper(roles, wanted, [], [])
+    yield {**grouper.literal(), **grouper.parts(parts)}
 
 
 class Grouper:
-    def __init__(self, roles: Roles, wanted: dict[int, Values], terms: list[Term], overlap: bool) -> None:
-        """With `overlap`, a group's match may take tensors that a later group takes from it."""
-        self._roles, self._tree, self._wanted, self._overlap = roles, roles.tree, wanted, overlap
-        self._terms, self._coverer = terms, Coverer(roles.tree, terms)
+    """No two of its groups select one tensor, so their order does not matter."""
+
+    def __init__(self, roles: Roles, wanted: dict[int, Values], terms: list[Term], sure: list[Term]) -> None:
+        """`sure` has the terms without guessed roles. Only those may say what is frozen, and what steps together."""
+        self._roles, self._tree, self._wanted = roles, roles.tree, wanted
+        self._terms, self._coverer, self._sure = terms, Coverer(roles.tree, terms), Coverer(roles.tree, sure)
         self._trained = bits_at(wanted)
         self._annotations = read_annotations(roles.tree, Problems())
         self._annotated = sorted(named_by_annotations(self._annotations))
@@ -59,6 +64,13 @@ class Grouper:
         if not decays or len(set(rates.values())) <= 8:  # a few blocks with rates of their own may look like a decay
             options.append(self._draft([], rates))
         return min(options, key=lambda draft: draft.cost).config
+
+    def parts(self, parts: list[set[int]]) -> dict[str, Any]:
+        named, taken = {}, set[str]()
+        for bits in map(bits_at, parts):
+            terms = self._sure.union(bits, self._trained & ~bits)
+            named[_unique(_name(terms), taken)] = spelt(terms)
+        return {"parts": named} if named else {}
 
     def literal(self) -> dict[str, Any]:
         """Each tensor by its name, and each group with all its values."""
@@ -119,7 +131,7 @@ class Grouper:
 
     def _with_groups(self, wanted: dict[int, Values], rules: list[tuple[str, dict[str, Any]]], cost: float) -> Draft:
         cells = self._cells(wanted)
-        # A group cannot take a key of group_options away, so the top level has none that others lack.
+        # The top level should have few keys of group_options that others lack.
         tops = sorted(cells, key=lambda values: len(values.kind.treatment.group_options))
         tops = [
             top
@@ -133,15 +145,19 @@ class Grouper:
         self, top: Values, cells: dict[Values, Bits], rules: list[tuple[str, dict[str, Any]]], cost: float
     ) -> Draft:
         common = values_of(*top)
+        # A group cannot take a key away, so those that some lack stand in `default`, and not at the top.
+        options = common["group_options"]
+        shared = {key for key in options if all(key in values.kind.treatment.group_options for values in cells)}
+        common["group_options"] = {key: value for key, value in options.items() if key in shared}
         claimed = self._claimed_by_annotations(cells)
         groups = {name: in_a_group(values_of(*values), common) for name, (values, _) in claimed.items()}
+        if own_options := {key: value for key, value in options.items() if key not in shared}:
+            groups["default"] = {"group_options": own_options}
         settled = sum(bits for _, bits in claimed.values())
         taken = {"default", *self._annotated}
-        later = self._trained & ~cells[top] & ~settled
         for values, bits in cells.items():
             if values != top and (own := bits & ~settled):
-                later &= ~own
-                cover = self._coverer.cover(own, self._trained & ~bits & ~(later if self._overlap else 0))
+                cover = self._coverer.cover(own, self._trained & ~bits)
                 name = _unique(_name(cover.match), taken)
                 groups[name] = {**cover.keys(), **in_a_group(values_of(*values), common)}
                 cost += _ENTRY + cover.cost
@@ -177,7 +193,7 @@ class Grouper:
         tree = self._tree
         can_train = np.array([tensor.is_floating_point() or tensor.is_complex() for tensor in tree.tensors])
         frozen = bits_of(tree, can_train) & ~self._trained
-        return {"frozen": {**self._coverer.cover(frozen, self._trained).keys(), "frozen": True}} if frozen else {}
+        return {"frozen": {**self._sure.cover(frozen, self._trained).keys(), "frozen": True}} if frozen else {}
 
 
 def _merged(wanted: dict[int, Values]) -> dict[int, Values]:
@@ -192,7 +208,9 @@ def _name(terms: list[Term]) -> str:
     words = []
     for key, value in parts:
         if key == "name":
-            named = [part for part in re.sub(r"[^\w.]", "", value).split(".") if part not in ("", "weight")]
+            named = [
+                part for part in re.sub(r"[^\w.]", "", value.replace(":", "_")).split(".") if part not in ("", "weight")
+            ]
             words += named[-2:] if named and named[-1].isdecimal() else named[-1:]
         else:
             words.append("vectors" if value == [0, 1] else str(value) if isinstance(value, str) else key)

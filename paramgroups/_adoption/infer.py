@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import dataclasses
 from typing import Any
 
 from .._config import values as parse
@@ -13,12 +13,17 @@ from .._planning.planner import make_layout
 from .._runtime.values import is_builtin
 from .._schedules.course import sizes_used
 from .blocks import Kind
+from .company import MEMBERS, ONE_SHAPE, needs_of
 from .compare import Difference, differences
-from .features import with_features
+from .features import keys_of_groups, with_features, with_keys_of_groups
 from .grouping import Values, drafts
+from .loops import loop_warnings, stepped_apart
 from .reading import Held, Reading, read_layout, read_optimizers
 from .schedules import differences_in_time, find_schedules
+from .spelling import with_safe_globs
 from .treatment import number, same
+
+_MOST_LABELS = 8  # values of one key, each of which needs a group
 
 
 def infer_config(
@@ -48,21 +53,24 @@ def infer_config(
     reading = read_optimizers(tree := Tree(model), optimizer)
     _refuse_misfits(reading)
     schedules, total_steps = find_schedules(reading, scheduler, total_steps)
+    wanted, keys_by_row = _wanted(reading, schedules)
     faults, warned = list[str](), None
-    for config in drafts(tree, _wanted(reading, schedules)):
+    for config in drafts(tree, wanted, stepped_apart(reading)):
         try:
-            config, warnings, faults = _checked(with_features(config, reading), reading, schedules, total_steps)
+            config = with_safe_globs(with_features(config, reading))
+            config, built, warnings, faults = _checked(config, keys_by_row, reading, schedules, total_steps)
         except ConfigError as error:
-            warnings, faults = (), [f"{path}: {text}" for path, text in error._problems]
+            faults = [f"{path}: {text}" for path, text in error._problems]
         if not faults and (warned is None or len(warnings) < warned[0]):
-            warned = len(warnings), config
+            warned = len(warnings), config, built
         if warned and not warned[0]:
             break
     if warned is None:
         raise ValueError(
             "No config gives what this optimizer does:\n  " + "\n  ".join([*faults[:8], *["..."] * (len(faults) > 8)])
         )
-    _warn_of_unread_keys(reading)
+    for text in loop_warnings(reading, warned[2], has_scheduler=scheduler is not None):
+        warn(text)
     return warned[1]
 
 
@@ -72,31 +80,65 @@ def _refuse_misfits(reading: Reading) -> None:
             f"The optimizer has tensors that the model lacks: {some(strangers, 4)}. "
             'Pass a mapping that has them all, such as {"model": model, "loss": loss}.'
         )
-    if twice := [reading.tree.stored_names[row] for row, holders in reading.holders.items() if len(holders) > 1]:
+    listed = {row: [held.unit for held in holders] for row, holders in reading.holders.items()}
+    may_share = bool(stepped_apart(reading))
+    if twice := [
+        reading.tree.stored_names[row] for row, own in listed.items() if len(own) > (len({*own}) if may_share else 1)
+    ]:
         raise ValueError(f"The optimizer lists {some(twice, 4)} twice, and updates them as often. List each once.")
     reading.refuse_if_empty()
 
 
-def _wanted(reading: Reading, schedules: dict[Held, dict[str, Any]]) -> dict[int, Values]:
+def _wanted(
+    reading: Reading, schedules: dict[Held, dict[str, Any]]
+) -> tuple[dict[int, Values], dict[int, dict[str, Any]]]:
+    """Return each tensor's values, and the further keys that its group must have."""
     kinds: dict[str, Kind] = {}
     wanted: dict[int, Values] = {}
+    keys_by_row: dict[int, dict[str, Any]] = {}
+    needs, labels = needs_of(reading), _labels(reading)
     for held in reading.groups:
-        treatment, schedule = held.treatment, schedules.get(held)
+        own = {key: held.treatment.unread[key] for key in labels if key in held.treatment.unread}
+        treatment = dataclasses.replace(held.treatment, group_options={**held.treatment.group_options, **own})
+        schedule = schedules.get(held)
         rounded = {
             key: f"{value:.9g}" if isinstance(value, float) else value for key, value in (schedule or {}).items()
         }
         options = {
             key: f"{value:.11g}" if isinstance(value, float) else value for key, value in treatment.options.items()
         }
-        kind = kinds.setdefault(repr((treatment.classes, options, rounded)), Kind(treatment, schedule))
+        keys = {key: value for row in held.rows for key, value in keys_of_groups(reading, held, row).items()}
+        if needs.get(held) == ONE_SHAPE:
+            keys["group_by"] = "shape"
+        members = held.rows if needs.get(held) == MEMBERS else None
+        kind = kinds.setdefault(repr((treatment.classes, options, rounded, keys, members)), Kind(treatment, schedule))
         wanted |= dict.fromkeys(held.rows, Values(kind, treatment.lr, treatment.weight_decay))
-    return wanted
+        keys_by_row |= dict.fromkeys(held.rows, keys)
+    return wanted, keys_by_row
+
+
+def _labels(reading: Reading) -> list[str]:
+    """Return the keys that the class does not read, and by whose few words a loop may tell the groups apart."""
+    values: dict[Any, list[Any]] = {}
+    for held in reading.groups:
+        for key, value in held.treatment.unread.items():
+            values.setdefault(key, []).append(value)
+    labels = [key for key, own in values.items() if isinstance(key, str) and all(map(_is_a_word, own))]
+    return [key for key in labels if len(set(values[key])) <= _MOST_LABELS]
+
+
+def _is_a_word(value: Any) -> bool:
+    return isinstance(value, bool) or (isinstance(value, str) and parse.as_float(value) is None and "${" not in value)
 
 
 def _checked(
-    config: dict[str, Any], reading: Reading, schedules: dict[Held, dict[str, Any]], total_steps: int | None
-) -> tuple[dict[str, Any], tuple[str, ...], list[str]]:
-    """The config with what it turns out to need, its warnings, and how it differs from the optimizer."""
+    config: dict[str, Any],
+    keys_by_row: dict[int, dict[str, Any]],
+    reading: Reading,
+    schedules: dict[Held, dict[str, Any]],
+    total_steps: int | None,
+) -> tuple[dict[str, Any], Reading, tuple[str, ...], list[str]]:
+    """Return the config with what it turns out to need, what it builds, its warnings, and its differences."""
     tree = reading.tree
     settings = read_settings(config)
     if any(
@@ -113,10 +155,13 @@ def _checked(
             raise
         config = _with(config, "strict", False)  # an annotation's key may name nothing
         layout = make_layout(read_settings(config), tree, {})
+    if any(keys_by_row.values()):
+        config = with_keys_of_groups(config, layout, keys_by_row)
+        layout = make_layout(read_settings(config), tree, {})
     built = read_layout(tree, layout, range(len(tree)))
     found = [*differences(reading, built, controls=False), *_in_attributes(reading, built)]
     found += differences_in_time(reading, layout, schedules, total_steps)
-    return config, layout.warnings, list(map(str, found))
+    return config, built, layout.warnings, list(map(str, found))
 
 
 def _with(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
@@ -143,17 +188,3 @@ def _in_attributes(reading: Reading, built: Reading) -> list[Difference]:
                 if is_option and is_builtin(given) and not same(given, value):
                     found.append(Difference(reading.tree.stored_names[row], key, given, value))
     return found
-
-
-def _is_factor(key: Any, value: Any) -> bool:
-    return type(value) in (int, float) and bool(re.search(r"lr|wd|decay|scale|mult|factor", str(key)))
-
-
-def _warn_of_unread_keys(reading: Reading) -> None:
-    unread = [key for held in reading.groups for key, value in held.treatment.unread.items() if _is_factor(key, value)]
-    if unread:
-        warn(
-            f"The groups hold {some(list(dict.fromkeys(unread)))}, which the optimizer does not read and the config "
-            "leaves out. If your loop applies them, add that to the config.",
-            callers=1,
-        )

@@ -18,13 +18,16 @@ from .._report.audit import Finding, audit_tree
 from .._runtime.lr_scale import includes_scale
 from .._torch import incoming_gradient_hooks
 from .._wrappers import optimizers_in
-from .reading import Reading, read_optimizers
+from .reading import Held, Reading, read_optimizers
 from .treatment import keys_of
 
 # Other libraries' words for torch's keys.
 _SYNONYMS = {"learning_rate": "lr", "rate": "lr", "wd": "weight_decay", "decay": "weight_decay", "epsilon": "eps"}
 # Keys that training loops read, and that are near an option's name on purpose.
 _DELIBERATE = re.compile(r"^(initial|base|max|min|peak|use|apply|is|no)_|_(scale|mult|multiplier|factor|start|end)$")
+# A network that follows another by averaging. A Transformer's `target_embedding` is none.
+_FOLLOWER = re.compile(r"(?:^|[._])(?:targets?|targ|ema|teacher|momentum)(?!_?(?:emb|tok|vocab))[._\d]", re.IGNORECASE)
+_OTHER_UPDATE = re.compile(r"adam|sgd|lion|sign|rmsprop", re.IGNORECASE)
 
 
 def lint(model: Model, optimizer: Any) -> list[Finding]:
@@ -54,7 +57,7 @@ def findings(reading: Reading, optimizer: Any) -> list[Finding]:
     declared = tree.under_any_name(roles.declared_no_decay) & decayed
     text = "is decayed, but the model declares it free of decay. Put it in a group with weight_decay=0."
     return [
-        *audit_tree(tree, optimizer),
+        *_without_target_networks(reading, audit_tree(tree, optimizer)),
         *_decayed_unlike_others(roles, trained & ~decayed, decayed & ~declared, decayed),
         *(Finding("declared", name, f"{name} {text}") for name in _names(tree, declared)),
         *_misspelt(reading),
@@ -63,6 +66,15 @@ def findings(reading: Reading, optimizer: Any) -> list[Finding]:
         *_masked(reading),
         *_rounded_away(reading),
     ]
+
+
+def _without_target_networks(reading: Reading, found: list[Finding]) -> list[Finding]:
+    """Leave out the tensors of a network that follows a trained one by averaging. No optimizer should have them."""
+    tree = reading.tree
+    kinds = {name: (name.rpartition(".")[2], tuple(shape)) for name, shape in zip(tree.stored_names, tree.shapes)}
+    trained = {kinds[tree.stored_names[row]] for row in reading.holders}
+    followers = {name for name, kind in kinds.items() if kind in trained and _FOLLOWER.search(name)}
+    return [finding for finding in found if finding.kind != "missing" or finding.name not in followers]
 
 
 def _names(tree: Tree, rows: Mask) -> list[str]:
@@ -122,14 +134,33 @@ def _unapplied_scale(reading: Reading, optimizer: Any) -> Iterator[Finding]:
 def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
     tree = reading.tree
     for held in reading.groups:
-        cls, options = held.treatment.classes[-1], held.treatment.options
-        is_off = options.get("use_muon") is False or options.get("use_fallback")
-        if "muon" not in cls.__name__.lower() or is_off:
+        if not _is_under_muon(held):
             continue
         embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(roles.head)
-        for row in (row for row in held.rows if (embedding[row] or head[row]) and tree.ndims[row] > 1):
-            name, what = tree.stored_names[row], "an embedding table" if embedding[row] else "the model's head"
-            yield Finding("muon", name, f"{name} is {what}, and Muon is for hidden matrices. Train it with AdamW.")
+        doubtful = tree.nothing()
+        for doubt in roles.heads.doubts:
+            doubtful[doubt.layer.rows] = True
+        for row in (row for row in held.rows if (embedding | head | doubtful)[row] and tree.ndims[row] > 1):
+            what = "is an embedding table" if embedding[row] else "is the model's head"
+            if doubtful[row] and not embedding[row]:
+                what = "may be the model's head, which is a guess"
+            name = tree.stored_names[row]
+            yield Finding("muon", name, f"{name} {what}, and Muon is for hidden matrices. Train it with AdamW.")
+
+
+def _is_under_muon(held: Held) -> bool:
+    """A class that has Muon and another update tells its groups apart by a flag, or by a word."""
+    options = {**held.treatment.unread, **held.treatment.options}
+    flags = {str(key).lower(): value for key, value in options.items() if isinstance(value, bool)}
+    own = [*held.treatment.group_options.values(), *held.treatment.unread.values()]
+    words = [value for value in own if isinstance(value, str) and "muon" not in value.lower()]
+    is_off = any(not value for key, value in flags.items() if re.fullmatch(r"(use|is)_muon", key))
+    is_off |= any(value for key, value in flags.items() if re.fullmatch(r"(use|is)_(fallback|adamw?)", key))
+    return (
+        "muon" in held.treatment.classes[-1].__name__.lower()
+        and not is_off
+        and not any(map(_OTHER_UPDATE.match, words))
+    )
 
 
 def _masked(reading: Reading) -> Iterator[Finding]:

@@ -37,6 +37,7 @@ class Held:
     treatment: Treatment
     info: GroupInfo | None  # in an optimizer of ours
     runtime: Runtime | None = None
+    unit: object = None  # the same for groups that can only be stepped together
     rows: list[int] = field(default_factory=list)  # of its tensors that train
     strangers: list[str] = field(default_factory=list)  # its tensors that the model does not have
 
@@ -64,6 +65,7 @@ def read_optimizers(tree: Tree, given: Any) -> Reading:
     for number, optimizer in enumerate(optimizers):
         runtime = runtime_of(optimizer)
         for held in _ours(optimizer, runtime) if runtime else _theirs(optimizer):
+            held.unit = number
             held.place = f"optimizer {number}'s {held.place}" if len(optimizers) > 1 else held.place
             held.name = unique_name(str(held.group.get("name", f"group{len(groups)}")), taken)
             taken.add(held.name)
@@ -82,11 +84,14 @@ def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
     twins: list[Tensor] = [nn.Parameter(t.detach()) if row in trained else t for row, t in enumerate(tree.tensors)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ParamGroupsWarning)  # about a run, which there will not be
-        runtime = Builder(layout, tree, rows, engine_for(tree), twins).build(None).runtime
+        builder = Builder(layout, tree, rows, engine_for(tree), twins)
+        runtimes = {part: builder.build(None, part).runtime for part in builder.parts or [None]}
     row_of = {id(tensor): int(tree.first_rows[row]) for row, tensor in enumerate(twins)}
-    groups = list(_ours(None, runtime))
-    for held in groups:
-        held.rows = [row_of[id(param)] for param in held.group["params"]]
+    groups = []
+    for part, runtime in runtimes.items():
+        for held in _ours(None, runtime):
+            held.rows, held.unit = [row_of[id(param)] for param in held.group["params"]], part or held.group["group"]
+            groups.append(held)
     return Reading(tree, groups)
 
 

@@ -39,7 +39,8 @@ def rows_in(bits: Bits) -> list[int]:
 
 
 def exact_name(tree: Tree, row: int) -> str:
-    return glob.escape(tree.names[row])
+    """Return the name, with what tells it from other tensors under that name, as `:g` does in a weight norm."""
+    return glob.escape(tree.stored_names[row])
 
 
 def vocabulary(roles: Roles, *, guesses: bool) -> list[Term]:
@@ -96,6 +97,8 @@ def _names(roles: Roles) -> list[Term]:
             if found := re.match(r"(lora|adapter|prompt)_|.*?(norm|gamma|bias|embed|token|scale)", part):
                 patterns.add(f"*.{found[0]}*" if found[1] else f"*{found[2]}*")
     terms = [Term(text, bits, _cost(text, NAME)) for text, bits in beginnings.items()]
+    if magnitudes := [row for row, name in enumerate(tree.stored_names) if name.endswith(":g")]:
+        terms.append(Term("*:g", bits_at(tree.first_rows[magnitudes].tolist()), PATTERN))
     return terms + [Term(text, bits_of(tree, names.matching(text)), _cost(text, PATTERN)) for text in sorted(patterns)]
 
 

@@ -146,7 +146,7 @@ def prepare_load(
                 runtime.table.mark_state_fitted(info)
         install_state(optimizer, runtime, entries, saved)
         borrower.separate_before_next_step(runtime)
-        runtime.clock.note_load(saved.step)
+        runtime.clock.note_load(saved.step, saved.counted_updates)
         engine.after_load()
         if (scheduler := runtime.live_scheduler()) and runtime.clock.is_started:
             scheduler._write_after_load()

@@ -17,6 +17,7 @@ from .report import LoadReport
 from .resize import Resizer, differ_in_rows
 from .saved import Saved, SavedGroup, SavedState
 from .shapes import guess_shape_in_state, shape_in_state, was_resized_too
+from .stacked import is_stacked, restacked
 
 
 @dataclass
@@ -100,6 +101,10 @@ def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None], 
             match.note_change(f"{info.name}: optimizer {saved.group.optimizer} -> {info.optimizer}")
             _note_loss(match, saved)
             saved = None
+        elif saved and resizer and resizer.state_keys.are_of_another_class(info, saved):
+            match.note_change(f"{info.name}: optimizer {info.optimizer} -> another class of that name")
+            _note_loss(match, saved)
+            saved = None
         elif saved:
             sources[saved.group] = None
             fitted = _fitted(match, info, name, param, saved, traits, resizer)
@@ -112,6 +117,13 @@ def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None], 
         for saved in filter(None, taken):
             _note_loss(match, saved)
         taken = [None] * len(taken)
+    for source in [source for source in sources if is_stacked(source, info.group["params"][0].shape)]:
+        if not (ordered := restacked(source, taken)):
+            text = f"keeps one stack of state for all tensors of {source.name or 'a group'}, and those have changed"
+            match.faults.append(f"{cls.__name__} {text}")
+            for saved in filter(None, taken):
+                _note_loss(match, saved)
+        taken = ordered or [None] * len(taken)
     match.report.new.extend(name for name, saved in zip(info.names, taken) if saved is None)
     for source in sources:
         match.faults += _other_class(info, source, cls)

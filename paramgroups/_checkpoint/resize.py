@@ -19,6 +19,7 @@ from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import ModelFacts
 from .._runtime.values import is_builtin
 from .._torch import is_dtensor, on_real_tensors
+from .other_class import StateKeys
 
 
 class _NotByRows(Exception):
@@ -36,6 +37,7 @@ class Resizer:
         """`rows` has, for some tensors, the old row of each new one, or -1."""
         self.model, self.rows = model, rows or {}
         self._children, self._defaults = children, defaults
+        self.state_keys = StateKeys(children, defaults)
         self._starts_at_zero: dict[str, bool] = {}
 
     def dim_of(self, name: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -14,8 +15,11 @@ from torch.optim import Optimizer
 
 from .._compat.old_state import find_unmarked_blanks, without_mark
 from .._runtime.runtime import Runtime
-from .._runtime.values import TorchGroup
+from .._runtime.store import is_stage_key
+from .._runtime.values import TorchGroup, plain
 from .blanks import is_blank_value, without_blank
+
+_COUNTS_READ = 4096  # each may be a wait for the device
 
 
 @dataclass(eq=False)
@@ -65,6 +69,15 @@ class SavedState:
         """Where the scheduler stood, or 0 if the checkpoint does not say."""
         steps = [group.values.get("scheduler_step") for group in self.groups]
         return max((step for step in steps if isinstance(step, int)), default=0)
+
+    @property
+    def counted_updates(self) -> int:
+        """In a checkpoint that is not ours, the highest `step` that its class has counted. Otherwise 0."""
+        if any("scheduler_step" in group.values or group.optimizer for group in self.groups):
+            return 0
+        holders = [*(group.values for group in self.groups), *(saved.entry or {} for saved in self.tensors)]
+        counts = [plain(holder.get("step")) for holder in holders[:_COUNTS_READ]]
+        return int(max((count for count in counts if isinstance(count, (int, float)) and count < math.inf), default=0))
 
     def beside_tensors(self, label: str) -> tuple[dict[str, Any], dict[Any, Any]]:
         """Return what one class has stored beside its tensors' state: keys of the state dict, and keys of `state`."""
@@ -185,6 +198,8 @@ def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
 
 def _drop_unmarked_blanks(state: SavedState) -> None:
     entries = [(group.values, [saved.entry for saved in group.tensors if saved.entry]) for group in state.groups]
+    if any(is_stage_key(key) for _, own in entries for entry in own for key in entry):
+        return  # no release that had such blanks had these keys
     blanks = find_unmarked_blanks(entries)
     for group in state.groups:
         group.tensors[:] = [

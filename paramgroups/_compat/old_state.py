@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from .._nested import plain_tensors
-from .._runtime.store import is_stage_key
 from .._torch import is_dtensor
 
 Entry = dict[Any, Any]
@@ -43,8 +42,7 @@ def find_unmarked_blanks(groups: Sequence[tuple[dict[str, Any], list[Entry]]]) -
 def _is_one_step_on_zeros(entry: Entry) -> bool:
     moments: list[Any] = [value for value in entry.values() if isinstance(value, Tensor) and value.ndim]
     has_counted_on = any(type(value) is int and value > 1 for value in entry.values())
-    is_newer = any(map(is_stage_key, entry))
-    if not moments or has_counted_on or is_newer or float(entry.get("step", 1)) != 1:
+    if not moments or has_counted_on or float(entry.get("step", 1)) != 1:
         return False
     if any(map(is_dtensor, moments)):  # by the whole tensors, so that all ranks decide alike
         norms = [moment.float().norm() for moment in moments]

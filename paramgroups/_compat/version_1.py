@@ -11,7 +11,7 @@ from .._errors import Problems
 from .._pickles import KIND, versioned
 from .._schedules.curves import Curve
 from .._schedules.envelope import Envelope
-from .._schedules.replay import CycledMomentum, Function, Replay
+from .._schedules.replay import Function, Replay, WrittenOption
 from .._schedules.sizes import Sizes
 from .._schedules.sources import make_tracks
 from .._schedules.timeline import Timeline
@@ -87,10 +87,10 @@ def scheduler(state: dict[str, Any]) -> dict[str, Any]:
 def _source(old: Any) -> Envelope:
     if isinstance(old, Function):
         return Envelope(curve=old)
-    if isinstance(old, CycledMomentum):
+    if isinstance(old, WrittenOption):
         replay = _source(old.replay).curve
         assert isinstance(replay, Replay)
-        return Envelope(curve=CycledMomentum(replay))
+        return Envelope(curve=WrittenOption(replay))
     if hasattr(old, "arguments"):  # a Replay
         schedule, defaults, total_steps = old.arguments
         return make_tracks(schedule, "lr", defaults["lr"], defaults, Sizes(total_steps), Problems())["lr"][0]

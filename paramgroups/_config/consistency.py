@@ -72,17 +72,22 @@ def _reaching_one(schedule: Schedule, base: float) -> list[str]:
 
 def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
     sharers: dict[tuple[str, str, float], dict[str, float]] = defaultdict(dict)
+    supplied: set[str] = set()  # the paths of arguments that each group's lr would fill in
     for group in groups:
         if group.lr and group.frozen is not True and (schedule := group.schedules.get("lr")):
             for key, value in [*((key, schedule.options.get(key)) for key in PEAKS), *schedule.floors()]:
-                if isinstance(value, (int, float)):
+                # transformers makes one factor of its min_lr and the optimizer's own rate.
+                is_factor = key == "min_lr" and getattr(schedule.type, "__module__", "").startswith("transformers.")
+                if isinstance(value, (int, float)) and not is_factor:
+                    supplied.update([schedule.path_of(key)] if key == schedule.lr_argument else [])
                     sharers[key, schedule.path_of(key), value][group.name] = group.lr
     for (key, path, value), rates in sharers.items():
         if len(set(rates.values())) == 1:
             continue
         if key in PEAKS:
             listed = ", ".join(f"{name} {lr:g}" for name, lr in rates.items())
-            problems.add(path, f"would give one rate to groups that differ ({listed}). Remove it, or use lr_mult.")
+            remedy = "Remove it, or use lr_mult" if path in supplied else "Give them one lr, and use lr_mult"
+            problems.add(path, f"would give one rate to groups that differ ({listed}). {remedy}.")
         elif below := [f"{name} ({lr:g})" for name, lr in rates.items() if lr < value]:
             remedy = "Use final_factor" if key == "final_value" else "Use a factor" if "." in key else "Lower it"
             report = problems.warn if key == "lr_min" else problems.add  # release 0.1 accepted that

@@ -13,6 +13,7 @@ from .._classes.mentions import words_in
 from .._classes.traits import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of
 from .._errors import nearest, some
 from .typed import REQUIRED, Signature, locate, read_options, signature_of, typed_block
+from .usual_names import IN_OPTIMIZERS
 from .values import Block, Invalid, show
 
 _APART = ("type", "lr", "weight_decay")
@@ -98,8 +99,8 @@ def read_optimizer(block: Block) -> OptimizerSettings | None:
         return None
     signature = signature_of(cls)
     block = block.copy()  # groups amend the block as it was written
-    if not block.has("params"):
-        block.entries.pop("params", None)
+    if (params := block.entries.pop("params", None)) is not None:
+        block.problems.add(block.path_of("params"), _instead_of(params))
     inner_key = _inner_key(signature, block)
     inner = None
     if inner_key and not (inner := read_optimizer(_split_off_inner(block, inner_key, signature))):
@@ -110,8 +111,6 @@ def read_optimizer(block: Block) -> OptimizerSettings | None:
     settings = OptimizerSettings(
         cls=cls, options=options, paths=paths, signature=signature, inner=inner, inner_key=inner_key
     )
-    if "params" in options:
-        block.problems.add(block.path_of("params"), "the factory chooses the parameters. Remove this key.")
     for name in signature.required:
         if name not in _APART and not block.has(name):
             block.problems.add(block.path_of(name), f"{cls.__name__} needs this option. Give it a value.")
@@ -122,6 +121,13 @@ def read_optimizer(block: Block) -> OptimizerSettings | None:
     return settings
 
 
+def _instead_of(params: Any) -> str:
+    if isinstance(params, dict):
+        return "write these options beside type, and not under a key of their own."
+    groups = "For groups, write groups: {NAME: {match: ..., lr: ...}} beside the optimizer block."
+    return f"the factory chooses the parameters. Remove this key. {groups}"
+
+
 @cache
 def _hints() -> dict[str, str]:
     """For the options of other classes, which stay behind when a `type` is overridden."""
@@ -129,7 +135,7 @@ def _hints() -> dict[str, str]:
     for name, cls in TORCH_OPTIMIZERS.items():
         for key in signature_of(cls).defaults:
             owners.setdefault(key, []).append(name)
-    return {key: f"It belongs to: {some(names, 4)}. Remove it." for key, names in owners.items()}
+    return {key: f"It belongs to: {some(names, 4)}. Remove it." for key, names in owners.items()} | IN_OPTIMIZERS
 
 
 def _inner_key(signature: Signature, block: Block) -> str:

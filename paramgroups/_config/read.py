@@ -17,10 +17,11 @@ from .optimizers import read_optimizer
 from .option_schedules import check_option_schedules
 from .plain import to_plain
 from .read_schedule import read_schedule, schedule_block
-from .schedules import SCHEDULE_KEYS, schedule_key
+from .schedules import PEAKS, SCHEDULE_KEYS, schedule_key
 from .selectors import BLOCK_COUNTS, ROLES, read_selector, tests_of
 from .settings import DEFAULT, LABELS, Entry, Group, Rule, Settings
 from .typed import HYDRA_KEYS, as_option, typed_block
+from .usual_names import IN_GROUPS
 from .values import Block, Invalid
 
 _BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
@@ -53,6 +54,7 @@ RULE_KEYS = (*_ENTRY, "layer_decay", "layers")
 
 # Remedies for a real key that stands in the wrong place.
 _MISPLACED = {
+    **IN_GROUPS,
     **dict.fromkeys(TOP_KEYS, "It belongs at the top level."),
     **dict.fromkeys(RULE_KEYS, "It belongs in a rule."),
     **dict.fromkeys(GROUP_KEYS, "It belongs in a group."),
@@ -218,6 +220,15 @@ class _Values:
         self.parsed.update({key: block.get(key, parser) for key, parser in parsers.items() if block.has(key)})
         self._read_option_schedules(block, top)
         self.parsed["group_options"] = {**self.parsed.get("group_options", {}), **_group_options(block)}
+        self._take_lr_from_schedule()
+        self.top_lr: float | None = top.top_lr if top else self.parsed.get("lr")
+
+    def _take_lr_from_schedule(self) -> None:
+        """OneCycleLR's `max_lr` and CyclicLR's `base_lr` are the rate, where the config has no other."""
+        schedule = self.parsed["schedule"]
+        is_open = self.sources.get("lr", "").endswith(PEAKS) or "lr" not in self.sources
+        if is_open and schedule and isinstance(lr := schedule.options.get(schedule.lr_argument), float):
+            self.parsed["lr"], self.sources["lr"] = lr, schedule.path_of(schedule.lr_argument)
 
     def _read_option_schedules(self, block: Block, top: _Values | None) -> None:
         """A group's entries amend the top level's, option by option."""
@@ -278,6 +289,7 @@ class _Values:
             on_resize=self.parsed.get("on_resize"),
             update_every=None if update_every == 1 else update_every,
             frozen_after=parse.plain_steps(block.get("frozen_after", parse.length)),
+            top_lr=self.top_lr,
             group_by=block.get("group_by", parse.one_of("shape")),
         )
 

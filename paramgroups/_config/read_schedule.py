@@ -23,6 +23,7 @@ from .schedules import (
     takes_optimizer,
 )
 from .typed import HYDRA_KEYS, Signature, dotted_name, locate, nested_target, read_options, typed_block
+from .usual_names import IN_SCHEDULES
 from .values import Amount, Block, Duration, Invalid
 
 _TORCH = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"}
@@ -66,6 +67,7 @@ def _from_lightning(outer: Block) -> Block:
     unit = outer.get("interval", parse.one_of("step", "epoch")) or "epoch"  # Lightning's default
     block.entries[_outer("interval")] = f"{outer.get('frequency', parse.count) or 1} {unit}"
     block.entries |= {_outer(key): outer.get(key, parse.text) for key in ("monitor", "name")}
+    block.entries[_outer("unit")] = unit
     block.inherited["interval"] = outer.path_of("interval")
     return block
 
@@ -80,19 +82,26 @@ def _schedule_type(value: Any) -> Any:
     found = locate(value, _TYPES)
     if not (found in tuple(BUILT_IN) or callable(found)):
         raise Invalid(f"found {parse.show(value)}. Name a built-in type, a scheduler class or a function.")
+    if isinstance(found, type) and not takes_optimizer(found) and not hasattr(found, "__float__"):
+        raise Invalid(
+            f"{found.__name__} takes no optimizer, so it is no torch scheduler. For one of fvcore's curves, write "
+            "a built-in type, such as {type: cosine, final_value: 1e-8}, or name a function from the step to a factor."
+        )
     return found
 
 
 def read_schedule(block: Block) -> Schedule | None:
     if not block.has("type"):
         if any(map(block.has, block.entries)):
-            block.problems.add(block.path, f"has no type, and inherits none. Add one of: {', '.join(BUILT_IN)}.")
+            remedies = [f"{key}: {IN_SCHEDULES[key]}" for key in block.entries if key in IN_SCHEDULES]
+            remedy = " ".join([f"Add one of: {', '.join(BUILT_IN)}.", *remedies])
+            block.problems.add(block.path, f"has no type, and inherits none. {remedy}")
         return None
     kind = block.get("type", _schedule_type)
     if kind is None:
         return None
     block = block.copy()  # groups amend the block as it was written
-    outer = {key: value for key in _LIGHTNING if (value := block.entries.pop(_outer(key), None))}
+    outer = {key: value for key in (*_LIGHTNING, "unit") if (value := block.entries.pop(_outer(key), None))}
     ours = block.copy()
     if not isinstance(kind, str):
         ours.entries = {key: block.entries.pop(key) for key in _envelope_keys(kind, block)}
@@ -170,7 +179,7 @@ def _hints() -> dict[str, str]:
 def _own_keys(kind: str, block: Block) -> dict[str, Any]:
     """The envelope's keys, and those of the built-in type `kind` if there is one."""
     keys: Keys = {**ENVELOPE, **BUILT_IN.get(kind, {})}
-    block.allow(["type", *keys], f"key of a {kind} schedule", _hints())
+    block.allow(["type", *keys], f"key of a {kind} schedule", _hints() | IN_SCHEDULES)
     interval = block.get("interval", keys["interval"]) or 1
 
     def timed(parser: Any, value: Any) -> Any:

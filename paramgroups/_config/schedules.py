@@ -85,7 +85,7 @@ class Schedule:
     paths: dict[str, str]  # where each key was written
     path: str
     beside: tuple[tuple[str, Any], ...] = ()  # the envelope's keys, beside a type that is not built in
-    for_lightning: tuple[tuple[str, str], ...] = ()  # `monitor` and `name`, from a block in Lightning's form
+    for_lightning: tuple[tuple[str, str], ...] = ()  # `monitor`, `name` and `unit`, from a block in Lightning's form
 
     def path_of(self, key: str) -> str:
         return self.paths.get(key, f"{self.path}.{key}")

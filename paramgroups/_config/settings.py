@@ -54,6 +54,7 @@ class Group(Entry):
     frozen_after: Duration | None = None
     max_grad_norm_each: float | None = None
     group_by: str | None = None
+    top_lr: float | None = None  # what the optimizer's constructor gets
 
     @cached_property
     def options(self) -> dict[str, Any]:

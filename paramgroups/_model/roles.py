@@ -80,6 +80,18 @@ class Roles:
         return self.tree.mask(map(biases.__contains__, last_names)) & (self.tree.ndims <= 1)
 
     @cached_property
+    def shaped_biases(self) -> list[int]:
+        """The rows of biases with several dimensions: one for each of a stack of experts, or shaped to broadcast."""
+        tree, found = self.tree, []
+        for row in np.flatnonzero(tree.ndims > 1).tolist():
+            if "bias" in (name := tree.names[row]) and _BIAS.search(name.rpartition(".")[2]):
+                shape, beside = tuple(tree.shapes[row]), [tree.shapes[own] for own in tree.own_rows(tree.owners[row])]
+                is_stacked = any(len(other) == 3 and shape in (other[:2], other[::2]) for other in map(tuple, beside))
+                if is_stacked or sum(size > 1 for size in shape) <= 1:
+                    found.append(row)
+        return found
+
+    @cached_property
     def norm(self) -> Mask:
         return self._own(self.tree.nodes_of(is_norm_class))
 

@@ -13,8 +13,10 @@ from .._errors import Problems, some
 from .._model.outputs import with_rows_in_columns
 from .._model.tree import Mask, Tree
 from .._schedules.epochs import warn_if_in_epochs
+from .._schedules.pasted import check_pasted
 from .._schedules.sizes import read_sizes
 from .._schedules.timeline import make_timeline
+from .biases import check_shaped_biases
 from .blocks import blocks_of_rule
 from .cuts import fans_of_pieces, find_cuts
 from .depth import find_depths
@@ -27,6 +29,7 @@ from .parts import find_parts, split_by_shape
 from .rounding import check_precision, notes_on_rounding
 from .statistics import notes_on_statistics, select_layers, switches
 from .subgroups import make_subgroups
+from .unused import notes_on_unused_values
 
 
 def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freezes: bool = True) -> Layout:
@@ -67,15 +70,18 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     if not subgroups:
         cause = "every parameter is frozen. Unfreeze some" if len(tree) else "it has no parameters. Pass one that has"
         problems.add("model", f"nothing is left to train: {cause}.")
+    timelines = {}
     for group in dict.fromkeys(subgroup.group for subgroup in subgroups):
         if group.lr is None and group.optimizer.needs_lr:
             names = [
                 tree.stored_names[row] for subgroup in subgroups if subgroup.group is group for row in subgroup.rows
             ]
             problems.add("lr", f"is missing, and no group claims {some(names, 4)}. Set it at the top level.")
-        timeline = make_timeline(group, sizes, problems)
+        timeline = timelines[group] = make_timeline(group, sizes, problems)
         for what in [what for what in group.schedules if what in timeline.tracks and not timeline.listeners]:
             warn_if_in_epochs(group.schedules[what], sizes, problems)
+    check_pasted(timelines, sizes.total_steps, problems)
+    check_shaped_biases(settings, selection, subgroups, problems)
     sparse = tree.nothing()
     if tree.sparse_tables:  # a table that is tied to a dense layer gets dense gradients
         sparse = ~tree.under_any_name(~selection.roles.tables(tree.sparse_tables))
@@ -108,7 +114,8 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         frozen_stats=tuple(statistics.items()),
         notes=(
             *notes_on_statistics(tree, trainable, statistics),
-            *notes_on_rounding(subgroups, dtypes),
+            *notes_on_rounding(subgroups, dtypes, selection.roles),
+            *notes_on_unused_values(settings, list(timelines)),
             *notes_on_layout(subgroups, tree),
         ),
         fans=selection.fans_if_used,

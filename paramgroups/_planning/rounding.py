@@ -11,6 +11,7 @@ import torch
 from .._classes.mentions import words_in
 from .._errors import Problems, some
 from .._memo import by_class
+from .._model.roles import Roles
 from .._model.tree import Tree
 from .layout import Subgroup
 
@@ -59,7 +60,7 @@ def check_precision(subgroups: tuple[Subgroup, ...], tree: Tree, dtypes: list[to
             problems.add(subgroup.group.sources["precision"], text)
 
 
-def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype]) -> Iterator[str]:
+def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype], roles: Roles) -> Iterator[str]:
     halves = list(filter(set(dtypes).__contains__, HALVES))
     if any(subgroup.group.precision for subgroup in subgroups):
         if halves:
@@ -73,9 +74,10 @@ def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype]
         stuck: dict[str, float] = {}
         for subgroup in [subgroup for subgroup in subgroups if subgroup.group.precision is None]:
             lr, optimizer = subgroup.base("lr"), subgroup.group.optimizer.chain[-1]
-            is_small = lr and largest_moved(lr, dtype) < TYPICAL_WEIGHT and steps_by_lr(optimizer.cls, optimizer.values)
-            if is_small and any(dtypes[row] == dtype for row in subgroup.rows.tolist()):
-                stuck[subgroup.group.name] = max(lr or 0, stuck.get(subgroup.group.name, 0))
+            rows = [row for row in subgroup.rows.tolist() if dtypes[row] == dtype]
+            size = 1.0 if (roles.norm & ~roles.bias)[rows].any() else TYPICAL_WEIGHT  # norms' weights start at 1
+            if lr and rows and largest_moved(lr, dtype) < size and steps_by_lr(optimizer.cls, optimizer.values):
+                stuck[subgroup.group.name] = max(lr, stuck.get(subgroup.group.name, 0))
         if stuck:
             lr = max(stuck.values())
             yield (

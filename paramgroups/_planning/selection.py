@@ -10,7 +10,7 @@ import numpy as np
 from .._config.selectors import BLOCK_COUNTS, Selector, Test
 from .._config.settings import Entry, Settings
 from .._errors import Problems, nearest
-from .._model.globs import nearest_glob
+from .._model.globs import Names, nearest_glob
 from .._model.guess import Guess
 from .._model.roles import Roles
 from .._model.tree import Ints, Mask, Tree
@@ -99,8 +99,8 @@ class Selection:
 
     def _evaluate(self, test: Test) -> Mask:
         tree, value = self.tree, test.value
-        if test.kind == "name":
-            return self.roles.names.matching(value)
+        if test.kind == "name":  # a colon picks one of several tensors under one name, as a weight norm has
+            return (Names(tree.stored_names) if ":" in value else self.roles.names).matching(value)
         if test.kind == "regex":
             return tree.mask(map(bool, map(value.search, tree.names)))
         if test.kind == "type" and isinstance(value, str):

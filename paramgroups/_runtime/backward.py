@@ -1,4 +1,4 @@
-"""What happens to a tensor as soon as its gradient is whole: other rows are zeroed, and `in_backward` updates it."""
+"""What happens as soon as a tensor's gradient is whole: what does not train is zeroed, and `in_backward` updates it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._errors import warn
 from .._torch import gradient_hooks, is_dtensor, never_compiled
 from .forms.pieces import without_other_rows
 from .group_info import GroupInfo
@@ -20,6 +21,7 @@ IN_REPLICAS = (
     "in_backward would update a tensor before the processes have averaged its gradient. "
     "It works in one process, and under fully_shard."
 )
+_MOST_PASSES = 1000  # over which anybody accumulates gradients
 
 
 class Hooks:
@@ -29,6 +31,7 @@ class Hooks:
         self._installed_for: object = None
         self._places: dict[int, tuple[GroupInfo, str]] = {}
         self._may_be_replica = False
+        self._passes: dict[int, tuple[int, int]] = {}  # by a frozen tensor's id: the last update, and the passes since
 
     def follow(self, optimizer: Optimizer, runtime: Runtime) -> None:
         """Install the hooks if the tensors have changed. They replace those of any earlier optimizer."""
@@ -40,12 +43,13 @@ class Hooks:
         for hooks in filter(None, map(gradient_hooks, params)):
             for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
                 del hooks[key]
-        if not in_backward and not cuts:
+        if not needs_hooks(runtime):
             return
         hook, self._may_be_replica = _Hook(optimizer), not any(map(is_dtensor, params))
         for info in runtime.table.infos:
             for name, param in zip(info.names, info.group["params"]):
-                if param.requires_grad and (in_backward or (name in cuts and cuts[name].rows is not None)):
+                has_rows = name in cuts and cuts[name].rows is not None
+                if param.requires_grad and (in_backward or has_rows or name in runtime.model.frozen_at_times):
                     self._places[id(param)] = info, name
                     param.register_post_accumulate_grad_hook(hook)
 
@@ -65,12 +69,33 @@ class Hooks:
             stage.note_gradient(name, param)
             take_step_of_one(optimizer, runtime, info, name, param)
             param.grad = None
-        elif (cut := runtime.model.cuts[name]).shape == param.shape:  # else the step says that it was resized
-            param.grad = without_other_rows(cut, param.grad)
+        elif name in runtime.model.frozen_at_times and self._is_frozen(runtime, info, param):
+            # Zeros and not None, which DDP would refuse. They count in nobody's clipping, and hold no inf.
+            param.grad = torch.zeros_like(param.grad) if param.grad.requires_grad else param.grad.zero_()
+        elif (cut := runtime.model.cuts.get(name)) and cut.rows is not None and cut.shape == param.shape:
+            param.grad = without_other_rows(cut, param.grad)  # if it was resized, the step says so
+
+    def _is_frozen(self, runtime: Runtime, info: GroupInfo, param: Tensor) -> bool:
+        """Return False also where another optimizer seems to have taken over, which needs the gradient."""
+        if not info.is_frozen_at(runtime.clock.reading):
+            return False
+        updates, passes = self._passes.get(id(param), (None, 0))
+        passes = passes + 1 if updates == runtime.clock.updates else 1
+        self._passes[id(param)] = runtime.clock.updates, passes
+        if passes == _MOST_PASSES:
+            warn(
+                f'Group "{info.name}" is frozen in an optimizer that has not stepped for {passes} backward passes. Its '
+                "gradients were zeroed until now. If another optimizer trains it, delete the old one and its scheduler."
+            )
+        return passes < _MOST_PASSES
 
     def _find_places(self, runtime: Runtime) -> None:
         infos = runtime.table.infos
         self._places = {id(p): (info, name) for info in infos for name, p in zip(info.names, info.group["params"])}
+
+
+def needs_hooks(runtime: Runtime) -> bool:
+    return bool(runtime.model.cuts or runtime.model.frozen_at_times or runtime.options.get("in_backward"))
 
 
 def has_other_processes() -> bool:

@@ -69,11 +69,14 @@ class Builder:
             for name, group in layout.settings.groups.items()
             if name in self._timelines
         }
+        waiting = [own for own in layout.subgroups if own.group.frozen_until or own.group.frozen_after]
+        timed = [layout.names[row] for own in waiting for row in own.rows.tolist()]
         self._facts = ModelFacts(
             order=dict(zip(layout.names, range(len(rows)))),
             other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
             cuts={layout.names[row]: cut for row, cut in layout.cuts.items()},
             rows_in_columns=frozenset(map(layout.names.__getitem__, layout.rows_in_columns)),
+            frozen_at_times=frozenset(timed).difference(layout.in_several_parts if timed else ()),
         )
         self._identities = identities_of(self._tensors)
 

@@ -9,6 +9,7 @@ from .group_info import GroupInfo
 
 # Updates at a rate of 0, with no scheduler step between them, after which we warn.
 _PATIENCE = 3
+_SKIPPED = 20  # updates that a GradScaler may skip at the start of a run
 
 
 @dataclass(kw_only=True)
@@ -19,6 +20,7 @@ class Clock:
     is_fresh: bool = True  # the optimizer has neither stepped nor loaded
     updates: int = 0
     loaded_step: int = 0  # where the scheduler stood in the checkpoint that was loaded since the last update
+    loaded_updates: int = 0  # those that a checkpoint by hand has counted, until the scheduler has been held against it
 
     # A callback may put another scheduler in our place. Then the updates tell when `frozen_until` is over.
     is_replaced: bool = False
@@ -50,9 +52,13 @@ class Clock:
 
     # What the optimizer does
 
-    def note_load(self, step: int) -> None:
-        """`step` is where the scheduler stood when the optimizer's state was saved."""
-        self.is_fresh, self.loaded_step = False, step
+    def note_load(self, step: int, updates: int = 0) -> None:
+        """`step` is where the scheduler stood when the state was saved. A checkpoint by hand has only `updates`."""
+        self.is_fresh, self.loaded_step, self.loaded_updates = False, step or updates, updates
+
+    def expect_updates(self, updates: int) -> None:
+        """Take a trainer's count of the updates so far, which the scheduler's step should agree with."""
+        self.loaded_updates = updates
 
     def note_use(self) -> None:
         """Note that the optimizer has got state in some other way than by a step or a load."""
@@ -89,6 +95,7 @@ class Clock:
         return _thawing_between(infos, last, reading)
 
     def _resume_without_scheduler(self, infos: list[GroupInfo]) -> None:
+        self.loaded_updates = 0
         if self.is_replaced:
             self.updates_since_move += self.loaded_step
         elif any(info.configured["schedule"] or info.frozen_until for info in infos):
@@ -96,6 +103,18 @@ class Clock:
                 f"The optimizer was resumed from step {self.loaded_step}, but its scheduler is at step 0, so the "
                 "schedule starts again. Load the scheduler's state too, or pass start_step to the factory."
             )
+
+    def take_other_unit(self, moves: int) -> tuple[int, int] | None:
+        """Return the step at which the run resumed, and the one that fits the optimizer's count, if the two disagree.
+
+        The scheduler has moved so many times since then. It takes two to know how often it is stepped.
+        """
+        if moves < 2 or not self.updates_per_move:
+            return None
+        resumed_at, fitting, self.loaded_updates = self.step - moves, self.loaded_updates // self.updates_per_move, 0
+        # The count lags after skipped updates, so a step that is somewhat higher proves nothing.
+        disagree = fitting > 1.5 * resumed_at + 1 or resumed_at > 1.5 * fitting + _SKIPPED
+        return (resumed_at, fitting) if disagree else None
 
     def _warn_if_stuck(self, infos: list[GroupInfo]) -> None:
         def is_stuck(info: GroupInfo) -> bool:

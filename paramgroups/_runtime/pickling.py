@@ -28,6 +28,7 @@ def pack_runtime(runtime: Runtime) -> dict[str, Any]:
         clock=pack(runtime.clock),
         cuts=pack(runtime.model.cuts),
         rows_in_columns=runtime.model.rows_in_columns,
+        frozen_at_times=runtime.model.frozen_at_times,
         stepping=runtime.stepping,
         resident=runtime.resident,
     )
@@ -46,6 +47,7 @@ def unpack_runtime(data: dict[str, Any], groups: list[TorchGroup]) -> Runtime:
             other_names=data["other_names"],
             cuts=unpack(data.get("cuts", {})),
             rows_in_columns=data.get("rows_in_columns", frozenset()),
+            frozen_at_times=data.get("frozen_at_times", frozenset()),
         ),
         defaults=unpack(data["defaults"]),
         options=unpack(data["options"]),

@@ -32,6 +32,8 @@ class ModelFacts:
     other_names: dict[str, list[str]]  # of tied tensors
     cuts: dict[str, Cut] = field(default_factory=dict)
     rows_in_columns: frozenset[str] = frozenset()  # the tensors whose outputs lie along dimension 1
+    # Those under `frozen_until` or `frozen_after`, unless several parts have them, each with a clock of its own.
+    frozen_at_times: frozenset[str] = frozenset()
 
 
 @dataclass(kw_only=True, eq=False)

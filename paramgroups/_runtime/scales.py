@@ -14,6 +14,12 @@ def scale_of(scales: Scales, info: GroupInfo) -> float:
     return math.prod(factor for key, factor in scales.items() if key in keys)
 
 
+def scaled_alone(scales: Scales, infos: list[GroupInfo], name: str, factor: float) -> Scales:
+    """Return `scales` with a factor for one torch group. Its name may also be that of the group that it is from."""
+    others = {info.name: 1 / factor for info in infos if name in _keys_of(info) and info.name != name and factor}
+    return {**scales, **{key: scales.get(key, 1.0) * value for key, value in {name: factor, **others}.items()}}
+
+
 def unused_keys(scales: Scales, infos: list[GroupInfo]) -> list[str]:
     used = {key for info in infos for key in _keys_of(info)}
     return [key for key in scales if key is not None and key not in used]

@@ -20,10 +20,11 @@ from .._schedules.envelope import Metric
 from .._schedules.timeline import Track, values_at
 from .._torch import SequenceMember
 from .._wrappers import unwrap
+from .base_rates import BaseRates, base_rate, factors_between, warn_of_edited_initial_lr, warn_of_stored_base_lrs
 from .group_info import GroupInfo
 from .position import Position, read_position
 from .runtime import Runtime, runtime_of
-from .scales import Scales, follow_renamed_groups, scale_of, unused_keys
+from .scales import Scales, follow_renamed_groups, scale_of, scaled_alone, unused_keys
 from .schedules import Schedules
 
 # What a pickle holds, and the attribute of each.
@@ -54,6 +55,7 @@ class GroupScheduler(SequenceMember):
     """
 
     __module__ = "paramgroups"
+    _has_foreign_step = False  # it has loaded the state of another class
 
     # No attribute may be called `total_steps`: Accelerate would take this for a OneCycleLR.
     def __init__(self, optimizer: Optimizer, schedules: Schedules) -> None:
@@ -126,6 +128,8 @@ class GroupScheduler(SequenceMember):
         self._write(warns=True)
         if self._checks_scales:
             self._warn_of_unused_scales()
+        if clock.loaded_updates:
+            self._warn_of_other_unit()
 
     def scale(self, factor: float, group: str | None = None) -> None:
         """Multiply the lr from now on, on top of any schedule. The factor is stored with the scheduler's state.
@@ -170,9 +174,13 @@ class GroupScheduler(SequenceMember):
         return self.get_last_lr()
 
     @property
-    def base_lrs(self) -> list[Any]:  # type: ignore[override]
-        """Each torch group's lr before any schedule."""
-        return [group.get("initial_lr", group.get("lr")) for group in self.optimizer.param_groups]
+    def base_lrs(self) -> list[Any]:
+        """Each torch group's lr before any schedule. An edit acts as `scale` does, from the next step on."""
+        return BaseRates(self._base_rates(self._infos()), self._set_base_rates)
+
+    @base_lrs.setter
+    def base_lrs(self, rates: list[Any]) -> None:
+        self._set_base_rates(list(rates))
 
     def state_dict(self) -> dict[str, Any]:
         """The step as `last_epoch`, and under `metrics` all else that the scheduler was given."""
@@ -192,6 +200,8 @@ class GroupScheduler(SequenceMember):
         if self._takes_metric and "metrics" not in state_dict:
             warn("The scheduler's state is not ours and holds no metrics, so ReduceLROnPlateau starts afresh.")
         self._load(position)
+        self._has_foreign_step = "metrics" not in state_dict
+        warn_of_stored_base_lrs(state_dict.get("base_lrs"), self._infos(), self._schedules, self._scales)
 
     # What the rest of the package calls
 
@@ -229,6 +239,28 @@ class GroupScheduler(SequenceMember):
                 callers=1,
             )
 
+    def _warn_of_other_unit(self) -> None:
+        found = self._runtime.clock.take_other_unit(self.last_epoch - self._started_at)
+        if found and any(timeline.tracks for timeline in self._schedules.timelines.values()):
+            warn(
+                f"The scheduler resumed at step {found[0]}, but the optimizer's own count puts the run at {found[1]}. "
+                "The old scheduler may have counted epochs, or batches. Pass that number as start_step, or call "
+                f'scheduler.load_state_dict({{"last_epoch": {found[1]}}}) after the load.',
+                callers=1,
+            )
+
+    def _infos(self) -> list[GroupInfo]:
+        return self._runtime.table.follow(self.optimizer.param_groups)
+
+    def _base_rates(self, infos: list[GroupInfo]) -> list[Any]:
+        return [base_rate(info, self._schedules, self._scales) for info in infos]
+
+    def _set_base_rates(self, rates: list[Any]) -> None:
+        factors = factors_between(infos := self._infos(), self._base_rates(infos), rates)
+        self._accept_loaded_rates()
+        for name, factor in factors.items():
+            self._scales = scaled_alone(self._scales, infos, name, factor)
+
     def _tokens_after(self, tokens: Any) -> int | None:
         """Return the count after a step with these tokens. Steps without a count have the planned number."""
         clock, planned = self._runtime.clock, self._schedules.sizes.tokens_per_step
@@ -244,6 +276,11 @@ class GroupScheduler(SequenceMember):
     def _by_tokens(self) -> float | None:
         tokens = self._runtime.clock.tokens
         return None if tokens is None else self._schedules.sizes.steps_for(tokens)
+
+    def _move_to(self, step: int) -> None:
+        """Correct the step, as a trainer's own events demand. It is no call of `step`."""
+        self._runtime.clock.set_step(step)
+        self._write()
 
     def _take_turn(self, step: int) -> None:
         self._runtime.clock.move_to(step)
@@ -306,6 +343,8 @@ class GroupScheduler(SequenceMember):
                 "To change a rate for good, call scheduler.scale(factor, group).",
                 callers=1,
             )
+        if warns and not self._has_warned:
+            self._has_warned = warn_of_edited_initial_lr(infos, self._schedules, self._scales)
         if self._scales or not warns:
             self._scale_unscheduled(infos)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._errors import config_error
 from .envelope import Metric
 
 # The share that is left of the way from the final to the base value, at progress p through the closing phase.
@@ -45,10 +46,17 @@ class Curve:
         if self.decay:
             return self._closing(step - (self.steps - self.decay))
         if self.type == "exponential":
-            return float(self.gamma ** (step // self.every if self.staircase else step / self.every))
+            return self._power(step // self.every if self.staircase else step / self.every)
         if self.type == "inverse_sqrt":
             return 1 / math.sqrt(1 + step / self.timescale)
-        return self.gamma ** bisect_right(self.milestones, step)
+        return self._power(bisect_right(self.milestones, step))
+
+    def _power(self, exponent: float) -> float:
+        try:
+            return float(self.gamma**exponent)
+        except OverflowError:
+            text = f"{self.gamma} to the power of {exponent:g} is too large for a number. Write a gamma below 1."
+            raise config_error([(f"gamma of the {self.type} schedule", text)]) from None
 
     def _closing(self, since: int) -> float:
         if since <= 0:

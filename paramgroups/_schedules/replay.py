@@ -13,7 +13,11 @@ from torch.optim import lr_scheduler
 
 from .._config.schedules import Schedule, arguments_of
 from .._config.typed import REQUIRED, signature_of
+from .._errors import some, warn
 from .envelope import Metric
+
+_TRIED_STEPS = 3
+_BETAS = {"beta1": 0, "beta2": 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +32,36 @@ class Function:
         return factor
 
 
-class _StandIn(torch.optim.Optimizer):
-    """One group for a torch scheduler to drive. On the real optimizer it would drive all groups alike."""
+class _Group(dict[str, Any]):
+    """A torch group that notes which of its keys are assigned to."""
 
-    def __init__(self, defaults: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values, params=[])
+        self.assigned: set[str] = set()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        vars(self).setdefault("assigned", set()).add(key)  # a copy is filled before it has attributes
+        super().__setitem__(key, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+
+class _StandIn(torch.optim.Optimizer):
+    """A group for a scheduler to drive. On the real optimizer it would drive all groups alike."""
+
+    def __init__(self, defaults: dict[str, Any], groups: list[_Group]) -> None:
         # Not the base class's constructor, which imports the compiler and takes seconds to do so.
-        self.__setstate__({"defaults": dict(defaults), "state": {}, "param_groups": [{**defaults, "params": []}]})
+        self.__setstate__({"defaults": dict(defaults), "state": {}, "param_groups": groups})
 
     def step(self, closure: Any = None) -> Any:
         return None
+
+
+def is_from_torch(schedule: Schedule) -> bool:
+    """Return whether it is one of torch's own schedulers, which read and write nothing that we do not know of."""
+    return schedule.type.__module__.startswith("torch.") and all(map(is_from_torch, schedule.inner))
 
 
 def is_plateau(scheduler: Any) -> bool:
@@ -56,11 +81,12 @@ class Replay:
     """
 
     schedule: Schedule
-    defaults: dict[str, Any]
+    defaults: dict[str, Any]  # the group's values
     filled: dict[str, Any]  # the arguments that depend on the run's sizes, by their paths within the block
     # A metric is heard if it is the first in its interval, after this step.
     deaf_until: int = 0
     interval: int = 1
+    top_lr: float | None = None  # what the optimizer's constructor gets, if that is not the group's own
 
     def __post_init__(self) -> None:
         self._metrics: Sequence[Metric] = ()
@@ -71,6 +97,13 @@ class Replay:
         wants_metric = "metric" in first or "loss" in first
         self._takes_count = bool(first) and not wants_metric
         self.takes_metric = wants_metric or (is_plateau(self._scheduler) and len(step) > self._takes_count)
+        self.is_torchs = is_from_torch(self.schedule)
+        self.written: set[str] = set()  # the options beside lr that it sets
+        self._has_warned = self.is_torchs
+        if not self.is_torchs:  # a class that cannot step says so now
+            self._try_steps()
+            self.written = self._assigned_options()
+            self._restart()
 
     # Equal ones give equal values, so one that has run already can serve for a new one.
     def __eq__(self, other: object) -> bool:
@@ -80,15 +113,38 @@ class Replay:
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        return self.schedule, repr((self.defaults, self.filled)), self.deaf_until, self.interval
+        return self.schedule, repr((self.defaults, self.filled, self.top_lr)), self.deaf_until, self.interval
 
-    def _restart(self) -> None:
-        optimizer = _StandIn(self.defaults)
-        self._group = optimizer.param_groups[0]
+    def _try_steps(self) -> None:
+        for _ in range(_TRIED_STEPS):
+            self._step(*[1.0] * self.takes_metric)
+
+    def _assigned_options(self) -> set[str]:
+        found = {key for key in self._group.assigned if isinstance(self.defaults.get(key), (int, float))}
+        if "betas" in self._group.assigned and self.defaults.get("betas"):
+            found |= {"beta1", "beta2"}
+        return found - {"lr", *(("momentum", "beta1") if self.cycles_momentum else ())}
+
+    def goes_by_position(self) -> bool:
+        """Return whether it gives two equal groups different values."""
+        try:
+            first, second = self._restart(groups=2)
+            self._try_steps()
+            return first != second
+        except Exception:  # it may have a list with one value for each group
+            return False
+        finally:
+            self._restart()
+
+    def _restart(self, groups: int = 1) -> list[_Group]:
+        made = [_Group(self.defaults) for _ in range(groups)]
+        optimizer = _StandIn({**self.defaults, "lr": self.top_lr or self.defaults["lr"]}, made)
+        self._group = made[0]
         self._scheduler = self._make(self.schedule, optimizer, "")
         self._done = 0  # calls of its `step`
         self._read, self._heard_at = 0, self.deaf_until  # metrics that were looked at, and the last one's step
         optimizer.step()  # or torch warns about the order of the calls
+        return made
 
     def _make(self, schedule: Schedule, optimizer: _StandIn, prefix: str) -> Any:
         options = dict(schedule.options)
@@ -116,6 +172,12 @@ class Replay:
                 self._restart()
             while self._done < step:
                 self._step()
+        if not self._has_warned and (late := self._assigned_options() - self.written):
+            self._has_warned = True
+            warn(
+                f"{self.schedule.path}: {self.schedule} has begun to set {some(sorted(late))}, which it did not in its "
+                "first steps. That does not reach the optimizer. Write it in option_schedules."
+            )
         return max(float(self._group["lr"]), 0.0)
 
     def _step(self, *metric: float) -> None:
@@ -155,18 +217,20 @@ class Replay:
     def cycles_momentum(self) -> bool:
         return "max_momentum" in self._group
 
-    @property
-    def momentum(self) -> float:
-        """As of the last `at`."""
-        return float(self._group["betas"][0] if "betas" in self._group else self._group["momentum"])
+    def option(self, what: str) -> float:
+        """Return an option as of the last `at`."""
+        if what == "momentum" and self.cycles_momentum and "betas" in self._group:
+            what = "beta1"
+        return float(self._group["betas"][_BETAS[what]] if what not in self._group else self._group[what])
 
 
 @dataclass(frozen=True)
-class CycledMomentum:
-    """The momentum that OneCycleLR and CyclicLR set beside the lr."""
+class WrittenOption:
+    """An option that a scheduler sets beside the lr, as OneCycleLR does the momentum."""
 
     replay: Replay
+    what: str = "momentum"
 
     def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
         self.replay.at(step, metrics)
-        return self.replay.momentum
+        return self.replay.option(self.what)

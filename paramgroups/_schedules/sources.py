@@ -10,7 +10,7 @@ from .._config.schedules import BUILT_IN, Schedule
 from .._errors import Problems
 from .curves import Curve, Phase, Phases
 from .envelope import Envelope, Source
-from .replay import CycledMomentum, Function, Replay
+from .replay import Function, Replay, WrittenOption
 from .sizes import Sizes, lacks
 from .tokens import clock_of
 
@@ -18,11 +18,17 @@ Tracks = dict[str, tuple[Envelope, float]]
 
 
 def make_tracks(
-    schedule: Schedule, what: str, base: float, defaults: dict[str, Any], sizes: Sizes, problems: Problems
+    schedule: Schedule,
+    what: str,
+    base: float,
+    values: dict[str, Any],
+    sizes: Sizes,
+    problems: Problems,
+    top_lr: float | None = None,
 ) -> Tracks:
-    """The source and the scale of `what`, and of the momentum if the scheduler cycles that too.
+    """Return the source and the scale of `what`, and of each other option that a pasted scheduler sets.
 
-    `defaults` are those of the optimizer that a scheduler sees.
+    Such a scheduler sees a group with these `values`, in an optimizer whose constructor has got `top_lr`.
     """
     own = Problems()
     steps = sizes.steps_in(schedule, own)
@@ -51,15 +57,13 @@ def make_tracks(
             return {what: (_around(Function(schedule), envelope, schedule, 1 / base), base)}
         filled = _filled(schedule, steps, envelope, whole, sizes)
         deaf_until = max(envelope.warmup - envelope.offset, 0)
-        replay = Replay(schedule, {**defaults, "lr": base}, filled, deaf_until, envelope.interval)
-        if not schedule.type.__module__.startswith("torch."):
-            replay.at(1)  # so that a class which cannot step says so now
+        replay = Replay(schedule, {**values, "lr": base}, filled, deaf_until, envelope.interval, top_lr)
         tracks = {what: (_around(replay, dataclasses.replace(envelope, target=base), schedule, 1.0), 1.0)}
     except Exception as error:  # other people's code, on the user's options
         problems.add(schedule.path, f"{schedule} failed with: {error}. Correct its options.")
         return {}
-    if replay.cycles_momentum:
-        tracks["momentum"] = dataclasses.replace(envelope, curve=CycledMomentum(replay), warmup=0), 1.0
+    for option in sorted(replay.written | ({"momentum"} if replay.cycles_momentum else set())):
+        tracks[option] = dataclasses.replace(envelope, curve=WrittenOption(replay, option), warmup=0), 1.0
     return tracks
 
 
@@ -122,6 +126,11 @@ def _curve(
             text = f"{fields['decay']} steps do not fit {after}in {whole} steps. Shorten {'one' if after else 'it'}."
             problems.add(schedule.path_of("decay"), text)
         fields.update(steps=room, decay=min(fields.get("decay", room), room))
+    if schedule.type == "exponential" and given["gamma"] > 1 and whole:
+        exponent = max(whole - envelope.delay, 0) / fields["every"] * math.log10(given["gamma"])
+        if exponent > 30:
+            text = f"multiplies the value by 1e{exponent:.0f} within the run. Write a gamma below 1, or raise every."
+            problems.warn(schedule.path_of("gamma"), text)
     return Curve(type=schedule.type, **fields)
 
 

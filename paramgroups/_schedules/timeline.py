@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._config.schedules import Schedule
 from .._config.settings import Group
 from .._errors import Problems
 from .curves import Curve
 from .envelope import Envelope, Metric
-from .replay import Replay
+from .replay import Replay, is_from_torch
 from .sizes import Sizes, each, size_for
 from .sources import Tracks, make_tracks
 from .tokens import is_in_tokens
@@ -88,12 +89,23 @@ def values_at(
     return values
 
 
+def _seen_by(schedule: Schedule, group: Group) -> tuple[dict[str, Any], float | None]:
+    """Return the values of the group that a pasted scheduler sees, and the optimizer's own rate."""
+    if not schedule.is_scheduler or is_from_torch(schedule):  # so that equal groups share one replay
+        return group.optimizer.values, None
+    decay = {} if group.weight_decay is None else {"weight_decay": group.weight_decay}
+    return {**group.optimizer.values, **decay, **dict(group.group_options), "name": group.name}, group.top_lr
+
+
 def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
     tracks: Tracks = {}
     for what, schedule in group.schedules.items():
         if (base := group.base(what)) and not schedule.is_flat:
-            defaults = group.optimizer.values if what == "lr" else {}
-            tracks |= make_tracks(schedule, what, base, defaults, sizes, problems)
+            values, top_lr = _seen_by(schedule, group) if what == "lr" else ({}, None)
+            own = make_tracks(schedule, what, base, values, sizes, problems, top_lr)
+            if what == "momentum" and own and "momentum" not in group.options:
+                tracks.pop("beta1", None)  # which the scheduler of the lr sets
+            tracks |= own
     frozen_until = sizes.steps(group.frozen_until, f"{group.path}.frozen_until", problems)
     if sizes.total_steps and frozen_until >= sizes.total_steps:
         text = f"step {frozen_until} is not within the run's {sizes.total_steps}, so the group never trains. Lower it."

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,13 +12,25 @@ from .._factory import OptimizerFactory
 from .._model.wrappers import lineage, unwrap
 from .._plan import Plan
 from .._runtime.scheduler import GroupScheduler
+from .._schedules.sizes import each, size_for
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
+from ._callbacks import (
+    CheckResumedStep,
+    FeedMetric,
+    FeedTokens,
+    FollowEpochs,
+    KeepStatistics,
+    SwitchModes,
+    add_callback,
+    remove_callbacks,
+)
 from ._libraries import require_library_of
 from ._shared import (
     decides_clipping,
     deepspeed_config_of,
     ends_by_tokens,
+    has_modes,
     may_need_epochs,
     pasted_from_lightning,
     refuse_under_in_backward,
@@ -43,8 +53,8 @@ def configure_optimizers(
 ) -> Any:
     """What `LightningModule.configure_optimizers` should return: schedules that step with each update.
 
-    ReduceLROnPlateau reads the logged value `monitor` after each validation, or without one after each epoch. Left out,
-    that is the schedule's own `monitor`, or else "val_loss".
+    ReduceLROnPlateau reads the logged value `monitor`: after each validation that logs it, or else after each epoch.
+    Left out, that is the schedule's own `monitor`, or else "val_loss".
 
     Under manual optimisation there is one optimizer and one scheduler for each item of `optimizers`, which is a group's
     name or a list of them. Left out, each of the config's parts has its own, or else each group, in the plan's order.
@@ -71,10 +81,12 @@ def configure_optimizers(
     }
     refuse_under_in_backward(plan, needs_gradients)
     config = deepspeed_config_of(trainer.strategy)
-    trainer.callbacks[:] = [own for own in trainer.callbacks if not isinstance(own, (_MetricFeed, _TokenFeed))]
+    remove_callbacks(trainer)
+    if _callbacks(trainer, "StochasticWeightAveraging") and plan._layout.frozen_stats:
+        add_callback(trainer, KeepStatistics)
     if not module.automatic_optimization:
         pairs = _manual_pairs(plan, model, optimizers, config)
-        _feed_tokens(trainer, [scheduler for _, scheduler in pairs], count_tokens)
+        _add_callbacks(trainer, [scheduler for _, scheduler in pairs], count_tokens)
         return [{"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in pairs]
 
     optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
@@ -86,14 +98,46 @@ def configure_optimizers(
     if trainer.gradient_clip_val or _reads_gradients_before_the_step(module):
         set_handles_scaling(optimizer, False)  # so that Lightning unscales them first
     pasted = pasted_from_lightning(plan)
-    _feed_tokens(trainer, [scheduler], count_tokens)
     if scheduler._takes_metric:
         scheduler._metric_comes_apart = True
-        trainer.callbacks.insert(
-            0, _as_callback(_MetricFeed, trainer)(scheduler, monitor or pasted.get("monitor", "val_loss"))
-        )
+        add_callback(trainer, FeedMetric, scheduler, monitor or pasted.get("monitor", "val_loss"), pasted.get("unit"))
+    if scheduler._schedules.counts_epochs and not plan._layout.settings.steps_per_epoch:
+        add_callback(trainer, FollowEpochs, scheduler, _counted_in_steps(plan))
+    add_callback(trainer, CheckResumedStep, scheduler)
+    _add_callbacks(trainer, [scheduler], count_tokens)
     stepping = {"scheduler": scheduler, "interval": "step", "name": pasted.get("name")}
     return {"optimizer": optimizer, "lr_scheduler": stepping}
+
+
+def _add_callbacks(trainer: Any, schedulers: list[GroupScheduler], count_tokens: Any) -> None:
+    if count_tokens:
+        counters = [TokenCounter(scheduler, trainer.strategy.root_device) for scheduler in schedulers]
+        add_callback(trainer, FeedTokens, counters, count_tokens)
+    if with_modes := [scheduler.optimizer for scheduler in schedulers if has_modes(scheduler.optimizer)]:
+        add_callback(trainer, SwitchModes, with_modes)
+
+
+def _counted_in_steps(plan: Plan) -> list[str]:
+    """Return the keys whose durations are neither in epochs nor percentages."""
+    durations: dict[str, Any] = {"total_steps": plan._layout.settings.total_steps}
+    for group in plan._layout.groups:
+        durations |= {f"{group.path}.{key}": getattr(group, key) for key in ("frozen_until", "frozen_after")}
+        for schedule in group.schedules.values():
+            own = dict(schedule.durations())
+            if "interval" in own:  # then plain numbers count intervals
+                own = {key: value for key, value in own.items() if key == "interval" or _has_a_unit(value)}
+            elif not schedule.is_built_in and own.keys() <= schedule.own.keys():
+                own["type"] = 1
+            durations |= {schedule.path_of(key): value for key, value in own.items()}
+    counted = {
+        path: [item for item in each(value) if item and size_for(item) in (None, "tokens_per_step")]
+        for path, value in durations.items()
+    }
+    return [path for path, items in counted.items() if items]
+
+
+def _has_a_unit(value: Any) -> bool:
+    return not all(isinstance(item, int) for item in each(value))
 
 
 def _manual_pairs(plan: Plan, model: Any, optimizers: Any, config: Any) -> list[Any]:
@@ -162,56 +206,3 @@ def _steps_per_epoch(trainer: Any, factory: OptimizerFactory) -> int | None:
     for callback in _callbacks(trainer, "GradientAccumulationScheduler"):
         accumulation = set(callback.scheduling.values())
     return math.ceil(batches / accumulation.pop()) if 0 < batches < math.inf and len(accumulation) == 1 else None
-
-
-def _as_callback(cls: type, trainer: Any) -> type:
-    is_old = ("pytorch_lightning", "Trainer") in lineage(type(trainer))
-    return _callback_class(cls, "pytorch_lightning" if is_old else "lightning")
-
-
-@functools.cache
-def _callback_class(cls: type, package: str) -> type:
-    return type(cls.__name__, (cls, importlib.import_module(package).Callback), {})
-
-
-def _feed_tokens(trainer: Any, schedulers: list[GroupScheduler], count_tokens: Any) -> None:
-    if count_tokens:
-        counters = [TokenCounter(scheduler, trainer.strategy.root_device) for scheduler in schedulers]
-        trainer.callbacks.insert(0, _as_callback(_TokenFeed, trainer)(counters, count_tokens))
-
-
-class _TokenFeed:
-    def __init__(self, counters: list[TokenCounter], count_tokens: Callable[[Any], Any]) -> None:
-        self._counters, self._count_tokens = counters, count_tokens
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        tokens = self._count_tokens(batch)
-        for counter in self._counters:
-            counter.add(tokens)
-
-
-class _MetricFeed:
-    """Hands the metric to the scheduler. Lightning's own plateau step comes after the checkpoint, and is lost to it."""
-
-    def __init__(self, scheduler: GroupScheduler, monitor: str) -> None:
-        self._scheduler, self._monitor, self._fed_at = scheduler, monitor, 0
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._fed_at = self._scheduler.last_epoch  # a resumed run may validate again where it was saved
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._feed(trainer)
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if not trainer.enable_validation:
-            self._feed(trainer)
-
-    def _feed(self, trainer: Any) -> None:
-        if self._scheduler.last_epoch == self._fed_at:
-            return
-        if self._monitor not in trainer.callback_metrics:
-            logged = suggest(self._monitor, trainer.callback_metrics)
-            raise KeyError(f'ReduceLROnPlateau reads "{self._monitor}", which is not logged. Pass monitor=. {logged}')
-        self._fed_at = self._scheduler.last_epoch
-        self._scheduler._observe(trainer.callback_metrics[self._monitor])

@@ -26,6 +26,7 @@ from ._shared import (
     decides_clipping,
     ends_by_tokens,
     follow_swapped_tensors,
+    has_modes,
     may_need_epochs,
     refuse_under_in_backward,
 )
@@ -45,6 +46,17 @@ _OVERRIDDEN = (
     *("_hp_search_setup", "set_initial_training_values", "_prepare_for_training", "_get_learning_rate", "_evaluate"),
     *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
 )
+
+
+class _EndInEvaluationMode(transformers.TrainerCallback):
+    """Leaves the model with a schedule-free optimizer's averaged weights, before the best ones may be loaded."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop or state.global_step >= state.max_steps:
+            self._optimizer.eval()
 
 
 class _WithFactory(_Mixin):
@@ -153,6 +165,9 @@ class _WithFactory(_Mixin):
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         if self._scheduler and self.accelerator.is_fsdp2:
             follow_swapped_tensors(self._scheduler.optimizer, with_loss(self.model, self))
+        self.remove_callback(_EndInEvaluationMode)
+        if self._scheduler and has_modes(self._scheduler.optimizer):
+            self.add_callback(_EndInEvaluationMode(self._scheduler.optimizer))
         if self._scheduler and self._count_tokens:
             self._token_counter = TokenCounter(self._scheduler, self.args.device)
         return prepared
@@ -189,6 +204,11 @@ class _WithFactory(_Mixin):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         self.lr_scheduler = self._scheduler or self.lr_scheduler
         return super().create_scheduler(num_training_steps, optimizer)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if self._scheduler and has_modes(self._scheduler.optimizer):
+            self.optimizer.eval()  # the next training step switches back
+        super().save_model(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)

@@ -19,6 +19,9 @@ from torch.optim import lr_scheduler
 
 from paramgroups import OptimizerFactory, annotate, infer_config, named_state_dict
 
+# `test_loops.py` has the tests of these warnings.
+pytestmark = pytest.mark.filterwarnings("ignore:In param_groups, the positions", "ignore:The groups hold lr_scale")
+
 
 def net(depth=4):
     blocks = nn.ModuleList(Block(4) for _ in range(depth))
@@ -278,7 +281,7 @@ def test_what_cannot_be_expressed_says_what_differs():
     with pytest.raises(ValueError, match="tensors that the model lacks"):
         infer_config(model.blocks, optimizer)
     with pytest.raises(ValueError, match="lists head.weight, head.bias twice"):
-        infer_config(model, [optimizer, optim.SGD(model.head.parameters())])
+        infer_config(model, [optimizer, optim.Adam(model.head.parameters())])
 
 
 def test_keys_that_the_loop_may_apply_are_not_dropped_in_silence():

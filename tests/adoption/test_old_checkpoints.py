@@ -30,6 +30,7 @@ def test_names_carry_each_moment_whatever_the_order_and_with_frozen_tensors_and_
     assert_goes_on(model, old, state, groups={"top": {"match": "head"}})
 
 
+@pytest.mark.filterwarnings("ignore:The groups hold lr_scale", "ignore:In param_groups, the positions")
 def test_lr_scale_is_counted_once():
     model = Net()
     old = optim.AdamW(

@@ -51,8 +51,7 @@ def test_schedule_presets(preset, name):
     assert scheduler.get_last_lr() == [approx(HALFWAY[name], rel=1e-5)]
 
 
-def test_a_users_own_app_sweeps(tmp_path):
-    (tmp_path / "app.yaml").write_text(APP)
+def test_a_users_own_app_sweeps(preset, tmp_path):  # the fixture writes app.yaml
     (tmp_path / "app.py").write_text("""
 import hydra, torch, paramgroups
 

@@ -83,7 +83,7 @@ def around_closure(
             with view:
                 instance = view.enter_context(class_at_work(update, child, slices))
                 result = own_step(child.cls)(instance, closure_with_stages, *args, **kwargs)
-            update.has_gradients = True  # also if the class has not called the closure
+                update.has_gradients = True  # also if the class has not called the closure
             return result
         except _Skipped:
             if len(losses) > 1:
@@ -114,6 +114,8 @@ def class_at_work(update: Update, child: Child, slices: list[Slice]) -> Iterator
             yield instance
         finally:
             runtime.class_is_stepping = False
+            for own in targets.values():
+                own.is_update = update.has_gradients
 
 
 @contextmanager

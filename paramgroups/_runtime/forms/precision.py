@@ -29,7 +29,7 @@ KEYS = (LOW, MASTER, DRAWS)
 # The state of other people's classes that is a moving average, and so bears rounding. All else stays in float32.
 _AVERAGES = re.compile(r"(max_)?exp_avg(_sq|_var|_slow|_diff)?|momentum(_buffer)?|square_avg")
 # A tie that was rounded down leaves a difference of 32768, which is one too many for 16 bits. Ties are common under
-# sign updates, so this number stands for that. A true 32767 becomes 32768, an error of one last place of float32.
+# sign updates, so this number stands for that. A true 32767 becomes 32766, an error of one last place of float32.
 _TIE = 32767
 _BLOCK = 2**17  # elements for each thread
 _NOISE = 2**20  # numbers in the table
@@ -77,7 +77,8 @@ def store_master(value: Tensor, weight: Tensor, own: Entry) -> None:
         own[LOW] = torch.zeros_like(weight, dtype=torch.int16)
     for values, weights, lows in _blocks(local(value), local(weight), local(own[LOW])):
         rounded = weights.copy_(values).float().view(torch.int32)
-        lows.copy_(torch.sub(values.view(torch.int32), rounded, out=rounded).clamp_(max=_TIE))
+        steps = torch.sub(values.view(torch.int32), rounded, out=rounded)
+        lows.copy_(steps.sub_(torch.ge(steps, _TIE, out=torch.empty_like(steps))))  # into bool it is far slower
 
 
 def _blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
@@ -90,9 +91,10 @@ def _blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
 class RandomRounding:
     """Rounds the tensors of one parameter in one step. The draws depend only on its name and on how many there were."""
 
-    def __init__(self, name: str, own: Entry) -> None:
-        own[DRAWS] = own.get(DRAWS, 0) + 1
-        self._seed = f"{name} {own[DRAWS]}"
+    def __init__(self, name: str, own: Entry, is_update: bool) -> None:
+        """Only updates are counted, so that a resume does not depend on how often the class was shown its tensors."""
+        own[DRAWS] = own.get(DRAWS, 0) + is_update
+        self._seed = f"{name} {own[DRAWS]}{'' if is_update else ' and after'}"
         self._calls = 0
 
     def into(self, value: Tensor, result: Tensor) -> Tensor:

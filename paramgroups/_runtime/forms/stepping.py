@@ -65,7 +65,7 @@ def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool]:
         _exchange(optimizer, made, params)
         used = [weakref.ref(tensor) for own in made for tensor in own] if step else []
         del made
-        before = _running_values(optimizer)
+        before = ""
         for grads in gradients:
             for own, own_grads in zip(params, grads):
                 for param, grad in zip(own, own_grads):
@@ -74,6 +74,7 @@ def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool]:
                 used += map(weakref.ref, step(optimizer, params))
             else:
                 own_step(settings.optimizer.cls)(optimizer)
+            before = before or _running_values(optimizer)  # a flag that the first step sets is no running value
     if any(reference() is not None for reference in used):
         raise LookupError("The class holds on to its tensors.")
     return trials.flattened(params), before != _running_values(optimizer) or len(with_wrapped(optimizer)) > 1

@@ -92,6 +92,7 @@ class TargetsWithValues(Targets):
         self._narrow: dict[tuple[int, Any], Tensor] = {}  # the bfloat16 moments, by the id of their dict and their key
         self._rounding: precision.RandomRounding | None = None
         self.writes_back = True
+        self.is_update = True  # False while a class has yet to call its closure, and sees the last step's gradients
 
     @torch.no_grad()
     def open(self, places: Places) -> None:
@@ -163,7 +164,7 @@ class TargetsWithValues(Targets):
         if kind == "master" and is_in_use:
             precision.store_master(value, self._rows, self.own)
         elif kind == "stochastic" and is_in_use:
-            self._rounding = precision.RandomRounding(self.form.name, self.own)
+            self._rounding = precision.RandomRounding(self.form.name, self.own, self._has_gradient and self.is_update)
             self._rounding.into(value, self._rows)
         else:
             self._rows.copy_(value)

@@ -1,0 +1,56 @@
+"""Tells state that another class of the same name has made, such as torch's AdamW for that of bitsandbytes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from .._classes import trials
+from .._config.settings import Group
+from .._runtime.children import Child
+from .._runtime.construct import Request, construct
+from .._runtime.forms.entries import split_entry
+from .._runtime.group_info import GroupInfo
+from .._torch import on_real_tensors
+from .saved import Saved
+
+
+class StateKeys:
+    """Checkpoints hold only the name of a class. Its options and the keys of its state tell the rest."""
+
+    def __init__(self, children: Mapping[str, Child], defaults: Group) -> None:
+        self._children, self._defaults = children, defaults
+        self._found: dict[str, set[Any]] = {}
+
+    def are_of_another_class(self, info: GroupInfo, saved: Saved) -> bool:
+        options = saved.group.values.get("configured", {}).get("values")
+        if not saved.entry or not options or options.keys() == info.configured["values"].keys():
+            return False
+        _, (entry,) = split_entry(saved.entry, 1)
+        theirs, ours = entry.keys() - {"step"}, self._keys_of(info.optimizer)
+        return bool(theirs and ours) and ours.isdisjoint(theirs)
+
+    def _keys_of(self, label: str) -> set[Any]:
+        if label not in self._found:
+            child = self._children[label]
+            traits, self._found[label] = child.traits, set()
+            if traits.is_torch:
+                self._found[label] = {*traits.moments, *traits.switched.values(), *traits.factored}
+            for shape in [(4, 4), (4,)] if not traits.is_torch else []:
+                self._found[label] |= _tried(child.settings_for_trial(self._defaults), shape)
+        return self._found[label]
+
+
+def _tried(settings: Group, shape: tuple[int, ...]) -> set[Any]:
+    with trials.isolated(), on_real_tensors(), suppress(Exception):  # it may need a GPU
+        param = torch.nn.Parameter(torch.ones(shape, device="cpu"))
+        optimizer: Any = construct(settings, [Request(settings, [param])])
+        if hasattr(optimizer, "train"):
+            optimizer.train()
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+        return set(optimizer.state[param]) - {"step"}
+    return set()
