@@ -20,6 +20,7 @@ from ._config.values import SIZES
 from ._engines.choice import peers_for
 from ._engines.fsdp import tree_to_train
 from ._errors import Problems, warn
+from ._model.observing import Example, observed
 from ._model.tree import Model, Tree
 from ._parts import GroupOptimizers
 from ._pickles import pack, unpack, versioned
@@ -79,6 +80,7 @@ class OptimizerFactory:
         total_steps: int | str | None = None,
         steps_per_epoch: int | None = None,
         tokens_per_step: int | None = None,
+        example: Example | None = None,
         only: str | Sequence[str] | None = None,
         start_step: int = 0,
         zero_redundancy: bool = False,
@@ -91,12 +93,13 @@ class OptimizerFactory:
             total_steps: how many times the scheduler will be stepped, or a duration such as "90 epochs".
             steps_per_epoch: the updates in an epoch, so after gradient accumulation, for durations in epochs.
             tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
+            example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
             only: the name of a group, or several. The pair then covers just those.
             start_step: the step at which the schedule starts.
             zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
             norm_group: the process group of a pipeline's stages, which then clip and check for NaN as one.
         """
-        tree = tree_to_train(model)
+        tree = observed(tree_to_train(model), example)
         layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
         return build_pair(
             layout, tree, range(len(tree)), only, start_step, zero_redundancy, peers_for(norm_group, layout)
@@ -109,6 +112,7 @@ class OptimizerFactory:
         total_steps: int | str | None = None,
         steps_per_epoch: int | None = None,
         tokens_per_step: int | None = None,
+        example: Example | None = None,
     ) -> Plan:
         """Work out what each tensor gets. It changes nothing, and works on the meta device.
 
@@ -117,8 +121,9 @@ class OptimizerFactory:
             total_steps: as for calling the factory.
             steps_per_epoch: as for calling the factory.
             tokens_per_step: as for calling the factory.
+            example: as for calling the factory.
         """
-        return Plan(self._layout(Tree(model), total_steps, steps_per_epoch, tokens_per_step))
+        return Plan(self._layout(observed(Tree(model), example), total_steps, steps_per_epoch, tokens_per_step))
 
     def per_group(
         self,
@@ -127,6 +132,7 @@ class OptimizerFactory:
         total_steps: int | str | None = None,
         steps_per_epoch: int | None = None,
         tokens_per_step: int | None = None,
+        example: Example | None = None,
     ) -> GroupOptimizers:
         """An independent optimizer and scheduler for each group that has something to train.
 
@@ -135,8 +141,9 @@ class OptimizerFactory:
             total_steps: as for calling the factory.
             steps_per_epoch: as for calling the factory.
             tokens_per_step: as for calling the factory.
+            example: as for calling the factory.
         """
-        tree = tree_to_train(model)
+        tree = observed(tree_to_train(model), example)
         layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
         return build_parts(layout, tree, range(len(tree)), by_part=False)
 
@@ -147,6 +154,7 @@ class OptimizerFactory:
         total_steps: int | str | None = None,
         steps_per_epoch: int | None = None,
         tokens_per_step: int | None = None,
+        example: Example | None = None,
     ) -> GroupOptimizers:
         """An independent optimizer and scheduler for each of the config's `parts`, with all its groups and rules.
 
@@ -155,6 +163,7 @@ class OptimizerFactory:
             total_steps: as for calling the factory.
             steps_per_epoch: as for calling the factory.
             tokens_per_step: as for calling the factory.
+            example: as for calling the factory.
 
         >>> import torch
         >>> from paramgroups import OptimizerFactory
@@ -163,7 +172,7 @@ class OptimizerFactory:
         >>> OptimizerFactory(lr=1e-3, parts=parts).per_part(model)
         GroupOptimizers(policy: Adam, value: Adam)
         """
-        tree = tree_to_train(model)
+        tree = observed(tree_to_train(model), example)
         layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
         return build_parts(layout, tree, range(len(tree)), by_part=True)
 
@@ -174,6 +183,7 @@ class OptimizerFactory:
         scheduler: GroupScheduler | None = None,
         *,
         rows: Mapping[str, Any] | None = None,
+        example: Example | None = None,
     ) -> LoadReport:
         """Update an optimizer in place after parameters were unfrozen, added, removed, replaced, cast or moved.
 
@@ -185,6 +195,7 @@ class OptimizerFactory:
             optimizer: what the factory returned, or what `per_group` or `per_part` did.
             scheduler: the one that came with the optimizer. `GroupOptimizers` has its own.
             rows: for tensors whose rows were moved, copied or added: by name, the old index of each row, or -1.
+            example: as for calling the factory. Pass it if the build had one, or the roles are guessed anew.
         """
         inner, ours = unwrap(optimizer), unwrap(scheduler)
         if isinstance(ours, GroupScheduler):
@@ -196,7 +207,7 @@ class OptimizerFactory:
                 "refresh takes an optimizer and the scheduler that the factory returned with it, "
                 "or what per_group returned."
             )
-        tree = tree_to_train(model)
+        tree = observed(tree_to_train(model), example)
         known: dict[str, Any] = ours._schedules.sizes.named
         if total_tokens := ours._schedules.sizes.total_tokens:
             known["total_steps"] = f"{total_tokens} tokens"

@@ -64,7 +64,7 @@ RECORDS = {
         "_planning.layout:Layout",
         "settings sizes model_name names shapes ties is_first arrived_trainable trainable sparse annotations claims "
         "winner ruled excluded blocks subgroups warnings guesses frozen_stats notes fans cuts dtypes "
-        "rows_in_columns parts",
+        "rows_in_columns parts block_powers",
     ),
     "clock": (
         "_runtime.clock:Clock",

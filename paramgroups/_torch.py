@@ -272,3 +272,30 @@ def has_layout_test() -> bool:
             return is_like(tensor.clone()) and not any(map(is_like, [*others, None, 1.0]))
         except Exception:  # the private class is gone, or takes other arguments
             return False
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def is_view(operator: Any) -> bool:
+    """Return whether an operator's result shares its memory with the first argument."""
+    return any(result.alias_info is not None for result in operator._schema.returns[:1])
+
+
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors that an operator writes to."""
+    if not operator._schema.is_mutable:
+        return []
+    given = {**{argument.name: value for argument, value in zip(operator._schema.arguments, args)}, **kwargs}
+    written = [own.name for own in operator._schema.arguments if own.alias_info and own.alias_info.is_write]
+    return tensors_in([given.get(name) for name in written])
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors among an operator's arguments or results."""
+    if isinstance(value, (list, tuple, dict)):
+        return [
+            tensor for item in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(item)
+        ]
+    return [value] if isinstance(value, Tensor) else []

@@ -8,6 +8,7 @@ from typing import Any
 from .._config import values as parse
 from .._config.read import read_settings
 from .._errors import ConfigError, Problems, some, warn
+from .._model.observing import Example, observed
 from .._model.tree import Model, Tree
 from .._planning.planner import make_layout
 from .._runtime.values import is_builtin
@@ -27,7 +28,12 @@ _MOST_LABELS = 8  # values of one key, each of which needs a group
 
 
 def infer_config(
-    model: Model, optimizer: Any, scheduler: Any = None, *, total_steps: int | None = None
+    model: Model,
+    optimizer: Any,
+    scheduler: Any = None,
+    *,
+    total_steps: int | None = None,
+    example: Example | None = None,
 ) -> dict[str, Any]:
     """The config that gives each tensor what it gets now, as a dict for `OptimizerFactory.from_config`.
 
@@ -38,6 +44,8 @@ def infer_config(
         optimizer: any torch optimizer, or a list of them. Nothing is changed.
         scheduler: its scheduler or a list of them, at any step.
         total_steps: how often the scheduler is stepped in the whole run. A built-in schedule is sought over that many.
+        example: a function that runs one forward pass and returns its outputs. The config then uses a role, or layer
+            decay, only where the guess agrees with the pass, so that it holds with an example and without.
 
     >>> import torch
     >>> from paramgroups import infer_config
@@ -54,11 +62,14 @@ def infer_config(
     _refuse_misfits(reading)
     schedules, total_steps = find_schedules(reading, scheduler, total_steps)
     wanted, keys_by_row = _wanted(reading, schedules)
+    seen = example and Reading(observed(Tree(model), example), reading.groups)
     faults, warned = list[str](), None
     for config in drafts(tree, wanted, stepped_apart(reading)):
         try:
             config = with_safe_globs(with_features(config, reading))
             config, built, warnings, faults = _checked(config, keys_by_row, reading, schedules, total_steps)
+            if seen and not faults:
+                *_, warnings, faults = _checked(config, keys_by_row, seen, schedules, total_steps)
         except ConfigError as error:
             faults = [f"{path}: {text}" for path, text in error._problems]
         if not faults and (warned is None or len(warnings) < warned[0]):

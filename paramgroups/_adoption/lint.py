@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._model.observing import Example, observed
 from .._model.roles import Roles
 from .._model.tree import Mask, Model, Tree
 from .._planning.rounding import HALVES, TYPICAL_WEIGHT, largest_moved, share_unmoved, steps_by_lr
@@ -30,7 +31,7 @@ _FOLLOWER = re.compile(r"(?:^|[._])(?:targets?|targ|ema|teacher|momentum)(?!_?(?
 _OTHER_UPDATE = re.compile(r"adam|sgd|lion|sign|rmsprop", re.IGNORECASE)
 
 
-def lint(model: Model, optimizer: Any) -> list[Finding]:
+def lint(model: Model, optimizer: Any, *, example: Example | None = None) -> list[Finding]:
     """Likely mistakes in any optimizer's groups, each with a `kind`, a `name` and a `message` that has the remedy.
 
     The kinds are `audit`'s, and `decayed`, `declared`, `misspelt`, `lr_scale`, `muon`, `masked` and `rounding`.
@@ -39,6 +40,7 @@ def lint(model: Model, optimizer: Any) -> list[Finding]:
     Args:
         model: the model that the optimizer trains.
         optimizer: any torch optimizer, or a list of them. Call it once the scheduler exists. It is left as it is.
+        example: a function that runs one forward pass and returns its outputs. It shows which layers are heads.
 
     >>> import torch
     >>> from paramgroups import lint
@@ -46,7 +48,7 @@ def lint(model: Model, optimizer: Any) -> list[Finding]:
     >>> print(*lint(model, torch.optim.AdamW([{"params": model.parameters(), "weight_decy": 0}])))
     param_groups[0] has the key "weight_decy", which AdamW does not read. Rename it to "weight_decay".
     """
-    return findings(read_optimizers(Tree(model), optimizer), optimizer)
+    return findings(read_optimizers(observed(Tree(model), example), optimizer), optimizer)
 
 
 def findings(reading: Reading, optimizer: Any) -> list[Finding]:
@@ -138,7 +140,7 @@ def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
             continue
         embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(roles.head)
         doubtful = tree.nothing()
-        for doubt in roles.heads.doubts:
+        for doubt in roles.heads.doubts if not tree.observation else []:
             doubtful[doubt.layer.rows] = True
         for row in (row for row in held.rows if (embedding | head | doubtful)[row] and tree.ndims[row] > 1):
             what = "is an embedding table" if embedding[row] else "is the model's head"

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from .tree import Ints
 
+OR_EXAMPLE = "Or pass example=, so that one forward pass decides."
+
 
 class Guess(NamedTuple):
     subject: str  # `head`, `before the blocks`

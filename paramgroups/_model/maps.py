@@ -24,7 +24,7 @@ def is_transposed(cls: type) -> bool:
 
 
 @by_class
-def _is_map_class(cls: type) -> bool:
+def is_map_class(cls: type) -> bool:
     return issubclass(cls, _MAPS) or is_transposed(cls)
 
 
@@ -37,7 +37,7 @@ class Maps:
         rows = np.flatnonzero((tree.ndims >= 2) & ~norm)
         for row, node in zip(rows.tolist(), tree.owners[rows].tolist()):
             cls, name = type(tree.modules[node]), tree.names[row][len(tree.prefixes[node]) :]
-            if name == "weight" and _is_map_class(cls):
+            if name == "weight" and is_map_class(cls):
                 self.weights[row] = True
                 continue
             key = class_of(tree.modules[node]), tree.member_name(node, numbers=False), name
@@ -48,6 +48,10 @@ class Maps:
                 self.unsure[row] = len(shape) == 2 and 1 not in shape
             else:
                 self.weights[row] = known[key]
+        if seen := tree.observation:  # it outranks the names, but the class of a layer is no guess
+            is_of_layer = tree.mask(is_map_class(type(tree.modules[node])) for node in tree.owners.tolist())
+            judged = seen.reached & (tree.ndims >= 2) & ~norm & ~(is_of_layer & self.weights)
+            self.weights[judged], self.unsure[seen.reached] = seen.weights[judged], False
 
     def widths(self, row: int) -> tuple[int, int]:
         """How many features or channels a weight takes, and how many it gives."""
@@ -64,7 +68,7 @@ class Maps:
         for row in np.flatnonzero(tree.ndims == 3).tolist():
             node = int(tree.owners[row])
             cls, name = class_of(tree.modules[node]), tree.names[row]
-            if min(tree.shapes[row]) > 1 and not _is_map_class(cls):
+            if min(tree.shapes[row]) > 1 and not is_map_class(cls):
                 path, _, last = name.rpartition(".")
                 called = f"{'.'.join(name.split('.')[-3:])} {cls.__name__}" in EXPERTS
                 mask[row] = last not in TABLE and last not in TOKEN and (called or self._has_router(row, path))
@@ -89,7 +93,7 @@ def _is_weight(cls: type, module: str, name: str) -> bool | None:
     if issubclass(cls, _LOOKUPS):
         return False
     if issubclass(cls, (nn.ParameterList, nn.ParameterDict)) or name == "weight":
-        if name == "weight" and (_is_map_class(cls) or words(cls.__name__)[-1:] == ("linear",)):
+        if name == "weight" and (is_map_class(cls) or words(cls.__name__)[-1:] == ("linear",)):
             return True
         # The tensor's own name says nothing.
         name = f"{module} {cls.__name__} weight" if name == "weight" else f"{module} {name}"

@@ -48,7 +48,7 @@ class Roles:
         self._given = given or {}
         vars(self).update(self._given)
 
-    def _if_given(self, *roles: str) -> Mask:
+    def given(self, *roles: str) -> Mask:
         return np.logical_or.reduce([self._given.get(role, self.tree.nothing()) for role in roles])
 
     def _own(self, nodes: list[int]) -> Mask:
@@ -119,13 +119,23 @@ class Roles:
         mask = self.tree.nothing()
         for end in self.heads.ends:
             mask[end.layer.rows] = True
+        if seen := self.tree.observation:
+            # A layer that the pass does not reach keeps the guess, unless the pass has found heads that replace it.
+            mask = seen.head | (mask & ~seen.reached & ~self._is_replaced_by(seen.head, seen.reached))
         return mask
+
+    def _is_replaced_by(self, head: Mask, reached: Mask) -> Mask:
+        """Return the rows that lie in a part which has run without them, such as a backbone's old classifier."""
+        replaced = self.tree.nothing()
+        for part in self.tree.members(0) if head.any() else []:
+            replaced[part.rows] = reached[part.rows].any() and not head[part.rows].any()
+        return replaced
 
     @cached_property
     def hidden(self) -> Mask:
         matrices = (self.tree.ndims == 2) & (self.maps.weights | self.maps.unsure)
         return matrices & ~self.tree.under_any_name(
-            self.norm | self.embedding | self.head | self._if_given("bias", "expert")
+            self.norm | self.embedding | self.head | self.given("bias", "expert")
         )
 
     @cached_property
@@ -134,7 +144,7 @@ class Roles:
 
     @cached_property
     def no_decay(self) -> Mask:
-        mask: Mask = (self.tree.ndims <= 1) | self.norm | self.declared_no_decay | self._if_given("bias")
+        mask: Mask = (self.tree.ndims <= 1) | self.norm | self.declared_no_decay | self.given("bias")
         return mask
 
     @cached_property

@@ -53,7 +53,20 @@ class Member(NamedTuple):
         return hash((self.rows.start, self.node))
 
 
+class Observation(NamedTuple):
+    """What one forward pass has shown."""
+
+    reached: Mask  # the tensors that count in its outputs
+    weights: Mask  # of linear maps
+    head: Mask
+    attending: Mask  # the weights whose results are multiplied with each other
+    # By the first row of each tensor, in the order of use: the bits of the tensors that it depends on, and its own.
+    upstream: dict[int, int]
+
+
 class Tree:
+    observation: Observation | None = None  # see `observing`
+
     def __init__(self, model: Model) -> None:
         # By row. Names are those that selectors see; `suffixes` tells apart tensors that stand for one.
         self.names: list[str] = []
@@ -181,6 +194,7 @@ class Tree:
         for name, value in vars(Tree).items():
             if isinstance(value, cached_property):
                 vars(other).pop(name, None)
+        other.observation = None if weights else self.observation
         other.names, other.tensors, nodes = self.names.copy(), self.tensors.copy(), sorted(weights)
         for node in reversed(nodes):
             other.names.insert(self.starts[node], f"{self.prefixes[node]}weight")

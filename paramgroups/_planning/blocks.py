@@ -13,6 +13,7 @@ from torch import nn
 from .._config.settings import Rule
 from .._errors import Problems
 from .._model.globs import nearest_glob
+from .._model.guess import OR_EXAMPLE
 from .._model.roles import Roles
 from .._model.stacks import Stack
 from .._model.tree import Mask, Tree
@@ -44,7 +45,7 @@ def blocks_of_rule(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, pr
         inside = sum(rows[tree.rows(block)].sum() for stack in stacks for block in stack.blocks)
         text = (
             f"there are {len(stacks)} stacks of blocks: {listed(stacks)}. Set {rule.path}.layers to one, or to a list "
-            f"to count through several in turn. Or paste this:\n"
+            f"to count through several in turn. {OR_EXAMPLE} Or paste this:\n"
         )
         are_details = 2 * inside < rows.sum() and not any(s.is_named and len(s.blocks) > 3 for s in stacks)
         text += (are_details and rule_without_stack(rule, roles, selected)) or rules_to_paste(
@@ -57,6 +58,7 @@ def blocks_of_rule(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, pr
             else "no stack of repeated blocks was found"
         )
         text = f"{found}. Set {rule.path}.layers to a glob or a list of globs that match the blocks, such as blocks.*"
+        text += f". {OR_EXAMPLE.removesuffix('.')}"
         if guess := rule_without_stack(rule, roles, selected):
             text += f". Or, if these run in turn, paste this:\n{guess}"
     problems.add(f"{rule.path}.layer_decay", text)

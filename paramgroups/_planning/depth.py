@@ -9,7 +9,7 @@ from torch import nn
 
 from .._config.settings import Rule
 from .._errors import Problems, some
-from .._model.guess import Guess
+from .._model.guess import OR_EXAMPLE, Guess
 from .._model.roles import Roles
 from .._model.sides import sides
 from .._model.tree import Ints, Mask, Member, Tree
@@ -20,6 +20,8 @@ class Depths(NamedTuple):
     of_row: Ints  # 0 before the first block, i + 1 in block i or just before it, N + 1 after the last
     blocks: int
     guesses: list[Guess]
+    powers: dict[str, int]  # of the rate, by the name of each block
+    to_paste: str = ""  # what gives the same blocks without an example
 
 
 def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, problems: Problems) -> Depths:
@@ -46,7 +48,7 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
             problems.warn(
                 f"{rule.path}.layer_decay",
                 f"it is a guess that {tree.path(part)} comes before the blocks. If it does, add it to roles.embedding. "
-                f"If it follows them, add it to {rule.path}.exclude.",
+                f"If it follows them, add it to {rule.path}.exclude. {OR_EXAMPLE}",
             )
         where = "before" if depth == 0 else "after" if depth == last else "between"
         placed.setdefault((where, evidence), []).extend(range(len(tree))[part.rows])
@@ -61,12 +63,13 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
         layers = selected & roles.maps.weights
         if 2 * (layers & inside).sum() < layers.sum():
             text = f"the blocks are a guess, as most layers lie outside them: {names}. Set {rule.path}.layers."
-            problems.warn(f"{rule.path}.layer_decay", text)
+            problems.warn(f"{rule.path}.layer_decay", f"{text} {OR_EXAMPLE}")
     for (where, evidence), found in sorted(placed.items(), key=lambda item: item[1]):
         rows = np.array(found)
         if len(rows := rows[selected[rows]]):
             guesses.append(Guess(f"{where} the blocks of {rule.name}", rows, evidence, f"{rule.path}.exclude"))
-    return Depths(depths, len(blocks), guesses)
+    powers = {tree.prefixes[block][:-1]: len(blocks) - index for index, block in enumerate(blocks)}
+    return Depths(depths, len(blocks), guesses, powers)
 
 
 def _has_one_for_each(roles: Roles, part: Member, blocks: list[int]) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import glob
+import json
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,10 +13,11 @@ import numpy as np
 from .._config.selectors import describe, tests_of
 from .._config.settings import Settings
 from .._errors import Problems, some
-from .._model.guess import Guess
+from .._model.guess import OR_EXAMPLE, Guess
 from .._model.roles import Roles
 from .._model.tree import Mask
 from .membership import Membership
+from .selection import Selection
 
 
 def explain_roles(settings: Settings, members: Membership, trainable: Mask, problems: Problems) -> Iterator[Guess]:
@@ -37,19 +41,27 @@ def explain_roles(settings: Settings, members: Membership, trainable: Mask, prob
 
 def _head(roles: Roles, trainable: Mask, problems: Problems, *, through_hidden: bool) -> Iterator[Guess]:
     tree, by_reason = roles.tree, dict[str, list[int]]()
-    for end in roles.heads.ends:
-        by_reason.setdefault(end.reason, []).extend(range(len(tree))[end.layer.rows])
+    unseen = ~tree.observation.reached if tree.observation else ~tree.nothing()
+    if tree.observation:
+        by_reason["in the example it gives an output, and feeds no layer"] = np.flatnonzero(
+            roles.head & ~unseen
+        ).tolist()
+    for end in [end for end in roles.heads.ends if (roles.head & unseen)[end.layer.rows].any()]:
+        reason = f"the example does not reach it, and {end.reason}" if tree.observation else end.reason
+        by_reason.setdefault(reason, []).extend(range(len(tree))[end.layer.rows])
     for reason, rows in by_reason.items():
         yield Guess("role head", np.array(rows), reason, "roles.head")
     if not by_reason:
         yield Guess("role head", np.zeros(0, np.int64), "no layer after the blocks gives an output", "roles.head")
     # Only trained matrices can be hidden, so for that role other doubts make no difference.
     matters = (tree.ndims == 2) & trainable if through_hidden else ~tree.nothing()
+    if tree.observation:
+        matters &= unseen & roles.head
     if doubts := [doubt for doubt in roles.heads.doubts if matters[doubt.layer.rows].any()]:
         found = some([tree.path(end.layer) for end in roles.heads.ends], 4) or "nothing"
         reasons = "; ".join(f"{tree.path(doubt.layer)} {doubt.reason}" for doubt in doubts[:3])
         remedy = "Name the layers that give the outputs here, or write {role: head} to accept the guess."
-        problems.warn("roles.head", f"the head is a guess: {found}. But {reasons}. {remedy}")
+        problems.warn("roles.head", f"the head is a guess: {found}. But {reasons}. {remedy} {OR_EXAMPLE}")
 
 
 def _hidden(roles: Roles, trainable: Mask, problems: Problems) -> Iterator[Guess]:
@@ -63,8 +75,23 @@ def _hidden(roles: Roles, trainable: Mask, problems: Problems) -> Iterator[Guess
     if names := [roles.tree.names[row] for row in np.flatnonzero(unsure & trainable)]:
         remedy = "Select the matrices here, or write {role: hidden} to accept the guess."
         problems.warn(
-            "roles.hidden", f"it is a guess that these are linear maps, not tables: {some(names, 4)}. {remedy}"
+            "roles.hidden",
+            f"it is a guess that these are linear maps, not tables: {some(names, 4)}. {remedy} {OR_EXAMPLE}",
         )
+
+
+def notes_on_example(selection: Selection, trainable: Mask, layers_to_paste: list[str]) -> Iterator[str]:
+    tree, roles = selection.tree, selection.roles
+    if not (seen := tree.observation):
+        return
+    if names := [tree.stored_names[row] for row in np.flatnonzero(trainable & tree.is_first & ~seen.reached)]:
+        yield f"the example does not reach {some(names, 4)}. Their roles and depths are guessed, as without it."
+    keys = list(filter(None, layers_to_paste))
+    if selection.roles_used & {"head", "hidden"}:
+        heads = dict.fromkeys(re.sub(r"\.(weight|bias)$", "", tree.names[row]) for row in np.flatnonzero(roles.head))
+        keys.insert(0, f"roles.head: {json.dumps(list(map(glob.escape, heads)))}")
+    if keys:
+        yield f"to do without the example, write {'; '.join(keys)}"
 
 
 def _check_experts(roles: Roles, members: Membership, trainable: Mask, problems: Problems) -> None:
@@ -91,7 +118,12 @@ def _check_frozen_head_layers(roles: Roles, members: Membership, trainable: Mask
     tree = roles.tree
     if not any(entry.frozen for entry in members.rows):
         return
-    before = [layer for end in roles.heads.ends if trainable[end.layer.rows].any() for layer in roles.heads.before(end)]
+    before = [
+        layer
+        for end in roles.heads.ends
+        if (trainable & roles.head)[end.layer.rows].any()
+        for layer in roles.heads.before(end)
+    ]
     frozen = [tree.path(x) for x in before if tree.requires_grad[x.rows].any() and not trainable[x.rows].any()]
     if frozen:
         problems.warn(

@@ -81,6 +81,7 @@ class Layout:
     cuts: dict[int, Cut] = field(default_factory=dict)
     dtypes: list[torch.dtype] | None = None  # a plan that release 0.2 pickled has none
     rows_in_columns: frozenset[int] = frozenset()  # the tensors whose outputs lie along dimension 1
+    block_powers: dict[str, list[int]] = field(default_factory=dict)  # of the rate, for each of `blocks`
     parts: dict[str, Mask] = field(default_factory=dict)
 
     @cached_property

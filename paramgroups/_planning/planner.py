@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._config.settings import Entry, Settings
+from .._config.settings import Entry, Rule, Settings
 from .._errors import Problems, some
 from .._model.outputs import with_rows_in_columns
+from .._model.roles import Roles
 from .._model.tree import Mask, Tree
 from .._schedules.epochs import warn_if_in_epochs
 from .._schedules.pasted import check_pasted
@@ -19,12 +20,13 @@ from .._schedules.timeline import make_timeline
 from .biases import check_shaped_biases
 from .blocks import blocks_of_rule
 from .cuts import fans_of_pieces, find_cuts
-from .depth import find_depths
-from .inferred import explain_roles
+from .depth import Depths, find_depths
+from .inferred import explain_roles, notes_on_example
 from .kernels import notes_on_layout, split_by_kernel
 from .layout import Layout
 from .limits import check_limits
 from .membership import Membership
+from .observed_depth import observed_depths
 from .parts import find_parts, split_by_shape
 from .rounding import check_precision, notes_on_rounding
 from .statistics import notes_on_statistics, select_layers, switches
@@ -52,15 +54,9 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     members.check_groups(trainable)
     guesses = [*explain_roles(settings, members, trainable, problems), *selection.guesses]
 
-    blocks = {
-        name: found
-        for name, rule in settings.rules.items()
-        if rule.layer_decay and (found := blocks_of_rule(rule, ruled[name], trainable, selection.roles, problems))
-    }
-    depths = {
-        name: find_depths(settings.rules[name], found, ruled[name] & trainable, selection.roles, problems)
-        for name, found in blocks.items()
-    }
+    rules = [rule for rule in settings.rules.values() if rule.layer_decay]
+    found = {rule.name: _depths(rule, ruled[rule.name], trainable, selection.roles, problems) for rule in rules}
+    depths = {name: own for name, own in found.items() if own}
     cuts = find_cuts(members.rows, tree, trainable & tree.is_first, problems)
     if cuts and any(entry.multipliers for entry in members.rows):
         selection.fans = fans_of_pieces(selection.fans, cuts, tree)
@@ -107,12 +103,14 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         winner=claims.winner,
         ruled=ruled,
         excluded=selection.taken_back,
-        blocks={name: [tree.prefixes[block][:-1] for block in found] for name, found in blocks.items()},
+        blocks={name: list(own.powers) for name, own in depths.items()},
+        block_powers={name: list(own.powers.values()) for name, own in depths.items()},
         subgroups=split_by_kernel(subgroups, tree, sparse),
         warnings=tuple(problems.warnings),
         guesses=(*guesses, *(guess for found in depths.values() for guess in found.guesses)),
         frozen_stats=tuple(statistics.items()),
         notes=(
+            *notes_on_example(selection, trainable, [own.to_paste for own in depths.values()]),
             *notes_on_statistics(tree, trainable, statistics),
             *notes_on_rounding(subgroups, dtypes, selection.roles),
             *notes_on_unused_values(settings, list(timelines)),
@@ -124,6 +122,17 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         dtypes=dtypes,
         rows_in_columns=with_rows_in_columns(tree),
     )
+
+
+def _depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> Depths | None:
+    """Return None for a rule that has nothing to decay, or whose problem has been reported."""
+    blocks = blocks_of_rule(rule, selected, trainable, roles, problems) if rule.layers is not None else None
+    may_observe = roles.tree.observation and (selected & trainable).any() and blocks != []
+    if may_observe and (seen := observed_depths(rule, blocks or [], selected, roles)):
+        return seen
+    if blocks is None:
+        blocks = blocks_of_rule(rule, selected, trainable, roles, problems)
+    return find_depths(rule, blocks, selected & trainable, roles, problems) if blocks else None
 
 
 def _trainable(tree: Tree, members: dict[Entry, Mask], problems: Problems) -> Mask:

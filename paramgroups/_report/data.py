@@ -23,7 +23,8 @@ def elements(layout: Layout, rows: Any) -> int:
 
 def block_factors(layout: Layout, rule: str) -> dict[str, float]:
     blocks, rate = layout.blocks[rule], layout.settings.rules[rule].layer_decay or 1
-    return {block: rate ** (len(blocks) - index) for index, block in enumerate(blocks)}
+    powers = layout.block_powers.get(rule) or range(len(blocks), 0, -1)  # a plan of release 0.2 has one chain
+    return {block: rate**power for block, power in zip(blocks, powers)}
 
 
 def _json(value: Any) -> Any:

@@ -181,8 +181,10 @@ def _settings(group: Group, described: dict[str, Any], sizes: Sizes) -> Iterator
 def _layer_decay(layout: Layout, rule: str) -> str:
     factors = block_factors(layout, rule)
     rate = layout.settings.rules[rule].layer_decay or 1
-    rows = [("before the blocks", rate ** (len(factors) + 1)), *factors.items(), ("after the blocks", 1.0)]
-    cells = [(f"layer{depth}", block, figure(factor)) for depth, (block, factor) in enumerate(rows)]
+    powers = layout.block_powers.get(rule) or list(range(len(factors), 0, -1))
+    last = max(powers) + 1
+    rows = [("before the blocks", last), *zip(factors, powers), ("after the blocks", 0)]
+    cells = [(f"layer{last - power}", block, figure(rate**power)) for block, power in rows]
     return (
         f"{wrap(f'Layer decay {rate:g} of rule {rule}')}\n{columns(('depth', 'block', 'factor'), cells, left=(0, 1))}"
     )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .._factory import OptimizerFactory
+from .._model.observing import Example
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
@@ -29,6 +30,7 @@ def prepare(
     total_steps: int | str | None = None,
     steps_per_epoch: int | None = None,
     tokens_per_step: int | None = None,
+    example: Example | None = None,
 ) -> tuple[Any, Any, Any]:
     """Freeze, wrap the model, and build an optimizer and a scheduler that `accelerator.save_state` knows.
 
@@ -40,7 +42,11 @@ def prepare(
     """
     require_library_of(accelerator, ["_dataloaders"])
     plan = factory.plan(
-        model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
+        model,
+        total_steps=total_steps,
+        steps_per_epoch=steps_per_epoch,
+        tokens_per_step=tokens_per_step,
+        example=example,
     )
     needs_gradients = {"gradient_accumulation_steps": accelerator.gradient_accumulation_steps > 1}
     refuse_under_in_backward(plan, {**needs_gradients, "the scaler of fp16": accelerator.scaler is not None})

@@ -13,6 +13,7 @@ from torch import nn
 
 from .._errors import config_error
 from .._factory import OptimizerFactory
+from .._model.observing import Example
 from ._deepspeed_config import build, engine_for, reconcile
 
 __all__ = ["initialize"]
@@ -26,6 +27,7 @@ def initialize(
     total_steps: int | str | None = None,
     steps_per_epoch: int | None = None,
     tokens_per_step: int | None = None,
+    example: Example | None = None,
     **kwargs: Any,
 ) -> tuple[Any, Any, Any, Any]:
     """As `deepspeed.initialize`, with the optimizer and the scheduler from the factory. `engine.step()` steps both.
@@ -43,7 +45,11 @@ def initialize(
         own = hjson.loads(Path(config).read_text(encoding="utf-8-sig"))
     own = OmegaConf.to_container(own, resolve=True) if isinstance(own, DictConfig) else copy.deepcopy(dict(own))
     plan = factory.plan(
-        model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
+        model,
+        total_steps=total_steps,
+        steps_per_epoch=steps_per_epoch,
+        tokens_per_step=tokens_per_step,
+        example=example,
     )
     if any(timeline.listeners for timeline in plan._layout.timelines().values()):
         text = "DeepSpeed steps the scheduler itself, without a metric. Use another type, or Accelerate's prepare."

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._factory import OptimizerFactory
+from .._model.observing import Example
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
@@ -23,6 +24,7 @@ def setup(
     total_steps: int | str | None = None,
     steps_per_epoch: int | None = None,
     tokens_per_step: int | None = None,
+    example: Example | None = None,
 ) -> tuple[Any, Any, Any]:
     """Freeze, set the model up, and build an optimizer and a scheduler that `fabric.save` and `fabric.load` take.
 
@@ -30,7 +32,11 @@ def setup(
     """
     require_library_of(fabric)
     plan = factory.plan(
-        model, total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step
+        model,
+        total_steps=total_steps,
+        steps_per_epoch=steps_per_epoch,
+        tokens_per_step=tokens_per_step,
+        example=example,
     )
     refuse_under_in_backward(plan, {"the scaler of 16-mixed": getattr(fabric.strategy.precision, "scaler", None)})
     if (config := deepspeed_config_of(fabric.strategy)) is not None:

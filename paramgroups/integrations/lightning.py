@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import Problems, config_error, suggest, warn
 from .._factory import OptimizerFactory
+from .._model.observing import Example
 from .._model.wrappers import lineage, unwrap
 from .._plan import Plan
 from .._runtime.scheduler import GroupScheduler
@@ -50,6 +51,7 @@ def configure_optimizers(
     monitor: str | None = None,
     optimizers: Sequence[str | Sequence[str]] | None = None,
     count_tokens: Callable[[Any], Any] | None = None,
+    example: Example | None = None,
 ) -> Any:
     """What `LightningModule.configure_optimizers` should return: schedules that step with each update.
 
@@ -69,7 +71,9 @@ def configure_optimizers(
     # to freeze.
     wrapper = trainer.strategy.model
     model = wrapper if wrapper is not None and unwrap(wrapper) is module else module
-    plan = factory.plan(model, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory))
+    plan = factory.plan(
+        model, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory), example=example
+    )
     _mind_the_finder(module, plan)
     if optimizers is not None:
         _check_split(module, plan, optimizers)

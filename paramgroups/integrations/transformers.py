@@ -13,6 +13,7 @@ from transformers.trainer_utils import has_length
 
 from .._errors import config_error, warn
 from .._factory import OptimizerFactory
+from .._model.observing import Example
 from .._plan import Plan
 from .._report.monitor import learning_rates
 from .._runtime.position import Position
@@ -71,17 +72,18 @@ class _WithFactory(_Mixin):
         *args: Any,
         optimizer_factory: OptimizerFactory | None = None,
         count_tokens: Callable[[Any], Any] | None = None,
+        example: Example | None = None,
         **kwargs: Any,
     ) -> None:
-        if count_tokens and optimizer_factory is None:
-            raise ValueError("count_tokens feeds the schedule of an optimizer_factory. Pass one.")
+        if (count_tokens or example) and optimizer_factory is None:
+            raise ValueError("count_tokens and example are for an optimizer_factory. Pass one.")
         if optimizer_factory is not None:
             require_version("transformers")
             require_version("accelerate")
             require_names("transformers", transformers.Trainer, _OVERRIDDEN)
         super().__init__(*args, **kwargs)
         self.optimizer_factory = optimizer_factory
-        self._count_tokens = count_tokens
+        self._count_tokens, self._example = count_tokens, example
         self._token_counter: TokenCounter | None = None
         self._plan: Plan | None = None
         self._scheduler: GroupScheduler | None = None
@@ -122,7 +124,7 @@ class _WithFactory(_Mixin):
             total_steps = None
         trained = with_loss(self.model, self)
         self._plan = self.optimizer_factory.plan(
-            trained, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch
+            trained, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch, example=self._example
         )
         needs_gradients = {
             "gradient_accumulation_steps": self.args.gradient_accumulation_steps > 1,
@@ -160,7 +162,9 @@ class _WithFactory(_Mixin):
             ):  # as the base class: the old state, a new schedule
                 assert self._plan
                 self._scheduler._schedules.sizes = self._plan._layout.sizes
-                self.optimizer_factory.refresh(with_loss(self.model, self), self.optimizer, self._scheduler)
+                self.optimizer_factory.refresh(
+                    with_loss(self.model, self), self.optimizer, self._scheduler, example=self._example
+                )
                 self._scheduler._go_to(Position(0, [], {}))
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         if self._scheduler and self.accelerator.is_fsdp2:

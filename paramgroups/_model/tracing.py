@@ -1,0 +1,137 @@
+"""Follows the data through one forward pass, operator by operator. It needs no gradients and no values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._torch import TorchDispatchMode, is_view, tensors_in, written_by
+
+Bits = int  # a set of the model's tensors, with one bit for the first row of each
+
+# For each kind of linear map, the positions of the operands that may be its weight, the likeliest first.
+_MAPS = {
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "_addmm_activation"), (2, 1)),
+    **dict.fromkeys(("mm", "bmm", "matmul", "linear", "_scaled_mm", "_int_mm", "_grouped_mm"), (1, 0)),
+    **dict.fromkeys(("convolution", "_convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "_trilinear"), (1,)),
+    **{"mv": (0, 1), "addmv": (1, 2), "deform_conv2d": (1,)},
+}
+_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps", "lstm", "gru", "rnn_tanh", "rnn_relu")
+# Their result is data, also where their input is a learned constant.
+_MAKE_DATA = ("embedding", "layer_norm", "batch_norm", "group_norm")
+# They read only the shape of their first argument.
+_BY_SHAPE = ("new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided")
+
+
+@dataclass
+class Value:
+    """What is known of one tensor. Its views share this object, so that they see what is written into it."""
+
+    made_of: Bits = 0
+    fresh: Bits = 0  # the model's tensors in it that have not met the data yet
+    last: Bits = 0  # the weights whose results have come here without passing another
+    is_data: bool = False
+    is_the_models: bool = False
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, bits: dict[Tensor, Bits], constants: Sequence[Tensor], of_layers: Bits) -> None:
+        """`of_layers` has the weights of torch's own layers, whose result is data whatever their input."""
+        super().__init__()
+        self.weights: Bits = 0  # of linear maps
+        self.opaque: Bits = 0  # matrices that went into an operator from outside torch
+        self.attending: Bits = 0  # weights whose results are multiplied with each other
+        self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
+        self.upstream: dict[int, Bits] = {}  # by row: all that had been used when the tensor first met the data
+        self.changed: dict[Tensor, Tensor] = {}  # the model's tensors that the pass wrote to, and what they held
+        self._of_layers, self._tensor_of = of_layers, {bit: tensor for tensor, bit in bits.items()}
+        self._values = WeakIdKeyDictionary()
+        for tensor in constants:
+            self._values[tensor] = Value()
+        for tensor, bit in bits.items():
+            self._values[tensor] = Value(bit, bit, is_the_models=True)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """A tensor that is neither the model's nor made in the pass is an input."""
+        value: Value = self._values.setdefault(tensor, Value(is_data=True))
+        return value
+
+    def mark_input(self, tensor: Tensor) -> None:
+        if not (value := self.value_of(tensor)).made_of:
+            value.is_data = True
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, written = function.overloadpacket.__name__, written_by(function, args, kwargs or {})
+        for own in [own for own in map(self.value_of, written) if own.is_the_models]:
+            tensor = self._tensor_of[own.made_of]
+            self.changed.setdefault(tensor, tensor.detach().clone())
+        result = function(*args, **kwargs or {})
+        if is_view(function) and not written:
+            for tensor in tensors_in(result):
+                self._values[tensor] = self.value_of(args[0])
+            return result
+        is_by_shape = name.endswith("_like") or name in _BY_SHAPE
+        operands = [] if is_by_shape else list(map(self.value_of, tensors_in((args, kwargs))))
+        value = self._combined(function, name, args, operands)
+        for own in [own for own in map(self.value_of, written) if not own.is_the_models]:
+            vars(own).update(vars(value))
+        for tensor in tensors_in(result):
+            if not any(tensor is own for own in written):
+                # An index or a mask says which way the data goes, and is not itself the result of a layer.
+                last = value.last if tensor.is_floating_point() or tensor.is_complex() else 0
+                self._values[tensor] = Value(value.made_of, value.fresh, last, value.is_data)
+        return result
+
+    def _combined(self, function: Any, name: str, args: Any, operands: list[Value]) -> Value:
+        value = Value()
+        for operand in operands:
+            value.made_of |= operand.made_of
+            value.fresh |= operand.fresh
+            value.last |= operand.last
+            value.is_data |= operand.is_data
+        weight = self._weight_of(name, args, operands)
+        if weight and (value.is_data or weight & self._of_layers):  # else it is a weight that is made of others
+            self.weights |= weight
+            self.fed_by[weight] = self.fed_by.get(weight, 0) | value.last | (weight if name in _RECURRENT else 0)
+            value.last, value.is_data = weight, True
+        elif name in _MAPS or "scaled_dot_product" in name:
+            self.attending |= value.last
+        elif function.namespace != "aten":
+            self.opaque |= value.fresh
+        value.is_data |= name.lstrip("_").removeprefix("native_").startswith(_MAKE_DATA)
+        if value.is_data:
+            for row in rows_in(value.fresh):
+                self.upstream.setdefault(row, value.made_of)
+            value.fresh = 0
+        return value
+
+    def _weight_of(self, name: str, args: Any, operands: list[Value]) -> Bits:
+        if name in _RECURRENT:
+            return union(operand.made_of for operand in operands if not operand.is_data)
+        candidates = [self.value_of(args[place]) for place in _MAPS.get(name, ()) if isinstance(args[place], Tensor)]
+        return next((own.made_of for own in candidates if own.made_of and not own.is_data), 0)
+
+
+def union(sets: Any) -> Bits:
+    found = 0
+    for bits in sets:
+        found |= bits
+    return found
+
+
+def rows_in(bits: Bits) -> Iterator[int]:
+    while bits:
+        yield (row := bits.bit_length() - 1)
+        bits ^= 1 << row
+
+
+def restore(tracer: Tracer) -> None:
+    """Give the model's tensors back what the pass has overwritten."""
+    with torch.no_grad():
+        for tensor, before in tracer.changed.items():
+            tensor.copy_(before)
