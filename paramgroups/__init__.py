@@ -12,11 +12,14 @@ __version__ = "0.3.0"
 __all__ = [
     "CombinedOptimizer",
     "ConfigError",
+    "Difference",
+    "Finding",
     "GroupMonitor",
     "GroupOptimizers",
     "GroupScheduler",
     "LoadReport",
     "OptimizerFactory",
+    "ParamGroupsWarning",
     "Plan",
     "annotate",
     "audit",
@@ -29,35 +32,40 @@ __all__ = [
     "load_state",
     "named_state_dict",
     "save_state",
+    "tune",
 ]
 
 if TYPE_CHECKING:
-    from ._adoption.compare import compare
+    from ._adoption.compare import Difference, compare
     from ._adoption.describe import describe
     from ._adoption.infer import infer_config
     from ._adoption.lint import lint
     from ._adoption.named import named_state_dict
     from ._checkpoint.directories import load_state, save_state
     from ._checkpoint.report import LoadReport
-    from ._errors import ConfigError
+    from ._errors import ConfigError, ParamGroupsWarning
     from ._factory import OptimizerFactory
     from ._model.annotations import annotate
     from ._optimizer import CombinedOptimizer
     from ._parts import GroupOptimizers
     from ._plan import Plan
-    from ._report.audit import audit
+    from ._report.audit import Finding, audit
     from ._report.monitor import GroupMonitor, gradient_norms, learning_rates
     from ._runtime.scheduler import GroupScheduler
+    from ._tuning.tune import tune
 else:
     # Imported on first use, so that `paramgroups --help` and Hydra's search for presets do not wait for torch.
     _HOMES = {
         "CombinedOptimizer": "_optimizer",
         "ConfigError": "_errors",
+        "Difference": "_adoption.compare",
+        "Finding": "_report.audit",
         "GroupMonitor": "_report.monitor",
         "GroupOptimizers": "_parts",
         "GroupScheduler": "_runtime.scheduler",
         "LoadReport": "_checkpoint.report",
         "OptimizerFactory": "_factory",
+        "ParamGroupsWarning": "_errors",
         "Plan": "_plan",
         "annotate": "_model.annotations",
         "audit": "_report.audit",
@@ -70,6 +78,7 @@ else:
         "load_state": "_checkpoint.directories",
         "named_state_dict": "_adoption.named",
         "save_state": "_checkpoint.directories",
+        "tune": "_tuning.tune",
     }
 
     def __getattr__(name):

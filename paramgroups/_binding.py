@@ -12,6 +12,8 @@ from ._errors import Problems, some
 from ._model.tree import Tree
 from ._planning.layout import Layout
 
+FROZEN_STATS_METHODS = ("train", "reset_running_stats", "reset_parameters")  # which a layer then has of its own
+
 
 def bind(layout: Layout, tree: Tree) -> list[int]:
     """For each row of the layout, the row of the tree. Raises if this is not the model that was planned."""
@@ -94,7 +96,7 @@ def freeze_statistics(layout: Layout, tree: Tree) -> None:
             vars(layer)["reset_parameters"] = functools.partial(reset_with_frozen_stats, layer, True)
             layer.training = False
         elif has_frozen_stats(layer):
-            for method in ("train", "reset_running_stats", "reset_parameters"):
+            for method in FROZEN_STATS_METHODS:
                 vars(layer).pop(method, None)
             layer.training = tree.modules[tree.parent(nodes[name])].training if nodes[name] else True
 

@@ -30,7 +30,15 @@ class ConfigError(ValueError):
 
 
 class ParamGroupsWarning(UserWarning):
-    """Something is probably a mistake, but training can go on."""
+    """Something is probably a mistake, but training can go on.
+
+    >>> import warnings
+    >>> from paramgroups import ParamGroupsWarning
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", ParamGroupsWarning)  # so that no run starts with a doubt
+    """
+
+    __module__ = "paramgroups"
 
 
 def config_error(problems: Sequence[tuple[str, str]]) -> ConfigError:

@@ -16,6 +16,7 @@ from ._config.dotted import with_dotted_names
 from ._config.plain import is_config, to_plain
 from ._config.read import read_settings
 from ._config.settings import Settings
+from ._config.typed import HYDRA_KEYS
 from ._config.values import SIZES
 from ._engines.choice import peers_for
 from ._engines.fsdp import tree_to_train
@@ -62,6 +63,24 @@ class OptimizerFactory:
         factory = cls.__new__(cls)
         factory._read(mapping)
         return factory
+
+    def to_config(self) -> dict[str, Any]:
+        """Return the settings as a plain dict, which `from_config` takes. Classes are given by their dotted paths.
+
+        >>> import torch
+        >>> from paramgroups import OptimizerFactory
+        >>> OptimizerFactory(optimizer=torch.optim.SGD, lr=0.1).to_config()
+        {'optimizer': 'torch.optim.sgd.SGD', 'lr': 0.1}
+        """
+        if "_config" not in vars(self):
+            raise ValueError("Release 0.1 pickled this factory without its config. Make a new one from the config.")
+        return with_dotted_names({key: value for key, value in self._config.items() if key not in HYDRA_KEYS})
+
+    def __repr__(self) -> str:
+        settings = (
+            [f"{key}={value!r}" for key, value in self.to_config().items()] if "_config" in vars(self) else ["..."]
+        )
+        return f"{type(self).__name__}({', '.join(settings)})"
 
     def _read(self, config: Mapping[str, Any]) -> None:
         problems = Problems()

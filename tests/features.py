@@ -171,7 +171,8 @@ class ByHand:
         for name, own in grads.items():
             for param, grad in zip(self.tensors[name], own):
                 param.grad = grad.clone() if name == "default" or self.top_trains(step) else None
-        return {name: _joined(own).norm() for name, own in grads.items()}
+        norms = {name: _joined(own).norm() for name, own in grads.items()}
+        return norms if self.top_trains(step) else {**norms, "top": 0.0}  # a frozen group's gradients are zeroed
 
     def gather(self):
         top = self.tensors["top"]

@@ -27,7 +27,7 @@ LAYERS = [
     "_base_shapes _optimizer _parts _report",
     "_plan _refresh",
     "_factory",
-    "_adoption",
+    "_adoption _tuning",
     "_cli implicitron integrations",
     "__init__ __main__",
 ]
@@ -126,6 +126,7 @@ def test_a_public_name_explains_its_arguments_and_its_example_runs(name, value):
         "ConfigError",
         "GroupOptimizers",
         "GroupScheduler",
+        "ParamGroupsWarning",
         "Plan",
     ):  # nobody's to call
         arguments = inspect.signature(value).parameters.keys() - {"self"}

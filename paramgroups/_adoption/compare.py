@@ -31,6 +31,19 @@ ANY_SIZES = Sizes(10**9, 1000, 1000)
 
 
 class Difference(NamedTuple):
+    """One thing that `compare` found.
+
+    Attributes:
+        name: the tensor's name.
+        key: what differs, such as `lr` or `frozen`.
+        a: its value in the first set-up.
+        b: its value in the second.
+
+    >>> from paramgroups import Difference
+    >>> print(Difference("head.bias", "lr", 0.1, 0.2))
+    head.bias: lr 0.1 -> 0.2
+    """
+
     name: str
     key: str
     a: Any

@@ -154,7 +154,7 @@ def _side_by_side_joined(flow: _Flow, lists: list[list[_Block]]) -> list[list[_B
 
 
 def _in_pairs(flow: _Flow, blocks: list[_Block]) -> list[_Block]:
-    """Join each attention layer with the feed-forward layer behind it, where a list has them as members of their own."""
+    """Join each attention layer with the feed-forward layer behind it, where a list has the two apart."""
     if len(blocks) < 4 or any(block.turn < 0 or block.followers for block in blocks):
         return blocks
     for period in (2, 3):  # with cross-attention there are three

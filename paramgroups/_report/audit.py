@@ -20,6 +20,18 @@ from .._wrappers import named_groups, optimizers_in
 
 
 class Finding(NamedTuple):
+    """One likely mistake that `audit` or `lint` found.
+
+    Attributes:
+        kind: a word by which to filter, such as `missing`.
+        name: the tensor's name.
+        message: a sentence that says what is wrong.
+
+    >>> from paramgroups import Finding
+    >>> print(Finding("missing", "head.bias", "head.bias is in no group."))
+    head.bias is in no group.
+    """
+
     kind: str
     name: str
     message: str

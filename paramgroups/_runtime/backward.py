@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._errors import warn
 from .._torch import gradient_hooks, is_dtensor, never_compiled
+from .engine import Need
 from .forms.pieces import without_other_rows
 from .group_info import GroupInfo
 from .runtime import Runtime, runtime_of
@@ -21,6 +23,7 @@ IN_REPLICAS = (
     "in_backward would update a tensor before the processes have averaged its gradient. "
     "It works in one process, and under fully_shard."
 )
+TakenHook = tuple[dict[int, Any], int, Any]  # the hooks of a tensor, and the key and the hook that were among them
 _MOST_PASSES = 1000  # over which anybody accumulates gradients
 
 
@@ -40,9 +43,7 @@ class Hooks:
         self._installed_for, self._places = runtime.table.version, {}
         in_backward, cuts = runtime.options.get("in_backward"), runtime.model.cuts
         params = [param for info in runtime.table.infos for param in info.group["params"]]
-        for hooks in filter(None, map(gradient_hooks, params)):
-            for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
-                del hooks[key]
+        take_off_hooks(params)
         if not needs_hooks(runtime):
             return
         hook, self._may_be_replica = _Hook(optimizer), not any(map(is_dtensor, params))
@@ -62,7 +63,7 @@ class Hooks:
             runtime.table.follow_tensors(optimizer.param_groups)
             if self._installed_for != runtime.table.version:
                 self._find_places(runtime)
-        if id(param) not in self._places or param.grad is None:
+        if id(param) not in self._places or param.grad is None or not needs_hooks(runtime):
             return
         info, name = self._places[id(param)]
         if stage:
@@ -95,7 +96,23 @@ class Hooks:
 
 
 def needs_hooks(runtime: Runtime) -> bool:
+    if Need.MODEL_TENSORS in runtime.engine.lacks:  # such an engine takes the gradients away, and zeroes them itself
+        return False
     return bool(runtime.model.cuts or runtime.model.frozen_at_times or runtime.options.get("in_backward"))
+
+
+def take_off_hooks(params: Iterable[Tensor]) -> list[TakenHook]:
+    """Remove the hooks of any optimizer of ours from these tensors, and return them."""
+    taken = []
+    for hooks in filter(None, map(gradient_hooks, params)):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
+            taken.append((hooks, key, hooks.pop(key)))
+    return taken
+
+
+def put_back_hooks(taken: list[TakenHook]) -> None:
+    for hooks, key, hook in taken:
+        hooks[key] = hook
 
 
 def has_other_processes() -> bool:

@@ -103,3 +103,10 @@ def at_work(child: Child, optimizer: Optimizer, infos: list[GroupInfo]) -> Itera
         yield child.hand_over(optimizer, [info.group for info in infos])
     finally:
         child.take_back(optimizer)
+
+
+def has_modes(optimizer: Any) -> bool:
+    """Return whether a class exchanges the weights in `train` and `eval`, as the schedule-free ones do."""
+    runtime = runtime_of(optimizer)
+    classes = [child.cls for child in runtime.children.values()] if runtime else []
+    return any(callable(getattr(cls, "train", None)) and callable(getattr(cls, "eval", None)) for cls in classes)

@@ -43,13 +43,6 @@ def ends_by_tokens(factory: OptimizerFactory) -> bool:
     return isinstance(total, Amount) and total.unit == "token"
 
 
-def has_modes(optimizer: Any) -> bool:
-    """Return whether a class exchanges the weights in `train` and `eval`, as the schedule-free ones do."""
-    runtime = runtime_of(optimizer)
-    classes = [child.cls for child in runtime.children.values()] if runtime else []
-    return any(callable(getattr(cls, "train", None)) and callable(getattr(cls, "eval", None)) for cls in classes)
-
-
 def pasted_from_lightning(plan: Plan) -> dict[str, str]:
     """The `monitor`, the `name` and the `unit` beside the scheduler in a block of Lightning's form."""
     schedules = [schedule for group in plan._layout.groups for schedule in group.schedules.values()]

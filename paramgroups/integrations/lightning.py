@@ -12,6 +12,7 @@ from .._factory import OptimizerFactory
 from .._model.observing import Example
 from .._model.wrappers import lineage, unwrap
 from .._plan import Plan
+from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler
 from .._schedules.sizes import each, size_for
 from .._torch import set_handles_scaling
@@ -31,7 +32,6 @@ from ._shared import (
     decides_clipping,
     deepspeed_config_of,
     ends_by_tokens,
-    has_modes,
     may_need_epochs,
     pasted_from_lightning,
     refuse_under_in_backward,

@@ -17,6 +17,7 @@ from .._model.observing import Example
 from .._plan import Plan
 from .._report.monitor import learning_rates
 from .._runtime.position import Position
+from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
@@ -27,7 +28,6 @@ from ._shared import (
     decides_clipping,
     ends_by_tokens,
     follow_swapped_tensors,
-    has_modes,
     may_need_epochs,
     refuse_under_in_backward,
 )

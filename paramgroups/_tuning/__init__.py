@@ -1,0 +1,1 @@
+"""`tune`: finds each group's rate from short runs."""

@@ -1,0 +1,74 @@
+"""Which groups have a rate to search, and how other rates are written into a config."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._config.settings import Group
+from .._errors import ConfigError, Problems, suggest
+from .._planning.layout import Layout
+
+
+def keys_of_rate(group: Group) -> tuple[str, ...]:
+    """Return where a group's rate is written. A rate inside its optimizer block must be replaced there."""
+    inside = group.sources.get("lr") == f"{group.path}.optimizer.lr"
+    return ("groups", group.name, "optimizer", "lr") if inside else ("groups", group.name, "lr")
+
+
+def with_rates(config: Mapping[str, Any], groups: Mapping[str, Group], rates: Mapping[str, float]) -> dict[str, Any]:
+    """Return a copy of the config in which these groups have these rates."""
+    changed = dict(config)
+    for name, rate in rates.items():
+        *path, last = keys_of_rate(groups[name])
+        block = changed
+        for part in path:
+            key = next((key for key in block if str(key) == part), part)  # YAML reads a name such as 0 as a number
+            block[key] = copy.copy(block.get(key) or {})
+            block = block[key]
+        like = groups[name].lr_like
+        block[last] = torch.tensor(rate, dtype=like[0], device=like[1]) if like else rate
+    return changed
+
+
+def choose_groups(
+    layout: Layout, asked: str | Sequence[str] | None, steps: Sequence[int], plan: Callable[[dict[str, float]], Layout]
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Return the configured rate of each group to search, and for the groups that cannot be searched, why not.
+
+    `plan` gives the layout under other rates, and `steps` are some at which to compare the two.
+    """
+    known, problems = layout.settings.groups, Problems()
+    trained = [group.name for group in dict.fromkeys(subgroup.group for subgroup in layout.subgroups)]
+    names = trained if asked is None else [asked] if isinstance(asked, str) else list(asked)
+    rates, left_out = {}, {}
+    for name in names:
+        if name not in known:
+            problems.add("groups", f'there is no group "{name}". {suggest(name, known)}')
+        elif name not in trained:
+            left_out[name] = "it has nothing to train"
+        elif not (rate := known[name].lr):
+            left_out[name] = "it has no rate above 0 to start from"
+        elif not _has_effect(layout, plan, {name: rate / 2}, steps):
+            left_out[name] = "its schedule, and not its lr, decides its rate"
+        else:
+            rates[name] = rate
+    if asked is not None or not rates:
+        for name, reason in left_out.items():
+            problems.add("groups", f'"{name}" cannot be searched: {reason}. Change its settings, or name other groups.')
+    if not names:
+        problems.add("groups", "is empty. Name the groups to search, or leave it out.")
+    problems.raise_any()
+    return rates, left_out
+
+
+def _has_effect(
+    layout: Layout, plan: Callable[[dict[str, float]], Layout], rates: dict[str, float], steps: Sequence[int]
+) -> bool:
+    try:
+        return list(plan(rates).values_over(steps)) != list(layout.values_over(steps))
+    except ConfigError:  # the schedule names a rate of its own, which the new one contradicts
+        return False

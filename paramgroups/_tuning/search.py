@@ -1,0 +1,103 @@
+"""Which rates to try next. It knows nothing of models: a point is a power of 2 for each group's configured rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+Point = tuple[int, ...]
+COARSE, FINE = 2, 1  # factors of 4 and of 2
+_FARTHEST = 20  # a factor of a million from the configured rate
+_FLAT = 0.005  # scores that differ by a smaller share give no direction
+
+
+class Stop(Exception):
+    """No further trial may run."""
+
+
+def trials_needed(groups: int) -> int:
+    """Return how many trials a search usually takes."""
+    return 7 if groups == 1 else 5 + 5 * groups
+
+
+class Search:
+    """Moves all rates together, and then each by itself, for as long as the score falls."""
+
+    def __init__(self, groups: int, run: Callable[[Point], float]) -> None:
+        """`run` returns a trial's score, inf if it diverged, or raises `Stop`."""
+        self._run, self._everyone = run, range(groups)
+        self.best: Point = (0,) * groups
+        self.scores: dict[Point, float] = {}
+
+    def go(self, untrained: Callable[[], float]) -> None:
+        """Search until nothing improves. `untrained` gives the score before any step, once a trial has run."""
+        self._try(self.best)
+        self._walk(self._everyone, COARSE)
+        if self._is_lost(untrained()):
+            self._look_further(untrained())
+        for stride in (COARSE, FINE):
+            for group in self._everyone:
+                self._walk([group], stride)
+        before = None
+        while before != self.best:
+            before = self.best
+            for groups in (self._everyone, *([group] for group in self._everyone)):
+                self._walk(groups, FINE)
+
+    def line_of(self, group: int) -> dict[int, float]:
+        """Return scores by this group's power, from trials that differ in nothing else.
+
+        Of several such lines it takes the one that shows most around the best power, and then the latest.
+        """
+        lines: dict[Point, dict[int, float]] = {}
+        for point, score in self.scores.items():
+            lines.setdefault(point[:group] + point[group + 1 :], {})[point[group]] = score
+        best = self.best[group]
+
+        def sides_shown(line: dict[int, float]) -> tuple[bool, int]:
+            return best in line, (min(line) < best) + (max(line) > best)
+
+        return max(reversed(lines.values()), key=sides_shown)
+
+    def _try(self, point: Point) -> bool:
+        """Return whether the point is better than the best so far, which it then becomes."""
+        if max(map(abs, point)) > _FARTHEST:
+            return False
+        if point not in self.scores:
+            self.scores[point] = self._run(point)
+        if self.scores[point] < self.scores[self.best]:
+            self.best = point
+            return True
+        return False
+
+    def _walk(self, groups: Sequence[int], stride: int) -> None:
+        for signed in (stride, -stride) if self._is_up_likelier(groups) else (-stride, stride):
+            start = self.best
+            while self._try(_moved(self.best, groups, signed)):
+                pass
+            if self.best != start:
+                return
+
+    def _is_up_likelier(self, groups: Sequence[int]) -> bool:
+        if len(groups) > 1:
+            return math.isfinite(self.scores[self.best])
+        line, power = self.line_of(groups[0]), self.best[groups[0]]
+        return line.get(power + COARSE, -math.inf) <= line.get(power - COARSE, math.inf)
+
+    def _is_lost(self, untrained: float) -> bool:
+        """Return whether no trial has learnt anything, as happens when the rates are far too low or too high."""
+        best, worst = min(self.scores.values()), max(self.scores.values())
+        return best >= untrained or worst - best <= _FLAT * abs(best)
+
+    def _look_further(self, untrained: float) -> None:
+        start = self.best
+        for distance in range(2 * COARSE, _FARTHEST + 1, 2 * COARSE):
+            for signed in (-distance, distance):
+                self._try(_moved(start, self._everyone, signed))
+            if self.scores[self.best] < untrained - _FLAT * abs(untrained):
+                break
+        self._walk(self._everyone, COARSE)
+
+
+def _moved(point: Point, groups: Sequence[int], stride: int) -> Point:
+    return tuple(power + stride if group in groups else power for group, power in enumerate(point))
