@@ -77,10 +77,10 @@ class OptimizerFactory:
         return with_dotted_names({key: value for key, value in self._config.items() if key not in HYDRA_KEYS})
 
     def __repr__(self) -> str:
-        settings = (
-            [f"{key}={value!r}" for key, value in self.to_config().items()] if "_config" in vars(self) else ["..."]
-        )
-        return f"{type(self).__name__}({', '.join(settings)})"
+        if "_config" not in vars(self):
+            return f"{type(self).__name__}(...)"
+        settings = ", ".join(f"{key}={value!r}" for key, value in self.to_config().items())
+        return f"{type(self).__name__}({settings})"
 
     def _read(self, config: Mapping[str, Any]) -> None:
         problems = Problems()

@@ -15,6 +15,7 @@ import yaml
 from .._report.text import plural, printable
 from . import Mistake
 from .commands import show
+from .functions import named_function
 
 
 def infer(args: argparse.Namespace) -> None:
@@ -22,14 +23,14 @@ def infer(args: argparse.Namespace) -> None:
 
     given = _called(args.callable)
     with _as_mistakes():
-        config = infer_config(*given, total_steps=args.total_steps)
+        config = infer_config(*given, total_steps=args.total_steps, example=_example(args, given[0]))
     try:
         head = {"_target_": "paramgroups.OptimizerFactory", "_recursive_": False}
         text = yaml.safe_dump(
             {**head, **config}, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True
         )
     except yaml.representer.RepresenterError as error:
-        remedy = "Make it importable by a dotted path" + ", or pass --total-steps" * (not args.total_steps)
+        remedy = "Make it importable by a dotted path" + ("" if args.total_steps else ", or pass --total-steps")
         raise Mistake(f"the config needs {error.args[1]!r}, which YAML cannot name. {remedy}.") from None
     # A mapping without any other inside it would come on one line.
     print(text if not text.startswith("{") else yaml.safe_dump({**head, **config}, sort_keys=False), end="")
@@ -40,7 +41,7 @@ def lint(args: argparse.Namespace) -> int:
 
     given = _called(args.callable)
     with _as_mistakes():
-        findings = lint(*given[:2])
+        findings = lint(*given[:2], example=_example(args, given[0]))
     print(
         *(printable(f"{finding.kind}: {finding}") for finding in findings), plural(len(findings), "finding"), sep="\n"
     )
@@ -54,6 +55,12 @@ def describe(args: argparse.Namespace) -> None:
     with _as_mistakes():
         plan = describe(*given[:2])
     show(plan, args)
+
+
+def _example(args: argparse.Namespace, model: Any) -> Any:
+    from .models import example_for
+
+    return example_for(named_function("--example", args.example), model)
 
 
 def _called(spec: str) -> tuple[Any, ...]:
@@ -78,6 +85,6 @@ def _as_mistakes() -> Iterator[None]:
         try:
             yield
         except (TypeError, ValueError) as error:
-            raise Mistake(str(error).replace("Pass total_steps", "Pass --total-steps")) from None
+            raise Mistake(str(error).replace("Pass total_steps", "Pass --total-steps")) from error.__cause__
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"paramgroups: warning: {printable(message)}", file=sys.stderr)

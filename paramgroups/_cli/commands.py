@@ -21,9 +21,12 @@ from .._report import diff as differences
 from .._report.text import printable
 from . import Mistake
 from .compose import Composed, compose_file
+from .functions import named_function
 
 if TYPE_CHECKING:
     from .._plan import Plan
+
+_SIZES = ("total_steps", "steps_per_epoch", "tokens_per_step")
 
 
 def explain(args: argparse.Namespace) -> None:
@@ -67,6 +70,27 @@ def _print_warnings(*plans: Plan) -> None:
 
 
 def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
+    composed, key, settings = read_config(path, overrides, args)
+
+    from .._factory import OptimizerFactory  # with torch, so only once the files are known to be sound
+    from .models import example_for, with_model
+
+    def plan(model: Any) -> Plan:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ParamGroupsWarning)  # the plan lists them
+            return factory.plan(model, example=example_for(example, model), **sizes_in(args))
+
+    with pointing_at_lines(composed, key):
+        factory, example = OptimizerFactory.from_config(settings), named_function("--example", args.example)
+        return with_model(args.model, composed.config, plan)
+
+
+def sizes_in(args: argparse.Namespace) -> dict[str, Any]:
+    return {key: getattr(args, key) for key in _SIZES}
+
+
+def read_config(path: Path, overrides: list[str], args: argparse.Namespace) -> tuple[Composed, str, Any]:
+    """Return the whole config, the key of our settings in it, and those settings."""
     # The user's modules lie in the working directory, beside the config, or beside its folder.
     sys.path += map(str, list(path.resolve().parents)[:2])
     for module in args.imports:
@@ -78,27 +102,23 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
     composed = compose_file(path, overrides)
     key, settings = _settings(composed.config, args.key)
     _refuse_octal(composed, key)
+    return composed, key, settings
 
-    from .._config.values import SIZES
-    from .._factory import OptimizerFactory  # with torch, so only once the files are known to be sound
-    from .models import build_model
 
+@contextlib.contextmanager
+def pointing_at_lines(composed: Composed, key: str) -> Iterator[None]:
+    """Add the file and the line to each problem of a ConfigError, and name flags in place of arguments."""
     try:
-        factory = OptimizerFactory.from_config(settings)
-        model = build_model(args.model, composed.config)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ParamGroupsWarning)  # the plan lists them
-            return factory.plan(model, **{key: getattr(args, key) for key in SIZES})
+        yield
     except ConfigError as error:
         problems = []
         for where, text in error._problems:
             place = composed.place(f"{key}.{where}" if key else where, text)
-            for size in SIZES:
-                text = text.replace(
-                    f"{size}. Pass it to the factory's call", f"{size}. Pass --{size.replace('_', '-')}"
-                )
+            for size in _SIZES:
+                flag = f"--{size.replace('_', '-')}"
+                text = text.replace(f"{size}. Pass it to the factory's call", f"{size}. Pass {flag}")
             problems.append((f"{where} ({place})" if place else where, text))
-        raise config_error(problems) from None
+        raise config_error(problems) from error.__cause__
 
 
 def _settings(config: DictConfig, key: str | None) -> tuple[str, Any]:

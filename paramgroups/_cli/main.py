@@ -12,6 +12,7 @@ from pathlib import Path
 from .._errors import ConfigError
 from .._report.text import printable
 from . import Mistake
+from .functions import print_users_traceback
 
 
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,24 @@ def _add_outputs(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="print the plan as JSON, with every tensor")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the schedules (needs matplotlib)")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the module tree and the reasons")
+
+
+def _add_example(parser: argparse.ArgumentParser) -> None:
+    about = "a function that takes the model, runs one forward pass and returns the outputs"
+    parser.add_argument("--example", metavar="MODULE:CALLABLE", help=about)
+
+
+def _add_tuning(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="OVERRIDE", help="as in Hydra: optim.lr=3e-4")
+    about = "a function that takes the model and a step, and returns the loss on that step's batch"
+    parser.add_argument("--loss", required=True, metavar="MODULE:CALLABLE", help=about)
+    about = "a function that takes the model, and returns what is to be minimised (default: the late training loss)"
+    parser.add_argument("--score", metavar="MODULE:CALLABLE", help=about)
+    parser.add_argument("--budget", default=3, metavar="N", help="the cost, in whole runs (default: 3)")
+    about = "the groups to search, with commas between them (default: all)"
+    parser.add_argument("--groups", metavar="NAMES", help=about)
+    parser.add_argument("--device", help="move the model there first, such as cuda")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the score by rate (needs matplotlib)")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     common.add_argument("--steps-per-epoch", metavar="N", help="the updates in an epoch")
     common.add_argument("--tokens-per-step", metavar="N", help="the tokens in an update")
+    _add_example(common)
 
     about = "print what each tensor gets"
     explain = commands.add_parser("explain", parents=[common], help=about, description=about, epilog=runs_code)
@@ -50,20 +70,26 @@ def _parser() -> argparse.ArgumentParser:
         "overrides", nargs="*", default=[], metavar="OTHER|OVERRIDE", help="the second config, and overrides for it"
     )
 
+    about = "find each group's learning rate from short runs"
+    _add_tuning(commands.add_parser("tune", parents=[common], help=about, description=about, epilog=runs_code))
+
     theirs = argparse.ArgumentParser(add_help=False)
     about = "a function that returns the model, the optimizer and perhaps the scheduler"
     theirs.add_argument("callable", metavar="MODULE:CALLABLE", help=about)
     about = "print the config that builds your own code's optimizer"
     infer = commands.add_parser("infer", parents=[theirs], help=about, description=about)
     infer.add_argument("--total-steps", metavar="N", help="how often the scheduler is stepped in the whole run")
+    _add_example(infer)
     about = "print the likely mistakes in your own code's optimizer, and exit with 1 if there are any"
-    commands.add_parser("lint", parents=[theirs], help=about, description=about)
+    _add_example(commands.add_parser("lint", parents=[theirs], help=about, description=about))
     about = "print what each tensor gets from your own code's optimizer"
     _add_outputs(commands.add_parser("describe", parents=[theirs], help=about, description=about))
 
     about = "print the steps, groups and sizes in saved state"
     inspect = commands.add_parser("inspect", help=about, description=about)
     inspect.add_argument("directory", type=Path, metavar="DIRECTORY", help="what save_state was given")
+    about = "print the JSON Schema of a config, for completion and checks in an editor"
+    commands.add_parser("schema", help=about, description=about)
     return parser
 
 
@@ -81,6 +107,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .inspect import inspect
 
             inspect(args.directory)
+        elif args.command == "schema":
+            from .._config.schema import schema_text
+
+            print(schema_text(), end="")
+        elif args.command == "tune":
+            from .tune import tune
+
+            args.overrides = [*args.overrides, *rest]
+            tune(args)
         elif "callable" in args:
             from . import adoption
 
@@ -94,6 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Mistake, ConfigError, OSError) as error:
+        print_users_traceback(error)
         print("paramgroups: error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2
     return status

@@ -7,21 +7,40 @@ import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
+from .._errors import ConfigError
+from .._model.tree import Tree
 from . import Mistake
 
+T = TypeVar("T")
 
-def build_model(spec: str | None, config: DictConfig) -> Any:
+
+def with_model(spec: str | None, config: DictConfig, use: Callable[[Any], T]) -> T:
+    """Call `use` with the model on the meta device. If an example fails there, call it with a model that has weights."""
+    model = build_model(spec, config)
+    is_on_meta = any(tensor.is_meta for tensor in Tree(model).tensors)
+    try:
+        return use(model)
+    except ConfigError as error:
+        if not is_on_meta or "example" not in dict(error._problems):
+            raise
+    print("paramgroups: the example does not run on the meta device, so the model gets weights.", file=sys.stderr)
+    return use(build_model(spec, config, with_weights=True))
+
+
+def build_model(spec: str | None, config: DictConfig, *, with_weights: bool = False, pretrained: bool = False) -> Any:
+    """`pretrained` asks for the weights that the hub has for the model."""
     label = spec or "the config's model node"
     # What the user's code prints must not end up in --json.
     with contextlib.redirect_stdout(sys.stderr):
         try:
-            model = _on_meta_if_possible(_builder(spec, config))
+            build = _builder(spec, config, pretrained)
+            model = build() if with_weights else _on_meta_if_possible(build)
         except Mistake:
             raise
         except Exception as error:  # the user's own code
@@ -31,7 +50,21 @@ def build_model(spec: str | None, config: DictConfig) -> Any:
     return model
 
 
-def _builder(spec: str | None, config: DictConfig) -> Callable[[], Any]:
+def example_for(function: Callable[[Any], Any] | None, model: Any) -> Callable[[], Any] | None:
+    """Bind the user's function to the model. For a model on the meta device, the inputs are made there too."""
+    if function is None:
+        return None
+
+    def example() -> Any:
+        is_on_meta = any(tensor.is_meta for tensor in tensors)
+        with torch.device("meta") if is_on_meta else contextlib.nullcontext(), contextlib.redirect_stdout(sys.stderr):
+            return function(model)
+
+    tensors = Tree(model).tensors
+    return example
+
+
+def _builder(spec: str | None, config: DictConfig, pretrained: bool) -> Callable[[], Any]:
     if spec is None:
         if not isinstance(config.get("model"), DictConfig):
             raise Mistake("the config has no model node. Pass --model module:callable or --model hf:NAME_OR_FOLDER.")
@@ -39,14 +72,14 @@ def _builder(spec: str | None, config: DictConfig) -> Callable[[], Any]:
             return functools.partial(instantiate, config.model, _convert_="partial")
         return functools.partial(instantiate, config.model)
     if spec.startswith("hf:"):
-        return _from_hub(spec.removeprefix("hf:"))
+        return _from_hub(spec.removeprefix("hf:"), pretrained)
     if ":" not in spec:
         raise Mistake(f"--model {spec}: write module:callable, such as models:Detector, or hf:NAME_OR_FOLDER.")
     found = pkgutil.resolve_name(spec)
     return (lambda: found) if isinstance(found, (torch.nn.Module, Mapping)) else found
 
 
-def _from_hub(name: str) -> Callable[[], Any]:
+def _from_hub(name: str, pretrained: bool) -> Callable[[], Any]:
     try:
         import transformers
     except ImportError:
@@ -54,10 +87,13 @@ def _from_hub(name: str) -> Callable[[], Any]:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     for architecture in config.architectures or ():
         if hasattr(transformers, architecture):
-            return functools.partial(getattr(transformers, architecture), config)
+            cls = getattr(transformers, architecture)
+            return functools.partial(cls.from_pretrained, name) if pretrained else functools.partial(cls, config)
     print(
         f"paramgroups: {name} names no known architecture, so this is its base model, without a head.", file=sys.stderr
     )
+    if pretrained:
+        return functools.partial(transformers.AutoModel.from_pretrained, name)
     return functools.partial(transformers.AutoModel.from_config, config)
 
 

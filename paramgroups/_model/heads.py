@@ -7,7 +7,6 @@ member.
 from __future__ import annotations
 
 import enum
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -51,37 +50,16 @@ class Heads:
     def __init__(self, tree: Tree, maps: Maps, norm: Mask, stacks: list[Stack]) -> None:
         self._tree, self._maps, self._norm = tree, maps, norm
         self._blocks = {block for stack in _trunks(tree, stacks) for block in stack.blocks}
-        self._in_blocks = tree.nothing()
+        self.in_blocks = tree.nothing()
         for block in self._blocks:
-            self._in_blocks[tree.rows(block)] = True
-        self._weights = maps.weights | maps.unsure
+            self.in_blocks[tree.rows(block)] = True
+        self.weights = maps.weights | maps.unsure
         self.ends = self._ends(Member("", slice(0, len(tree)), 0))
-
-    @cached_property
-    def doubts(self) -> list[Doubt]:
-        doubts = [doubt for end in self.ends for doubt in end.doubts]
-        if not self.ends and (layer := self._last_outside_the_blocks()):
-            doubts.append(Doubt(layer, "may give an output"))
-        series = Counter(re.sub(r"\d+", "", self._tree.path(end.layer)) for end in self.ends)
-        for end in self.ends:
-            if end.evidence < Evidence.DECLARED and series[re.sub(r"\d+", "", self._tree.path(end.layer))] > 2:
-                return [*doubts, Doubt(end.layer, "is one of a series, in which each may refine the one before")]
-        return doubts
-
-    def _last_outside_the_blocks(self) -> Member | None:
-        """A layer that is declared after some block, and lies in no stage."""
-        tree, inside = self._tree, np.flatnonzero(self._in_blocks)
-        for part in reversed(tree.members(0)) if len(inside) else ():
-            start = inside[-1] if self._in_blocks[part.rows].any() else inside[0]
-            for row in range(part.rows.stop - 1, max(part.rows.start - 1, start), -1):
-                if self._weights[row] and not any(name in INPUT for name in tree.names[row].split(".")):
-                    return tree.member(int(tree.owners[row]))
-        return None
 
     def before(self, end: End) -> list[Member]:
         """The earlier linear layers of a head that has several."""
         tree, node = self._tree, end.layer.node
-        while node and (outer := tree.parent(node)) and not self._in_blocks[tree.rows(outer)].any():
+        while node and (outer := tree.parent(node)) and not self.in_blocks[tree.rows(outer)].any():
             if tree.member_name(outer) not in HEAD and not isinstance(tree.modules[outer], nn.Sequential):
                 break
             node = outer
@@ -89,17 +67,17 @@ class Heads:
             return []
         beside = [m for m in tree.members(tree.parent(node)) if m.name in HEAD and words(m.name)[0] == "pre"]
         rows = [row for part in (*beside, tree.member(node)) for row in range(part.rows.start, part.rows.stop)]
-        earlier = [row for row in rows if row < end.layer.rows.start and self._weights[row] and tree.ndims[row] == 2]
+        earlier = [row for row in rows if row < end.layer.rows.start and self.weights[row] and tree.ndims[row] == 2]
         return [tree.member(node) for node in dict.fromkeys(tree.owners[earlier].tolist())]
 
     def _ends(self, part: Member) -> list[End]:
         tree, node = self._tree, part.node
-        if node in self._blocks or not self._weights[part.rows].any():
+        if node in self._blocks or not self.weights[part.rows].any():
             return []
         if node is None or node in tree.adapted or (node not in tree.after and self._is_one_layer(node)):
             return [self._end(part)]
         getter, declared = self._declared(node)
-        members = [member for member in tree.members(node) if self._weights[member.rows].any()]
+        members = [member for member in tree.members(node) if self.weights[member.rows].any()]
         if getter == "get_classifier":  # it leaves out auxiliary heads, which have as many outputs
             others = [
                 end for member in members if member.name in HEAD for end in self._named(member, self._ends(member))
@@ -132,34 +110,34 @@ class Heads:
 
     def _narrows_the_blocks(self, layer: Member) -> bool:
         """It takes what the last block before it gives, and gives something else."""
-        rows = np.flatnonzero((self._in_blocks & self._weights)[: layer.rows.start])[-4:].tolist()
-        widths, (takes, gives) = {width for row in rows for width in self._maps.widths(row)}, self._widths(layer, 0)
+        rows = np.flatnonzero((self.in_blocks & self.weights)[: layer.rows.start])[-4:].tolist()
+        widths, (takes, gives) = {width for row in rows for width in self._maps.widths(row)}, self.widths(layer, 0)
         return takes in widths and gives not in widths
 
     def _is_one_layer(self, node: int) -> bool:
-        names = {self._tree.names[row] for row in self._tree.own_rows(node) if self._weights[row]}
+        names = {self._tree.names[row] for row in self._tree.own_rows(node) if self.weights[row]}
         return len(names) == 1 and names.pop().endswith("weight")
 
     def _end(self, layer: Member) -> End:
-        takes, gives = self._widths(layer, 0)
+        takes, gives = self.widths(layer, 0)
         # A norm of the same width right behind it means that more is to come.
         after = layer.rows.stop
         is_normed = after < len(self._tree) and self._norm[after] and self._tree.shapes[after] == (gives,)
         is_fused = gives % max(takes, 1) == 0 and gives <= 16 * takes  # several results at once, as in `qkv`
-        if is_normed or is_fused or self._taken[gives]:
+        if is_normed or is_fused or self.taken[gives]:
             return End(layer, takes, gives, Evidence.POSITION, "it is the last layer after the blocks")
         return End(layer, takes, gives, Evidence.WIDTH, f"no layer takes its {gives:,} outputs")
 
-    def _widths(self, part: Member, index: int) -> tuple[int, int]:
+    def widths(self, part: Member, index: int) -> tuple[int, int]:
         """Of one of the part's weights. Weight norm's magnitude stands before the direction, which has the shape."""
-        row = part.rows.start + int(np.flatnonzero(self._weights[part.rows])[index])
+        row = part.rows.start + int(np.flatnonzero(self.weights[part.rows])[index])
         return self._maps.widths(row + self._tree.suffixes.get(row, "").startswith(":g"))
 
     @cached_property
-    def _taken(self) -> Counter[int]:
+    def taken(self) -> Counter[int]:
         """The widths that some layer takes."""
         tree = self._tree
-        one_of_each = {tree.shapes[row]: row for row in np.flatnonzero(self._weights).tolist()}
+        one_of_each = {tree.shapes[row]: row for row in np.flatnonzero(self.weights).tolist()}
         return Counter(self._maps.widths(row)[0] for row in one_of_each.values() if row not in tree.suffixes)
 
     def _declared(self, node: int) -> tuple[str | None, list[End]]:
@@ -191,8 +169,9 @@ class Heads:
 
     def _leaving(self, members: list[Member], ends: dict[Member, list[End]]) -> list[End]:
         """Of the ends of a module's members, those that are the module's."""
-        bodies = [member for member in members if self._in_blocks[member.rows].any()]
-        takers = {member: self._widths(member, 0)[0] for member in ends}
+        bodies = [member for member in members if self.in_blocks[member.rows].any()]
+        takers = {member: self.widths(member, 0)[0] for member in ends}
+        of_towers = [end for member in bodies for end in ends.get(member, ())] if len(bodies) > 1 else []
         ends = {
             member: kept
             for member, own in ends.items()
@@ -231,6 +210,9 @@ class Heads:
                     and not has_decoder
                 ):
                     doubts.append(Doubt(end.layer, "may give an output too"))
+        for end in of_towers:  # towers that are compared with each other end in one width
+            if end not in kept and end.gives in {own.gives for own in kept}:
+                doubts.append(Doubt(end.layer, "may give an output too"))
         return [replace(first, doubts=tuple(doubts)), *others]
 
     def _without_copies(self, ends: dict[Member, list[End]]) -> dict[Member, list[End]]:
@@ -240,7 +222,7 @@ class Heads:
         def is_copy(member: Member) -> bool:
             shapes = tree.shapes[member.rows]
             twins = [other for other in ends if other is not member and tree.shapes[other.rows] == shapes]
-            if member.name in COPY and (twins or self._in_blocks[member.rows].any()):
+            if member.name in COPY and (twins or self.in_blocks[member.rows].any()):
                 return True
             if tree.requires_grad[member.rows].any():
                 return False

@@ -14,6 +14,7 @@ from .._model.roles import Roles
 from .._model.sides import sides
 from .._model.tree import Ints, Mask, Member, Tree
 from .._model.words import LATE
+from .depth_doubts import are_halves, may_be_an_input, may_be_the_final_norm, may_be_the_middle, may_lie_between_stages
 
 
 class Depths(NamedTuple):
@@ -44,12 +45,22 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
         else:
             depth = 0 if is_before else last
         depths[part.rows] = depth
+        if is_before is None and depth == 0:
+            is_doubtful = may_be_the_final_norm(roles, part, inside)
+        elif depth == last and not roles.given("head")[part.rows].any() and evidence != "by name":
+            is_doubtful = may_be_an_input(roles, part, blocks)
         if is_doubtful and selected[part.rows].any():
             problems.warn(
                 f"{rule.path}.layer_decay",
-                f"it is a guess that {tree.path(part)} comes before the blocks. If it does, add it to roles.embedding. "
-                f"If it follows them, add it to {rule.path}.exclude. {OR_EXAMPLE}",
+                f"it is a guess that {tree.path(part)} comes {'after' if depth else 'before'} the blocks. If it comes "
+                f"before them, add it to roles.embedding. If it follows them, add it to {rule.path}.exclude. {OR_EXAMPLE}",
             )
+        elif depth in (0, last) and selected[part.rows].any():
+            is_in_a_gap = rule.layers is None and may_lie_between_stages(roles, part, blocks)
+            if is_in_a_gap or (is_before is None and may_be_the_middle(roles, part, blocks)):
+                text = f"{tree.path(part)} may lie between the blocks, and not {'after' if depth else 'before'} them."
+                remedy = f"List it with the blocks in {rule.path}.layers, in the order in which they run."
+                problems.warn(f"{rule.path}.layer_decay", f"{text} {remedy} {OR_EXAMPLE}")
         where = "before" if depth == 0 else "after" if depth == last else "between"
         placed.setdefault((where, evidence), []).extend(range(len(tree))[part.rows])
     for tied in tree.ties.values():
@@ -64,6 +75,9 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
         if 2 * (layers & inside).sum() < layers.sum():
             text = f"the blocks are a guess, as most layers lie outside them: {names}. Set {rule.path}.layers."
             problems.warn(f"{rule.path}.layer_decay", f"{text} {OR_EXAMPLE}")
+        elif are_halves(roles, blocks):
+            text = f"the blocks are a guess, as they may be the halves of blocks: {names}. To count each of them, name"
+            problems.warn(f"{rule.path}.layer_decay", f"{text} them in {rule.path}.layers. {OR_EXAMPLE}")
     for (where, evidence), found in sorted(placed.items(), key=lambda item: item[1]):
         rows = np.array(found)
         if len(rows := rows[selected[rows]]):

@@ -14,6 +14,7 @@ from .._config.selectors import describe, tests_of
 from .._config.settings import Settings
 from .._errors import Problems, some
 from .._model.guess import OR_EXAMPLE, Guess
+from .._model.head_doubts import doubts_about
 from .._model.roles import Roles
 from .._model.tree import Mask
 from .membership import Membership
@@ -57,7 +58,7 @@ def _head(roles: Roles, trainable: Mask, problems: Problems, *, through_hidden: 
     matters = (tree.ndims == 2) & trainable if through_hidden else ~tree.nothing()
     if tree.observation:
         matters &= unseen & roles.head
-    if doubts := [doubt for doubt in roles.heads.doubts if matters[doubt.layer.rows].any()]:
+    if doubts := [doubt for doubt in doubts_about(roles.heads, tree) if matters[doubt.layer.rows].any()]:
         found = some([tree.path(end.layer) for end in roles.heads.ends], 4) or "nothing"
         reasons = "; ".join(f"{tree.path(doubt.layer)} {doubt.reason}" for doubt in doubts[:3])
         remedy = "Name the layers that give the outputs here, or write {role: head} to accept the guess."

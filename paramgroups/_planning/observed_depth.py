@@ -179,7 +179,8 @@ def _between(flow: _Flow, lists: list[list[_Block]], reached: Mask) -> list[_Blo
             own = flow.block([part.node or 0])
             before = [index for index, others in enumerate(lists) if others and own.upstream & others[-1].bits]
             after = [index for index, others in enumerate(lists) if others and others[0].upstream & own.bits]
-            if before and set(after) - set(before):
+            takes_turns = any(own.upstream & block.bits and block.upstream & own.bits for block in blocks)
+            if before and set(after) - set(before) and not takes_turns:
                 found.append(own)
     return found
 

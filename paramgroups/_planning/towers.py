@@ -17,6 +17,7 @@ from .._model.words import HEAD, INPUT, MIDDLE, Vocabulary
 _EARLY = Vocabulary("down[a-z]* enc encoders? input in refiner")
 _EARLY_ALONE = Vocabulary("refiner")
 _LATE = Vocabulary("up[a-z]* dec decoders? output out")
+IF_IN_TURN = "It is a guess that these run in turn, and in this order"
 
 
 def rules_to_paste(rule: Rule, stacks: list[Stack], roles: Roles, selected: Mask) -> str:
@@ -34,9 +35,15 @@ def rules_to_paste(rule: Rule, stacks: list[Stack], roles: Roles, selected: Mask
         rules[re.sub(r"\W", "_", f"{rule.name}_{path or 'rest'}") if rules else rule.name] = {
             "match": [path or "*", *inputs[holder]],
             "exclude": [tree.prefixes[inner][:-1] for inner in towers.values() if tower < inner < tree.after[tower]],
-            "layers": _layers(tree, holder, own),
+            "layers": _layers(tree, holder, _main_stacks(own)),
         }
-    return _as_yaml(rule, rules)
+    is_sure = all(stack.is_named for own in by_holder.values() for stack in _main_stacks(own))
+    return _as_yaml(rule, rules) + ("" if is_sure else f"\n  # {IF_IN_TURN}.")
+
+
+def _main_stacks(stacks: list[Stack]) -> list[Stack]:
+    """Leave out a list of single layers beside real blocks, such as a U-Net's embedding of the time."""
+    return [stack for stack in stacks if stack.is_named or not stack.is_simple] or stacks
 
 
 def rule_without_stack(rule: Rule, roles: Roles, selected: Mask) -> str | None:
@@ -51,7 +58,7 @@ def rule_without_stack(rule: Rule, roles: Roles, selected: Mask) -> str | None:
     layers = [tree.path(part) for part in parts if part.name not in INPUT and part.name not in HEAD]
     tower = tree.prefixes[_tower(tree, node, set(), selected)][:-1]
     return (
-        _as_yaml(rule, {rule.name: {"match": [tower or "*"], "layers": layers}})
+        _as_yaml(rule, {rule.name: {"match": [tower or "*"], "layers": layers}}) + f"\n  # {IF_IN_TURN}."
         if len(layers) > 2 and 2 * selected[tree.rows(node)].sum() > selected.sum()
         else None
     )

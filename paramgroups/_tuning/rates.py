@@ -35,7 +35,7 @@ def with_rates(config: Mapping[str, Any], groups: Mapping[str, Group], rates: Ma
 
 
 def choose_groups(
-    layout: Layout, asked: str | Sequence[str] | None, steps: Sequence[int], plan: Callable[[dict[str, float]], Layout]
+    layout: Layout, asked: str | Sequence[str] | None, steps: list[int], plan: Callable[[dict[str, float]], Layout]
 ) -> tuple[dict[str, float], dict[str, str]]:
     """Return the configured rate of each group to search, and for the groups that cannot be searched, why not.
 
@@ -66,7 +66,7 @@ def choose_groups(
 
 
 def _has_effect(
-    layout: Layout, plan: Callable[[dict[str, float]], Layout], rates: dict[str, float], steps: Sequence[int]
+    layout: Layout, plan: Callable[[dict[str, float]], Layout], rates: dict[str, float], steps: list[int]
 ) -> bool:
     try:
         return list(plan(rates).values_over(steps)) != list(layout.values_over(steps))

@@ -120,7 +120,7 @@ def test_the_judge_finds_a_wrong_guess():
 def test_a_sample_of_transformers():
     names = (DATA / "transformers_sample.txt").read_text().splitlines()  # every 17th of version 5.27
     traced = guesses.traced(model for model in transformers_models() if model[0] in names)
-    outcomes = {(name, what): v.outcome for name, *rest in traced for what, v in guesses.judge(*rest).items()}
+    outcomes = {(name, what): v.outcome for name, *rest, _ in traced for what, v in guesses.judge(*rest).items()}
     assert len(outcomes) > 75
     assert [key for key, outcome in outcomes.items() if outcome == "silently wrong"] == []
     assert list(outcomes.values()).count("right") > 0.9 * len(outcomes)

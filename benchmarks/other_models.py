@@ -1,0 +1,299 @@
+"""Models of smaller libraries, with what is known of each without any forward pass.
+
+Each is a function of `n`, its number of outputs. The matrices whose shapes follow `n` are its head.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from model_zoo import Assembled, Run, Subject, data, tokens
+from torch import nn
+
+Make = Callable[[int], nn.Module]
+
+
+class Known(NamedTuple):
+    head: set[str]  # empty where `n` sizes no output, or not all of them
+    blocks: int | None  # the depth that the constructor was given
+
+
+KNOWN: dict[str, Known] = {}  # by the name of each model that has been built
+
+
+def _subject(name: str, make: Make, run: Callable[[Any], Any], blocks: int | None = None) -> Subject:
+    def build() -> tuple[nn.Module, Run]:
+        with torch.device("cpu"):
+            torch.manual_seed(0)
+            model, other = make(7), dict(make(11).named_parameters())
+        sized = {key for key, tensor in model.named_parameters() if tensor.shape != other[key].shape}
+        shapes = {key: zip(model.get_parameter(key).shape, other[key].shape) for key in sized}
+        behind = {key for key in sized if sum(a != b for a, b in shapes[key]) > 1}  # they take what the others give
+        KNOWN[name] = Known(behind or sized, blocks)
+
+        def run_on_the_cpu() -> Any:
+            with torch.device("cpu"):
+                torch.manual_seed(0)
+                return run(model)
+
+        return model, run_on_the_cpu
+
+    return name, build
+
+
+def _of(path: str, sized: str, *shape: int, blocks: int | None = None, run: Any = None, **options: Any) -> Subject:
+    """`path` names the constructor, and `sized` its argument for the number of outputs, if it has one."""
+
+    def make(n: int) -> Any:
+        return pkgutil.resolve_name(path)(**options, **({sized: n} if sized else {}))
+
+    label = " ".join([path, *(value for value in options.values() if isinstance(value, str))])
+    return _subject(label, make, run or (lambda model: model(data(2, *shape))), blocks)
+
+
+def developed_on() -> Iterator[Subject]:
+    """Eight libraries whose faults were looked at while the guesses were written."""
+    yield from _open_clip()
+    for name in ("Unet", "UnetPlusPlus", "FPN", "PSPNet", "DeepLabV3Plus", "Linknet", "MAnet", "Segformer"):
+        options: dict[str, Any] = {"encoder_name": "resnet18", "encoder_weights": None}
+        yield _of(f"segmentation_models_pytorch.{name}", "classes", 3, 64, 64, **options)
+    yield from _monai()
+    yield from _torch_geometric()
+    yield from _x_transformers()
+    vit: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3, "heads": 2, "mlp_dim": 48}
+    for name in ("ViT", "SimpleViT", "deepvit.DeepViT", "parallel_vit.ViT", "vit_for_small_dataset.ViT"):
+        yield _of(f"vit_pytorch.{name}", "num_classes", 3, 32, 32, blocks=3, **vit)
+    yield _of("vit_pytorch.cait.CaiT", "num_classes", 3, 32, 32, cls_depth=2, **vit)
+    yield _of("vit_pytorch.pit.PiT", "num_classes", 3, 32, 32, **{**vit, "depth": (2, 2)})
+    yield _of("vit_pytorch.cvt.CvT", "num_classes", 3, 64, 64, s3_depth=2)
+    yield from _stable_baselines()
+    for name, shape in (("Unet", (3, 16, 16)), ("Unet1D", (3, 16))):
+        options = {"dim": 16, "dim_mults": (1, 2, 4), "run": lambda m, shape=shape: m(data(2, *shape), torch.ones(2))}
+        yield _of(f"denoising_diffusion_pytorch.{name}", "out_dim", **options)
+
+
+def _open_clip() -> Iterator[Subject]:
+    text = {"context_length": 16, "vocab_size": 50, "width": 48, "heads": 2, "layers": 3}
+    for name, vision in (("vit", {"layers": 3, "width": 64, "patch_size": 16}), ("resnet", {"layers": (1, 2, 2, 1)})):
+        for cls in ("CLIP", "CustomTextCLIP"):
+            for width in (48, 40):  # 48 is also the text tower's
+                options: dict[str, Any] = {"vision_cfg": {"width": 8, **vision, "image_size": 64}, "text_cfg": text}
+                _, build = _of(
+                    f"open_clip.{cls}", "", embed_dim=width, run=lambda m: m(data(2, 3, 64, 64), tokens()), **options
+                )
+                yield f"open_clip.{cls} {name} {width}", build
+
+
+def _monai() -> Iterator[Subject]:
+    nets, image = "monai.networks.nets", (1, 64, 64)
+    flat: dict[str, Any] = {"spatial_dims": 2, "in_channels": 1}
+    levels: dict[str, Any] = {"channels": (4, 8, 16), "strides": (2, 2)}
+    for name in ("BasicUNet", "SegResNet", "DenseNet121", "VNet", "BasicUNetPlusPlus"):
+        yield _of(f"{nets}.{name}", "out_channels", *image, **flat)
+    for name in ("UNet", "AttentionUnet"):
+        yield _of(f"{nets}.{name}", "out_channels", *image, **flat, **levels)
+    yield _of(f"{nets}.UNETR", "out_channels", *image, img_size=64, hidden_size=48, mlp_dim=64, **flat)
+    yield _of(f"{nets}.SwinUNETR", "out_channels", *image, feature_size=12, **flat)
+    vae: dict[str, Any] = {"in_shape": image, "latent_size": 6, "channels": (4, 8), "strides": (2, 2)}
+    yield _of(f"{nets}.VarAutoEncoder", "", run=lambda m: m(data(2, *image))[0], spatial_dims=2, out_channels=1, **vae)
+
+
+def _torch_geometric() -> Iterator[Subject]:
+    def run(model: nn.Module) -> Any:
+        return model(data(6, 5), torch.tensor([[0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 0]]))
+
+    sizes: dict[str, Any] = {"in_channels": 5, "hidden_channels": 16}
+    for name in ("GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"):
+        yield _of(f"torch_geometric.nn.{name}", "", run=run, num_layers=4, out_channels=7, **sizes)
+    yield _of("torch_geometric.nn.GCN", "out_channels", run=run, num_layers=4, jk="cat", **sizes)
+    yield _of("torch_geometric.nn.MLP", "out_channels", 5, num_layers=4, **sizes)
+
+
+def _x_transformers() -> Iterator[Subject]:
+    import x_transformers as x
+
+    def wrapped(cls: Any) -> Make:
+        return lambda n: x.TransformerWrapper(
+            num_tokens=50, logits_dim=n, max_seq_len=16, attn_layers=cls(dim=32, depth=3, heads=2)
+        )
+
+    def vit(n: int) -> Any:
+        return x.ViTransformerWrapper(image_size=32, patch_size=8, num_classes=n, attn_layers=x.Encoder(dim=32, depth=3))
+
+    for cls in (x.Encoder, x.Decoder):
+        yield _subject(f"x_transformers.{cls.__name__}", wrapped(cls), lambda model: model(tokens()), 3)
+    yield _subject("x_transformers.ViTransformerWrapper", vit, lambda model: model(data(2, 3, 32, 32)), 3)
+
+
+def _stable_baselines() -> Iterator[Subject]:
+    from gymnasium import spaces
+    from stable_baselines3.common import policies
+
+    def run(policy: Any) -> Any:
+        return policy.evaluate_actions(data(2, *policy.observation_space.shape), torch.zeros(2))
+
+    def maker(cls: Any, space: Any) -> Make:
+        return lambda n: cls(space, spaces.Discrete(7), lambda _: 1e-3)
+
+    image = spaces.Box(0, 255, (3, 36, 36), "uint8")
+    for cls, space in ((policies.ActorCriticPolicy, spaces.Box(0, 1, (5,))), (policies.ActorCriticCnnPolicy, image)):
+        yield _subject(f"stable_baselines3.{cls.__name__}", maker(cls, space), run)
+
+
+def held_out() -> Iterator[Subject]:
+    """Libraries that no guess was written for. To keep them a fair test, do not change a guess for their sake."""
+    yield from _classifiers()
+    yield from _tables()
+    yield from _sequences()
+    yield from _restorers()
+    yield from _sound()
+    yield from _three_dimensions()
+    yield from _self_supervised()
+
+
+def _classifiers() -> Iterator[Subject]:
+    image = (3, 224, 224)
+    for name, blocks in (("efficientnet-b0", 16), ("efficientnet-b2", 23)):
+        yield _of("efficientnet_pytorch.EfficientNet.from_name", "num_classes", *image, blocks=blocks, model_name=name)
+    for name in ("mobilenetv3_small_100", "mixnet_s", "mnasnet_a1", "fbnetc_100", "efficientnet_lite0"):
+        yield _of(f"geffnet.{name}", "num_classes", *image)
+    for name in ("se_resnet50", "xception", "bninception", "dpn68", "nasnetamobile"):
+        yield _of(f"pretrainedmodels.{name}", "num_classes", *image, pretrained=None)
+    for name in (
+        *("resnet18", "preresnet18", "seresnext50_32x4d", "densenet121", "shufflenetv2_w1", "mobilenetv2_w1"),
+        *("squeezenet_v1_1", "darknet53", "hrnet_w18_small_v1", "peleenet", "dla34", "ghostnet", "regnetx002"),
+        *("vovnet27s", "hardnet39ds", "sknet50", "espnetv2_w1", "menet108_8x1_g3", "proxylessnas_cpu", "airnet50_1x64d_r2"),
+    ):
+        yield _of("pytorchcv.model_provider.get_model", "num_classes", *image, name=name)
+    yield _of("facenet_pytorch.InceptionResnetV1", "num_classes", 3, 160, 160, classify=True)
+    yield _of("facenet_pytorch.InceptionResnetV1", "", 3, 160, 160, device="cpu")
+    for name, size in (("PNet", 12), ("RNet", 24), ("ONet", 48)):
+        yield _of(f"facenet_pytorch.{name}", "", 3, size, size, pretrained=False)
+    yield _of("kornia.feature.HardNet", "", 1, 32, 32)
+    yield _of("kornia.feature.TFeat", "", 1, 32, 32)
+    yield _of("kornia.models.tiny_vit.TinyViT", "num_classes", *image)
+    yield _of("kornia.models.vit.VisionTransformer", "", *image, blocks=3, depth=3, embed_dim=48)
+    mixer: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3}
+    yield _of("mlp_mixer_pytorch.MLPMixer", "num_classes", 3, 32, 32, blocks=3, channels=3, **mixer)
+    yield _of("mlp_mixer_pytorch.Permutator", "num_classes", 3, 32, 32, blocks=3, segments=4, **mixer)
+
+
+def _tables() -> Iterator[Subject]:
+    def run(model: nn.Module) -> Any:
+        return model(tokens(3), data(2, 5))
+
+    rtdl: dict[str, Any] = {"n_blocks": 3, "d_block": 32, "blocks": 3}
+    yield _of("rtdl_revisiting_models.MLP", "d_out", 5, d_in=5, dropout=0.0, **rtdl)
+    wide: dict[str, Any] = {"d_hidden_multiplier": 2, "dropout1": 0.0, "dropout2": 0.0}
+    yield _of("rtdl_revisiting_models.ResNet", "d_out", 5, d_in=5, **wide, **rtdl)
+    attention: dict[str, Any] = {"attention_n_heads": 2, "ffn_d_hidden_multiplier": 2, "cat_cardinalities": [4, 4, 4]}
+    attention |= dict.fromkeys(("attention_dropout", "ffn_dropout", "residual_dropout"), 0.0)
+    attention |= {"n_cont_features": 5, "run": lambda model: model(data(2, 5), tokens(3))}
+    yield _of("rtdl_revisiting_models.FTTransformer", "d_out", **attention, **rtdl)
+    for name in ("TabTransformer", "FTTransformer"):
+        options: dict[str, Any] = {"categories": (4, 4, 4), "num_continuous": 5, "dim": 32, "depth": 3, "heads": 2}
+        yield _of(f"tab_transformer_pytorch.{name}", "dim_out", run=run, blocks=3, **options)
+    steps: dict[str, Any] = {"input_dim": 5, "run": lambda model: model(data(4, 5))[0]}
+    yield _of("pytorch_tabnet.tab_network.TabNetNoEmbeddings", "output_dim", **steps)
+
+
+def _sequences() -> Iterator[Subject]:
+    latents: dict[str, Any] = {"depth": 3, "num_latents": 8, "latent_dim": 32, "blocks": 3}
+    yield _of("perceiver_pytorch.Perceiver", "num_classes", 8, 8, 3, num_freq_bands=4, max_freq=10.0, **latents)
+    queries: dict[str, Any] = {"run": lambda model: model(data(2, 9, 16), queries=data(2, 4, 24))}
+    yield _of("perceiver_pytorch.PerceiverIO", "logits_dim", dim=16, queries_dim=24, **queries, **latents)
+    yield _of("conformer.Conformer", "", 16, 32, blocks=3, dim=32, depth=3)
+
+    def mamba(n: int) -> Any:
+        from mambapy.lm import LM
+        from mambapy.mamba import MambaConfig
+
+        return LM(MambaConfig(d_model=32, n_layers=3), 50)
+
+    def jamba(n: int) -> Any:
+        from mambapy.jamba import JambaLM, JambaLMConfig
+
+        return JambaLM(JambaLMConfig(d_model=64, n_layers=4, mlp_size=48, num_experts=2, vocab_size=50))
+
+    yield _subject("mambapy.LM", mamba, lambda model: model(tokens()), 3)
+    yield _subject("mambapy.JambaLM", jamba, lambda model: model(tokens())[0], 4)
+
+
+def _restorers() -> Iterator[Subject]:
+    models: dict[str, dict[str, Any]] = {
+        "ESRGAN": {"num_blocks": 3, "blocks": 3},
+        "Compact": {"num_conv": 4},
+        "SPAN": {"num_in_ch": 3, "num_out_ch": 3},
+        "SwinIR": {"depths": [2, 2], "num_heads": [2, 2], "window_size": 8, "upsampler": "pixelshuffle"},
+        "NAFNet": {"enc_blk_nums": [1, 2], "dec_blk_nums": [2, 1]},
+        "SCUNet": {},
+        "DnCNN": {"nb": 6},
+        "DRUNet": {"in_nc": 3, "out_nc": 3},
+        "SAFMN": {"dim": 16, "n_blocks": 3, "blocks": 3},
+        "PLKSR": {"n_blocks": 3, "blocks": 3},
+    }
+    for name, options in models.items():
+        path = f"spandrel.architectures.{name}.{'SRVGGNetCompact' if name == 'Compact' else name}"
+        yield _of(path, "", 1 if name == "DnCNN" else 3, 64, 64, **options)
+
+
+def _sound() -> Iterator[Subject]:
+    def with_lengths(model: nn.Module) -> Any:
+        return model(data(2, 16, 32), torch.full((2,), 16))[0]
+
+    sizes: dict[str, Any] = {"input_dim": 32, "num_heads": 2, "ffn_dim": 48, "num_layers": 3, "blocks": 3}
+    yield _of("torchaudio.models.Wav2Letter", "num_classes", 1, 4000)
+    yield _of("torchaudio.models.DeepSpeech", "n_class", 1, 9, 20, n_feature=20, n_hidden=32)
+    yield _of("torchaudio.models.ConvTasNet", "", 1, 400, blocks=6, msk_num_layers=3, msk_num_stacks=2)
+    yield _of("torchaudio.models.wav2vec2_base", "aux_num_out", 4000, blocks=12, encoder_layer_drop=0.0)
+    yield _of("torchaudio.models.Conformer", "", run=with_lengths, depthwise_conv_kernel_size=3, **sizes)
+    yield _of("torchaudio.models.Emformer", "", run=with_lengths, segment_length=4, **sizes)
+
+
+def _three_dimensions() -> Iterator[Subject]:
+    for name, shape in (("resnet", (3, 8, 224, 224)), ("csn", (3, 8, 32, 32)), ("x3d", (3, 13, 160, 160))):
+        options: dict[str, Any] = {"head_pool_kernel_size": (1, 1, 1)} if name == "csn" else {}
+        yield _of(f"pytorchvideo.models.{name}.create_{name}", "model_num_class", *shape, **options)
+    vit: dict[str, Any] = {"spatial_size": 32, "temporal_size": 4, "depth": 3, "blocks": 3}
+    path = "pytorchvideo.models.vision_transformers.create_multiscale_vision_transformers"
+    yield _of(path, "head_num_classes", 3, 4, 32, 32, **vit)
+    unet: dict[str, Any] = {"input_channels": 1, "n_stages": 3, "features_per_stage": (4, 8, 16), "conv_op": nn.Conv3d}
+    unet |= {"kernel_sizes": 3, "strides": (1, 2, 2), "n_conv_per_stage_decoder": 2, "norm_op": nn.InstanceNorm3d}
+    home = "dynamic_network_architectures.architectures.unet"
+    yield _of(f"{home}.PlainConvUNet", "num_classes", 1, 16, 16, 16, n_conv_per_stage=2, deep_supervision=True, **unet)
+    yield _of(f"{home}.ResidualEncoderUNet", "num_classes", 1, 16, 16, 16, n_blocks_per_stage=2, **unet)
+
+
+def _self_supervised() -> Iterator[Subject]:
+    """As lightly's examples put them together: a ResNet, and the library's heads behind it."""
+
+    def maker(**heads: Any) -> Make:
+        def run(model: Any, x: Any) -> Any:
+            x = model.backbone(x).flatten(1)
+            for name in heads:
+                x = getattr(model, name)(x)
+            return x
+
+        def make(n: int) -> nn.Module:
+            from lightly.models import ResNetGenerator, modules
+
+            backbone = nn.Sequential(*list(ResNetGenerator("resnet-18").children())[:-1], nn.AdaptiveAvgPool2d(1))
+            made = {name: getattr(modules, cls)(*sizes(n)) for name, (cls, sizes) in heads.items()}
+            return Assembled(run, backbone=backbone, **made)
+
+        return make
+
+    byol = ("BYOLProjectionHead", lambda n: (512, 96, 24)), ("BYOLPredictionHead", lambda n: (24, 96, 24))
+    for name, make in {
+        "SimCLR": maker(projection_head=("SimCLRProjectionHead", lambda n: (512, 512, n))),
+        "BYOL": maker(projection_head=byol[0], prediction_head=byol[1]),
+        "DINO": maker(student_head=("DINOProjectionHead", lambda n: (512, 96, 24, n))),
+        "SwaV": maker(
+            projection_head=("SwaVProjectionHead", lambda n: (512, 96, 24)),
+            prototypes=("SwaVPrototypes", lambda n: (24, n)),
+        ),
+    }.items():
+        yield _subject(f"lightly.{name}", make, lambda model: model(data(2, 3, 32, 32)))

@@ -1,0 +1,88 @@
+"""Reasons to doubt the guessed heads that come from the model as a whole. They use widths and order, and no names."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from torch import nn
+
+from .heads import Doubt, End, Evidence, Heads
+from .tree import Member, Tree
+from .words import HEAD, INPUT
+
+
+def doubts_about(heads: Heads, tree: Tree) -> list[Doubt]:
+    doubts = [doubt for end in heads.ends for doubt in end.doubts]
+    if not heads.ends:
+        if layer := _last_outside_the_blocks(heads, tree) or _last_with_its_own_width(heads, tree):
+            doubts.append(Doubt(layer, "may give an output"))
+        return doubts
+    guessed = [end for end in heads.ends if end.evidence < Evidence.DECLARED]
+    series = Counter(re.sub(r"\d+", "", tree.path(end.layer)) for end in heads.ends)
+    repeated = [end for end in guessed if series[re.sub(r"\d+", "", tree.path(end.layer))] > 2]
+    if repeated:
+        doubts.append(Doubt(repeated[0].layer, "is one of a series, in which each may refine the one before"))
+    for end in guessed:
+        doubts += _of_one_end(heads, tree, end)
+    return [*doubts, *_bare_matrices_like(heads, tree, guessed)]
+
+
+def _of_one_end(heads: Heads, tree: Tree, end: End) -> Iterator[Doubt]:
+    layer = end.layer
+    is_frozen = not tree.requires_grad[layer.rows].any()
+    if is_frozen and layer.name not in HEAD and tree.requires_grad[heads.weights].mean() > 0.5:
+        yield Doubt(layer, "is frozen, and may be a constant behind the real head")
+    if layer.node is None:
+        return
+    others = [member for member in tree.members(tree.parent(layer.node)) if heads.weights[member.rows].any()]
+    others = [member for member in others if all(member.rows != own.layer.rows for own in heads.ends)]
+    is_in_order = isinstance(tree.modules[tree.parent(layer.node)], nn.Sequential)
+    for member in others:
+        is_later, has_head = member.rows.start > layer.rows.start, any(_lies_in(own, member) for own in heads.ends)
+        takes = heads.widths(member, 0)[0]
+        if is_later and end.takes != end.gives == takes and not (has_head and member.name in HEAD):
+            yield Doubt(layer, f"may feed {tree.path(member)}")
+        is_twin = member.rows.stop == layer.rows.start and tree.shapes[member.rows] == tree.shapes[layer.rows]
+        if is_twin and not is_in_order and layer.name not in HEAD:
+            yield Doubt(member, "may give an output too")
+
+
+def _lies_in(end: End, member: Member) -> bool:
+    return bool(member.rows.start <= end.layer.rows.start < member.rows.stop)
+
+
+def _last_outside_the_blocks(heads: Heads, tree: Tree) -> Member | None:
+    """Return a layer that is declared after some block, and lies in no stage."""
+    inside = np.flatnonzero(heads.in_blocks)
+    if not len(inside):
+        return None
+    for part in reversed(tree.members(0)):
+        start = inside[-1] if heads.in_blocks[part.rows].any() else inside[0]
+        for row in range(part.rows.stop - 1, max(part.rows.start - 1, start), -1):
+            if heads.weights[row] and not any(name in INPUT for name in tree.names[row].split(".")):
+                return tree.member(int(tree.owners[row]))
+    return None
+
+
+def _last_with_its_own_width(heads: Heads, tree: Tree) -> Member | None:
+    """Return the last layer if no other takes its width. In a graph network, the last block is the head."""
+    rows = np.flatnonzero(heads.weights)
+    if len(rows) < 2:
+        return None
+    layer = tree.member(int(tree.owners[rows[-1]]))
+    takes, gives = heads.widths(layer, -1)
+    is_taken = heads.taken[gives] > (takes == gives)
+    return layer if gives <= takes and not is_taken and (gives < takes or len(heads.taken) > 2) else None
+
+
+def _bare_matrices_like(heads: Heads, tree: Tree, guessed: list[End]) -> Iterator[Doubt]:
+    """A matrix that is no layer of its own is declared first whatever it does, so its place tells nothing."""
+    widths, found = {end.gives for end in guessed}, {end.layer.rows.start for end in heads.ends}
+    for row in np.flatnonzero(heads.weights & ~heads.in_blocks & (tree.ndims == 2)).tolist():
+        if row not in found and tree.owners[row] in tree.after and tree.shapes[row][-1] in widths:
+            for member in tree.members(int(tree.owners[row])):
+                if member.rows.start == row and not member.name.endswith("weight"):
+                    yield Doubt(member, "may give an output too")
