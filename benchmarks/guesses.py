@@ -189,7 +189,9 @@ def judge(
 ) -> dict[str, Verdict]:
     verdicts = {role: judge_role(model, flow, role, known, example) for role in ("head", "hidden")}
     if flow.weights.bit_count() > 4:  # else all but a head is frozen
-        verdicts["depth"] = judge_observed_depth(model, flow, known, example) if example else judge_depth(model, flow, known)
+        verdicts["depth"] = (
+            judge_observed_depth(model, flow, known, example) if example else judge_depth(model, flow, known)
+        )
     return verdicts
 
 

@@ -121,7 +121,9 @@ def _x_transformers() -> Iterator[Subject]:
         )
 
     def vit(n: int) -> Any:
-        return x.ViTransformerWrapper(image_size=32, patch_size=8, num_classes=n, attn_layers=x.Encoder(dim=32, depth=3))
+        return x.ViTransformerWrapper(
+            image_size=32, patch_size=8, num_classes=n, attn_layers=x.Encoder(dim=32, depth=3)
+        )
 
     for cls in (x.Encoder, x.Decoder):
         yield _subject(f"x_transformers.{cls.__name__}", wrapped(cls), lambda model: model(tokens()), 3)
@@ -165,7 +167,15 @@ def _classifiers() -> Iterator[Subject]:
     for name in (
         *("resnet18", "preresnet18", "seresnext50_32x4d", "densenet121", "shufflenetv2_w1", "mobilenetv2_w1"),
         *("squeezenet_v1_1", "darknet53", "hrnet_w18_small_v1", "peleenet", "dla34", "ghostnet", "regnetx002"),
-        *("vovnet27s", "hardnet39ds", "sknet50", "espnetv2_w1", "menet108_8x1_g3", "proxylessnas_cpu", "airnet50_1x64d_r2"),
+        *(
+            "vovnet27s",
+            "hardnet39ds",
+            "sknet50",
+            "espnetv2_w1",
+            "menet108_8x1_g3",
+            "proxylessnas_cpu",
+            "airnet50_1x64d_r2",
+        ),
     ):
         yield _of("pytorchcv.model_provider.get_model", "num_classes", *image, name=name)
     yield _of("facenet_pytorch.InceptionResnetV1", "num_classes", 3, 160, 160, classify=True)

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from ._base_shapes import with_plain_shapes
 from ._checkpoint.report import LoadReport
 from ._compat.pickles import factory_state
 from ._config.dotted import with_dotted_names
+from ._config.keywords import Keywords
 from ._config.plain import is_config, to_plain
 from ._config.read import read_settings
 from ._config.settings import Settings
@@ -50,7 +52,7 @@ class OptimizerFactory:
 
     __module__ = "paramgroups"
 
-    def __init__(self, /, **settings: Any) -> None:
+    def __init__(self, /, **settings: Unpack[Keywords]) -> None:
         self._read(settings)
 
     @classmethod

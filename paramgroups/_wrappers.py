@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
 from ._model.wrappers import lineage
+
+
+class OptimizerWrapper(Protocol):
+    """A trainer's wrapper around an optimizer."""
+
+    @property
+    def param_groups(self) -> Any: ...
+
+
+_One = Optimizer | OptimizerWrapper
+# What the public functions take as `optimizer`. `GroupOptimizers` is a mapping to pairs of optimizer and scheduler.
+Optimizers = _One | Sequence[_One] | Mapping[str, _One | tuple[_One, Any]]
 
 _INNER = {
     ("accelerate", "AcceleratedOptimizer"): "optimizer",

@@ -17,8 +17,8 @@ import yaml
 from helpers import ROOT, python
 
 import paramgroups
-from paramgroups._config.read import GROUP_KEYS, RULE_KEYS, TOP_KEYS
-from paramgroups._config.schedules import BUILT_IN, ENVELOPE
+from paramgroups._config.keys import GROUP_KEYS, RULE_KEYS, TOP_KEYS
+from paramgroups._config.schedules import BUILT_IN, COMMON_KEYS
 from paramgroups._config.selectors import ROLES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,7 +71,7 @@ def test_every_key_and_public_name_is_in_the_reference():
         *GROUP_KEYS,
         *RULE_KEYS,
         *BUILT_IN,
-        *ENVELOPE,
+        *COMMON_KEYS,
         *(key for own in BUILT_IN.values() for key in own),
         *presets,
     ]

@@ -170,3 +170,17 @@ def test_fake_tensors_and_the_warning_of_an_uncaptured_step():
     assert private.is_fake(fake) and not private.is_fake(torch.ones(1))
     private.silence_capturable_warning(optimizer := types.SimpleNamespace())
     assert next(iter(vars(optimizer))) in inspect.getsource(optim.Optimizer)
+
+
+def test_an_operators_schema_says_what_it_shares_and_what_it_writes():
+    aten, (a, b) = torch.ops.aten, torch.zeros(2, 3)
+    assert private.is_view(aten.t.default) and not private.is_view(aten.add.Tensor)
+    assert [id(found) for found in private.written_by(aten.add_.Tensor, (a, b), {})] == [id(a)]
+    assert [id(found) for found in private.written_by(aten.add.out, (a, a), {"out": b})] == [id(b)]
+    assert private.written_by(aten.add.Tensor, (a, b), {}) == []
+
+
+def test_a_module_keeps_its_own_buffers_in_one_dict():
+    norm = nn.BatchNorm1d(2)
+    private.own_buffers(norm)["running_mean"] = (ones := torch.ones(2))
+    assert norm.running_mean is ones and not private.own_buffers(nn.Sequential(norm))

@@ -19,7 +19,7 @@ from .._runtime.group_info import CONTROLS
 from .._runtime.runtime import runtime_of
 from .._schedules.course import same_course
 from .._schedules.sizes import Sizes
-from .._wrappers import optimizers_in
+from .._wrappers import Optimizers, optimizers_in
 from .company import differences_in_company
 from .features import features_of
 from .loops import loop_warnings
@@ -53,7 +53,9 @@ class Difference(NamedTuple):
         return f"{self.name}: {self.key} {self.a} -> {self.b}"
 
 
-def compare(model: Model, a: Any, b: Any) -> list[Difference]:
+def compare(
+    model: Model, a: Optimizers | Plan | OptimizerFactory, b: Optimizers | Plan | OptimizerFactory
+) -> list[Difference]:
     """Where two set-ups treat a tensor differently, as named tuples of `name`, `key`, `a` and `b`.
 
     It compares whether each tensor is `frozen`, its `optimizer` class and every option, with `lr` and `weight_decay` as

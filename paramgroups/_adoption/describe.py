@@ -17,6 +17,7 @@ from .._planning.claims import Claim
 from .._planning.layout import Layout, Subgroup
 from .._planning.subgroups import unique_name
 from .._schedules.sizes import Sizes
+from .._wrappers import Optimizers
 from .lint import findings
 from .reading import Held, read_optimizers
 from .settings import settings_of
@@ -24,7 +25,7 @@ from .settings import settings_of
 _NOT_HELD = "not_trained"
 
 
-def describe(model: Model, optimizer: Any) -> Plan:
+def describe(model: Model, optimizer: Optimizers) -> Plan:
     """What each tensor gets from any optimizer, as a `Plan`: print it, ask it `why`, or take its `to_dict()`.
 
     The values are those before any schedule, and its warnings are what `lint` finds.

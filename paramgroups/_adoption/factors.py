@@ -12,12 +12,13 @@ from .._config.read import read_settings
 from .._errors import ConfigError, Problems
 from .._model.roles import Roles
 from .._model.stacks import Stack
+from .._model.tracing import rows_in
 from .._planning.blocks import blocks_of_rule
 from .._planning.depth import find_depths
 from .._schedules.sizes import each
 from .cover import Coverer, spelt
 from .numbers import digits, merged, tidy
-from .vocabulary import Bits, Term, bits_at, rows_in
+from .vocabulary import Bits, Term, bits_at
 
 Rates = dict[int, float]  # by the first row of each tensor
 

@@ -12,13 +12,14 @@ import numpy as np
 from .._errors import Problems
 from .._model.annotations import read_annotations
 from .._model.roles import Roles
+from .._model.tracing import rows_in
 from .._model.tree import Tree
 from .._planning.claims import named_by_annotations
 from .blocks import Kind, at_the_top, in_a_group, values_of
 from .cover import Coverer, spelt
 from .factors import Rates, find_factor, find_layer_decay
 from .numbers import merged
-from .vocabulary import CLASS, Bits, Term, bits_at, bits_of, exact_name, rows_in, vocabulary
+from .vocabulary import CLASS, Bits, Term, bits_at, bits_of, exact_name, vocabulary
 
 _ENTRY = 1.5  # what one more group or rule costs, beside its selectors
 _TOPS_TRIED = 4

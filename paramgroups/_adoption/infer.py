@@ -13,6 +13,7 @@ from .._model.tree import Model, Tree
 from .._planning.planner import make_layout
 from .._runtime.values import is_builtin
 from .._schedules.course import sizes_used
+from .._wrappers import Optimizers
 from .blocks import Kind
 from .company import MEMBERS, ONE_SHAPE, needs_of
 from .compare import Difference, differences
@@ -29,7 +30,7 @@ _MOST_LABELS = 8  # values of one key, each of which needs a group
 
 def infer_config(
     model: Model,
-    optimizer: Any,
+    optimizer: Optimizers,
     scheduler: Any = None,
     *,
     total_steps: int | None = None,

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._model.head_doubts import doubts_about
 from .._model.observing import Example, observed
 from .._model.roles import Roles
 from .._model.tree import Mask, Model, Tree
@@ -18,7 +19,7 @@ from .._planning.rounding import HALVES, TYPICAL_WEIGHT, largest_moved, share_un
 from .._report.audit import Finding, audit_tree
 from .._runtime.lr_scale import includes_scale
 from .._torch import incoming_gradient_hooks
-from .._wrappers import optimizers_in
+from .._wrappers import Optimizers, optimizers_in
 from .reading import Held, Reading, read_optimizers
 from .treatment import keys_of
 
@@ -31,7 +32,7 @@ _FOLLOWER = re.compile(r"(?:^|[._])(?:targets?|targ|ema|teacher|momentum)(?!_?(?
 _OTHER_UPDATE = re.compile(r"adam|sgd|lion|sign|rmsprop", re.IGNORECASE)
 
 
-def lint(model: Model, optimizer: Any, *, example: Example | None = None) -> list[Finding]:
+def lint(model: Model, optimizer: Optimizers, *, example: Example | None = None) -> list[Finding]:
     """Likely mistakes in any optimizer's groups, each with a `kind`, a `name` and a `message` that has the remedy.
 
     The kinds are `audit`'s, and `decayed`, `declared`, `misspelt`, `lr_scale`, `muon`, `masked` and `rounding`.
@@ -140,8 +141,9 @@ def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
             continue
         embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(roles.head)
         doubtful = tree.nothing()
-        for doubt in roles.heads.doubts if not tree.observation else []:
-            doubtful[doubt.layer.rows] = True
+        if not tree.observation:
+            for doubt in doubts_about(roles.heads, tree):
+                doubtful[doubt.layer.rows] = True
         for row in (row for row in held.rows if (embedding | head | doubtful)[row] and tree.ndims[row] > 1):
             what = "is an embedding table" if embedding[row] else "is the model's head"
             if doubtful[row] and not embedding[row]:

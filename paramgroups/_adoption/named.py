@@ -6,10 +6,10 @@ from typing import Any
 
 from .._errors import some
 from .._model.tree import Model, Tree
-from .._wrappers import optimizers_in
+from .._wrappers import Optimizers, optimizers_in
 
 
-def named_state_dict(model: Model, optimizer: Any) -> dict[str, Any]:
+def named_state_dict(model: Model, optimizer: Optimizers) -> dict[str, Any]:
     """The optimizer's state dict with `param_names`, which ours loads by name under any grouping.
 
     Like `state_dict()`, it shares its tensors with the optimizer.

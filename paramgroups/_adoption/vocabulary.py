@@ -34,10 +34,6 @@ def bits_at(rows: Iterable[int]) -> Bits:
     return sum(1 << row for row in set(rows))
 
 
-def rows_in(bits: Bits) -> list[int]:
-    return [row for row, bit in enumerate(bin(bits)[:1:-1]) if bit == "1"]
-
-
 def exact_name(tree: Tree, row: int) -> str:
     """Return the name, with what tells it from other tensors under that name, as `:g` does in a weight norm."""
     return glob.escape(tree.stored_names[row])

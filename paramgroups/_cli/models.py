@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def with_model(spec: str | None, config: DictConfig, use: Callable[[Any], T]) -> T:
-    """Call `use` with the model on the meta device. If an example fails there, call it with a model that has weights."""
+    """Call `use` with the model on the meta device. If an example fails there, try again with real weights."""
     model = build_model(spec, config)
     is_on_meta = any(tensor.is_meta for tensor in Tree(model).tensors)
     try:

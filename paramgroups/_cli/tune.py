@@ -27,7 +27,9 @@ def tune(args: argparse.Namespace) -> None:
 
     with pointing_at_lines(composed, key), contextlib.redirect_stdout(sys.stderr):
         factory = OptimizerFactory.from_config(settings)
-        loss, score, example = (named_function(f"--{name}", getattr(args, name)) for name in ("loss", "score", "example"))
+        loss, score, example = (
+            named_function(f"--{name}", getattr(args, name)) for name in ("loss", "score", "example")
+        )
         assert loss
         model = build_model(args.model, composed.config, with_weights=True, pretrained=True)
         _get_ready(model, args.device)

@@ -6,16 +6,9 @@ import re
 from typing import Any
 
 from . import values as parse
-from .values import Block, Invalid, show
+from .values import Invalid, Key, show
 
-CUT_KEYS = ("rows", "split", "split_dim", "as_matrices")
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?")
-
-
-def read_cut_keys(block: Block) -> tuple[tuple[str, Any], ...]:
-    parsers: dict[str, Any] = {"rows": _rows, "split": _split, "split_dim": _split_dim, "as_matrices": parse.boolean}
-    found = {key: block.get(key, parser) for key, parser in parsers.items()}
-    return tuple((key, value) for key, value in found.items() if value is not None)
 
 
 def slice_of(text: str) -> slice:
@@ -24,7 +17,7 @@ def slice_of(text: str) -> slice:
     return slice(*(None if part is None else int(part) for part in found.groups()))
 
 
-def _rows(value: Any) -> str | tuple[int, ...]:
+def rows(value: Any) -> str | tuple[int, ...]:
     """Return a slice as text, or indices."""
     if isinstance(value, list):
         return tuple(parse.whole(item, signed=True) for item in value)
@@ -35,7 +28,7 @@ def _rows(value: Any) -> str | tuple[int, ...]:
     raise Invalid(f'found {show(value)}.{cause} Write a slice in quotes, such as "32000:", or a list such as [5, 9].')
 
 
-def _split(value: Any) -> tuple[str, Any]:
+def split(value: Any) -> tuple[str, Any]:
     """Return how the pieces are given, which is "count", "shares" or "size", and the value."""
     if isinstance(value, dict) and value.keys() == {"size"}:
         return "size", parse.count(value["size"])
@@ -46,7 +39,21 @@ def _split(value: Any) -> tuple[str, Any]:
     raise Invalid(f"found {show(value)}. Write a number of pieces, proportions such as [4, 1, 1], or {{size: 64}}.")
 
 
-def _split_dim(value: Any) -> int:
+def split_dim(value: Any) -> int:
     if parse.as_float(value) not in (0, 1):
         raise Invalid(f"found {show(value)}. Write 0 to split each matrix between its rows, or 1 for its columns.")
     return parse.whole(value)
+
+
+CUT_KEYS = {
+    "rows": Key(rows, 'Only these rows train: a slice in quotes, such as `"32000:"` or `"-8:"`, or a list of indices.'),
+    "split": Key(
+        split,
+        "The optimizer sees pieces of each tensor as tensors of their own: `3` equal ones, in the proportions "
+        "`[4, 1, 1]`, or of `{size: 64}`.",
+    ),
+    "split_dim": Key(split_dim, "The dimension of each matrix that `split` cuts, where the model does not tell."),
+    "as_matrices": Key(
+        parse.boolean, "`true` shows the optimizer a convolution's kernel as one matrix, and each expert as a matrix."
+    ),
+}

@@ -10,7 +10,7 @@ import torch
 
 from .._errors import Problems, suggest
 from . import values as parse
-from .values import Block, Invalid
+from .values import Block, Invalid, Key
 
 FANS = ("fan_in", "fan_out", "fan_max")
 BASE_SHAPES = "base_shapes"
@@ -54,27 +54,38 @@ def _terms(value: Any, path: str, problems: Problems) -> list[Term]:
         return []
 
 
-def _number_or(*words: str) -> Callable[[Any], float | str]:
-    def read(value: Any) -> float | str:
-        if not isinstance(value, str) or not value.strip()[:1].isalpha():
-            return parse.positive(value)
-        if value.strip().lower() not in words:
-            raise Invalid(f"found {parse.show(value)}. {suggest(value, words)} Or write a number.")
-        return value.strip().lower()
+def _word_or_number(value: Any, words: tuple[str, ...]) -> float | str:
+    if not isinstance(value, str) or not value.strip()[:1].isalpha():
+        return parse.positive(value)
+    if value.strip().lower() not in words:
+        raise Invalid(f"found {parse.show(value)}. {suggest(value, words)} Or write a number.")
+    return value.strip().lower()
 
-    return read
+
+def fan_or_number(value: Any) -> float | str:
+    return _word_or_number(value, FANS)
+
+
+def base_or_number(value: Any) -> float | str:
+    return _word_or_number(value, (BASE_SHAPES,))
+
+
+LAW_KEYS = {
+    "of": Key(fan_or_number, "What the law follows: a number, or the tensor's `fan_in`, `fan_out` or `fan_max`."),
+    "base": Key(base_or_number, "What `of` is divided by: a number, or `base_shapes` for the base model's fan.", 1),
+    "power": Key(parse.signed, "The exponent in (`of` / `base`) ^ `power`.", 1),
+}
 
 
 def _law(block: Block) -> Law:
-    block.allow(("of", "base", "power"), "key of a scaling law")
+    block.allow(LAW_KEYS, "key of a scaling law")
     if not block.has("of"):
         block.problems.add(block.path_of("of"), f"is missing. Write a number, or one of: {', '.join(FANS)}.")
-    of, base = block.get("of", _number_or(*FANS)), block.get("base", _number_or(BASE_SHAPES))
+    of, base, power = block.read(LAW_KEYS).values()
     if base == BASE_SHAPES and isinstance(of, float):
         block.problems.add(
             block.path_of("base"), f"gives a fan, but `of` is {of:g}. Write a number here, or a fan there."
         )
-    power = block.get("power", lambda value: parse.number(value, signed=True))
     return Law(of or 1.0, base or 1.0, 1.0 if power is None else power)
 
 

@@ -11,7 +11,8 @@ import torch
 from .._errors import Problems, config_error
 from . import values as parse
 from .consistency import check_groups
-from .cuts import CUT_KEYS, read_cut_keys
+from .cuts import CUT_KEYS
+from .keys import ENTRY_KEYS, GROUP_KEYS, INHERITED_KEYS, RULE_KEYS, TOP_KEYS
 from .laws import BASE_SHAPES, MULTIPLIED, Law, read_base_shapes, read_multiplier, terms
 from .optimizers import read_optimizer
 from .option_schedules import check_option_schedules
@@ -22,35 +23,9 @@ from .selectors import BLOCK_COUNTS, ROLES, read_selector, tests_of
 from .settings import DEFAULT, LABELS, Entry, Group, Rule, Settings
 from .typed import HYDRA_KEYS, as_option, typed_block
 from .usual_names import IN_GROUPS
-from .values import Block, Invalid
+from .values import Block
 
 _BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
-_VALUES = (
-    "lr",
-    "weight_decay",
-    *_BLOCKS,
-    "max_grad_norm",
-    "group_options",
-    "precision",
-    "on_resize",
-    "option_schedules",
-)
-_MULTIPLIERS = tuple(f"{what}_mult" for what in MULTIPLIED)
-_ENTRY = ("match", "exclude", "optional", *_MULTIPLIERS, "frozen", "frozen_stats", *CUT_KEYS)
-TOP_KEYS = (
-    *_VALUES,
-    "groups",
-    "rules",
-    "roles",
-    BASE_SHAPES,
-    *parse.SIZES,
-    "strict",
-    "on_nonfinite",
-    "in_backward",
-    "parts",
-)
-GROUP_KEYS = (*_VALUES, *_ENTRY, "frozen_until", "frozen_after", "update_every", "group_by")
-RULE_KEYS = (*_ENTRY, "layer_decay", "layers")
 
 # Remedies for a real key that stands in the wrong place.
 _MISPLACED = {
@@ -58,7 +33,7 @@ _MISPLACED = {
     **dict.fromkeys(TOP_KEYS, "It belongs at the top level."),
     **dict.fromkeys(RULE_KEYS, "It belongs in a rule."),
     **dict.fromkeys(GROUP_KEYS, "It belongs in a group."),
-    **dict.fromkeys(_ENTRY, "It belongs in a group or a rule."),
+    **dict.fromkeys(ENTRY_KEYS, "It belongs in a group or a rule."),
     **dict.fromkeys((*BLOCK_COUNTS, "grows"), "It belongs in a match."),
     **dict.fromkeys(("betas", "eps", "momentum", "nesterov", "fused", "type"), "It belongs in the optimizer block."),
     **dict.fromkeys(("warmup", "warmup_steps"), "Write schedule: {type: ..., warmup: ...}."),
@@ -77,10 +52,7 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
     root = Block(to_plain(config, problems), "", problems)
     root.entries = {key: value for key, value in root.entries.items() if key not in HYDRA_KEYS}
     root.allow(TOP_KEYS, "key", _MISPLACED)
-    strict = root.get("strict", parse.boolean)
-    sizes = {key: root.get(key, parser) for key, parser in parse.SIZES.items()}
-    on_nonfinite = root.get("on_nonfinite", parse.one_of("skip", "error"))
-    in_backward = root.get("in_backward", parse.boolean) or None
+    own = root.read({name: key for name, key in TOP_KEYS.items() if name not in INHERITED_KEYS})
 
     group_configs, rule_configs = _named(root, "groups"), _named(root, "rules")
     for name in rule_configs.keys() & {DEFAULT, *group_configs}:
@@ -119,11 +91,11 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
         groups=valid,
         rules=rules,
         rules_off=frozenset(rule_configs.keys() - rules.keys()),
-        **sizes,
-        strict=strict is not False,
+        **{key: own[key] for key in parse.SIZES},
+        strict=own["strict"] is not False,
         warnings=tuple(problems.warnings),
-        on_nonfinite=on_nonfinite,
-        in_backward=in_backward,
+        on_nonfinite=own["on_nonfinite"],
+        in_backward=own["in_backward"] or None,
         parts=parts,
         roles=roles,
         base_shapes=base_shapes or (),
@@ -155,32 +127,6 @@ def _named(root: Block, key: str) -> dict[str, Any]:
     return named
 
 
-def _max_grad_norm(value: Any) -> tuple[float | None, float | None]:
-    """Return the limit of the shared norm, and that of each tensor's."""
-    if isinstance(value, dict):
-        if value.keys() != {"each"}:
-            raise Invalid(f"found {parse.show(value)}. Write a number, false, or {{each: 3.0}} for each tensor's norm.")
-        return None, _limit(value["each"])
-    return _limit(value), None
-
-
-def _limit(value: Any) -> float | None:
-    if value is False or str(value).lower() == "false":
-        return None
-    if parse.number(value) == 0:
-        raise Invalid("found 0, which would erase every gradient. Write false for no clipping.")
-    return parse.number(value)
-
-
-def _precision(value: Any) -> str | bool:
-    if value is False or str(value).lower() == "false":
-        return False
-    if not isinstance(value, str) or re.search(r"\d", value):
-        remedy = "Write master, stochastic or false. It says how half-precision weights are updated, and casts nothing."
-        raise Invalid(f"found {parse.show(value)}. {remedy}")
-    return parse.one_of("master", "stochastic")(value)
-
-
 def _group_options(owner: Block) -> dict[str, Any]:
     block = Block(owner.entries.get("group_options"), owner.path_of("group_options"), owner.problems)
     for key in block.entries:
@@ -202,7 +148,7 @@ class _Values:
 
     def __init__(self, block: Block, top: _Values | None) -> None:
         self.sources: dict[str, str] = dict(top.sources) if top else {}
-        self.sources.update({key: block.path_of(key) for key in _VALUES if block.has(key)})
+        self.sources.update({key: block.path_of(key) for key in INHERITED_KEYS if block.has(key)})
         self.blocks: dict[str, Block] = {
             key: (typed_block if key == "optimizer" else schedule_block)(
                 block.entries.get(key), block.path_of(key), block.problems, top.blocks[key] if top else None
@@ -215,9 +161,8 @@ class _Values:
             self._read_base(key, block)
         for key, inner in self.blocks.items():
             self.parsed[key] = read_optimizer(inner) if key == "optimizer" else read_schedule(inner)
-        parsers: dict[str, Any] = {"max_grad_norm": _max_grad_norm, "precision": _precision}
-        parsers["on_resize"] = parse.one_of("keep_rows", "reset")
-        self.parsed.update({key: block.get(key, parser) for key, parser in parsers.items() if block.has(key)})
+        for key in filter(block.has, ("max_grad_norm", "precision", "on_resize")):
+            self.parsed[key] = block.get(key, INHERITED_KEYS[key])
         self._read_option_schedules(block, top)
         self.parsed["group_options"] = {**self.parsed.get("group_options", {}), **_group_options(block)}
         self._take_lr_from_schedule()
@@ -247,7 +192,7 @@ class _Values:
         """A base value stands beside the optimizer block, or inside it."""
         inner = self.blocks.get("optimizer")
         places = [place for place in (inner, block) if place and place.has(key) and key not in place.inherited]
-        found = [place.get(key, parse.number) for place in places]
+        found = [place.get(key, INHERITED_KEYS[key]) for place in places]
         if len(set(found) - {None}) > 1:
             text = f"is {found[0]}, but {block.path_of(key)} is {found[1]}. Keep one of the two."
             block.problems.add(places[0].path_of(key), text)
@@ -260,8 +205,8 @@ class _Values:
 
     def group(self, name: str, block: Block) -> Group | None:
         """None if the optimizer's type is wrong, which has been reported."""
-        entry = _entry(name, block, None)
-        frozen_until = parse.plain_steps(block.get("frozen_until", parse.duration)) or 0
+        own = block.read({key: GROUP_KEYS[key] for key in GROUP_KEYS if key not in INHERITED_KEYS})
+        entry = _entry(name, block, own, None)
         for key in ("match", "exclude"):
             if name == DEFAULT and block.has(key):
                 block.problems.add(block.path_of(key), "default takes what no other group does. Use another name.")
@@ -271,7 +216,6 @@ class _Values:
             return None
         schedules = {what: self.parsed[schedule_key(what)] for what in (*SCHEDULE_KEYS, *self.option_blocks)}
         shared, each = self.parsed.get("max_grad_norm") or (None, None)
-        update_every = block.get("update_every", parse.count)
         return Group(
             **entry,
             lr=self.parsed.get("lr"),
@@ -282,30 +226,31 @@ class _Values:
             max_grad_norm=shared,
             max_grad_norm_each=each,
             clips_alone=block.has("max_grad_norm"),
-            frozen_until=frozen_until,
+            frozen_until=parse.plain_steps(own["frozen_until"]) or 0,
             sources=self.sources,
             group_options=tuple(self.parsed["group_options"].items()),
             precision=self.parsed.get("precision"),
             on_resize=self.parsed.get("on_resize"),
-            update_every=None if update_every == 1 else update_every,
-            frozen_after=parse.plain_steps(block.get("frozen_after", parse.length)),
+            update_every=None if own["update_every"] == 1 else own["update_every"],
+            frozen_after=parse.plain_steps(own["frozen_after"]),
             top_lr=self.top_lr,
-            group_by=block.get("group_by", parse.one_of("shape")),
+            group_by=own["group_by"],
         )
 
 
-def _entry(name: str, block: Block, groups: Collection[str] | None) -> dict[str, Any]:
+def _entry(name: str, block: Block, values: dict[str, Any], groups: Collection[str] | None) -> dict[str, Any]:
+    """Return the fields that a group and a rule share. `values` has the block's single values, parsed."""
     multipliers = {what: read_multiplier(block, f"{what}_mult") for what in MULTIPLIED}
     return {
         "name": name,
         "path": block.path,
         "match": read_selector(block, "match", groups),
         "exclude": read_selector(block, "exclude", groups),
-        "optional": bool(block.get("optional", parse.boolean)),
+        "optional": bool(values["optional"]),
         "multipliers": {what: value for what, value in multipliers.items() if value is not None},
-        "frozen": block.get("frozen", parse.boolean),
-        "frozen_stats": block.get("frozen_stats", parse.boolean),
-        "cut_keys": read_cut_keys(block),
+        "frozen": values["frozen"],
+        "frozen_stats": values["frozen_stats"],
+        "cut_keys": tuple((key, values[key]) for key in CUT_KEYS if values[key] is not None),
     }
 
 
@@ -313,10 +258,7 @@ def _rule(name: str, block: Block, groups: Collection[str]) -> Rule:
     block.allow(RULE_KEYS, "key of a rule", _MISPLACED)
     if block.has("layers") and not block.has("layer_decay"):
         block.problems.add(block.path_of("layers"), "does nothing without layer_decay. Add the rate.")
-    if not any(map(block.has, (*_MULTIPLIERS, "frozen", "frozen_stats", "layer_decay", *CUT_KEYS))):
+    if not any(map(block.has, RULE_KEYS.keys() - {"match", "exclude", "optional", "layers"})):
         block.problems.warn(block.path, "does nothing. Add lr_mult, weight_decay_mult, frozen or layer_decay.")
-    return Rule(
-        **_entry(name, block, groups),
-        layer_decay=block.get("layer_decay", parse.positive),
-        layers=block.get("layers", parse.each(parse.text)),
-    )
+    values = block.read(RULE_KEYS)
+    return Rule(**_entry(name, block, values, groups), layer_decay=values["layer_decay"], layers=values["layers"])

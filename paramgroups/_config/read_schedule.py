@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from fractions import Fraction
 from itertools import pairwise
 from typing import Any
@@ -14,23 +15,30 @@ from . import values as parse
 from .phases import read_phases
 from .schedules import (
     BUILT_IN,
+    COMMON_KEYS,
     DEFAULTS,
     DURATIONS,
-    ENVELOPE,
-    Keys,
     Schedule,
     arguments_of,
     takes_optimizer,
 )
 from .typed import HYDRA_KEYS, Signature, dotted_name, locate, nested_target, read_options, typed_block
 from .usual_names import IN_SCHEDULES
-from .values import Amount, Block, Duration, Invalid
+from .values import Amount, Block, Duration, Invalid, Key
 
 _TORCH = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"}
 _TYPES = {**{name: name for name in BUILT_IN}, **_TORCH}
 # Pairs of keys that say one thing, relative to the base value or absolute.
 _EITHER = (("final_factor", "final_value"), ("warmup_from", "warmup_from_value"))
-_LIGHTNING = ("scheduler", "interval", "frequency", "monitor", "name", "strict")
+# The mapping that Lightning's `configure_optimizers` returns as `lr_scheduler`, which many configs hold as it is.
+LIGHTNING_KEYS = {
+    "scheduler": Key("schedule", "The scheduler's block."),
+    "interval": Key(parse.OneOf("step", "epoch"), "The unit in which the value moves.", "epoch"),
+    "frequency": Key(parse.count, "The value moves once in this many units.", 1),
+    "monitor": Key(parse.text, "The logged metric that a plateau scheduler follows."),
+    "name": Key(parse.text, "The scheduler's name in Lightning's logs."),
+    "strict": Key(parse.boolean, "Has no effect: a metric that is not logged is always an error."),
+}
 
 
 def schedule_block(value: Any, path: str, problems: Any, inherited: Block | None) -> Block:
@@ -60,13 +68,14 @@ def _amended(inherited: Any, own: Any) -> Any:
 
 
 def _from_lightning(outer: Block) -> Block:
-    """The mapping that `configure_optimizers` returns as `lr_scheduler`, which many configs hold as it is."""
-    outer.allow([*_LIGHTNING, *HYDRA_KEYS], "key beside scheduler", dict.fromkeys(ENVELOPE, "Move it into scheduler."))
-    outer.get("strict", parse.boolean)
+    """Read a block in Lightning's form."""
+    hints = dict.fromkeys(COMMON_KEYS, "Move it into scheduler.")
+    outer.allow([*LIGHTNING_KEYS, *HYDRA_KEYS], "key beside scheduler", hints)
+    given = outer.read(LIGHTNING_KEYS)
     block = typed_block(outer.entries["scheduler"], outer.path_of("scheduler"), outer.problems)
-    unit = outer.get("interval", parse.one_of("step", "epoch")) or "epoch"  # Lightning's default
-    block.entries[_outer("interval")] = f"{outer.get('frequency', parse.count) or 1} {unit}"
-    block.entries |= {_outer(key): outer.get(key, parse.text) for key in ("monitor", "name")}
+    unit = given["interval"] or LIGHTNING_KEYS["interval"].default
+    block.entries[_outer("interval")] = f"{given['frequency'] or 1} {unit}"
+    block.entries |= {_outer(key): given[key] for key in ("monitor", "name")}
     block.entries[_outer("unit")] = unit
     block.inherited["interval"] = outer.path_of("interval")
     return block
@@ -101,7 +110,7 @@ def read_schedule(block: Block) -> Schedule | None:
     if kind is None:
         return None
     block = block.copy()  # groups amend the block as it was written
-    outer = {key: value for key in (*_LIGHTNING, "unit") if (value := block.entries.pop(_outer(key), None))}
+    outer = {key: value for key in (*LIGHTNING_KEYS, "unit") if (value := block.entries.pop(_outer(key), None))}
     ours = block.copy()
     if not isinstance(kind, str):
         ours.entries = {key: block.entries.pop(key) for key in _envelope_keys(kind, block)}
@@ -145,9 +154,9 @@ def _check_order(milestones: Any, path: str, block: Block) -> None:
 
 
 def _envelope_keys(kind: Any, block: Block) -> list[str]:
-    """Return the block's keys of `ENVELOPE` that the class or function does not take itself."""
+    """Return the block's keys of `COMMON_KEYS` that the class or function does not take itself."""
     signature = arguments_of(kind)
-    keys = [key for key in ENVELOPE if key in block.entries and key not in signature.defaults]
+    keys = [key for key in COMMON_KEYS if key in block.entries and key not in signature.defaults]
     if not signature.open:
         return keys
     if not isinstance(kind, type):
@@ -178,7 +187,7 @@ def _hints() -> dict[str, str]:
 
 def _own_keys(kind: str, block: Block) -> dict[str, Any]:
     """The envelope's keys, and those of the built-in type `kind` if there is one."""
-    keys: Keys = {**ENVELOPE, **BUILT_IN.get(kind, {})}
+    keys: dict[str, Callable[[Any], Any]] = {**COMMON_KEYS, **BUILT_IN.get(kind, {})}
     block.allow(["type", *keys], f"key of a {kind} schedule", _hints() | IN_SCHEDULES)
     interval = block.get("interval", keys["interval"]) or 1
 
@@ -240,7 +249,7 @@ def _arguments(kind: Any, block: Block) -> dict[str, Any]:
             options[key] = function
     for key in timed:
         is_list = isinstance(block.entries[key], list)
-        options[key] = block.get(key, parse.each(parse.duration) if is_list else parse.duration)
+        options[key] = block.get(key, parse.Each(parse.duration) if is_list else parse.duration)
     for key, remedy in {"last_epoch": "Pass start_step to the factory.", "optimizer": "Remove this key."}.items():
         if options.pop(key, -1) != -1:
             block.problems.add(block.path_of(key), f"the factory sets this. {remedy}")

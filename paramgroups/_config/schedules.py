@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 
 from . import values as parse
 from .typed import Signature, dotted_name, signature_of
-from .values import Amount, Duration, Percent
+from .values import Amount, Duration, Key, Percent
 
 # Which value each block drives.
 SCHEDULE_KEYS = {"lr": "schedule", "weight_decay": "weight_decay_schedule", "momentum": "momentum_schedule"}
@@ -21,10 +21,7 @@ def schedule_key(what: str) -> str:
     return SCHEDULE_KEYS.get(what, f"option_schedules.{what}")
 
 
-Keys = dict[str, Callable[[Any], Any]]
-
-
-def _interval(value: Any) -> Duration:
+def interval(value: Any) -> Duration:
     if isinstance(value, str) and value.strip().lower().removesuffix("s") in ("step", "epoch"):
         value = f"1 {value}"
     elif isinstance(value, str) and not value.strip()[:1].isdigit():
@@ -33,43 +30,61 @@ def _interval(value: Any) -> Duration:
 
 
 # The keys that hold for every type: when the curve is read, and the warm-up in front of it.
-ENVELOPE: Keys = {
-    "interval": _interval,
-    "offset": parse.duration,
-    "steps": parse.length,
-    "warmup": parse.duration,
-    "warmup_from": parse.number,
-    "warmup_from_value": parse.number,
-    "warmup_curve": parse.one_of("linear", "sine"),
-    "warmup_mode": parse.one_of("before", "replace", "blend", "multiply"),
-    "warmup_offset": parse.duration,
+COMMON_KEYS = {
+    "interval": Key(
+        interval,
+        "The value moves once in each `step`, `epoch` or other duration. The block's plain numbers count intervals.",
+        1,
+    ),
+    "offset": Key(parse.duration, "The whole schedule is read this far ahead. OLMo-core's is 1.", 0),
+    "steps": Key(parse.length, "Where the curve ends, and its last value is held. Left out, `total_steps`."),
+    "warmup": Key(parse.duration, "The duration of the warm-up.", 0),
+    "warmup_from": Key(parse.number, "Where the warm-up starts, as a factor of the base value, also above 1.", 0.0),
+    "warmup_from_value": Key(parse.number, "Where the warm-up starts, as an absolute value."),
+    "warmup_curve": Key(parse.OneOf("linear", "sine"), "`linear`, or `sine` for a quarter wave.", "linear"),
+    "warmup_mode": Key(
+        parse.OneOf("before", "replace", "blend", "multiply"),
+        "How the warm-up meets the curve: `before`, `replace`, `blend` or `multiply`.",
+        "before",
+    ),
+    "warmup_offset": Key(
+        parse.duration, "The warm-up alone is read this far ahead. It is 1 in torchtitan, nanochat and OpenCLIP.", 0
+    ),
 }
-_CLOSING: Keys = {
-    "decay": parse.duration,
-    "final_factor": parse.number,
-    "final_value": parse.number,
-    "cycles": parse.count,
+_CLOSING = {
+    "decay": Key(parse.duration, "The duration of the closing fall. Left out, the whole curve falls."),
+    "final_factor": Key(parse.number, "Where the curve ends, as a factor of the base value.", 0.0),
+    "final_value": Key(parse.number, "Where the curve ends, as an absolute value.", 0.0),
+    "cycles": Key(parse.count, "How many times the fall is run, with a hard restart between.", 1),
 }
+_GAMMA = Key(parse.number, "The factor by which the value falls.")
 # Each type's own keys.
-BUILT_IN: dict[str, Keys] = {
+BUILT_IN: dict[str, dict[str, Key]] = {
     "linear": _CLOSING,
     "cosine": _CLOSING,
     "sqrt": _CLOSING,
-    "poly": {**_CLOSING, "power": parse.positive},
+    "poly": {**_CLOSING, "power": Key(parse.positive, "The exponent of `poly`.", 1.0)},
     "geometric": _CLOSING,
     "constant": {},
-    "exponential": {"gamma": parse.number, "every": parse.length, "staircase": parse.boolean},
-    "inverse_sqrt": {"timescale": parse.length},
-    "multistep": {"gamma": parse.number, "milestones": parse.each(parse.duration)},
-    "phases": {"phases": dict},
+    "exponential": {
+        "gamma": _GAMMA,
+        "every": Key(parse.length, "The duration in which the value falls by `gamma`.", 1),
+        "staircase": Key(parse.boolean, "`true` makes the value fall in jumps, one for each `every`.", False),
+    },
+    "inverse_sqrt": {"timescale": Key(parse.length, "The T in 1 / sqrt(1 + t / T). Left out, the warm-up's duration.")},
+    "multistep": {
+        "gamma": _GAMMA,
+        "milestones": Key(parse.Each(parse.duration), "Where the value falls by `gamma`, counted from step 0."),
+    },
+    "phases": {"phases": Key("phases", "The phases by name. They run in the order of their `until`.")},
 }
 DURATIONS = ("interval", "steps", "offset", "warmup", "warmup_offset", "decay", "every", "timescale", "milestones")
 # What a key means when it is left out.
 DEFAULTS = {
-    **dict.fromkeys(("offset", "warmup", "warmup_offset"), 0),
-    **dict.fromkeys(("warmup_from", "final_factor", "final_value"), 0.0),
-    **dict.fromkeys(("interval", "cycles", "every"), 1),
-    **{"warmup_curve": "linear", "warmup_mode": "before", "power": 1.0, "staircase": False},
+    name: key.default
+    for keys in (COMMON_KEYS, *BUILT_IN.values())
+    for name, key in keys.items()
+    if key.default is not None
 }
 # Absolute rates in a schedule: those that replace a group's lr, and those that it decays to.
 PEAKS = ("max_lr", "base_lr")

@@ -10,9 +10,17 @@ from typing import Any
 from .._errors import Problems, suggest
 from . import values as parse
 from .typed import locate
-from .values import Block, Invalid
+from .values import Block, Invalid, Key
 
-ROLES = ("bias", "norm", "embedding", "head", "hidden", "expert", "no_decay")
+ROLES = {
+    "bias": "Tensors of at most one dimension with `bias` as a word of their last name.",
+    "norm": "The own tensors of a norm layer.",
+    "embedding": "The table of an Embedding or EmbeddingBag.",
+    "head": "The layers that give the model's outputs.",
+    "hidden": "The 2-D weights of linear maps that are no head: what Muon is for.",
+    "expert": "The stacked, 3-D matrices of a mixture of experts.",
+    "no_decay": "Tensors of at most one dimension, norms, and what the model declares by `no_weight_decay()`.",
+}
 BLOCK_COUNTS = ("first_blocks", "last_blocks")
 
 
@@ -41,18 +49,35 @@ def describe(selector: Selector) -> str:
     return " or ".join(" and ".join(" or ".join(map(str, entry)) for entry in entries) for entries in selector)
 
 
-def _regex(value: Any) -> re.Pattern[str]:
+def regex(value: Any) -> re.Pattern[str]:
     try:
         return value if isinstance(value, re.Pattern) else re.compile(parse.text(value))
     except re.error as error:
         raise Invalid(f"{value!r} is not a regular expression: {error}. For a glob, write name.") from None
 
 
-def _module_type(value: Any) -> type | str:
+def module_type(value: Any) -> type | str:
     found = value if isinstance(value, str) and "." not in value else locate(value, {})
     if not isinstance(found, (type, str)):
         raise Invalid(f"found {parse.show(value)}. Write a module class's name or dotted path.")
     return found
+
+
+SELECTOR_KEYS = {
+    "name": Key(parse.Each(parse.text), "Selects by a glob on the name of the parameter, or of a module above it."),
+    "regex": Key(parse.Each(regex), "Selects by `re.search` on the parameter's whole name."),
+    "type": Key(
+        parse.Each(module_type),
+        "Selects what lies in or below a module of this class: any name in its MRO, or a dotted path.",
+    ),
+    "ndim": Key(parse.Each(parse.whole), "Selects by the number of dimensions of the whole, unsharded tensor."),
+    "grows": Key(parse.Each(parse.whole), "Selects by the number of dimensions that differ from `base_shapes`."),
+    "attr": Key(parse.Each(parse.text), "Selects the tensors on which this attribute is true."),
+    "group": Key(parse.Each(parse.text), "Selects the tensors of a group. Only rules and parts may use it."),
+    "role": Key(parse.Each(parse.OneOf(*ROLES)), f"Selects by what a tensor is for: {', '.join(ROLES)}."),
+    "first_blocks": Key(parse.whole, "Selects the first n repeated blocks among what the other entries select."),
+    "last_blocks": Key(parse.whole, "Selects the last n repeated blocks among what the other entries select."),
+}
 
 
 def read_selector(block: Block, key: str, groups: Collection[str] | None) -> Selector | None:
@@ -84,23 +109,15 @@ def _entries(block: Block, groups: Collection[str] | None) -> tuple[tuple[Test, 
             raise Invalid(f'there is no group "{value}". {suggest(value, groups)}')
         return str(value)
 
-    parsers: dict[str, Callable[[Any], Any]] = {
-        "name": parse.text,
-        "regex": _regex,
-        "type": _module_type,
-        "ndim": parse.whole,
-        "grows": parse.whole,
-        "attr": parse.text,
-        "group": group,
-        "role": parse.one_of(*ROLES),
-    }
-    parsers = {kind: parse.each(parser) for kind, parser in parsers.items()}
-    parsers |= dict.fromkeys(BLOCK_COUNTS, lambda value: [parse.whole(value)])
+    parsers: dict[str, Callable[[Any], Any]] = {**SELECTOR_KEYS, "group": parse.Each(group)}
     block.allow(parsers, "selector")
     if not any(map(block.has, block.entries)):
         block.problems.add(block.path, f'is empty. Write "*" for everything, or use: {", ".join(parsers)}.')
-    return tuple(
-        tuple(Test(kind, value, block.path_of(kind)) for value in block.get(kind, parsers[kind]) or ())
-        for kind in parsers
-        if block.has(kind)
-    )
+    entries = []
+    for kind in filter(block.has, parsers):
+        found = block.get(kind, parsers[kind])
+        if found is None:  # wrong, and reported
+            found = ()
+        values = found if isinstance(found, tuple) else (found,)
+        entries.append(tuple(Test(kind, value, block.path_of(kind)) for value in values))
+    return tuple(entries)

@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeVar
@@ -25,6 +25,19 @@ show = _repr.repr
 
 class Invalid(Exception):
     """One value is wrong. The reader adds the key's path."""
+
+
+@dataclass(frozen=True)
+class Key:
+    """A row in a table of keys. Calling it parses a value."""
+
+    kind: Callable[[Any], Any] | str  # a parser, or the name of a kind of block, which has a reader of its own
+    about: str  # what the key means, for the editor and the docs
+    default: Any = None
+
+    def __call__(self, value: Any) -> Any:
+        assert callable(self.kind)
+        return self.kind(value)
 
 
 def as_float(value: Any) -> float | None:
@@ -48,6 +61,10 @@ def number(value: Any, *, signed: bool = False) -> float:
     if not math.isfinite(result) or (result < 0 and not signed):
         raise Invalid(f"found {show(value)}. Write a finite number{'' if signed else ' that is not negative'}.")
     return result
+
+
+def signed(value: Any) -> float:
+    return number(value, signed=True)
 
 
 def positive(value: Any) -> float:
@@ -81,18 +98,26 @@ def text(value: Any) -> str:
     return str(value)
 
 
-def one_of(*choices: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if not isinstance(value, str) or value.lower() not in choices:
-            raise Invalid(f"found {show(value)}. {suggest(value, choices)}")
+class OneOf:
+    """Parses one of some words, in any letter case."""
+
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+
+    def __call__(self, value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in self.choices:
+            raise Invalid(f"found {show(value)}. {suggest(value, self.choices)}")
         return value.lower()
 
-    return parse
 
+class Each:
+    """Parses one value, or a list of them, into a tuple."""
 
-def each(parse: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
-    """A parser of one value or a list of them."""
-    return lambda value: tuple(map(parse, value if isinstance(value, list) else [value]))
+    def __init__(self, parse: Callable[[Any], Any]) -> None:
+        self.parse = parse
+
+    def __call__(self, value: Any) -> tuple[Any, ...]:
+        return tuple(map(self.parse, value if isinstance(value, list) else [value]))
 
 
 @dataclass(frozen=True)
@@ -165,7 +190,11 @@ def run_length(value: Any) -> int | Amount:
 
 
 # The keys, and the factory's arguments, that say how long the run and its units are.
-SIZES: dict[str, Callable[[Any], Any]] = {"total_steps": run_length, "steps_per_epoch": count, "tokens_per_step": count}
+SIZES = {
+    "total_steps": Key(run_length, "The length of the run: a number of updates, or such as `90 epochs`."),
+    "steps_per_epoch": Key(count, "The updates in an epoch, so after gradient accumulation."),
+    "tokens_per_step": Key(count, "The tokens in an update, over all processes."),
+}
 
 
 class Block:
@@ -199,6 +228,10 @@ class Block:
         except Invalid as error:
             self.problems.add(self.path_of(key), str(error))
             return None
+
+    def read(self, keys: Mapping[str, Key]) -> dict[str, Any]:
+        """Parse those of `keys` that hold a single value. One that is left out, or wrong, gives None."""
+        return {name: self.get(name, key) for name, key in keys.items() if callable(key.kind)}
 
     def allow(self, keys: Collection[str], what: str, hints: dict[str, str] | None = None) -> None:
         """Report every key but `keys`. `hints` has remedies for real keys that do not belong here, unless null."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,10 +124,13 @@ def union(sets: Any) -> Bits:
     return found
 
 
-def rows_in(bits: Bits) -> Iterator[int]:
+def rows_in(bits: Bits) -> list[int]:
+    """Return the positions of the set bits, in rising order."""
+    rows = []
     while bits:
-        yield (row := bits.bit_length() - 1)
+        rows.append(row := bits.bit_length() - 1)
         bits ^= 1 << row
+    return rows[::-1]
 
 
 def restore(tracer: Tracer) -> None:

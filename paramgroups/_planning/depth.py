@@ -53,7 +53,8 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
             problems.warn(
                 f"{rule.path}.layer_decay",
                 f"it is a guess that {tree.path(part)} comes {'after' if depth else 'before'} the blocks. If it comes "
-                f"before them, add it to roles.embedding. If it follows them, add it to {rule.path}.exclude. {OR_EXAMPLE}",
+                f"before them, add it to roles.embedding. If it follows them, add it to {rule.path}.exclude. "
+                f"{OR_EXAMPLE}",
             )
         elif depth in (0, last) and selected[part.rows].any():
             is_in_a_gap = rule.layers is None and may_lie_between_stages(roles, part, blocks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from .._model.tree import Model, Tree
 from .._runtime.children import tensors_of
 from .._runtime.engine import Need
 from .._runtime.runtime import runtime_of
-from .._wrappers import named_groups, optimizers_in
+from .._wrappers import Optimizers, named_groups, optimizers_in
 
 
 class Finding(NamedTuple):
@@ -40,7 +40,7 @@ class Finding(NamedTuple):
         return self.message
 
 
-def audit(model: Model, optimizer: Optimizer | Mapping[str, Any]) -> list[Finding]:
+def audit(model: Model, optimizer: Optimizers) -> list[Finding]:
     """Where an optimizer no longer fits its model. The list is empty when all is well.
 
     It finds trainable tensors that the optimizer lacks (`missing`), tensors that the model no longer has or whose state

@@ -17,10 +17,10 @@ from .._runtime.gradient_norms import TOTAL, GradientNorms
 from .._runtime.runtime import runtime_of
 from .._runtime.stages.monitor import Monitor
 from .._torch import never_compiled
-from .._wrappers import named_groups, optimizers_in
+from .._wrappers import Optimizers, named_groups, optimizers_in
 
 
-def learning_rates(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, float]:
+def learning_rates(optimizer: Optimizers) -> dict[str, float]:
     """Each torch group's name -> the lr in force. A group whose class works without an lr is left out.
 
     Args:
@@ -35,7 +35,7 @@ def learning_rates(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, float]
     return {name: float(group["lr"]) for name, group in named_groups(optimizer).items() if group.get("lr") is not None}
 
 
-def gradient_norms(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, Tensor]:
+def gradient_norms(optimizer: Optimizers) -> dict[str, Tensor]:
     """The norms that the last step measured before it clipped, as 0-D tensors. It does not wait for the device.
 
     A group that is clipped by itself has its norm under its name. `total` is the one that the other clipped groups
@@ -86,7 +86,7 @@ class GroupMonitor:
 
     __module__ = "paramgroups"
 
-    def __init__(self, optimizer: Optimizer | Mapping[str, Any], *, every: int = 100) -> None:
+    def __init__(self, optimizer: Optimizers, *, every: int = 100) -> None:
         if type(every) is not int or every < 1:
             raise ValueError(f"every is {every!r}. Pass a whole number of steps above 0.")
         self._monitors: list[Monitor] = []

@@ -34,11 +34,25 @@ def prepare(
 ) -> tuple[Any, Any, Any]:
     """Freeze, wrap the model, and build an optimizer and a scheduler that `accelerator.save_state` knows.
 
-    The sizes are the factory's, and count updates. An epoch has `ceil(len(loader) / gradient_accumulation_steps)` of
-    them, for a loader that the accelerator has prepared.
+    Call `scheduler.step()` after every `optimizer.step()`. It advances once an update, whatever the number of
+    processes, and not while gradients accumulate or after a skipped step.
 
-    Call `scheduler.step()` after every `optimizer.step()`: it advances once an update,
-    whatever the number of processes, and not while gradients accumulate or after a skipped step.
+    Args:
+        accelerator: your `Accelerator`. Prepare the data loaders with it first.
+        model: the model, not yet prepared.
+        factory: the `OptimizerFactory`.
+        total_steps: the number of updates in the run, or a duration such as "90 epochs".
+        steps_per_epoch: the updates in an epoch: `ceil(len(loader) / gradient_accumulation_steps)`.
+        tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
+        example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
+
+    >>> import accelerate, torch
+    >>> from paramgroups import OptimizerFactory
+    >>> from paramgroups.integrations.accelerate import prepare
+    >>> factory = OptimizerFactory(lr=0.1, schedule="linear")
+    >>> model, optimizer, scheduler = prepare(accelerate.Accelerator(), torch.nn.Linear(2, 1), factory, total_steps=4)
+    >>> scheduler.get_last_lr()
+    [0.1]
     """
     require_library_of(accelerator, ["_dataloaders"])
     plan = factory.plan(

@@ -30,10 +30,22 @@ def initialize(
     example: Example | None = None,
     **kwargs: Any,
 ) -> tuple[Any, Any, Any, Any]:
-    """As `deepspeed.initialize`, with the optimizer and the scheduler from the factory. `engine.step()` steps both.
+    """Call `deepspeed.initialize` with the factory's optimizer and scheduler. `engine.step()` then steps both.
 
-    `config` is DeepSpeed's own, as a mapping or a file, and is left as it is. The sizes are the factory's, and `kwargs`
-    go to DeepSpeed.
+    Args:
+        model: the model, not yet wrapped.
+        factory: the `OptimizerFactory`.
+        config: DeepSpeed's own config, as a mapping or a file, without `optimizer` and `scheduler`. It is not changed.
+        total_steps: the number of updates in the run, or a duration such as "90 epochs".
+        steps_per_epoch: the updates in an epoch, for durations in epochs.
+        tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
+        example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
+        **kwargs: further arguments of `deepspeed.initialize`.
+
+    Example, in a script that `torchrun` starts:
+
+        config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}}
+        engine, optimizer, loader, scheduler = initialize(model, factory, config, total_steps=1000)
     """
     import deepspeed
     import hjson  # what DeepSpeed reads its files with

@@ -28,7 +28,24 @@ def setup(
 ) -> tuple[Any, Any, Any]:
     """Freeze, set the model up, and build an optimizer and a scheduler that `fabric.save` and `fabric.load` take.
 
-    The sizes are the factory's. Call `scheduler.step()` after every `optimizer.step()`.
+    Call `scheduler.step()` after every `optimizer.step()`.
+
+    Args:
+        fabric: your `Fabric`.
+        model: the model, not yet set up.
+        factory: the `OptimizerFactory`.
+        total_steps: the number of updates in the run, or a duration such as "90 epochs".
+        steps_per_epoch: the updates in an epoch, for durations in epochs.
+        tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
+        example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
+
+    >>> import lightning, torch
+    >>> from paramgroups import OptimizerFactory
+    >>> from paramgroups.integrations.fabric import setup
+    >>> factory = OptimizerFactory(lr=0.1, schedule="linear")
+    >>> model, optimizer, scheduler = setup(lightning.Fabric(), torch.nn.Linear(2, 1), factory, total_steps=4)
+    >>> scheduler.get_last_lr()
+    [0.1]
     """
     require_library_of(fabric)
     plan = factory.plan(

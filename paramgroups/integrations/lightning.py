@@ -53,15 +53,23 @@ def configure_optimizers(
     count_tokens: Callable[[Any], Any] | None = None,
     example: Example | None = None,
 ) -> Any:
-    """What `LightningModule.configure_optimizers` should return: schedules that step with each update.
+    """Return what `LightningModule.configure_optimizers` should. The length of the run comes from the Trainer.
 
-    ReduceLROnPlateau reads the logged value `monitor`: after each validation that logs it, or else after each epoch.
-    Left out, that is the schedule's own `monitor`, or else "val_loss".
+    Args:
+        module: the LightningModule, which is also the model that the config's names refer to.
+        factory: the `OptimizerFactory`.
+        monitor: the logged value that ReduceLROnPlateau reads. Left out, the schedule's own, or else "val_loss".
+        optimizers: under manual optimization, the groups of each optimizer, as a name or a list of names. Left out,
+            each of the config's parts has an optimizer, or without parts each group.
+        count_tokens: takes a batch of one process and returns its tokens. Durations in tokens then follow their sum.
+        example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
 
-    Under manual optimisation there is one optimizer and one scheduler for each item of `optimizers`, which is a group's
-    name or a list of them. Left out, each of the config's parts has its own, or else each group, in the plan's order.
-
-    `count_tokens(batch)` gives the tokens in one batch of one process. Durations in tokens then go by their real sum.
+    >>> import lightning
+    >>> from paramgroups import OptimizerFactory
+    >>> from paramgroups.integrations.lightning import configure_optimizers
+    >>> class Module(lightning.LightningModule):
+    ...     def configure_optimizers(self):
+    ...         return configure_optimizers(self, OptimizerFactory(lr=1e-3, schedule="cosine"))
     """
     trainer = module.trainer
     require_library_of(trainer)

@@ -250,14 +250,35 @@ class _WithFactory(_Mixin):
 class Trainer(_WithFactory, transformers.Trainer):
     """A `transformers.Trainer` whose optimizer and schedule come from `optimizer_factory`.
 
-    It logs each torch group's rate as `lr/<name>`. Without a factory it is the ordinary Trainer.
-    `count_tokens(inputs)` gives the tokens in one batch of one process. Durations in tokens then go by their real sum.
+    It logs each torch group's rate as `lr/<name>`.
+
+    Args:
+        *args: the arguments of `transformers.Trainer`.
+        optimizer_factory: the `OptimizerFactory`. Without one, this is the ordinary Trainer.
+        count_tokens: takes a batch of one process and returns its tokens. Durations in tokens then follow their sum.
+        example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
+        **kwargs: the keywords of `transformers.Trainer`.
+
+    >>> import torch, transformers
+    >>> from paramgroups import OptimizerFactory
+    >>> from paramgroups.integrations.transformers import Trainer
+    >>> args = transformers.TrainingArguments("run", max_steps=100)
+    >>> trainer = Trainer(torch.nn.Linear(2, 2), args, optimizer_factory=OptimizerFactory(lr=1e-3, schedule="cosine"))
     """
 
 
 @functools.cache
 def with_factory(trainer_class: type) -> Any:
-    """A subclass of any Trainer, such as TRL's or sentence-transformers', that takes `optimizer_factory`."""
+    """Return a subclass of another Trainer that takes `optimizer_factory`, `count_tokens` and `example`.
+
+    Args:
+        trainer_class: any subclass of `transformers.Trainer`, such as TRL's or sentence-transformers'.
+
+    >>> import transformers
+    >>> from paramgroups.integrations.transformers import with_factory
+    >>> issubclass(with_factory(transformers.Seq2SeqTrainer), transformers.Seq2SeqTrainer)
+    True
+    """
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
         raise TypeError(f"with_factory takes a subclass of transformers.Trainer, and not {trainer_class!r}.")
     if trainer_class is transformers.Trainer or issubclass(trainer_class, _WithFactory):

@@ -380,3 +380,42 @@ def test_the_page_in_a_real_browser(tmp_path):
         page.fill("#search", "IMG")
         assert [text.startswith(EVIL) for text in page.locator(".tensor").all_text_contents()] == [True, True]
         assert page.locator("img, b").count() == 0 and events == [address]
+
+
+TASK = """\
+import torch
+from torch import nn
+
+def model():
+    return nn.ModuleDict({"last": nn.Linear(2, 2, bias=False), "classifier": nn.Linear(2, 2, bias=False)})
+
+def forward(model):
+    return model.last(model.classifier(torch.ones(1, 2, device=model.last.weight.device)))
+
+def loss(model, step):
+    return (forward(model) - 3).square().mean()
+
+def broken(model):
+    return model.missing
+"""
+
+
+def test_an_example_decides_the_roles_and_its_error_shows_the_users_code(cli, tmp_path):
+    write(tmp_path / "cli_task.py", TASK)
+    write(tmp_path / "c.yaml", "lr: 1\ngroups: {top: {match: {role: head}}}")
+    command = ("explain", "c.yaml", "--model", "cli_task:model", "--json", "--example")
+    tensors = json.loads(cli(*command, "cli_task:forward"))["tensors"]
+    assert (tensors["last.weight"]["group"], tensors["classifier.weight"]["group"]) == ("top", "default")
+    assert "return model.missing" in cli(*command, "cli_task:broken", status=2)
+
+
+def test_tune_prints_overrides_that_explain_takes(cli, tmp_path):
+    write(tmp_path / "cli_task.py", TASK)
+    write(tmp_path / "c.yaml", "optim: {lr: 1e-4, groups: {top: {match: last}}}")
+    common = ("c.yaml", "--model", "cli_task:model", "--total-steps", 60)
+    overrides = cli("tune", *common, "--loss", "cli_task:loss", "--plot", "rates.png").splitlines()[-1].split()
+    tensors = json.loads(cli("explain", *common, "--json", *overrides))["tensors"]
+    assert len(overrides) == 2 and max(tensor["lr"] for tensor in tensors.values()) > 1e-2
+    assert (tmp_path / "rates.png").exists()
+    assert "--plot" in cli("tune", *common, "--loss", "cli_task:loss", "--plot", "rates.doc", status=2)
+    assert "--loss" in cli("tune", *common, "--loss", "cli_task:absent", status=2)

@@ -1,0 +1,116 @@
+"""The keys of the top level, of a group and of a rule. The parser, the JSON Schema and the docs read these tables."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from . import values as parse
+from .cuts import CUT_KEYS
+from .values import SIZES, Invalid, Key
+
+
+def max_grad_norm(value: Any) -> tuple[float | None, float | None]:
+    """Return the limit of the shared norm, and that of each tensor's."""
+    if isinstance(value, dict):
+        if value.keys() != {"each"}:
+            raise Invalid(f"found {parse.show(value)}. Write a number, false, or {{each: 3.0}} for each tensor's norm.")
+        return None, _limit(value["each"])
+    return _limit(value), None
+
+
+def _limit(value: Any) -> float | None:
+    if value is False or str(value).lower() == "false":
+        return None
+    if parse.number(value) == 0:
+        raise Invalid("found 0, which would erase every gradient. Write false for no clipping.")
+    return parse.number(value)
+
+
+def precision(value: Any) -> str | bool:
+    if value is False or str(value).lower() == "false":
+        return False
+    if not isinstance(value, str) or re.search(r"\d", value):
+        remedy = "Write master, stochastic or false. It says how half-precision weights are updated, and casts nothing."
+        raise Invalid(f"found {parse.show(value)}. {remedy}")
+    return parse.OneOf("master", "stochastic")(value)
+
+
+# At the top level and in a group, which takes the top level's value where it has none.
+INHERITED_KEYS = {
+    "lr": Key(
+        parse.number,
+        "The base learning rate. Every group needs one, its own or the top level's, unless its optimizer class takes "
+        "none or has `None` as its default.",
+    ),
+    "weight_decay": Key(parse.number, "The base weight decay. Left out, it is the class's default: 0.01 for AdamW."),
+    "optimizer": Key("optimizer", "The optimizer class and its options: `{type: AdamW, eps: 1e-6}`. Left out, Adam."),
+    "schedule": Key("schedule", "How `lr` changes over the run: `{type: cosine, warmup: 5%}`."),
+    "weight_decay_schedule": Key("schedule", "How `weight_decay` changes over the run."),
+    "momentum_schedule": Key("schedule", "How `momentum`, or `betas[0]`, changes over the run."),
+    "option_schedules": Key(
+        "option_schedules", "A schedule for any numeric option, by its name. `beta1` and `beta2` are those in `betas`."
+    ),
+    "max_grad_norm": Key(
+        max_grad_norm,
+        "Clips gradients to this norm: at the top level all together, and in a group that group by itself. "
+        "`{each: 3.0}` clips each tensor by itself, and `false` turns clipping off.",
+    ),
+    "group_options": Key(
+        "mapping",
+        "Keys that go into the torch group as they are, for classes that read them there. A group's are added to the "
+        "top level's.",
+    ),
+    "precision": Key(
+        precision,
+        "How half-precision weights are updated: `master` keeps a float32 value of each, `stochastic` rounds bfloat16 "
+        "without bias, and `false` does neither.",
+    ),
+    "on_resize": Key(
+        parse.OneOf("keep_rows", "reset"),
+        "What a load or a `refresh` does with the state of a tensor whose number of rows has changed: `keep_rows` "
+        "keeps that of the leading rows, and `reset` starts afresh.",
+    ),
+}
+# In a group and in a rule.
+ENTRY_KEYS = {
+    "match": Key("selector", "The tensors to select: a glob on their names, a mapping of conditions, or a list."),
+    "exclude": Key("selector", "The tensors to leave out, whether `match` or an annotation selected them."),
+    "optional": Key(parse.boolean, "`true` allows it to select nothing."),
+    "lr_mult": Key("multiplier", "Multiplies `lr` by a number, a scaling law, or a list of them."),
+    "weight_decay_mult": Key("multiplier", "Multiplies `weight_decay` by a number, a scaling law, or a list of them."),
+    "eps_mult": Key("multiplier", "Multiplies `eps` by a number, a scaling law, or a list of them."),
+    "frozen": Key(parse.boolean, "`true` clears `requires_grad`, and `false` sets it. Any `true` wins."),
+    "frozen_stats": Key(parse.boolean, "`true` keeps the running statistics of the selected norm layers as they are."),
+    **CUT_KEYS,
+}
+TOP_KEYS = {
+    **INHERITED_KEYS,
+    "groups": Key("groups", "Groups by name. Each tensor is in exactly one group, which sets its values."),
+    "rules": Key("rules", "Rules by name. Any number apply to a tensor, and each multiplies or freezes."),
+    "parts": Key("parts", "Selectors by name. Each part steps by itself, with an optimizer from `per_part`."),
+    "roles": Key("roles", "For any role, a selector to use in place of the inferred tensors."),
+    "base_shapes": Key("base_shapes", "A narrower model, or its shapes by name, for muP's scaling laws."),
+    **SIZES,
+    "on_nonfinite": Key(
+        parse.OneOf("skip", "error"),
+        "What a step does when a gradient holds inf or NaN: `skip` or `error`. Left out, nothing is checked.",
+    ),
+    "in_backward": Key(parse.boolean, "`true` updates each tensor during `backward()`, and frees its gradient."),
+    "strict": Key(parse.boolean, "`false` makes it a warning, and no error, when a name or selector finds nothing."),
+}
+GROUP_KEYS = {
+    **INHERITED_KEYS,
+    **ENTRY_KEYS,
+    "frozen_until": Key(parse.duration, "The group starts to train after this duration."),
+    "frozen_after": Key(parse.length, "The group stops training after this duration."),
+    "update_every": Key(parse.count, "The group is updated in every n-th step, on the mean of those n gradients."),
+    "group_by": Key(
+        parse.OneOf("shape"), "`shape` makes one torch group for each shape, for classes that stack a group's tensors."
+    ),
+}
+RULE_KEYS = {
+    **ENTRY_KEYS,
+    "layer_decay": Key(parse.positive, "Each block gets this share of the next block's learning rate."),
+    "layers": Key(parse.Each(parse.text), "Globs for the blocks of `layer_decay`, from input to output."),
+}
