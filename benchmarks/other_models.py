@@ -8,6 +8,7 @@ from __future__ import annotations
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from model_zoo import Assembled, Run, Subject, data, tokens
@@ -55,7 +56,7 @@ def _of(path: str, sized: str, *shape: int, blocks: int | None = None, run: Any 
 
 
 def developed_on() -> Iterator[Subject]:
-    """Eight libraries whose faults were looked at while the guesses were written."""
+    """Libraries whose faults were looked at while the guesses were written."""
     yield from _open_clip()
     for name in ("Unet", "UnetPlusPlus", "FPN", "PSPNet", "DeepLabV3Plus", "Linknet", "MAnet", "Segformer"):
         options: dict[str, Any] = {"encoder_name": "resnet18", "encoder_weights": None}
@@ -73,6 +74,8 @@ def developed_on() -> Iterator[Subject]:
     for name, shape in (("Unet", (3, 16, 16)), ("Unet1D", (3, 16))):
         options = {"dim": 16, "dim_mults": (1, 2, 4), "run": lambda m, shape=shape: m(data(2, *shape), torch.ones(2))}
         yield _of(f"denoising_diffusion_pytorch.{name}", "out_dim", **options)
+    for subjects in (_classifiers, _tables, _sequences, _restorers, _nnu_nets, _self_supervised):
+        yield from subjects()
 
 
 def _open_clip() -> Iterator[Subject]:
@@ -147,13 +150,11 @@ def _stable_baselines() -> Iterator[Subject]:
 
 def held_out() -> Iterator[Subject]:
     """Libraries that no guess was written for. To keep them a fair test, do not change a guess for their sake."""
-    yield from _classifiers()
-    yield from _tables()
-    yield from _sequences()
-    yield from _restorers()
+    yield from _more_images()
+    yield from _more_sequences()
+    yield from _recommenders()
     yield from _sound()
-    yield from _three_dimensions()
-    yield from _self_supervised()
+    yield from _video()
 
 
 def _classifiers() -> Iterator[Subject]:
@@ -162,8 +163,6 @@ def _classifiers() -> Iterator[Subject]:
         yield _of("efficientnet_pytorch.EfficientNet.from_name", "num_classes", *image, blocks=blocks, model_name=name)
     for name in ("mobilenetv3_small_100", "mixnet_s", "mnasnet_a1", "fbnetc_100", "efficientnet_lite0"):
         yield _of(f"geffnet.{name}", "num_classes", *image)
-    for name in ("se_resnet50", "xception", "bninception", "dpn68", "nasnetamobile"):
-        yield _of(f"pretrainedmodels.{name}", "num_classes", *image, pretrained=None)
     for name in (
         *("resnet18", "preresnet18", "seresnext50_32x4d", "densenet121", "shufflenetv2_w1", "mobilenetv2_w1"),
         *("squeezenet_v1_1", "darknet53", "hrnet_w18_small_v1", "peleenet", "dla34", "ghostnet", "regnetx002"),
@@ -182,19 +181,12 @@ def _classifiers() -> Iterator[Subject]:
     yield _of("facenet_pytorch.InceptionResnetV1", "", 3, 160, 160, device="cpu")
     for name, size in (("PNet", 12), ("RNet", 24), ("ONet", 48)):
         yield _of(f"facenet_pytorch.{name}", "", 3, size, size, pretrained=False)
-    yield _of("kornia.feature.HardNet", "", 1, 32, 32)
-    yield _of("kornia.feature.TFeat", "", 1, 32, 32)
-    yield _of("kornia.models.tiny_vit.TinyViT", "num_classes", *image)
-    yield _of("kornia.models.vit.VisionTransformer", "", *image, blocks=3, depth=3, embed_dim=48)
     mixer: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3}
     yield _of("mlp_mixer_pytorch.MLPMixer", "num_classes", 3, 32, 32, blocks=3, channels=3, **mixer)
     yield _of("mlp_mixer_pytorch.Permutator", "num_classes", 3, 32, 32, blocks=3, segments=4, **mixer)
 
 
 def _tables() -> Iterator[Subject]:
-    def run(model: nn.Module) -> Any:
-        return model(tokens(3), data(2, 5))
-
     rtdl: dict[str, Any] = {"n_blocks": 3, "d_block": 32, "blocks": 3}
     yield _of("rtdl_revisiting_models.MLP", "d_out", 5, d_in=5, dropout=0.0, **rtdl)
     wide: dict[str, Any] = {"d_hidden_multiplier": 2, "dropout1": 0.0, "dropout2": 0.0}
@@ -203,9 +195,6 @@ def _tables() -> Iterator[Subject]:
     attention |= dict.fromkeys(("attention_dropout", "ffn_dropout", "residual_dropout"), 0.0)
     attention |= {"n_cont_features": 5, "run": lambda model: model(data(2, 5), tokens(3))}
     yield _of("rtdl_revisiting_models.FTTransformer", "d_out", **attention, **rtdl)
-    for name in ("TabTransformer", "FTTransformer"):
-        options: dict[str, Any] = {"categories": (4, 4, 4), "num_continuous": 5, "dim": 32, "depth": 3, "heads": 2}
-        yield _of(f"tab_transformer_pytorch.{name}", "dim_out", run=run, blocks=3, **options)
     steps: dict[str, Any] = {"input_dim": 5, "run": lambda model: model(data(4, 5))[0]}
     yield _of("pytorch_tabnet.tab_network.TabNetNoEmbeddings", "output_dim", **steps)
 
@@ -217,25 +206,17 @@ def _sequences() -> Iterator[Subject]:
     yield _of("perceiver_pytorch.PerceiverIO", "logits_dim", dim=16, queries_dim=24, **queries, **latents)
     yield _of("conformer.Conformer", "", 16, 32, blocks=3, dim=32, depth=3)
 
-    def mamba(n: int) -> Any:
-        from mambapy.lm import LM
-        from mambapy.mamba import MambaConfig
-
-        return LM(MambaConfig(d_model=32, n_layers=3), 50)
-
     def jamba(n: int) -> Any:
         from mambapy.jamba import JambaLM, JambaLMConfig
 
         return JambaLM(JambaLMConfig(d_model=64, n_layers=4, mlp_size=48, num_experts=2, vocab_size=50))
 
-    yield _subject("mambapy.LM", mamba, lambda model: model(tokens()), 3)
     yield _subject("mambapy.JambaLM", jamba, lambda model: model(tokens())[0], 4)
 
 
 def _restorers() -> Iterator[Subject]:
     models: dict[str, dict[str, Any]] = {
         "ESRGAN": {"num_blocks": 3, "blocks": 3},
-        "Compact": {"num_conv": 4},
         "SPAN": {"num_in_ch": 3, "num_out_ch": 3},
         "SwinIR": {"depths": [2, 2], "num_heads": [2, 2], "window_size": 8, "upsampler": "pixelshuffle"},
         "NAFNet": {"enc_blk_nums": [1, 2], "dec_blk_nums": [2, 1]},
@@ -246,11 +227,74 @@ def _restorers() -> Iterator[Subject]:
         "PLKSR": {"n_blocks": 3, "blocks": 3},
     }
     for name, options in models.items():
-        path = f"spandrel.architectures.{name}.{'SRVGGNetCompact' if name == 'Compact' else name}"
+        path = f"spandrel.architectures.{name}.{name}"
         yield _of(path, "", 1 if name == "DnCNN" else 3, 64, 64, **options)
 
 
+def _more_images() -> Iterator[Subject]:
+    image = (3, 224, 224)
+    for name in ("se_resnet50", "xception", "bninception", "dpn68", "nasnetamobile"):
+        yield _of(f"pretrainedmodels.{name}", "num_classes", *image, pretrained=None)
+    yield _of("kornia.feature.HardNet", "", 1, 32, 32)
+    yield _of("kornia.feature.TFeat", "", 1, 32, 32)
+    yield _of("kornia.models.tiny_vit:TinyViT", "num_classes", *image)
+    yield _of("kornia.models.vit:VisionTransformer", "", *image, blocks=3, depth=3, embed_dim=48)
+    for name in ("resnest50", "resnest50_fast_1s1x64d"):
+        yield _of(f"resnest.torch:{name}", "num_classes", 3, 64, 64, blocks=16)
+    vit: dict[str, Any] = {"dim": 32, "ff_dim": 48, "num_heads": 2, "num_layers": 3, "image_size": 32}
+    yield _of("pytorch_pretrained_vit.ViT", "num_classes", 3, 32, 32, blocks=3, **vit)
+    small: dict[str, Any] = {"img_size": 64, "embed_dim": 32, "depth": 3, "num_heads": 2, "out_chans": 24}
+    yield _of("segment_anything.modeling:ImageEncoderViT", "", 3, 64, 64, blocks=3, **small)
+    patches: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3}
+    yield _of("g_mlp_pytorch.gMLPVision", "num_classes", 3, 32, 32, blocks=3, **patches)
+    for name in ("Edsr", "Msrn", "A2n", "Pan", "Carn", "Mdsr", "Awsrn", "Rcan"):
+
+        def make(n: int, name: str = name) -> Any:
+            config = pkgutil.resolve_name(f"super_image.{name}Config")(scale=2)
+            return pkgutil.resolve_name(f"super_image.{name}Model")(config)
+
+        yield _subject(f"super_image.{name}", make, lambda model: model(data(2, 3, 16, 16)))
+
+
+def _more_sequences() -> Iterator[Subject]:
+    text: dict[str, Any] = {"num_tokens": 50, "dim": 32, "depth": 3, "seq_len": 16, "blocks": 3}
+    for path in ("g_mlp_pytorch.gMLP", "linformer.LinformerLM"):
+        yield _of(path, "", run=lambda model: model(tokens(16)), **text, **({"k": 8} if "LM" in path else {}))
+    for skips in (False, True):
+        sizes: dict[str, Any] = {"num_inputs": 5, "num_channels": [8, 16, 16], "use_skip_connections": skips}
+        _, build = _of("pytorch_tcn.TCN", "output_projection", 5, 20, blocks=3, **sizes)
+        yield f"pytorch_tcn.TCN{' with skips' if skips else ''}", build
+    cells: dict[str, Any] = {"input_size": 5, "units": 16, "run": lambda model: model(data(2, 4, 5))[0]}
+    yield _of("ncps.torch:CfC", "proj_size", **cells)
+    table: dict[str, Any] = {"categories": (4, 4, 4), "num_continuous": 5, "dim": 32, "depth": 3, "heads": 2}
+    table["run"] = lambda model: model(tokens(3), data(2, 5))
+    for name in ("TabTransformer", "FTTransformer"):
+        yield _of(f"tab_transformer_pytorch.{name}", "dim_out", blocks=3, **table)
+
+
+def _recommenders() -> Iterator[Subject]:
+    deep: dict[str, Any] = {"mlp_dims": (24, 12), "dropout": 0.0}
+    models: dict[str, dict[str, Any]] = {
+        "dfm:DeepFactorizationMachineModel": deep,
+        "wd:WideAndDeepModel": deep,
+        "pnn:ProductNeuralNetworkModel": deep,
+        "dcn:DeepCrossNetworkModel": {"num_layers": 3, **deep},
+        "xdfm:ExtremeDeepFactorizationMachineModel": {"cross_layer_sizes": (8, 8), **deep},
+    }
+    for name, options in models.items():
+        fields: dict[str, Any] = {"field_dims": (4, 4, 4), "embed_dim": 6, "run": lambda model: model(tokens(3))}
+        yield _of(f"torchfm.model.{name}", "", **fields, **options)
+
+
 def _sound() -> Iterator[Subject]:
+    # Its compiled part is built for another torch, and these models do not use it.
+    with mock.patch.object(torch.ops, "load_library"):
+        import torchaudio.models  # noqa: F401
+
+    yield _of("openunmix.model:OpenUnmix", "", 2, 33, 8, nb_bins=33, hidden_size=16)
+    yield _of("encodec.modules:SEANetEncoder", "dimension", 1, 640, n_filters=4)
+    yield _of("encodec.modules:SEANetDecoder", "channels", 16, 4, dimension=16, n_filters=4)
+
     def with_lengths(model: nn.Module) -> Any:
         return model(data(2, 16, 32), torch.full((2,), 16))[0]
 
@@ -263,13 +307,16 @@ def _sound() -> Iterator[Subject]:
     yield _of("torchaudio.models.Emformer", "", run=with_lengths, segment_length=4, **sizes)
 
 
-def _three_dimensions() -> Iterator[Subject]:
+def _video() -> Iterator[Subject]:
     for name, shape in (("resnet", (3, 8, 224, 224)), ("csn", (3, 8, 32, 32)), ("x3d", (3, 13, 160, 160))):
         options: dict[str, Any] = {"head_pool_kernel_size": (1, 1, 1)} if name == "csn" else {}
-        yield _of(f"pytorchvideo.models.{name}.create_{name}", "model_num_class", *shape, **options)
+        yield _of(f"pytorchvideo.models.{name}:create_{name}", "model_num_class", *shape, **options)
     vit: dict[str, Any] = {"spatial_size": 32, "temporal_size": 4, "depth": 3, "blocks": 3}
-    path = "pytorchvideo.models.vision_transformers.create_multiscale_vision_transformers"
+    path = "pytorchvideo.models.vision_transformers:create_multiscale_vision_transformers"
     yield _of(path, "head_num_classes", 3, 4, 32, 32, **vit)
+
+
+def _nnu_nets() -> Iterator[Subject]:
     unet: dict[str, Any] = {"input_channels": 1, "n_stages": 3, "features_per_stage": (4, 8, 16), "conv_op": nn.Conv3d}
     unet |= {"kernel_sizes": 3, "strides": (1, 2, 2), "n_conv_per_stage_decoder": 2, "norm_op": nn.InstanceNorm3d}
     home = "dynamic_network_architectures.architectures.unet"

@@ -160,7 +160,7 @@ def _schedule() -> Schema:
         {
             "if": {"properties": {"type": _words([kind])}, "required": ["type"]},
             # After a change of `type`, the old type's keys are set to null.
-            "then": _block({**COMMON_KEYS, **table}, type={}, **_HYDRA) | {"additionalProperties": {"type": "null"}},
+            "then": _block({**COMMON_KEYS, **table}, type={}, **_HYDRA) | {"additionalProperties": _ref("open")},
         }
         for kind, table in BUILT_IN.items()
     ]

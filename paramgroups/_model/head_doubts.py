@@ -27,6 +27,7 @@ def doubts_about(heads: Heads, tree: Tree) -> list[Doubt]:
         doubts.append(Doubt(repeated[0].layer, "is one of a series, in which each may refine the one before"))
     for end in guessed:
         doubts += _of_one_end(heads, tree, end)
+        doubts += _if_others_take_its_width(heads, tree, end)
     return [*doubts, *_bare_matrices_like(heads, tree, guessed)]
 
 
@@ -40,14 +41,36 @@ def _of_one_end(heads: Heads, tree: Tree, end: End) -> Iterator[Doubt]:
     others = [member for member in tree.members(tree.parent(layer.node)) if heads.weights[member.rows].any()]
     others = [member for member in others if all(member.rows != own.layer.rows for own in heads.ends)]
     is_in_order = isinstance(tree.modules[tree.parent(layer.node)], nn.Sequential)
+    is_in_a_list = isinstance(tree.modules[tree.parent(layer.node)], nn.ModuleList)
     for member in others:
         is_later, has_head = member.rows.start > layer.rows.start, any(_lies_in(own, member) for own in heads.ends)
         takes = heads.widths(member, 0)[0]
         if is_later and end.takes != end.gives == takes and not (has_head and member.name in HEAD):
             yield Doubt(layer, f"may feed {tree.path(member)}")
         is_twin = member.rows.stop == layer.rows.start and tree.shapes[member.rows] == tree.shapes[layer.rows]
-        if is_twin and not is_in_order and layer.name not in HEAD:
+        is_listed_alike = is_in_a_list and heads.widths(member, -1)[1] == end.gives < min(takes, end.takes)
+        if (is_twin and not is_in_order and layer.name not in HEAD) or is_listed_alike:
             yield Doubt(member, "may give an output too")
+        is_flattened = tree.ndims[layer.rows.start] > 2 and tree.ndims[member.rows.start] == 2
+        if is_later and is_flattened and takes % end.gives == 0 and end.evidence < Evidence.NAME:
+            yield Doubt(layer, f"may feed {tree.path(member)}")
+
+
+def _if_others_take_its_width(heads: Heads, tree: Tree, end: End) -> Iterator[Doubt]:
+    """Look beyond the layer's own module, for a layer that it may feed."""
+    layer = end.layer
+    if layer.node is None or end.takes == end.gives:
+        return
+    is_first = not heads.weights[: layer.rows.start].any() and heads.weights[layer.rows.stop :].any()
+    if heads.taken[end.gives] and end.gives > end.takes and (is_first or end.evidence == Evidence.POSITION):
+        yield Doubt(layer, "gives a width that other layers take")
+    node = tree.parent(layer.node)
+    while node and not heads.weights[layer.rows.stop : tree.rows(node).stop].any():  # it closes this module
+        for member in tree.members(tree.parent(node)):
+            is_next = member.rows.start == tree.rows(node).stop and heads.weights[member.rows].any()
+            if is_next and heads.widths(member, 0)[0] == end.gives != heads.widths(tree.member(node), 0)[0]:
+                yield Doubt(layer, f"may feed {tree.path(member)}")
+        node = tree.parent(node)
 
 
 def _lies_in(end: End, member: Member) -> bool:

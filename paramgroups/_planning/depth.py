@@ -14,7 +14,14 @@ from .._model.roles import Roles
 from .._model.sides import sides
 from .._model.tree import Ints, Mask, Member, Tree
 from .._model.words import LATE
-from .depth_doubts import are_halves, may_be_an_input, may_be_the_final_norm, may_be_the_middle, may_lie_between_stages
+from .depth_doubts import (
+    are_halves,
+    may_be_an_input,
+    may_be_the_final_norm,
+    may_be_the_middle,
+    may_have_one_for_each_stage,
+    may_lie_between_stages,
+)
 
 
 class Depths(NamedTuple):
@@ -58,6 +65,7 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
             )
         elif depth in (0, last) and selected[part.rows].any():
             is_in_a_gap = rule.layers is None and may_lie_between_stages(roles, part, blocks)
+            is_in_a_gap |= may_have_one_for_each_stage(roles, part)
             if is_in_a_gap or (is_before is None and may_be_the_middle(roles, part, blocks)):
                 text = f"{tree.path(part)} may lie between the blocks, and not {'after' if depth else 'before'} them."
                 remedy = f"List it with the blocks in {rule.path}.layers, in the order in which they run."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 import numpy as np
+from torch import nn
 
 from .._model.maps import CONVOLUTION
 from .._model.roles import Roles
@@ -48,6 +49,16 @@ def may_lie_between_stages(roles: Roles, part: Member, blocks: list[int]) -> boo
     }
     merged = {(4 * takes, gives) for takes, gives in gaps}  # of patches, two by two
     return not (gaps | merged).isdisjoint(_widths_in(roles, part.rows)[part.rows.start == 0 :])
+
+
+def may_have_one_for_each_stage(roles: Roles, part: Member) -> bool:
+    """Return whether a part is a list of layers that each lead on to the next one's width, as a U-Net's resizers do."""
+    tree = roles.tree
+    if part.node is None or not isinstance(tree.modules[part.node], nn.ModuleList) or roles.head[part.rows].any():
+        return False
+    own = [widths for child in tree.children(part.node) if (widths := _widths_in(roles, tree.rows(child)))]
+    is_resizer = [len(widths) == 1 and widths[0][0] != widths[0][1] for widths in own]
+    return len(own) > 1 and all(is_resizer) and all(a[0][1] == b[0][0] for a, b in pairwise(own))
 
 
 def may_be_the_middle(roles: Roles, part: Member, blocks: list[int]) -> bool:

@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 
+from .._config.schedules import PEAKS
 from .._config.settings import Group
 from .._errors import ConfigError, Problems, suggest
 from .._planning.layout import Layout
 
 
 def keys_of_rate(group: Group) -> tuple[str, ...]:
-    """Return where a group's rate is written. A rate inside its optimizer block must be replaced there."""
-    inside = group.sources.get("lr") == f"{group.path}.optimizer.lr"
-    return ("groups", group.name, "optimizer", "lr") if inside else ("groups", group.name, "lr")
+    """Return where a group's rate is written. One in an optimizer's or a scheduler's block must be replaced there."""
+    source = group.sources.get("lr", "")
+    if source.startswith(f"{group.path}."):
+        return tuple(source.split("."))
+    if source.endswith(PEAKS):
+        return "groups", group.name, "schedule", source.rpartition(".")[2]
+    return "groups", group.name, "lr"
 
 
 def with_rates(config: Mapping[str, Any], groups: Mapping[str, Group], rates: Mapping[str, float]) -> dict[str, Any]:

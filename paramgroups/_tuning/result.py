@@ -29,7 +29,7 @@ class TuneResult:
     """The rates that `tune` found. Print it for a table of how much each one mattered.
 
     Attributes:
-        rates: the best rate of each searched group.
+        rates: the rate to use for each searched group. It allows for the run being longer than the trials.
         factory: the factory that was given, with those rates.
         trials: every short run in order, each with its `rates`, `steps`, `score` and `diverged`.
     """
@@ -37,6 +37,7 @@ class TuneResult:
     rates: dict[str, float]
     factory: OptimizerFactory
     trials: list[Trial]
+    _best: dict[str, float] = field(default_factory=dict)  # the rates that did best in the trials
     _lines: dict[str, dict[float, float]] = field(default_factory=dict)  # scores by rate, where only that one differs
     _notes: list[str] = field(default_factory=list)
 
@@ -57,19 +58,19 @@ class TuneResult:
         """
         from .plot import save_plot
 
-        save_plot(self.rates, self.trials, self._lines, path)
+        save_plot(self._best, self.trials, self._lines, path)
 
     def __repr__(self) -> str:
         rows, notes = [], []
-        for name, rate in self.rates.items():
+        for name, rate in self._best.items():
             line = self._lines[name]
             lower, higher = [other for other in line if other < rate], [other for other in line if other > rate]
             sides = _change(line, rate, lower, rate / 4), _change(line, rate, higher, rate * 4)
-            rows.append((name, figure(self.trials[0].rates[name]), figure(rate), *sides))
+            rows.append((name, figure(self.trials[0].rates[name]), figure(self.rates[name]), figure(rate), *sides))
             if not lower or not higher:
                 untried = "other" if not lower and not higher else "higher" if lower else "lower"
                 notes.append(f'"{name}" ended at the edge of the search: no {untried} rate was tried for it alone.')
-        table = columns(("group", "was", "best lr", "score at a lower lr", "at a higher lr"), rows)
+        table = columns(("group", "was", "lr to use", "best in trials", "score if lower", "if higher"), rows)
         diverged = sum(trial.diverged for trial in self.trials)
         summary = f"{plural(len(self.trials), 'trial')}, of which {diverged} diverged."
         return "\n".join([table, "", *map(wrap, (summary, *notes, *self._notes))])

@@ -9,6 +9,8 @@ Point = tuple[int, ...]
 COARSE, FINE = 2, 1  # factors of 4 and of 2
 _FARTHEST = 20  # a factor of a million from the configured rate
 _FLAT = 0.005  # scores that differ by a smaller share give no direction
+# One group's rate leaves the others' only for a gain of this share. Smaller gains are noise, or do not last.
+_WORTHWHILE = 0.015
 
 
 class Stop(Exception):
@@ -28,13 +30,15 @@ class Search:
         self._run, self._everyone = run, range(groups)
         self.best: Point = (0,) * groups
         self.scores: dict[Point, float] = {}
+        self._untrained = math.inf
 
     def go(self, untrained: Callable[[], float]) -> None:
         """Search until nothing improves. `untrained` gives the score before any step, once a trial has run."""
         self._try(self.best)
         self._walk(self._everyone, COARSE)
-        if self._is_lost(untrained()):
-            self._look_further(untrained())
+        self._untrained = untrained()
+        if self._is_lost():
+            self._look_further()
         for stride in (COARSE, FINE):
             for group in self._everyone:
                 self._walk([group], stride)
@@ -43,6 +47,16 @@ class Search:
             before = self.best
             for groups in (self._everyone, *([group] for group in self._everyone)):
                 self._walk(groups, FINE)
+
+    def for_the_whole_run(self, times_longer: float) -> Point:
+        """Return the best point, lowered for a run that is so many times longer than a trial.
+
+        Short runs favour high rates. The rate is halved for 8 times the steps, which suited three small tasks.
+        A rate stays if no higher one was tried, as it may still be too low.
+        """
+        halvings = round(math.log2(times_longer) / 3)
+        highest = map(max, zip(*self.scores))
+        return tuple(power - halvings if power < most else power for power, most in zip(self.best, highest))
 
     def line_of(self, group: int) -> dict[int, float]:
         """Return scores by this group's power, from trials that differ in nothing else.
@@ -59,13 +73,13 @@ class Search:
 
         return max(reversed(lines.values()), key=sides_shown)
 
-    def _try(self, point: Point) -> bool:
-        """Return whether the point is better than the best so far, which it then becomes."""
+    def _try(self, point: Point, margin: float = 0) -> bool:
+        """Return whether the point beats the best so far by more than `margin`, which it then becomes."""
         if max(map(abs, point)) > _FARTHEST:
             return False
         if point not in self.scores:
             self.scores[point] = self._run(point)
-        if self.scores[point] < self.scores[self.best]:
+        if self.scores[point] + margin < self.scores[self.best]:
             self.best = point
             return True
         return False
@@ -73,10 +87,17 @@ class Search:
     def _walk(self, groups: Sequence[int], stride: int) -> None:
         for signed in (stride, -stride) if self._is_up_likelier(groups) else (-stride, stride):
             start = self.best
-            while self._try(_moved(self.best, groups, signed)):
+            while self._try(_moved(self.best, groups, signed), self._margin(groups)):
                 pass
             if self.best != start:
                 return
+
+    def _margin(self, groups: Sequence[int]) -> float:
+        best = self.scores[self.best]
+        if len(groups) == len(self._everyone) or not math.isfinite(best):
+            return 0
+        # A score may hold a large constant, so what has been learnt is a limit too.
+        return _WORTHWHILE * min(abs(best), abs(self._untrained - best))
 
     def _is_up_likelier(self, groups: Sequence[int]) -> bool:
         if len(groups) > 1:
@@ -84,17 +105,17 @@ class Search:
         line, power = self.line_of(groups[0]), self.best[groups[0]]
         return line.get(power + COARSE, -math.inf) <= line.get(power - COARSE, math.inf)
 
-    def _is_lost(self, untrained: float) -> bool:
+    def _is_lost(self) -> bool:
         """Return whether no trial has learnt anything, as happens when the rates are far too low or too high."""
         best, worst = min(self.scores.values()), max(self.scores.values())
-        return best >= untrained or worst - best <= _FLAT * abs(best)
+        return best >= self._untrained or worst - best <= _FLAT * abs(best)
 
-    def _look_further(self, untrained: float) -> None:
+    def _look_further(self) -> None:
         start = self.best
         for distance in range(2 * COARSE, _FARTHEST + 1, 2 * COARSE):
             for signed in (-distance, distance):
                 self._try(_moved(start, self._everyone, signed))
-            if self.scores[self.best] < untrained - _FLAT * abs(untrained):
+            if self.scores[self.best] < self._untrained - _FLAT * abs(self._untrained):
                 break
         self._walk(self._everyone, COARSE)
 

@@ -101,7 +101,7 @@ def tune(
         show(trials[-1])
         return value
 
-    search = Search(len(configured), run)
+    search, times_longer = Search(len(configured), run), whole / len(steps)
     with contextlib.ExitStack() as stack:
         stack.enter_context(stopping_between_steps(runner))
         stack.callback(runner.restore)
@@ -116,19 +116,25 @@ def tune(
             if all(trial.diverged for trial in trials):
                 raise
             notes.append("The search was interrupted, and these are the best rates so far.")
+            times_longer = 1
     _check_outcome(trials)
 
-    best, lines = rates_at(search.best), {}
+    best, rates, lines = rates_at(search.best), rates_at(search.for_the_whole_run(times_longer)), {}
+    try:
+        plan(rates)
+    except ConfigError:  # lower than the schedule allows
+        rates = best
     for index, (name, rate) in enumerate(configured.items()):
         lines[name] = {rate * 2.0**power: value for power, value in search.line_of(index).items()}
     notes.append(f"The score went from {figure(trials[0].score)} to {figure(search.scores[search.best])}.")
     if len(steps) < whole:
+        lowered = ", so the rates to use are lower than the trials' best" if rates != best else ""
         notes.append(
             f"Each trial had {len(steps):,} of the run's {whole:,} steps. Short runs can favour other rates than long "
-            "ones, mostly higher ones, so watch the real run."
+            f"ones, mostly higher ones{lowered}. Watch the real run."
         )
-    tuned = type(factory).from_config(with_rates(config, layout.settings.groups, best))
-    return TuneResult(best, tuned, trials, lines, notes)
+    tuned = type(factory).from_config(with_rates(config, layout.settings.groups, rates))
+    return TuneResult(rates, tuned, trials, best, lines, notes)
 
 
 def _check_arguments(factory: Any, loss: Any, score: Any, budget: Any) -> float:

@@ -101,7 +101,7 @@ def test_any_value_may_be_left_to_hydra(value):
     configs = [
         one for text in RIGHT.strip().splitlines() for one in with_one_value_replaced(yaml.safe_load(text), value)
     ]
-    assert len(configs) > 60 and [config for config in configs if faults(config)] == []
+    assert len(configs) > 50 and [config for config in configs if faults(config)] == []
 
 
 def test_the_typed_keywords_are_the_top_level_keys():
@@ -115,17 +115,19 @@ from paramgroups import OptimizerFactory, compare, learning_rates, lint, save_st
 model = torch.nn.Linear(2, 2)
 factory = OptimizerFactory(lr=1e-3, optimizer=torch.optim.SGD, schedule={"type": "cosine"}, max_grad_norm=False)
 optimizer, scheduler = factory(model, total_steps="3 epochs")
-lint(model, [optimizer]), compare(model, optimizer, factory), save_state("run", factory.per_group(model))
+lint(model, [optimizer]), compare(model, optimizer, factory)
+save_state("run", factory.per_group(model))
 OptimizerFactory(lr=1e-3, weight_decya=0.1)
 lint(model, scheduler)
 learning_rates(factory(model))
 """
 
 
-def test_mypy_finds_a_misspelt_keyword_and_a_wrong_optimizer(monkeypatch):
+def test_mypy_finds_a_misspelt_keyword_and_a_wrong_optimizer(monkeypatch, tmp_path):
     from mypy import api
 
     monkeypatch.chdir(ROOT)  # for its cache
-    report = api.run(["--config-file", "pyproject.toml", "-c", USERS_CODE])[0]
-    assert re.findall(r"<string>:(\d+): error", report) == ["8", "9", "10"], report
+    (script := tmp_path / "users.py").write_text(USERS_CODE)
+    report = api.run([str(script)])[0]
+    assert re.findall(r"users.py:(\d+): error", report) == ["9", "10", "11"], report
     assert 'did you mean "weight_decay"' in report

@@ -118,12 +118,18 @@ def test_depth_follows_the_data_and_not_the_declaration():
 
 def test_a_u_net_needs_no_rules():
     down, up = (nn.ModuleList(Block(8) for _ in range(2)) for _ in range(2))
-    model = box(down=down, up=up, middle=Block(8), stem=nn.Linear(3, 8), out=nn.Linear(8, 3))
+    model = box(
+        down=down,
+        up=up,
+        middle=box(fc=nn.Linear(8, 8), back=nn.Linear(8, 8)),
+        stem=nn.Linear(3, 8),
+        out=nn.Linear(8, 3),
+    )
 
     def example():
         first = down[0](model.stem(torch.randn(2, 3)))
         second = down[1](first)
-        return model.out(up[1](up[0](model.middle(second) + second) + first))
+        return model.out(up[1](up[0](model.middle.back(model.middle.fc(second)) + second) + first))
 
     found = factors(model, example)
     order = ["stem", "down.0.fc", "down.1.fc", "middle.fc", "up.0.fc", "up.1.fc", "out"]
@@ -235,12 +241,20 @@ def blocks():
     return nn.Sequential(*(Block(8) for _ in range(3)))
 
 
+def mlp(*widths):
+    return nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+
+
 HEAD = {"groups": {"top": {"match": {"role": "head"}}}}
 HIDDEN = {"groups": {"inner": {"match": {"role": "hidden"}}}}
 DOUBTFUL = {
-    "a graph network": (lambda: box(convs=nn.ModuleList([nn.Linear(5, 8), nn.Linear(8, 8), nn.Linear(8, 3)])), HIDDEN),
+    "a graph network": (lambda: box(convs=nn.ModuleList(box(lin=nn.Linear(8, n)) for n in (8, 8, 8, 3))), HIDDEN),
     "two last layers side by side": (lambda: box(body=blocks(), a=nn.Linear(8, 8), b=nn.Linear(8, 8)), HEAD),
     "a VAE": (lambda: box(body=blocks(), fc_mu=nn.Linear(8, 2), later=nn.Sequential(nn.Linear(2, 8), blocks())), HEAD),
+    "a projector and a predictor": (
+        lambda: box(body=blocks(), proj_head=mlp(8, 6, 4), pred_head=mlp(4, 6, 4)),
+        HEAD,
+    ),
     "a final norm declared first": (lambda: box(n=nn.LayerNorm(8), blocks=blocks(), head=nn.Linear(8, 2)), DEPTH),
     "an input layer declared last": (lambda: box(blocks=blocks(), first=nn.Linear(3, 8)), DEPTH),
     "halves of blocks": (lambda: box(layers=nn.ModuleList(attention_and_feed_forward()), head=nn.Linear(8, 2)), DEPTH),

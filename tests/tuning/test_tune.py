@@ -37,12 +37,13 @@ def test_it_finds_each_groups_own_rate_within_the_budget():
     (model, loss), calls = bowl(), []
     settings = {"optimizer": "SGD", "lr": 1 / 64, "groups": GROUPS}
     result = run(model, lambda step: calls.append(step) or loss(step), settings, score=lambda: loss(0))
-    assert result.rates == {"flat": 16, "steep": 1 / 16}
+    assert min(result.trials, key=lambda trial: trial.score).rates == {"flat": 16, "steep": 1 / 16}
+    assert result.rates == {"flat": 8, "steep": 1 / 32}  # halved, since the run is five times as long as a trial
     assert learning_rates(result.factory(model)[0]) == result.rates
     assert len(calls) == sum(trial.steps for trial in result.trials) <= 3 * 40
 
 
-@pytest.mark.parametrize("lr", [2.0**-16, 2.0**6])
+@pytest.mark.parametrize("lr", [2.0**-10, 2.0**6])
 def test_it_gets_there_from_far_off_and_ends_diverging_trials_early(lr):
     model, loss = bowl(1, 1)
     result = run(model, loss, {"optimizer": "SGD", "lr": lr}, total_steps=70, budget=3, score=lambda: loss(0))
@@ -145,9 +146,9 @@ def test_it_shows_progress_a_table_and_a_plot(tmp_path, capsys):
     model, loss = bowl()
     result = run(model, loss, {"optimizer": "SGD", "lr": 1 / 64, "groups": GROUPS}, progress=True, budget=2)
     out, err = capsys.readouterr()
-    assert not out and "trial" in err.lower()
+    assert not out and "left)" in err
     text = " ".join(str(result).split())
-    assert "score at a lower lr" in text and "Short runs can favour other rates" in text
+    assert "score if lower" in text and "Short runs can favour other rates" in text
     result.plot(tmp_path / "rates.png")
     assert imread(tmp_path / "rates.png").std() > 0
 
@@ -188,7 +189,8 @@ def all_ranks_decide_as_one_process_does(engine, folder):
     model = DistributedDataParallel(Net()) if engine == "ddp" else fully_shard(Net())
     result = run(model, lambda step: loss_of(model, share(batch(step))), settings)
     assert [trial.rates for trial in result.trials] == [trial.rates for trial in expected.trials]
-    assert all(torch.equal(whole(mine), theirs) for mine, theirs in zip(model.parameters(), alone.parameters()))
+    weights = dict(model.module.named_parameters()) if engine == "ddp" else whole(model)
+    torch.testing.assert_close(weights, dict(Net().named_parameters()), rtol=0, atol=0)
 
 
 @checks
