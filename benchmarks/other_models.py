@@ -6,6 +6,7 @@ Each is a function of `n`, its number of outputs. The matrices whose shapes foll
 from __future__ import annotations
 
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -235,14 +236,12 @@ def _more_images() -> Iterator[Subject]:
     image = (3, 224, 224)
     for name in ("se_resnet50", "xception", "bninception", "dpn68", "nasnetamobile"):
         yield _of(f"pretrainedmodels.{name}", "num_classes", *image, pretrained=None)
-    yield _of("kornia.feature.HardNet", "", 1, 32, 32)
-    yield _of("kornia.feature.TFeat", "", 1, 32, 32)
+    yield _of("kornia.feature.HardNet", "", 1, 32, 32, pretrained=False)
+    yield _of("kornia.feature.TFeat", "", 1, 32, 32, pretrained=False)
     yield _of("kornia.models.tiny_vit:TinyViT", "num_classes", *image)
     yield _of("kornia.models.vit:VisionTransformer", "", *image, blocks=3, depth=3, embed_dim=48)
     for name in ("resnest50", "resnest50_fast_1s1x64d"):
         yield _of(f"resnest.torch:{name}", "num_classes", 3, 64, 64, blocks=16)
-    vit: dict[str, Any] = {"dim": 32, "ff_dim": 48, "num_heads": 2, "num_layers": 3, "image_size": 32}
-    yield _of("pytorch_pretrained_vit.ViT", "num_classes", 3, 32, 32, blocks=3, **vit)
     small: dict[str, Any] = {"img_size": 64, "embed_dim": 32, "depth": 3, "num_heads": 2, "out_chans": 24}
     yield _of("segment_anything.modeling:ImageEncoderViT", "", 3, 64, 64, blocks=3, **small)
     patches: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3}
@@ -268,8 +267,7 @@ def _more_sequences() -> Iterator[Subject]:
     yield _of("ncps.torch:CfC", "proj_size", **cells)
     table: dict[str, Any] = {"categories": (4, 4, 4), "num_continuous": 5, "dim": 32, "depth": 3, "heads": 2}
     table["run"] = lambda model: model(tokens(3), data(2, 5))
-    for name in ("TabTransformer", "FTTransformer"):
-        yield _of(f"tab_transformer_pytorch.{name}", "dim_out", blocks=3, **table)
+    yield _of("tab_transformer_pytorch.FTTransformer", "dim_out", blocks=3, **table)
 
 
 def _recommenders() -> Iterator[Subject]:
@@ -287,9 +285,8 @@ def _recommenders() -> Iterator[Subject]:
 
 
 def _sound() -> Iterator[Subject]:
-    # Its compiled part is built for another torch, and these models do not use it.
-    with mock.patch.object(torch.ops, "load_library"):
-        import torchaudio.models  # noqa: F401
+    # torchaudio's compiled part is built for another torch, and these models do not use it.
+    sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
 
     yield _of("openunmix.model:OpenUnmix", "", 2, 33, 8, nb_bins=33, hidden_size=16)
     yield _of("encodec.modules:SEANetEncoder", "dimension", 1, 640, n_filters=4)

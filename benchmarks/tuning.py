@@ -14,6 +14,7 @@ import statistics
 from typing import Any
 
 import optuna
+import peers
 import torch
 from tuning_tasks import TASKS, Task
 
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"some of: {', '.join(TASKS)}")
     parser.add_argument("--seeds", type=int, default=3, metavar="N")
     args = parser.parse_args()
+    peers.let_torchvision_import()
     torch.set_num_threads(1)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     print("| task | best single rate | Optuna | `tune` | `tune` / single, by seed | `tune` / Optuna, by seed |")

@@ -16,7 +16,7 @@ FROZEN_STATS_METHODS = ("train", "reset_running_stats", "reset_parameters")  # w
 
 
 def bind(layout: Layout, tree: Tree) -> list[int]:
-    """For each row of the layout, the row of the tree. Raises if this is not the model that was planned."""
+    """Return the tree's row for each row of the layout. Raise if this is not the model that was planned."""
     problems = Problems()
 
     def fault(names: list[str], text: str, remedy: str = "Call factory.plan(model) again.") -> None:
@@ -58,7 +58,7 @@ def bind(layout: Layout, tree: Tree) -> list[int]:
 
 
 def rows_to_toggle(layout: Layout, tree: Tree, rows: Sequence[int]) -> list[int]:
-    """The tree's rows whose `requires_grad` is not yet as planned. Raises if it is too late to change that."""
+    """Return the tree's rows whose `requires_grad` is not yet as planned. Raise if it is too late to change that."""
     index = np.array(rows)
     toggled = index[tree.requires_grad[index] != layout.trainable]
     wrapped = tree.nothing()
@@ -85,7 +85,7 @@ def freeze(layout: Layout, tree: Tree, toggled: list[int]) -> None:
 
 
 def freeze_statistics(layout: Layout, tree: Tree) -> None:
-    """A layer's own `train` shadows its class's, so that `model.train()` leaves it in evaluation mode."""
+    """Give each `frozen_stats` layer its own `train` method, so that `model.train()` leaves it in evaluation mode."""
     nodes = {prefix[:-1]: node for node, prefix in enumerate(tree.prefixes)} if layout.frozen_stats else {}
     for name, entry in layout.frozen_stats:
         layer = tree.modules[nodes[name]]
@@ -102,7 +102,7 @@ def freeze_statistics(layout: Layout, tree: Tree) -> None:
 
 
 def train_with_frozen_stats(layer: nn.Module, mode: bool = True) -> nn.Module:
-    """What `frozen_stats` makes a norm layer's `train` method. It has a public name because pickled models hold it.
+    """Stand in for `train` of a layer under `frozen_stats`. The name is public because pickled models hold it.
 
     Args:
         layer: the norm layer, which stays in evaluation mode.
@@ -119,7 +119,7 @@ def train_with_frozen_stats(layer: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def reset_with_frozen_stats(layer: nn.Module, everything: bool) -> None:
-    """What `frozen_stats` makes a layer's two methods that reset. It has a public name because pickled models hold it.
+    """Stand in for the reset methods of a layer under `frozen_stats`. The name is public for pickles too.
 
     Args:
         layer: the norm layer.

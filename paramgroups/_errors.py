@@ -50,7 +50,7 @@ def config_error(problems: Sequence[tuple[str, str]]) -> ConfigError:
 
 
 def warn(message: str, callers: int = 0) -> None:
-    """`callers` counts our frames above the calling function, so that the warning points at the user's line."""
+    """Warn at the user's line. `callers` counts our frames above the function that calls this one."""
     warnings.warn(message, ParamGroupsWarning, stacklevel=3 + callers)
 
 
@@ -85,7 +85,7 @@ def nearest(word: object, valid: Iterable[str]) -> str | None:
 
 
 def suggest(word: object, valid: Iterable[str]) -> str:
-    """A sentence with the nearest valid name, or else with the valid names."""
+    """Return a sentence with the nearest valid name, or else with the valid names."""
     names = list(dict.fromkeys(valid))
     if near := nearest(word, names):
         return f'Did you mean "{near}"?'
@@ -93,6 +93,6 @@ def suggest(word: object, valid: Iterable[str]) -> str:
 
 
 def some(names: Sequence[str], most: int = 8) -> str:
-    """The first few names, and a count of the rest."""
+    """Return the first few names, and a count of the rest."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

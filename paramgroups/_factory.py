@@ -57,7 +57,7 @@ class OptimizerFactory:
 
     @classmethod
     def from_config(cls, mapping: Mapping[str, Any]) -> OptimizerFactory:
-        """A factory from a config.
+        """Make a factory from a config.
 
         Args:
             mapping: a dict, a DictConfig or a dataclass, which is left as it is. It may hold keys such as `_target_`.
@@ -91,7 +91,7 @@ class OptimizerFactory:
 
     @functools.cached_property
     def _settings(self) -> Settings:
-        """Of an unpickled factory. Reading them imports the classes that they name, which a load must not do."""
+        """The settings of an unpickled factory. Reading them imports classes, which a load must not do."""
         return read_settings(self._config)
 
     def __call__(
@@ -155,7 +155,7 @@ class OptimizerFactory:
         tokens_per_step: int | None = None,
         example: Example | None = None,
     ) -> GroupOptimizers:
-        """An independent optimizer and scheduler for each group that has something to train.
+        """Build an independent optimizer and scheduler for each group that has something to train.
 
         Args:
             model: as for calling the factory.
@@ -177,7 +177,7 @@ class OptimizerFactory:
         tokens_per_step: int | None = None,
         example: Example | None = None,
     ) -> GroupOptimizers:
-        """An independent optimizer and scheduler for each of the config's `parts`, with all its groups and rules.
+        """Build an independent optimizer and scheduler for each of the config's `parts`, with its groups and rules.
 
         Args:
             model: as for calling the factory.
@@ -239,7 +239,7 @@ class OptimizerFactory:
         return refresh_pair(layout, tree, (inner, ours), rows or {})
 
     def _layout(self, tree: Tree, *sizes: Any, freezes: bool = True) -> Layout:
-        """`sizes` are in the order of `SIZES`."""
+        """Plan the model, and give the plan's warnings. `sizes` are in the order of `SIZES`."""
         layout = make_layout(self._settings, tree, dict(zip(SIZES, sizes)), freezes=freezes)
         for message in layout.warnings:
             warn(message, callers=1)

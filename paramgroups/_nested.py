@@ -11,12 +11,12 @@ from torch import Tensor
 
 
 def is_wrapper(value: Any) -> bool:
-    """A tensor subclass that is made of other tensors, as a DTensor or an 8-bit moment is."""
+    """Return whether a value is a tensor that is made of other tensors, as a DTensor or an 8-bit moment is."""
     return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
 
 
 def map_inside(tensor: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """A tensor of the same class, with `function` applied to each plain tensor that it is made of."""
+    """Return a tensor of the same class, with `function` applied to each plain tensor that it is made of."""
     if not is_wrapper(tensor):
         return function(tensor)
     names, context = tensor.__tensor_flatten__()
@@ -26,7 +26,7 @@ def map_inside(tensor: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def map_tensors(value: Any, function: Callable[[Any, Any], Any], key: Any = None) -> Any:
-    """A deep copy of `value` with `function(tensor, key)` in place of each tensor. `key` is its key in a dict."""
+    """Return a deep copy with `function(tensor, key)` in place of each tensor. `key` is its key in a dict."""
     if isinstance(value, Tensor):
         return function(value, key)
     if isinstance(value, dict):

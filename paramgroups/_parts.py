@@ -62,7 +62,10 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
         return next(iter(self.values()))[1]._schedules.part is not None
 
     def _warn_of_idle_parts(self) -> None:
-        """Under `per_group`, a group that an override adds is a new part, which the user's loop does not know."""
+        """Warn of a part that is never stepped.
+
+        Under `per_group`, an override can add one that the loop does not know.
+        """
         if self._is_by_part or vars(self).get("_has_warned"):
             return
         updates = {name: scheduler._runtime.clock.updates for name, (_, scheduler) in self.items()}
@@ -121,7 +124,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
         self._warn_of_idle_parts()
 
     def state_dict(self) -> dict[str, Any]:
-        """By each part's name, the state dicts of its `optimizer` and its `scheduler`."""
+        """Return the state dicts of each part's `optimizer` and `scheduler`, by the part's name."""
         return {name: {"optimizer": o.state_dict(), "scheduler": s.state_dict()} for name, (o, s) in self.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> LoadReport:

@@ -45,14 +45,14 @@ RECORDS = {
     "phase": ("_schedules.curves:Phase", "type start end power"),
     "phases": ("_schedules.curves:Phases", "corners phases"),
     "envelope": (
-        "_schedules.envelope:Envelope",
+        "_schedules.timed_curve:TimedCurve",
         "curve offset interval end delay stride warmup warmup_offset warmup_curve is_smooth target start_factor start "
         "token_clock",
     ),
     "sizes": ("_schedules.sizes:Sizes", "total_steps steps_per_epoch tokens_per_step total_tokens"),
     "cycled momentum": ("_schedules.replay:WrittenOption", "replay what"),
     "function": ("_schedules.replay:Function", "schedule"),
-    "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until interval top_lr"),
+    "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until=ignores_until interval top_lr"),
     "timeline": ("_schedules.timeline:Timeline", "tracks frozen_until counts_epochs frozen_after freezes_by_tokens"),
     "token clock": ("_schedules.tokens:TokenClock", "ends_in_tokens handover"),
     "claim": ("_planning.claims:Claim", "group reason"),

@@ -55,7 +55,7 @@ class Plan:
         return notebook_table(self._layout)
 
     def why(self, name: str) -> str:
-        """Which annotation or key decided each value of one parameter.
+        """Say which annotation or key decided each value of one parameter.
 
         Args:
             name: the parameter's, as in `named_parameters()` of the model without its wrappers.
@@ -63,7 +63,7 @@ class Plan:
         return why(self._layout, name)
 
     def values_at(self, step: int) -> dict[str, dict[str, float]]:
-        """For each torch group: the `lr`, the `weight_decay` and any `momentum` in force.
+        """Return the `lr`, the `weight_decay` and any `momentum` that are in force in each torch group.
 
         Args:
             step: the scheduler's. The values at step 0 serve the first update.
@@ -74,7 +74,7 @@ class Plan:
         return next(self._layout.values_over([step]))
 
     def to_dict(self) -> dict[str, Any]:
-        """The whole plan, with every tensor by its full name, in types that JSON can hold."""
+        """Return the whole plan, with every tensor by its full name, in types that JSON can hold."""
         return to_dict(self._layout)
 
     def freeze(self, model: Model) -> None:
@@ -137,7 +137,7 @@ def build_pair(
     peers: Peers,
     awaits_sharding: bool = False,
 ) -> tuple[Optimizer, GroupScheduler]:
-    """`rows` has the tree's row for each of the layout's."""
+    """Freeze, and build one optimizer and its scheduler. `rows` has the tree's row for each of the layout's."""
     problems = Problems()
     start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole) or 0
     if shared := layout.in_several_parts:

@@ -86,17 +86,17 @@ def _refresh(
     saved: Mapping[str, SavedState],
     rows: Mapping[str, Any],
 ) -> LoadReport:
-    """The mappings go by the name of the part. Nothing changes until all pairs are known to work."""
+    """Refresh the pairs, which are given by the name of their part. Nothing changes until all are known to work."""
     model_ids, model_names, indices = set(map(id, tree.tensors)), set(layout.names), _checked_rows(rows, layout)
     present = {part: {name for info in own.runtime.table.infos for name in info.names} for part, own in built.items()}
-    pool = movable(saved, present)
-    assert pool
+    all_parts = movable(saved, present)
+    assert all_parts
     prepared: dict[Pair, Refresh] = {}
     for name, (optimizer, scheduler) in pairs.items():
         added = kept_by_hand(scheduler._runtime, model_ids, model_names)
         own = saved.get(name) or SavedState(groups=[], by_name=None)
         prepared[optimizer, scheduler] = prepare_refresh(
-            optimizer, scheduler, built[name], added, own, pool, model_ids, indices
+            optimizer, scheduler, built[name], added, own, all_parts, model_ids, indices
         )
     for (optimizer, scheduler), refresh in prepared.items():
         give_children(optimizer, scheduler._runtime, refresh.children)
@@ -105,6 +105,6 @@ def _refresh(
     freeze_statistics(layout, tree)
     matches = [refresh.match for refresh in prepared.values()]
     found = set().union(*(match.found for match in matches))
-    gone = [str(tensor.name) for tensor in pool.tensors if id(tensor) not in found]
+    gone = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found]
     lost = [name for match in matches for name in match.report.dropped]
     return merged([match.report for match in matches], gone + lost)

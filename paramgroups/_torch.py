@@ -30,7 +30,7 @@ WRAPPED = {
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """Unlike `named_parameters`, it shows entries that are None, and each name of a tensor that is listed twice."""
+    """Return a module's own parameters, also entries that are None and each name of a tensor that is listed twice."""
     return module._parameters
 
 
@@ -47,7 +47,7 @@ def pruned_name(hook: Any) -> str:
 
 
 def scripted_class(module: nn.Module) -> Any:
-    """The class that a scripted module was made from, or None."""
+    """Return the class that a scripted module was made from, or None."""
     return getattr(getattr(module, "_concrete_type", None), "py_class", None)
 
 
@@ -56,7 +56,7 @@ def fsdp1_shows_parameters(wrapper: Any) -> bool:
 
 
 def fsdp1_parameters(wrapper: Any) -> Iterator[tuple[Tensor, torch.Size, Any]]:
-    """Each tensor of one FSDP1 wrapper, with its real shape and the process group over which it is spread."""
+    """Yield each tensor of one FSDP1 wrapper, with its real shape and the process group over which it is spread."""
     if (handle := wrapper._handle) is not None:
         group = handle.process_group if handle.uses_sharded_strategy else None
         for tensor, shape in zip(handle.flat_param._params, handle.flat_param._shapes):
@@ -78,12 +78,12 @@ HOOKS = {
 
 
 def hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:
-    """`kind` is a key of `HOOKS`."""
+    """Return an optimizer's hooks of one kind, which is a key of `HOOKS`."""
     return list(vars(optimizer).get(HOOKS[kind], {}).values())
 
 
 def enable_hooks(optimizer: Optimizer) -> None:
-    """The part of `Optimizer.__init__` that makes hooks work. Classes that wrap another optimizer skip it."""
+    """Run the part of `Optimizer.__init__` that makes hooks work. Classes that wrap another optimizer skip it."""
     for name in HOOKS.values():
         vars(optimizer).setdefault(name, OrderedDict())
     optimizer._patch_step_function()
@@ -100,19 +100,19 @@ def without_hooks(optimizer: Optimizer) -> Iterator[None]:
 
 
 def own_step(cls: type) -> Callable[..., Any]:
-    """A class's step without torch's wrapper that runs the hooks, which would then run twice."""
+    """Return a class's step without torch's wrapper that runs the hooks, which would then run twice."""
     step: Any = cls.step  # type: ignore[attr-defined]
     found: Callable[..., Any] = step.__wrapped__ if getattr(step, "hooked", False) else step
     return found
 
 
 def has_torch_scheduler(optimizer: Optimizer) -> bool:
-    """Whether one of torch's schedulers has been constructed on it. Ours leaves no such mark."""
+    """Return whether one of torch's schedulers has been constructed on it. Ours leaves no such mark."""
     return hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
 
 
 class SequenceMember(LRScheduler):
-    """The two calls by which SequentialLR starts a member: the first one at once, and a later one at its milestone."""
+    """The two calls by which SequentialLR starts a scheduler: the first at once, and a later one at its milestone."""
 
     def _take_turn(self, step: int) -> None:
         raise NotImplementedError
@@ -125,7 +125,7 @@ class SequenceMember(LRScheduler):
 
 
 def scheduler_arguments(scheduler: Any, group: dict[str, Any], index: int) -> dict[str, Any]:
-    """For one group, the arguments that one of torch's schedulers does not keep under their own names."""
+    """Return, for one group, the arguments that one of torch's schedulers does not keep under their own names."""
     if isinstance(scheduler, SequentialLR):
         return {"schedulers": scheduler._schedulers, "milestones": scheduler._milestones}
     if isinstance(scheduler, ChainedScheduler):
@@ -154,17 +154,17 @@ def set_handles_scaling(optimizer: Any, handles: bool) -> None:
 
 
 def silence_capturable_warning(optimizer: Any) -> None:
-    """torch warns of a `capturable` group that steps outside a CUDA graph."""
+    """Keep torch from warning of a `capturable` group that steps outside a CUDA graph."""
     optimizer._warned_capturable_if_run_uncaptured = True
 
 
 def point_lbfgs_at_its_group(optimizer: Any) -> None:
-    """It keeps its own reference to the list of its tensors."""
+    """Update the reference that LBFGS keeps to the list of its tensors."""
     optimizer._params, optimizer._numel_cache = optimizer.param_groups[0]["params"], None
 
 
 def check_graph_capture(optimizer: Any) -> None:
-    """Raises if a CUDA graph is being captured and a group is not `capturable`."""
+    """Raise if a CUDA graph is being captured and a group is not `capturable`."""
     newer = getattr(optimizer, "_accelerator_graph_capture_health_check", None)
     (newer or optimizer._cuda_graph_capture_health_check)()
 
@@ -198,7 +198,7 @@ def _is_dtensor_class(cls: type) -> bool:
 
 
 def local_shard(tensor: Any) -> Tensor:
-    """What `to_local` gives, without its cost under autograd."""
+    """Return what `to_local` gives, without its cost under autograd."""
     shard: Tensor = tensor._local_tensor
     return shard
 
@@ -215,12 +215,12 @@ def shares_storage(tensor: Tensor) -> bool:
 
 
 def write_count(tensor: Tensor) -> int:
-    """It rises with each change in place, and reading it does not wait for the device."""
+    """Return a number that rises with each change in place. Reading it does not wait for the device."""
     return tensor._version
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and the values as they are, without coalescing."""
+    """Return the indices and the values as they are, without coalescing."""
     return tensor._indices(), tensor._values()
 
 
@@ -244,13 +244,13 @@ def on_real_tensors() -> Iterator[None]:
 
 
 def fused_kernel(name: str) -> Callable[..., None]:
-    """`name` is adam, adamw or sgd."""
+    """Return torch's fused kernel for adam, adamw or sgd."""
     kernel: Callable[..., None] = getattr(torch, f"_fused_{name}_")
     return kernel
 
 
 def layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test, in C++, of whether other tensors have the types, dtypes, devices, shapes and strides that these have.
+    """Return a fast test of whether other tensors have the types, dtypes, devices, shapes and strides of these.
 
     It keeps none of them alive. They must be strided, and not of a subclass other than Parameter.
     It also fails if it is given one object twice.

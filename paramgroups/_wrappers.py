@@ -41,7 +41,7 @@ def unwrap(wrapped: Any) -> Any:
 
 
 def optimizers_in(given: Any) -> list[Optimizer]:
-    """The one optimizer, or those of a list, a mapping or a GroupOptimizers."""
+    """Return the one optimizer, or those of a list, a mapping or a GroupOptimizers."""
     items = given.values() if isinstance(given, Mapping) else given if isinstance(given, (list, tuple)) else [given]
     found = [unwrap(item[0] if isinstance(item, tuple) and isinstance(given, Mapping) else item) for item in items]
     if not found or not all(isinstance(optimizer, Optimizer) for optimizer in found):
@@ -52,7 +52,7 @@ def optimizers_in(given: Any) -> list[Optimizer]:
 
 
 def named_groups(given: Any) -> dict[str, dict[str, Any]]:
-    """Every torch group by its name. One without a name of its own is called by its position."""
+    """Return every torch group by its name. One without a name of its own is called by its position."""
     named: dict[str, dict[str, Any]] = {}
     optimizers = optimizers_in(given)
     # The config's parts have the same groups.

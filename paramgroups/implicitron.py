@@ -49,7 +49,7 @@ class ImplicitronOptimizerFactory:
     group_learning_rates: Mapping[str, float] = field(default_factory=dict)
 
     def to_config(self) -> dict[str, Any]:
-        """The same settings, for `OptimizerFactory.from_config`."""
+        """Return the same settings, for `OptimizerFactory.from_config`."""
         problems = Problems()
         breed, policy = str(self.breed).lower(), str(self.lr_policy).lower()
         for key, value, valid in (("breed", self.breed, _BREEDS), ("lr_policy", self.lr_policy, _POLICIES)):
@@ -83,7 +83,7 @@ class ImplicitronOptimizerFactory:
         resume_epoch: int = -1,
         **kwargs: Any,
     ) -> tuple[Optimizer, GroupScheduler]:
-        """The optimizer and scheduler at `last_epoch`, with the state found in `exp_dir` if `resume` is set.
+        """Return the optimizer and scheduler at `last_epoch`, with the state found in `exp_dir` if `resume` is set.
 
         State goes to each parameter's own device, so `accelerator` is not needed. It and `kwargs` are accepted
         because Implicitron's trainer passes them.
@@ -113,7 +113,7 @@ class ImplicitronOptimizerFactory:
 
 
 def _require_rates(layout: Layout) -> None:
-    """Under `strict: false` this is only a warning, and in the original an error."""
+    """Raise for an annotated group without a rate, as the original does. `strict: false` would only warn."""
     problems = Problems()
     for index in np.unique(layout.annotations.nearest[layout.trainable]):
         tag = layout.annotations.tags[index]
@@ -123,7 +123,7 @@ def _require_rates(layout: Layout) -> None:
 
 
 def _translate(listed: Any, tree: Tree) -> tuple[dict[str, Tensor], dict[str, Any], list[list[str]]]:
-    """A model's own torch groups as: a mapping of their tensors, our groups, and each group's names."""
+    """Turn a model's own torch groups into a mapping of their tensors, our groups, and each group's names."""
     groups = list(listed)
     name_of = dict(zip(map(id, reversed(tree.tensors)), reversed(tree.stored_names)))
     tensors: dict[str, Tensor] = {}
@@ -146,7 +146,7 @@ def _translate(listed: Any, tree: Tree) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def _find_checkpoint(exp_dir: Path, epoch: int) -> Path | None:
-    """The optimizer's file beside the chosen or the latest model file."""
+    """Return the optimizer's file beside the chosen or the latest model file."""
     if epoch > 0:
         model = exp_dir / f"model_epoch_{epoch:08d}.pth"
         if not model.is_file():

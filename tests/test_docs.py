@@ -8,8 +8,10 @@ and the lines after it must stand in its output. `sh` blocks set up environments
 import doctest
 import os
 import re
+import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -17,11 +19,10 @@ import yaml
 from helpers import ROOT, python
 
 import paramgroups
-from paramgroups._config.keys import GROUP_KEYS, RULE_KEYS, TOP_KEYS
-from paramgroups._config.schedules import BUILT_IN, COMMON_KEYS
+from paramgroups._config.schedules import BUILT_IN
 from paramgroups._config.selectors import ROLES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PRESETS = {path.stem for path in (ROOT / "configs" / "optim").glob("*.yaml") if path.stem != "base"}
 
 
@@ -30,6 +31,7 @@ def blocks(page):
 
 
 def run_page(page):
+    warnings.simplefilter("error", paramgroups.ParamGroupsWarning)
     scope, ran = {"__name__": "page"}, 0
     for language, text in blocks(page):
         if name := re.match(r"# (\w+\.(?:py|yaml))\n", text):
@@ -66,18 +68,30 @@ def test_every_key_and_public_name_is_in_the_reference():
     keys, api, grouping = ((ROOT / "docs" / name).read_text() for name in ("keys.md", "api.md", "grouping.md"))
     presets = [path.stem for path in (ROOT / "configs" / "optim").glob("*/*.yaml")]
     keys += (ROOT / "docs" / "schedules.md").read_text()
-    names = [
-        *TOP_KEYS,
-        *GROUP_KEYS,
-        *RULE_KEYS,
-        *BUILT_IN,
-        *COMMON_KEYS,
-        *(key for own in BUILT_IN.values() for key in own),
-        *presets,
-    ]
+    names = [*BUILT_IN, *(key for own in BUILT_IN.values() for key in own), *presets]
     assert [name for name in names if f"`{name}`" not in keys] == []
     assert [role for role in ROLES if f"`{role}`" not in grouping] == []
-    assert [name for name in paramgroups.__all__ if name not in api] == []
+    assert [name for name in paramgroups.__all__ if f":: paramgroups.{name}\n" not in api] == []
+
+
+def test_the_tables_of_keys_are_the_parsers():
+    from tables import with_tables  # not at the top, since this file also runs as a script
+
+    assert [page.name for page in PAGES if with_tables(page.read_text()) != page.read_text()] == [], (
+        "Run scripts/generate."
+    )
+
+
+def test_the_site_builds_without_a_warning_and_its_search_finds_a_key(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    python("-m", "sphinx", "--fail-on-warning", "--quiet", ROOT / "docs", tmp_path)
+    assert "learning rate from short runs" in (tmp_path / "api.html").read_text()
+    with sync_playwright() as playwright:
+        chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))))
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.goto(f"{(tmp_path / 'search.html').as_uri()}?q=frozen_after")
+        page.wait_for_selector("#search-results a:has-text('Config reference')")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

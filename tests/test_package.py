@@ -1,6 +1,7 @@
 import ast
 import doctest
 import graphlib
+import importlib
 import inspect
 import os
 import re
@@ -109,6 +110,9 @@ def test_the_core_names_no_engine():
 
 
 def public_callables():
+    for module in ("accelerate", "deepspeed", "fabric", "lightning", "transformers"):
+        home = importlib.import_module(f"paramgroups.integrations.{module}")
+        yield from ((f"{module}.{name}", getattr(home, name)) for name in home.__all__)
     for name in paramgroups.__all__:
         yield name, (value := getattr(paramgroups, name))
         for key, method in vars(value).items() if isinstance(value, type) else ():
@@ -119,7 +123,8 @@ def public_callables():
 @pytest.mark.parametrize(
     ("name", "value"), list(public_callables()), ids=lambda item: item if type(item) is str else ""
 )
-def test_a_public_name_explains_its_arguments_and_its_example_runs(name, value):
+def test_a_public_name_explains_its_arguments_and_its_example_runs(name, value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = inspect.getdoc(value)
     if name not in (
         "CombinedOptimizer",

@@ -28,7 +28,7 @@ class Kind:
 
 
 def public_name(target: Any) -> Any:
-    """The shortest path that gives it, or the thing itself if there is none."""
+    """Return the shortest dotted path of a class or function, or the object itself if it has none."""
     if target in TORCH_OPTIMIZERS.values() or getattr(target, "__module__", "") == "torch.optim.lr_scheduler":
         return target.__name__
     if not is_importable(target) or target.__module__ == "__main__":
@@ -74,7 +74,10 @@ def _schedule(block: dict[str, Any], lr: float) -> dict[str, Any]:
 
 
 def values_of(kind: Kind, lr: float | None, weight_decay: float, *, literal: bool = False) -> dict[str, Any]:
-    """With `literal`, also the values that the class's constructor has derived, in case ours would derive others."""
+    """Return the config keys for one kind of group.
+
+    With `literal`, include what the class's constructor has derived.
+    """
     treatment = kind.treatment
     own = {**(treatment.derived if literal else {}), **treatment.group_options}
     return {
@@ -100,7 +103,7 @@ def at_the_top(values: dict[str, Any], treatment: Treatment) -> dict[str, Any]:
 
 
 def in_a_group(values: dict[str, Any], top: dict[str, Any], *, literal: bool = False) -> dict[str, Any]:
-    """What differs from `top`. A block amends the top's, unless it would have to take a key away."""
+    """Return the values that differ from `top`. A block amends the top's, unless it would have to take a key away."""
     found = {}
     for key, value in values.items():
         if key in ("optimizer", "schedule", "group_options") and (literal or value != top[key]):

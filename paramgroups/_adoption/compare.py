@@ -17,7 +17,7 @@ from .._plan import Plan
 from .._planning.planner import make_layout
 from .._runtime.group_info import CONTROLS
 from .._runtime.runtime import runtime_of
-from .._schedules.course import same_course
+from .._schedules.descriptions import same_description
 from .._schedules.sizes import Sizes
 from .._wrappers import Optimizers, optimizers_in
 from .company import differences_in_company
@@ -56,7 +56,7 @@ class Difference(NamedTuple):
 def compare(
     model: Model, a: Optimizers | Plan | OptimizerFactory, b: Optimizers | Plan | OptimizerFactory
 ) -> list[Difference]:
-    """Where two set-ups treat a tensor differently, as named tuples of `name`, `key`, `a` and `b`.
+    """List where two set-ups treat a tensor differently, as named tuples of `name`, `key`, `a` and `b`.
 
     It compares whether each tensor is `frozen`, its `optimizer` class and every option, with `lr` and `weight_decay` as
     they are before any schedule. Schedules and clipping count only where both sides are ours. Which tensors
@@ -116,7 +116,7 @@ def differences(a: Reading, b: Reading, *, controls: bool = True) -> list[Differ
             found += [Difference(name, key, mine.get(key), theirs.get(key)) for key in keys]
     company = {(name, key): Difference(name, key, *rest) for name, key, *rest in differences_in_company(a, b)}
     found += company.values()
-    left, right = ([name for held in side.groups for name in held.strangers] for side in (a, b))
+    left, right = ([name for held in side.groups for name in held.unknown] for side in (a, b))
     found += [Difference(name, "frozen", False, True) for name in left if name not in right]
     return found + [Difference(name, "frozen", True, False) for name in right if name not in left]
 
@@ -139,12 +139,12 @@ def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
     if first.info and second.info:
         for key in (*CONTROLS, "frozen_after", "option_schedules", "max_grad_norm_each"):
             a, b = (_without_sizes(info.configured.get(key)) for info in (first.info, second.info))
-            if not same_course(a, b, (*first.info.defaults, *second.info.defaults)):
+            if not same_description(a, b, (*first.info.defaults, *second.info.defaults)):
                 yield key, a, b
 
 
 def _without_sizes(value: Any) -> Any:
-    """A factory may not know them."""
+    """Remove the sizes of the run from a schedule's description, since a factory may not know them."""
     if isinstance(value, tuple):
         return tuple(map(_without_sizes, value))
     return re.sub(r" over \w+ steps|, with \w+ \w+", "", value) if isinstance(value, str) else value

@@ -25,12 +25,13 @@ class Cover(NamedTuple):
 
 
 def spelt(terms: list[Term]) -> Any:
-    """Roles go into one mapping."""
+    """Write the terms as one selector, with all roles in one mapping."""
     roles = [
         term.selector["role"] for term in terms if isinstance(term.selector, dict) and [*term.selector] == ["role"]
     ]
-    others = [term.selector for term in terms if term.selector not in [{"role": role} for role in roles]]
-    selectors = [{"role": roles[0] if len(roles) == 1 else sorted(roles)}] * bool(roles) + others
+    selectors = [term.selector for term in terms if term.selector not in [{"role": role} for role in roles]]
+    if roles:
+        selectors.insert(0, {"role": roles[0] if len(roles) == 1 else sorted(roles)})
     return selectors[0] if len(selectors) == 1 else selectors
 
 
@@ -40,7 +41,7 @@ class Coverer:
         self._known: dict[tuple[Bits, Bits], Cover] = {}
 
     def cover(self, wanted: Bits, unwanted: Bits) -> Cover:
-        """Tensors in neither set may be selected or not."""
+        """Find a short selector for the `wanted` tensors that takes none of the `unwanted`."""
         if (wanted, unwanted) not in self._known:
             self._known[wanted, unwanted] = self._cover(wanted, unwanted)
         return self._known[wanted, unwanted]
@@ -61,7 +62,7 @@ class Coverer:
         return best
 
     def union(self, wanted: Bits, unwanted: Bits, among: list[Term] | None = None) -> list[Term]:
-        """Greedily, and then without the terms that later ones have made needless."""
+        """Choose terms greedily until all `wanted` tensors are covered. Then drop the needless ones."""
         terms = [term for term in among or self._terms if term.bits & wanted and not term.bits & unwanted]
         # A term's gain only ever falls, so one that is still the best after a recount is the best.
         queue = [(-_gain(term, wanted), index) for index, term in enumerate(terms)]
@@ -75,12 +76,13 @@ class Coverer:
                 chosen.append(terms[index])
                 left &= ~terms[index].bits
         chosen += [Term(exact_name(self._tree, row), 1 << row, 2 * INDEXED) for row in rows_in(left)]
-        for term in sorted(chosen, key=lambda term: -term.cost) if len(chosen) < 32 else ():
-            others = 0
-            for other in chosen:
-                others |= other.bits if other is not term else 0
-            if not wanted & ~others:
-                chosen.remove(term)
+        if len(chosen) < 32:
+            for term in sorted(chosen, key=lambda term: -term.cost):
+                others = 0
+                for other in chosen:
+                    others |= other.bits if other is not term else 0
+                if not wanted & ~others:
+                    chosen.remove(term)
         return chosen
 
 

@@ -26,7 +26,7 @@ _NOT_HELD = "not_trained"
 
 
 def describe(model: Model, optimizer: Optimizers) -> Plan:
-    """What each tensor gets from any optimizer, as a `Plan`: print it, ask it `why`, or take its `to_dict()`.
+    """Return what each tensor gets from any optimizer, as a `Plan`: print it, ask it `why`, or take its `to_dict()`.
 
     The values are those before any schedule, and its warnings are what `lint` finds.
 
@@ -110,4 +110,6 @@ def _notes(held: Held) -> list[str]:
         ]
     elif "initial_lr" in held.group:
         notes.append("A scheduler drives the rates, and these are its base rates.")
-    return notes + ["Each rate includes its group's lr_scale."] * ("lr_scale" in held.group and not held.info)
+    if "lr_scale" in held.group and not held.info:
+        notes.append("Each rate includes its group's lr_scale.")
+    return notes

@@ -31,7 +31,7 @@ class Decay(NamedTuple):
 
 
 def find_layer_decay(roles: Roles, rates: Rates, coverer: Coverer) -> tuple[list[dict[str, Any]], Rates]:
-    """A rule for each stack whose rates fall geometrically, and the rates that remain."""
+    """Return a rule for each stack whose rates fall geometrically, and the rates that remain."""
     rules, taken = [], 0
     decaying = [stack for stack in roles.stacks if _rate(roles, stack, rates)]
     for stack in sorted(decaying, key=lambda stack: -len(stack.blocks)):
@@ -57,7 +57,7 @@ def _clutter(rates: Rates) -> tuple[int, int]:
 
 
 def _rate(roles: Roles, stack: Stack, rates: Rates) -> float | None:
-    """The ratio between the same tensors of neighbouring blocks, if most have one and the same."""
+    """Return the ratio between the same tensors of neighbouring blocks, if most have one and the same."""
     tree, by_name = roles.tree, dict[str, list[tuple[int, float]]]()
     for depth, block in enumerate(stack.blocks):
         for row in range(len(tree))[tree.rows(block)]:
@@ -99,7 +99,7 @@ def _takes_from_others(roles: Roles, decay: Decay, stack: Stack, decaying: list[
 
 
 def _scopes(roles: Roles, stack: Stack, others: list[Stack]) -> Iterator[dict[str, Any]]:
-    """From the whole model inward. A stack may also go on in others of its module."""
+    """Yield the selectors that a rule for this stack could have, from the whole model inward."""
     parts = roles.tree.prefixes[stack.blocks[0]].split(".")[:-2]
     paths = [".".join(parts[:end]) for end in range(len(parts) + 1) if not any(map(str.isdecimal, parts[:end]))]
     beside = [other.glob for other in roles.stacks if other.holder == stack.holder]
@@ -114,7 +114,7 @@ def _scopes(roles: Roles, stack: Stack, others: list[Stack]) -> Iterator[dict[st
 
 
 def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> Decay | None:
-    """With the depths that planning gives it."""
+    """Divide the rates by the factors that planning gives this rule. Return None if the rule does not fit."""
     tree, problems = roles.tree, Problems()
     try:
         entry = read_settings({"lr": 1, "rules": {"depth": rule}}).rules["depth"]
@@ -151,7 +151,7 @@ def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> 
 
 
 def find_factor(values: Rates, others: dict[int, Any], terms: list[Term]) -> tuple[Term, float, Rates] | None:
-    """A term whose tensors have a multiple of what their neighbours have, if that saves more than its own rule.
+    """Find a term whose tensors have a multiple of their neighbours' value, if a rule for it shortens the config.
 
     `others` has all else in which the tensors differ.
     """

@@ -14,9 +14,9 @@ from .._config.read_schedule import read_schedule
 from .._config.values import Block
 from .._errors import Problems
 from .._schedules.curves import between
-from .._schedules.envelope import Envelope
 from .._schedules.sizes import Sizes
 from .._schedules.sources import make_tracks
+from .._schedules.timed_curve import TimedCurve
 from .numbers import tidy
 
 Curve = npt.NDArray[np.float64]  # multiples of the base rate, by step
@@ -29,8 +29,8 @@ def close(a: Any, b: Any, tolerance: float = 1e-8) -> Any:
     return np.isclose(a, b, rtol=tolerance, atol=1e-11)
 
 
-def sources_of(block: Keys, total_steps: int | None, defaults: dict[str, Any]) -> dict[str, Envelope] | None:
-    """The block's own code for a base rate of 1, or None if it is no valid one."""
+def sources_of(block: Keys, total_steps: int | None, defaults: dict[str, Any]) -> dict[str, TimedCurve] | None:
+    """Return the curves of a schedule block for a base rate of 1, or None if the block is not valid."""
     problems = Problems()
     schedule = read_schedule(Block(block, "schedule", problems))
     if schedule is None or problems.errors:
@@ -40,7 +40,7 @@ def sources_of(block: Keys, total_steps: int | None, defaults: dict[str, Any]) -
 
 
 def fit(curve: Curve, total_steps: int) -> Keys | None:
-    """`curve` may go on for a step after the run, which tells where it ends but does not have to be met."""
+    """Find a built-in schedule with these values. A value past the run's end only hints at the final factor."""
     wanted = curve[:total_steps]
     probes = np.unique(np.linspace(0, len(wanted) - 1, 24).astype(int))
     for block in _guesses(curve, total_steps):
@@ -82,7 +82,7 @@ def _warm_ups(curve: Curve) -> Iterator[Keys]:
 
 
 def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[Keys]:
-    """For the steps from `warmup` on, of a curve that counts from `start`."""
+    """Yield candidate schedules for the steps from `warmup` on, of a curve that counts from `start`."""
     below = np.flatnonzero(~close(curve[warmup:], 1)) + warmup
     if not len(below):
         yield {"type": "constant"}
@@ -110,16 +110,17 @@ def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[Keys]:
 
 
 def _closings(curve: Curve, held: int, end: int) -> Iterator[Keys]:
-    """The final factor follows from any one value on the way."""
+    """Yield the closing types that could fall from step `held` to `end`, each with the final factor that fits."""
     step = min(end, len(curve) - 1)
     progress, value = (step - held) / (end - held), float(curve[step])
 
     def keys(kind: str, final: float) -> Keys:
         return {"type": kind, **({"final_factor": final} if abs(final) > 1e-11 else {})}
 
-    for kind in _CLOSING[:-1] if progress > 0 else ():
-        share = between(kind, 1.0, 0.0, progress, 1.0)
-        yield keys(kind, (value - share) / (1 - share))
+    if progress > 0:
+        for kind in _CLOSING[:-1]:
+            share = between(kind, 1.0, 0.0, progress, 1.0)
+            yield keys(kind, (value - share) / (1 - share))
     if value > 0 and progress > 0:
         yield keys("geometric", value ** (1 / progress))
     middle, final = (held + step) // 2, value if step == end else 0.0

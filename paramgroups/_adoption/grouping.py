@@ -37,7 +37,7 @@ class Draft(NamedTuple):
 
 
 def drafts(tree: Tree, wanted: dict[int, Values], parts: list[set[int]]) -> Iterator[dict[str, Any]]:
-    """From the plainest to the most literal. The caller checks them, as ties and warnings may spoil one."""
+    """Yield configs from the plainest to the most literal. The caller checks each, since ties may spoil one."""
     roles = Roles(tree)
     sure = vocabulary(roles, guesses=False)
     for terms in (vocabulary(roles, guesses=True), sure):
@@ -51,7 +51,10 @@ class Grouper:
     """No two of its groups select one tensor, so their order does not matter."""
 
     def __init__(self, roles: Roles, wanted: dict[int, Values], terms: list[Term], sure: list[Term]) -> None:
-        """`sure` has the terms without guessed roles. Only those may say what is frozen, and what steps together."""
+        """Keep the terms to select with.
+
+        `sure` has those without guessed roles, which alone may freeze or make parts.
+        """
         self._roles, self._tree, self._wanted = roles, roles.tree, wanted
         self._terms, self._coverer, self._sure = terms, Coverer(roles.tree, terms), Coverer(roles.tree, sure)
         self._trained = bits_at(wanted)
@@ -74,7 +77,7 @@ class Grouper:
         return {"parts": named} if named else {}
 
     def literal(self) -> dict[str, Any]:
-        """Each tensor by its name, and each group with all its values."""
+        """Return a config that names each tensor, and spells out all values of each group."""
         cells = self._cells(self._wanted)
         first = next(iter(cells))
         top: dict[str, Any] = {**values_of(*first), "group_options": {}}
@@ -109,11 +112,12 @@ class Grouper:
         return min(ruled, plain, key=lambda draft: draft.cost)
 
     def _without_spared(self, wanted: dict[int, Values]) -> tuple[Bits, dict[int, Values]]:
-        """The tensors without decay among others that have one, and the values as if they had that too."""
+        """Return the tensors that are spared from weight decay, and all values as if they were not."""
         counts: dict[tuple[Any, ...], Counter[float]] = {}
         for values in wanted.values():
-            for key in (values[:2], values[:1]) if values.weight_decay else ():
-                counts.setdefault(key, Counter())[values.weight_decay] += 1
+            if values.weight_decay:
+                for key in (values[:2], values[:1]):
+                    counts.setdefault(key, Counter())[values.weight_decay] += 1
         filled = {}
         with_matrices = {values[:2] for row, values in wanted.items() if not self._roles.no_decay[row]}
         for row, values in wanted.items():
@@ -124,7 +128,7 @@ class Grouper:
         return bits_at(filled), wanted | filled
 
     def _cells(self, wanted: dict[int, Values]) -> dict[Values, Bits]:
-        """The tensors that get the same, the largest set first."""
+        """Sort the tensors into sets with equal values, the largest first."""
         cells: dict[Values, Bits] = {}
         for row in sorted(wanted):
             cells[wanted[row]] = cells.get(wanted[row], 0) | 1 << row
@@ -176,7 +180,7 @@ class Grouper:
         return Draft(config, cost - 0.25 * (top.lr == top.kind.treatment.default_lr))
 
     def _claimed_by_annotations(self, cells: dict[Values, Bits]) -> dict[str, tuple[Values, Bits]]:
-        """The model's own groups, if the tensors of each get the same."""
+        """Return the model's own groups, if the tensors of each get the same."""
         tags, rows = self._annotations.tags, dict[str, list[int]]()
         if not self._annotated or any(len(tag.names) > 1 for tag in tags):
             return {}
@@ -220,8 +224,9 @@ def _name(terms: list[Term]) -> str:
 
 
 def _unique(name: str, taken: set[str]) -> str:
-    found = next(
-        option for number in range(1, len(taken) + 2) if (option := name + f"_{number}" * (number > 1)) not in taken
-    )
+    found, number = name, 1
+    while found in taken:
+        number += 1
+        found = f"{name}_{number}"
     taken.add(found)
     return found

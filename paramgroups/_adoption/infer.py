@@ -12,7 +12,7 @@ from .._model.observing import Example, observed
 from .._model.tree import Model, Tree
 from .._planning.planner import make_layout
 from .._runtime.values import is_builtin
-from .._schedules.course import sizes_used
+from .._schedules.descriptions import sizes_used
 from .._wrappers import Optimizers
 from .blocks import Kind
 from .company import MEMBERS, ONE_SHAPE, needs_of
@@ -36,7 +36,7 @@ def infer_config(
     total_steps: int | None = None,
     example: Example | None = None,
 ) -> dict[str, Any]:
-    """The config that gives each tensor what it gets now, as a dict for `OptimizerFactory.from_config`.
+    """Return the config that gives each tensor what it gets now, as a dict for `OptimizerFactory.from_config`.
 
     It builds its answer and compares before it returns. What it cannot express is a ValueError that says what differs.
 
@@ -78,18 +78,17 @@ def infer_config(
         if warned and not warned[0]:
             break
     if warned is None:
-        raise ValueError(
-            "No config gives what this optimizer does:\n  " + "\n  ".join([*faults[:8], *["..."] * (len(faults) > 8)])
-        )
+        shown = faults if len(faults) <= 8 else [*faults[:8], "..."]
+        raise ValueError("No config gives what this optimizer does:\n  " + "\n  ".join(shown))
     for text in loop_warnings(reading, warned[2], has_scheduler=scheduler is not None):
         warn(text)
     return warned[1]
 
 
 def _refuse_misfits(reading: Reading) -> None:
-    if strangers := [name for held in reading.groups for name in held.strangers]:
+    if unknown := [name for held in reading.groups for name in held.unknown]:
         raise ValueError(
-            f"The optimizer has tensors that the model lacks: {some(strangers, 4)}. "
+            f"The optimizer has tensors that the model lacks: {some(unknown, 4)}. "
             'Pass a mapping that has them all, such as {"model": model, "loss": loss}.'
         )
     listed = {row: [held.unit for held in holders] for row, holders in reading.holders.items()}
@@ -177,13 +176,13 @@ def _checked(
 
 
 def _with(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """In front of the groups and the rules."""
+    """Return the config with one more key, placed in front of the groups and the rules."""
     first = {name: item for name, item in config.items() if name not in ("groups", "rules")}
     return {**first, key: value, **config}
 
 
 def _in_attributes(reading: Reading, built: Reading) -> list[Difference]:
-    """A class may keep an option under another name. That shows only before the first step has moved its counters."""
+    """Compare the options that a class keeps as attributes. That works only before its first step."""
     pairs = {
         (id(a[0].instance), id(b[0].instance)): (row, a[0], b[0])
         for row, a in reading.holders.items()

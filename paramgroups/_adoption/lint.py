@@ -33,7 +33,7 @@ _OTHER_UPDATE = re.compile(r"adam|sgd|lion|sign|rmsprop", re.IGNORECASE)
 
 
 def lint(model: Model, optimizer: Optimizers, *, example: Example | None = None) -> list[Finding]:
-    """Likely mistakes in any optimizer's groups, each with a `kind`, a `name` and a `message` that has the remedy.
+    """List likely mistakes in any optimizer's groups, each with a `kind`, a `name` and a `message` with the remedy.
 
     The kinds are `audit`'s, and `decayed`, `declared`, `misspelt`, `lr_scale`, `muon`, `masked` and `rounding`.
     The list is empty for a sound optimizer.
@@ -88,7 +88,7 @@ def _decayed_unlike_others(roles: Roles, spared: Mask, suspects: Mask, decayed: 
     tree, matrices = roles.tree, (spared | decayed) & (roles.tree.ndims >= 2) & ~roles.norm
 
     def is_singled_out(row: int) -> bool:
-        """And not merely a part of a module in which nothing is decayed."""
+        """Return whether the nearest module with matrices decays them, so that sparing this tensor was a choice."""
         node = int(tree.owners[row])
         while node and not matrices[tree.rows(node)].any():
             node = tree.parent(node)
@@ -102,11 +102,12 @@ def _decayed_unlike_others(roles: Roles, spared: Mask, suspects: Mask, decayed: 
     for kind, rows in kinds.items():
         if (rows & suspects).any():
             example = next(filter(is_singled_out, np.flatnonzero(rows & spared).tolist()), None)
-            for name in _names(tree, rows & suspects) if example is not None else ():
-                text = f"{name} is decayed, but another {kind}, {tree.stored_names[example or 0]}, is not."
-                yield Finding(
-                    "decayed", name, f"{text} Spare them by their type and not by name, as role: no_decay does."
-                )
+            if example is not None:
+                for name in _names(tree, rows & suspects):
+                    text = f"{name} is decayed, but another {kind}, {tree.stored_names[example or 0]}, is not."
+                    yield Finding(
+                        "decayed", name, f"{text} Spare them by their type and not by name, as role: no_decay does."
+                    )
 
 
 def _misspelt(reading: Reading) -> Iterator[Finding]:
@@ -153,7 +154,7 @@ def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
 
 
 def _is_under_muon(held: Held) -> bool:
-    """A class that has Muon and another update tells its groups apart by a flag, or by a word."""
+    """Return whether Muon updates this group. A class with two kinds of update tells by a flag or a word."""
     options = {**held.treatment.unread, **held.treatment.options}
     flags = {str(key).lower(): value for key, value in options.items() if isinstance(value, bool)}
     own = [*held.treatment.group_options.values(), *held.treatment.unread.values()]

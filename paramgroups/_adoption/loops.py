@@ -22,7 +22,7 @@ def stepped_apart(reading: Reading) -> list[set[int]]:
 
 
 def loop_warnings(old: Reading, new: Reading, *, has_scheduler: bool = False) -> list[str]:
-    """With `has_scheduler`, the old optimizer's scheduler is known, and has done what its `lr_scale` asks for."""
+    """Return warnings about what only a training loop could notice: merged optimizers, lost keys and moved groups."""
     if any(held.info for held in old.groups) or not all(held.info for held in new.groups):
         return []
     return [text for text in (_merged(old, new), _gone(old, new, has_scheduler), _moved(old, new)) if text]
@@ -49,12 +49,15 @@ def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
         keys.update({str(key): None for key, value in unread.items() for heir in heirs if not _has(heir, key, value)})
     if not keys:
         return None
-    folded = " lr_scale is a part of each group's lr now, so a loop that sets lr erases it." * ("lr_scale" in keys)
-    named = " A group's name comes from the config." * ("name" in keys)
-    return (
+    text = (
         f"The groups hold {some(list(keys))}, which the optimizer does not read and the config leaves out. If your "
-        f"loop reads them, move what it does into the config.{folded}{named}"
+        "loop reads them, move what it does into the config."
     )
+    if "lr_scale" in keys:
+        text += " lr_scale is a part of each group's lr now, so a loop that sets lr erases it."
+    if "name" in keys:
+        text += " A group's name comes from the config."
+    return text
 
 
 def _reads(held: Held, key: str) -> bool:

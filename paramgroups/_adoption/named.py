@@ -10,7 +10,7 @@ from .._wrappers import Optimizers, optimizers_in
 
 
 def named_state_dict(model: Model, optimizer: Optimizers) -> dict[str, Any]:
-    """The optimizer's state dict with `param_names`, which ours loads by name under any grouping.
+    """Return the optimizer's state dict with `param_names`, which ours loads by name under any grouping.
 
     Like `state_dict()`, it shares its tensors with the optimizer.
 
@@ -43,9 +43,9 @@ def _named(optimizer: Any, name_of: dict[int, str]) -> dict[str, Any]:
         )
     groups = []
     for number, (live, stored) in enumerate(zip(optimizer.param_groups, state_dict["param_groups"])):
-        if strangers := [str(tuple(param.shape)) for param in live["params"] if id(param) not in name_of]:
+        if unknown := [str(tuple(param.shape)) for param in live["params"] if id(param) not in name_of]:
             raise ValueError(
-                f"param_groups[{number}] has tensors that the model lacks, of the shapes {some(strangers, 4)}. "
+                f"param_groups[{number}] has tensors that the model lacks, of the shapes {some(unknown, 4)}. "
                 'Pass a mapping that has them all, such as {"model": model, "loss": loss}.'
             )
         named = dict(zip(stored["params"], (name_of[id(param)] for param in live["params"])))  # once each
@@ -56,7 +56,7 @@ def _named(optimizer: Any, name_of: dict[int, str]) -> dict[str, Any]:
 
 
 def _joined(parts: list[dict[str, Any]], labels: list[str]) -> dict[str, Any]:
-    """As a CombinedOptimizer stores its members."""
+    """Join several state dicts, as a CombinedOptimizer stores those of its classes."""
     joined: dict[str, Any] = {"state": {}, "param_groups": []}
     count = 0
     for part, label in zip(parts, labels):

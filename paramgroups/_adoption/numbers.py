@@ -6,17 +6,17 @@ from collections.abc import Iterable
 
 
 def digits(value: float, tolerance: float = 1e-12) -> int:
-    """How many it needs."""
+    """Return how many significant digits the value needs."""
     return next(n for n in range(1, 18) if abs(float(f"{value:.{n}g}") - value) <= tolerance * abs(value))
 
 
 def tidy(value: float, tolerance: float = 1e-12) -> float:
-    """Without the last digits that arithmetic has left."""
+    """Round off the last digits that arithmetic has left."""
     return float(f"{value:.{digits(value, tolerance)}g}")
 
 
 def merged(values: Iterable[float]) -> dict[float, float]:
-    """For each value, the shortest among those that differ from it only by rounding."""
+    """Map each value to the shortest among those that differ from it only by rounding."""
     runs: list[list[float]] = []
     for value in sorted(set(values)):
         if runs and value - runs[-1][0] <= 1e-10 * abs(value):

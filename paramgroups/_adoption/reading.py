@@ -39,7 +39,7 @@ class Held:
     runtime: Runtime | None = None
     unit: object = None  # the same for groups that can only be stepped together
     rows: list[int] = field(default_factory=list)  # of its tensors that train
-    strangers: list[str] = field(default_factory=list)  # its tensors that the model does not have
+    unknown: list[str] = field(default_factory=list)  # its tensors that the model does not have
 
 
 @dataclass
@@ -70,16 +70,18 @@ def read_optimizers(tree: Tree, given: Any) -> Reading:
             held.name = unique_name(str(held.group.get("name", f"group{len(groups)}")), taken)
             taken.add(held.name)
             for index, param in enumerate(held.group["params"]):
-                if id(param) not in row_of:
-                    held.strangers += [f"{held.name}[{index}]"] * param.requires_grad
-                elif param.requires_grad:
+                if not param.requires_grad:
+                    continue
+                if id(param) in row_of:
                     held.rows.append(row_of[id(param)])
+                else:
+                    held.unknown.append(f"{held.name}[{index}]")
             groups.append(held)
     return Reading(tree, groups)
 
 
 def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
-    """By building it, since a constructor may change what it is given. It gets other tensors on the same memory."""
+    """Read what a layout gives by building it on aliases of the tensors, since a constructor may change values."""
     trained = {rows[row] for row in layout.subgroup_of}
     twins: list[Tensor] = [nn.Parameter(t.detach()) if row in trained else t for row, t in enumerate(tree.tensors)]
     with warnings.catch_warnings():

@@ -26,7 +26,7 @@ from .treatment import number, same
 
 
 def takes_count(scheduler: Any) -> bool:
-    """It keeps no position, as timm's do not."""
+    """Return whether the scheduler is told the step at each call, as timm's are."""
     return hasattr(scheduler, "step_update")
 
 
@@ -36,7 +36,7 @@ def position(scheduler: Any) -> int:
 
 
 def length_of(scheduler: Any) -> int | None:
-    """Of the run, where the scheduler was told it."""
+    """Return the length of the run, if the scheduler knows it."""
     if isinstance(scheduler, GroupScheduler):
         return scheduler._schedules.sizes.total_steps
     for function in getattr(scheduler, "lr_lambdas", ()):
@@ -46,7 +46,7 @@ def length_of(scheduler: Any) -> int | None:
 
 
 def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
-    """The lr and the momentum by step and group, from where the schedulers stand. Copies of them do the stepping."""
+    """Step copies of the schedulers, and return the lr and the momentum by step and group."""
     optimizer = unwrap(schedulers[0].optimizer)
     groups = [
         {key: number(value) for key, value in group.items() if key != "params"} for group in optimizer.param_groups
@@ -82,7 +82,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
 
 
 def own_block(scheduler: Any, index: int, base: float) -> dict[str, Any] | None:
-    """For one group, with rates as multiples of `base`. None if the scheduler does not keep what it was given."""
+    """Write a scheduler as a block for one group, with rates as multiples of `base`. Return None if that fails."""
     cls, group = type(scheduler), unwrap(scheduler.optimizer).param_groups[index]
     known = scheduler_arguments(scheduler, group, index)
     block = {"type": public_name(cls)}

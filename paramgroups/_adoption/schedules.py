@@ -25,7 +25,7 @@ _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class c
 
 
 def find_schedules(reading: Reading, given: Any, total_steps: int | None) -> tuple[dict[Held, Keys], int | None]:
-    """A block for each group whose rate moves, and the length of the run."""
+    """Return a block for each group whose rate moves, and the length of the run."""
     schedulers = [unwrap(item) for item in (given if isinstance(given, (list, tuple)) else [given]) if item is not None]
     by_optimizer: dict[int, list[Any]] = {}
     for scheduler in schedulers:
@@ -46,7 +46,7 @@ def find_schedules(reading: Reading, given: Any, total_steps: int | None) -> tup
 def differences_in_time(
     reading: Reading, layout: Layout, schedules: dict[Held, Keys], total_steps: int | None
 ) -> list[Difference]:
-    """Each block has been checked at every step. This checks, at some, that each tensor has got the right one."""
+    """Check at some steps that each tensor has got the right schedule. Each schedule itself was checked before."""
     end = total_steps or _WITHOUT_END
     steps = sorted({*range(3), *np.linspace(0, end - 1, 32).astype(int).tolist()} & {*range(end)}) if schedules else []
     ours = list(layout.values_over(steps))
@@ -87,10 +87,10 @@ class _Driver:
         if isinstance(self._first, GroupScheduler):
             return self._of_ours(self._first, held)
         base = float(number(base_rate(held.group, getattr(held.instance, "defaults", {}))))
-        members = [own_block(scheduler, index, base) for scheduler in self._schedulers]
-        own = None if None in members else members[0]
-        if own and len(members) > 1:
-            own = {"type": "ChainedScheduler", "schedulers": members}
+        blocks = [own_block(scheduler, index, base) for scheduler in self._schedulers]
+        own = None if None in blocks else blocks[0]
+        if own and len(blocks) > 1:
+            own = {"type": "ChainedScheduler", "schedulers": blocks}
         if own and is_plateau(self._first):  # its values depend on the metrics, so only its arguments can be checked
             return own
         seen = self._rates_of(index, held, base, whole=own is None)
@@ -104,7 +104,7 @@ class _Driver:
         return block
 
     def _rates_of(self, index: int, held: Held, base: float, *, whole: bool) -> dict[str, Curve]:
-        """From where the scheduler stands, with the lr as a multiple of the base."""
+        """Return a group's values from the scheduler's present step on, with the lr as a multiple of the base."""
         steps = max((self._total or self._start + _WITHOUT_END) + 1 - self._start, 2)
         steps = steps if whole else min(steps, max(_MOST_VALUES // len(self._groups), _WITHOUT_END))
         if len(self._seen.get("lr", ())) < steps - 1:

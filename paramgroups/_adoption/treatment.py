@@ -75,7 +75,7 @@ def keys_of(cls: type) -> Keys:
 
 
 def number(value: Any) -> Any:
-    """As `plain`, but without the digits that a float32 tensor has added."""
+    """Turn tensors and numpy values into Python's, without the digits that float32 has added."""
     if isinstance(value, Tensor) and value.numel() == 1 and value.dtype == torch.float32:
         return float(f"{value.item():.7g}")
     if isinstance(value, (list, tuple)):
@@ -84,7 +84,7 @@ def number(value: Any) -> Any:
 
 
 def read_treatment(cls: type, instance: Any, group: TorchGroup, lr: Any) -> Treatment:
-    """`cls` is that of `instance`, without what we have mixed in."""
+    """Read what an optimizer does to one torch group. `cls` is the user's class, without our subclass."""
     holders = with_wrapped(instance)
     classes = [cls, *map(type, holders[1:])]
     if not inner_key(cls):
@@ -113,7 +113,7 @@ def read_treatment(cls: type, instance: Any, group: TorchGroup, lr: Any) -> Trea
 
 
 def _options(cls: type, holder: Any, group: TorchGroup) -> dict[str, Any]:
-    """A class may keep an option as an attribute. One that it keeps nowhere by its name is taken for the default."""
+    """Read a class's options from the group, or else from attributes. One that is in neither has its default."""
     found = {}
     for key, default in keys_of(cls).named.items():
         if key not in _NO_OPTIONS:
@@ -125,7 +125,7 @@ def _options(cls: type, holder: Any, group: TorchGroup) -> dict[str, Any]:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Numbers may differ by what another order of multiplying does to them."""
+    """Return whether two values are equal, but for the rounding that another order of multiplying gives."""
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, (int, float)) and isinstance(b, (int, float)):
@@ -136,11 +136,11 @@ def same(a: Any, b: Any) -> bool:
 
 
 def changed_options(link: Link) -> dict[str, Any]:
-    """Those that are not the class's defaults."""
+    """Return the options that differ from the class's defaults."""
     defaults = keys_of(link.cls).named
     return {key: value for key, value in link.options.items() if not same(value, number(defaults[key]))}
 
 
 def inner_key(cls: type) -> str:
-    """The argument through which the class takes another optimizer, or "" if it has none."""
+    """Return the argument through which the class takes another optimizer, or "" if it has none."""
     return next((key for key in INNER_KEYS if key in keys_of(cls).named or key == signature_of(cls).first), "")

@@ -40,7 +40,7 @@ def exact_name(tree: Tree, row: int) -> str:
 
 
 def vocabulary(roles: Roles, *, guesses: bool) -> list[Term]:
-    """Of those that select the same, the cheapest. Without `guesses`, no role that is inferred."""
+    """Return all selectors worth trying, and of equal ones the cheapest. Without `guesses`, no inferred role."""
     kinds, names = list(_kinds(roles, guesses)), _names(roles)
     terms = [*kinds, *names, *_classes(roles), *_blocks(roles)]
     places = _cheapest(term for term in names if term.cost < INDEXED and term.bits.bit_count() > 1)
@@ -71,7 +71,7 @@ def _kinds(roles: Roles, guesses: bool) -> Iterator[Term]:
 
 
 def _names(roles: Roles) -> list[Term]:
-    """Beginnings of names, with or without their indices, and runs of parts from anywhere in a name."""
+    """Return globs for the beginnings of names, with or without indices, and for runs of words within names."""
     tree, names = roles.tree, roles.names
     beginnings: dict[str, Bits] = {"*": bits_at(tree.first_rows.tolist())}
     patterns: set[str] = set()

@@ -35,7 +35,7 @@ class Borrower:
         return tensor
 
     def separate_before_next_step(self, runtime: Runtime) -> None:
-        """Any optimizer's step counts, since the state dict may be that of one that goes on training."""
+        """Copy the shared tensors before any optimizer's next step, since the one that was saved may go on training."""
         if not self._shared:
             return
         hook = register_optimizer_step_pre_hook(self._separate)
@@ -51,5 +51,5 @@ class Borrower:
 
 
 def _may_have_another_owner(tensor: Tensor) -> bool:
-    """Memory that torch cannot resize may be numpy's, or that of a mapped file which the next save overwrites."""
+    """Return whether other code may write to this memory: another tensor, numpy, or a file that is mapped."""
     return shares_storage(tensor) or (tensor.is_cpu and not tensor.untyped_storage().resizable())

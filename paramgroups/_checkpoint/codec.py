@@ -68,7 +68,7 @@ class Encoder:
         raise Unsupported(value)
 
     def _arguments(self, value: Any) -> list[Any]:
-        """Those from which its type makes it again."""
+        """Return the arguments from which the value's type makes it again."""
         if isinstance(value, (bytes, bytearray)):
             return [base64.b64encode(value).decode()]
         if isinstance(value, (set, frozenset, deque)):
@@ -125,7 +125,7 @@ class Encoder:
 
 
 def _address(value: Any) -> list[str]:
-    """Where a load finds the value's class."""
+    """Return the module and the name under which a load finds the value's class."""
     module, name = type(value).__module__, type(value).__qualname__
     try:
         if _imported_class(module, name, object) is type(value):
@@ -136,7 +136,7 @@ def _address(value: Any) -> list[str]:
 
 
 def _imported_class(module: str, name: str, base: type) -> Any:
-    """It imports nothing and calls nothing, because the file says what to look for."""
+    """Find a class among the modules that are imported already. The name comes from a file, so import nothing."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = vars(found).get(part) if hasattr(found, "__dict__") else None

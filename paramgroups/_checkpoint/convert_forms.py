@@ -27,7 +27,7 @@ def converted_entry(
     traits: Traits,
     dtype: Any,
 ) -> Entry:
-    """`dtype` is the one that the class saw when the entry was made."""
+    """Convert one tensor's saved state for its present form. `dtype` is what the class saw when it was saved."""
     group = info.with_kernel()
     if form is None and not any(map(is_stage_key, entry)):
         return converter.entry(entry, param, group, traits, dtype)

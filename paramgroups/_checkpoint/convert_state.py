@@ -23,7 +23,7 @@ class StateConverter:
     """Tensors that were shared stay shared."""
 
     def __init__(self, borrower: Borrower | None = None, live: Mapping[Any, Any] | None = None) -> None:
-        """`borrower` is for tensors that somebody else holds. Those that are in the `live` state already stay there."""
+        """Prepare for one load. `borrower` tracks tensors that stay shared. Those in the `live` state stay there."""
         self._borrower, self._live = borrower, live or {}
         self._done: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
 
@@ -40,7 +40,7 @@ class StateConverter:
         old_dtype: str | None,
         owner: Tensor | None = None,
     ) -> dict[Any, Any]:
-        """State of `old_dtype`, the parameter's at the time, follows the parameter. So do torch's own moments.
+        """Move one tensor's state to its device. Cast torch's moments, and state that had `old_dtype`, to its dtype.
 
         `owner` is the parameter, where `param` only stands for one of its targets.
         """
@@ -105,7 +105,7 @@ def _layout_of(tensor: Any) -> Any:
 
 
 def _is_in_place(entry: dict[Any, Any], param: Tensor) -> bool:
-    """The common case, told quickly: everything is on the CPU, contiguous, and of the parameter's dtype."""
+    """Return whether all state is on the CPU, contiguous and of the parameter's dtype, which is the common case."""
     if not (type(param) is torch.nn.Parameter and param.is_cpu and param.is_contiguous()):
         return False
     for key, value in entry.items():
@@ -118,7 +118,7 @@ def _is_in_place(entry: dict[Any, Any], param: Tensor) -> bool:
 
 
 def without_torchs_cast(given: Any, loaded: Any, param: Tensor) -> Any:
-    """What a class has loaded, less the damage of `Optimizer.load_state_dict`, which it calls.
+    """Undo the casts of `Optimizer.load_state_dict` in what a class's own load has stored.
 
     That casts every tensor to the parameter's dtype, and rebuilds strings and deques wrongly.
     """

@@ -12,7 +12,7 @@ from .._config.typed import signature_of
 from .._memo import by_class
 from .._runtime.group_info import GroupInfo
 from .._runtime.values import TorchGroup, is_builtin, key_of, plain
-from .._schedules.course import same_course
+from .._schedules.descriptions import same_description
 from .match import Match
 from .saved import SavedGroup
 
@@ -25,23 +25,25 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 def converted_values(match: Match, info: GroupInfo, cls: type) -> dict[str, Any]:
-    """The values that the group takes. What it does not take is noted in the match's report."""
+    """Return the saved values that a group takes, and note in the report those that it does not."""
     sources, options = match.sources[info], _options_of(cls)
     offers = [_offer(match, info, source, options) for source in sources]
     values = dict(offers[0]) if offers else {}
     # Where groups were merged, an edit of one of them must not spread to the tensors of the others.
-    for key, ours in info.configured["values"].items() if len(offers) > 1 else ():
-        found = [plain(offer.get(key, ours)) for offer in offers]
-        if not all(map(is_builtin, found)) or all(_are_close(value, found[0]) for value in found):
-            continue
-        what = "momentum" if key == key_of(info.group, "momentum") else key
-        # A refresh leaves a group that remains as the user has set it. A running value, such as a count, has no other.
-        remains = sources[0].name == info.name and sources[0].tensors[0].tensor is not None
-        if not remains and (key in ("lr", "weight_decay") or ours in found):
-            values.pop(key, None)
-        if not info.configured.get(SCHEDULE_KEYS.get(what, "")) and not (key == "lr" and info.frozen_until):
-            listed = ", ".join(f"{value} in {source.name}" for value, source in zip(found, sources))
-            match.note_change(f"{info.name}: {key} {listed} -> {plain(values.get(key, ours))}")
+    if len(offers) > 1:
+        for key, ours in info.configured["values"].items():
+            found = [plain(offer.get(key, ours)) for offer in offers]
+            if not all(map(is_builtin, found)) or all(_are_close(value, found[0]) for value in found):
+                continue
+            what = "momentum" if key == key_of(info.group, "momentum") else key
+            # A refresh keeps what the user has set in a group that remains. A running value, such as a count,
+            # has no other source.
+            remains = sources[0].name == info.name and sources[0].tensors[0].tensor is not None
+            if not remains and (key in ("lr", "weight_decay") or ours in found):
+                values.pop(key, None)
+            if not info.configured.get(SCHEDULE_KEYS.get(what, "")) and not (key == "lr" and info.frozen_until):
+                listed = ", ".join(f"{value} in {source.name}" for value, source in zip(found, sources))
+                match.note_change(f"{info.name}: {key} {listed} -> {plain(values.get(key, ours))}")
     return values
 
 
@@ -84,22 +86,25 @@ def _offer(match: Match, info: GroupInfo, source: SavedGroup, options: Container
     for key in values.keys() & after.keys():
         if isinstance(after[key], float) and not isinstance(plain(values[key]), (int, float, type(None))):
             raise ValueError(f"The checkpoint is damaged: {key} of {info.name} is {values[key]!r}.")
-    for key in values.keys() & set(_RATES) if "lr" in differing else ():
-        if before["lr"] and after["lr"] is not None:
-            values[key] = plain(values[key]) / before["lr"] * after["lr"]
-        else:
-            del values[key]
+    if "lr" in differing:
+        for key in values.keys() & set(_RATES):
+            if before["lr"] and after["lr"] is not None:
+                values[key] = plain(values[key]) / before["lr"] * after["lr"]
+            else:
+                del values[key]
     return values
 
 
 def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: GroupInfo) -> bool:
-    """A run that counted its tokens has stored its durations in those, and goes on alike with another batch."""
+    """Return whether a setting has changed since the save. Another batch size is no change if tokens were counted."""
     before = then.get(key, now[key])
-    return not any(same_course(before, value, info.defaults) for value in (now[key], info.in_tokens.get(key, now[key])))
+    return not any(
+        same_description(before, value, info.defaults) for value in (now[key], info.in_tokens.get(key, now[key]))
+    )
 
 
 def _guess_configured(stored: TorchGroup, info: GroupInfo, options: Container[str]) -> dict[str, Any]:
-    """A plain torch checkpoint holds the values in force. They are the configured ones unless something drove them."""
+    """Guess which values a plain torch checkpoint was configured with. It holds only those in force."""
     values = {**stored, "lr": plain(stored.get("initial_lr", stored.get("lr")))}
     if "max_lr" in stored or "lr" not in stored:
         values.pop("lr")
@@ -112,7 +117,7 @@ def _guess_configured(stored: TorchGroup, info: GroupInfo, options: Container[st
 
 
 def is_driven_by_position(sources: list[SavedGroup]) -> bool:
-    """Whether a scheduler that is not ours has left its base rates in these groups."""
+    """Return whether a scheduler that is not ours has left its base rates in these groups."""
     for source in sources:
         ours = source.values.get("configured", {"values": {}})
         if "initial_lr" in source.values and not (ours.get("schedule") or ours.get("frozen_until")):

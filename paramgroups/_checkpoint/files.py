@@ -19,7 +19,7 @@ from .tensor_file import bytes_of, digest, label_of, write_tensors
 
 
 def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
-    """Killed at any point, it leaves the step as it was or as it is now. Several processes may write at once."""
+    """Write one step atomically: a kill leaves the old one or the new one. Several processes may write at once."""
     encoder = Encoder()
     try:
         encoded = encoder.encode(state)

@@ -19,7 +19,7 @@ _UNREADABLE = re.compile(
 
 
 def refuse_unreadable(directory: Path) -> None:
-    """For a directory without a step that we can read. Taking it for a first run would start the training afresh."""
+    """Raise if the directory has another tool's state. Taking it for a first run would start the training afresh."""
     paths = [*directory.glob("*"), *directory.glob("*/*")]
     found = [path for path in paths if _UNREADABLE.fullmatch(path.name)]
     if not any(path.name.startswith(SCRATCH) for path in paths):  # else a first save was killed
@@ -36,7 +36,7 @@ def _holds_state(directory: Path) -> bool:
 
 
 def read_lerobot(directory: Path) -> tuple[int, dict[str, Any]] | None:
-    """The step and the state, in the shape of our own files. None if the directory is not lerobot's."""
+    """Read lerobot's files into the step and a state like ours. Return None if the directory is not lerobot's."""
     folders = sorted(path.parent for path in directory.glob(f"*/{TENSORS}"))  # one for each of several optimizers
     if not _holds_state(directory) and not folders:
         return None

@@ -63,7 +63,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_index(path: Path) -> dict[str, Any]:
-    """The checked content, with its tensors still encoded."""
+    """Read and check an index, and return its content with the tensors still encoded."""
     index = read_json(path)
     if not isinstance(index, dict) or index.get("format") != FORMAT or type(index.get("version")) is not int:
         raise damaged(path, "was not written by save_state, or is corrupt")

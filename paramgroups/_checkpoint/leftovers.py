@@ -28,7 +28,7 @@ _saves_to_wait: dict[Path, int] = {}
 
 @contextlib.contextmanager
 def scratch_folder(directory: Path) -> Iterator[tuple[Path, str]]:
-    """Gives the folder, and a token that no other save has."""
+    """Make a folder for one save, and yield it with a token that no other save has."""
     token = secrets.token_hex(8)
     (scratch := directory / f"{SCRATCH}{token}").mkdir()
     try:
@@ -52,7 +52,7 @@ def _lock(descriptor: int, *, wait: bool) -> bool:
 
 
 def _is_abandoned(scratch: Path) -> bool:
-    """A lock tells at once, but only on the machine that took it: not every network file system shares locks."""
+    """Return whether the save that made this folder has died. Its lock tells only on the same machine."""
     with contextlib.suppress(OSError), open(scratch / _OWNER, "r+", encoding="utf-8") as owner:
         if _lock(owner.fileno(), wait=False) and owner.read() == socket.gethostname():
             return True
@@ -86,7 +86,7 @@ def clear_leftovers(directory: Path) -> None:
 
 
 def _unnamed_tensors(directory: Path, names: list[str], abandoned: set[str]) -> list[Path]:
-    """The tensor files that no index names, and that none will."""
+    """Return the tensor files that no index names, and that none will."""
     files: dict[str, list[str]] = {name.removesuffix(".json"): [] for name in names if INDEX_NAME.fullmatch(name)}
     indexed = set(files)
     for name in filter(TENSORS_NAME.fullmatch, names):

@@ -90,18 +90,25 @@ def _remove(value: dict[Any, Any], outer: str, inner: str) -> None:
 
 
 def prepare_load(
-    optimizer: Optimizer, runtime: Runtime, saved: SavedState, *, pool: SavedState | None = None, copies: bool = True
+    optimizer: Optimizer,
+    runtime: Runtime,
+    saved: SavedState,
+    *,
+    all_parts: SavedState | None = None,
+    copies: bool = True,
 ) -> tuple[Load, Match]:
-    """`saved` comes from `read_for`. `pool` has the tensors of all parts, in case some have moved to this one."""
+    """Check and convert the saved state, and change nothing yet. `all_parts` has what may have moved here."""
     infos, model, engine = runtime.table.follow(optimizer.param_groups), runtime.model, runtime.engine
     children = runtime.by_child(infos)
     classes = {label: child.cls for label, child in runtime.children.items()}
     aliases = {name for names in model.other_names.values() for name in names}
     names = [name for name in model.order if name not in aliases] if saved.by_name is None else []
     resizer = Resizer(model, runtime.children, runtime.defaults)
-    match = match_state(infos, classes, saved, model.other_names, pool=pool, model_names=names, resizer=resizer)
+    match = match_state(
+        infos, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
+    )
     _refuse_misfits(optimizer, match, children, saved)
-    if not pool and saved.by_name is not None:
+    if not all_parts and saved.by_name is not None:
         match.report.dropped.extend(match.unclaimed(saved, model.order))
     _note_lost_state(runtime, match)
     _note_new_order(engine.outermost(optimizer), match, infos, saved)

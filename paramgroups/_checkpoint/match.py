@@ -34,7 +34,7 @@ class Match:
             self.report.changed.append(line)
 
     def unclaimed(self, state: SavedState, model_names: Container[str] = ()) -> list[str]:
-        """Without the model's frozen tensors that a hand-written optimizer has merely listed."""
+        """Return the saved tensors that nothing took, but no frozen ones that an optimizer by hand merely listed."""
         left = [saved for saved in state.tensors if id(saved) not in self.found]
         return [
             str(saved.name) for saved in left if saved.entry or saved.group.optimizer or saved.name not in model_names
@@ -47,24 +47,24 @@ def match_state(
     state: SavedState,
     other_names: Mapping[str, list[str]],
     *,
-    pool: SavedState | None = None,
+    all_parts: SavedState | None = None,
     live_ids: set[int] | None = None,
     model_names: Sequence[str] = (),
     resizer: Resizer | None = None,
 ) -> Match:
     """Pair the tensors of one optimizer with `state`, which is what that optimizer had.
 
-    `classes` go by the groups' `optimizer`. `pool` has the state of all optimizers that are stepped apart from each
+    `classes` go by the groups' `optimizer`. `all_parts` has the state of all optimizers that step apart from each
     other. `live_ids` are those of all tensors that a refresh keeps.
     """
     match = Match()
     candidates: Pairing = {}
-    if state.by_name is None and not pool:
+    if state.by_name is None and not all_parts:
         candidates, dropped, match.doubtful = by_position(infos, state, list(model_names))
         match.report.dropped.extend(dropped)
     for info in infos:
         # The names in a group from `add_param_group` are unique only within its own optimizer.
-        others = pool if pool and not info.added else None
+        others = all_parts if all_parts and not info.added else None
         found = candidates.get(info) or [
             _find(name, param, state, other_names, live_ids or set())
             or (_find(name, param, others, other_names, live_ids or set()) if others else None)
@@ -164,7 +164,7 @@ def _note_loss(match: Match, saved: Saved) -> None:
 
 
 def other_shape(saved: Saved, param: Tensor, traits: Traits) -> tuple[int, ...] | None:
-    """The shape for which the state was made, if it is another."""
+    """Return the shape for which the state was made, if it is another."""
     entry = saved.entry or {}
     if CUT in entry:  # its state has the shapes of its pieces
         return None if saved.shape is None or tuple(saved.shape) == param.shape else tuple(saved.shape)
@@ -180,19 +180,19 @@ def other_shape(saved: Saved, param: Tensor, traits: Traits) -> tuple[int, ...] 
 
 
 def _is_as_saved(info: GroupInfo, taken: list[Saved | None]) -> bool:
-    """Whether the group has the tensors of one saved group, in their order."""
+    """Return whether the group has the tensors of one saved group, in their order."""
     first = taken[0]
     return first is not None and list(map(id, taken)) == list(map(id, first.group.tensors))
 
 
 def has_saved_layout(match: Match, infos: list[GroupInfo], groups: list[SavedGroup]) -> bool:
-    """Whether `infos` are `groups`, tensor for tensor."""
+    """Return whether `infos` are `groups`, tensor for tensor."""
     ours = [list(map(id, match.saved[info])) for info in infos]
     return ours == [list(map(id, group.tensors)) for group in groups]
 
 
 def _other_class(info: GroupInfo, source: SavedGroup, cls: type) -> list[str]:
-    """A plain checkpoint does not name its class, but its options give it away."""
+    """Report a plain checkpoint whose options show that it comes from another class."""
     if source.optimizer or not traits_of(cls).is_torch or source.values.keys() == {"params"}:
         return []
     options = info.configured["values"].keys() - {"maximize", "decoupled_weight_decay", *IMPLEMENTATION}

@@ -39,8 +39,9 @@ class StateKeys:
             traits, self._found[label] = child.traits, set()
             if traits.is_torch:
                 self._found[label] = {*traits.moments, *traits.switched.values(), *traits.factored}
-            for shape in [(4, 4), (4,)] if not traits.is_torch else []:
-                self._found[label] |= _tried(child.settings_for_trial(self._defaults), shape)
+            if not traits.is_torch:
+                for shape in [(4, 4), (4,)]:
+                    self._found[label] |= _tried(child.settings_for_trial(self._defaults), shape)
         return self._found[label]
 
 

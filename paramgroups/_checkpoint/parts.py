@@ -13,7 +13,7 @@ from .saved import SavedState, movable, read_state_dict
 
 
 def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, from_file: bool) -> Load:
-    """`pairs` has each part's optimizer and scheduler. A tensor finds its state in whichever part it was saved."""
+    """Prepare a load for all parts. A tensor finds its state in whichever part it was saved."""
     saved = {}
     for name, part in state_dict.items():
         if not isinstance(part, Mapping) or not {"optimizer", "scheduler"} <= part.keys():
@@ -21,14 +21,14 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
         own = part["optimizer"]
         saved[name] = read_for(pairs[name][0], own, from_file=from_file) if name in pairs else read_state_dict(own)
     present = {name: _names_in(optimizer) for name, (optimizer, _) in pairs.items()}
-    pool = movable(saved, present)
+    all_parts = movable(saved, present)
     positions = [read_position(part["scheduler"]) for part in state_dict.values()]
     loads, found = [], set()
     for name, (optimizer, _) in pairs.items():
         runtime = runtime_of(optimizer)
         assert runtime
         own = saved.get(name) or SavedState(groups=[], by_name=None)
-        load, match = prepare_load(optimizer, runtime, own, pool=pool, copies=not from_file)
+        load, match = prepare_load(optimizer, runtime, own, all_parts=all_parts, copies=not from_file)
         loads.append(load)
         found.update(match.found)
 
@@ -41,7 +41,7 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
             else:
                 scheduler._load(position_of_new_part(positions))
 
-    dropped = [str(tensor.name) for tensor in pool.tensors if id(tensor) not in found] if pool else []
+    dropped = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found] if all_parts else []
     return Load(merged([load.report for load in loads], dropped), commit)
 
 

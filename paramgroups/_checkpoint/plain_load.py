@@ -23,7 +23,7 @@ from .saved import SavedState, read_state_dict
 
 
 def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
-    """By position, once names and shapes agree."""
+    """Prepare a load by position for an optimizer that is not ours, once names and shapes agree."""
     if isinstance(state_dict, dict):
         state_dict = without_pickles(dict(state_dict), optimizer)
         if "param_groups" not in state_dict and len(with_wrapped(optimizer)) > 1:  # a wrapper's own layout

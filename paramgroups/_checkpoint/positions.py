@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
 
 def by_position(infos: list[GroupInfo], state: SavedState, model_names: list[str]) -> Placed:
-    """`model_names` are in the order of `model.parameters()`, frozen tensors included."""
+    """Pair state without names with tensors by position. `model_names` follow `model.parameters()`."""
     groups = [list(group.tensors) for group in state.groups if group.tensors]
     ours = [info for info in infos if info.names]
     options = list(_pairings(ours, groups, model_names))
@@ -64,7 +64,7 @@ def _pairings(infos: list[GroupInfo], groups: list[list[Saved]], model_names: li
 
 
 def _shape(saved: Saved | None) -> Any:
-    """That of its largest tensor, which for most classes is the parameter's."""
+    """Return the shape of the largest tensor in the state, which for most classes is the parameter's."""
     tensors = [value for value in ((saved and saved.entry) or {}).values() if isinstance(value, Tensor)]
     return max(tensors, key=lambda tensor: (tensor.numel(), tensor.ndim)).shape if tensors else None
 
@@ -75,7 +75,7 @@ def _fits(pairing: Pairing) -> bool:
 
 
 def _by_shape(pairing: Pairing) -> Pairing | None:
-    """Within a group in another order, tensors whose shapes all differ still find their state."""
+    """Pair state with tensors by shape, which works where all shapes in a group differ."""
     found: Pairing = {}
     for info, own in pairing.items():
         by_shape = {_shape(saved): saved for saved in own}
@@ -89,7 +89,7 @@ def _by_shape(pairing: Pairing) -> Pairing | None:
 
 
 def _doubtful(pairing: Mapping[GroupInfo, list[Saved | None]]) -> list[str]:
-    """Those that share their shape with another tensor of their group, or of a group that is as large."""
+    """Return the tensors that share their shape with another of their group, or of a group that is as large."""
     places = [
         (name, (len(info.names), param.shape), saved)
         for info, found in pairing.items()

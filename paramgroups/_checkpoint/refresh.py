@@ -56,11 +56,11 @@ def prepare_refresh(
     built: Built,
     added: list[GroupInfo],
     saved: SavedState,
-    pool: SavedState,
+    all_parts: SavedState,
     live_ids: set[int],
     rows: Mapping[str, Tensor],
 ) -> Refresh:
-    """`built` is what a fresh build gives for the model. `saved` is this optimizer's state, and `pool` all parts'."""
+    """Prepare to turn an optimizer into `built`, a fresh build. `saved` is its state, and `all_parts` everyone's."""
     runtime: Runtime = scheduler._runtime
     new, planned = built.runtime, built.runtime.table.infos
     if clash := {info.name for info in added} & {info.name for info in planned}:
@@ -75,7 +75,9 @@ def prepare_refresh(
     infos = [*planned, *added]
     classes = {label: child.cls for label, child in children.items()}
     resizer = Resizer(new.model, {**children, **new.children}, new.defaults, rows)
-    match = match_state(infos, classes, saved, new.model.other_names, pool=pool, live_ids=live_ids, resizer=resizer)
+    match = match_state(
+        infos, classes, saved, new.model.other_names, all_parts=all_parts, live_ids=live_ids, resizer=resizer
+    )
     values = {info: converted_values(match, info, classes[info.optimizer]) for info in planned}
     state = _carried(match, children, new.model.cuts, lambda saved: saved.entry)
     # A wrapped optimizer may have a state of its own beside its wrapper's.

@@ -46,11 +46,17 @@ def merged(reports: Iterable[LoadReport], dropped: list[str]) -> LoadReport:
 
 
 def differing_tensors(report: LoadReport) -> list[str]:
-    lines = [f"new, starting afresh: {some(report.new, 20)}"] * bool(report.new)
-    return lines + [f"dropped, as the optimizer does not hold them: {some(report.dropped, 20)}"] * bool(report.dropped)
+    lines = []
+    if report.new:
+        lines.append(f"new, starting afresh: {some(report.new, 20)}")
+    if report.dropped:
+        lines.append(f"dropped, as the optimizer does not hold them: {some(report.dropped, 20)}")
+    return lines
 
 
 def warn_of(report: LoadReport, callers: int = 1) -> None:
-    changed = [f"changed, and the config holds: {some(report.changed, 12)}"] * bool(report.changed)
-    if lines := differing_tensors(report) + changed:
+    lines = differing_tensors(report)
+    if report.changed:
+        lines.append(f"changed, and taken from the config: {some(report.changed, 12)}")
+    if lines:
         warn("The checkpoint differs from this optimizer.\n  " + "\n  ".join(lines), callers)

@@ -34,7 +34,7 @@ class Resizer:
         defaults: Group,
         rows: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """`rows` has, for some tensors, the old row of each new one, or -1."""
+        """Prepare for one load or refresh. `rows` has, for some tensors, the old row of each new one, or -1."""
         self.model, self.rows = model, rows or {}
         self._children, self._defaults = children, defaults
         self.state_keys = StateKeys(children, defaults)

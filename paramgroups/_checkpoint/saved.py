@@ -87,25 +87,25 @@ class SavedState:
         return self.extras, self.shared_state
 
 
-def pooled(states: Iterable[SavedState]) -> SavedState | None:
+def joined_states(states: Iterable[SavedState]) -> SavedState | None:
     """Return the tensors of optimizers that are stepped apart, so that each finds its state in whichever it was."""
-    pool = SavedState(groups=[], by_name=(by_name := dict[str, Saved]()))
+    all_parts = SavedState(groups=[], by_name=(by_name := dict[str, Saved]()))
     for state in states:
         if state.by_name is None:
             return None
-        pool.groups += state.groups
+        all_parts.groups += state.groups
         by_name.update(state.by_name)
-        pool.by_id.update(state.by_id)
-    return pool
+        all_parts.by_id.update(state.by_id)
+    return all_parts
 
 
 def movable(states: Mapping[str, SavedState], present: Mapping[str, Collection[str]]) -> SavedState | None:
-    """Return the pool of the tensors that have left their part for exactly one other. `present` has each part's names.
+    """Return the state of the tensors that have left their part for exactly one other. `present` has each part's names.
 
     Parts may overlap, and a tensor that is still in a part keeps that state to itself.
     """
-    pool = pooled(states.values())
-    if pool is None:
+    all_parts = joined_states(states.values())
+    if all_parts is None:
         return None
     arrivals = Counter(
         name
@@ -116,12 +116,12 @@ def movable(states: Mapping[str, SavedState], present: Mapping[str, Collection[s
     staying = {
         id(saved) for part, state in states.items() for saved in state.tensors if saved.name in present.get(part, ())
     }
-    left = [saved for saved in pool.tensors if id(saved) not in staying and arrivals[str(saved.name)] <= 1]
+    left = [saved for saved in all_parts.tensors if id(saved) not in staying and arrivals[str(saved.name)] <= 1]
     # Not the names in groups that the user has added, which say nothing about the model's tensors.
-    known = pool.by_name or {}
-    pool.by_name = {name: saved for saved in left for name in (str(saved.name), *saved.tied) if name in known}
-    pool.by_id = {id(saved.tensor): saved for saved in left if saved.tensor is not None}
-    return pool
+    known = all_parts.by_name or {}
+    all_parts.by_name = {name: saved for saved in left for name in (str(saved.name), *saved.tied) if name in known}
+    all_parts.by_id = {id(saved.tensor): saved for saved in left if saved.tensor is not None}
+    return all_parts
 
 
 def read_live(optimizer: Optimizer, runtime: Runtime) -> SavedState:

@@ -10,7 +10,7 @@ from .._classes.traits import Traits
 
 
 def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tuple[int, ...] | None:
-    """For torch's classes and their subclasses: the shape for which the state was made, if it is not the tensor's."""
+    """Return the shape for which the state of a torch class was made, if it is not the tensor's."""
     for key, value in entry.items():
         if not isinstance(value, Tensor):
             continue
@@ -24,7 +24,7 @@ def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tupl
 
 
 def guess_shape_in_state(entry: dict[Any, Any], param: Tensor) -> tuple[int, ...] | None:
-    """For any other class. Its state may be factored, projected or sliced, and so smaller than the tensor.
+    """Guess the same for any other class, whose state may be factored, projected or sliced.
 
     Only state that agrees with itself on a shape of the tensor's rank, without any of those signs, counts.
     """

@@ -10,7 +10,7 @@ from .saved import Saved, SavedGroup
 
 
 def is_stacked(group: SavedGroup, shape: tuple[int, ...]) -> bool:
-    """`shape` is that of one of the group's tensors."""
+    """Return whether the first tensor's entry holds the whole group's state, stacked. Each tensor has `shape`."""
     first, *others = group.tensors
     if not others or not first.entry or any(saved.entry for saved in others):
         return False

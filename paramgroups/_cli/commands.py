@@ -143,7 +143,7 @@ def _settings(config: DictConfig, key: str | None) -> tuple[str, Any]:
 
 
 def _targets(node: Any, path: str) -> Iterator[str]:
-    """The keys of the mappings whose `_target_` is our factory."""
+    """Yield the keys of the mappings whose `_target_` is our factory."""
     if isinstance(node, dict) and re.fullmatch(r"paramgroups\.(\w+\.)?OptimizerFactory", str(node.get("_target_"))):
         yield path
     elif isinstance(node, (dict, list)):
@@ -168,7 +168,7 @@ class _Without(Mapping[Any, Any]):
 
 
 def _refuse_octal(composed: Composed, key: str) -> None:
-    """YAML reads 0100 as 64, and [1,000] as two numbers."""
+    """Raise for a number with a leading zero. YAML reads 0100 as 64, and [1,000] as two numbers."""
     top = key.partition(".")[0]
     for file in composed.files:
         for path, (line, typed) in file.places.items():

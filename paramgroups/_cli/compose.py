@@ -29,7 +29,7 @@ class Composed:
     overrides: list[str]
 
     def place(self, path: str, text: str) -> str:
-        """Where a key was written, for a message about it that says `text`. Empty if that is not known."""
+        """Return where a key was written, for a message that says `text`. Return "" if that is not known."""
         if any(item.lstrip("+").partition("=")[0] == path for item in self.overrides):
             return "command line"
         # A file of a config group knows only the end of the path. Among several, the message quotes the right one.
@@ -71,7 +71,7 @@ def compose_file(path: Path, overrides: list[str]) -> Composed:
 
 
 def _read_the_faulty_file(error: Exception, path: Path) -> None:
-    """Once more by ourselves, for a message with its name, its line and a remedy."""
+    """Read the file that Hydra failed on, to raise an error with its name, its line and a remedy."""
     source = getattr(getattr(error, "problem_mark", None), "name", None) or getattr(error, "name", None)
     if isinstance(error, yaml.YAMLError) and source and Path(source).is_file():
         read_yaml(Path(source), as_config=True)
@@ -91,7 +91,7 @@ def _add(files: dict[Path, YamlFile], path: Path, root: Path) -> None:
 
 
 def _included(file: YamlFile, root: Path) -> Iterator[Path]:
-    """The files that its defaults list names by themselves, and not as the option of a group."""
+    """Yield the files that its defaults list names by themselves, and not as the option of a group."""
     for key, (_, typed) in file.places.items():
         if key.startswith("defaults.") and key.count(".") == 1 and typed:
             name = typed.partition("@")[0].removesuffix(".yaml") + ".yaml"

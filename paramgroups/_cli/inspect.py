@@ -52,7 +52,7 @@ def _size(size: int) -> str:
 
 
 def _groups(directory: Path, step: int) -> list[tuple[str, str, int, float | None, int]]:
-    """For each torch group: its name, class, number of tensors, lr and bytes of state."""
+    """Return each torch group's name, class, number of tensors, lr and bytes of state."""
     content = read_index(index_path(directory, step))
     path = directory / content["tensors"]
     try:

@@ -26,7 +26,7 @@ def check_bytes(path: Path) -> None:
 
 
 def check_nodes(path: Path, text: str) -> None:
-    """On the stream of events, before anything is built."""
+    """Raise if a YAML text is too large or too deep. Only its events are read, so nothing is built."""
     count, sizes = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, yaml.SafeLoader):
@@ -45,7 +45,7 @@ def check_nodes(path: Path, text: str) -> None:
 
 
 def check_interpolations(path: Path, root: Any) -> None:
-    """Those that name a fixed key. What a resolver does with anything else is up to the resolver."""
+    """Raise if the interpolations of fixed keys would expand beyond the limit. Resolvers are not followed."""
     values: dict[Keys, Any] = {}
     pending: list[tuple[Keys, Any]] = [((), root)]
     for keys, value in pending:
@@ -61,8 +61,9 @@ def check_interpolations(path: Path, root: Any) -> None:
         if keys not in sizes:
             sizes[keys], value = 1, values[keys]  # OmegaConf reports a cycle itself
             inner = [(*keys, str(key)) for key, _ in _items(value)]
-            for dots, name in _REFERENCE.findall(value) if isinstance(value, str) else ():
-                inner.append((*(keys[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", name)))
+            if isinstance(value, str):
+                for dots, name in _REFERENCE.findall(value):
+                    inner.append((*(keys[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", name)))
             own = 1 + len(value) // _CHARACTERS if isinstance(value, str) else 1
             sizes[keys] = own + sum(size(other, depth + 1) for other in inner) if depth < 200 else MAX_VALUES
         return sizes[keys]

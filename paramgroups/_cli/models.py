@@ -34,7 +34,7 @@ def with_model(spec: str | None, config: DictConfig, use: Callable[[Any], T]) ->
 
 
 def build_model(spec: str | None, config: DictConfig, *, with_weights: bool = False, pretrained: bool = False) -> Any:
-    """`pretrained` asks for the weights that the hub has for the model."""
+    """Build the model that the command line names. `pretrained` asks for the hub's weights."""
     label = spec or "the config's model node"
     # What the user's code prints must not end up in --json.
     with contextlib.redirect_stdout(sys.stderr):

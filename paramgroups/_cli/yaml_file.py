@@ -22,7 +22,7 @@ class YamlFile:
 
 
 def read_yaml(path: Path, *, limited: bool = False, as_config: bool = False) -> YamlFile:
-    """With `as_config`, it also finds the faults that only OmegaConf does, such as a duplicate key."""
+    """Read a YAML file. With `as_config`, also find the faults that only OmegaConf does, such as a duplicate key."""
     if limited:
         check_bytes(path)
     try:

@@ -10,10 +10,10 @@ from torch import Tensor
 from .._errors import Problems
 from .._pickles import KIND, versioned
 from .._schedules.curves import Curve
-from .._schedules.envelope import Envelope
 from .._schedules.replay import Function, Replay, WrittenOption
 from .._schedules.sizes import Sizes
 from .._schedules.sources import make_tracks
+from .._schedules.timed_curve import TimedCurve
 from .._schedules.timeline import Timeline
 from . import version_2
 from .old_state import without_mark
@@ -84,19 +84,19 @@ def scheduler(state: dict[str, Any]) -> dict[str, Any]:
     return version_2.scheduler({**state, "_schedules": schedules, "_scales": {}, "_has_warned": False})
 
 
-def _source(old: Any) -> Envelope:
+def _source(old: Any) -> TimedCurve:
     if isinstance(old, Function):
-        return Envelope(curve=old)
+        return TimedCurve(curve=old)
     if isinstance(old, WrittenOption):
         replay = _source(old.replay).curve
         assert isinstance(replay, Replay)
-        return Envelope(curve=WrittenOption(replay))
+        return TimedCurve(curve=WrittenOption(replay))
     if hasattr(old, "arguments"):  # a Replay
         schedule, defaults, total_steps = old.arguments
         return make_tracks(schedule, "lr", defaults["lr"], defaults, Sizes(total_steps), Problems())["lr"][0]
     fields = dict(vars(old))  # a Curve, which held its own warm-up
     warmup, end, is_multistep = fields.pop("warmup"), fields.pop("steps"), old.type == "multistep"
-    return Envelope(
+    return TimedCurve(
         end=end,
         delay=0 if is_multistep else warmup,
         warmup=warmup,

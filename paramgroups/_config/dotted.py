@@ -18,7 +18,7 @@ _TYPED = ("type", "_target_", *INNER_KEYS, *SCHEDULE_KEYS.values(), "schedulers"
 
 
 def with_dotted_names(config: Any, key: Any = None) -> Any:
-    """The same settings. `key` is the one under which `config` stands."""
+    """Return the config with dotted paths in place of classes. `key` is the one under which `config` stands."""
     if isinstance(config, dict):
         if isinstance(partial := config.get("type"), functools.partial):
             config = {**to_plain(partial.keywords, Problems()), **config, "type": partial.func}

@@ -55,7 +55,7 @@ class OptimizerSettings:
         return {**defaults, **self.options, **(self.inner.values if self.inner else {})}
 
     def takes(self, key: str) -> bool:
-        """Whether the class has any use for `lr` or `weight_decay`."""
+        """Return whether the class has any use for `lr` or `weight_decay`."""
         if self.inner:
             return self.inner.takes(key)
         if key == "lr" and self.values.get(self.traits.ignores_lr_under or ""):
@@ -130,7 +130,7 @@ def _instead_of(params: Any) -> str:
 
 @cache
 def _hints() -> dict[str, str]:
-    """For the options of other classes, which stay behind when a `type` is overridden."""
+    """Return remedies for the options of other classes, which stay behind when a `type` is overridden."""
     owners: dict[str, list[str]] = {}
     for name, cls in TORCH_OPTIMIZERS.items():
         for key in signature_of(cls).defaults:
@@ -139,7 +139,7 @@ def _hints() -> dict[str, str]:
 
 
 def _inner_key(signature: Signature, block: Block) -> str:
-    """The argument through which this block names a class to wrap, or "" if there is none."""
+    """Return the argument through which this block names a class to wrap, or "" if there is none."""
     for key in INNER_KEYS:
         default = signature.defaults.get(key)
         if isinstance(default, type) and issubclass(default, Optimizer) and not block.has(key):
@@ -150,7 +150,7 @@ def _inner_key(signature: Signature, block: Block) -> str:
 
 
 def _split_off_inner(block: Block, key: str, signature: Signature) -> Block:
-    """The wrapped class's block. Options that the wrapper does not name move from `block` into it."""
+    """Return the wrapped class's block, and move into it the options that the wrapper does not name."""
     inner = typed_block(block.entries[key], block.path_of(key), block.problems)
     for name in ("lr", "weight_decay"):
         if inner.has(name):
@@ -162,7 +162,7 @@ def _split_off_inner(block: Block, key: str, signature: Signature) -> Block:
 
 
 def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
-    """A class with `**kwargs` accepts a misspelt option as gladly as one that it reads."""
+    """Warn of options that a class with `**kwargs` accepts and never reads."""
     named = settings.signature.defaults
     spare = [key for key in settings.options if key not in named]
     words = words_in(settings.cls) if spare else set()
@@ -174,7 +174,7 @@ def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
 
 
 def _try_options(settings: OptimizerSettings, block: Block) -> None:
-    """torch checks values in the constructor and never in a group's dict, so let the constructor see them."""
+    """Construct the class once, because torch checks values only there, and never in a group's dict."""
 
     def fault(options: dict[str, Any]) -> str | None:
         try:

@@ -8,7 +8,7 @@ from .settings import Group
 
 
 def check_option_schedules(groups: list[Group], problems: Problems) -> None:
-    """An option from the top level may be missing in some groups. One that no group has is an error."""
+    """Report a scheduled option that no group has. One from the top level may be missing in some groups."""
     users: dict[tuple[str, str], list[Group]] = {}
     for group in groups:
         for what in group.schedules:

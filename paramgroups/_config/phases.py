@@ -26,7 +26,7 @@ PHASE_KEYS = {
 
 
 def read_phases(schedule: Block, until: Callable[[Any], Duration], value: Any) -> dict[str, dict[str, Any]]:
-    """Each phase's keys, by its name. One that is null is left out."""
+    """Return each phase's keys, by its name. One that is null is left out."""
     if not isinstance(value, dict) or not any(value.values()):
         raise Invalid(f"found {parse.show(value)}. Write a mapping from names to phases, such as {{rise: {{...}}}}.")
     path, problems = schedule.path_of("phases"), schedule.problems

@@ -25,18 +25,18 @@ def join(path: str, key: object) -> str:
 
 
 def is_config(value: Any) -> bool:
-    """A mapping, or a dataclass that is nothing but data."""
+    """Return whether the value is a mapping, or a dataclass that is nothing but data."""
     return isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not callable(value))
 
 
 def _within_block(keys: Keys) -> Keys:
-    """The keys from a foreign block's name on, or none outside such a block."""
+    """Return the keys from the name of an optimizer's or a schedule's block on, or none outside such a block."""
     keys = keys[2:] if keys[:1] == ("groups",) else keys
     return keys if keys and keys[0] in _FOREIGN else ()
 
 
 def to_plain(config: Any, problems: Problems, root: str = "") -> Any:
-    """A deep copy of `config`, with interpolations resolved. With a `root`, it holds options for others' code."""
+    """Return a deep copy with interpolations resolved. With a `root`, it holds options for other people's code."""
     count = 0
 
     def convert(value: Any, path: str, keys: Keys) -> Any:

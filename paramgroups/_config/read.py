@@ -45,7 +45,7 @@ _MISPLACED = {
 
 
 def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -> Settings:
-    """`problems` has those that were found already, to be raised together with the rest."""
+    """Check a config and return its settings. `problems` found earlier are raised together with the rest."""
     if not isinstance(config, Mapping):
         raise config_error([("config", f"found {parse.show(config)}. Pass a mapping, such as cfg.optim.")])
     problems = problems or Problems()
@@ -139,7 +139,7 @@ def _group_options(owner: Block) -> dict[str, Any]:
 
 
 def _group_option(value: Any) -> Any:
-    """As it is, except for a number that arrived as text, as `1e-4` does from PyYAML."""
+    """Return the value as it is, except for a number that arrived as text, as `1e-4` does from PyYAML."""
     return as_option(None, value) if isinstance(value, str) else value
 
 
@@ -169,14 +169,14 @@ class _Values:
         self.top_lr: float | None = top.top_lr if top else self.parsed.get("lr")
 
     def _take_lr_from_schedule(self) -> None:
-        """OneCycleLR's `max_lr` and CyclicLR's `base_lr` are the rate, where the config has no other."""
+        """Use OneCycleLR's `max_lr` or CyclicLR's `base_lr` as the rate, where the config has no other."""
         schedule = self.parsed["schedule"]
         is_open = self.sources.get("lr", "").endswith(PEAKS) or "lr" not in self.sources
         if is_open and schedule and isinstance(lr := schedule.options.get(schedule.lr_argument), float):
             self.parsed["lr"], self.sources["lr"] = lr, schedule.path_of(schedule.lr_argument)
 
     def _read_option_schedules(self, block: Block, top: _Values | None) -> None:
-        """A group's entries amend the top level's, option by option."""
+        """Read `option_schedules`. A group's entries amend the top level's, option by option."""
         self.option_blocks: dict[str, Block] = dict(top.option_blocks) if top else {}
         own = Block(block.entries.get("option_schedules"), block.path_of("option_schedules"), block.problems)
         for what in filter(own.has, own.entries):
@@ -189,7 +189,7 @@ class _Values:
             self.parsed[key], self.sources[key] = read_schedule(self.option_blocks[what]), path
 
     def _read_base(self, key: str, block: Block) -> None:
-        """A base value stands beside the optimizer block, or inside it."""
+        """Read `lr` or `weight_decay`, which may stand beside the optimizer block or inside it."""
         inner = self.blocks.get("optimizer")
         places = [place for place in (inner, block) if place and place.has(key) and key not in place.inherited]
         found = [place.get(key, INHERITED_KEYS[key]) for place in places]
@@ -204,7 +204,7 @@ class _Values:
                 self.parsed["lr_like"] = (given.dtype, given.device) if isinstance(given, torch.Tensor) else None
 
     def group(self, name: str, block: Block) -> Group | None:
-        """None if the optimizer's type is wrong, which has been reported."""
+        """Return the group, or None if the optimizer's type is wrong, which has been reported."""
         own = block.read({key: GROUP_KEYS[key] for key in GROUP_KEYS if key not in INHERITED_KEYS})
         entry = _entry(name, block, own, None)
         for key in ("match", "exclude"):

@@ -113,7 +113,7 @@ def read_schedule(block: Block) -> Schedule | None:
     outer = {key: value for key in (*LIGHTNING_KEYS, "unit") if (value := block.entries.pop(_outer(key), None))}
     ours = block.copy()
     if not isinstance(kind, str):
-        ours.entries = {key: block.entries.pop(key) for key in _envelope_keys(kind, block)}
+        ours.entries = {key: block.entries.pop(key) for key in _common_keys(kind, block)}
     if (interval := outer.pop("interval", None)) and not ours.has("interval"):
         ours.entries["interval"] = interval
     own = _own_keys(kind if isinstance(kind, str) else "", ours)
@@ -130,15 +130,16 @@ def read_schedule(block: Block) -> Schedule | None:
     )
     for key in options.keys() & {"milestones", "decay_t"}:
         _check_order(options[key], block.path_of(key), block)
-    for name in arguments_of(kind).required if not schedule.is_built_in else ():
-        if not block.has(name) and name not in (schedule.lr_argument, *schedule.from_run):
-            owner = dotted_name(kind).rpartition(".")[2]
-            block.problems.add(block.path_of(name), f"{owner} needs this option. Give it a value.")
+    if not schedule.is_built_in:
+        for name in arguments_of(kind).required:
+            if not block.has(name) and name not in (schedule.lr_argument, *schedule.from_run):
+                owner = dotted_name(kind).rpartition(".")[2]
+                block.problems.add(block.path_of(name), f"{owner} needs this option. Give it a value.")
     return schedule
 
 
 def _check_order(milestones: Any, path: str, block: Block) -> None:
-    """YAML reads [12,500, 22,500] as four numbers. Only neighbours in one unit can be compared here."""
+    """Warn of milestones that fall, since YAML reads [12,500, 22,500] as four numbers."""
 
     def size(item: Any) -> tuple[str, Any]:
         if isinstance(item, parse.Percent):
@@ -153,7 +154,7 @@ def _check_order(milestones: Any, path: str, block: Block) -> None:
         block.problems.warn(path, text)
 
 
-def _envelope_keys(kind: Any, block: Block) -> list[str]:
+def _common_keys(kind: Any, block: Block) -> list[str]:
     """Return the block's keys of `COMMON_KEYS` that the class or function does not take itself."""
     signature = arguments_of(kind)
     keys = [key for key in COMMON_KEYS if key in block.entries and key not in signature.defaults]
@@ -174,7 +175,7 @@ def _envelope_keys(kind: Any, block: Block) -> list[str]:
 
 @functools.cache
 def _hints() -> dict[str, str]:
-    """For the keys of other types, which stay behind when a `type` is overridden."""
+    """Return remedies for the keys of other types, which stay behind when a `type` is overridden."""
     owners: dict[str, list[str]] = {}
     for name, kind in _TYPES.items():
         for key in BUILT_IN[kind] if isinstance(kind, str) else arguments_of(kind).defaults:
@@ -186,7 +187,7 @@ def _hints() -> dict[str, str]:
 
 
 def _own_keys(kind: str, block: Block) -> dict[str, Any]:
-    """The envelope's keys, and those of the built-in type `kind` if there is one."""
+    """Read the keys that every schedule has, and those of the built-in type `kind` if there is one."""
     keys: dict[str, Callable[[Any], Any]] = {**COMMON_KEYS, **BUILT_IN.get(kind, {})}
     block.allow(["type", *keys], f"key of a {kind} schedule", _hints() | IN_SCHEDULES)
     interval = block.get("interval", keys["interval"]) or 1
@@ -209,9 +210,10 @@ def _own_keys(kind: str, block: Block) -> dict[str, Any]:
     for key in ("gamma", "milestones", "phases"):
         if key in keys and not block.has(key):
             fault(key, f"a {kind} schedule needs this key. Give it a value.")
-    for key in options if not block.has("warmup") else ():
-        if key.startswith("warmup_") and options[key] != DEFAULTS.get(key):
-            fault(key, "does nothing without a warmup. Add its length.")
+    if not block.has("warmup"):
+        for key in options:
+            if key.startswith("warmup_") and options[key] != DEFAULTS.get(key):
+                fault(key, "does nothing without a warmup. Add its length.")
     for relative, absolute in _EITHER:
         if block.has(absolute) and options.get(relative):
             fault(absolute, f"{block.path_of(relative)} is set too. Keep one of the two.")
@@ -223,7 +225,7 @@ def _own_keys(kind: str, block: Block) -> dict[str, Any]:
 
 
 def _fraction_of(interval: Duration, value: Any) -> Any:
-    """`2.5` under `interval: epoch` as `2.5 epochs`."""
+    """Give a fraction of an interval its unit: `2.5` under `interval: epoch` becomes `2.5 epochs`."""
     number = parse.as_float(value)
     if interval == 1 or isinstance(interval, parse.Percent) or number is None or parse.number(value).is_integer():
         return value
@@ -232,7 +234,7 @@ def _fraction_of(interval: Duration, value: Any) -> Any:
 
 
 def _arguments(kind: Any, block: Block) -> dict[str, Any]:
-    """Of a scheduler, or of a function of the step."""
+    """Read the arguments of a scheduler, or of a function of the step."""
     owner, signature = dotted_name(kind).rpartition(".")[2], arguments_of(kind)
     is_scheduler = takes_optimizer(kind)
     if is_scheduler:
@@ -264,7 +266,7 @@ def _holds_unit(value: Any) -> bool:
 
 
 def _drop_leftovers(block: Block, signature: Signature, owner: str) -> None:
-    """Keys that pasted blocks hold, and that mean nothing to the class."""
+    """Remove the keys that pasted blocks hold, and that mean nothing to the class."""
     if not block.has("optimizer"):
         block.entries.pop("optimizer", None)
     if "verbose" in block.entries and "verbose" not in signature.defaults and not signature.open:

@@ -99,7 +99,7 @@ class Schedule:
     options: dict[str, Any]  # all keys of a built-in type, or the arguments of any other
     paths: dict[str, str]  # where each key was written
     path: str
-    beside: tuple[tuple[str, Any], ...] = ()  # the envelope's keys, beside a type that is not built in
+    beside: tuple[tuple[str, Any], ...] = ()  # those of `COMMON_KEYS`, beside a type that is not built in
     for_lightning: tuple[tuple[str, str], ...] = ()  # `monitor`, `name` and `unit`, from a block in Lightning's form
 
     def path_of(self, key: str) -> str:
@@ -138,7 +138,7 @@ class Schedule:
 
     @property
     def inner(self) -> tuple[Schedule, ...]:
-        """The members of a SequentialLR or a ChainedScheduler."""
+        """The schedulers inside a SequentialLR or a ChainedScheduler."""
         return tuple(item for item in self.options.get("schedulers", ()) if isinstance(item, Schedule))
 
     @property
@@ -162,24 +162,30 @@ class Schedule:
         return {key: size for key, size in FROM_RUN.items() if key in open_ - given}
 
     def durations(self) -> Iterator[tuple[str, Any]]:
-        """Each key that holds a duration or a tuple of them, by its path within the block. `interval` comes first."""
+        """Yield each key that holds a duration or a tuple of them, by its path within the block.
+
+        `interval` comes first.
+        """
         own = self.own
         yield from ((key, own[key]) for key in DURATIONS if key in own)
         yield from ((f"phases.{name}.until", phase["until"]) for name, phase in self.phases.items() if "until" in phase)
-        for key, value in self.options.items() if not self.is_built_in else ():
-            if any(isinstance(item, (Amount, Percent)) for item in (value if isinstance(value, tuple) else [value])):
-                yield key, value
+        if not self.is_built_in:
+            for key, value in self.options.items():
+                if any(
+                    isinstance(item, (Amount, Percent)) for item in (value if isinstance(value, tuple) else [value])
+                ):
+                    yield key, value
         for index, inner in enumerate(self.inner):
             yield from ((f"schedulers.{index}.{key}", value) for key, value in inner.durations())
 
     def floors(self) -> Iterator[tuple[str, float]]:
-        """The absolute values that the curve goes to, each by its path within the block."""
+        """Yield the absolute values that the curve goes to, each by its path within the block."""
         yield from ((key, self.options[key]) for key in FLOORS if isinstance(self.options.get(key), (int, float)))
         for name, phase in self.phases.items():
             yield from ((f"phases.{name}.{key}", phase[key]) for key in ("from_value", "to_value") if key in phase)
 
     def __repr__(self) -> str:
-        """Also what a checkpoint keeps, to tell whether the schedule has changed."""
+        """Describe the schedule. A checkpoint keeps this text, to tell whether the schedule has changed."""
         options = {**self.options, **dict(self.beside)}
         if self.phases:
             options["phases"] = ", ".join(
@@ -212,5 +218,5 @@ def takes_optimizer(target: Any) -> bool:
 
 
 def arguments_of(target: Any) -> Signature:
-    """What a block may give a scheduler or a function of the step."""
+    """Return what a block may give a scheduler or a function of the step."""
     return signature_of(target, supplied="optimizer" if takes_optimizer(target) else "")

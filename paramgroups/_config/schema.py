@@ -59,7 +59,7 @@ def _words(words: Iterable[str]) -> Schema:
 
 
 def _number(kind: str = "number", **limits: float) -> Schema:
-    """Numbers count as text too, because a YAML 1.1 reader delivers 1e-4 as text."""
+    """Accept a number, also as text, because a YAML 1.1 reader delivers 1e-4 as text."""
     return _any({"type": kind, **limits}, _text(_NUMBER if limits else f"\\s*-?{_NUMBER}"))
 
 
@@ -134,7 +134,7 @@ def _by_name(value: Schema) -> Schema:
 
 
 def _type(names: Iterable[str], about: str) -> Schema:
-    """Any text is accepted, since it may be a dotted path. `names` are offered for completion."""
+    """Accept any text, since it may be a dotted path, and offer `names` for completion."""
     return {"description": about, **_any({"enum": list(names)}, {"type": ["string", "null"]})}
 
 

@@ -81,7 +81,7 @@ SELECTOR_KEYS = {
 
 
 def read_selector(block: Block, key: str, groups: Collection[str] | None) -> Selector | None:
-    """`groups` holds the names that a `group` entry may use, and is None where there may be no such entry."""
+    """Read a selector. `groups` has the names that a `group` entry may use, or is None where it is not allowed."""
     if not block.has(key):
         return None
     return tuple(_alternatives(block.entries[key], block.path_of(key), block.problems, groups))

@@ -67,7 +67,7 @@ class Group(Entry):
         return {**numbered, **options}
 
     def base(self, what: str) -> float | None:
-        """The base value of lr, or of any option. None where the optimizer has no such number."""
+        """Return the base value of lr or of any option, or None where the optimizer has no such number."""
         if what == "momentum":
             own = self.options.get("momentum")
             return float(own) if isinstance(own, (int, float)) else self.optimizer.momentum

@@ -21,7 +21,7 @@ def _hydra() -> Iterator[Any]:
 
 
 def check_allowed(path: str) -> None:
-    """Before anything is imported."""
+    """Raise if Hydra's allow-list forbids a dotted path. Call it before the import."""
     with _hydra() as utils:
         if not hasattr(utils, "execution_whitelist"):
             return

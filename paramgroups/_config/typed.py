@@ -44,7 +44,7 @@ def typed_block(value: Any, path: str, problems: Problems, inherited: Block | No
 
 
 def locate(name: Any, known: Mapping[str, Any]) -> Any:
-    """What a known name in any letter case, or a dotted path, stands for."""
+    """Return what a known name in any letter case, or a dotted path, stands for."""
     if callable(name):
         return name
     if not isinstance(name, str):
@@ -83,7 +83,7 @@ class Signature:
 
 
 def signature_of(target: Callable[..., Any], supplied: str = "") -> Signature:
-    """Follows `**kwargs` to the base classes, so that a thin subclass keeps its parent's options.
+    """Return the options of a class or function. A subclass with `**kwargs` has its parents' options too.
 
     The parameter that is no option is the one called `supplied`, or else the first.
     """
@@ -126,7 +126,7 @@ def _may_count(parameter: inspect.Parameter) -> bool:
 def read_options(
     block: Block, signature: Signature, owner: str, apart: tuple[str, ...], hints: dict[str, str] | None = None
 ) -> dict[str, Any]:
-    """The block's options, checked against `signature`. The keys in `apart` are the caller's to read."""
+    """Return the block's options, checked against `signature`. The keys in `apart` are the caller's to read."""
     if not signature.open:
         block.allow([*signature.defaults, *apart], f"option of {owner}", hints)
     options = {}
@@ -145,7 +145,7 @@ def read_options(
 
 
 def as_option(default: Any, value: Any) -> Any:
-    """`value` as the kind of thing that the option's default is. With None for that, numbers in text are read."""
+    """Parse `value` as the kind of thing that the option's default is. For None, only numbers in text are parsed."""
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(value, dict) and value.get("_target_"):
@@ -173,7 +173,7 @@ def as_option(default: Any, value: Any) -> Any:
 
 
 def nested_target(block: dict[str, Any]) -> Any:
-    """What Hydra makes of a `_target_` among the options."""
+    """Build a `_target_` among the options, as Hydra would."""
     if not block.get("_target_"):
         raise Invalid(f"found {show(block)}. Write a dotted import path, or a mapping with a _target_.")
     target = locate(block["_target_"], {})

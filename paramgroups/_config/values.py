@@ -41,7 +41,7 @@ class Key:
 
 
 def as_float(value: Any) -> float | None:
-    """The number that a value holds. Text counts, because PyYAML and `oc.env` deliver 1e-4 as text."""
+    """Return the number that a value holds. Text counts, because PyYAML and `oc.env` deliver 1e-4 as text."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return float(value)
     if isinstance(value, bool) or not isinstance(value, (numbers.Real, str)):
@@ -92,7 +92,7 @@ def boolean(value: Any) -> bool:
 
 
 def text(value: Any) -> str:
-    """A name or pattern. YAML reads the name of a Sequential's member as a number."""
+    """Parse a name or pattern. YAML reads the name of a Sequential's child as a number."""
     if isinstance(value, bool) or not isinstance(value, (str, int)) or not str(value).strip():
         raise Invalid(f"found {show(value)}. Write a name, in quotes if YAML would read it as something else.")
     return str(value)
@@ -138,7 +138,7 @@ class Amount:
         digits, _, exponent = f"{float(self.count):.11e}".partition("e")
         is_large = self.count >= 10**6
         text = f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}" if is_large else f"{float(self.count):.12g}"
-        return f"{text} {self.unit}{'s' * (self.count != 1)}"
+        return f"{text} {self.unit}" if self.count == 1 else f"{text} {self.unit}s"
 
 
 # A plain number counts steps, or in a schedule its intervals.
@@ -170,12 +170,12 @@ def is_zero(value: Duration) -> bool:
 
 
 def plain_steps(value: Any) -> Any:
-    """`100` for `100 steps`, where the two mean the same."""
+    """Turn `100 steps` into `100`, for the places where the two mean the same."""
     return math.ceil(value.count) if isinstance(value, Amount) and value.unit == "step" else value
 
 
 def length(value: Any) -> Duration:
-    """A duration that is divided by."""
+    """Parse a duration above 0."""
     if is_zero(result := duration(value)):
         raise Invalid(f"found {show(value)}. Write a duration above 0.")
     return result

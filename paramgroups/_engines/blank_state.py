@@ -58,7 +58,7 @@ def make_blanks(optimizer: Optimizer, runtime: Runtime, *, all_processes: bool) 
 
 
 def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runtime, *, one_each: bool) -> None:
-    """With `one_each`, each tensor has a stand-in of its own in the trial. Otherwise tensors of one kind share one."""
+    """Find the keys of blank state by a trial step. Without `one_each`, tensors of one kind share a stand-in."""
     traits, settings = child.traits, child.settings_for_trial(runtime.defaults)
     stand_in_of: dict[Tensor, TargetsWithValues] = {}
     requests, forms = [], forms_in(runtime.model.cuts, stateless)

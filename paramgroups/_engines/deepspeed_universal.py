@@ -23,7 +23,7 @@ class UniversalLoad:
         self._restored: set[int] = set()  # the ids of the shards that have their own count
 
     def restore_groups(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> None:
-        """If there has been such a load, give each group the config's values back."""
+        """Give each group the config's values back after the load of a universal checkpoint."""
         infos = table.infos
         is_relabelled = infos[0].group.get("configured") is not infos[0].configured  # every such load writes the first
         # A checkpoint of hand-written groups has no labels, and shows only in state that nothing else has made.
@@ -45,7 +45,7 @@ class UniversalLoad:
             self._late_by[info] = info.frozen_until - loaded["configured"]["frozen_until"] if has_anothers_count else 0
         clock.note_use()
         if changes:
-            warn(f"The config's values hold, and not those of the universal checkpoint: {some(changes)}.")
+            warn(f"Using the config's values, and ignoring those of the universal checkpoint: {some(changes)}.")
 
     def restore_counts(self, infos: list[GroupInfo], state: State) -> None:
         """Give each shard a step count of its own. A group shows its shards only while they are stepped."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from .._errors import Problems, suggest
 from .._torch import own_children, own_parameters
-from .members import Members
+from .container import Container
 from .tree import ANNOTATED, Ints, Tree
 from .wrappers import class_of, unwrap
 
@@ -45,7 +45,7 @@ def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
 
     Args:
         module: the module to tag, which may be another library's.
-        mapping: from "self" or a member's name, to the name of a group or a rule, or to a list of names. An entry
+        mapping: from "self" or an attribute's name, to the name of a group or a rule, or to a list of names. An entry
             replaces an earlier one with the same key.
 
     >>> import torch
@@ -100,11 +100,11 @@ def read_annotations(tree: Tree, problems: Problems) -> Annotations:
 def _entries_of(
     module: nn.Module, node: int, known: dict[type, Any], problems: Problems
 ) -> dict[str, tuple[str, tuple[str, ...]]]:
-    """A module's own entries as key -> (source, names). `known` keeps those that a whole class shares."""
+    """Return a module's own annotations as key -> (source, names). `known` caches those of a whole class."""
     cls, own = type(module), vars(module)
     if cls in known and "param_groups" not in own and ANNOTATED not in own:
         return known[cls]
-    if isinstance(module, Members):
+    if isinstance(module, Container):
         return {} if node else {key: ("", (key,)) for key in (*own_parameters(module), *own_children(module))}
     name = class_of(module).__name__
     declared, added = None, own.get(ANNOTATED)
@@ -148,7 +148,7 @@ def _checked(mapping: Any, source: str, problems: Problems) -> dict[str, tuple[s
 def _parameter_rows(
     tree: Tree, node_of: dict[str, int], node: int, key: str, known: dict[int, dict[str, list[int]]]
 ) -> list[int]:
-    """`known` keeps each owner's rows by name, as a mapping that is the model may have thousands."""
+    """Return the rows of the parameter that a key names. `known` caches each module's rows by name."""
     name = tree.prefixes[node] + key
     owner = node_of.get(name[: name.rfind(".") + 1], node)
     if owner not in known:
@@ -161,7 +161,7 @@ def _parameter_rows(
 def _report_unless_none(
     tree: Tree, node_of: dict[str, int], node: int, source: str, key: str, problems: Problems
 ) -> None:
-    """The key names no module or parameter. That is fine if its path runs into a member that is None."""
+    """Report a key that names no module or parameter, unless its path runs into an attribute that is None."""
     for part in key.split("."):
         if (child := node_of.get(f"{tree.prefixes[node]}{part}.")) is None:
             break
@@ -173,7 +173,7 @@ def _report_unless_none(
         return
     if getattr(module, part, True) is not None:
         start = len(tree.prefixes[node])
-        members = [tree.prefixes[child][start:-1] for child in tree.children(node)]
-        members += [tree.names[row][start:] for row in tree.own_rows(node)]
-        text = f'{class_of(module).__name__} has no module or parameter "{part}". {suggest(part, [*members, "self"])}'
+        children = [tree.prefixes[child][start:-1] for child in tree.children(node)]
+        children += [tree.names[row][start:] for row in tree.own_rows(node)]
+        text = f'{class_of(module).__name__} has no module or parameter "{part}". {suggest(part, [*children, "self"])}'
         problems.add_if_strict(f'{source}["{key}"]', text)

@@ -26,7 +26,7 @@ class Names:
         return [f".{name}." for name in self.names]
 
     def matching(self, glob: str) -> npt.NDArray[np.bool_]:
-        """The names that `glob` matches, or that lie below something it matches."""
+        """Return a mask of the names that `glob` matches, or that lie below something it matches."""
         pattern = f"{glob}.*" if glob.startswith("*.") else f".{glob}.*"
         # A search for plain text is several times faster than the pattern, and rules out most names.
         text = max(_WILDCARD.split(pattern), key=len)
@@ -39,7 +39,7 @@ class Names:
 
 
 def nearest_glob(glob: str, names: list[str]) -> str | None:
-    """The name most like `glob`, or the `*.` form of the most similar ending."""
+    """Return the name most like `glob`, or the `*.` form of the most similar ending."""
     wanted = glob.removeprefix("*.")
     size = wanted.count(".") + 1
     paths = [name.split(".") for name in (*names[:5000], *names[-5000:])]

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from .heads import Doubt, End, Evidence, Heads
-from .tree import Member, Tree
+from .tree import Component, Tree
 from .words import HEAD, INPUT
 
 
@@ -38,22 +38,27 @@ def _of_one_end(heads: Heads, tree: Tree, end: End) -> Iterator[Doubt]:
         yield Doubt(layer, "is frozen, and may be a constant behind the real head")
     if layer.node is None:
         return
-    others = [member for member in tree.members(tree.parent(layer.node)) if heads.weights[member.rows].any()]
-    others = [member for member in others if all(member.rows != own.layer.rows for own in heads.ends)]
+    others = [
+        component for component in tree.components(tree.parent(layer.node)) if heads.weights[component.rows].any()
+    ]
+    others = [component for component in others if all(component.rows != own.layer.rows for own in heads.ends)]
     is_in_order = isinstance(tree.modules[tree.parent(layer.node)], nn.Sequential)
     is_in_a_list = isinstance(tree.modules[tree.parent(layer.node)], nn.ModuleList)
-    for member in others:
-        is_later, has_head = member.rows.start > layer.rows.start, any(_lies_in(own, member) for own in heads.ends)
-        takes = heads.widths(member, 0)[0]
-        if is_later and end.takes != end.gives == takes and not (has_head and member.name in HEAD):
-            yield Doubt(layer, f"may feed {tree.path(member)}")
-        is_twin = member.rows.stop == layer.rows.start and tree.shapes[member.rows] == tree.shapes[layer.rows]
-        is_listed_alike = is_in_a_list and heads.widths(member, -1)[1] == end.gives < min(takes, end.takes)
+    for component in others:
+        is_later, has_head = (
+            component.rows.start > layer.rows.start,
+            any(_lies_in(own, component) for own in heads.ends),
+        )
+        takes = heads.widths(component, 0)[0]
+        if is_later and end.takes != end.gives == takes and not (has_head and component.name in HEAD):
+            yield Doubt(layer, f"may feed {tree.path(component)}")
+        is_twin = component.rows.stop == layer.rows.start and tree.shapes[component.rows] == tree.shapes[layer.rows]
+        is_listed_alike = is_in_a_list and heads.widths(component, -1)[1] == end.gives < min(takes, end.takes)
         if (is_twin and not is_in_order and layer.name not in HEAD) or is_listed_alike:
-            yield Doubt(member, "may give an output too")
-        is_flattened = tree.ndims[layer.rows.start] > 2 and tree.ndims[member.rows.start] == 2
+            yield Doubt(component, "may give an output too")
+        is_flattened = tree.ndims[layer.rows.start] > 2 and tree.ndims[component.rows.start] == 2
         if is_later and is_flattened and takes % end.gives == 0 and end.evidence < Evidence.NAME:
-            yield Doubt(layer, f"may feed {tree.path(member)}")
+            yield Doubt(layer, f"may feed {tree.path(component)}")
 
 
 def _if_others_take_its_width(heads: Heads, tree: Tree, end: End) -> Iterator[Doubt]:
@@ -66,46 +71,46 @@ def _if_others_take_its_width(heads: Heads, tree: Tree, end: End) -> Iterator[Do
         yield Doubt(layer, "gives a width that other layers take")
     node = tree.parent(layer.node)
     while node and not heads.weights[layer.rows.stop : tree.rows(node).stop].any():  # it closes this module
-        for member in tree.members(tree.parent(node)):
-            is_next = member.rows.start == tree.rows(node).stop and heads.weights[member.rows].any()
-            if is_next and heads.widths(member, 0)[0] == end.gives != heads.widths(tree.member(node), 0)[0]:
-                yield Doubt(layer, f"may feed {tree.path(member)}")
+        for component in tree.components(tree.parent(node)):
+            is_next = component.rows.start == tree.rows(node).stop and heads.weights[component.rows].any()
+            if is_next and heads.widths(component, 0)[0] == end.gives != heads.widths(tree.component(node), 0)[0]:
+                yield Doubt(layer, f"may feed {tree.path(component)}")
         node = tree.parent(node)
 
 
-def _lies_in(end: End, member: Member) -> bool:
-    return bool(member.rows.start <= end.layer.rows.start < member.rows.stop)
+def _lies_in(end: End, component: Component) -> bool:
+    return bool(component.rows.start <= end.layer.rows.start < component.rows.stop)
 
 
-def _last_outside_the_blocks(heads: Heads, tree: Tree) -> Member | None:
+def _last_outside_the_blocks(heads: Heads, tree: Tree) -> Component | None:
     """Return a layer that is declared after some block, and lies in no stage."""
     inside = np.flatnonzero(heads.in_blocks)
     if not len(inside):
         return None
-    for part in reversed(tree.members(0)):
+    for part in reversed(tree.components(0)):
         start = inside[-1] if heads.in_blocks[part.rows].any() else inside[0]
         for row in range(part.rows.stop - 1, max(part.rows.start - 1, start), -1):
             if heads.weights[row] and not any(name in INPUT for name in tree.names[row].split(".")):
-                return tree.member(int(tree.owners[row]))
+                return tree.component(int(tree.owners[row]))
     return None
 
 
-def _last_with_its_own_width(heads: Heads, tree: Tree) -> Member | None:
+def _last_with_its_own_width(heads: Heads, tree: Tree) -> Component | None:
     """Return the last layer if no other takes its width. In a graph network, the last block is the head."""
     rows = np.flatnonzero(heads.weights)
     if len(rows) < 2:
         return None
-    layer = tree.member(int(tree.owners[rows[-1]]))
+    layer = tree.component(int(tree.owners[rows[-1]]))
     takes, gives = heads.widths(layer, -1)
     is_taken = heads.taken[gives] > (takes == gives)
     return layer if gives <= takes and not is_taken and (gives < takes or len(heads.taken) > 2) else None
 
 
 def _bare_matrices_like(heads: Heads, tree: Tree, guessed: list[End]) -> Iterator[Doubt]:
-    """A matrix that is no layer of its own is declared first whatever it does, so its place tells nothing."""
+    """Doubt bare matrices of a head's width. They are declared first whatever they do, so their place tells nothing."""
     widths, found = {end.gives for end in guessed}, {end.layer.rows.start for end in heads.ends}
     for row in np.flatnonzero(heads.weights & ~heads.in_blocks & (tree.ndims == 2)).tolist():
         if row not in found and tree.owners[row] in tree.after and tree.shapes[row][-1] in widths:
-            for member in tree.members(int(tree.owners[row])):
-                if member.rows.start == row and not member.name.endswith("weight"):
-                    yield Doubt(member, "may give an output too")
+            for component in tree.components(int(tree.owners[row])):
+                if component.rows.start == row and not component.name.endswith("weight"):
+                    yield Doubt(component, "may give an output too")

@@ -19,7 +19,7 @@ _MAPS = (nn.Linear, nn.Bilinear, CONVOLUTION, nn.RNNBase, nn.RNNCellBase, nn.Mul
 
 @by_class
 def is_transposed(cls: type) -> bool:
-    """Its weight has the shape (inputs, outputs), as transformers' Conv1D does."""
+    """Return whether a class's weight has the shape (inputs, outputs), as that of transformers' Conv1D does."""
     return ("transformers", "Conv1D") in lineage(cls)
 
 
@@ -40,7 +40,7 @@ class Maps:
             if name == "weight" and is_map_class(cls):
                 self.weights[row] = True
                 continue
-            key = class_of(tree.modules[node]), tree.member_name(node, numbers=False), name
+            key = class_of(tree.modules[node]), tree.component_name(node, numbers=False), name
             if key not in known:
                 known[key] = _is_weight(*key)
             shape = tree.shapes[row]
@@ -54,7 +54,7 @@ class Maps:
             self.weights[judged], self.unsure[seen.reached] = seen.weights[judged], False
 
     def widths(self, row: int) -> tuple[int, int]:
-        """How many features or channels a weight takes, and how many it gives."""
+        """Return how many features or channels a weight takes, and how many it gives."""
         module, shape = self._tree.modules[self._tree.owners[row]], self._tree.shapes[row]
         if isinstance(module, CONVOLUTION):
             return module.in_channels, module.out_channels
@@ -89,7 +89,7 @@ class Maps:
 
 
 def _is_weight(cls: type, module: str, name: str) -> bool | None:
-    """Of a tensor with two dimensions or more. None where nothing tells."""
+    """Return whether a tensor of two dimensions or more belongs to a linear map, or None where nothing tells."""
     if issubclass(cls, _LOOKUPS):
         return False
     if issubclass(cls, (nn.ParameterList, nn.ParameterDict)) or name == "weight":

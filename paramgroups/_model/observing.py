@@ -97,8 +97,9 @@ def _tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
         items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     elif not isinstance(value, (nn.Module, type)) and not callable(value) and depth < 4:
         items = getattr(value, "__dict__", {}).values()
-    for item in items if depth < _DEEPEST else ():
-        yield from _tensors_in(item, depth + 1)
+    if depth < _DEEPEST:
+        for item in items:
+            yield from _tensors_in(item, depth + 1)
 
 
 def _mask(tree: Tree, bits: Bits) -> Mask:

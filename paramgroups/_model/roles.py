@@ -42,7 +42,10 @@ class Roles:
     """One mask over the tree's rows for each role, worked out when it is first asked for."""
 
     def __init__(self, tree: Tree, given: dict[str, Mask] | None = None) -> None:
-        """The roles in `given` are not inferred, and those that build on them follow."""
+        """Prepare to infer the roles on demand.
+
+        Those in `given` are taken as they are, and the others build on them.
+        """
         self.tree = tree
         self.names = Names(tree.names)
         self._given = given or {}
@@ -127,8 +130,9 @@ class Roles:
     def _is_replaced_by(self, head: Mask, reached: Mask) -> Mask:
         """Return the rows that lie in a part which has run without them, such as a backbone's old classifier."""
         replaced = self.tree.nothing()
-        for part in self.tree.members(0) if head.any() else []:
-            replaced[part.rows] = reached[part.rows].any() and not head[part.rows].any()
+        if head.any():
+            for part in self.tree.components(0):
+                replaced[part.rows] = reached[part.rows].any() and not head[part.rows].any()
         return replaced
 
     @cached_property
@@ -166,6 +170,6 @@ class Roles:
         return mask
 
     def _declaring(self, method: str) -> list[int]:
-        """The nodes that have the method, from their class or as instances."""
+        """Return the nodes that have the method, from their class or as instances."""
         given = compress(count(), map(contains, map(vars, self.tree.modules), repeat(method)))
         return [*self.tree.nodes_of(lambda cls: hasattr(cls, method)), *given]

@@ -11,7 +11,7 @@ from torch import nn
 
 from .tree import Tree
 
-# A member that counts up: `3` in a container, or `layer3`, `blocks_3`, or RegNet's `s3` and `b3`.
+# A child that counts up: `3` in a container, or `layer3`, `blocks_3`, or RegNet's `s3` and `b3`.
 _NUMBERED = re.compile(r"([a-z_]*(?:layer|block|stage|level)s?_?|s|b|)\d+", re.IGNORECASE)
 # What a list of blocks that run one after another is called. Experts, heads and branches are called otherwise.
 IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h|s)\.?$", re.IGNORECASE)
@@ -31,16 +31,18 @@ class Stack:
 
 
 def find_stacks(tree: Tree) -> list[Stack]:
-    """The outermost stacks, in model order. A stack inside a block belongs to that block."""
+    """Return the outermost stacks, in model order. A stack inside a block belongs to that block."""
     stacks: list[Stack] = []
     pending = [0]
     while pending:
         node = pending.pop()
         taken: set[int] = set()
-        for stem, members in _series(tree, node).items():
-            if stack := _stack(tree, node, stem, members):
+        for stem, children in _series(tree, node).items():
+            if stack := _stack(tree, node, stem, children):
                 stacks.append(stack)
-                taken.update(m for m in members if tree.after.get(m, m + 1) > stack.blocks[0] and m <= stack.blocks[-1])
+                taken.update(
+                    m for m in children if tree.after.get(m, m + 1) > stack.blocks[0] and m <= stack.blocks[-1]
+                )
         pending += [child for child in tree.children(node) if not _is_simple(tree, child) and child not in taken]
     return sorted(stacks, key=lambda stack: stack.blocks[0])
 
@@ -59,7 +61,7 @@ def _shapes(tree: Tree, node: int) -> tuple[Any, ...]:
 
 
 def _series(tree: Tree, node: int) -> dict[str, list[int]]:
-    """The numbered members that hold tensors, by what stands before the number."""
+    """Return the numbered children that hold tensors, by what stands before the number."""
     series = defaultdict(list)
     for child in tree.children(node):
         rows = tree.rows(child)
@@ -69,7 +71,7 @@ def _series(tree: Tree, node: int) -> dict[str, list[int]]:
 
 
 def _kind(tree: Tree, node: int) -> Any:
-    """Members of one kind are repeats of each other."""
+    """Return a key that is equal for modules which are repeats of each other."""
     cls = type(tree.modules[node])
     if _is_simple(tree, node):
         return cls.__name__.removeprefix("Parametrized"), _shapes(tree, node)
@@ -78,11 +80,11 @@ def _kind(tree: Tree, node: int) -> Any:
     return cls.__name__.removeprefix("FSDP")
 
 
-def _stack(tree: Tree, node: int, stem: str, members: list[int]) -> Stack | None:
+def _stack(tree: Tree, node: int, stem: str, children: list[int]) -> Stack | None:
     start = tree.prefixes[node] + stem
     holder = node if stem or not node else tree.parent(node)
     is_named = bool(IN_SERIES.search(start))
-    composite = [member for member in members if not _is_simple(tree, member)]
+    composite = [child for child in children if not _is_simple(tree, child)]
     inner = _blocks_of_stages(tree, composite)
     is_chain = isinstance(tree.modules[node], (nn.Sequential, nn.ModuleDict))
     if is_chain and not is_named and 2 * len(inner) < len(composite):
@@ -90,57 +92,60 @@ def _stack(tree: Tree, node: int, stem: str, members: list[int]) -> Stack | None
     if inner and (is_named or is_chain or _are_called_stages(tree, inner)) and _are_stages(tree, inner):
         path = next(iter(inner.values()))[0]
         if is_named:  # beside a stage, a list of mixed blocks is one too
-            inner = {member: found for member in composite if (found := _blocks_of_stage(tree, member, mixed=True))}
+            inner = {child: found for child in composite if (found := _blocks_of_stage(tree, child, mixed=True))}
         blocks = [block for _, found in inner.values() for block in found]
         return Stack(blocks, f"{start}*.{path}*", holder, is_named=True, is_simple=False)
     if any(path.endswith(".") and len(found) > 1 for path, found in inner.values()):
         return None  # towers side by side, each with a stack of its own
-    if is_named and composite and (len(composite) == len(members) or len(composite) > 1):
+    if is_named and composite and (len(composite) == len(children) or len(composite) > 1):
         return Stack(composite, f"{start}*", holder, is_named, is_simple=False)
-    for candidates in (composite, members):
-        kinds = [_kind(tree, member) for member in candidates]
+    for candidates in (composite, children):
+        kinds = [_kind(tree, child) for child in candidates]
         counts = Counter(kinds)
         if repeats := [index for index, kind in enumerate(kinds) if counts[kind] > 1]:
             blocks = candidates[repeats[0] : repeats[-1] + 1]  # without a stem before them and a head behind
-            return Stack(blocks, f"{start}*", holder, is_named, is_simple=candidates is members)
+            return Stack(blocks, f"{start}*", holder, is_named, is_simple=candidates is children)
     return None
 
 
-def _blocks_of_stages(tree: Tree, members: list[int]) -> dict[int, tuple[str, list[int]]]:
-    """For those members that could be stages. Of many equal members that are none, only the first is looked into."""
+def _blocks_of_stages(tree: Tree, children: list[int]) -> dict[int, tuple[str, list[int]]]:
+    """Return the blocks of each child that could be a stage.
+
+    Of equal children that are none, only the first is tried.
+    """
     found, ruled_out = {}, set()
-    for member in members:
-        outline = (type(tree.modules[member]), tree.after[member] - member)
-        if outline not in ruled_out and (stage := _blocks_of_stage(tree, member)):
-            found[member] = stage
+    for child in children:
+        outline = (type(tree.modules[child]), tree.after[child] - child)
+        if outline not in ruled_out and (stage := _blocks_of_stage(tree, child)):
+            found[child] = stage
         elif outline[0] not in _GENERIC:
             ruled_out.add(outline)
     return found
 
 
 def _blocks_of_stage(tree: Tree, node: int, *, mixed: bool = False) -> tuple[str, list[int]] | None:
-    """If `node` could be a stage: the path to its list of blocks, and the blocks."""
+    """Return the path to a stage's list of blocks, and the blocks. Return None if `node` cannot be a stage."""
     lists = [
         (f"{name}.", _series(tree, child).get("", []))
         for child in tree.children(node)
         if child in tree.after and _STAGE_LIST.fullmatch(name := _name(tree, node, child))
     ]
-    for path, members in [*lists, *_series(tree, node).items()]:
-        blocks = [member for member in members if not _is_simple(tree, member)]
+    for path, children in [*lists, *_series(tree, node).items()]:
+        blocks = [child for child in children if not _is_simple(tree, child)]
         alike = len({type(tree.modules[block]).__name__ for block in blocks}) == 1
         chains = [block for block in blocks if type(tree.modules[block]) is nn.Sequential]
         if path and len({_shapes(tree, chain) for chain in chains}) > 1 and all(_are_blocks(tree, c) for c in chains):
             continue  # branches of different widths
-        if blocks and 2 * len(blocks) >= len(members) and (alike or mixed or _STAGE.search(_label(tree, node))):
+        if blocks and 2 * len(blocks) >= len(children) and (alike or mixed or _STAGE.search(_label(tree, node))):
             return path, blocks
     return None
 
 
 def _are_blocks(tree: Tree, node: int) -> bool:
-    """All its members are composite, and of one class of their own."""
-    members = list(tree.children(node))
-    classes = {type(tree.modules[member]) for member in members}
-    return len(classes) == 1 and classes.isdisjoint(_GENERIC) and not _is_simple(tree, members[0])
+    """Return whether all children have submodules, and are of one class that is no plain container."""
+    children = list(tree.children(node))
+    classes = {type(tree.modules[child]) for child in children}
+    return len(classes) == 1 and classes.isdisjoint(_GENERIC) and not _is_simple(tree, children[0])
 
 
 def _label(tree: Tree, node: int) -> str:
@@ -152,7 +157,7 @@ def _are_called_stages(tree: Tree, inner: dict[int, tuple[str, list[int]]]) -> b
 
 
 def _are_stages(tree: Tree, inner: dict[int, tuple[str, list[int]]]) -> bool:
-    """Blocks hold lists too. Stages are called so, or differ in width, or are plain chunks of equal blocks."""
+    """Return whether lists of blocks are stages: they are called so, differ in width, or are chunks of equal blocks."""
     if _are_called_stages(tree, inner) or len({_shapes(tree, stage) for stage in inner}) > 1:
         return True
     path, blocks = next(iter(inner.values()))

@@ -41,7 +41,10 @@ class Value:
 
 class Tracer(TorchDispatchMode):
     def __init__(self, bits: dict[Tensor, Bits], constants: Sequence[Tensor], of_layers: Bits) -> None:
-        """`of_layers` has the weights of torch's own layers, whose result is data whatever their input."""
+        """Prepare a trace.
+
+        `of_layers` has the weights of torch's own layers, whose result is data whatever their input.
+        """
         super().__init__()
         self.weights: Bits = 0  # of linear maps
         self.opaque: Bits = 0  # matrices that went into an operator from outside torch
@@ -57,7 +60,7 @@ class Tracer(TorchDispatchMode):
             self._values[tensor] = Value(bit, bit, is_the_models=True)
 
     def value_of(self, tensor: Tensor) -> Value:
-        """A tensor that is neither the model's nor made in the pass is an input."""
+        """Return what is known of a tensor. One that is neither the model's nor made in the pass is an input."""
         value: Value = self._values.setdefault(tensor, Value(is_data=True))
         return value
 

@@ -31,7 +31,7 @@ from .._torch import (
     pre_hooks,
 )
 from . import wrappers
-from .members import Members, as_module
+from .container import Container, as_module
 
 MAX_DEPTH = 200
 MAX_REPEATS = 500_000  # further names of modules that are shared
@@ -42,7 +42,7 @@ Mask = npt.NDArray[np.bool_]
 Ints = npt.NDArray[np.int64]
 
 
-class Member(NamedTuple):
+class Component(NamedTuple):
     """A module's child, or one of its own tensors."""
 
     name: str
@@ -97,12 +97,12 @@ class Tree:
         above: dict[int, str] = {}
         check_at = MAX_REPEATS
 
-        def visit(members: Any, parent: str, dot: str) -> None:
+        def visit(components: Any, parent: str, dot: str) -> None:
             nonlocal check_at
-            for member, module in members.items():
+            for component, module in components.items():
                 if module is None:
                     continue
-                prefix = f"{parent}{member}{dot}"
+                prefix = f"{parent}{component}{dot}"
                 prefixes.append(prefix)
                 modules.append(module)
                 starts.append(len(names))
@@ -172,14 +172,14 @@ class Tree:
         return {name: kin[0][0] if len(kin) == 1 and not kin[0][1] else kin for name, kin in view.children.items()}
 
     def _check_repeats(self) -> int:
-        """Shared modules inside shared modules have exponentially many names."""
+        """Raise if shared modules have too many names, which can grow exponentially. Return when to check again."""
         if len(self.modules) - len(set(map(id, self.modules))) > MAX_REPEATS:
             text = f"shared modules have more than {MAX_REPEATS:,} names. Register each of them in fewer places."
             raise config_error([("model", text)])
         return len(self.modules) + MAX_REPEATS // 4
 
     def _find_ties(self) -> dict[int, list[int]]:
-        """For each tensor with several names, its first row and all its rows."""
+        """Map the first row of each tensor with several names to all its rows."""
         # By id, because every tensor on the meta device has the same data pointer.
         ids = np.fromiter(map(id, self.tensors), np.uint64, len(self.tensors))
         ordered = np.sort(ids)
@@ -189,7 +189,7 @@ class Tree:
         return {tied[0]: tied for tied in rows.values()}
 
     def with_weights(self, weights: dict[int, torch.Tensor]) -> Tree:
-        """A copy in which these nodes, which have no rows, have one called `weight`."""
+        """Return a copy in which these nodes, which have no rows, have one called `weight`."""
         other = copy.copy(self)
         for name, value in vars(Tree).items():
             if isinstance(value, cached_property):
@@ -208,7 +208,7 @@ class Tree:
         return len(self.names)
 
     def rows(self, node: int) -> slice:
-        """The rows of a node and of all below it."""
+        """Return the rows of a node and of all below it."""
         return slice(self.starts[node], self.starts[self.after.get(node, node + 1)])
 
     def own_rows(self, node: int) -> range:
@@ -221,33 +221,33 @@ class Tree:
             child = self.after.get(child, child + 1)
 
     def parent(self, node: int) -> int:
-        """The root is its own."""
+        """Return a node's parent. The root is its own."""
         return next((other for other in range(node - 1, -1, -1) if self.after.get(other, 0) > node), 0)
 
-    def member_name(self, node: int, *, numbers: bool = True) -> str:
-        """The last part of a node's name; without `numbers`, the last that is no index."""
+    def component_name(self, node: int, *, numbers: bool = True) -> str:
+        """Return the last part of a node's name. Without `numbers`, return the last that is no index."""
         parts = self.prefixes[node].split(".")[:-1]
         return next((part for part in reversed(parts) if numbers or not part.isdecimal()), "")
 
-    def member(self, node: int) -> Member:
-        return Member(self.member_name(node), self.rows(node), node)
+    def component(self, node: int) -> Component:
+        return Component(self.component_name(node), self.rows(node), node)
 
-    def members(self, node: int) -> list[Member]:
-        """Those that hold tensors, in model order."""
+    def components(self, node: int) -> list[Component]:
+        """Return a module's own tensors and those of its children that hold tensors, in model order."""
         start = len(self.prefixes[node])
-        own = [Member(self.names[row][start:], slice(row, row + 1), None) for row in self.own_rows(node)]
-        children = [Member(self.prefixes[child][start:-1], self.rows(child), child) for child in self.children(node)]
+        own = [Component(self.names[row][start:], slice(row, row + 1), None) for row in self.own_rows(node)]
+        children = [Component(self.prefixes[child][start:-1], self.rows(child), child) for child in self.children(node)]
         return own + [child for child in children if child.rows.start < child.rows.stop]
 
-    def path(self, member: Member) -> str:
-        return self.names[member.rows.start] if member.node is None else self.prefixes[member.node][:-1]
+    def path(self, component: Component) -> str:
+        return self.names[component.rows.start] if component.node is None else self.prefixes[component.node][:-1]
 
     def nodes_of(self, test: Callable[[type], bool]) -> list[int]:
-        """Those whose class passes the test, in model order."""
+        """Return the nodes whose class passes the test, in model order."""
         return sorted(node for cls, nodes in self.nodes_by_class.items() if test(cls) for node in nodes)
 
     def rows_by_id(self) -> dict[int, int]:
-        """Each tensor's first row."""
+        """Map each tensor's id to its first row."""
         return dict(zip(map(id, self.tensors), self.first_rows.tolist()))
 
     def names_by_id(self) -> dict[int, str]:
@@ -255,7 +255,7 @@ class Tree:
 
     @property
     def model_name(self) -> str:
-        return "model" if isinstance(self.modules[0], Members) else type(self.modules[0]).__name__
+        return "model" if isinstance(self.modules[0], Container) else type(self.modules[0]).__name__
 
     def nothing(self) -> Mask:
         return np.zeros(len(self), bool)
@@ -264,7 +264,7 @@ class Tree:
         return np.fromiter(flags, bool, len(self))
 
     def under_any_name(self, mask: Mask) -> Mask:
-        """`mask`, with all the rows of a tied tensor set where one is."""
+        """Return `mask`, with all the rows of a tied tensor set where one is."""
         if not self.ties:
             return mask
         hit = self.nothing()
@@ -300,12 +300,12 @@ class Tree:
         return {id(tensor): (shape, group) for layer in self.fsdp1 for tensor, shape, group in fsdp1_parameters(layer)}
 
     def shard_group(self, row: int) -> Any:
-        """The process group over which FSDP1 has spread a row's tensor, if it has."""
+        """Return the process group over which FSDP1 has spread a row's tensor, if it has."""
         return self._fsdp1_parameters.get(id(self.tensors[row]), (None, None))[1]
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of the whole, unsharded tensors."""
+        """The shapes of the whole, unsharded tensors."""
         try:
             # Equal shapes are one object. A new one for each tensor would set off the garbage collector.
             known: dict[Any, Any] = {}

@@ -11,7 +11,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 @functools.lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    """`lm_head2` and `LMHead` both give `lm`, `head`."""
+    """Split a name into lower-case words: `lm_head2` and `LMHead` both give `lm`, `head`."""
     return tuple(word.lower() for word in _WORD.findall(name))
 
 

@@ -1,4 +1,4 @@
-"""Shows a wrapped module as the bare one. Wrappers are told by their type, never by a member's name."""
+"""Shows a wrapped module as the bare one. Wrappers are told by their type, never by a child's name."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from .._memo import by_class
 from .._torch import WRAPPED, own_children, own_parameters, pre_hooks, pruned_name, scripted_class
 
-# (package, class) -> the member that holds the wrapped module. By name, so that nothing has to be imported.
+# (package, class) -> the child that holds the wrapped module. By name, so that nothing has to be imported.
 _INNER = {
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "DataParallel"): "module",
@@ -53,7 +53,7 @@ def _inner_name(module: nn.Module) -> str | None:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """No instance of this module's class needs `view`, unless it has forward pre-hooks."""
+    """Return whether modules of this class are neither wrappers nor parametrized, so that they can skip `view`."""
     special = lineage(type(module)) & {*_INNER, *DISTRIBUTED, ("torch", "ScriptModule")}
     return not special and not parametrize.is_parametrized(module)
 
@@ -65,7 +65,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def class_of(module: nn.Module) -> type:
-    """For a scripted module, the class that it was made from. Of one that was loaded, only the name is left."""
+    """Return a module's class, or for a scripted one the class that it was made from, if only by name."""
     if isinstance(module, torch.jit.ScriptModule):
         origin = scripted_class(module)
         return origin or _named_class(getattr(module, "original_name", type(module).__name__))
@@ -101,7 +101,7 @@ def _add(result: View, module: nn.Module, suffix: str) -> None:
     result.layers.append(module)
     for name, part, tensor in _own_parameters(module):
         key = (name, part + suffix)
-        while key in result.parameters:  # a wrapper's member has the name of one of the model's
+        while key in result.parameters:  # a wrapper's child has the name of one of the model's
             key = (name, key[1] + ":again")
         result.parameters[key] = tensor
     inner = _inner_name(module)
@@ -120,7 +120,7 @@ def _add(result: View, module: nn.Module, suffix: str) -> None:
 
 
 def _own_parameters(module: nn.Module) -> Iterator[tuple[str, str, torch.Tensor]]:
-    """Each tensor with the name that it stands for, and a suffix where several stand for one."""
+    """Yield each tensor with the name that it stands for, and a suffix where several stand for one."""
     renamed: dict[str, tuple[str, str]] = {}
     hook: Any
     for hook in pre_hooks(module):

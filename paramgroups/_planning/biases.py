@@ -11,7 +11,10 @@ from .selection import Selection
 def check_shaped_biases(
     settings: Settings, selection: Selection, subgroups: tuple[Subgroup, ...], problems: Problems
 ) -> None:
-    """The role cannot simply take them. That may add a torch group, and a distributed checkpoint then fails to load."""
+    """Warn of decayed biases with several dimensions.
+
+    Sparing them could add a torch group, and break old checkpoints.
+    """
     if "no_decay" not in selection.roles_used or "no_decay" in dict(settings.roles):
         return
     roles = selection.roles

@@ -31,7 +31,10 @@ _LEAST_SHARE = 0.2
 
 
 def blocks_of_rule(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> list[int]:
-    """The blocks' nodes, as they run. There are none only after a problem has been reported, or under `optional`."""
+    """Return the nodes of a rule's blocks, as they run.
+
+    There are none after a reported problem, or under `optional`.
+    """
     tree, rows = roles.tree, selected & trainable & roles.tree.is_first
     if rule.layers is not None:
         return counted(tree, _given(rule, tree, problems), selected)
@@ -66,7 +69,7 @@ def blocks_of_rule(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, pr
 
 
 def stacks_among(roles: Roles, rows: Mask) -> list[Stack]:
-    """Those that hold some of the rows, without a stem or a small list of something else beside a large stack."""
+    """Return the stacks that hold some of the rows, without a stem or a small list beside a large stack."""
     tree = roles.tree
     stacks = [stack for stack in roles.stacks if _holding(tree, stack.blocks, rows)]
     stacks = [stack for stack in stacks if not _is_beside_the_trunk(stack)] or stacks
@@ -87,7 +90,7 @@ def _is_beside_the_trunk(stack: Stack) -> bool:
 
 
 def _belongs_to(tree: Tree, stack: Stack, other: Stack) -> bool:
-    """It lies in the middle block between a UNet's halves, or is a second list with a part of each of the blocks."""
+    """Return whether a stack lies in a U-Net's middle block, or has one more piece for each of the other's blocks."""
     start = tree.prefixes[other.holder]
     if stack.holder != other.holder:
         return stack.glob.startswith(start) and stack.glob[len(start) :].partition(".")[0] in MIDDLE
@@ -96,7 +99,7 @@ def _belongs_to(tree: Tree, stack: Stack, other: Stack) -> bool:
 
 
 def counted(tree: Tree, blocks: list[int], selected: Mask) -> list[int]:
-    """A shared block counts once, and a list of blocks in which nothing is selected is another tower's."""
+    """Return the blocks that count. A shared one counts once, and a list in which nothing is selected does not."""
     blocks = _holding(tree, blocks, tree.is_first)
     touched = {_parent(tree, block) for block in _holding(tree, blocks, selected)}
     return [block for block in blocks if _parent(tree, block) in touched or not touched]
@@ -143,7 +146,8 @@ def _given(rule: Rule, tree: Tree, problems: Problems) -> list[int]:
     for index, glob in enumerate(globs):
         if index not in used and not rule.optional:
             near = nearest_glob(glob.removesuffix(".*"), tree.names)
-            hint = f'Did you mean "{near}{".*" * glob.endswith(".*")}"? ' if near else ""
+            ending = ".*" if glob.endswith(".*") else ""
+            hint = f'Did you mean "{near}{ending}"? ' if near else ""
             problems.add(path, f'"{glob}" matches no module outside the other blocks. {hint}Write a glob like blocks.*')
     if blocks and not _holding(tree, blocks, tree.is_first):
         problems.add(path, "matches only modules without parameters. Write a glob like blocks.*")

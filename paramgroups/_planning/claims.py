@@ -52,7 +52,7 @@ class Claims:
         return np.array([claim.group for claim in self.claims])[claims]
 
     def _claim_of_tag(self, index: int, settings: Settings, problems: Problems) -> int:
-        """The claim that a tag makes, or 0 where it names no group."""
+        """Return the claim that a tag makes, or 0 where it names no group."""
         tag = self._annotations.tags[index]
         known = self._known
         for name in tag.names:
@@ -68,7 +68,7 @@ class Claims:
         return len(self.claims) - 1
 
     def _winners(self) -> Ints:
-        """What `_claims_on(row)[0]` gives, for all rows at once."""
+        """Return what `_claims_on(row)[0]` gives, for all rows at once."""
         nearest: list[int] = []
         for tag, claim in zip(self._annotations.tags, self._of_tag):
             nearest.append(claim or (nearest[tag.farther] if tag.farther else 0))
@@ -82,7 +82,7 @@ class Claims:
         return winner
 
     def _claims_on(self, row: int) -> list[int]:
-        """Strongest first: matches from last to first, annotations from the nearest outward, then default."""
+        """List a row's claims, strongest first: matches from the last on, annotations from the nearest on, default."""
         claims = [claim for claim, rows in reversed(self._matched.items()) if rows[row]]
         tag = self._annotations.nearest.item(row)
         while tag:
@@ -92,16 +92,16 @@ class Claims:
         return [claim for claim in claims if claim and self.claims[claim].group not in taken_back] + [0]
 
     def _settle_tie(self, rows: list[int]) -> int:
-        """A group wins if, for each rival, there is a name that both claim and under which it is the stronger."""
+        """Choose a tied tensor's group: the one that is stronger than each other group under a name that both claim."""
         first: dict[int, int] = {}  # for each group that wins under some name, that name's row
         for row, claim in zip(rows, self.winner[rows].tolist()):
             if self.claims[claim].group:
                 first.setdefault(self.claims[claim].group, row)
         if len(first) > 1:
             ranked = {tuple(self.claims[claim].group for claim in self._claims_on(row)) for row in rows}
-            beats = {(groups[0], rival) for groups in ranked for rival in groups[1:]}
+            beats = {(groups[0], other) for groups in ranked for other in groups[1:]}
             for group, row in first.items():
-                if all((group, rival) in beats and (rival, group) not in beats for rival in first.keys() - {group}):
+                if all((group, other) in beats and (other, group) not in beats for other in first.keys() - {group}):
                     return int(self.winner[row])
             self.conflicts[rows[0]] = self._conflict(first)
         return int(self.winner[next(iter(first.values()), rows[0])])

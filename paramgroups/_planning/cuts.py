@@ -20,9 +20,9 @@ from .cut import Cut
 from .scaling import Fans
 
 
-def find_cuts(members: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems: Problems) -> dict[int, Cut]:
+def find_cuts(rows_of: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems: Problems) -> dict[int, Cut]:
     given: dict[int, dict[str, tuple[Any, str]]] = {}  # for each tensor and key, the value and where it stands
-    for entry, rows in members.items():
+    for entry, rows in rows_of.items():
         for key, value in entry.cut_keys:
             for row in np.flatnonzero(rows & trained).tolist():
                 earlier, path = given.setdefault(row, {}).setdefault(key, (value, f"{entry.path}.{key}"))
@@ -33,7 +33,7 @@ def find_cuts(members: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems
     for row, keys in given.items():
         if cut := _cut(tree, row, keys, problems):
             cuts[row] = cut
-            _check_laws(cut, [entry for entry, rows in members.items() if rows[row]], _title(tree, row), problems)
+            _check_laws(cut, [entry for entry, rows in rows_of.items() if rows[row]], _title(tree, row), problems)
     return cuts
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from .._config.settings import Rule
 from .._errors import Problems, some
 from .._model.guess import OR_EXAMPLE, Guess
+from .._model.placement import placements
 from .._model.roles import Roles
-from .._model.sides import sides
-from .._model.tree import Ints, Mask, Member, Tree
+from .._model.tree import Component, Ints, Mask, Tree
 from .._model.words import LATE
 from .depth_doubts import (
     are_halves,
@@ -33,7 +33,7 @@ class Depths(NamedTuple):
 
 
 def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, problems: Problems) -> Depths:
-    """`blocks` are in the order in which they run."""
+    """Guess each tensor's depth from the model's structure. `blocks` are in the order in which they run."""
     tree, last = roles.tree, len(blocks) + 1
     declared = sorted(range(len(blocks)), key=blocks.__getitem__)
     spans = np.array([(rows.start, rows.stop) for rows in (tree.rows(blocks[index]) for index in declared)])
@@ -41,11 +41,11 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
     inside = passed % 2 == 1
     depths = np.array([*declared, 0])[passed // 2] + 1
     placed: dict[tuple[str, str], list[int]] = {}
-    for part, is_before, evidence, is_doubtful in sides(roles, blocks, inside):
+    for part, is_before, evidence, is_doubtful in placements(roles, blocks, inside):
         if not is_before and _has_one_for_each(roles, part, blocks):
             for depth, child in enumerate(tree.children(part.node or 0), 1):
                 depths[tree.rows(child)] = depth
-            placed.setdefault(("with", "a list with one member for each"), []).extend(range(len(tree))[part.rows])
+            placed.setdefault(("with", "a list with one layer for each"), []).extend(range(len(tree))[part.rows])
             continue
         if is_before is None:
             depth = _as_declared(tree, part, blocks, declared, int(passed[part.rows.start]) // 2)
@@ -95,8 +95,8 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
     return Depths(depths, len(blocks), guesses, powers)
 
 
-def _has_one_for_each(roles: Roles, part: Member, blocks: list[int]) -> bool:
-    """It is a list beside that of the blocks, as long as that, and no list of heads or branches."""
+def _has_one_for_each(roles: Roles, part: Component, blocks: list[int]) -> bool:
+    """Return whether a part is a list beside that of the blocks, as long as that, and no list of heads or branches."""
     tree = roles.tree
     if part.node is None or not isinstance(tree.modules[part.node], nn.ModuleList) or roles.head[part.rows].any():
         return False
@@ -106,8 +106,11 @@ def _has_one_for_each(roles: Roles, part: Member, blocks: list[int]) -> bool:
     }
 
 
-def _as_declared(tree: Tree, part: Member, blocks: list[int], declared: list[int], earlier: int) -> int:
-    """`earlier` blocks are declared before the part. Between two, it goes with the one that is nearer in the tree."""
+def _as_declared(tree: Tree, part: Component, blocks: list[int], declared: list[int], earlier: int) -> int:
+    """Return the depth of a part that is declared after `earlier` blocks.
+
+    Between two, it joins the nearer in the tree.
+    """
     if earlier == 0:
         return 0
     if earlier == len(blocks):

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._model.maps import CONVOLUTION
 from .._model.roles import Roles
-from .._model.tree import Mask, Member
+from .._model.tree import Component, Mask
 
 _MOST_IN_A_HALF = 5  # matrices of an attention layer, or of a feed-forward layer
 
@@ -18,7 +18,7 @@ def _widths_in(roles: Roles, rows: slice) -> list[tuple[int, int]]:
     return [roles.maps.widths(rows.start + row) for row in np.flatnonzero(roles.maps.weights[rows]).tolist()]
 
 
-def may_be_the_final_norm(roles: Roles, part: Member, inside: Mask) -> bool:
+def may_be_the_final_norm(roles: Roles, part: Component, inside: Mask) -> bool:
     """Return whether a part that is declared before the blocks is the only norm outside them, and follows no stem."""
     tree = roles.tree
     if not roles.norm[part.rows].all() or (roles.norm & ~inside)[part.rows.stop :].any():
@@ -29,7 +29,7 @@ def may_be_the_final_norm(roles: Roles, part: Member, inside: Mask) -> bool:
     return fits and not isinstance(previous, CONVOLUTION) and not hasattr(previous, "kernel_size")
 
 
-def may_be_an_input(roles: Roles, part: Member, blocks: list[int]) -> bool:
+def may_be_an_input(roles: Roles, part: Component, blocks: list[int]) -> bool:
     """Return whether a part that is declared after the blocks fits in front of them, and not behind them."""
     own = _widths_in(roles, part.rows)
     first, last = (_widths_in(roles, roles.tree.rows(block)) for block in (blocks[0], blocks[-1]))
@@ -39,7 +39,7 @@ def may_be_an_input(roles: Roles, part: Member, blocks: list[int]) -> bool:
     return own[-1][1] == first[0][0] and all(own[0][0] % gives for gives in given if gives > 1)
 
 
-def may_lie_between_stages(roles: Roles, part: Member, blocks: list[int]) -> bool:
+def may_lie_between_stages(roles: Roles, part: Component, blocks: list[int]) -> bool:
     """Return whether a part has a layer that leads from one block's width to the next one's, which no block does."""
     of_blocks = [widths for block in blocks if (widths := _widths_in(roles, roles.tree.rows(block)))]
     gaps = {
@@ -51,7 +51,7 @@ def may_lie_between_stages(roles: Roles, part: Member, blocks: list[int]) -> boo
     return not (gaps | merged).isdisjoint(_widths_in(roles, part.rows)[part.rows.start == 0 :])
 
 
-def may_have_one_for_each_stage(roles: Roles, part: Member) -> bool:
+def may_have_one_for_each_stage(roles: Roles, part: Component) -> bool:
     """Return whether a part is a list of layers that each lead on to the next one's width, as a U-Net's resizers do."""
     tree = roles.tree
     if part.node is None or not isinstance(tree.modules[part.node], nn.ModuleList) or roles.head[part.rows].any():
@@ -61,7 +61,7 @@ def may_have_one_for_each_stage(roles: Roles, part: Member) -> bool:
     return len(own) > 1 and all(is_resizer) and all(a[0][1] == b[0][0] for a, b in pairwise(own))
 
 
-def may_be_the_middle(roles: Roles, part: Member, blocks: list[int]) -> bool:
+def may_be_the_middle(roles: Roles, part: Component, blocks: list[int]) -> bool:
     """Return whether a part of several layers fits where the widths of the blocks turn, as in a U-Net."""
     own = _widths_in(roles, part.rows)
     given = [widths[-1][1] for block in blocks if (widths := _widths_in(roles, roles.tree.rows(block)))]

@@ -21,23 +21,23 @@ from .membership import Membership
 from .selection import Selection
 
 
-def explain_roles(settings: Settings, members: Membership, trainable: Mask, problems: Problems) -> Iterator[Guess]:
-    roles, given = members.selection.roles, dict(settings.roles)
-    used = members.selection.roles_used
+def explain_roles(settings: Settings, membership: Membership, trainable: Mask, problems: Problems) -> Iterator[Guess]:
+    roles, given = membership.selection.roles, dict(settings.roles)
+    used = membership.selection.roles_used
     for role, selector in given.items():
         yield Guess(f"role {role}", np.flatnonzero(getattr(roles, role)), describe(selector), f"roles.{role}")
     inferred = used - given.keys()
     if "head" not in given and inferred & {"head", "hidden"}:
         yield from _head(roles, trainable, problems, through_hidden="head" not in used)
         if "head" in used:
-            _check_frozen_head_layers(roles, members, trainable, problems)
+            _check_frozen_head_layers(roles, membership, trainable, problems)
     if "hidden" in inferred:
         yield from _hidden(roles, trainable, problems)
     if "expert" in inferred and roles.expert.any():
         evidence = "they are 3-D, and called experts or beside a router"
         yield Guess("role expert", np.flatnonzero(roles.expert), evidence, "roles.expert")
     if "hidden" in used:
-        _check_experts(roles, members, trainable, problems)
+        _check_experts(roles, membership, trainable, problems)
 
 
 def _head(roles: Roles, trainable: Mask, problems: Problems, *, through_hidden: bool) -> Iterator[Guess]:
@@ -95,15 +95,15 @@ def notes_on_example(selection: Selection, trainable: Mask, layers_to_paste: lis
         yield f"to do without the example, write {'; '.join(keys)}"
 
 
-def _check_experts(roles: Roles, members: Membership, trainable: Mask, problems: Problems) -> None:
+def _check_experts(roles: Roles, membership: Membership, trainable: Mask, problems: Problems) -> None:
     tree, trained = roles.tree, trainable & roles.tree.is_first
     takers = [
         entry
-        for entry in members.rows
-        if entry.name not in members.ruled
+        for entry in membership.rows
+        if entry.name not in membership.ruled
         and any(t.kind == "role" and t.value == "hidden" for t in tests_of(entry.match))
     ]
-    left = roles.expert & trained & (members.claims.winner == 0)
+    left = roles.expert & trained & (membership.claims.winner == 0)
     if takers and left.any():
         sizes = np.array([math.prod(shape) for shape in tree.shapes], float)
         names = some([tree.names[row] for row in np.flatnonzero(left)], 2)
@@ -114,10 +114,10 @@ def _check_experts(roles: Roles, members: Membership, trainable: Mask, problems:
         )
 
 
-def _check_frozen_head_layers(roles: Roles, members: Membership, trainable: Mask, problems: Problems) -> None:
-    """A head of several layers arrives untrained as a whole, and the role has only its last."""
+def _check_frozen_head_layers(roles: Roles, membership: Membership, trainable: Mask, problems: Problems) -> None:
+    """Warn if the first layers of a new head stay frozen, since the role has only its last."""
     tree = roles.tree
-    if not any(entry.frozen for entry in members.rows):
+    if not any(entry.frozen for entry in membership.rows):
         return
     before = [
         layer

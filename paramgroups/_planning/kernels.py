@@ -31,7 +31,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def why_not_fused(traits: Traits, tensor: Tensor, sparse: bool = False) -> str | None:
-    """Why the fused kernel would fail on a parameter or, worse, be silently wrong."""
+    """Return why the fused kernel would fail on a parameter or, worse, be silently wrong."""
     if sparse:
         return "gets sparse gradients"
     if tensor.dtype not in _FLOATS or (tensor.dtype in _HALVES and tensor.is_cpu and not traits.fuses_halves_on_cpu):
@@ -60,7 +60,7 @@ def is_narrow_moment(traits: Traits, param: Tensor, moment: Tensor) -> bool:
 
 
 def are_alike(tensors: list[Tensor]) -> bool:
-    """The common case, told quickly: whatever suits the first tensor suits them all."""
+    """Return whether all tensors are plain, contiguous and of one kind, so that one kernel suits them all."""
     if not tensors or not set(map(type, tensors)) <= PLAIN_TYPES or set(map(_LAYOUT, tensors)) != {torch.strided}:
         return False
     return len(set(map(_KIND, tensors))) == 1 and all(map(Tensor.is_contiguous, tensors))

@@ -47,7 +47,7 @@ class Subgroup:
         return products
 
     def base(self, what: str) -> float | None:
-        """The value before any schedule."""
+        """Return the value before any schedule."""
         base = self.group.base(what)
         return None if base is None else base * self.multipliers.get(what, 1.0)
 
@@ -110,15 +110,18 @@ class Layout:
 
     @property
     def groups(self) -> list[Group]:
-        """Those that have something to train."""
+        """The groups that have something to train."""
         return list(dict.fromkeys(subgroup.group for subgroup in self.subgroups))
 
     def timelines(self) -> dict[str, Timeline]:
-        """Fresh ones, by group, since a torch scheduler in one has a position."""
+        """Return a new timeline for each group.
+
+        They cannot be shared, since a torch scheduler in one has a position.
+        """
         return {group.name: make_timeline(group, self.sizes, Problems()) for group in self.groups}
 
     def values_over(self, steps: list[int]) -> Iterator[dict[str, dict[str, float]]]:
-        """For each step, each subgroup's values in force."""
+        """Yield, for each step, the values in force in each torch group."""
         of_group = self.timelines()
         named = [
             (own.name, track)

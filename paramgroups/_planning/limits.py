@@ -47,10 +47,11 @@ def _check_gathering(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Pro
 
 def _check_eps(subgroup: Subgroup, problems: Problems) -> None:
     group = subgroup.group
-    for factor in subgroup.factors if group.base("eps") is None else ():
-        if factor.what == "eps":
-            remedy = f"Set eps in its block if it takes one number, or exclude the group {group.name}."
-            problems.add(factor.source, f"{group.optimizer.title} has no single eps to multiply. {remedy}")
+    if group.base("eps") is None:
+        for factor in subgroup.factors:
+            if factor.what == "eps":
+                remedy = f"Set eps in its block if it takes one number, or exclude the group {group.name}."
+                problems.add(factor.source, f"{group.optimizer.title} has no single eps to multiply. {remedy}")
 
 
 def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, cuts: dict[int, Cut], problems: Problems) -> None:
@@ -114,7 +115,7 @@ def _check_rate_is_read(subgroup: Subgroup, problems: Problems) -> None:
 
 
 def _check_one_rate(subgroups: list[Subgroup], problems: Problems) -> None:
-    """`subgroups` are all of one class."""
+    """Warn of different rates under a class that reads only one. `subgroups` are all of that class."""
     first = subgroups[0].group
     if not any(settings.traits.one_rate for settings in first.optimizer.chain):
         return

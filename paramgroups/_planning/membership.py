@@ -30,7 +30,7 @@ class Membership:
         self.rows.update({settings.rules[name]: rows for name, rows in self.ruled.items()})
 
     def _reach(self, rule: Rule) -> Mask:
-        """The rows that a rule applies to: the same for all names of a tensor."""
+        """Return the rows that a rule applies to. They are the same for all names of a tensor."""
         tree, selection = self._tree, self.selection
         named: list[bool] = []
         for tag in self.annotations.tags:

@@ -11,8 +11,8 @@ import numpy as np
 
 from .._config.settings import Rule
 from .._model.guess import Guess
+from .._model.placement import placements
 from .._model.roles import Roles
-from .._model.sides import sides
 from .._model.stacks import Stack
 from .._model.tracing import Bits, union
 from .._model.tree import Ints, Mask, Tree
@@ -64,7 +64,7 @@ class _Flow:
 
 
 def observed_depths(rule: Rule, given: list[int], selected: Mask, roles: Roles) -> Depths | None:
-    """`given` has the blocks that the rule's `layers` name. Return None if the pass shows too little."""
+    """Return the depths that the pass shows, or None if it shows too little. `given` has the blocks from `layers`."""
     flow, tree = _Flow(roles), roles.tree
     if given:
         blocks = [flow.block([node]) for node in given]
@@ -173,8 +173,8 @@ def _between(flow: _Flow, lists: list[list[_Block]], reached: Mask) -> list[_Blo
         return []
     inside = flow.roles.below([node for block in blocks for node in block.nodes])
     found = []
-    for side in sides(flow.roles, [node for block in blocks for node in block.nodes], inside):
-        part = side.part
+    for placed in placements(flow.roles, [node for block in blocks for node in block.nodes], inside):
+        part = placed.part
         if part.node in tree.after and reached[part.rows].any() and flow.layers_in(part.rows) > 1:
             own = flow.block([part.node or 0])
             before = [index for index, others in enumerate(lists) if others and own.upstream & others[-1].bits]
@@ -190,9 +190,9 @@ def _powers(flow: _Flow, blocks: list[_Block], count: int, *, is_one_chain: bool
     tree, roles = flow.tree, flow.roles
     nodes = [node for block in blocks for node in block.nodes]
     inside, powers = roles.below(nodes), np.zeros(len(tree), np.int64)
-    for side in sides(roles, nodes, inside):  # for what the pass does not reach
-        is_early = side.is_before or (side.is_before is None and side.part.rows.start < inside.argmax())
-        powers[side.part.rows] = (count + 1) * is_early
+    for placed in placements(roles, nodes, inside):  # for what the pass does not reach
+        is_early = placed.is_before or (placed.is_before is None and placed.part.rows.start < inside.argmax())
+        powers[placed.part.rows] = (count + 1) * is_early
     all_bits = union(block.bits for block in blocks)
     for row, upstream in flow.seen.upstream.items():
         next_height = max((block.height for block in blocks if block.upstream >> row & 1), default=0)

@@ -35,7 +35,7 @@ from .unused import notes_on_unused_values
 
 
 def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freezes: bool = True) -> Layout:
-    """`given` has the sizes that the caller knows, such as `total_steps`.
+    """Work out what each tensor gets. `given` has the sizes that the caller knows, such as `total_steps`.
 
     Without `freezes`, the `frozen` keys are passed over and `requires_grad` alone says what is trained.
     """
@@ -44,23 +44,23 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     sizes = read_sizes(settings, given, problems)
     shapes = tree.shapes
     norms = select_layers(settings, tree, problems)
-    members = Membership(settings, tree, problems, excused=[entry.name for entry, layers in norms.items() if layers])
-    selection, claims, ruled = members.selection, members.claims, members.ruled
+    membership = Membership(settings, tree, problems, excused=[entry.name for entry, layers in norms.items() if layers])
+    selection, claims, ruled = membership.selection, membership.claims, membership.ruled
 
-    trainable = _trainable(tree, members.rows, problems) if freezes else tree.requires_grad
+    trainable = _trainable(tree, membership.rows, problems) if freezes else tree.requires_grad
     for row, conflict in claims.conflicts.items():
         if trainable[row] or tree.requires_grad[row]:
             problems.add(*conflict)
-    members.check_groups(trainable)
-    guesses = [*explain_roles(settings, members, trainable, problems), *selection.guesses]
+    membership.check_groups(trainable)
+    guesses = [*explain_roles(settings, membership, trainable, problems), *selection.guesses]
 
     rules = [rule for rule in settings.rules.values() if rule.layer_decay]
     found = {rule.name: _depths(rule, ruled[rule.name], trainable, selection.roles, problems) for rule in rules}
     depths = {name: own for name, own in found.items() if own}
-    cuts = find_cuts(members.rows, tree, trainable & tree.is_first, problems)
-    if cuts and any(entry.multipliers for entry in members.rows):
+    cuts = find_cuts(membership.rows, tree, trainable & tree.is_first, problems)
+    if cuts and any(entry.multipliers for entry in membership.rows):
         selection.fans = fans_of_pieces(selection.fans, cuts, tree)
-    subgroups = make_subgroups(settings, tree, trainable & tree.is_first, members, depths, problems)
+    subgroups = make_subgroups(settings, tree, trainable & tree.is_first, membership, depths, problems)
     subgroups = split_by_shape(subgroups, tree, cuts)
     parts = find_parts(settings, selection, trainable & tree.is_first, problems)
     if not subgroups:
@@ -98,7 +98,7 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         arrived_trainable=tree.requires_grad,
         trainable=trainable,
         sparse=sparse,
-        annotations=members.annotations,
+        annotations=membership.annotations,
         claims=claims.claims,
         winner=claims.winner,
         ruled=ruled,
@@ -135,14 +135,14 @@ def _depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems:
     return find_depths(rule, blocks, selected & trainable, roles, problems) if blocks else None
 
 
-def _trainable(tree: Tree, members: dict[Entry, Mask], problems: Problems) -> Mask:
+def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) -> Mask:
     trainable = tree.requires_grad.copy()
     for frozen in (False, True):  # any true wins
-        for entry, rows in members.items():
+        for entry, rows in membership.items():
             if entry.frozen is frozen:
                 trainable[rows] = not frozen
     for row in np.flatnonzero(trainable & ~tree.requires_grad).tolist():
         if not ((tensor := tree.tensors[row]).is_floating_point() or tensor.is_complex()):
-            entry = next(entry for entry, rows in members.items() if entry.frozen is False and rows[row])
+            entry = next(entry for entry, rows in membership.items() if entry.frozen is False and rows[row])
             problems.add(f"{entry.path}.frozen", f"{tree.names[row]} is {tensor.dtype} and cannot train. Exclude it.")
     return trainable

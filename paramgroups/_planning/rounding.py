@@ -24,12 +24,12 @@ _REMEDIES = re.compile(r"kahan|stochastic|master|compensat", re.IGNORECASE)
 
 
 def largest_moved(lr: float, dtype: torch.dtype) -> float:
-    """Above this size, a weight always rounds back to itself after an update of `lr`."""
+    """Return the size above which a weight always rounds back to itself after an update of `lr`."""
     return 4 * lr / torch.finfo(dtype).eps
 
 
 def steps_by_lr(cls: type, options: Mapping[str, Any]) -> bool:
-    """Whether it adds about `lr` to each weight, and does nothing against the rounding."""
+    """Return whether a class adds about `lr` to each weight, and does nothing against the rounding."""
     switches = [value for key, value in options.items() if _REMEDIES.search(str(key))]
     return bool(_BY_LR.search(cls.__name__)) and not (any(switches) if switches else _has_remedy(cls))
 

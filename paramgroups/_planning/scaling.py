@@ -23,7 +23,7 @@ class Fans:
     transposed: frozenset[int]
 
     def numbers(self, law: Law, row: int) -> tuple[float, float]:
-        """The law's `of` and `base` for one tensor."""
+        """Return the law's `of` and `base` for one tensor."""
         of = self._fan(law.of, self.shapes[row], row) if isinstance(law.of, str) else law.of
         return of, self._fan(str(law.of), self.base_shapes[row], row) if isinstance(law.base, str) else law.base
 
@@ -38,7 +38,7 @@ class Fans:
         return max({"fan_in": fan_in, "fan_out": fan_out}.get(which, max(fan_in, fan_out)), 1)
 
     def growth(self) -> np.ndarray:
-        """How many dimensions differ from the base shape; -1 where there is none."""
+        """Count, for each row, the dimensions that differ from the base shape. Give -1 where there is no base shape."""
         counts = np.full(len(self.shapes), -1)
         for row, base in self.base_shapes.items():
             counts[row] = sum(size != other for size, other in zip(self.shapes[row], base))
@@ -55,15 +55,19 @@ def factor(law: Law, of: float, base: float) -> float:
 def find_fans(settings: Settings, tree: Tree, problems: Problems) -> Fans:
     given = dict(settings.base_shapes)
     base_shapes: dict[int, tuple[int, ...]] = {}
-    for row, name in enumerate(tree.stored_names) if given else ():
-        shape, base = tree.shapes[row], given.pop(name, None)
-        if base is not None and len(base) != len(shape):
-            text = f"is {list(base)}, but the tensor's shape is {list(shape)}. Take it from a model of the same kind."
-            problems.add(f"{BASE_SHAPES}.{name}", text)
-        elif base is not None:
-            base_shapes[row] = _filled(base, shape)
-    for tied in tree.ties.values() if base_shapes else ():
-        base_shapes |= {row: base_shapes[known] for known in tied if known in base_shapes for row in tied}
+    if given:
+        for row, name in enumerate(tree.stored_names):
+            shape, base = tree.shapes[row], given.pop(name, None)
+            if base is not None and len(base) != len(shape):
+                text = (
+                    f"is {list(base)}, but the tensor's shape is {list(shape)}. Take it from a model of the same kind."
+                )
+                problems.add(f"{BASE_SHAPES}.{name}", text)
+            elif base is not None:
+                base_shapes[row] = _filled(base, shape)
+    if base_shapes:
+        for tied in tree.ties.values():
+            base_shapes |= {row: base_shapes[known] for known in tied if known in base_shapes for row in tied}
     buffers = {name for name, _ in tree.modules[0].named_buffers()} if given else set()  # a state dict lists them
     if spare := [name for name in given if name not in buffers]:
         near = nearest(spare[0], tree.stored_names)

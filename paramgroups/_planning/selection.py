@@ -23,7 +23,7 @@ SPELT = ("name", "regex", "type", "attr")
 
 class Selection:
     def __init__(self, settings: Settings, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
-        """The entries named in `excused` may match nothing, as if they were optional."""
+        """Prepare to select from a tree. The entries named in `excused` may match nothing, as if they were optional."""
         self.tree = tree
         self.roles = Roles(tree)
         self.problems = problems
@@ -44,12 +44,12 @@ class Selection:
         return self.fans if "fans" in vars(self) else None
 
     def replace_roles(self) -> None:
-        """Inside `roles`, a role is the inferred one, so that `[{role: head}, extra]` adds to it."""
+        """Apply the key `roles`. Inside it a role is the inferred one, so that `[{role: head}, extra]` adds to it."""
         given = {role: self.rows(selector, None) for role, selector in self._settings.roles}
         self.roles, self.roles_used = Roles(self.tree, given), set()
 
     def rows(self, selector: Selector | None, entry: Entry | None) -> Mask:
-        """The rows that `selector` selects. A tied tensor may be selected under only some of its names."""
+        """Return the rows that `selector` selects. A tied tensor may be selected under only some of its names."""
         selected = self.tree.nothing()
         for entries in selector or ():
             counts = [tests[0] for tests in entries if tests and tests[0].kind in BLOCK_COUNTS]
@@ -76,7 +76,7 @@ class Selection:
         return mask
 
     def _blocks(self, test: Test, among: Mask, entry: Entry | None) -> Mask:
-        """The rows of the first or last blocks of the one stack that holds some of `among`."""
+        """Return the rows of the first or last blocks of the one stack that holds some of `among`."""
         tree, mask = self.tree, self.tree.nothing()
         stacks = stacks_among(self.roles, among)
         blocks = counted(tree, stacks[0].blocks, among) if len(stacks) == 1 else []

@@ -16,7 +16,7 @@ def layers_with_statistics(tree: Tree) -> list[int]:
 
 
 def select_layers(settings: Settings, tree: Tree, problems: Problems) -> dict[Entry, list[int]]:
-    """For each entry that sets `frozen_stats`, the nodes of the layers that it selects."""
+    """Return the nodes of the layers that each entry with `frozen_stats` selects."""
     entries = [e for e in (*settings.groups.values(), *settings.rules.values()) if e.frozen_stats is not None]
     if not entries:
         return {}
@@ -32,7 +32,7 @@ def select_layers(settings: Settings, tree: Tree, problems: Problems) -> dict[En
 
 
 def switches(selected: dict[Entry, list[int]], tree: Tree) -> dict[str, Entry]:
-    """By a layer's name, the entry that decides. Any true wins, under any of the layer's names."""
+    """Map each layer's name to the entry that decides for it. Any true wins, under any of the layer's names."""
     ordered = sorted(selected, key=lambda entry: bool(entry.frozen_stats))
     deciding = {id(tree.modules[node]): entry for entry in ordered for node in selected[entry]}
     nodes = sorted({node for found in selected.values() for node in found})
@@ -40,10 +40,12 @@ def switches(selected: dict[Entry, list[int]], tree: Tree) -> dict[str, Entry]:
 
 
 def notes_on_statistics(tree: Tree, trainable: Mask, decided: dict[str, Entry]) -> Iterator[str]:
-    """A note and no warning, because many recipes let the statistics of a frozen backbone adapt."""
+    """Note frozen layers whose statistics still move. It is no warning, because many recipes want that."""
+    if trainable.all():
+        return
     moving = [
         name
-        for node in ([] if trainable.all() else layers_with_statistics(tree))
+        for node in layers_with_statistics(tree)
         if (name := tree.prefixes[node][:-1]) not in decided
         and getattr(tree.modules[node], "track_running_stats", False)
         and "train" not in vars(tree.modules[node])
@@ -57,7 +59,7 @@ def notes_on_statistics(tree: Tree, trainable: Mask, decided: dict[str, Entry]) 
 
 
 def _around(tree: Tree, node: int) -> slice:
-    """A layer's rows, or those of the nearest module around it that has some."""
+    """Return a layer's rows, or those of the nearest module around it that has some."""
     while node and (rows := tree.rows(node)).start == rows.stop:
         node = tree.parent(node)
     return tree.rows(node)

@@ -27,15 +27,15 @@ def make_subgroups(
     settings: Settings,
     tree: Tree,
     trained: Mask,
-    members: Membership,
+    membership: Membership,
     depths: dict[str, Depths],
     problems: Problems,
 ) -> tuple[Subgroup, ...]:
-    """`depths` has an entry for each layer-decay rule."""
-    groups, group_of, ruled = list(settings.groups.values()), members.group_of, members.ruled
+    """Split the trained tensors into torch groups. `depths` has an entry for each layer-decay rule."""
+    groups, group_of, ruled = list(settings.groups.values()), membership.group_of, membership.ruled
     computed = {
-        (entry.name, what): _by_tensor(entry, what, members.selection, rows & trained, problems)
-        for entry, rows in members.rows.items()
+        (entry.name, what): _by_tensor(entry, what, membership.selection, rows & trained, problems)
+        for entry, rows in membership.rows.items()
         for what, multiplier in entry.multipliers.items()
         if any(map(_is_by_tensor, terms(multiplier)))
     }
@@ -85,7 +85,7 @@ def make_subgroups(
 
 
 def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dict[str, Depths]) -> dict[str, Mask]:
-    """The rows that get each rule's layer decay. A tied tensor gets one factor, the smallest."""
+    """Return the rows that get each rule's layer decay. A tied tensor gets one factor, the smallest."""
     decayed = {name: ruled[name].copy() for name in depths}
     for row in tree.ties:
         factors = {
@@ -103,7 +103,7 @@ def unique_name(name: str, taken: Container[str]) -> str:
 
 
 def _alike(columns: list[Any], rows: Ints) -> tuple[list[Ints], Ints]:
-    """`rows`, split so that every column is constant in each part, in the columns' order. And each part's first row."""
+    """Split `rows` into sets in which every column is constant. Return the sets in order, and each one's first row."""
     if not len(rows):
         return [], rows
     # Small integers, because numpy sorts those by radix, in linear time.
@@ -119,7 +119,7 @@ def _is_by_tensor(term: Term) -> bool:
 
 
 def _constant(multiplier: Multiplier) -> float:
-    """The product of the terms that are the same for all tensors."""
+    """Return the product of the terms that are the same for all tensors."""
     same: list[Any] = [term for term in terms(multiplier) if not _is_by_tensor(term)]
     return float(math.prod(factor(t, float(t.of), float(t.base)) if isinstance(t, Law) else t for t in same))
 
@@ -127,7 +127,7 @@ def _constant(multiplier: Multiplier) -> float:
 def _by_tensor(
     entry: Entry, what: str, selection: Selection, rows: Mask, problems: Problems
 ) -> npt.NDArray[np.float64]:
-    """The product of the other terms."""
+    """Return, for each row, the product of the terms that differ between tensors."""
     tree, path = selection.tree, f"{entry.path}.{what}_mult"
     values, chosen = np.ones(len(tree)), np.flatnonzero(rows).tolist()
     for term in filter(_is_by_tensor, terms(entry.multipliers[what])):

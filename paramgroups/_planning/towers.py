@@ -7,10 +7,10 @@ import re
 from typing import Any
 
 from .._config.settings import Rule
+from .._model.placement import placements
 from .._model.roles import Roles
-from .._model.sides import sides
 from .._model.stacks import Stack
-from .._model.tree import Mask, Member, Tree
+from .._model.tree import Component, Mask, Tree
 from .._model.words import HEAD, INPUT, MIDDLE, Vocabulary
 
 # Stacks of one module that run in turn are often declared in another order, as a UNet's are.
@@ -21,7 +21,7 @@ IF_IN_TURN = "It is a guess that these run in turn, and in this order"
 
 
 def rules_to_paste(rule: Rule, stacks: list[Stack], roles: Roles, selected: Mask) -> str:
-    """One rule for each module that holds stacks. The first keeps the rule's name, so that it takes its place."""
+    """Write one rule for each module that holds stacks. The first keeps the rule's name, and so takes its place."""
     tree = roles.tree
     by_holder: dict[int, list[Stack]] = {}
     for stack in stacks:
@@ -47,10 +47,12 @@ def _main_stacks(stacks: list[Stack]) -> list[Stack]:
 
 
 def rule_without_stack(rule: Rule, roles: Roles, selected: Mask) -> str | None:
-    """Where nothing repeats: the members of the module that has most of the tensors, as the blocks."""
+    """Write a rule for a model in which nothing repeats. Its blocks are the children of the largest module."""
     tree, node = roles.tree, 0
     while True:
-        parts = [part for part in tree.members(node) if part.node and (selected & roles.maps.weights)[part.rows].any()]
+        parts = [
+            part for part in tree.components(node) if part.node and (selected & roles.maps.weights)[part.rows].any()
+        ]
         large = [part.node for part in parts if 2 * selected[part.rows].sum() > selected[tree.rows(node)].sum()]
         if not large or large[0] not in tree.after:
             break
@@ -75,7 +77,7 @@ def _as_yaml(rule: Rule, rules: dict[str, dict[str, Any]]) -> str:
 
 
 def _tower(tree: Tree, holder: int, others: set[int], selected: Mask) -> int:
-    """The largest module around `holder` that is selected and has none of the others; else `holder` itself."""
+    """Return the largest module around `holder` that is selected and has none of the others; else `holder` itself."""
     node = 0
     while node != holder and (any(node <= o < tree.after[node] for o in others) or not selected[tree.rows(node)].all()):
         node = next(child for child in tree.children(node) if child <= holder < tree.after.get(child, child + 1))
@@ -85,7 +87,7 @@ def _tower(tree: Tree, holder: int, others: set[int], selected: Mask) -> int:
 def _inputs_outside(
     roles: Roles, by_holder: dict[int, list[Stack]], towers: dict[int, int], selected: Mask
 ) -> dict[int, list[str]]:
-    """By holder, the embeddings that lie beside its tower: each goes to the nearest that has its width."""
+    """Give each embedding outside the towers to the nearest tower that has its width."""
     tree, inside, covered = roles.tree, roles.tree.nothing(), roles.tree.nothing()
     blocks = [block for stacks in by_holder.values() for stack in stacks for block in stack.blocks]
     for mask, nodes in ((inside, blocks), (covered, towers.values())):
@@ -93,17 +95,17 @@ def _inputs_outside(
             mask[tree.rows(node)] = True
     covered = tree.under_any_name(covered)
 
-    def widths(part: Member) -> set[int]:
+    def widths(part: Component) -> set[int]:
         return {size for shape in tree.shapes[part.rows] for size in shape if size > 8}
 
     inputs: dict[int, list[str]] = {holder: [] for holder in by_holder}
-    for part, is_before, *_ in sides(roles, blocks, inside):
+    for part, is_before, *_ in placements(roles, blocks, inside):
         if is_before and (selected & ~covered)[part.rows].all():
             start = tree.path(part).removesuffix(part.name)
             rank = {
                 holder: (
                     not tree.prefixes[holder].startswith(start),
-                    widths(part).isdisjoint(widths(tree.member(stacks[0].blocks[0]))),
+                    widths(part).isdisjoint(widths(tree.component(stacks[0].blocks[0]))),
                     len(tree.prefixes[holder].split(".")),
                     tree.starts[holder] < part.rows.start,
                 )
@@ -118,7 +120,9 @@ def _layers(tree: Tree, holder: int, stacks: list[Stack]) -> list[str]:
     globs = [stack.glob for stack in stacks]
     taken = {glob[start:].partition(".")[0] for glob in globs}
     globs += [
-        tree.path(part) for part in tree.members(holder) if part.name in MIDDLE and part.name not in taken and part.node
+        tree.path(part)
+        for part in tree.components(holder)
+        if part.name in MIDDLE and part.name not in taken and part.node
     ]
 
     def turn(glob: str) -> int:

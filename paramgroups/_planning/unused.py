@@ -8,7 +8,7 @@ from .._config.settings import Group, Settings
 
 
 def notes_on_unused_values(settings: Settings, groups: list[Group]) -> Iterator[str]:
-    """These are no warnings, because the presets have a top-level lr that a config cannot remove."""
+    """Note top-level values that reach no tensor. They are no warnings, since a config cannot remove a preset's lr."""
     for key in ("lr", "weight_decay"):
         path = settings.top.sources.get(key)
         heirs = [group for group in groups if group.sources.get(key) == path]

@@ -41,7 +41,7 @@ class Finding(NamedTuple):
 
 
 def audit(model: Model, optimizer: Optimizers) -> list[Finding]:
-    """Where an optimizer no longer fits its model. The list is empty when all is well.
+    """List where an optimizer no longer fits its model. The list is empty when all is well.
 
     It finds trainable tensors that the optimizer lacks (`missing`), tensors that the model no longer has or whose state
     is for another shape (`stale`), and tensors that are listed twice (`duplicate`).
@@ -91,7 +91,7 @@ def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
 
 
 def _resized(optimizer: Optimizer) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
-    """Tensors that were resized in place, as by `resize_token_embeddings`, each with the shape of its state."""
+    """Yield the tensors that were resized in place, each with the shape of its state."""
     runtime = runtime_of(optimizer)
     saved = read_live(optimizer, runtime) if runtime else None
     for param in tensors_of(optimizer.param_groups):

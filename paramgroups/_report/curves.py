@@ -18,7 +18,7 @@ class Curves:
 
 
 def colours(layout: Layout) -> dict[str, str]:
-    """One for each group."""
+    """Return a colour for each group."""
     return {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(layout.settings.groups)}
 
 

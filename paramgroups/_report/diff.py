@@ -51,7 +51,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def diff(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """Both are what `Plan.to_dict` gave. Tensors that change alike are listed together."""
+    """Describe what differs between two results of `Plan.to_dict`. Tensors that change alike are listed together."""
     alike: dict[tuple[str, ...], list[str]] = {}
     for name in {**old["tensors"], **new["tensors"]}:
         if name in old["tensors"] and name in new["tensors"]:

@@ -20,7 +20,7 @@ class Unit(NamedTuple):
 
 
 def units(layout: Layout) -> list[Unit]:
-    """Those that the config counts in, the unit of `total_steps` first."""
+    """Return the units that the config counts in, with that of `total_steps` first."""
     groups, sizes = layout.groups, layout.sizes
     written = [
         layout.settings.total_steps,
@@ -33,7 +33,7 @@ def units(layout: Layout) -> list[Unit]:
 
 
 def run_length(layout: Layout) -> str:
-    """For the end of the headline."""
+    """Describe the length of the run, for the end of the headline."""
     sizes, total = layout.sizes, layout.sizes.total_steps
     rates = {
         "epoch": f"{plural(sizes.steps_per_epoch or 0, 'step')} per epoch",
@@ -51,7 +51,7 @@ def in_steps(written: Duration, steps: int) -> str:
 
 
 def schedule_durations(schedule: Schedule, sizes: Sizes) -> Iterator[str]:
-    """One for each key whose number is not that of its steps."""
+    """Yield a line for each duration that is not written in steps."""
     steps, interval = sizes.steps_in(schedule, Problems()), schedule.own.get("interval", 1)
     for key, value in schedule.durations():
         texts, is_telling = [], False

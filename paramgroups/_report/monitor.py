@@ -21,7 +21,7 @@ from .._wrappers import Optimizers, named_groups, optimizers_in
 
 
 def learning_rates(optimizer: Optimizers) -> dict[str, float]:
-    """Each torch group's name -> the lr in force. A group whose class works without an lr is left out.
+    """Return the lr in force in each torch group, by name. A group whose class works without an lr is left out.
 
     Args:
         optimizer: any torch optimizer, or what `factory.per_group` returned.
@@ -36,7 +36,7 @@ def learning_rates(optimizer: Optimizers) -> dict[str, float]:
 
 
 def gradient_norms(optimizer: Optimizers) -> dict[str, Tensor]:
-    """The norms that the last step measured before it clipped, as 0-D tensors. It does not wait for the device.
+    """Return the norms that the last step measured before it clipped. They are 0-D tensors, so nothing waits.
 
     A group that is clipped by itself has its norm under its name. `total` is the one that the other clipped groups
     share, or without any such groups the norm over all that were clipped. It is empty where nothing clips.
@@ -120,7 +120,7 @@ def _groups_of(optimizer: Optimizer, all_optimizers: Any) -> dict[str, dict[str,
 
 
 def _attach(monitor: Monitor, optimizer: Optimizer) -> list[Callable[[], None]]:
-    """Have the monitor watch each step, and return the functions that end this."""
+    """Make the monitor watch each step, and return the functions that end this."""
     runtime = runtime_of(optimizer)
     if runtime is None:
         before = optimizer.register_step_pre_hook(functools.partial(_before_step, monitor))

@@ -30,7 +30,7 @@ def headline(layout: Layout) -> str:
 
 
 def summary_rows(layout: Layout, groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
-    """Torch groups that differ only in depth share a row, with the range of their rates."""
+    """Return the table's rows. Torch groups that differ only in depth share one, with the range of their rates."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     for subgroup in layout.subgroups:
         parts = subgroup.name.split("/")
@@ -50,7 +50,7 @@ def summary_rows(layout: Layout, groups: dict[str, dict[str, Any]]) -> list[tupl
 
 
 def inferred(layout: Layout) -> list[str]:
-    """One line for each guess."""
+    """Return one line for each guess."""
     lines = []
     for guess in layout.guesses:
         names = some(fold(_module_or_tensor(layout.names[row] for row in guess.rows)), 3) or "nothing"
@@ -85,11 +85,14 @@ def table(layout: Layout) -> str:
     sections += [_layer_decay(layout, rule) for rule in layout.blocks]
     sections.append(_section("Inferred", inferred(layout)))
 
-    members: dict[str, list[int]] = {}
+    rows_by_group: dict[str, list[int]] = {}
     for subgroup in layout.subgroups:  # without the depth, so that the blocks fold
         name = "/".join([subgroup.group.name, *(rule for rule in subgroup.rules if rule not in subgroup.depths)])
-        members.setdefault(name, []).extend(subgroup.rows.tolist())
-    for title, rows in [*((f"In {name}", rows) for name, rows in members.items()), ("Frozen", layout.frozen_rows)]:
+        rows_by_group.setdefault(name, []).extend(subgroup.rows.tolist())
+    for title, rows in [
+        *((f"In {name}", rows) for name, rows in rows_by_group.items()),
+        ("Frozen", layout.frozen_rows),
+    ]:
         sections.append(_section(title, _first(fold(layout.names[row] for row in sorted(rows)))))
     for part, mask in layout.parts.items():
         sections.append(
@@ -143,7 +146,7 @@ def _first(lines: list[str]) -> list[str]:
 
 
 def is_coupled(group: Group) -> bool:
-    """Its weight decay is an L2 term in the gradient, which an adaptive optimizer then rescales."""
+    """Return whether a group's weight decay is an L2 term in the gradient, which an adaptive optimizer rescales."""
     optimizer = group.optimizer
     decoupled = optimizer.traits.decoupled_decay or optimizer.values.get("decoupled_weight_decay")
     return optimizer.traits.is_torch and not decoupled
@@ -171,11 +174,16 @@ def _settings(group: Group, described: dict[str, Any], sizes: Sizes) -> Iterator
     if group.precision:
         yield f"precision: {group.precision}"
     if group.frozen_after:
-        yield f"frozen after {'step ' * isinstance(group.frozen_after, int)}{moment(group.frozen_after, sizes)}"
+        yield f"frozen after {_when(group.frozen_after, sizes)}"
     if group.max_grad_norm:
         yield f"max_grad_norm: {group.max_grad_norm:g}, {'by itself' if group.clips_alone else 'one shared norm'}"
     if described["frozen_until"]:
-        yield f"frozen until {'step ' * isinstance(group.frozen_until, int)}{moment(group.frozen_until, sizes)}"
+        yield f"frozen until {_when(group.frozen_until, sizes)}"
+
+
+def _when(duration: Any, sizes: Any) -> str:
+    text = moment(duration, sizes)
+    return f"step {text}" if isinstance(duration, int) else text
 
 
 def _layer_decay(layout: Layout, rule: str) -> str:

@@ -10,7 +10,7 @@ WIDTH = 80
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name cannot steer the terminal."""
+    """Spell out control characters, so that a name cannot steer the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -19,7 +19,7 @@ def figure(value: float | None) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def wrap(text: str, indent: int = 0) -> str:
@@ -30,7 +30,7 @@ def wrap(text: str, indent: int = 0) -> str:
 
 
 def columns(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> str:
-    """A plain ASCII table. The columns in `left` are aligned left."""
+    """Return a plain ASCII table. The columns in `left` are aligned left."""
     from rich import box, console, table, text  # slow to import, and most runs print nothing
 
     rule = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
@@ -45,7 +45,7 @@ def columns(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence
 
 
 def fold(names: Iterable[str]) -> list[str]:
-    """Names that differ only in an index become one: `layers.{0..31}.mlp.weight`."""
+    """Join names that differ only in an index: `layers.{0..31}.mlp.weight`."""
     paths = [tuple(name.split(".")) for name in names]
     for place in reversed(range(max(map(len, paths), default=0))):
         indices: dict[tuple[tuple[str, ...], tuple[str, ...] | None], list[int]] = {}

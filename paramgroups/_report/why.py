@@ -105,7 +105,7 @@ def _values(layout: Layout, subgroup: Subgroup, row: int) -> Iterator[str]:
             yield f"{key}: {str(getattr(group, key)).lower()}, from {origin(key)}"
     if cut := layout.cuts.get(row):
         keys = [f"{entry.path}.{key}" for entry in entries for key, _ in entry.cut_keys]
-        yield f"the class sees {cut.text}{', by ' * bool(keys)}{' and '.join(keys)}"
+        yield f"the class sees {cut.text}, by {' and '.join(keys)}" if keys else f"the class sees {cut.text}"
     if parts := [part for part, rows in layout.parts.items() if rows[row]]:
         yield f"parts: {', '.join(parts)}"
 

@@ -21,7 +21,7 @@ from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_
 from .._planning.layout import Layout, Subgroup
 from .._planning.parts import in_part
 from .._planning.rounding import HALVES
-from .._schedules.course import describe, describe_in_tokens, spelt_defaults
+from .._schedules.descriptions import describe, describe_in_tokens, spelt_defaults
 from .._schedules.timeline import Timeline
 from .children import Child
 from .construct import Request, construct, derived_factor, without_selectors
@@ -56,11 +56,14 @@ class Builder:
     def __init__(
         self, layout: Layout, tree: Tree, rows: Sequence[int], engine: Engine, tensors: Sequence[Tensor] = ()
     ) -> None:
-        """`rows` has the tree's row for the layout's, and `tensors` replace the tree's. Nothing is changed."""
+        """Prepare a build, and change nothing.
+
+        `rows` has the tree's row for the layout's. `tensors` replace the tree's.
+        """
         self._layout, self._engine = layout, engine
         self._tensors = [(tensors or tree.tensors)[row] for row in rows]
         self._timelines = layout.timelines()
-        self._courses = {
+        self._descriptions = {
             name: (
                 describe(group, self._timelines[name], layout.sizes),
                 describe_in_tokens(group, self._timelines[name], layout.sizes),
@@ -82,7 +85,7 @@ class Builder:
 
     @cached_property
     def subgroups(self) -> dict[str, list[Subgroup]]:
-        """By the name of their group, for the groups that have something to train."""
+        """The planned torch groups of each group that has something to train."""
         found: dict[str, list[Subgroup]] = {}
         for subgroup in self._layout.subgroups:
             found.setdefault(subgroup.group.name, []).append(subgroup)
@@ -90,7 +93,7 @@ class Builder:
 
     @cached_property
     def parts(self) -> dict[str, list[Subgroup]]:
-        """By the name of their part, for the parts that have something to train."""
+        """The planned torch groups of each part that has something to train."""
         found = {name: in_part(self._layout.subgroups, rows) for name, rows in self._layout.parts.items()}
         return {name: subgroups for name, subgroups in found.items() if subgroups}
 
@@ -173,12 +176,15 @@ class Builder:
         layout, forms = self._layout, {}
         for subgroup in subgroups:
             setting = None if "precision" in self._engine.does_itself else subgroup.group.precision
-            for row in subgroup.rows.tolist() if setting or layout.cuts else ():
-                form = Form(precision_of(setting, self._tensors[row].dtype), layout.cuts.get(row), layout.names[row])
-                if form.precision and (text := self._engine.refusal("precision", [Need.MODEL_SHAPES])):
-                    problems.add(subgroup.group.sources["precision"], text)
-                if form.precision or form.cut:
-                    forms[self._tensors[row]] = form
+            if setting or layout.cuts:
+                for row in subgroup.rows.tolist():
+                    form = Form(
+                        precision_of(setting, self._tensors[row].dtype), layout.cuts.get(row), layout.names[row]
+                    )
+                    if form.precision and (text := self._engine.refusal("precision", [Need.MODEL_SHAPES])):
+                        problems.add(subgroup.group.sources["precision"], text)
+                    if form.precision or form.cut:
+                        forms[self._tensors[row]] = form
         return forms
 
     def _request(self, subgroup: Subgroup, problems: Problems) -> Request:
@@ -194,7 +200,7 @@ class Builder:
         return Request(subgroup.group, tensors, subgroup.multipliers)
 
     def _check_class(self, subgroups: list[Subgroup], combined: bool, problems: Problems) -> None:
-        """`subgroups` are all those of one class."""
+        """Report what one class cannot do in this optimizer. `subgroups` are all those of that class."""
         settings, path = subgroups[0].group.optimizer, f"{subgroups[0].group.path}.optimizer"
         name, chain = settings.title, [link.traits for link in settings.chain]
         if any(traits.needs_closure for traits in chain):
@@ -231,10 +237,10 @@ class Builder:
 
     def _info(self, subgroup: Subgroup, request: Request, group: dict[str, Any], label: str) -> GroupInfo:
         layout, settings = self._layout, subgroup.group
-        course, in_tokens, defaults = self._courses[settings.name]
+        described, in_tokens, defaults = self._descriptions[settings.name]
         # By id, because some classes sort their tensors.
         name_of = dict(zip(map(id, request.params), map(layout.names.__getitem__, subgroup.rows.tolist())))
-        controls = {**stage_keys(settings), "clips_alone": settings.clips_alone, **course}
+        controls = {**stage_keys(settings), "clips_alone": settings.clips_alone, **described}
         if settings.on_resize:
             controls["on_resize"] = settings.on_resize
         we_choose = leaves_kernel_to_us(settings.optimizer) and not layout.sparse[subgroup.rows].any()

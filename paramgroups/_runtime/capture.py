@@ -61,11 +61,12 @@ def _fixed_values(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[str]:
     """Yield a line for each kind of value that has a schedule, and that the graph would keep as it is now."""
     scheduler, fixed = runtime.live_scheduler(), dict[str, list[str]]()
     for info in infos:
-        for what in scheduler._schedules.of(info).tracks if scheduler else ():
-            value = get_value(info.group, what)
-            moves = what != "lr" or info.configured["schedule"]  # else it is only held at 0 by `frozen_until`
-            if moves and (not isinstance(value, Tensor) or value.is_cpu):
-                fixed.setdefault(what, []).append(info.name)
+        if scheduler:
+            for what in scheduler._schedules.of(info).tracks:
+                value = get_value(info.group, what)
+                moves = what != "lr" or info.configured["schedule"]  # else it is only held at 0 by `frozen_until`
+                if moves and (not isinstance(value, Tensor) or value.is_cpu):
+                    fixed.setdefault(what, []).append(info.name)
     for what, names in fixed.items():
         remedy = "Remove that schedule, or step outside the graph."
         if what == "lr":

@@ -53,7 +53,7 @@ class Clock:
     # What the optimizer does
 
     def note_load(self, step: int, updates: int = 0) -> None:
-        """`step` is where the scheduler stood when the state was saved. A checkpoint by hand has only `updates`."""
+        """Note a load. `step` is where the scheduler stood at the save. A checkpoint by hand has only `updates`."""
         self.is_fresh, self.loaded_step, self.loaded_updates = False, step or updates, updates
 
     def expect_updates(self, updates: int) -> None:

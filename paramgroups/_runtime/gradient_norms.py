@@ -55,7 +55,7 @@ def measure(update: Update) -> list[Measured]:
 
 
 def forget_norms(update: Update) -> None:
-    """Have them measured again, after a stage has changed the gradients."""
+    """Drop the measured norms, after a stage has changed the gradients."""
     update.notes.pop(__name__, None)
 
 

@@ -36,7 +36,7 @@ class GroupInfo:
     names: list[str]
     configured: dict[str, Any]  # what the config set, so that a resumed run can tell what has changed
     defaults: tuple[str, ...] = ()  # entries of the schedules in `configured` that are as good as left out
-    in_tokens: dict[str, Any] = field(default_factory=dict)  # see `course.describe_in_tokens`
+    in_tokens: dict[str, Any] = field(default_factory=dict)  # see `descriptions.describe_in_tokens`
     is_held: bool | None = None  # whether it is frozen, once that goes by the tokens that the scheduler was given
     added: bool = False  # by the user, and not from the plan
     # "fused" or "foreach", where we chose. It stays out of the dict, which other code uses without our checks.

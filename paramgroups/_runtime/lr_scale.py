@@ -10,13 +10,13 @@ from .values import TorchGroup, plain
 
 
 def base_rate(group: TorchGroup, defaults: Mapping[str, Any]) -> Any:
-    """Where a scheduler has moved `lr`, it has left the base in the group. OneCycleLR's is its peak."""
+    """Return a group's rate before any schedule, which a scheduler leaves in the group. OneCycleLR's is its peak."""
     is_one_cycle = group.keys() >= {"initial_lr", "min_lr", "max_lr"} and "max_lr" not in defaults
     return group["max_lr"] if is_one_cycle else group.get("initial_lr", group.get("lr"))
 
 
 def base_rates(groups: Sequence[TorchGroup], defaults: Mapping[str, Any], *, scaled: bool = True) -> list[Any]:
-    """With `scaled`, each is multiplied by its group's `lr_scale`, unless somebody has done that."""
+    """Return each group's base rate. With `scaled`, multiply it by the group's `lr_scale`, unless that was done."""
     rates = [base_rate(group, defaults) for group in groups]
     if not scaled or includes_scale(rates, groups, defaults.get("lr")):
         return rates
@@ -27,7 +27,10 @@ def base_rates(groups: Sequence[TorchGroup], defaults: Mapping[str, Any], *, sca
 
 
 def includes_scale(rates: Sequence[Any], groups: Sequence[TorchGroup], unscaled: Any) -> bool:
-    """Whether somebody has multiplied `rates` by each group's `lr_scale`. `unscaled` is the optimizer's own rate."""
+    """Return whether somebody has multiplied `rates` by each group's `lr_scale`.
+
+    `unscaled` is the optimizer's own rate.
+    """
     pairs = [(plain(rate), plain(group.get("lr_scale", 1))) for rate, group in zip(rates, groups) if rate is not None]
     scales = {scale for _, scale in pairs}
     if scales <= {1} or not any(rate for rate, _ in pairs):
@@ -36,5 +39,5 @@ def includes_scale(rates: Sequence[Any], groups: Sequence[TorchGroup], unscaled:
         return not any(rate for rate, scale in pairs if not scale)
     if len(scales) == 1:
         return unscaled is not None and not any(math.isclose(rate, plain(unscaled)) for rate, _ in pairs)
-    # Few rates are set by hand, so the right reading has the fewer of them.
+    # If dividing by `lr_scale` leaves fewer distinct rates, assume that it was applied already.
     return len({f"{rate / scale:.6g}" for rate, scale in pairs}) < len({f"{rate:.6g}" for rate, _ in pairs})

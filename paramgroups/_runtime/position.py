@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .._schedules.envelope import Metric
+from .._schedules.timed_curve import Metric
 from .scales import Scales
 
 

@@ -67,7 +67,7 @@ class Runtime:
         return instance
 
     def defer(self, work: Callable[[], None]) -> None:
-        """Have `work` done before the next step, load, copy or change of the groups."""
+        """Run `work` before the next step, load, copy or change of the groups."""
         self._deferred = [work, *self._deferred]
 
     def do_deferred(self) -> None:

@@ -15,8 +15,8 @@ from .._config.schedules import SCHEDULE_KEYS
 from .._config.values import as_float
 from .._errors import some, suggest, warn
 from .._pickles import pack, unpack, versioned
-from .._schedules.course import spelt_defaults
-from .._schedules.envelope import Metric
+from .._schedules.descriptions import spelt_defaults
+from .._schedules.timed_curve import Metric
 from .._schedules.timeline import Track, values_at
 from .._torch import SequenceMember
 from .._wrappers import unwrap
@@ -92,7 +92,7 @@ class GroupScheduler(SequenceMember):
 
     @last_epoch.setter
     def last_epoch(self, step: int) -> None:
-        self._awaits_turn = step < 0  # SequentialLR takes each member back by one
+        self._awaits_turn = step < 0  # SequentialLR takes each of its schedulers back by one
         self._is_in_sequence |= self._awaits_turn
         self._runtime.clock.set_step(max(step, 0))
 
@@ -163,7 +163,7 @@ class GroupScheduler(SequenceMember):
         self._write()
 
     def get_last_lr(self) -> list[Any]:
-        """The lr in force in each torch group."""
+        """Return the lr in force in each torch group."""
         rates = [group.get("lr") for group in self.optimizer.param_groups]
         return [lr.clone() if isinstance(lr, Tensor) else lr for lr in rates]
 
@@ -183,7 +183,7 @@ class GroupScheduler(SequenceMember):
         self._set_base_rates(list(rates))
 
     def state_dict(self) -> dict[str, Any]:
-        """The step as `last_epoch`, and under `metrics` all else that the scheduler was given."""
+        """Return the step as `last_epoch`, and under `metrics` all else that the scheduler was given."""
         # Not under a key of their own: distributed checkpointing loads only where the keys are those that were saved.
         scales = [("scale", group, factor) for group, factor in self._scales.items()]
         metrics = [("metric", *metric) if isinstance(metric, tuple) else metric for metric in self._metrics]
@@ -278,7 +278,7 @@ class GroupScheduler(SequenceMember):
         return None if tokens is None else self._schedules.sizes.steps_for(tokens)
 
     def _move_to(self, step: int) -> None:
-        """Correct the step, as a trainer's own events demand. It is no call of `step`."""
+        """Set the step to what a trainer's own events demand. This does not count as a call of `step`."""
         self._runtime.clock.set_step(step)
         self._write()
 
@@ -315,7 +315,7 @@ class GroupScheduler(SequenceMember):
         self._listeners = list(dict.fromkeys([*self._listeners, *listeners]))
 
     def _admit_restored(self, infos: list[GroupInfo]) -> None:
-        """Admit groups that were added in an earlier run, and that a trainer has put back into `param_groups`."""
+        """Schedule the groups that were added in an earlier run, which a trainer has put back into `param_groups`."""
         for info in infos:
             is_scheduled = any(map(info.configured.get, (*SCHEDULE_KEYS.values(), "option_schedules")))
             if info.added and is_scheduled and not info.split_from and info.name not in self._schedules.timelines:

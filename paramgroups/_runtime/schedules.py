@@ -9,10 +9,10 @@ from typing import Any
 from .._config.schedules import PEAKS
 from .._config.settings import Group
 from .._errors import Problems
-from .._schedules.course import describe
-from .._schedules.envelope import Envelope
+from .._schedules.descriptions import describe
 from .._schedules.replay import Replay
 from .._schedules.sizes import Sizes
+from .._schedules.timed_curve import TimedCurve
 from .._schedules.timeline import Timeline, make_timeline
 from .group_info import GroupInfo
 
@@ -28,7 +28,7 @@ class Schedules:
     part: str | None = None  # or the part
 
     def __post_init__(self) -> None:
-        self._sources: dict[Envelope, Envelope] = {}
+        self._sources: dict[TimedCurve, TimedCurve] = {}
 
     def share_sources(self, earlier: Schedules | None) -> None:
         """Make equal sources one object, `earlier`'s where it has one: that has been replayed to this step already."""

@@ -11,7 +11,7 @@ _PLACE_IN_BETAS = {"momentum": 0, "beta1": 0, "beta2": 1, "beta3": 2}
 
 
 def plain(value: Any) -> Any:
-    """With numbers in place of tensors, and tuples in place of lists."""
+    """Return the value with numbers in place of tensors, and tuples in place of lists."""
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item()
     return tuple(map(plain, value)) if isinstance(value, (list, tuple)) else value
@@ -24,7 +24,7 @@ def is_builtin(value: Any) -> bool:
 
 
 def key_of(group: TorchGroup, what: str) -> str:
-    """The key that holds `what`. `betas` holds beta1 and beta2, and the momentum of a group that has no other."""
+    """Return the key that holds `what`. `betas` holds beta1 and beta2, and the momentum of a group without another."""
     if what not in _PLACE_IN_BETAS or not group.get("betas"):
         return what
     # On a mix of classes, OneCycleLR writes a `momentum` into every group.
@@ -37,7 +37,7 @@ def get_value(group: TorchGroup, what: str) -> Any:
 
 
 def set_value(group: TorchGroup, what: str, value: Any) -> None:
-    """A tensor is filled and not replaced, because a compiled or captured step holds on to it."""
+    """Set a group's value. A tensor is filled and not replaced, because a compiled or captured step holds on to it."""
     current = get_value(group, what)
     if isinstance(current, Tensor) and current.numel() == 1 and value is not None:
         current.fill_(plain(value))

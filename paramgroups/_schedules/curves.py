@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._errors import config_error
-from .envelope import Metric
+from .timed_curve import Metric
 
 # The share that is left of the way from the final to the base value, at progress p through the closing phase.
 _SHARE: dict[str, Callable[[float, float], float]] = {

@@ -30,7 +30,7 @@ def warn_if_in_epochs(schedule: Schedule, sizes: Sizes, problems: Problems) -> N
 
 
 def _sign(schedule: Schedule, per_epoch: int, total: int | None) -> str | None:
-    """The argument that suits a count of epochs better than one of steps."""
+    """Return the argument that suits a count of epochs better than one of steps."""
     values = {**arguments_of(schedule.type).defaults, **schedule.options}
     if values.get("t_in_epochs") is False or "steps_per_epoch" in values:
         return None
@@ -41,7 +41,7 @@ def _sign(schedule: Schedule, per_epoch: int, total: int | None) -> str | None:
     }
     epochs = math.ceil(total / per_epoch) if total else per_epoch - 1
     halfway = math.sqrt(epochs * total) if total else epochs  # between the two counts, on a logarithmic scale
-    lengths = [*_LENGTHS, *["total_iters"] * schedule.is_a(lr_scheduler.PolynomialLR)]
+    lengths = [*_LENGTHS, "total_iters"] if schedule.is_a(lr_scheduler.PolynomialLR) else list(_LENGTHS)
     if key := next((key for key in lengths if key in numbers), None):
         return f"{key}={values[key]}" if numbers[key] <= halfway else None
     if 0 < (gamma := numbers.get("gamma", numbers.get("decay_rate", 1))) < 1 and not schedule.lr_argument:

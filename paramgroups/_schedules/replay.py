@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from .._config.schedules import Schedule, arguments_of
 from .._config.typed import REQUIRED, signature_of
 from .._errors import some, warn
-from .envelope import Metric
+from .timed_curve import Metric
 
 _TRIED_STEPS = 3
 _BETAS = {"beta1": 0, "beta2": 1}
@@ -65,7 +65,7 @@ def is_from_torch(schedule: Schedule) -> bool:
 
 
 def is_plateau(scheduler: Any) -> bool:
-    """By name, since timm's is no subclass of torch's."""
+    """Return whether it is a plateau scheduler. This goes by the name, since timm's is no subclass of torch's."""
     return any("Plateau" in base.__name__ for base in type(scheduler).__mro__)
 
 
@@ -83,8 +83,8 @@ class Replay:
     schedule: Schedule
     defaults: dict[str, Any]  # the group's values
     filled: dict[str, Any]  # the arguments that depend on the run's sizes, by their paths within the block
-    # A metric is heard if it is the first in its interval, after this step.
-    deaf_until: int = 0
+    # Metrics are ignored up to this step. After it, the first of each interval is used.
+    ignores_until: int = 0
     interval: int = 1
     top_lr: float | None = None  # what the optimizer's constructor gets, if that is not the group's own
 
@@ -113,11 +113,14 @@ class Replay:
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        return self.schedule, repr((self.defaults, self.filled, self.top_lr)), self.deaf_until, self.interval
+        return self.schedule, repr((self.defaults, self.filled, self.top_lr)), self.ignores_until, self.interval
 
     def _try_steps(self) -> None:
         for _ in range(_TRIED_STEPS):
-            self._step(*[1.0] * self.takes_metric)
+            if self.takes_metric:
+                self._step(1.0)
+            else:
+                self._step()
 
     def _assigned_options(self) -> set[str]:
         found = {key for key in self._group.assigned if isinstance(self.defaults.get(key), (int, float))}
@@ -142,7 +145,7 @@ class Replay:
         self._group = made[0]
         self._scheduler = self._make(self.schedule, optimizer, "")
         self._done = 0  # calls of its `step`
-        self._read, self._heard_at = 0, self.deaf_until  # metrics that were looked at, and the last one's step
+        self._read, self._last_used = 0, self.ignores_until  # metrics that were looked at, and the last one's step
         optimizer.step()  # or torch warns about the order of the calls
         return made
 
@@ -156,15 +159,15 @@ class Replay:
             options.setdefault("cycle_momentum", "momentum" in self.defaults or "betas" in self.defaults)
             options = {key: value for key, value in options.items() if value != -1}
         if schedule.inner:
-            members = enumerate(schedule.inner)
-            options["schedulers"] = [self._make(inner, optimizer, f"{prefix}schedulers.{i}.") for i, inner in members]
+            inside = enumerate(schedule.inner)
+            options["schedulers"] = [self._make(inner, optimizer, f"{prefix}schedulers.{i}.") for i, inner in inside]
         comes_later = signature_of(schedule.type).first in arguments_of(schedule.type).defaults
         made = schedule.type(optimizer=optimizer, **options) if comes_later else schedule.type(optimizer, **options)
         return made[0] if isinstance(made, tuple) else made  # timm's create_scheduler_v2 adds the number of epochs
 
     def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
         if self.takes_metric:
-            self._hear(metrics)
+            self._use_metrics(metrics)
         else:
             if isinstance(self._scheduler, lr_scheduler.OneCycleLR):
                 step = min(step, self._scheduler.total_steps)  # it raises past its end, where we hold the last value
@@ -189,29 +192,32 @@ class Replay:
         if hasattr(self._scheduler, "step_update"):  # each of timm's listens to one of the two
             self._scheduler.step_update(self._done)
 
-    def _hear(self, metrics: Sequence[Metric]) -> None:
+    def _use_metrics(self, metrics: Sequence[Metric]) -> None:
         if metrics is not self._metrics or len(metrics) < self._read:  # another history is replayed from its start
             self._restart()
             self._metrics = metrics
         for metric in metrics[self._read :]:
             if not isinstance(metric, tuple):
                 self._step(metric)
-            elif metric[0] > self.deaf_until and (
-                self.interval == 1 or metric[0] // self.interval > self._heard_at // self.interval
+            elif metric[0] > self.ignores_until and (
+                self.interval == 1 or metric[0] // self.interval > self._last_used // self.interval
             ):
-                self._heard_at = metric[0]
+                self._last_used = metric[0]
                 self._step(metric[1])
         self._read = len(metrics)
 
     @property
     def is_selective(self) -> bool:
         """It takes metrics, but not each one."""
-        return self.takes_metric and (self.deaf_until > 0 or self.interval > 1)
+        return self.takes_metric and (self.ignores_until > 0 or self.interval > 1)
 
     def misses_metric(self, step: int, last_given: int) -> bool:
-        """Whether reaching `step` without one is a mistake. An interval's may come late, as after a skipped update."""
+        """Return whether a metric is overdue at `step`.
+
+        That of an interval may come late, as after a skipped update.
+        """
         slack = 0 if self.interval == 1 else 2 * self.interval
-        return self.takes_metric and step > max(self.deaf_until, last_given) + slack
+        return self.takes_metric and step > max(self.ignores_until, last_given) + slack
 
     @property
     def cycles_momentum(self) -> bool:

@@ -23,7 +23,7 @@ def lacks(key: str) -> str:
 
 
 def size_for(duration: Duration) -> str | None:
-    """The size that it depends on."""
+    """Return the name of the size that a duration depends on, if any."""
     if isinstance(duration, int):
         return None
     return "total_steps" if isinstance(duration, Percent) else _SIZE_OF.get(duration.unit)
@@ -50,7 +50,7 @@ class Sizes:
         return tokens / (self.tokens_per_step or 1)
 
     def steps(self, duration: Duration, path: str, problems: Problems, interval: int = 1) -> int:
-        """Rounded up. A plain number counts intervals."""
+        """Return a duration in steps, rounded up. A plain number counts intervals."""
         if isinstance(duration, int):
             return duration * interval
         size = getattr(self, key) if (key := size_for(duration)) else 1
@@ -60,7 +60,7 @@ class Sizes:
         return math.ceil(count * Fraction(size or 1) ** (-1 if key == "tokens_per_step" else 1))
 
     def steps_in(self, schedule: Schedule, problems: Problems) -> dict[str, Any]:
-        """Each of `schedule.durations()` in steps. Percentages are of the schedule's own `steps`, if it has any."""
+        """Return each of a schedule's durations in steps. Percentages are of its own `steps`, if it has that key."""
         found: dict[str, Any] = {}
         sizes = self
         for key, value in schedule.durations():
@@ -81,7 +81,7 @@ def each(value: Any) -> tuple[Any, ...]:
 
 
 def read_sizes(settings: Settings, arguments: Mapping[str, Any], problems: Problems) -> Sizes:
-    """The config's values hold over the call's."""
+    """Return the sizes of the run. The config's values win over the call's."""
     block = parse.Block(dict(arguments), "", problems)
     sizes = Sizes()
     for key in reversed(parse.SIZES):  # `total_steps` last, as it may need the others
@@ -91,7 +91,7 @@ def read_sizes(settings: Settings, arguments: Mapping[str, Any], problems: Probl
         if len(problems.errors) > before:
             problems.raise_any()  # or each schedule would ask for it again
         if own and given and own != given:
-            problems.warn(key, f"the config's {own} holds, and not the call's {given}.")
+            problems.warn(key, f"using the config's {own}, and ignoring the call's {given}.")
         sizes = dataclasses.replace(sizes, **{key: own or given})
         if isinstance(length := values[0] or values[1], Amount) and length.unit == "token":
             sizes = dataclasses.replace(sizes, total_tokens=math.ceil(length.count))

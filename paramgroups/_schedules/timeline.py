@@ -10,10 +10,10 @@ from .._config.schedules import Schedule
 from .._config.settings import Group
 from .._errors import Problems
 from .curves import Curve
-from .envelope import Envelope, Metric
 from .replay import Replay, is_from_torch
 from .sizes import Sizes, each, size_for
 from .sources import Tracks, make_tracks
+from .timed_curve import Metric, TimedCurve
 from .tokens import is_in_tokens
 
 
@@ -21,7 +21,7 @@ class Track(NamedTuple):
     """One value of one torch group."""
 
     what: str  # lr, weight_decay, momentum or another option
-    source: Envelope
+    source: TimedCurve
     scale: float
     zero_in: Timeline | None  # the value is 0 while this is frozen
 
@@ -58,8 +58,8 @@ class Timeline:
         tracks = {what: (source, scale * factors.get(what, 1.0)) for what, (source, scale) in self.tracks.items()}
         return replace(self, tracks=tracks)
 
-    def sharing(self, known: dict[Envelope, Envelope]) -> Timeline:
-        """With each source replaced by an equal one from `known`, so that it is evaluated and replayed once."""
+    def sharing(self, known: dict[TimedCurve, TimedCurve]) -> Timeline:
+        """Return a timeline that reuses equal sources from `known`, so that each is evaluated and replayed once."""
         tracks = {what: (known.setdefault(source, source), scale) for what, (source, scale) in self.tracks.items()}
         return replace(self, tracks=tracks)
 
@@ -76,7 +76,7 @@ def has_stopped(frozen_after: int | None, step: float) -> bool:
 def values_at(
     tracks: Iterable[Track], step: int, metrics: Sequence[Metric] = (), by_tokens: float | None = None
 ) -> list[float]:
-    """Each track's value at `step`. The plan and the scheduler both get theirs here.
+    """Return each track's value at `step`. The plan and the scheduler both get theirs here.
 
     `by_tokens` is the number of steps that the tokens so far would have taken, where they are counted.
     """
@@ -118,7 +118,7 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
         text = f"step {frozen_after} is not within the run's {sizes.total_steps}, so it does nothing. Lower it."
         problems.warn(f"{group.path}.frozen_after", text)
     if (frozen_until or frozen_after) and group.lr is not None:
-        tracks.setdefault("lr", (Envelope(curve=Curve(type="constant")), group.lr))
+        tracks.setdefault("lr", (TimedCurve(curve=Curve(type="constant")), group.lr))
     written = [value for schedule in group.schedules.values() for _, value in schedule.durations()]
     used = {size_for(item) for value in (*written, group.frozen_until, group.frozen_after or 0) for item in each(value)}
     by_tokens = is_in_tokens(group.frozen_until, sizes), is_in_tokens(group.frozen_after, sizes)

@@ -26,7 +26,7 @@ class Search:
     """Moves all rates together, and then each by itself, for as long as the score falls."""
 
     def __init__(self, groups: int, run: Callable[[Point], float]) -> None:
-        """`run` returns a trial's score, inf if it diverged, or raises `Stop`."""
+        """Start at the configured rates. `run` returns a trial's score, inf if it diverged, or raises `Stop`."""
         self._run, self._everyone = run, range(groups)
         self.best: Point = (0,) * groups
         self.scores: dict[Point, float] = {}

@@ -144,7 +144,7 @@ class FollowEpochs(_Ours):
         return math.ceil(batches / trainer.accumulate_grad_batches) if 0 < batches < math.inf else self._planned
 
     def _move(self, trainer: Any, done: int) -> None:
-        """`done` counts the updates of this epoch."""
+        """Move the scheduler to the trainer's place in the epoch. `done` counts the updates of this epoch."""
         updates = self._updates(trainer)
         self._may_differ |= updates != self._planned
         step = (trainer.current_epoch - self._first_epoch) * self._planned + done * self._planned // updates

@@ -64,7 +64,7 @@ def reconcile(
     if decides_clipping(plan):
         ours, theirs = groups[0].max_grad_norm or 0.0, config.get("gradient_clipping", "auto")
         if theirs not in ("auto", ours, expected_clipping):
-            warn(f"The config's max_grad_norm holds, and not DeepSpeed's gradient_clipping={theirs}.", callers=1)
+            warn(f"Using the config's max_grad_norm, and ignoring DeepSpeed's gradient_clipping={theirs}.", callers=1)
         config["gradient_clipping"] = ours if engine else 0.0  # else our step clips
 
 

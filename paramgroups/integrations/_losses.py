@@ -13,7 +13,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from .._errors import config_error, warn
-from .._model.members import Members
+from .._model.container import Container
 from .._model.wrappers import unwrap
 from .._torch import CHILDREN, own_children
 
@@ -21,16 +21,18 @@ _FILE = "loss.safetensors"
 
 
 def with_loss(model: Any, trainer: Any) -> Any:
-    """The model, or a view of it that also has the loss's own part, as `loss`."""
+    """Return the model, or a view of it that also has the loss's own tensors, under `loss`."""
     loss = getattr(trainer, "loss", None)
-    loss = Members(loss, "loss", 0) if isinstance(loss, Mapping) else loss
+    loss = Container(loss, "loss", 0) if isinstance(loss, Mapping) else loss
     if not isinstance(loss, nn.Module):
         return model
     own = _without(loss, unwrap(model))
     if not {id(param) for param in own.parameters() if param.requires_grad} - set(map(id, model.parameters())):
         return model
     if "loss" in own_children(model):
-        raise config_error([("loss", "the model has a member of this name, which the loss's tensors need. Rename it.")])
+        raise config_error(
+            [("loss", "the model has a submodule of this name, which the loss's tensors need. Rename it.")]
+        )
     return _view(model, {**own_children(model), "loss": own})
 
 
@@ -54,8 +56,9 @@ class LossTensors(TrainerCallback):
         self._params = {name: param for name, param in loss.named_parameters() if param.requires_grad}
 
     def on_train_begin(self, args: Any, *_: Any, **kwargs: Any) -> None:
-        for param in self._params.values() if args.world_size > 1 else ():
-            dist.broadcast(param.data, 0)
+        if args.world_size > 1:
+            for param in self._params.values():
+                dist.broadcast(param.data, 0)
 
     def on_pre_optimizer_step(self, args: Any, *_: Any, **kwargs: Any) -> None:
         if args.world_size == 1:

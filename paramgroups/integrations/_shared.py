@@ -16,16 +16,16 @@ from .._plan import Plan
 from .._runtime.backward import follow_with_hooks
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
-from .._schedules.course import sizes_used
+from .._schedules.descriptions import sizes_used
 
 
 def decides_clipping(plan: Plan) -> bool:
-    """Some group has `max_grad_norm`, if only as `false`."""
+    """Return whether some group has `max_grad_norm`, if only as `false`."""
     return any("max_grad_norm" in group.sources for group in plan._layout.groups)
 
 
 def may_need_epochs(factory: OptimizerFactory) -> bool:
-    """The config counts epochs, or has a scheduler that may be written in them."""
+    """Return whether the config counts epochs, or has a scheduler that may be written in them."""
     settings = factory._settings
     durations = [
         settings.total_steps,
@@ -44,12 +44,12 @@ def ends_by_tokens(factory: OptimizerFactory) -> bool:
 
 
 def pasted_from_lightning(plan: Plan) -> dict[str, str]:
-    """The `monitor`, the `name` and the `unit` beside the scheduler in a block of Lightning's form."""
+    """Return the `monitor`, the `name` and the `unit` beside the scheduler in a block of Lightning's form."""
     schedules = [schedule for group in plan._layout.groups for schedule in group.schedules.values()]
     pairs = dict.fromkeys(pair for schedule in schedules for pair in schedule.for_lightning)
     if len(monitors := [value for key, value in pairs if key == "monitor"]) > 1:
         raise config_error(
-            [("schedule.monitor", f"all groups hear one metric, not {' and '.join(monitors)}. Keep one.")]
+            [("schedule.monitor", f"all groups follow one metric, not {' and '.join(monitors)}. Keep one.")]
         )
     return dict(reversed(pairs))
 

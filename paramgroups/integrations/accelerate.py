@@ -95,7 +95,7 @@ def prepare(
 
 
 def _batch_size(accelerator: Accelerator) -> int:
-    """Accelerate reads it only from loaders that are prepared in the same call as the model."""
+    """Return the loaders' batch size. Accelerate reads it only from those prepared in the same call as the model."""
     sizes = []
     for loader in accelerator._dataloaders:
         with contextlib.suppress(AttributeError, TypeError):  # its batches have no fixed size

@@ -103,9 +103,7 @@ def configure_optimizers(
 
     optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
     if trainer.gradient_clip_val and decides_clipping(plan) and config is None:
-        warn(
-            f"The config's max_grad_norm holds, and the Trainer's gradient_clip_val={trainer.gradient_clip_val} is off."
-        )
+        warn(f"Using max_grad_norm from the config, and ignoring gradient_clip_val={trainer.gradient_clip_val}.")
         trainer.gradient_clip_val = None
     if trainer.gradient_clip_val or _reads_gradients_before_the_step(module):
         set_handles_scaling(optimizer, False)  # so that Lightning unscales them first
@@ -178,7 +176,7 @@ def _reads_gradients_before_the_step(module: Any) -> bool:
 
 
 def _callbacks(trainer: Any, name: str) -> list[Any]:
-    """By the name of a class, which either of Lightning's two packages may have."""
+    """Return the callbacks of a class, by its name, since either of Lightning's two packages may have it."""
     return [callback for callback in trainer.callbacks if any(own == name for _, own in lineage(type(callback)))]
 
 
@@ -199,7 +197,7 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
 
 
 def _mind_the_finder(module: Any, plan: Plan) -> None:
-    """`Tuner.lr_find` leaves its result in an attribute, for the next `configure_optimizers` to read."""
+    """Warn if `Tuner.lr_find` has left a rate in an attribute, which the factory does not read."""
     rates = {key: getattr(module, key, module.hparams.get(key)) for key in ("lr", "learning_rate")}
     if _callbacks(module.trainer, "LearningRateFinder"):
         _BEFORE_FINDER[module] = rates
@@ -211,7 +209,7 @@ def _mind_the_finder(module: Any, plan: Plan) -> None:
 
 
 def _steps_per_epoch(trainer: Any, factory: OptimizerFactory) -> int | None:
-    """None where the data have no length, or a callback changes the accumulation from epoch to epoch."""
+    """Return the updates in an epoch, or None if the data have no length or the accumulation changes."""
     if trainer.train_dataloader is None and may_need_epochs(factory):  # with max_epochs=-1, nothing has loaded it yet
         trainer.fit_loop.setup_data()
     batches, accumulation = trainer.num_training_batches, {trainer.accumulate_grad_batches}

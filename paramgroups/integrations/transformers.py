@@ -96,7 +96,7 @@ class _WithFactory(_Mixin):
         defaults = {field.name: field.default for field in dataclasses.fields(self.args)}
         given = self._replaced()
         if unused := [f"{name}={value}" for name, value in given.items() if value not in (defaults[name], None, {})]:
-            warn(f"The optimizer_factory's config holds, and these training arguments do nothing: {', '.join(unused)}.")
+            warn(f"Using the optimizer_factory's config, so these training arguments do nothing: {', '.join(unused)}.")
 
     def _replaced(self) -> dict[str, Any]:
         return {name: getattr(self.args, name) for name in _REPLACED if hasattr(self.args, name)}
@@ -116,7 +116,7 @@ class _WithFactory(_Mixin):
         return self.accelerator.state.deepspeed_plugin.deepspeed_config
 
     def _make_plan(self, total_steps: int | None) -> None:
-        """Before the model is wrapped, which is also the last moment to freeze."""
+        """Plan and freeze. This runs before the model is wrapped, which is the last moment to freeze."""
         assert self.optimizer_factory
         if self._steps_per_epoch is None and may_need_epochs(self.optimizer_factory) and has_length(self.train_dataset):
             self.set_initial_training_values(self.args, self.get_train_dataloader())  # asked before `train`
@@ -145,7 +145,9 @@ class _WithFactory(_Mixin):
         if trained is not self.model:
             self.add_callback(LossTensors(trained.loss))
         if self.args.max_grad_norm and decides_clipping(self._plan):
-            warn(f"The config's max_grad_norm holds, and the Trainer's max_grad_norm={self.args.max_grad_norm} is off.")
+            warn(
+                f"Using the config's max_grad_norm, and ignoring the Trainer's max_grad_norm={self.args.max_grad_norm}."
+            )
             self.args = copy.copy(self.args)  # the caller may use them for another trainer
             self.args.max_grad_norm = 0.0
 
@@ -203,7 +205,7 @@ class _WithFactory(_Mixin):
             self._scheduler._metric_comes_apart = True
             if self._scheduler._takes_metric and self.args.eval_strategy == "no":
                 raise config_error([("schedule", "ReduceLROnPlateau needs a metric. Set the Trainer's eval_strategy.")])
-        return super().create_optimizer(*[model] * (model is not None))
+        return super().create_optimizer() if model is None else super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         self.lr_scheduler = self._scheduler or self.lr_scheduler
@@ -216,13 +218,15 @@ class _WithFactory(_Mixin):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
-        for callback in self._loss_tensors() if self.args.should_save else ():
-            callback.save(output_dir)
+        if self.args.should_save:
+            for callback in self._loss_tensors():
+                callback.save(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        for callback in self._loss_tensors() if checkpoint else ():
-            callback.load(checkpoint)
+        if checkpoint:
+            for callback in self._loss_tensors():
+                callback.load(checkpoint)
 
     def _loss_tensors(self) -> list[Any]:
         return [callback for callback in self.callback_handler.callbacks if isinstance(callback, LossTensors)]

@@ -108,7 +108,7 @@ def test_other_changed_values_win_and_hand_edits_stay():
     course(*old, 5)
     old[0].param_groups[0]["weight_decay"] = 0.25
     optimizer, _ = build(Net(), optimizer={"eps": 1e-4}, max_grad_norm=2)
-    with pytest.warns(UserWarning, match="config holds"):
+    with pytest.warns(UserWarning, match="taken from the config"):
         report = optimizer.load_state_dict(old[0].state_dict())
     assert [line.split()[1] for line in report.changed] == ["eps", "schedule", "max_grad_norm"]
     assert [optimizer.param_groups[0][key] for key in ("lr", "eps", "weight_decay")] == [0.1, 1e-4, 0.25]

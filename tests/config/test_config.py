@@ -141,7 +141,7 @@ def test_lr_may_be_left_out_at_the_top_only_if_nothing_needs_it():
 
 
 def test_the_configs_total_steps_wins_with_a_warning():
-    with pytest.warns(UserWarning, match="config's 10 holds, and not the call's 20") as caught:
+    with pytest.warns(UserWarning, match="config's 10, and ignoring the call's 20") as caught:
         _, scheduler = OptimizerFactory(lr=1, schedule="linear", total_steps=10)(Net(), total_steps=20, start_step=5)
     assert scheduler.get_last_lr() == [0.5] and caught[0].filename == __file__
 

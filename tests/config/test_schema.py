@@ -22,7 +22,7 @@ def faults(config, schema=SCHEMA):
 
 def test_the_shipped_file_is_what_the_command_prints():
     Draft7Validator.check_schema(SCHEMA)
-    assert python("-m", "paramgroups", "schema") == SHIPPED, "Run: paramgroups schema > paramgroups/schema.json"
+    assert python("-m", "paramgroups", "schema") == SHIPPED, "Run scripts/generate."
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs" / "optim").rglob("*.yaml")), ids=lambda path: path.stem)

@@ -55,7 +55,7 @@ def test_deepspeeds_own_settings_are_never_chosen_in_silence():
     assert 'its own "optimizer"' in refusal(zero(1, optimizer={"type": "Adam"}))
     assert 'its own "scheduler"' in refusal(zero(1, scheduler={"type": "WarmupLR"}))
     for changes, theirs, expected in [({}, 5, 0.1), ({"max_grad_norm": False}, 1, 0)]:
-        with pytest.warns(UserWarning, match=f"not DeepSpeed's gradient_clipping={theirs}"):
+        with pytest.warns(UserWarning, match=f"ignoring DeepSpeed's gradient_clipping={theirs}"):
             plan = factory(**changes).plan(Net(), total_steps=STEPS)
             _deepspeed_config.reconcile(plan, config := zero(1, gradient_clipping=theirs), DeepSpeed())
         assert config["gradient_clipping"] == expected

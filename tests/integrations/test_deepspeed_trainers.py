@@ -67,7 +67,7 @@ def through_the_trainer(stage, folder):
         arguments = TrainingArguments(folder, deepspeed=config, use_cpu=True, disable_tqdm=True, **options)
         return InOrder(WithLoss(), arguments, train_dataset=DATA, optimizer_factory=factory())
 
-    with pytest.warns(UserWarning, match="the Trainer's max_grad_norm=1.0 is off"):
+    with pytest.warns(UserWarning, match="ignoring the Trainer's max_grad_norm=1.0"):
         (unbroken := trainer()).train()
         (resumed := trainer()).train(resume_from_checkpoint=str(folder / "checkpoint-2"))
     assert unbroken.model_wrapped.zero_optimization_stage() == stage

@@ -48,7 +48,7 @@ def ours_and_hand_written_groups_resume(stage, folder):
 
 @in_one.each(1, 2, 3)
 def a_changed_value_holds(stage, folder):
-    with pytest.warns(UserWarning, match="config's values hold.*default: weight_decay 0.5 -> 0.25"):
+    with pytest.warns(UserWarning, match="Using the config's values.*default: weight_decay 0.5 -> 0.25"):
         train(changed := resumed(folder, "ours", stage, weight_decay=0.25))
     assert [group["weight_decay"] for group in changed.optimizer.param_groups] == [0.25, 0, 0.25, 0]
 

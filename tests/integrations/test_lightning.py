@@ -145,7 +145,7 @@ def test_a_group_thaws_after_weight_averaging_has_replaced_the_scheduler(thaw, t
 
 
 def test_our_clipping_holds_and_the_user_is_told():
-    with pytest.warns(UserWarning, match="max_grad_norm holds, and the Trainer's gradient_clip_val=0.01 is off"):
+    with pytest.warns(UserWarning, match="from the config, and ignoring gradient_clip_val=0.01"):
         module = fit(Module(trainers.factory("one")), gradient_clip_val=0.01)
     assert_same_weights(module, plain_loop("one"))
 

@@ -95,7 +95,7 @@ def test_each_groups_rate_is_logged_once_an_update_and_a_second_run_starts_the_s
 def test_the_user_is_told_which_settings_hold(tmp_path):
     with pytest.warns(UserWarning, match="do nothing: learning_rate=1.0, warmup_steps=3"):
         run = trainer(tmp_path, trainers.factory("one"), learning_rate=1.0, warmup_steps=3, max_grad_norm=0.001)
-    with pytest.warns(UserWarning, match="the Trainer's max_grad_norm=0.001 is off"):
+    with pytest.warns(UserWarning, match="ignoring the Trainer's max_grad_norm=0.001"):
         run.train()
     assert_same_weights(run.model, plain_loop("one"))
     with pytest.raises(ValueError, match="not both"):

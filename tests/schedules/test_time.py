@@ -1,4 +1,4 @@
-"""Units, the envelope and phases. Expected values are worked out by hand, or come from torch's schedulers."""
+"""Units, warm-ups, intervals and phases. Expected values are worked out by hand, or come from torch's schedulers."""
 
 import copy
 import math
@@ -85,7 +85,7 @@ def test_bad_values(schedule, text):
 def test_the_configs_sizes_hold_over_the_calls():
     factory = OptimizerFactory(lr=1, total_steps="2 epochs", steps_per_epoch=5)
     assert factory.plan(Net(), total_steps=10, steps_per_epoch=5).to_dict()["total_steps"] == 10
-    with pytest.warns(UserWarning, match="steps_per_epoch: the config's 5 holds, and not the call's 4"):
+    with pytest.warns(UserWarning, match="steps_per_epoch: using the config's 5, and ignoring the call's 4"):
         assert factory.plan(Net(), steps_per_epoch=4).to_dict()["total_steps"] == 10
     assert "percentages are of this value" in problem(total_steps="50%")
 
@@ -113,12 +113,12 @@ def test_plain_numbers_count_intervals():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_one_envelope_for_each_kind_of_curve_and_each_value(seed):
+def test_one_timing_for_each_kind_of_curve_and_each_value(seed):
     draw = random.Random(seed)
     interval, warmup, offset, ahead = draw.choice([1, 3]), draw.randrange(1, 4), draw.randrange(2), draw.randrange(2)
     mode, start = draw.choice(["before", "replace", "blend", "multiply"]), draw.random()
     key = draw.choice(["warmup_from", "warmup_from_value"])
-    envelope = {"interval": interval, "warmup": warmup, "offset": offset, "warmup_offset": ahead, "warmup_mode": mode}
+    timing = {"interval": interval, "warmup": warmup, "offset": offset, "warmup_offset": ahead, "warmup_mode": mode}
 
     def by_hand(step):
         count = step // interval + offset
@@ -130,7 +130,7 @@ def test_one_envelope_for_each_kind_of_curve_and_each_value(seed):
         return first + (goal - first) * rise
 
     for curve in ({"type": "exponential", "gamma": 0.5}, {"type": "ExponentialLR", "gamma": 0.5}, {"type": halve}):
-        block = {**curve, **envelope, key: start}
+        block = {**curve, **timing, key: start}
         settings = {"lr": 0.8, "weight_decay": 0.8, "optimizer": {"type": "SGD", "momentum": 0.8}}
         blocks = dict.fromkeys(("schedule", "weight_decay_schedule", "momentum_schedule"), block)
         factory = OptimizerFactory(**settings, **blocks)

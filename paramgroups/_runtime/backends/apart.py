@@ -84,7 +84,9 @@ def _groups(child: Child, info: GroupInfo, tensors: list[Tensor], state: State) 
     if not traits.is_torch:
         return [{**info.group, "params": tensors}]
     complete_state(traits, {**info.with_kernel(), "params": tensors}, state)
-    keys = (*moment_keys(traits, info.group), *["step"] * traits.counts_steps)
+    keys = moment_keys(traits, info.group)
+    if traits.counts_steps:
+        keys = (*keys, "step")
     alike: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
         is_fused = has_state = False

@@ -106,9 +106,10 @@ def class_at_work(update: Update, child: Child, slices: list[Slice]) -> Iterator
         at_work(child, update.optimizer, infos) as instance,
         in_forms(runtime, child, instance, infos) as targets,
     ):
-        for param, grad in zip(joined(slices, "params"), joined(slices, "grads")) if targets else ():
-            if param in targets:
-                targets[param].set_gradient(grad, update.factors.get(id(grad)))
+        if targets:
+            for param, grad in zip(joined(slices, "params"), joined(slices, "grads")):
+                if param in targets:
+                    targets[param].set_gradient(grad, update.factors.get(id(grad)))
         runtime.class_is_stepping = True
         try:
             yield instance

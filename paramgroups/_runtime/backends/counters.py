@@ -18,7 +18,7 @@ class Counters:
     """
 
     def __init__(self, steps: Sequence[Tensor], used: list[bool]) -> None:
-        """`used` says which of `steps` to take in."""
+        """Make the step counts views of one array. `used` says which of `steps` to take in."""
         self._used = np.array(used)
         self._counts = np.array([float(step) if is_used else 0 for step, is_used in zip(steps, used)], np.float32)
         for place in np.flatnonzero(self._used).tolist():

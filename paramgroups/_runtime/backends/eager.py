@@ -17,7 +17,7 @@ from .kernels import KernelStep, scaler_is_on_device
 
 
 def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]) -> Apply:
-    """`args` and `kwargs` are for the classes' own `step`. The result is that of a single class."""
+    """Check the tensors, and return the function that updates them. `args` and `kwargs` go to the classes' `step`."""
     steps: list[Apply] = []
     update.kernel_reads_scaler = scaler_is_on_device(update.optimizer)
     for child, own in slices_by_child(update.runtime, slices).items():

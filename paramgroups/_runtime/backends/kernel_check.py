@@ -42,7 +42,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_ready(self) -> bool:
-        """For a call of the fused kernel by us."""
+        """Whether we may call the fused kernel directly."""
         return self.fused and self.has_state and self.mesh is None and not self.by_class
 
 
@@ -74,7 +74,10 @@ class Verdicts:
     """On all tensors of some groups. It holds none of them."""
 
     def __init__(self, verdicts: list[Verdict], slices: list[Slice], columns: list[Column], has_counts: bool) -> None:
-        """With `has_counts`, the last column has step counts that we advance ourselves."""
+        """Remember the verdicts on these tensors.
+
+        With `has_counts`, the last column has step counts that we advance.
+        """
         self.parts = _partition(verdicts, slices)
         self.faulty = [part for part in self.parts if part.verdict.fault]
         self.ready = [part for part in self.parts if part.verdict.is_ready]
@@ -119,7 +122,7 @@ class KernelCheck:
     """Checks those of a child's groups that have one kernel, and keep state under the same keys."""
 
     def __init__(self, traits: Traits, keys: tuple[str, ...], calls_directly: bool, is_asked_for: bool) -> None:
-        """`is_asked_for` says that the user has set `fused`, and not we."""
+        """Prepare to check one class's tensors. `is_asked_for` says that the user has set `fused`, and not we."""
         self._traits, self._keys, self._has_counts = traits, keys, calls_directly and "step" in keys
         self._is_asked_for = is_asked_for
         self._tensors: Any = None  # which groups and which of their tensors took part last

@@ -92,7 +92,7 @@ class RandomRounding:
     """Rounds the tensors of one parameter in one step. The draws depend only on its name and on how many there were."""
 
     def __init__(self, name: str, own: Entry, is_update: bool) -> None:
-        """Only updates are counted, so that a resume does not depend on how often the class was shown its tensors."""
+        """Seed the draws. Only updates are counted, so that a resume does not depend on other uses of the tensors."""
         own[DRAWS] = own.get(DRAWS, 0) + is_update
         self._seed = f"{name} {own[DRAWS]}{'' if is_update else ' and after'}"
         self._calls = 0

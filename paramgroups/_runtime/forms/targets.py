@@ -28,7 +28,10 @@ class Targets:
     _keeps_dict = False
 
     def __init__(self, form: Form, param: Tensor, resident: list[Tensor] | None = None) -> None:
-        """`resident` is for a class that holds on to its tensors. It is filled at first, and used from then on."""
+        """Prepare one parameter.
+
+        `resident` is for a class that holds on to its tensors: it is filled once, and reused.
+        """
         self.form, self.param, self._resident = form, param, resident
         self.own: Entry = {}  # the stages' keys
         self.tensors: list[Tensor] = []
@@ -105,7 +108,10 @@ class TargetsWithValues(Targets):
 
     @torch.no_grad()
     def set_gradient(self, grad: Tensor | None, factor: Tensor | None = None) -> None:
-        """`grad` is that of the rows that train, and is yet to be multiplied by `factor`."""
+        """Give the targets their gradients.
+
+        `grad` is that of the rows that train, and is yet to be multiplied by `factor`.
+        """
         self._has_gradient = grad is not None
         if grad is None or self.tensors[0] is self.param:
             return
@@ -144,8 +150,9 @@ class TargetsWithValues(Targets):
         if self._resident is not None and list(map(_kind, self._resident)) == list(map(_kind, values)):
             return [tensor.copy_(value) for tensor, value in zip(self._resident, values)]
         tensors: list[Tensor] = [Parameter(value if self._resident is None else value.clone()) for value in values]
-        for tensor in tensors if not is_dtensor(param) else ():
-            vars(tensor).update(vars(param))  # some classes read marks on their tensors
+        if not is_dtensor(param):
+            for tensor in tensors:
+                vars(tensor).update(vars(param))  # some classes read marks on their tensors
         if self._resident is not None:
             self._resident[:] = tensors
         return tensors

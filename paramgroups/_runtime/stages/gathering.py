@@ -50,7 +50,7 @@ class Gathering(Stage):
 
 
 def first_state(like: Tensor) -> dict[str, Any]:
-    """`like` is like the gradient of the rows that train. A sum in half precision would lose its last terms."""
+    """Return an empty sum for gradients like this one. It is at least float32, or its last terms would be lost."""
     return {SUM: torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32)), COUNT: 0}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-# A metric for a plateau scheduler. It comes with its step where that decides whether it is heard.
+# A metric for a plateau scheduler. It comes with its step where that decides whether it is used.
 Metric = float | tuple[int, float]
 
 
@@ -16,7 +16,7 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Envelope:
+class TimedCurve:
     """All durations are in steps, and all values in the curve's own unit."""
 
     curve: Source
@@ -60,6 +60,6 @@ class Envelope:
         return steps if self.stride == 1 else steps // self.stride
 
     def corners(self) -> list[int]:
-        """The steps at which the value may bend or jump."""
+        """Return the steps at which the value may bend or jump."""
         own = [self.delay + step for step in getattr(self.curve, "corners", ())]
         return [max(step - self.offset, 0) for step in (self.warmup, self.end or 0, *own)]

@@ -14,7 +14,7 @@ from .timeline import Timeline
 
 
 def describe(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
-    """Each schedule as it was written, with the sizes that it depends on."""
+    """Describe each schedule as it was written, with the sizes that it depends on."""
     described: dict[str, Any] = {"frozen_until": timeline.frozen_until}
     if timeline.frozen_after:
         described["frozen_after"] = timeline.frozen_after
@@ -66,7 +66,7 @@ def sizes_used(schedule: Schedule) -> set[str]:
 
 
 def spelt_defaults(group: Group) -> tuple[str, ...]:
-    """The entries of `describe`'s texts that say nothing."""
+    """Return the entries in `describe`'s texts that only spell out a default."""
     return tuple(entry for schedule in group.schedules.values() for entry in _defaults(schedule))
 
 
@@ -79,14 +79,14 @@ def _defaults(schedule: Schedule) -> Iterator[str]:
         yield from _defaults(inner)
 
 
-def same_course(before: Any, now: Any, defaults: Collection[str]) -> bool:
-    """Whether two of `describe`'s values differ in nothing but defaults that one of them spells out."""
+def same_description(before: Any, now: Any, defaults: Collection[str]) -> bool:
+    """Return whether two of `describe`'s values differ in nothing but defaults that one of them spells out."""
 
     def parts(text: str) -> list[str]:
         return [part for part in re.split(r"[(), ]+", text) if part and part not in defaults]
 
     if isinstance(before, tuple) and isinstance(now, tuple) and len(before) == len(now):
-        return all(same_course(one, other, defaults) for one, other in zip(before, now))
+        return all(same_description(one, other, defaults) for one, other in zip(before, now))
     if before == now or not (isinstance(before, str) and isinstance(now, str)):
         return bool(before == now)
     # Release 0.1 left out the length of the run where only milestones depended on it.

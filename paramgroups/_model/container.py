@@ -14,7 +14,7 @@ from .._torch import own_children, own_parameters
 _MAX_DEPTH = 32
 
 
-class Members(nn.Module):
+class Container(nn.Module):
     """Holds a mapping's or a list's items without torch's rules for names: a key may be `train`, or have dots."""
 
     def __init__(self, items: Mapping[Any, Any], path: str, depth: int) -> None:
@@ -29,7 +29,7 @@ class Members(nn.Module):
                 own_children(self)[str(key)] = item
             elif isinstance(item, (Mapping, list, tuple)) and depth < _MAX_DEPTH:
                 inner = item if isinstance(item, Mapping) else dict(enumerate(item))
-                own_children(self)[str(key)] = Members(inner, where, depth + 1)
+                own_children(self)[str(key)] = Container(inner, where, depth + 1)
             else:
                 text = f"found a {type(item).__name__}. Pass a module, a parameter or a list of parameters."
                 raise config_error([(where, text)])
@@ -39,6 +39,6 @@ def as_module(model: Any) -> nn.Module:
     if isinstance(model, nn.Module):
         return model
     if isinstance(model, Mapping):
-        return Members(model, "model", 0)
+        return Container(model, "model", 0)
     text = f"found a {type(model).__name__}. Pass the module itself, or a mapping of names to modules or parameters."
     raise config_error([("model", text)])
