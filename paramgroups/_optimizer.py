@@ -23,7 +23,7 @@ from ._engines.choice import detect_engine, warn_of_partial_norms
 from ._memo import by_class
 from ._runtime.added import add_group
 from ._runtime.backends.compiled import suits_compiler
-from ._runtime.backward import Hooks, follow_with_hooks, needs_hooks
+from ._runtime.backward import Hooks, needs_gradient_hooks, sync_gradient_hooks
 from ._runtime.build import Built
 from ._runtime.capture import DeviceRates
 from ._runtime.children import Child, new_state, shallow_copy, with_wrapped
@@ -37,7 +37,7 @@ from ._runtime.scheduler import GroupScheduler
 from ._runtime.snapshot import all_or_nothing
 from ._runtime.step import take_compiled_step, take_half_step, take_step
 from ._runtime.store import is_only_of_stages
-from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, own_step, set_handles_scaling
+from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, set_handles_scaling, unhooked_step
 from ._wrappers import unwrap
 
 
@@ -49,7 +49,7 @@ class _Methods(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Run the closure, clip, and update the groups that are not frozen."""
         if not hasattr(self, ATTRIBUTE):
-            return own_step(self._plain_class)(self, *([] if closure is None else [closure]), *args, **kwargs)
+            return unhooked_step(self._plain_class)(self, *([] if closure is None else [closure]), *args, **kwargs)
         return _step(self, closure, args, kwargs, torch.compiler.is_compiling())
 
     @never_compiled
@@ -69,7 +69,7 @@ class _Methods(Optimizer):
         if not runtime:
             return self._plain_class.load_state_dict(self, state_dict)
         with all_or_nothing([(optimizer, None)]):
-            saved = read_for(optimizer, state_dict, for_shards=distributed_checkpoints.is_the_caller())
+            saved = read_for(optimizer, state_dict, called_by_dcp=distributed_checkpoints.is_the_caller())
             load, _ = prepare_load(optimizer, runtime, saved)
             load.commit()
         warn_of(load.report, callers=2)
@@ -82,8 +82,8 @@ class _Methods(Optimizer):
             return self._plain_class.add_param_group(self, param_group)
         add_group(optimizer, runtime, param_group)
         _upgrade_children(runtime)
-        if needs_hooks(runtime):
-            follow_with_hooks(optimizer)
+        if needs_gradient_hooks(runtime):
+            sync_gradient_hooks(optimizer)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         cls = None if isinstance(self, CombinedOptimizer) else self._plain_class
@@ -93,7 +93,7 @@ class _Methods(Optimizer):
         cls, runtime = self._plain_class, runtime_of(self)
         if runtime:
             runtime.do_deferred()
-            runtime.table.follow_names(self.param_groups)
+            runtime.table.sync_names(self.param_groups)
         # torch's `__getstate__` drops the attributes without which LBFGS and many others cannot step.
         attributes = {key: value for key, value in vars(self).items() if key not in ("step", ATTRIBUTE)}
         if cls.__getstate__ is not Optimizer.__getstate__ and "defaults" in (own := cls.__getstate__(self)):
@@ -114,8 +114,8 @@ class _Methods(Optimizer):
         if packed:
             vars(self)[ATTRIBUTE] = runtime = unpack_runtime(packed, self.param_groups)
             _upgrade_children(runtime)
-            if needs_hooks(runtime):
-                follow_with_hooks(self)
+            if needs_gradient_hooks(runtime):
+                sync_gradient_hooks(self)
 
 
 class CombinedOptimizer(_Methods):
@@ -165,18 +165,22 @@ def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
 @not_traced
 def _step(optimizer: Any, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
     runtime = vars(optimizer)[ATTRIBUTE]
-    if (runtime.clock.is_fresh or not optimizer.state) and _was_priming_step(optimizer, runtime):
+    if (runtime.clock.is_fresh or not optimizer.state) and _check_first_step_or_prime(optimizer, runtime):
         return None
-    if needs_hooks(runtime):
-        follow_with_hooks(optimizer)
+    if needs_gradient_hooks(runtime):
+        sync_gradient_hooks(optimizer)
     if is_compiling and not args and not kwargs and suits_compiler(optimizer, runtime):
         return take_compiled_step(optimizer, runtime, closure)
     return take_step(optimizer, runtime, closure, args, kwargs)
 
 
 @never_compiled
-def _was_priming_step(optimizer: Optimizer, runtime: Runtime) -> bool:
-    """Find out who steps an optimizer that has not trained yet. Prime it if that is distributed checkpointing."""
+def _check_first_step_or_prime(optimizer: Optimizer, runtime: Runtime) -> bool:
+    """Detect the engine, and give the first step's warnings.
+
+    torch.distributed.checkpoint steps a new optimizer only to make it create state. Then add blank state in place of
+    a step, and return True.
+    """
     detect_engine(optimizer, runtime)
     if not distributed_checkpoints.is_the_caller():
         warn_of_partial_norms(optimizer, runtime)
@@ -190,7 +194,7 @@ def _was_priming_step(optimizer: Optimizer, runtime: Runtime) -> bool:
 def _pass_on(wrapped: Any, method: str) -> None:
     optimizer, runtime = _with_runtime(wrapped)
     assert runtime
-    for child, infos in runtime.by_child(runtime.table.follow(optimizer.param_groups)).items():
+    for child, infos in runtime.by_child(runtime.table.sync_groups(optimizer.param_groups)).items():
         if callable(getattr(child.instance, method, None)):
             with at_work(child, optimizer, infos) as instance, in_forms(runtime, child, instance, infos):
                 getattr(child.cls, method)(instance)
@@ -205,7 +209,7 @@ def _mode_switch(cls: Any, method: str) -> Callable[..., Any]:
         if not runtime or runtime.class_is_stepping:
             return getattr(cls, method)(self, *args, **kwargs)
         (child,) = runtime.children.values()
-        with in_forms(runtime, child, optimizer, runtime.table.follow_tensors(optimizer.param_groups)):
+        with in_forms(runtime, child, optimizer, runtime.table.sync_tensors(optimizer.param_groups)):
             runtime.class_is_stepping = True  # since one of the two may call the other
             try:
                 return getattr(cls, method)(optimizer, *args, **kwargs)
@@ -251,7 +255,7 @@ def _upgrade(instance: Any, cls: type) -> None:
 def _upgrade_children(runtime: Runtime) -> None:
     """Give each child our subclass, because torch's `__getstate__` drops extra attributes."""
     for child in runtime.children.values():
-        if child.instance is not None:
+        if not child.is_the_optimizer:
             _upgrade(child.instance, child.cls)
 
 
@@ -265,9 +269,9 @@ def assemble(built: Built, start_step: int = 0) -> tuple[Optimizer, GroupSchedul
     give_children(optimizer, runtime, runtime.children)
     scheduler = GroupScheduler(optimizer, built.schedules)
     scheduler._go_to(Position(start_step, [], {}))
-    runtime.kept(DeviceRates).give(runtime)
+    runtime.instance_of(DeviceRates).put_on_device(runtime)
     set_handles_scaling(optimizer, _handles_scaling(runtime))
-    runtime.kept(Hooks).follow(optimizer, runtime)
+    runtime.instance_of(Hooks).install(optimizer, runtime)
     return optimizer, scheduler
 
 

@@ -17,7 +17,7 @@ from ._errors import suggest
 from ._model.tree import Tree
 from ._optimizer import assemble, give_children
 from ._planning.layout import Layout
-from ._runtime.backward import follow_with_hooks
+from ._runtime.backward import sync_gradient_hooks
 from ._runtime.build import Builder, Built
 from ._runtime.position import position_of_new_part
 from ._runtime.scheduler import GroupScheduler
@@ -101,7 +101,7 @@ def _refresh(
     for (optimizer, scheduler), refresh in prepared.items():
         give_children(optimizer, scheduler._runtime, refresh.children)
         refresh.commit()
-        follow_with_hooks(optimizer)
+        sync_gradient_hooks(optimizer)
     freeze_statistics(layout, tree)
     matches = [refresh.match for refresh in prepared.values()]
     found = set().union(*(match.found for match in matches))

@@ -99,7 +99,7 @@ def without_hooks(optimizer: Optimizer) -> Iterator[None]:
         vars(optimizer).update(kept)
 
 
-def own_step(cls: type) -> Callable[..., Any]:
+def unhooked_step(cls: type) -> Callable[..., Any]:
     """Return a class's step without torch's wrapper that runs the hooks, which would then run twice."""
     step: Any = cls.step  # type: ignore[attr-defined]
     found: Callable[..., Any] = step.__wrapped__ if getattr(step, "hooked", False) else step

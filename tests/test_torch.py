@@ -99,7 +99,7 @@ def test_the_hooks_of_an_optimizer():
     optimizer, calls = optim.SGD(box(a=(1,)).parameters()), []
     assert {name for name in vars(optimizer) if name.endswith("_hooks")} == set(private.HOOKS.values())
     optimizer.register_step_post_hook(hook := lambda *_: calls.append(1))
-    private.own_step(optim.SGD)(optimizer)
+    private.unhooked_step(optim.SGD)(optimizer)
     with private.without_hooks(optimizer):
         optimizer.step()
     assert not calls and private.hooks(optimizer, "step_post") == [hook]

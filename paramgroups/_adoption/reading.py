@@ -105,7 +105,7 @@ def _theirs(optimizer: Optimizer) -> Iterator[Held]:
 
 
 def _ours(optimizer: Any, runtime: Runtime) -> Iterator[Held]:
-    infos = runtime.table.follow(optimizer.param_groups) if optimizer else runtime.table.infos
+    infos = runtime.table.sync_groups(optimizer.param_groups) if optimizer else runtime.table.infos
     for index, info in enumerate(infos):
         group, child, configured = dict(info.group), runtime.children[info.optimizer], info.configured
         rate_moves = configured["schedule"] or info.frozen_until or configured.get("frozen_after")

@@ -20,10 +20,10 @@ Taken = Callable[[Tensor], Tensor]
 
 
 class StateConverter:
-    """Tensors that were shared stay shared."""
+    """Converts saved state to each parameter's device, dtype and layout. A tensor in several entries stays one."""
 
     def __init__(self, borrower: Borrower | None = None, live: Mapping[Any, Any] | None = None) -> None:
-        """Prepare for one load. `borrower` tracks tensors that stay shared. Those in the `live` state stay there."""
+        """Prepare for one load. `borrower` takes the tensors that need no conversion, unless `live` has them."""
         self._borrower, self._live = borrower, live or {}
         self._done: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
 
@@ -44,7 +44,7 @@ class StateConverter:
 
         `owner` is the parameter, where `param` only stands for one of its targets.
         """
-        moments = (*traits.moments, *traits.switched.values(), *traits.factored)
+        moments = (*traits.moments, *traits.optional_moments.values(), *traits.factored)
         if not self._borrower and old_dtype == str(param.dtype) and _is_in_place(entry, param):
             return entry
         own = set(map(id, plain_tensors(self._live.get(param if owner is None else owner))))
@@ -57,13 +57,13 @@ class StateConverter:
             if memo not in self._done:
                 if key in moments and (traits.is_torch or old_dtype is None):
                     # SGD's momentum has the dtype of the gradient, which need not be the parameter's.
-                    follows = old_dtype is None or value.dtype != getattr(param, "grad_dtype", param.dtype)
+                    takes_dtype = old_dtype is None or value.dtype != getattr(param, "grad_dtype", param.dtype)
                     if old_dtype == str(param.dtype) and group.get("fused") and is_narrow_moment(traits, param, value):
-                        follows = False
-                else:
-                    follows = old_dtype == str(value.dtype) != str(param.dtype) and value.shape == param.shape
+                        takes_dtype = False
+                else:  # only if it has the parameter's shape and old dtype, and that dtype has changed
+                    takes_dtype = old_dtype == str(value.dtype) != str(param.dtype) and value.shape == param.shape
                 is_float = value.is_floating_point() and param.is_floating_point()
-                dtype = param.dtype if follows and is_float else value.dtype
+                dtype = param.dtype if takes_dtype and is_float else value.dtype
                 self._done[memo] = value, _converted(value, key, dtype, param, group, key in moments, taken)
             return self._done[memo][1]
 

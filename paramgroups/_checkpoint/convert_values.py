@@ -27,7 +27,7 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 def converted_values(match: Match, info: GroupInfo, cls: type) -> dict[str, Any]:
     """Return the saved values that a group takes, and note in the report those that it does not."""
     sources, options = match.sources[info], _options_of(cls)
-    offers = [_offer(match, info, source, options) for source in sources]
+    offers = [_values_from(match, info, source, options) for source in sources]
     values = dict(offers[0]) if offers else {}
     # Where groups were merged, an edit of one of them must not spread to the tensors of the others.
     if len(offers) > 1:
@@ -58,7 +58,7 @@ def _are_close(a: Any, b: Any, tolerance: float = 1e-6) -> bool:
     return math.isclose(a, b, rel_tol=tolerance) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
 
 
-def _offer(match: Match, info: GroupInfo, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
+def _values_from(match: Match, info: GroupInfo, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
     live, stored, now = info.group, source.values, info.configured
     then = stored.get("configured") or _guess_configured(stored, info, options)
     before, after = then["values"], now["values"]
@@ -66,23 +66,26 @@ def _offer(match: Match, info: GroupInfo, source: SavedGroup, options: Container
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
     if "param_shapes" in stored or source.scaled_by is not None:  # else they may have been left out
         then, now = ({**dict.fromkeys(_OPTIONAL), **own} for own in (then, now))
-    controls = [
+    changed_settings = [
         key for key in now if key not in ("values", "precision", "on_resize") and _has_changed(key, then, now, info)
     ]
     for key in (*differing, *removed):
         match.note_change(f"{info.name}: {key} {plain(before[key])} -> {after.get(key)}")
-    for key in controls:
+    for key in changed_settings:
         match.note_change(f"{info.name}: {key} {then[key]} -> {now[key]}")
 
-    kept = {"params", *LABELS, *STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
+    # A changed lr is loaded and rescaled below, unless its schedule or its freezing has changed too.
+    not_loaded = {"params", *LABELS, *STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
     for what, key in SCHEDULE_KEYS.items():
-        if key in controls or (what == "lr" and {"frozen_until", "frozen_after"}.intersection(controls)):
-            kept.add(key_of(live, what))
-    if "option_schedules" in controls:
-        kept.update(key_of(live, what) for what, _ in then["option_schedules"] or ())
-    if "schedule" in controls:  # it may have cycled the momentum
-        kept.add(key_of(live, "momentum"))
-    values = {key: value for key, value in stored.items() if key not in kept}
+        if key in changed_settings or (
+            what == "lr" and {"frozen_until", "frozen_after"}.intersection(changed_settings)
+        ):
+            not_loaded.add(key_of(live, what))
+    if "option_schedules" in changed_settings:
+        not_loaded.update(key_of(live, what) for what, _ in then["option_schedules"] or ())
+    if "schedule" in changed_settings:  # it may have cycled the momentum
+        not_loaded.add(key_of(live, "momentum"))
+    values = {key: value for key, value in stored.items() if key not in not_loaded}
     for key in values.keys() & after.keys():
         if isinstance(after[key], float) and not isinstance(plain(values[key]), (int, float, type(None))):
             raise ValueError(f"The checkpoint is damaged: {key} of {info.name} is {values[key]!r}.")

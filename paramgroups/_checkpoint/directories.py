@@ -160,7 +160,7 @@ def _prepare(state: dict[str, Any], optimizer: Any, scheduler: Any) -> Load:
         return prepare_parts(optimizer, state["parts"], from_file=True)
     if runtime := runtime_of(optimizer):
         saved = read_for(optimizer, state.get("optimizer"), from_file=True)
-        load, _ = prepare_load(optimizer, runtime, saved, copies=False)
+        load, _ = prepare_load(optimizer, runtime, saved, caller_keeps_state=False)
     else:
         load = prepare_plain_load(optimizer, state.get("optimizer"))
     if scheduler is None:

@@ -55,49 +55,53 @@ def replace_entries(state: State, entries: State) -> None:
 def _let_class_load(
     optimizer: Optimizer, runtime: Runtime, child: Child, infos: list[GroupInfo], entries: State, loaded: SavedState
 ) -> None:
+    """Put one class's state into `optimizer.state`. With a single class, `instance` is the optimizer itself."""
     label = infos[0].optimizer
     params = tensors_of(info.group for info in infos)
     own = {param: entries[param] for param in params if param in entries}
-    is_new = not own and not any(group.optimizer in (None, label) for group in loaded.groups)
+    is_new_class = not own and not any(group.optimizer in (None, label) for group in loaded.groups)
     extras, shared = loaded.beside_tensors(label)
-    if child.instance is not None and child.traits.is_torch:
+    if not child.is_the_optimizer and child.traits.is_torch:
         shared = {}
     with at_work(child, optimizer, infos) as instance:
         # What the constructor has made serves where the checkpoint has nothing.
-        made = {
+        initial_state = {
             key: entry
             for key, entry in instance.state.items()
-            if runtime.clock.is_fresh or (is_new and not isinstance(key, Tensor))
+            if runtime.clock.is_fresh or (is_new_class and not isinstance(key, Tensor))
         }
-        if child.instance is not None:
+        if not child.is_the_optimizer:
             for param in params:
                 optimizer.state.pop(param, None)
-        state = {**made, **copy.deepcopy(shared), **own}
+        state = {**initial_state, **copy.deepcopy(shared), **own}
         forms = forms_in(runtime.model.cuts, infos)
-        unusual = [param for param, entry in own.items() if any(map(is_stage_key, entry))] + list(forms)
-        if unusual and not is_new and child.cls.load_state_dict is not Optimizer.load_state_dict:
+        with_our_keys = [param for param, entry in own.items() if any(map(is_stage_key, entry))] + list(forms)
+        if with_our_keys and not is_new_class and child.cls.load_state_dict is not Optimizer.load_state_dict:
+            # The class has its own `load_state_dict`, which must see the float32 values or pieces that it steps.
             # Closing the targets rewrites their entries in place, and the old ones must stay whole if the load fails.
             for holder in with_wrapped(instance)[1:]:
                 holder.state.update({param: dict(holder.state[param]) for param in params if param in holder.state})
             copies = {key: dict(entry) if isinstance(key, Tensor) else entry for key, entry in state.items()}
-            _set_state(child, instance, copies, updates_old_state=False)
+            _set_state(child, instance, copies, calls_setstate=False)
             with in_forms(runtime, child, instance, infos, with_values=False):
                 by_target = dict(instance.state)
                 replace_entries(instance.state, {})
                 _load_as_class_does(runtime.table, child, instance, infos, by_target, extras, loaded)
             return
-        aside = {param: state.pop(param) for param in unusual if param in state}  # the class does not know their keys
-        if is_new:
-            _set_state(child, instance, state, updates_old_state=child.traits.is_torch)
+        aside = {
+            param: state.pop(param) for param in with_our_keys if param in state
+        }  # the class does not know their keys
+        if is_new_class:
+            _set_state(child, instance, state, calls_setstate=child.traits.is_torch)
         else:
             _load_as_class_does(runtime.table, child, instance, infos, state, extras, loaded)
         instance.state.update(aside)
 
 
-def _set_state(child: Child, instance: Any, state: State, *, updates_old_state: bool) -> None:
+def _set_state(child: Child, instance: Any, state: State, *, calls_setstate: bool) -> None:
     instance.state.clear()
     instance.state.update(state)
-    if updates_old_state:  # that is what torch's classes do in `__setstate__`
+    if calls_setstate:  # there torch's classes upgrade state from older versions of torch
         child.cls.__setstate__(instance, {"state": instance.state, "param_groups": instance.param_groups})
 
 
@@ -110,7 +114,7 @@ def _load_as_class_does(
     extras: dict[str, Any],
     loaded: SavedState,
 ) -> None:
-    """Run the class's hooks, and its own `load_state_dict` if it has one."""
+    """Load `state` into the instance: directly, or through the class's own `load_state_dict` if it has one."""
     groups = [info.group for info in infos]
     params = tensors_of(groups)
     index = dict(zip(params, range(len(params))))
@@ -123,12 +127,12 @@ def _load_as_class_does(
         },
         "param_groups": [{**group, "params": [index[param] for param in group["params"]]} for group in groups],
     }
-    runs_hooks = child.instance is not None  # those of a single optimizer run around the whole load
+    runs_hooks = not child.is_the_optimizer  # those of a single optimizer run around the whole load
     if runs_hooks:
         for hook in hooks(instance, "load_state_dict_pre"):
             state_dict = hook(instance, state_dict) or state_dict
     if child.cls.load_state_dict is Optimizer.load_state_dict:
-        _set_state(child, instance, state, updates_old_state=True)
+        _set_state(child, instance, state, calls_setstate=True)
     else:
         with without_hooks(instance):
             child.cls.load_state_dict(instance, state_dict)

@@ -35,16 +35,21 @@ from .saved import SavedState, read_state_dict
 
 @dataclass(frozen=True)
 class Load:
-    """Both preparing and committing one belong under `all_or_nothing`, since hooks run in the first phase too."""
+    """A checked load, which `commit` installs.
+
+    Call `read_for`, `prepare_load` and `commit` inside `all_or_nothing`, because a pre-load hook may change things.
+    """
 
     report: LoadReport
     commit: Callable[[], None]
 
 
-def read_for(optimizer: Optimizer, state_dict: Any, *, from_file: bool = False, for_shards: bool = False) -> SavedState:
+def read_for(
+    optimizer: Optimizer, state_dict: Any, *, from_file: bool = False, called_by_dcp: bool = False
+) -> SavedState:
     """Read a state dict, after the optimizer's hooks and its engine have seen it.
 
-    `for_shards` says that distributed checkpointing is the caller.
+    `called_by_dcp` says that distributed checkpointing is the caller.
     """
     if isinstance(state_dict, dict):
         state_dict = without_pickles(dict(state_dict), optimizer) if from_file else dict(state_dict)
@@ -53,7 +58,7 @@ def read_for(optimizer: Optimizer, state_dict: Any, *, from_file: bool = False, 
     if runtime := runtime_of(optimizer):
         infos = runtime.engine.groups_to_store(optimizer, runtime.table, runtime.clock)
         state_dict = runtime.engine.before_load(state_dict, infos)
-    saved = read_state_dict(state_dict, for_shards=for_shards)
+    saved = read_state_dict(state_dict, called_by_dcp=called_by_dcp)
     _count_lr_scale(saved, optimizer)
     return saved
 
@@ -95,10 +100,14 @@ def prepare_load(
     saved: SavedState,
     *,
     all_parts: SavedState | None = None,
-    copies: bool = True,
+    caller_keeps_state: bool = True,
 ) -> tuple[Load, Match]:
-    """Check and convert the saved state, and change nothing yet. `all_parts` has what may have moved here."""
-    infos, model, engine = runtime.table.follow(optimizer.param_groups), runtime.model, runtime.engine
+    """Check and convert the saved state, and change nothing yet.
+
+    If the caller keeps the state dict, later steps must not write into it. Where a model has several optimizers,
+    `all_parts` has the state of the tensors that have moved from one to another.
+    """
+    infos, model, engine = runtime.table.sync_groups(optimizer.param_groups), runtime.model, runtime.engine
     children = runtime.by_child(infos)
     classes = {label: child.cls for label, child in runtime.children.items()}
     aliases = {name for names in model.other_names.values() for name in names}
@@ -113,7 +122,8 @@ def prepare_load(
     _note_lost_state(runtime, match)
     _note_new_order(engine.outermost(optimizer), match, infos, saved)
     stateless = _thawed_without_state(optimizer, runtime, match, saved)
-    blank = [
+    # These were saved with the placeholder state of `blanks`.
+    saved_as_blank = [
         param
         for info, found in match.saved.items()
         for param, own in zip(info.group["params"], found)
@@ -121,7 +131,7 @@ def prepare_load(
     ]
 
     borrower = Borrower()
-    converter, entries, values = StateConverter(borrower if copies else None, optimizer.state), State(), {}
+    converter, entries, values = StateConverter(borrower if caller_keeps_state else None, optimizer.state), State(), {}
     for child, own in children.items():
         for info in own:
             pairs = zip(info.group["params"], match.saved[info])
@@ -129,7 +139,7 @@ def prepare_load(
             values[info] = converted_values(match, info, child.cls)
             entries.update(converted_entries(converter, info, match, child.traits, model.cuts))
     _note_jumps(runtime, match, saved)
-    if copies:
+    if caller_keeps_state:
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
 
     def commit() -> None:
@@ -145,12 +155,13 @@ def prepare_load(
                 "into a new optimizer, through get_state_dict and set_state_dict."
             )
         runtime.do_deferred()
-        for param in blank:  # a load in place may have filled it with the blank of an earlier release
+        # A distributed load writes in place, so an earlier release's placeholder may be in the state already.
+        for param in saved_as_blank:
             optimizer.state.pop(param, None)
         install_values(runtime.table, match, values)
         if engine.shows_shapes:
             for info in infos:
-                runtime.table.mark_state_fitted(info)
+                runtime.table.record_shapes_and_dtypes(info)
         install_state(optimizer, runtime, entries, saved)
         borrower.separate_before_next_step(runtime)
         runtime.clock.note_load(saved.step, saved.counted_updates)
@@ -215,7 +226,7 @@ def _note_jumps(runtime: Runtime, match: Match, saved: SavedState) -> None:
 
 
 def _note_lost_state(runtime: Runtime, match: Match) -> None:
-    """List the tensors whose entry is empty as new. A flattened distributed load has those for lost state."""
+    """Report tensors with an empty entry as new. A flattened distributed load gives that for state it skipped."""
     for info, found in match.saved.items():
         empty = [(name, saved) for name, saved in zip(info.names, found) if saved and saved.entry == {}]
         match.report.new.extend(name for name, saved in empty if _keeps_state(runtime, info, saved.group.values))
@@ -224,14 +235,15 @@ def _note_lost_state(runtime: Runtime, match: Match) -> None:
 def _keeps_state(runtime: Runtime, info: GroupInfo, values: dict[str, Any]) -> bool:
     """Return whether each tensor of the group has state once it has been updated under these values."""
     traits = runtime.children[info.optimizer].traits
-    if not traits.is_torch:  # a fresh one has been primed, and so asks for all state that the class keeps
+    if not traits.is_torch:
+        # A fresh optimizer asked for all keys of its class, so an empty entry means that the class keeps none.
         return not runtime.clock.is_fresh
     return not traits.joint_state and (traits.counts_steps or bool(moment_keys(traits, {**info.group, **values})))
 
 
 def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, saved: SavedState) -> list[str]:
     """Return the groups that were training when saved, and for which the load has not even a blank."""
-    if runtime.clock.is_fresh and saved.step == runtime.clock.step and not saved.for_shards:
+    if runtime.clock.is_fresh and saved.step == runtime.clock.step and not saved.called_by_dcp:
         return []  # its own state dict, which some trainers load at the start
     lost = []
     for info, found in match.saved.items():
@@ -244,7 +256,7 @@ def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, 
         if isinstance(frozen_until, str) or is_frozen(frozen_until, saved.step - 1) or values.get("has_no_state"):
             continue
         # Without these two causes, a group lacks state only if it has had no gradient or the user has reset it.
-        may_be_lost = (frozen_until or saved.for_shards) and not any(map(optimizer.state.get, info.group["params"]))
+        may_be_lost = (frozen_until or saved.called_by_dcp) and not any(map(optimizer.state.get, info.group["params"]))
         is_stateless = runtime.children[info.optimizer].traits.is_torch and not _keeps_state(runtime, info, values)
         if may_be_lost and not is_stateless:
             lost.append(info.name)

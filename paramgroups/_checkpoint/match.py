@@ -34,7 +34,7 @@ class Match:
             self.report.changed.append(line)
 
     def unclaimed(self, state: SavedState, model_names: Container[str] = ()) -> list[str]:
-        """Return the saved tensors that nothing took, but no frozen ones that an optimizer by hand merely listed."""
+        """Return the saved tensors that nothing took, but no frozen ones that a plain optimizer merely listed."""
         left = [saved for saved in state.tensors if id(saved) not in self.found]
         return [
             str(saved.name) for saved in left if saved.entry or saved.group.optimizer or saved.name not in model_names
@@ -71,7 +71,7 @@ def match_state(
             for name, param in zip(info.names, info.group["params"])
         ]
         match.found.update(id(saved) for saved in found if saved)
-        _judge(match, info, classes[info.optimizer], found, resizer)
+        _record_group(match, info, classes[info.optimizer], found, resizer)
         if not match.sources[info] and traits_of(classes[info.optimizer]).one_rate:
             # Its running rate is in every group, and would start again from a new one.
             match.sources[info] = [group for group in state.groups if group.optimizer == info.optimizer][:1]
@@ -92,7 +92,8 @@ def _find(
     return None
 
 
-def _judge(match: Match, info: GroupInfo, cls: type, found: list[Saved | None], resizer: Resizer | None) -> None:
+def _record_group(match: Match, info: GroupInfo, cls: type, found: list[Saved | None], resizer: Resizer | None) -> None:
+    """Record which saved state each tensor takes, which saved groups it comes from, and what does not fit."""
     traits = traits_of(cls)
     sources: dict[SavedGroup, None] = {}
     taken: list[Saved | None] = []

@@ -38,7 +38,7 @@ class StateKeys:
             child = self._children[label]
             traits, self._found[label] = child.traits, set()
             if traits.is_torch:
-                self._found[label] = {*traits.moments, *traits.switched.values(), *traits.factored}
+                self._found[label] = {*traits.moments, *traits.optional_moments.values(), *traits.factored}
             if not traits.is_torch:
                 for shape in [(4, 4), (4,)]:
                     self._found[label] |= _tried(child.settings_for_trial(self._defaults), shape)

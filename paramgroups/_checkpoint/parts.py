@@ -28,7 +28,7 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
         runtime = runtime_of(optimizer)
         assert runtime
         own = saved.get(name) or SavedState(groups=[], by_name=None)
-        load, match = prepare_load(optimizer, runtime, own, all_parts=all_parts, copies=not from_file)
+        load, match = prepare_load(optimizer, runtime, own, all_parts=all_parts, caller_keeps_state=not from_file)
         loads.append(load)
         found.update(match.found)
 
@@ -48,4 +48,4 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
 def _names_in(optimizer: Any) -> set[str]:
     runtime = runtime_of(optimizer)
     assert runtime
-    return {name for info in runtime.table.follow_names(optimizer.param_groups) for name in info.names}
+    return {name for info in runtime.table.sync_names(optimizer.param_groups) for name in info.names}

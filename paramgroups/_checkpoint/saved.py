@@ -58,7 +58,7 @@ class SavedState:
     shared_state: dict[Any, Any] = field(default_factory=dict)  # state that belongs to no tensor
     extras: dict[str, Any] = field(default_factory=dict)  # what a class keeps beside state and param_groups
     is_distributed: bool = False  # from distributed checkpointing, which has matched the tensors already
-    for_shards: bool = False  # that package is the caller, also where it passes on a plain state dict
+    called_by_dcp: bool = False  # that package or FSDP called the load, even if with a plain state dict
 
     @property
     def tensors(self) -> list[Saved]:
@@ -126,7 +126,7 @@ def movable(states: Mapping[str, SavedState], present: Mapping[str, Collection[s
 
 def read_live(optimizer: Optimizer, runtime: Runtime) -> SavedState:
     state = SavedState(groups=[], by_name=(by_name := dict[str, Saved]()))
-    for info in runtime.table.follow_names(optimizer.param_groups):
+    for info in runtime.table.sync_names(optimizer.param_groups):
         values = {**info.group, "configured": info.configured}
         state.groups.append(group := SavedGroup(values, info.name, info.optimizer, info.scaled_by))
         for name, param, shape, dtype in zip(info.names, info.group["params"], info.shapes, info.dtypes):
@@ -140,19 +140,21 @@ def read_live(optimizer: Optimizer, runtime: Runtime) -> SavedState:
     return state
 
 
-def read_state_dict(state_dict: Any, *, for_shards: bool = False) -> SavedState:
+def read_state_dict(state_dict: Any, *, called_by_dcp: bool = False) -> SavedState:
     _require(isinstance(state_dict, Mapping), f"it is a {type(state_dict).__name__}")
     state, stored = state_dict.get("state"), state_dict.get("param_groups")
     _require(isinstance(state, Mapping) and isinstance(stored, (list, tuple)), "it lacks state or param_groups")
     shared_state = dict(state)
     groups = [_read_group(group, shared_state) for group in stored]
     extras = {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
-    result = SavedState(groups=groups, by_name=None, shared_state=shared_state, extras=extras, for_shards=for_shards)
+    result = SavedState(
+        groups=groups, by_name=None, shared_state=shared_state, extras=extras, called_by_dcp=called_by_dcp
+    )
     has_names = bool(groups) and all("param_names" in group or not group["params"] for group in stored)
     # Distributed checkpointing puts names in place of the indices, and leaves `param_names` in the stored order.
     # torchtitan's copy of it leaves the names out.
     has_names_as_keys = any(isinstance(key, str) for group in stored for key in group["params"])
-    result.is_distributed = has_names_as_keys or (for_shards and not has_names)
+    result.is_distributed = has_names_as_keys or (called_by_dcp and not has_names)
     if result.is_distributed:
         _drop_unmarked_blanks(result)
     elif has_names:

@@ -17,7 +17,7 @@ def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tupl
         shape = list(value.shape)
         if key in traits.factored and len(shape) == param.ndim:
             shape[traits.factored[key]] = param.shape[traits.factored[key]]
-        is_known = key in traits.moments or key in traits.factored or key in traits.switched.values()
+        is_known = key in traits.moments or key in traits.factored or key in traits.optional_moments.values()
         if is_known and tuple(shape) != param.shape:
             return tuple(shape)
     return None

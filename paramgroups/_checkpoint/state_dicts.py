@@ -30,7 +30,7 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
     clock, engine = runtime.clock, runtime.engine
     infos = engine.groups_to_store(optimizer, runtime.table, clock)
     child = next(iter(runtime.children.values()))
-    is_one = child.instance is None
+    is_one = child.is_the_optimizer
     state_dict = _by_parameter(runtime, child, optimizer, infos) if is_one else _of_several(optimizer, runtime)
     # A distributed load asks the checkpoint for every key that is here, and not every checkpoint has shapes.
     has_shapes = engine.shows_shapes and not is_distributed and not clock.is_fresh
@@ -44,7 +44,7 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
             _leave_out_later_keys(info, stored, clock.reading)
         stored.update(optimizer=info.optimizer, param_names=list(info.names), scheduler_step=clock.reading)
         if stored.get("capturable"):
-            stored["lr"] = runtime.kept(DeviceRates).as_configured(stored["lr"])
+            stored["lr"] = runtime.instance_of(DeviceRates).as_configured(stored["lr"])
         if has_shapes:
             stored["param_shapes"] = [list(param.shape) for param in info.group["params"]]
             stored["param_dtypes"] = list(info.dtypes)

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._memo import by_class
-from .._torch import own_step
+from .._torch import unhooked_step
 
 TORCH_OPTIMIZERS: dict[str, type[Optimizer]] = {
     name: value
@@ -38,10 +38,14 @@ class Traits:
 
     # State
     moments: tuple[str, ...] = ()  # the keys of tensors that have the parameter's shape and dtype
-    switched: Mapping[str, str] = field(default_factory=dict)  # an option -> the moment that exists while it is on
+    optional_moments: Mapping[str, str] = field(
+        default_factory=dict
+    )  # an option -> the moment that exists while it is on
     factored: Mapping[str, int] = field(default_factory=dict)  # a key -> the dimension that is reduced to 1 in it
     counts_steps: bool = True  # each tensor has a `step`. Then the class creates state only for an empty entry.
-    starts_at: str | None = None  # the option with the moment's first value, which torch reads from `defaults` only
+    initial_value_option: str | None = (
+        None  # the option with the moment's first value, which torch reads from `defaults` only
+    )
     needs_gradients_dtype: bool = False  # its step fails on moments of another dtype
     joint_state: bool = False  # one history over all its tensors, so it takes one group
     pickled: tuple[str, str] | None = None  # where its state dict has bytes that it unpickles
@@ -82,7 +86,7 @@ _TABLE: dict[str, dict[str, Any]] = {
         **_FUSED,
         "fused_on": ("cpu",),
         "moments": ("sum",),
-        "starts_at": "initial_accumulator_value",
+        "initial_value_option": "initial_accumulator_value",
         "sparse": "without decay",
     },
     "torch.Adam": {
@@ -91,7 +95,7 @@ _TABLE: dict[str, dict[str, Any]] = {
         "fuses_dtensors": True,
         "direct_kernel": "adam",
         "foreach_takes_tensor_lr": False,
-        "switched": {"amsgrad": "max_exp_avg_sq"},
+        "optional_moments": {"amsgrad": "max_exp_avg_sq"},
         "needs_gradients_dtype": True,
     },
     "torch.AdamW": {"decoupled_decay": True},
@@ -110,14 +114,14 @@ _TABLE: dict[str, dict[str, Any]] = {
     "torch.RMSprop": {
         "gains_by_foreach": True,
         "moments": ("square_avg",),
-        "switched": {"momentum": "momentum_buffer", "centered": "grad_avg"},
+        "optional_moments": {"momentum": "momentum_buffer", "centered": "grad_avg"},
     },
     "torch.Rprop": {"moments": ("prev", "step_size")},
     "torch.SGD": {
         **_FUSED,
         "fuses_halves_on_cpu": False,  # before torch 2.14 it leaves them unchanged
         "direct_kernel": "sgd",
-        "switched": {"momentum": "momentum_buffer"},
+        "optional_moments": {"momentum": "momentum_buffer"},
         "counts_steps": False,
         "sparse": "without decay",
     },
@@ -153,7 +157,7 @@ def traits_of(cls: type) -> Traits:
     is_torch = cls in TORCH_OPTIMIZERS.values()
     if not is_torch:
         found = {key: value for key, value in found.items() if key not in _KERNEL_TRAITS}
-    closure = inspect.signature(own_step(cls)).parameters.get("closure")
+    closure = inspect.signature(unhooked_step(cls)).parameters.get("closure")
     found.setdefault("needs_closure", closure is not None and closure.default is closure.empty)
     takes_closure = found["needs_closure"] if is_torch else closure is not None
     return Traits(**found, is_torch=is_torch, takes_closure=takes_closure)

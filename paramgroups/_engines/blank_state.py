@@ -23,7 +23,7 @@ from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
 from .._runtime.stages.gathering import COUNT, SUM, first_state
 from .._runtime.store import is_stage_key
-from .._torch import WithoutCollectives, is_dtensor, own_step
+from .._torch import WithoutCollectives, is_dtensor, unhooked_step
 
 Tensors = dict[GroupInfo, list[Tensor]]
 
@@ -85,7 +85,7 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
             trial.train()
         has_state = traits.counts_steps or any(moment_keys(traits, group) for group in trial.param_groups)
         if has_state:
-            own_step(child.cls)(trial)
+            unhooked_step(child.cls)(trial)
     for stand_in in dict.fromkeys(stand_in_of.values()):
         stand_in.close([(trial.state, trial.state)])
     for info, params in stateless.items():
@@ -135,6 +135,6 @@ def _values_for_trial(info: GroupInfo, child: Child) -> dict[str, Any]:
     values = {key: value for key, value in info.configured["values"].items() if key != "lr"}
     if child.traits.is_torch:
         # An option that a schedule holds at 0 for now has its state later.
-        values.update({option: info.group[option] or values.get(option) for option in child.traits.switched})
+        values.update({option: info.group[option] or values.get(option) for option in child.traits.optional_moments})
         values.update({key: None for key in ("fused", "foreach") if key in info.group})
     return values

@@ -83,7 +83,7 @@ class DeepSpeed(DeepSpeedClips):
 
     def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:
         self._universal.restore_groups(optimizer, table, clock)
-        return table.follow(optimizer.param_groups)
+        return table.sync_groups(optimizer.param_groups)
 
     def before_load(self, state_dict: Any, infos: list[GroupInfo]) -> Any:
         """Refuse a checkpoint of other groups, and name each shard after the tensor of its position in the group."""

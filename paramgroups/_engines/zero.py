@@ -103,7 +103,7 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
         assert runtime
         own = {
             name: map_tensors(state[param], lambda tensor, _: tensor.to("cpu", copy=True))
-            for info in runtime.table.follow_names(self.param_groups)
+            for info in runtime.table.sync_names(self.param_groups)
             for name, param in zip(info.names, info.group["params"])
             if self._engine.keeps_state_of(param) and state.get(param) and self.rank != to
         }

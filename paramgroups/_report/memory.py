@@ -75,7 +75,7 @@ def _class_state(group: Group, shape: Shape, dtype: torch.dtype) -> _State | Non
     if traits.joint_state or traits.needs_closure:
         return None
     if traits.is_torch:
-        moments = len(traits.moments) + sum(bool(group.options.get(option)) for option in traits.switched)
+        moments = len(traits.moments) + sum(bool(group.options.get(option)) for option in traits.optional_moments)
         if traits.factored and len(shape) > 1:
             size = sum(count // shape[dim] for dim in traits.factored.values() if shape[dim]) * dtype.itemsize
             return _State(size + 4, 0)

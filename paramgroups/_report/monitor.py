@@ -57,7 +57,7 @@ def gradient_norms(optimizer: Optimizers) -> dict[str, Tensor]:
     parts = list(optimizer) if isinstance(optimizer, Mapping) else [TOTAL]
     for part, inner in zip(parts, optimizers_in(optimizer)):
         if runtime := runtime_of(inner):
-            latest = runtime.kept(GradientNorms).latest
+            latest = runtime.instance_of(GradientNorms).latest
             norms.update({part if name == TOTAL else name: norm for name, norm in latest.items()})
     if norms and TOTAL not in norms:
         norms = {TOTAL: torch.nn.utils.get_total_norm(list(norms.values())), **norms}

@@ -34,7 +34,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
         raise TypeError('add_param_group takes a dict with the key "params".')
     runtime.engine.require("add_param_group", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
     table, defaults, problems = runtime.table, runtime.defaults, Problems()
-    infos = table.follow_tensors(optimizer.param_groups)
+    infos = table.sync_tensors(optimizer.param_groups)
     taken: set[Any] = {*map(attrgetter("name"), infos), *map(dict.get, optimizer.param_groups, repeat("name"))}
     name = given.get("name") or unique_name("added", taken)
     if name in taken:
@@ -49,7 +49,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
 
     runtime.do_deferred()
     scheduler = runtime.live_scheduler()
-    instances = [optimizer, *(child.instance for child in runtime.children.values() if child.instance is not None)]
+    instances = [optimizer, *(child.instance for child in runtime.children.values() if not child.is_the_optimizer)]
     with undone_on_error([remember_optimizer(own) for instance in instances for own in with_wrapped(instance)]):
         child, group = _fill_in(optimizer, runtime.children.get(label), settings, params, values)
         if defaults.lr_like and not isinstance(group["lr"], Tensor):
@@ -141,7 +141,7 @@ def _class_of(runtime: Runtime, named: Any, values: dict[str, Any], problems: Pr
         children[named].cls if named in children else block.get("optimizer", optimizer_class) or defaults.optimizer.cls
     )
     label = next((key for key, child in children.items() if child.cls is cls), None)
-    if label is None and any(child.instance is None for child in children.values()):
+    if label is None and any(child.is_the_optimizer for child in children.values()):
         remedy = "Put the tensors in the model, name the class in the config and call factory.refresh."
         problems.add("optimizer", f"this optimizer is one {', '.join(children)}, and has no {cls.__name__}. {remedy}")
     elif traits_of(cls).joint_state:

@@ -36,7 +36,7 @@ class Hooks:
         self._may_be_replica = False
         self._passes: dict[int, tuple[int, int]] = {}  # by a frozen tensor's id: the last update, and the passes since
 
-    def follow(self, optimizer: Optimizer, runtime: Runtime) -> None:
+    def install(self, optimizer: Optimizer, runtime: Runtime) -> None:
         """Install the hooks if the tensors have changed. They replace those of any earlier optimizer."""
         if self._installed_for == runtime.table.version:
             return
@@ -44,7 +44,7 @@ class Hooks:
         in_backward, cuts = runtime.options.get("in_backward"), runtime.model.cuts
         params = [param for info in runtime.table.infos for param in info.group["params"]]
         take_off_hooks(params)
-        if not needs_hooks(runtime):
+        if not needs_gradient_hooks(runtime):
             return
         hook, self._may_be_replica = _Hook(optimizer), not any(map(is_dtensor, params))
         for info in runtime.table.infos:
@@ -55,15 +55,15 @@ class Hooks:
                     param.register_post_accumulate_grad_hook(hook)
 
     def on_gradient(self, optimizer: Optimizer, runtime: Runtime, param: Tensor) -> None:
-        stage = runtime.kept(InBackward) if runtime.options.get("in_backward") else None
+        stage = runtime.instance_of(InBackward) if runtime.options.get("in_backward") else None
         if stage and not stage.updated:  # the first of this step, so the user may have edited the groups
             if self._may_be_replica and has_other_processes():
                 raise RuntimeError(IN_REPLICAS)
             runtime.do_deferred()
-            runtime.table.follow_tensors(optimizer.param_groups)
+            runtime.table.sync_tensors(optimizer.param_groups)
             if self._installed_for != runtime.table.version:
                 self._find_places(runtime)
-        if id(param) not in self._places or param.grad is None or not needs_hooks(runtime):
+        if id(param) not in self._places or param.grad is None or not needs_gradient_hooks(runtime):
             return
         info, name = self._places[id(param)]
         if stage:
@@ -95,7 +95,7 @@ class Hooks:
         self._places = {id(p): (info, name) for info in infos for name, p in zip(info.names, info.group["params"])}
 
 
-def needs_hooks(runtime: Runtime) -> bool:
+def needs_gradient_hooks(runtime: Runtime) -> bool:
     if Need.MODEL_TENSORS in runtime.engine.lacks:  # such an engine takes the gradients away, and zeroes them itself
         return False
     return bool(runtime.model.cuts or runtime.model.frozen_at_times or runtime.options.get("in_backward"))
@@ -121,11 +121,11 @@ def has_other_processes() -> bool:
 
 
 @never_compiled
-def follow_with_hooks(optimizer: Any) -> None:
+def sync_gradient_hooks(optimizer: Any) -> None:
     """Bring the hooks up to date after the optimizer's tensors have changed."""
     if runtime := runtime_of(optimizer):
-        runtime.table.follow_tensors(optimizer.param_groups)
-        runtime.kept(Hooks).follow(optimizer, runtime)
+        runtime.table.sync_tensors(optimizer.param_groups)
+        runtime.instance_of(Hooks).install(optimizer, runtime)
 
 
 class _Hook:
@@ -136,4 +136,4 @@ class _Hook:
     @torch.no_grad()
     def __call__(self, param: Tensor) -> None:
         if (optimizer := self._optimizer()) and (runtime := runtime_of(optimizer)):
-            runtime.kept(Hooks).on_gradient(optimizer, runtime, param)
+            runtime.instance_of(Hooks).on_gradient(optimizer, runtime, param)

@@ -28,7 +28,7 @@ class DeviceRates:
         self._made: dict[int, Tensor] = {}
         self._done_for: object = None
 
-    def give(self, runtime: Runtime) -> None:
+    def put_on_device(self, runtime: Runtime) -> None:
         key = runtime.table.version, runtime.clock.updates > 0  # the model may move between the build and a step
         if key == self._done_for and runtime.clock.updates:
             return
@@ -50,7 +50,10 @@ class DeviceRates:
 
 def check_capture(runtime: Runtime, infos: list[GroupInfo], state: dict[Any, Any]) -> None:
     """Raise if a replay of this step would not do what the config says."""
-    reasons = [stage.why_not_captured(infos, runtime.clock.reading) for stage in runtime.kept(ActiveStages).of(runtime)]
+    reasons = [
+        stage.why_not_captured(infos, runtime.clock.reading)
+        for stage in runtime.instance_of(ActiveStages).stages_for(runtime)
+    ]
     reasons = list(filter(None, [*reasons, *_fixed_values(runtime, infos)])) or [*_missing_state(runtime, infos, state)]
     if reasons:
         lines = "".join(f"\n  {reason}" for reason in reasons)

@@ -31,6 +31,11 @@ class Child:
     settings: Group | None = None  # to construct another for a trial. Pickles of release 0.2 and earlier lack them.
 
     @property
+    def is_the_optimizer(self) -> bool:
+        """Whether this is the only class, so that the optimizer which the user holds is its instance."""
+        return self.instance is None
+
+    @property
     def traits(self) -> Traits:
         return traits_of(self.cls)
 
@@ -98,19 +103,23 @@ def shallow_copy(instance: Any, cls: type, **replaced: Any) -> Any:
 
 def moment_keys(traits: Traits, group: TorchGroup) -> tuple[str, ...]:
     """Return the keys of the moments that one of torch's classes keeps for the tensors of this group."""
-    return (*traits.moments, *[key for option, key in traits.switched.items() if group[option]])
+    return (*traits.moments, *[key for option, key in traits.optional_moments.items() if group[option]])
 
 
 def complete_state(traits: Traits, group: TorchGroup, state: State) -> None:
     """Add the state that a class of torch's would lack, or would start at the wrong value."""
-    if traits.starts_at and (fresh := [param for param in group["params"] if "step" not in state.get(param, ())]):
+    if traits.initial_value_option and (
+        fresh := [param for param in group["params"] if "step" not in state.get(param, ())]
+    ):
         own = [{"params": fresh, "fused": group["fused"]}]
-        for param, entry in torch.optim.Adagrad(own, **{traits.starts_at: group[traits.starts_at]}).state.items():
+        for param, entry in torch.optim.Adagrad(
+            own, **{traits.initial_value_option: group[traits.initial_value_option]}
+        ).state.items():
             state[param] = {**state.get(param, {}), **entry}
     if not traits.counts_steps:
         return
     # These classes create a moment only at a tensor's first step, and fail if its option is switched on later.
-    for key in [key for option, key in traits.switched.items() if group.get(option)]:
+    for key in [key for option, key in traits.optional_moments.items() if group.get(option)]:
         for param in group["params"]:
             if (entry := state.get(param)) and key not in entry and "step" in entry:
                 entry[key] = torch.zeros_like(param)

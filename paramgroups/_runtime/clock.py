@@ -20,7 +20,7 @@ class Clock:
     is_fresh: bool = True  # the optimizer has neither stepped nor loaded
     updates: int = 0
     loaded_step: int = 0  # where the scheduler stood in the checkpoint that was loaded since the last update
-    loaded_updates: int = 0  # those that a checkpoint by hand has counted, until the scheduler has been held against it
+    loaded_updates: int = 0  # as a plain checkpoint or a trainer counted them, until compared with the step
 
     # A callback may put another scheduler in our place. Then the updates tell when `frozen_until` is over.
     is_replaced: bool = False
@@ -53,7 +53,7 @@ class Clock:
     # What the optimizer does
 
     def note_load(self, step: int, updates: int = 0) -> None:
-        """Note a load. `step` is where the scheduler stood at the save. A checkpoint by hand has only `updates`."""
+        """Note a load. `step` is where the scheduler stood at the save. A plain torch checkpoint has only `updates`."""
         self.is_fresh, self.loaded_step, self.loaded_updates = False, step or updates, updates
 
     def expect_updates(self, updates: int) -> None:

@@ -197,7 +197,7 @@ def _finish(optimizer: Optimizer, request: Request, group: TorchGroup, defaults:
     # A tensor that groups share would be scheduled for all of them at once.
     if isinstance(get_value(group, "momentum"), Tensor) and "betas" in group:
         group["betas"] = tuple(beta.clone() for beta in group["betas"])
-    if settings.optimizer.traits.starts_at:
+    if settings.optimizer.traits.initial_value_option:
         for param in group["params"]:
             optimizer.state.pop(param, None)
         complete_state(settings.optimizer.traits, group, optimizer.state)

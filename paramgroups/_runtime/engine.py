@@ -64,10 +64,10 @@ class Engine:
 
     def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[GroupInfo], int]:
         """Return the groups that this call of `step` is for, and the clock's reading for it."""
-        infos = table.follow_tensors(optimizer.param_groups)
+        infos = table.sync_tensors(optimizer.param_groups)
         if clock.is_fresh and not optimizer.state:  # the model may have been cast since the build
             for info in infos:
-                table.mark_state_fitted(info)
+                table.record_shapes_and_dtypes(info)
         return infos, clock.count_update(infos, has_torch_scheduler(self.outermost(optimizer)))
 
     def own_part(self, slices: list[Slice]) -> list[Slice]:
@@ -85,7 +85,7 @@ class Engine:
 
     def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:
         """Return all groups, for a save or a load."""
-        return table.follow_names(optimizer.param_groups)
+        return table.sync_names(optimizer.param_groups)
 
     def complete(self, state_dict: StateDict, clock: Clock) -> StateDict:
         """Return the state dict with the state that other processes keep."""

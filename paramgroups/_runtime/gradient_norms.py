@@ -74,12 +74,12 @@ def _any_tensor(update: Update) -> Tensor:
 
 @torch.no_grad()
 def _measure(update: Update) -> list[Measured]:
-    kept, engine = update.runtime.kept(GradientNorms), update.runtime.engine
+    kept, engine = update.runtime.instance_of(GradientNorms), update.runtime.engine
     params, grads = joined(update.slices, "params"), joined(update.slices, "grads")
     measured = []
     for scope in kept.scopes(update):
         own = list(map(grads.__getitem__, scope.positions))
-        if update.factors and not update.factors.keys().isdisjoint(map(id, own)):
+        if update.deferred_factors and not update.deferred_factors.keys().isdisjoint(map(id, own)):
             true = list(map(update.true_gradient, own))
             norm = engine.norm(map(params.__getitem__, scope.positions), true, NormMeter(in_float32=True))
         else:

@@ -59,7 +59,7 @@ class Runtime:
     def live_scheduler(self) -> Any:
         return self.scheduler and self.scheduler()
 
-    def kept(self, cls: type[T]) -> T:
+    def instance_of(self, cls: type[T]) -> T:
         """Return this optimizer's one instance of `cls`, for what a stage or a backend remembers between steps."""
         if cls not in self._kept:
             self._kept[cls] = cls()

@@ -149,7 +149,7 @@ class GroupScheduler(SequenceMember):
         number = as_float(factor)
         if number is None or not 0 <= number < math.inf:
             raise ValueError(f"factor is {factor!r}. Pass a finite number that is not negative.")
-        infos = self._runtime.table.follow(self.optimizer.param_groups)
+        infos = self._runtime.table.sync_groups(self.optimizer.param_groups)
         renamed: dict[Any, str] = {info.group.get("name"): info.name for info in infos}
         names = {**renamed, **{name: name for info in infos for name in (info.owner, info.name)}}
         if group is not None and group not in names:
@@ -228,7 +228,7 @@ class GroupScheduler(SequenceMember):
             self._write()
 
     def _follow_renamed_groups(self) -> None:
-        self._scales = follow_renamed_groups(self._scales, self._runtime.table.follow(self.optimizer.param_groups))
+        self._scales = follow_renamed_groups(self._scales, self._runtime.table.sync_groups(self.optimizer.param_groups))
 
     def _warn_of_unused_scales(self) -> None:
         self._checks_scales = False
@@ -250,7 +250,7 @@ class GroupScheduler(SequenceMember):
             )
 
     def _infos(self) -> list[GroupInfo]:
-        return self._runtime.table.follow(self.optimizer.param_groups)
+        return self._runtime.table.sync_groups(self.optimizer.param_groups)
 
     def _base_rates(self, infos: list[GroupInfo]) -> list[Any]:
         return [base_rate(info, self._schedules, self._scales) for info in infos]
@@ -329,7 +329,7 @@ class GroupScheduler(SequenceMember):
 
     def _write(self, *, warns: bool = False) -> None:
         table = self._runtime.table
-        infos = table.follow(self.optimizer.param_groups)
+        infos = table.sync_groups(self.optimizer.param_groups)
         if self._followed[0] != table.version:
             self._admit_restored(infos)
             self._followed = table.version, *self._tracks_of(infos)

@@ -44,7 +44,7 @@ def _remember(optimizer: Optimizer, scheduler: Any) -> Iterator[Callable[[], Non
         yield remember_attributes(scheduler)
     if runtime:
         yield from map(remember_attributes, (runtime, runtime.clock))
-        for info in runtime.table.follow(optimizer.param_groups):
+        for info in runtime.table.sync_groups(optimizer.param_groups):
             yield remember_attributes(info)
             values = {
                 key: value.clone() if key == "lr" and isinstance(value, Tensor) else value

@@ -1,4 +1,8 @@
-"""The step. `run` is the only one, and its callers differ in the update and the backend that they give it."""
+"""Every step goes through `run`. Its callers differ in the update and the backend that they give it.
+
+`run` selects the tensors, lets the backend check them, runs each stage's `before` (such as clipping), updates the
+tensors, and runs each stage's `after`.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +32,14 @@ Closure = Callable[[], Any]
 @not_traced  # so that the compiler sees the class's step, and none of our counters
 def run(update: Update, backend: Backend) -> Any:
     """Take one update through the stages and the backend, and return what the backend does."""
-    apply = _before(update, backend)
+    apply = _prepare(update, backend)
     result = None if update.skipped else apply()
-    _after(update)
+    _finish(update)
     return result
 
 
 @never_compiled
-def _before(update: Update, backend: Backend) -> Apply:
+def _prepare(update: Update, backend: Backend) -> Apply:
     # The backend checks its tensors first, so that an error leaves the gradients as they were.
     apply = backend(update, update.select())
     update.before()
@@ -43,7 +47,7 @@ def _before(update: Update, backend: Backend) -> Apply:
 
 
 @never_compiled
-def _after(update: Update) -> None:
+def _finish(update: Update) -> None:
     if not update.skipped:
         update.runtime.engine.share_update()
     update.after()
@@ -60,7 +64,7 @@ def take_step(
     first = next(iter(runtime.children.values()))
     if (
         closure is not None
-        and first.instance is None
+        and first.is_the_optimizer
         and first.traits.takes_closure
         and not _needs_gradients_first(runtime)
     ):
@@ -100,7 +104,7 @@ def take_half_step(optimizer: Optimizer, runtime: Runtime, method: str, *args: A
         return getattr(child.cls, method)(optimizer, *args, **kwargs)
     if method == "first_step":
         runtime.do_deferred()
-        infos = runtime.table.follow_tensors(optimizer.param_groups)
+        infos = runtime.table.sync_tensors(optimizer.param_groups)
         update = _new_update(optimizer, runtime, infos, runtime.clock.reading)
         update.has_gradients = False
     else:
@@ -113,9 +117,9 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
     """Count an update, and return it."""
     runtime.do_deferred()
     if is_capturing():
-        check_capture(runtime, runtime.table.follow_tensors(optimizer.param_groups), optimizer.state)
+        check_capture(runtime, runtime.table.sync_tensors(optimizer.param_groups), optimizer.state)
     else:
-        runtime.kept(DeviceRates).give(runtime)
+        runtime.instance_of(DeviceRates).put_on_device(runtime)
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
     if len(runtime.children) > 1:
         runtime.table.pass_on_cycled_momentum()
@@ -128,7 +132,7 @@ def _new_update(optimizer: Optimizer, runtime: Runtime, infos: list[GroupInfo], 
             "This optimizer holds tensors on the meta device, and would train nothing. "
             "Give the model real tensors first, then call plan.build(model) or factory.refresh."
         )
-    stages = runtime.kept(ActiveStages).of(runtime)
+    stages = runtime.instance_of(ActiveStages).stages_for(runtime)
     if "found_inf" in vars(optimizer):
         stages = with_scaler(stages)
     return Update(optimizer, runtime, stages, infos, step)

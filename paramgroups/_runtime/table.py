@@ -24,7 +24,7 @@ _WATCHED = ("lr", "weight_decay", "momentum")
 
 
 class GroupTable:
-    """Users and trainers may edit `param_groups` at any time, so each use begins with `follow` or `follow_tensors`."""
+    """Anybody may edit `param_groups` at any time, so each use begins with `sync_groups` or `sync_tensors`."""
 
     def __init__(self, infos: Iterable[GroupInfo], names: TensorNames | None = None) -> None:
         self.infos: list[GroupInfo] = []
@@ -53,22 +53,22 @@ class GroupTable:
 
     # Keeping up with edits
 
-    def follow(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+    def sync_groups(self, groups: list[TorchGroup]) -> list[GroupInfo]:
         """Return the info of each of `groups`, whose dicts may have been reordered, replaced, added or removed."""
         if len(groups) != len(self._groups) or not all(map(is_, groups, self._groups)):
             self._find_infos(groups)
         return self.infos
 
-    def follow_tensors(self, groups: list[TorchGroup]) -> list[GroupInfo]:
-        """Do as `follow`, and name the tensors that were put into a group by hand."""
-        infos = self.follow(groups)
+    def sync_tensors(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+        """Do as `sync_groups`, and name the tensors that were put into a group by hand."""
+        infos = self.sync_groups(groups)
         if _ids_in(groups) != self._ids:
             self._find_names()
         return infos
 
-    def follow_names(self, groups: list[TorchGroup]) -> list[GroupInfo]:
-        """Do as `follow_tensors`, and take over edits of `param_names` too."""
-        self.follow(groups)
+    def sync_names(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+        """Do as `sync_tensors`, and take over edits of `param_names` too."""
+        self.sync_groups(groups)
         self._find_names()
         return self.infos
 
@@ -181,7 +181,7 @@ class GroupTable:
         self._label(info, group)
         info.identities = identities_of(group["params"])
         if len(info.shapes) != len(info.identities):
-            self.mark_state_fitted(info)
+            self.record_shapes_and_dtypes(info)
         self.mark_seen(info)
 
     def _label(self, info: GroupInfo, group: TorchGroup) -> None:
@@ -281,7 +281,7 @@ class GroupTable:
             value = get_value(info.group, what)
             info.seen[what] = (value, write_count(value)) if isinstance(value, Tensor) else value
 
-    def mark_state_fitted(self, info: GroupInfo) -> None:
+    def record_shapes_and_dtypes(self, info: GroupInfo) -> None:
         params = info.group["params"]
         info.shapes = list(map(attrgetter("shape"), params))
         info.dtypes = dtypes_seen(info)

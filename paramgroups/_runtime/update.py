@@ -56,15 +56,15 @@ class Update:
     skipped: bool = False
     kernel_reads_scaler: bool = False  # the backend unscales and skips on the device, as a GradScaler says
     only: Slice | None = None  # the one tensor of a call from a backward hook
-    # By the id of each gradient that will be turned into float32: what it is to be multiplied by after that.
-    factors: dict[int, Tensor | None] = field(default_factory=dict)
+    # id(grad) -> the factor to apply after its cast to float32, or None for none yet. Empty if none will be cast.
+    deferred_factors: dict[int, Tensor | None] = field(default_factory=dict)
     slices: list[Slice] = field(default_factory=list)
     waiting: list[Slice] = field(default_factory=list)  # their gradients count in a later update
     notes: dict[str, Any] = field(default_factory=dict)  # what one stage has worked out, and the next may use
 
     def select(self) -> list[Slice]:
         """Fetch the tensors and their gradients, let the stages choose, and return this process's part."""
-        self.slices, self.notes, self.factors = [self.only] if self.only else whole_groups(self.infos), {}, {}
+        self.slices, self.notes, self.deferred_factors = [self.only] if self.only else whole_groups(self.infos), {}, {}
         for stage in self.stages:
             stage.select(self)
         return self.runtime.engine.own_part(self.slices)
@@ -84,12 +84,12 @@ class Update:
 
     def multiply(self, grads: list[Tensor], factor: Tensor) -> None:
         """Multiply gradients in place. Where that would round in half precision, note the factor for later."""
-        for key in self.factors.keys() & map(id, grads):
-            earlier = self.factors[key]
-            self.factors[key] = factor if earlier is None else earlier * factor
-        multiply_all([grad for grad in grads if id(grad) not in self.factors], factor)
+        for key in self.deferred_factors.keys() & map(id, grads):
+            earlier = self.deferred_factors[key]
+            self.deferred_factors[key] = factor if earlier is None else earlier * factor
+        multiply_all([grad for grad in grads if id(grad) not in self.deferred_factors], factor)
 
     def true_gradient(self, grad: Any) -> Any:
         """Return a gradient with the factor that is still to be applied."""
-        factor = self.factors.get(id(grad))
+        factor = self.deferred_factors.get(id(grad))
         return grad if factor is None else grad.float() * factor

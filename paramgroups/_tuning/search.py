@@ -32,13 +32,21 @@ class Search:
         self.scores: dict[Point, float] = {}
         self._untrained = math.inf
 
-    def go(self, untrained: Callable[[], float]) -> None:
-        """Search until nothing improves. `untrained` gives the score before any step, once a trial has run."""
+    def move_together(self, untrained: Callable[[], float]) -> None:
+        """Find the best common factor. `untrained` gives the score before any step, once a trial has run."""
         self._try(self.best)
         self._walk(self._everyone, COARSE)
         self._untrained = untrained()
         if self._is_lost():
             self._look_further()
+
+    @property
+    def has_learnt(self) -> bool:
+        """Whether the best trial is clearly better than no training. If not, low rates win by doing nothing."""
+        return self.scores[self.best] < self._untrained - _FLAT * abs(self._untrained) or self._untrained == math.inf
+
+    def move_apart(self) -> None:
+        """Move each group's rate by itself, until nothing improves."""
         for stride in (COARSE, FINE):
             for group in self._everyone:
                 self._walk([group], stride)
@@ -87,8 +95,11 @@ class Search:
     def _walk(self, groups: Sequence[int], stride: int) -> None:
         for signed in (stride, -stride) if self._is_up_likelier(groups) else (-stride, stride):
             start = self.best
+            scores = [self.scores[start]]
             while self._try(_moved(self.best, groups, signed), self._margin(groups)):
-                pass
+                scores.append(self.scores[self.best])
+                if signed < 0 and len(scores) > 2 and scores[-3] - scores[-1] < _FLAT * abs(scores[-1]):
+                    break  # ever lower rates only come ever closer to no training
             if self.best != start:
                 return
 
@@ -106,16 +117,16 @@ class Search:
         return line.get(power + COARSE, -math.inf) <= line.get(power - COARSE, math.inf)
 
     def _is_lost(self) -> bool:
-        """Return whether no trial has learnt anything, as happens when the rates are far too low or too high."""
+        """Return whether all trials did harm, or all did the same, as when the rates are far too high or too low."""
         best, worst = min(self.scores.values()), max(self.scores.values())
-        return best >= self._untrained or worst - best <= _FLAT * abs(best)
+        return best >= self._untrained + _FLAT * abs(self._untrained) or worst - best <= _FLAT * abs(best)
 
     def _look_further(self) -> None:
         start = self.best
         for distance in range(2 * COARSE, _FARTHEST + 1, 2 * COARSE):
             for signed in (-distance, distance):
                 self._try(_moved(start, self._everyone, signed))
-            if self.scores[self.best] < self._untrained - _FLAT * abs(self._untrained):
+            if self.has_learnt:
                 break
         self._walk(self._everyone, COARSE)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._config import values as parse
 from .._config.read import read_settings
 from .._engines.fsdp import tree_to_train
-from .._errors import ConfigError, ParamGroupsWarning, Problems, config_error
+from .._errors import ConfigError, ParamGroupsWarning, Problems, config_error, warn
 from .._factory import OptimizerFactory
 from .._model.observing import Example, observed
 from .._model.tree import Model, Tree
@@ -28,6 +28,7 @@ from .search import Point, Search, Stop, trials_needed
 from .trial import Runner, spread_over
 
 _FEWEST_STEPS = 5  # of a trial
+_LONG_TRIALS = 4  # that share the rest of the budget, if short ones learn nothing
 
 
 def tune(
@@ -101,7 +102,7 @@ def tune(
         show(trials[-1])
         return value
 
-    search, times_longer = Search(len(configured), run), whole / len(steps)
+    search, is_interrupted = Search(len(configured), run), False
     with contextlib.ExitStack() as stack:
         stack.enter_context(stopping_between_steps(runner))
         stack.callback(runner.restore)
@@ -109,17 +110,24 @@ def tune(
         show = stack.enter_context(showing_progress(runner, progress))
         warnings.simplefilter("ignore", ParamGroupsWarning)  # they would be about rates that the user never chose
         try:
-            search.go(runner.untrained_score)
+            search.move_together(runner.untrained_score)
+            longer = min(whole, runner.calls_left // _LONG_TRIALS)
+            if not search.has_learnt and longer >= 2 * len(steps):
+                notes.append(f"Trials of {len(steps):,} steps learnt nothing, so the rest went into longer ones.")
+                steps, search = spread_over(whole, longer), Search(len(configured), run)
+                search.move_together(runner.untrained_score)
+            search.move_apart()
         except Stop:
             notes.append("The budget ended the search. A larger one gives longer trials.")
         except KeyboardInterrupt:
-            if all(trial.diverged for trial in trials):
+            if not any(map(math.isfinite, search.scores.values())):
                 raise
             notes.append("The search was interrupted, and these are the best rates so far.")
-            times_longer = 1
+            is_interrupted = True
     _check_outcome(trials)
 
-    best, rates, lines = rates_at(search.best), rates_at(search.for_the_whole_run(times_longer)), {}
+    best, lines = rates_at(search.best), {}
+    rates = best if is_interrupted else rates_at(search.for_the_whole_run(whole / len(steps)))
     try:
         plan(rates)
     except ConfigError:  # lower than the schedule allows
@@ -127,7 +135,11 @@ def tune(
     for index, (name, rate) in enumerate(configured.items()):
         lines[name] = {rate * 2.0**power: value for power, value in search.line_of(index).items()}
     notes.append(f"The score went from {figure(trials[0].score)} to {figure(search.scores[search.best])}.")
-    if len(steps) < whole:
+    if not search.has_learnt:
+        rates = configured
+        notes.append("No trial did clearly better than no training, so the rates stay as they were. Raise the budget.")
+        warn(notes[-1])
+    elif len(steps) < whole:
         lowered = ", so the rates to use are lower than the trials' best" if rates != best else ""
         notes.append(
             f"Each trial had {len(steps):,} of the run's {whole:,} steps. Short runs can favour other rates than long "

@@ -13,7 +13,7 @@ from .._engines.fsdp import tree_to_train
 from .._errors import ParamGroupsWarning, config_error
 from .._factory import OptimizerFactory
 from .._plan import Plan
-from .._runtime.backward import follow_with_hooks
+from .._runtime.backward import sync_gradient_hooks
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
 from .._schedules.descriptions import sizes_used
@@ -72,10 +72,10 @@ def follow_swapped_tensors(optimizer: Optimizer, model: Any) -> None:
     tree, runtime = tree_to_train(model), runtime_of(optimizer)
     assert runtime
     by_name = dict(zip(tree.stored_names, tree.tensors))
-    for info in runtime.table.follow(optimizer.param_groups):
+    for info in runtime.table.sync_groups(optimizer.param_groups):
         if not info.added:
             info.group["params"][:] = map(by_name.get, info.names, info.group["params"])
-    follow_with_hooks(optimizer)
+    sync_gradient_hooks(optimizer)
 
 
 def refuse_under_in_backward(plan: Plan, settings: Mapping[str, Any]) -> None:

@@ -297,10 +297,10 @@ def test_a_step_in_inference_mode(first):
 @pytest.fixture
 def untried():
     """Forget the outcome of the kernels' trials, before and after."""
-    for trial in (fused.try_kernel, _torch.has_layout_test):
+    for trial in (fused.options_for_direct_call, _torch.has_layout_test):
         trial.cache_clear()
     yield
-    for trial in (fused.try_kernel, _torch.has_layout_test):
+    for trial in (fused.options_for_direct_call, _torch.has_layout_test):
         trial.cache_clear()
 
 
@@ -323,7 +323,7 @@ def with_another_meaning(name):
 @pytest.mark.parametrize("kernel", [with_other_arguments, with_another_meaning])
 def test_a_kernel_that_has_changed_is_left_to_the_class_with_the_same_checks(monkeypatch, untried, kernel):
     monkeypatch.setattr(fused, "fused_kernel", kernel)
-    assert fused.try_kernel(optim.AdamW) is None
+    assert fused.options_for_direct_call(optim.AdamW) is None
     with steps_of_the_class(optim.AdamW) as spy:
         assert_same_weights(*both("AdamW", relay_gradient, 18), atol=2e-5)
     assert spy.call_count == 22 + 23  # ours splits the group on one step

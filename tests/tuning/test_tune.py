@@ -51,6 +51,34 @@ def test_it_gets_there_from_far_off_and_ends_diverging_trials_early(lr):
     assert all(trial.steps < 30 for trial in result.trials if trial.diverged)
 
 
+def slow_starter(steps_needed):
+    """Any update does harm, until the run has had so many steps. Then the best sum of rates is 40."""
+    model, last = nn.ParameterDict({"x": torch.zeros(1)}), [0]
+
+    def loss(step):
+        last[0] = step
+        return -model.x.sum() / 1e6
+
+    def score():
+        return (model.x / 40 - 1).square() if last[0] >= steps_needed else 1 + model.x / 400
+
+    return model, loss, score
+
+
+def test_trials_that_are_too_short_to_learn_give_way_to_longer_ones():
+    model, loss, score = slow_starter(30)
+    settings = {"optimizer": "SGD", "lr": 2.5e5, "groups": {"more": {"match": "y"}, "most": {"match": "z"}}}
+    model.update({"y": torch.zeros(1), "z": torch.zeros(1)})
+    result = run(model, loss, settings, total_steps=100, score=score)
+    assert result.rates["default"] == 1e6 and "learnt nothing" in str(result)
+
+
+def test_where_no_trial_learns_the_rates_stay_and_it_says_so():
+    model, loss, score = slow_starter(1000)
+    with pytest.warns(UserWarning, match="No trial did clearly better than no training"):
+        assert run(model, loss, {"optimizer": "SGD", "lr": 2.5e5}, score=score).rates == {"default": 2.5e5}
+
+
 def test_groups_limits_the_search():
     model, loss = bowl()
     result = run(model, loss, {"optimizer": "SGD", "lr": 1 / 64, "groups": GROUPS}, groups="flat")

@@ -1,7 +1,7 @@
 """What does the update itself: the class's own step, torch's fused kernels, or the compiled step.
 
-A backend is given the update and this process's slices. It checks them and changes nothing, and returns the function
-that updates them.
+A backend is given the update and this process's slices. It checks them without changing a weight or a gradient, and
+returns the function that updates them.
 """
 
 from __future__ import annotations

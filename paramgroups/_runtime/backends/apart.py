@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import is_dtensor, own_step, silence_capturable_warning
+from ..._torch import is_dtensor, silence_capturable_warning, unhooked_step
 from ..children import Child, State, complete_state, moment_keys, new_state, shallow_copy
 from ..forms.form import Form, form_of
 from ..forms.scratch import Scratch
@@ -42,7 +42,7 @@ def step_apart(update: Update, child: Child, slices: list[Slice]) -> None:
                 targets = TargetsWithValues(form, param, child.traits, scratch=scratch)
                 targets.open(places)
                 opened.append(targets)
-                targets.set_gradient(grad, update.factors.get(id(grad)))
+                targets.set_gradient(grad, update.deferred_factors.get(id(grad)))
                 tensors.setdefault(info, []).extend(targets.tensors)
             _step(update, child, tensors, state)
         finally:
@@ -75,7 +75,7 @@ def _step(update: Update, child: Child, tensors: dict[GroupInfo, list[Tensor]], 
         instance = child.within(update.optimizer)
         twin = shallow_copy(instance, child.cls, param_groups=groups, state=state, grad_scale=None, found_inf=None)
         silence_capturable_warning(twin)
-        own_step(child.cls)(twin)
+        unhooked_step(child.cls)(twin)
 
 
 def _groups(child: Child, info: GroupInfo, tensors: list[Tensor], state: State) -> list[TorchGroup]:

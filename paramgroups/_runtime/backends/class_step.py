@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..._classes.traits import traits_of
-from ..._torch import own_step
+from ..._torch import unhooked_step
 from ..children import Child, with_wrapped
 from ..forms.view import in_forms
 from ..group_info import GroupInfo
@@ -41,7 +41,7 @@ def slices_by_child(runtime: Runtime, slices: list[Slice]) -> dict[Child, list[S
 
 def step_class(update: Update, child: Child, slices: list[Slice], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with class_at_work(update, child, slices) as instance:
-        return own_step(child.cls)(instance, *args, **kwargs)
+        return unhooked_step(child.cls)(instance, *args, **kwargs)
 
 
 def call_method(
@@ -82,7 +82,7 @@ def around_closure(
         try:
             with view:
                 instance = view.enter_context(class_at_work(update, child, slices))
-                result = own_step(child.cls)(instance, closure_with_stages, *args, **kwargs)
+                result = unhooked_step(child.cls)(instance, closure_with_stages, *args, **kwargs)
                 update.has_gradients = True  # also if the class has not called the closure
             return result
         except _Skipped:
@@ -109,7 +109,7 @@ def class_at_work(update: Update, child: Child, slices: list[Slice]) -> Iterator
         if targets:
             for param, grad in zip(joined(slices, "params"), joined(slices, "grads")):
                 if param in targets:
-                    targets[param].set_gradient(grad, update.factors.get(id(grad)))
+                    targets[param].set_gradient(grad, update.deferred_factors.get(id(grad)))
         runtime.class_is_stepping = True
         try:
             yield instance

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._torch import never_compiled, not_traced, own_step
+from ..._torch import never_compiled, not_traced, unhooked_step
 from ..children import Child, complete_state
 from ..engine import Need
 from ..forms.form import has_forms
@@ -43,15 +43,15 @@ def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
         return False
     # A step that creates state would be compiled just for itself.
     runtime.do_deferred()
-    infos = runtime.table.follow_tensors(optimizer.param_groups)
+    infos = runtime.table.sync_tensors(optimizer.param_groups)
     active = [info for info in infos if not info.is_frozen_at(runtime.clock.reading)]
-    last = runtime.kept(_LastStep)
+    last = runtime.instance_of(_LastStep)
     is_first, last.active_groups = len(active) != last.active_groups, len(active)
     return not is_first or all(optimizer.state.get(param) for info in active for param in info.group["params"])
 
 
 def prepare(update: Update, slices: list[Slice]) -> Apply:
-    calls = [(own_step(child.cls), child, own) for child, own in slices_by_child(update.runtime, slices).items()]
+    calls = [(unhooked_step(child.cls), child, own) for child, own in slices_by_child(update.runtime, slices).items()]
     return functools.partial(_apply, update, calls)
 
 

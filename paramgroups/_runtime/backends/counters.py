@@ -45,9 +45,9 @@ class Counters:
         except (TypeError, RuntimeError):  # no tensor, or one without a storage
             return False
 
-    def advance(self, steps: Sequence[Tensor], busy: list[bool] | None) -> Sequence[Tensor]:
+    def advance(self, steps: Sequence[Tensor], has_grad: list[bool] | None) -> Sequence[Tensor]:
         """Add 1, and return the counts for the kernel. If they are equal, that is one tensor, which stays cached."""
-        moving = self._used & np.array(busy) if busy else self._used
+        moving = self._used & np.array(has_grad) if has_grad else self._used
         self._counts += moving
         counts = self._counts[moving]
         return [steps[int(moving.argmax())]] * len(steps) if len(counts) and counts.min() == counts.max() else steps

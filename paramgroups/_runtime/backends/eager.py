@@ -20,13 +20,17 @@ def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slice
     """Check the tensors, and return the function that updates them. `args` and `kwargs` go to the classes' `step`."""
     steps: list[Apply] = []
     update.kernel_reads_scaler = scaler_is_on_device(update.optimizer)
+    has_arguments = bool(args or kwargs)
     for child, own in slices_by_child(update.runtime, slices).items():
-        if apart := _to_step_apart(update, child, own) if not args and not kwargs else []:
+        apart = [] if has_arguments else _to_step_apart(update, child, own)
+        if apart:
             steps.append(functools.partial(step_apart, update, child, apart))
-            update.kernel_reads_scaler, taken = False, set(apart)
-            if not (own := [part for part in own if part not in taken]):
+            update.kernel_reads_scaler = False
+            taken = set(apart)
+            own = [part for part in own if part not in taken]
+            if not own:
                 continue
-        if child.traits.has_kernels and not args and not kwargs:
+        if child.traits.has_kernels and not has_arguments:
             steps.append((kernel_step := KernelStep(update, child, own)).run)
             update.kernel_reads_scaler &= kernel_step.is_all_fused
         else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._classes.traits import traits_of
-from ..._torch import fused_kernel, on_real_tensors, own_step
+from ..._torch import fused_kernel, on_real_tensors, unhooked_step
 from ..children import moment_keys
 from ..values import TorchGroup
 
@@ -68,11 +68,10 @@ _KNOWN = {"lr", "decoupled_weight_decay", "foreach", "fused", "capturable", "dif
 
 
 @functools.cache
-def try_kernel(cls: type) -> dict[str, Any] | None:
-    """Return None unless a direct call equals the class's own fused step, bit for bit.
+def options_for_direct_call(cls: type) -> dict[str, Any] | None:
+    """Return the options that a direct call of the kernel does not pass on, with the defaults that a group must have.
 
-    Otherwise return the class's options that the call does not pass on, with the defaults that they had in the trial.
-    A later torch may have such options, and a group that sets one must be left to the class.
+    Return None if a trial shows that the call fails, or differs in any bit from the class's own fused step.
     """
     trials = _TRIALS.get(traits_of(cls).direct_kernel)
     if not trials:
@@ -97,7 +96,7 @@ def _agrees(cls: type, options: dict[str, Any]) -> bool:
             if optimizer is ours and number:  # the class makes the state
                 _step_directly(optimizer)
             else:
-                own_step(cls)(optimizer)
+                unhooked_step(cls)(optimizer)
     return all(map(torch.equal, _all_tensors(ours), _all_tensors(theirs)))
 
 

@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
         return self.fused and self.has_state and self.mesh is None and not self.by_class
 
 
-class Part(NamedTuple):
+class SameVerdict(NamedTuple):
     """Tensors of one group that have the same verdict."""
 
     info: GroupInfo
@@ -56,22 +56,22 @@ class Part(NamedTuple):
 
 class Checked(NamedTuple):
     columns: list[Column]  # the parameters, the gradients, and the state under each key
-    busy: list[bool] | None  # which tensors have a gradient; None if all have
+    has_grad: list[bool] | None  # which tensors have a gradient; None if all have
     verdicts: Verdicts
 
-    def take(self, part: Part, columns: Iterable[Column]) -> list[Column]:
+    def take(self, part: SameVerdict, columns: Iterable[Column]) -> list[Column]:
         """Return, from each of `columns`, the entries of the part's tensors that have a gradient."""
-        where, busy = part.where, self.busy
+        where, has_grad = part.where, self.has_grad
         if isinstance(where, list):
-            positions = [position for position in where if not busy or busy[position]]
+            positions = [position for position in where if not has_grad or has_grad[position]]
             return [list(map(column.__getitem__, positions)) for column in columns]
-        if busy and not all(chosen := busy[where]):
+        if has_grad and not all(chosen := has_grad[where]):
             return [list(compress(column[where], chosen)) for column in columns]
         return [column[where] for column in columns]
 
 
 class Verdicts:
-    """On all tensors of some groups. It holds none of them."""
+    """The verdicts on the tensors of some groups, with tests of whether they still apply. It holds no tensor."""
 
     def __init__(self, verdicts: list[Verdict], slices: list[Slice], columns: list[Column], has_counts: bool) -> None:
         """Remember the verdicts on these tensors.
@@ -139,8 +139,8 @@ class KernelCheck:
         tensors = list(map(attrgetter("info"), slices)), lengths, list(map(id, params))
         if self._tensors != tensors:
             self._tensors, self._verdicts, self._state_ids = tensors, None, None
-        busy = None if all(flags := list(map(is_not, grads, repeat(None)))) else flags
-        if busy:
+        has_grad = None if all(flags := list(map(is_not, grads, repeat(None)))) else flags
+        if has_grad:
             # An idle tensor stands in for its own gradient, so that the verdicts hold whichever tensors are idle.
             grads = [param.detach() if grad is None else grad for param, grad in zip(params, grads)]
         entries = self._entries(params, state)
@@ -148,7 +148,7 @@ class KernelCheck:
         if not (self._verdicts and self._verdicts.hold_for(columns)):
             verdicts = [judge(self._traits, self._keys, self._is_asked_for, *own) for own in zip(*columns)]
             self._verdicts = Verdicts(verdicts, slices, columns, self._has_counts)
-        checked = Checked(columns, busy, self._verdicts)
+        checked = Checked(columns, has_grad, self._verdicts)
         for part in self._verdicts.faulty:
             if names := checked.take(part, [joined(slices, "names")])[0]:
                 raise RuntimeError(f"{names[0]} {part.verdict.fault} Nothing was updated.")
@@ -177,7 +177,7 @@ def _is_absent(value: Any) -> bool:
     return value is None or (type(value) is Tensor and value.dtype == torch.bool and not value.numel())
 
 
-def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[Part]:
+def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[SameVerdict]:
     parts, start = [], 0
     for piece in slices:
         alike: dict[Verdict, list[int]] = {}
@@ -185,7 +185,8 @@ def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[Part]:
         for position in range(start, stop):
             alike.setdefault(verdicts[position], []).append(position)
         parts += [
-            Part(piece.info, verdict, slice(start, stop) if len(alike) == 1 else own) for verdict, own in alike.items()
+            SameVerdict(piece.info, verdict, slice(start, stop) if len(alike) == 1 else own)
+            for verdict, own in alike.items()
         ]
         start = stop
     return parts

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import check_graph_capture, foreach_add_, own_step, silence_capturable_warning
+from ..._torch import check_graph_capture, foreach_add_, silence_capturable_warning, unhooked_step
 from ..children import Child, complete_state, moment_keys, shallow_copy
 from ..forms.view import without_stage_state
 from ..slices import Slice
 from ..update import Update
 from ..values import TorchGroup
-from .fused import KERNELS, try_kernel
-from .kernel_check import Checked, Column, KernelCheck, Part
+from .fused import KERNELS, options_for_direct_call
+from .kernel_check import Checked, Column, KernelCheck, SameVerdict
 
 _NUMBERS = {float, int}
 _OPTIONS = ("lr", "weight_decay", "momentum", "dampening")
@@ -32,20 +32,27 @@ class _Checks(dict[Any, KernelCheck]):
 
 
 class KernelStep:
-    """One child's update. Constructing it checks every tensor, and changes no weight."""
+    """Updates the tensors of one optimizer class.
+
+    The constructor checks them, and sorts them into `_direct`, for our own call of the fused kernel, and `_by_class`,
+    for the class's step. A tensor without state goes to the class, which creates it. `run` updates both kinds.
+    """
 
     def __init__(self, update: Update, child: Child, slices: list[Slice]) -> None:
         self._update, self._child, self._slices = update, child, slices
         self._instance, self._state = child.within(update.optimizer), update.optimizer.state
         self._groups = groups = list(map(attrgetter("info.group"), slices))
-        self._direct: list[tuple[Checked, list[Part]]] = []  # for our own calls of the kernel
+        self._direct: list[tuple[Checked, list[SameVerdict]]] = []  # for our own calls of the kernel
         self._by_class: list[TorchGroup] = []  # for the class's own step
-        self._fused: list[Column] = []
-        self._left_fused: list[Tensor] = []  # parameters whose counts may be on the device, and are needed on the host
-        self.is_all_fused = True  # and no tensor takes its first step
+        self._needs_version_bump: list[Column] = []
+        self._needs_counts_on_host: list[Tensor] = []
+        self.is_all_fused = True  # every tensor goes to a fused kernel, and has state already
 
-        traits, checks = child.traits, update.runtime.kept(_Checks)
-        if traits.starts_at or any(any(map(itemgetter(option), groups)) for option in traits.switched):
+        traits, checks = child.traits, update.runtime.instance_of(_Checks)
+        # For Adagrad, or under an option such as amsgrad, add the state that torch would lack.
+        if traits.initial_value_option or any(
+            any(map(itemgetter(option), groups)) for option in traits.optional_moments
+        ):
             for part in slices:
                 complete_state(traits, part.info.with_kernel(), self._state)
         for (kernel, keys, is_asked_for), own in self._to_check().items():
@@ -57,18 +64,18 @@ class KernelStep:
 
     def _may_call_directly(self) -> bool:
         # Only the class's step passes a scaler's values on to the kernel.
-        unknown_options = try_kernel(self._child.cls)
+        unknown_options = options_for_direct_call(self._child.cls)
         if unknown_options is None or scaler_is_on_device(self._update.optimizer):
             return False
         return all(group.get(key) == value for key, value in unknown_options.items() for group in self._groups)
 
     def _to_check(self) -> dict[tuple[str, tuple[str, ...], bool], list[Slice]]:
-        """Return the slices that have a kernel which needs checking: by that, their moments' keys and `fused`."""
+        """Sort the slices by kernel, keys of moments and whether the user set `fused`. The rest go to `_by_class`."""
         traits, slices, groups = self._child.traits, self._slices, self._groups
         deciding = [
             map(attrgetter("info.kernel"), slices),
             *(map(dict.get, groups, repeat(key)) for key in ("fused", "foreach", "differentiable")),
-            *(map(bool, map(dict.get, groups, repeat(key))) for key in traits.switched),
+            *(map(bool, map(dict.get, groups, repeat(key))) for key in traits.optional_moments),
         ]
         # Mostly all groups are alike, and then one stands for all.
         batches = [slices] if len(set(zip(*deciding))) == 1 else [[part] for part in slices]
@@ -82,7 +89,7 @@ class KernelStep:
             for part in batch:
                 self._by_class.append({**_with_gradients(part), **(_DEFAULT_KERNEL if kernel else {})})
                 if (part.info.kernel == "fused" or kernel) and not group.get("capturable"):
-                    self._left_fused += part.params
+                    self._needs_counts_on_host += part.params
         return found
 
     def _assign(self, checked: Checked, kernel: str, calls_directly: bool) -> None:
@@ -98,7 +105,7 @@ class KernelStep:
             group, verdict, choice = part.info.group, part.verdict, dict(_DEFAULT_KERNEL)
             (params,) = checked.take(part, checked.columns[:1])
             if kernel == "fused" and verdict.fused:
-                self._fused.append(params)
+                self._needs_version_bump.append(params)
                 choice["fused"] = True
             elif kernel == "foreach" and verdict.foreach:
                 takes_lr = self._child.traits.foreach_takes_tensor_lr or not isinstance(group["lr"], Tensor)
@@ -106,27 +113,27 @@ class KernelStep:
             elif verdict.counts_on_device and verdict.device.type == "cuda" and "capturable" in group:
                 choice["capturable"] = True  # or torch would wait for each count, twice in every step
             elif verdict.counts_on_device:
-                self._left_fused += params
+                self._needs_counts_on_host += params
             if params:
                 self.is_all_fused &= bool(choice["fused"]) and verdict.has_state
                 self._by_class.append({**group, "params": list(params), **choice})
 
     def run(self) -> None:
         if self._direct and "capturable" in self._groups[0] and torch.cuda.is_available():
-            check_graph_capture(self._holding(self._groups))
+            check_graph_capture(self._copy_with_groups(self._groups))
         if self._by_class:
             with without_stage_state(self._state, [part.info for part in self._slices]):
-                _counts_to_host(list(map(self._state.get, self._left_fused)))
-                own_step(self._child.cls)(self._holding(self._by_class))
+                _counts_to_host(list(map(self._state.get, self._needs_counts_on_host)))
+                unhooked_step(self._child.cls)(self._copy_with_groups(self._by_class))
         for checked, parts in self._direct:
             with torch.no_grad():
                 self._call_kernel(checked, parts)
-            self._fused += _by_device(checked, parts, checked.columns[0]).values()
+            self._needs_version_bump += _by_device(checked, parts, checked.columns[0]).values()
         # The fused kernels do not tell autograd of the change, which would then go on using a stale graph.
-        for params in self._fused:
+        for params in self._needs_version_bump:
             torch.autograd.graph.increment_version(params)
 
-    def _call_kernel(self, checked: Checked, parts: list[Part]) -> None:
+    def _call_kernel(self, checked: Checked, parts: list[SameVerdict]) -> None:
         traits, columns = self._child.traits, checked.columns
         if traits.counts_steps:
             columns = [*columns[:-1], _advance_steps(checked, parts)]
@@ -135,7 +142,7 @@ class KernelStep:
             if (own := checked.take(part, columns))[0]:
                 kernel(part.info.group, own)
 
-    def _holding(self, groups: list[TorchGroup]) -> Any:
+    def _copy_with_groups(self, groups: list[TorchGroup]) -> Any:
         scaling = {key: vars(self._update.optimizer).get(key) for key in ("grad_scale", "found_inf")}
         twin = shallow_copy(self._instance, self._child.cls, param_groups=groups, state=self._state, **scaling)
         silence_capturable_warning(twin)
@@ -173,21 +180,21 @@ def _suits_call(group: TorchGroup, device: torch.device) -> bool:
     return takes_lr and _hold_only_numbers([group], apart="lr")
 
 
-def _by_device(checked: Checked, parts: list[Part], column: Column) -> dict[torch.device, Any]:
+def _by_device(checked: Checked, parts: list[SameVerdict], column: Column) -> dict[torch.device, Any]:
     """Return a column's entries for those tensors of `parts` that have a gradient."""
     if checked.verdicts.device and len(parts) == len(checked.verdicts.parts):
-        return {checked.verdicts.device: list(compress(column, checked.busy)) if checked.busy else column}
+        return {checked.verdicts.device: list(compress(column, checked.has_grad)) if checked.has_grad else column}
     found: dict[torch.device, list[Tensor]] = {}
     for part in parts:
         found.setdefault(part.verdict.device, []).extend(checked.take(part, [column])[0])
     return found
 
 
-def _advance_steps(checked: Checked, parts: list[Part]) -> Column:
+def _advance_steps(checked: Checked, parts: list[SameVerdict]) -> Column:
     """Add 1 to the step counts, and return the column of counts for the kernel to read."""
     steps, counters = checked.columns[-1], checked.verdicts.counters
     if counters and len(parts) == len(checked.verdicts.ready):
-        return counters.advance(steps, checked.busy)
+        return counters.advance(steps, checked.has_grad)
     for own in filter(None, _by_device(checked, parts, steps).values()):
         foreach_add_(own, 1)
     return steps

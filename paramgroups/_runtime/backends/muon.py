@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._torch import foreach_add_, foreach_lerp_, foreach_mul_, on_real_tensors, own_step
+from ..._torch import foreach_add_, foreach_lerp_, foreach_mul_, on_real_tensors, unhooked_step
 from ..children import State, new_state
 from ..values import TorchGroup
 
@@ -86,7 +86,7 @@ def _equals_torchs() -> bool:
                 for tensor, own in zip([*ours, *theirs], [*grad, *grad]):
                     tensor.grad = own.clone()
                 _step(muon.param_groups[0], ours, state)
-                own_step(torch.optim.Muon)(muon)
+                unhooked_step(torch.optim.Muon)(muon)
             error = (torch.stack(ours) - torch.stack(theirs)).norm() / (torch.stack(theirs) - start).norm()
             if error > 0.03 or muon.defaults.keys() != _OPTIONS:
                 return False

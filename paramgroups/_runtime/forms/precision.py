@@ -134,7 +134,7 @@ def note_narrow(own: Entry, key: str) -> None:
 
 def averages_in(entry: Entry, shape: torch.Size, traits: Traits) -> Iterator[tuple[Entry, Any]]:
     """Yield the dict and the key of each float32 moment of a target that `stochastic` should narrow."""
-    known = (*traits.moments, *traits.switched.values()) if traits.is_torch else ()
+    known = (*traits.moments, *traits.optional_moments.values()) if traits.is_torch else ()
     for key, value in entry.items():
         if isinstance(value, dict):
             yield from averages_in(value, shape, traits)

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 
 from ..._classes import trials
 from ..._config.settings import Group
-from ..._torch import on_real_tensors, own_step
+from ..._torch import on_real_tensors, unhooked_step
 from ..children import new_state, shallow_copy, with_wrapped
 from ..construct import Request, construct
 from ..runtime import Runtime
@@ -73,7 +73,7 @@ def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool]:
             if step:
                 used += map(weakref.ref, step(optimizer, params))
             else:
-                own_step(settings.optimizer.cls)(optimizer)
+                unhooked_step(settings.optimizer.cls)(optimizer)
             before = before or _running_values(optimizer)  # a flag that the first step sets is no running value
     if any(reference() is not None for reference in used):
         raise LookupError("The class holds on to its tensors.")
@@ -107,7 +107,7 @@ def _exchange(optimizer: Any, old: trials.Groups, new: trials.Groups) -> None:
 def _step_together(optimizer: Any, params: trials.Groups) -> list[Tensor]:
     copies = [list(map(_copy_of, own)) for own in params]
     _exchange(optimizer, params, copies)
-    own_step(type(optimizer))(optimizer)
+    unhooked_step(type(optimizer))(optimizer)
     _exchange(optimizer, copies, params)
     return [copy for own in copies for copy in own]
 
@@ -119,7 +119,7 @@ def _step_apart(optimizer: Any, params: trials.Groups) -> list[Tensor]:
             copies.append(copy := _copy_of(param))
             state = new_state({copy: optimizer.state[param]} if param in optimizer.state else {})
             twin = shallow_copy(optimizer, type(optimizer), param_groups=[{**group, "params": [copy]}], state=state)
-            own_step(type(optimizer))(twin)
+            unhooked_step(type(optimizer))(twin)
             optimizer.state[param] = state[copy]
             param.detach().copy_(copy.detach())
     return copies

@@ -60,11 +60,11 @@ class ActiveStages:
         self._found_for: object = None
         self._stages: list[Stage] = []
 
-    def of(self, runtime: Runtime) -> list[Stage]:
+    def stages_for(self, runtime: Runtime) -> list[Stage]:
         engine = runtime.engine
         if self._found_for != (runtime.table.version, engine):
             self._found_for = runtime.table.version, engine
             ours = [stage for stage in stages_set_in(runtime) if stage.key not in engine.does_itself]
-            self._stages = list(map(runtime.kept, ours))
+            self._stages = list(map(runtime.instance_of, ours))
         # A watcher sees the gradients before any stage has changed them, and the weights after all have.
         return [*runtime.watchers, *self._stages]

@@ -24,7 +24,12 @@ class Clipping(Stage):
             if factor.is_cpu and not is_fake(factor) and factor == 1:  # on an accelerator, asking would stall the queue
                 continue
             present = [grad for grad in grads if grad is not None]
-            if scope.meter.were_uniform and not update.factors and present and present[0].device == factor.device:
+            if (
+                scope.meter.were_uniform
+                and not update.deferred_factors
+                and present
+                and present[0].device == factor.device
+            ):
                 foreach_mul_(present, factor)
             else:
                 update.multiply(present, factor)

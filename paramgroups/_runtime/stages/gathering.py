@@ -64,7 +64,7 @@ def _with_all_gradients(update: Update, part: Slice) -> Slice:
             if grads[place].shape == param.shape and type(grads[place]) is type(param.detach()):
                 param.grad = grads[place]
             if precision_of(part.info.configured.get("precision"), param.dtype):
-                update.factors[id(grads[place])] = None
+                update.deferred_factors[id(grads[place])] = None
     return dataclasses.replace(part, grads=grads)
 
 
@@ -88,8 +88,8 @@ def _take_mean(update: Update, part: Slice, calls: int) -> None:
         if SUM not in entry:
             entry.update(first_state(grad))
         mean = entry[SUM].add_(update.true_gradient(grad)).div_(calls)
-        if id(grad) in update.factors:  # the class gets it in float32, so it need not be rounded
-            del update.factors[id(grad)]
+        if id(grad) in update.deferred_factors:  # the class gets it in float32, so it need not be rounded
+            del update.deferred_factors[id(grad)]
             part.grads[place] = mean.clone()
         else:
             grad.copy_(mean)

@@ -16,7 +16,7 @@ class Precision(Stage):
             if setting := part.info.configured.get(self.key):
                 pairs = zip(part.params, part.grads)
                 halves = [grad for param, grad in pairs if grad is not None and precision_of(setting, param.dtype)]
-                update.factors.update(dict.fromkeys(map(id, halves)))
+                update.deferred_factors.update(dict.fromkeys(map(id, halves)))
 
     def why_not_captured(self, infos: list[GroupInfo], step: int) -> str | None:
         if any(info.configured.get(self.key) == "stochastic" for info in infos):
