@@ -174,7 +174,7 @@ def diffusers_models() -> Iterator[Subject]:
     def build(cls: Any) -> tuple[nn.Module, Run]:
         defaults = {key: value.default for key, value in inspect.signature(cls).parameters.items()}
         model = cls(**{key: min(n, 3) for key, n in defaults.items() if _COUNTS.fullmatch(key) and type(n) is int})
-        return model, functools.partial(_first_that_runs, model, _diffusers_inputs(model))
+        return model, lambda: _first_that_runs(model, _diffusers_inputs(model))
 
     for name in dir(diffusers):
         if re.search(r"Model$|^Autoencoder", name) and not name.startswith(("Flax", "Onnx")):
@@ -226,7 +226,7 @@ def transformers_models(others: bool = False) -> Iterator[Subject]:
         config = transformers.AutoConfig.for_model(kind)
         _shorten(config)
         model = getattr(transformers, name)._from_config(config, experts_implementation="batched_mm").eval()
-        return model, functools.partial(_first_that_runs, model, _transformers_inputs(model))
+        return model, lambda: _first_that_runs(model, _transformers_inputs(model))
 
     def wrapped(kind: str, name: str, wrapping: str) -> tuple[nn.Module, Run]:
         body: Any = build(kind, name)[0].base_model

@@ -28,7 +28,11 @@ def doubts_about(heads: Heads, tree: Tree) -> list[Doubt]:
     for end in guessed:
         doubts += _of_one_end(heads, tree, end)
         doubts += _if_others_take_its_width(heads, tree, end)
-    return [*doubts, *_bare_matrices_like(heads, tree, guessed)]
+    doubts += _bare_matrices_like(heads, tree, guessed)
+    # A frozen layer beside a head that trains is a teacher's, or an average's.
+    if all(tree.requires_grad[end.layer.rows].any() for end in heads.ends):
+        return [doubt for doubt in doubts if tree.requires_grad[doubt.layer.rows].any()]
+    return doubts
 
 
 def _of_one_end(heads: Heads, tree: Tree, end: End) -> Iterator[Doubt]:

@@ -36,6 +36,7 @@ class Value:
     fresh: Bits = 0  # the model's tensors in it that have not met the data yet
     last: Bits = 0  # the weights whose results have come here without passing another
     is_data: bool = False
+    is_looked_up: bool = False  # rows of a 2-D table, such as relative positions, which are no linear map
     is_the_models: bool = False
 
 
@@ -87,7 +88,7 @@ class Tracer(TorchDispatchMode):
             if not any(tensor is own for own in written):
                 # An index or a mask says which way the data goes, and is not itself the result of a layer.
                 last = value.last if tensor.is_floating_point() or tensor.is_complex() else 0
-                self._values[tensor] = Value(value.made_of, value.fresh, last, value.is_data)
+                self._values[tensor] = Value(value.made_of, value.fresh, last, value.is_data, value.is_looked_up)
         return result
 
     def _combined(self, function: Any, name: str, args: Any, operands: list[Value]) -> Value:
@@ -97,6 +98,8 @@ class Tracer(TorchDispatchMode):
             value.fresh |= operand.fresh
             value.last |= operand.last
             value.is_data |= operand.is_data
+        is_lookup = name in ("index", "index_select") and args[0].ndim == 2 and bool(operands[0].made_of)
+        value.is_looked_up = not value.is_data and (is_lookup or any(operand.is_looked_up for operand in operands))
         weight = self._weight_of(name, args, operands)
         if weight and (value.is_data or weight & self._of_layers):  # else it is a weight that is made of others
             self.weights |= weight
@@ -117,7 +120,7 @@ class Tracer(TorchDispatchMode):
         if name in _RECURRENT:
             return union(operand.made_of for operand in operands if not operand.is_data)
         candidates = [self.value_of(args[place]) for place in _MAPS.get(name, ()) if isinstance(args[place], Tensor)]
-        return next((own.made_of for own in candidates if own.made_of and not own.is_data), 0)
+        return next((own.made_of for own in candidates if own.made_of and not own.is_data and not own.is_looked_up), 0)
 
 
 def union(sets: Any) -> Bits:

@@ -74,8 +74,9 @@ def are_halves(roles: Roles, blocks: list[int]) -> bool:
     """Return whether small blocks of two or three kinds take turns, as attention and feed-forward layers do."""
     tree = roles.tree
     shapes = [tree.shapes[tree.rows(block)] for block in blocks]
+    names = [[name[len(tree.prefixes[block]) :] for name in tree.names[tree.rows(block)]] for block in blocks[:3]]
     for period in (2, 3):
         repeats = len(blocks) % period == 0 and len(blocks) > period and shapes[period:] == shapes[:-period]
-        if repeats and shapes[0] != shapes[period - 1]:
+        if repeats and names[0] != names[period - 1]:
             return all(len(_widths_in(roles, tree.rows(block))) <= _MOST_IN_A_HALF for block in blocks[:period])
     return False

@@ -80,6 +80,15 @@ def test_a_vae_has_its_head_in_the_decoder():
     assert with_role("head", model, example) == {"decoder.weight"}
 
 
+def test_a_table_of_relative_positions_is_not_hidden_although_it_multiplies():
+    model = box(a=nn.Linear(8, 8, bias=False), matrix=(5, 8), b=nn.Linear(3, 3, bias=False))
+
+    def example():
+        return model.b(model.a(torch.ones(2, 8)) @ model.matrix[torch.tensor([0, 1, 4])].T)
+
+    assert with_role("hidden", model, example) == {"a.weight"}
+
+
 def test_a_tensor_that_is_not_reached_keeps_its_guess_and_the_plan_says_so():
     model = Net()
 
