@@ -79,6 +79,9 @@ def judge_role(model: nn.Module, flow: Flow, role: str, known: Known, example: R
         tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         # Some tables of relative positions multiply the queries, and are tables all the same.
         truth = {name for name in flow.named(flow.weights) - head if tensors[name].ndim == 2}
+        # The autograd graph has a whole recurrent layer as one operator, whose matrices are linear maps too.
+        recurrent = {id(p) for module in model.modules() if isinstance(module, nn.RNNBase) for p in module.parameters()}
+        truth |= {name for name in judged - head if id(tensors[name]) in recurrent}
         truth = {name for name in truth if id(tensors[name]) not in tables and ".pos_embed." not in name}
     faults = [f"{'+' if name in chosen else '-'}{name}" for name in tensors if name in (chosen ^ truth) & judged]
     return Verdict(faults, plan["warnings"])

@@ -5,6 +5,7 @@ import paramgroups
 project, release = "paramgroups", paramgroups.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title = "furo", f"paramgroups {release}"
+html_static_path, html_css_files = ["static"], ["site.css"]
 html_show_copyright = html_show_sourcelink = False
 myst_heading_anchors = 3
 smartquotes = False  # it would turn --plot into a dash

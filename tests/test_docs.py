@@ -71,7 +71,7 @@ def test_every_key_and_public_name_is_in_the_reference():
     names = [*BUILT_IN, *(key for own in BUILT_IN.values() for key in own), *presets]
     assert [name for name in names if f"`{name}`" not in keys] == []
     assert [role for role in ROLES if f"`{role}`" not in grouping] == []
-    assert [name for name in paramgroups.__all__ if f":: paramgroups.{name}\n" not in api] == []
+    assert [name for name in paramgroups.__all__ if not re.search(rf":: paramgroups.{name}\b", api)] == []
 
 
 def test_the_tables_of_keys_are_the_parsers():
