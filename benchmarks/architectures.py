@@ -94,7 +94,9 @@ def examine(name: str, model: nn.Module) -> Result:
     result = Result(name, {kind: keys for kind, keys in faults.items() if keys}, [k for k in norms if k in by_trainer])
     result.linted = linted
     try:
-        result.blocks = list(LAYER_DECAY.plan(model).to_dict()["layer_decay"]["depth"])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*example")  # doubts about guesses are for guesses.py to count
+            result.blocks = list(LAYER_DECAY.plan(model).to_dict()["layer_decay"]["depth"])
     except ConfigError as error:
         result.refusal = str(error).splitlines()[1].strip()
         if "rules.depth.layers" not in result.refusal:

@@ -199,7 +199,9 @@ class Case:
         """A run by hand goes on under the config that is inferred in its middle, from its state by name."""
         old = self._theirs().train(range(STOP))
         try:
-            config = infer_config(old.model, old.optimizer, old.scheduler, total_steps=16)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "In param_groups, the positions")  # this loop reads no group
+                config = infer_config(old.model, old.optimizer, old.scheduler, total_steps=16)
             state = named_state_dict(old.model, old.optimizer)
         except ValueError as error:
             return REFUSED if self._cls.__name__ in str(error) or "No config gives" in str(error) else str(error)

@@ -41,7 +41,8 @@ def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
     keys: dict[str, None] = {}
     for held in old.groups:
         heirs = [own[0].group for row in held.rows if (own := new.holders.get(row))]
-        unread = dict(held.treatment.unread)
+        # A count of steps is the class's own, even if only a helper function outside the class names it.
+        unread = {key: value for key, value in held.treatment.unread.items() if not str(key).endswith("_step")}
         if held.group.get("lr_scale", 1) != 1 and not has_scheduler and not _reads(held, "lr_scale"):
             unread["lr_scale"] = held.group["lr_scale"]
         if "name" in held.group:

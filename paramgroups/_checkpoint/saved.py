@@ -58,7 +58,7 @@ class SavedState:
     shared_state: dict[Any, Any] = field(default_factory=dict)  # state that belongs to no tensor
     extras: dict[str, Any] = field(default_factory=dict)  # what a class keeps beside state and param_groups
     is_distributed: bool = False  # from distributed checkpointing, which has matched the tensors already
-    called_by_dcp: bool = False  # that package or FSDP called the load, even if with a plain state dict
+    called_by_dcp: bool = False  # that package or its like called the load, even if with a plain state dict
 
     @property
     def tensors(self) -> list[Saved]:

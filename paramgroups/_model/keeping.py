@@ -32,9 +32,9 @@ def _local(tensor: Tensor) -> Tensor:
 
 class Surroundings:
     def __init__(self, modules: Iterable[nn.Module], params: Iterable[Tensor]) -> None:
-        self._modules = {module: (module.training, dict(own_buffers(module))) for module in modules}
-        self.buffers = [tensor for _, own in self._modules.values() for tensor in own.values() if tensor is not None]
-        self._values = OnTheHost(self.buffers)
+        self._layers = {module: (module.training, dict(own_buffers(module))) for module in modules}
+        self.buffers = [tensor for _, own in self._layers.values() for tensor in own.values() if tensor is not None]
+        self._copies = OnTheHost(self.buffers)
         self._grads = {param: param.grad for param in params}
         self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._of_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
@@ -45,11 +45,11 @@ class Surroundings:
             param.grad = None
 
     def restore(self) -> None:
-        for module, (is_training, buffers) in self._modules.items():
+        for module, (is_training, buffers) in self._layers.items():
             module.training = is_training
             # An empty or lazy cache that the pass has filled may have a note of that beside it, so it stays.
             own_buffers(module).update({name: own for name, own in buffers.items() if _is_like(own, module, name)})
-        self._values.restore()
+        self._copies.restore()
         for param, grad in self._grads.items():
             param.grad = grad
         random.setstate(self._generators[0])

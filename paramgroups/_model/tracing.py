@@ -54,15 +54,15 @@ class Tracer(TorchDispatchMode):
         self.upstream: dict[int, Bits] = {}  # by row: all that had been used when the tensor first met the data
         self.changed: dict[Tensor, Tensor] = {}  # the model's tensors that the pass wrote to, and what they held
         self._of_layers, self._tensor_of = of_layers, {bit: tensor for tensor, bit in bits.items()}
-        self._values = WeakIdKeyDictionary()
+        self._known = WeakIdKeyDictionary()
         for tensor in constants:
-            self._values[tensor] = Value()
+            self._known[tensor] = Value()
         for tensor, bit in bits.items():
-            self._values[tensor] = Value(bit, bit, is_the_models=True)
+            self._known[tensor] = Value(bit, bit, is_the_models=True)
 
     def value_of(self, tensor: Tensor) -> Value:
         """Return what is known of a tensor. One that is neither the model's nor made in the pass is an input."""
-        value: Value = self._values.setdefault(tensor, Value(is_data=True))
+        value: Value = self._known.setdefault(tensor, Value(is_data=True))
         return value
 
     def mark_input(self, tensor: Tensor) -> None:
@@ -77,7 +77,7 @@ class Tracer(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         if is_view(function) and not written:
             for tensor in tensors_in(result):
-                self._values[tensor] = self.value_of(args[0])
+                self._known[tensor] = self.value_of(args[0])
             return result
         is_by_shape = name.endswith("_like") or name in _BY_SHAPE
         operands = [] if is_by_shape else list(map(self.value_of, tensors_in((args, kwargs))))
@@ -88,7 +88,7 @@ class Tracer(TorchDispatchMode):
             if not any(tensor is own for own in written):
                 # An index or a mask says which way the data goes, and is not itself the result of a layer.
                 last = value.last if tensor.is_floating_point() or tensor.is_complex() else 0
-                self._values[tensor] = Value(value.made_of, value.fresh, last, value.is_data, value.is_looked_up)
+                self._known[tensor] = Value(value.made_of, value.fresh, last, value.is_data, value.is_looked_up)
         return result
 
     def _combined(self, function: Any, name: str, args: Any, operands: list[Value]) -> Value:

@@ -10,21 +10,20 @@ from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
 
 from .._report.text import printable
-from .result import Trial
 
 
 def save_plot(
     rates: Mapping[str, float],
-    trials: Sequence[Trial],
+    ended: Sequence[tuple[Mapping[str, float], float]],
     lines: Mapping[str, Mapping[float, float]],
     path: str | os.PathLike[str],
 ) -> None:
+    """Draw one panel for each group. `ended` has the rates and the score of each trial that did not diverge."""
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(max(6.4, 3.8 * len(rates)), 3.8), layout="constrained")
         axes = figure.subplots(1, len(rates), squeeze=False, sharey=True)[0]
-        ended = [trial for trial in trials if not trial.diverged]
         for ax, (name, best) in zip(axes, rates.items()):
-            tried, scores = [trial.rates[name] for trial in ended], [trial.score for trial in ended]
+            tried, scores = [own[name] for own, _ in ended], [score for _, score in ended]
             ax.plot(tried, scores, ".", color="0.7", label="all trials")
             line = {rate: score for rate, score in sorted(lines[name].items()) if math.isfinite(score)}
             ax.plot(list(line), list(line.values()), "o-", label="only this rate differs")

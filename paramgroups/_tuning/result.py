@@ -58,7 +58,8 @@ class TuneResult:
         """
         from .plot import save_plot
 
-        save_plot(self._best, self.trials, self._lines, path)
+        ended = [(trial.rates, trial.score) for trial in self.trials if not trial.diverged]
+        save_plot(self._best, ended, self._lines, path)
 
     def __repr__(self) -> str:
         rows, notes = [], []

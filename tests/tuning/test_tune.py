@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 import signal
 
 import pytest
@@ -19,6 +18,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from paramgroups import ConfigError, OptimizerFactory, learning_rates, tune
+
+# A job in the background starts with Ctrl-C switched off.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GROUPS = {"flat": {"match": "flat"}, "steep": {"match": "steep"}}
 
@@ -111,7 +113,7 @@ def test_whatever_happens_the_model_ends_as_it_began(ending):
     def loss(step):
         calls.append(step)
         if len(calls) == 50 and ending == "signal":
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         elif len(calls) == 50 and ending:
             raise ending
         return model(torch.randn(8, 4)).square().mean()
@@ -228,7 +230,7 @@ def ctrl_c_on_one_rank_stops_all(folder):
     def loss(step):
         calls.append(step)
         if RANK == 1 and len(calls) == 40:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return loss_of(model, share(batch(step)))
 
     assert "interrupted" in str(run(model, loss, {"lr": 1e-2})) and len(calls) == 40

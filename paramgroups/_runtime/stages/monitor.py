@@ -82,7 +82,10 @@ class Monitor(Stage):
         if update and update.only:
             return self._look_at_one(update.only)
         for name, params in self._sampled_groups():
-            if f"grad_norm/{name}" not in self._figures:  # LBFGS calls its closure several times
+            # A hook zeroes a frozen group's gradients, but some engines do not run it.
+            if update and any(own.group["params"] is params and own.is_frozen_at(update.step) for own in update.infos):
+                self._figures[f"grad_norm/{name}"] = 0.0
+            elif f"grad_norm/{name}" not in self._figures:  # LBFGS calls its closure several times
                 grads = [update.true_gradient(param.grad) if update else param.grad for param in params]
                 freed = self._squares.get(id(params), 0.0)
                 self._figures[f"grad_norm/{name}"] = math.sqrt(freed + self._norm(params, grads) ** 2)
