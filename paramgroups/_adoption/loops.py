@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
+from .._checkpoint.other_class import keys_after_a_step
+from .._classes.traits import traits_of
 from .._errors import some
 from .reading import Held, Reading
+from .settings import settings_of
 from .treatment import keys_of
 
 _ADDRESSED = 8  # with more groups than this, no loop goes by their positions
@@ -41,8 +44,11 @@ def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
     keys: dict[str, None] = {}
     for held in old.groups:
         heirs = [own[0].group for row in held.rows if (own := new.holders.get(row))]
-        # A count of steps is the class's own, even if only a helper function outside the class names it.
-        unread = {key: value for key, value in held.treatment.unread.items() if not str(key).endswith("_step")}
+        unread = dict(held.treatment.unread)
+        if unread and not traits_of(held.treatment.classes[0]).is_torch:
+            # Some classes keep running values in their groups through helper functions, which only a trial shows.
+            _, its_own = keys_after_a_step(settings_of(held.name, held), (4, 4))
+            unread = {key: value for key, value in unread.items() if key not in its_own}
         if held.group.get("lr_scale", 1) != 1 and not has_scheduler and not _reads(held, "lr_scale"):
             unread["lr_scale"] = held.group["lr_scale"]
         if "name" in held.group:

@@ -39,13 +39,14 @@ class StateKeys:
             traits, self._found[label] = child.traits, set()
             if traits.is_torch:
                 self._found[label] = {*traits.moments, *traits.optional_moments.values(), *traits.factored}
-            if not traits.is_torch:
+            else:
                 for shape in [(4, 4), (4,)]:
-                    self._found[label] |= _tried(child.settings_for_trial(self._defaults), shape)
+                    self._found[label] |= keys_after_a_step(child.settings_for_trial(self._defaults), shape)[0]
         return self._found[label]
 
 
-def _tried(settings: Group, shape: tuple[int, ...]) -> set[Any]:
+def keys_after_a_step(settings: Group, shape: tuple[int, ...]) -> tuple[set[Any], set[Any]]:
+    """Return the keys of a tensor's state, but for `step`, and those of its group, after one step of a new instance."""
     with trials.isolated(), on_real_tensors(), suppress(Exception):  # it may need a GPU
         param = torch.nn.Parameter(torch.ones(shape, device="cpu"))
         optimizer: Any = construct(settings, [Request(settings, [param])])
@@ -53,5 +54,5 @@ def _tried(settings: Group, shape: tuple[int, ...]) -> set[Any]:
             optimizer.train()
         param.grad = torch.ones_like(param)
         optimizer.step()
-        return set(optimizer.state[param]) - {"step"}
-    return set()
+        return set(optimizer.state[param]) - {"step"}, set(optimizer.param_groups[0])
+    return set(), set()
