@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 from torch import nn
@@ -41,7 +41,9 @@ def may_be_an_input(roles: Roles, part: Component, blocks: list[int]) -> bool:
 
 def may_lie_between_stages(roles: Roles, part: Component, blocks: list[int]) -> bool:
     """Return whether a part has a layer that leads from one block's width to the next one's, which no block does."""
-    of_blocks = [widths for block in blocks if (widths := _widths_in(roles, roles.tree.rows(block)))]
+    # Of equal blocks in a row one is enough, which matters in a model of thousands.
+    runs = groupby(map(roles.tree.rows, blocks), key=roles.tree.shapes.__getitem__)
+    of_blocks = [widths for _, equal in runs if (widths := _widths_in(roles, next(equal)))]
     gaps = {
         (earlier[0][0], later[0][0])
         for earlier, later in pairwise(of_blocks)
