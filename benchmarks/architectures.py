@@ -70,9 +70,8 @@ def declared(model: Any, name: str) -> bool:
 def examine(name: str, model: nn.Module) -> Result:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The model has tensors on the meta device")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "roles.no_decay")  # of stacked biases, which are not counted here
-            optimizer, _ = NO_DECAY(model)
+        warnings.filterwarnings("ignore", "roles.no_decay")  # of stacked biases, which are not counted here
+        optimizer, _ = NO_DECAY(model)
     held = Counter(id(tensor) for group in optimizer.param_groups for tensor in group["params"])
     decay = {id(tensor): group["weight_decay"] for group in optimizer.param_groups for tensor in group["params"]}
     trainable = {key: tensor for key, tensor in model.named_parameters() if tensor.requires_grad}
