@@ -10,9 +10,10 @@ import torch
 
 from .._classes.traits import TORCH_OPTIMIZERS
 from .._config.dotted import is_importable
+from .._config.optimizers import OptimizerSettings
 from .._config.typed import dotted_name
+from .held import Held, keys_of
 from .numbers import digits, tidy
-from .treatment import Link, Treatment, changed_options, inner_key, keys_of
 
 # Keys of a schedule that are rates. While the config is being worked out, they hold multiples of the base rate.
 ABSOLUTE = ("eta_min", "min_lr", "lr_min", "warmup_lr_init", "max_lr", "base_lr")
@@ -23,7 +24,8 @@ _EITHER = {"final_factor": "final_value", "warmup_from": "warmup_from_value"}
 class Kind:
     """All that a tensor gets but its lr and its weight decay."""
 
-    treatment: Treatment
+    held: Held  # the first torch group of this kind
+    group_options: dict[str, Any]  # with the labels that a loop may read
     schedule: dict[str, Any] | None
 
 
@@ -49,10 +51,10 @@ def written(value: Any) -> Any:
     return tidy(value) if isinstance(value, float) and abs(value) < float("inf") else value
 
 
-def _optimizer(chain: tuple[Link, ...]) -> dict[str, Any]:
-    options = {key: written(value) for key, value in changed_options(chain[0]).items()}
-    inner = {inner_key(chain[0].cls): short(_optimizer(chain[1:]))} if chain[1:] else {}
-    return {"type": public_name(chain[0].cls), **options, **inner}
+def _optimizer(settings: OptimizerSettings) -> dict[str, Any]:
+    options = {key: written(value) for key, value in settings.options.items()}
+    inner = {settings.inner_key: short(_optimizer(settings.inner))} if settings.inner else {}
+    return {"type": public_name(settings.cls), **options, **inner}
 
 
 def short(block: dict[str, Any]) -> Any:
@@ -78,10 +80,9 @@ def values_of(kind: Kind, lr: float | None, weight_decay: float, *, literal: boo
 
     With `literal`, include what the class's constructor has derived.
     """
-    treatment = kind.treatment
-    own = {**(treatment.derived if literal else {}), **treatment.group_options}
+    own = {**(kind.held.derived if literal else {}), **kind.group_options}
     return {
-        "optimizer": _optimizer(treatment.chain),
+        "optimizer": _optimizer(kind.held.settings.optimizer),
         "lr": lr,
         "weight_decay": weight_decay or 0,
         "group_options": {key: written(value) for key, value in own.items()},
@@ -89,8 +90,8 @@ def values_of(kind: Kind, lr: float | None, weight_decay: float, *, literal: boo
     }
 
 
-def at_the_top(values: dict[str, Any], treatment: Treatment) -> dict[str, Any]:
-    named = keys_of(treatment.classes[-1]).named
+def at_the_top(values: dict[str, Any], kind: Kind) -> dict[str, Any]:
+    named = keys_of(kind.held.classes[-1]).named
     default = named.get("weight_decay", 0 if named else True)  # a class that takes only groups has no default
     left_out = {
         "lr": None,

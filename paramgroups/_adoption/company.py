@@ -11,8 +11,8 @@ from .._classes import trials
 from .._classes.traits import traits_of
 from .._runtime.construct import Request, construct
 from .._torch import on_real_tensors
-from .reading import Held, Reading
-from .settings import settings_of
+from .held import Held
+from .reading import Reading
 
 ONE_SHAPE = "one shape"  # it stacks a group's tensors
 MEMBERS = "members"  # each tensor's update depends on the others in its group
@@ -23,11 +23,10 @@ def needs_of(reading: Reading) -> dict[Held, str]:
     found: dict[str, str | None] = {}
     needs = {}
     for held in reading.groups:
-        treatment = held.treatment
-        if not held.rows or traits_of(treatment.classes[0]).is_torch:
+        if not held.rows or traits_of(held.classes[0]).is_torch:
             continue
         # Numbers, which may differ from group to group, do not choose between algorithms.
-        kind = repr((treatment.classes, [item for item in treatment.options.items() if not isinstance(item[1], float)]))
+        kind = repr((held.classes, [item for item in held.options.items() if not isinstance(item[1], float)]))
         if kind not in found:
             found[kind] = _tried(held)
         if need := found[kind]:
@@ -52,7 +51,7 @@ def _trained(held: Held, shapes: Sequence[tuple[int, int]], groups: list[list[in
         start = trials.flattened([list(params)])
         grads = [[torch.randn_like(param) * 8**index for index, param in enumerate(params)] for _ in range(3)]
         try:
-            settings = settings_of(held.name, held)
+            settings = held.settings
             optimizer: Any = construct(settings, [Request(settings, [params[i] for i in own]) for own in groups])
             if hasattr(optimizer, "train"):
                 optimizer.train()
@@ -71,7 +70,7 @@ def differences_in_company(a: Reading, b: Reading) -> Iterator[tuple[str, str, A
     for side, other in ((a, b), (b, a)):
         for held, need in needs_of(side).items():
             for theirs in dict.fromkeys(own[0] for row in held.rows if (own := other.holders.get(row))):
-                if theirs.treatment.classes != held.treatment.classes or set(theirs.rows) == set(held.rows):
+                if theirs.classes != held.classes or set(theirs.rows) == set(held.rows):
                     continue
                 pair = (held, theirs) if side is a else (theirs, held)
                 name = tree.stored_names[min(set(held.rows) & set(theirs.rows))]

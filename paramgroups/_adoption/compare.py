@@ -22,9 +22,9 @@ from .._schedules.sizes import Sizes
 from .._wrappers import Optimizers, optimizers_in
 from .company import differences_in_company
 from .features import features_of
+from .held import Held, same
 from .loops import loop_warnings
-from .reading import Held, Reading, read_layout, read_optimizers
-from .treatment import same
+from .reading import Reading, read_layout, read_optimizers
 
 # For a factory that leaves its sizes to the call. No value that is compared depends on them.
 ANY_SIZES = Sizes(10**9, 1000, 1000)
@@ -121,14 +121,15 @@ def differences(a: Reading, b: Reading, *, controls: bool = True) -> list[Differ
     return found + [Difference(name, "frozen", True, False) for name in right if name not in left]
 
 
-def _of_groups(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
-    a, b = first.treatment, second.treatment
+def _of_groups(a: Held, b: Held) -> Iterator[tuple[str, Any, Any]]:
     if a.classes != b.classes:
         names = [" around ".join(cls.__name__ for cls in side.classes) for side in (a, b)]
         if names[0] == names[1]:
             names = [" around ".join(map(dotted_name, side.classes)) for side in (a, b)]
         yield "optimizer", names[0], names[1]
-    left, right = ({"lr": side.lr, "weight_decay": side.weight_decay, **side.options} for side in (a, b))
+    left, right = (
+        {"lr": side.settings.lr, "weight_decay": side.settings.weight_decay, **side.options} for side in (a, b)
+    )
     for key in {**left, **right}:
         is_comparable = a.classes == b.classes or (key in left and key in right)
         if is_comparable and not same(left.get(key), right.get(key)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from .._planning.layout import Layout, Subgroup
 from .._planning.subgroups import unique_name
 from .._schedules.sizes import Sizes
 from .._wrappers import Optimizers
+from .held import Held
 from .lint import findings
-from .reading import Held, read_optimizers
-from .settings import settings_of
+from .reading import read_optimizers
 
 _NOT_HELD = "not_trained"
 
@@ -50,9 +51,9 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
         rows = [row for row in dict.fromkeys(held.rows) if reading.holders[row][0] is held]
         if rows:
             winner[rows] = len(claims)
-            claims.append(Claim(len(groups), f"{held.place} lists it"))
+            claims.append(Claim(len(groups), f"{held.settings.path} lists it"))
             name = unique_name(held.info.owner if held.info else re.sub(r"[./:@]", "_", held.name), groups)
-            group = groups[name] = settings_of(name, held)
+            group = groups[name] = replace(held.settings, name=name)
             subgroups.append(
                 Subgroup(name=held.name, group=group, rules=(), depths={}, factors=(), rows=np.array(rows))
             )
@@ -61,10 +62,10 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
     winner[~trainable] = len(claims)
     claims.append(Claim(len(groups), "the optimizer does not update it"))
     name = unique_name(_NOT_HELD, groups)
-    groups[name] = settings_of(name, first)
+    groups[name] = replace(first.settings, name=name)
     layout = Layout(
         settings=Settings(
-            top=settings_of(DEFAULT, first),
+            top=replace(first.settings, name=DEFAULT),
             groups=groups,
             rules={},
             rules_off=frozenset(),

@@ -8,7 +8,8 @@ from typing import Any
 from .._planning.cut import Cut
 from .._planning.layout import Layout
 from .._runtime.forms.form import precision_of
-from .reading import Held, Reading
+from .held import Held
+from .reading import Reading
 
 
 def features_of(reading: Reading, held: Held, row: int) -> dict[str, Any]:

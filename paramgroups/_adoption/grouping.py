@@ -89,7 +89,7 @@ class Grouper:
             for number, (values, bits) in enumerate(cells.items())
         }
         rules = {**self._frozen(), **dict.fromkeys(self._annotated)}
-        return {**at_the_top(top, first.kind.treatment), "groups": groups, **({"rules": rules} if rules else {})}
+        return {**at_the_top(top, first.kind), "groups": groups, **({"rules": rules} if rules else {})}
 
     def _draft(self, decays: list[dict[str, Any]], rates: Rates) -> Draft:
         rules: list[tuple[str, dict[str, Any]]] = [("depth", rule) for rule in decays]
@@ -137,12 +137,8 @@ class Grouper:
     def _with_groups(self, wanted: dict[int, Values], rules: list[tuple[str, dict[str, Any]]], cost: float) -> Draft:
         cells = self._cells(wanted)
         # The top level should have few keys of group_options that others lack.
-        tops = sorted(cells, key=lambda values: len(values.kind.treatment.group_options))
-        tops = [
-            top
-            for top in tops
-            if top.kind.treatment.group_options.keys() <= tops[0].kind.treatment.group_options.keys()
-        ]
+        tops = sorted(cells, key=lambda values: len(values.kind.group_options))
+        tops = [top for top in tops if top.kind.group_options.keys() <= tops[0].kind.group_options.keys()]
         tried = [self._under(top, cells, rules, cost) for top in tops[: _TOPS_TRIED if len(cells) < 32 else 1]]
         return min(tried, key=lambda draft: draft.cost)
 
@@ -152,7 +148,7 @@ class Grouper:
         common = values_of(*top)
         # A group cannot take a key away, so those that some lack stand in `default`, and not at the top.
         options = common["group_options"]
-        shared = {key for key in options if all(key in values.kind.treatment.group_options for values in cells)}
+        shared = {key for key in options if all(key in values.kind.group_options for values in cells)}
         common["group_options"] = {key: value for key, value in options.items() if key in shared}
         claimed = self._claimed_by_annotations(cells)
         groups = {name: in_a_group(values_of(*values), common) for name, (values, _) in claimed.items()}
@@ -170,14 +166,14 @@ class Grouper:
         # An annotation must name something, and a rule that is null does nothing.
         off = dict.fromkeys(name for name in self._annotated if name not in claimed)
         sections = {"groups": groups, "rules": {**named, **off}}
-        config = {**at_the_top(common, top.kind.treatment), **{key: own for key, own in sections.items() if own}}
+        config = {**at_the_top(common, top.kind), **{key: own for key, own in sections.items() if own}}
         for group in groups.values():  # where the top level states it, it holds for another class too
             if "weight_decay" in group and group["weight_decay"] == config.get("weight_decay"):
                 del group["weight_decay"]
         if not top.weight_decay and any(values.weight_decay and values[:2] == top[:2] for values in cells):
             cost += _ENTRY  # people state the decay, and then its exceptions
         # On a tie, the top level has the values that the optimizer's constructor got.
-        return Draft(config, cost - 0.25 * (top.lr == top.kind.treatment.default_lr))
+        return Draft(config, cost - 0.25 * (top.lr == top.kind.held.default_lr))
 
     def _claimed_by_annotations(self, cells: dict[Values, Bits]) -> dict[str, tuple[Values, Bits]]:
         """Return the model's own groups, if the tensors of each get the same."""

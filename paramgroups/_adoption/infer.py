@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from .._config import values as parse
@@ -19,11 +18,11 @@ from .company import MEMBERS, ONE_SHAPE, needs_of
 from .compare import Difference, differences
 from .features import keys_of_groups, with_features, with_keys_of_groups
 from .grouping import Values, drafts
+from .held import Held, number, same
 from .loops import loop_warnings, stepped_apart
-from .reading import Held, Reading, read_layout, read_optimizers
+from .reading import Reading, read_layout, read_optimizers
 from .schedules import differences_in_time, find_schedules
 from .spelling import with_safe_globs
-from .treatment import number, same
 
 _MOST_LABELS = 8  # values of one key, each of which needs a group
 
@@ -109,21 +108,23 @@ def _wanted(
     keys_by_row: dict[int, dict[str, Any]] = {}
     needs, labels = needs_of(reading), _labels(reading)
     for held in reading.groups:
-        own = {key: held.treatment.unread[key] for key in labels if key in held.treatment.unread}
-        treatment = dataclasses.replace(held.treatment, group_options={**held.treatment.group_options, **own})
+        own = {key: held.unread[key] for key in labels if key in held.unread}
+        group_options = {**dict(held.settings.group_options), **own}
         schedule = schedules.get(held)
         rounded = {
             key: f"{value:.9g}" if isinstance(value, float) else value for key, value in (schedule or {}).items()
         }
         options = {
-            key: f"{value:.11g}" if isinstance(value, float) else value for key, value in treatment.options.items()
+            key: f"{value:.11g}" if isinstance(value, float) else value for key, value in (held.options | own).items()
         }
         keys = {key: value for row in held.rows for key, value in keys_of_groups(reading, held, row).items()}
         if needs.get(held) == ONE_SHAPE:
             keys["group_by"] = "shape"
         members = held.rows if needs.get(held) == MEMBERS else None
-        kind = kinds.setdefault(repr((treatment.classes, options, rounded, keys, members)), Kind(treatment, schedule))
-        wanted |= dict.fromkeys(held.rows, Values(kind, treatment.lr, treatment.weight_decay))
+        kind = kinds.setdefault(
+            repr((held.classes, options, rounded, keys, members)), Kind(held, group_options, schedule)
+        )
+        wanted |= dict.fromkeys(held.rows, Values(kind, held.settings.lr, held.settings.weight_decay or 0.0))
         keys_by_row |= dict.fromkeys(held.rows, keys)
     return wanted, keys_by_row
 
@@ -132,7 +133,7 @@ def _labels(reading: Reading) -> list[str]:
     """Return the keys that the class does not read, and by whose few words a loop may tell the groups apart."""
     values: dict[Any, list[Any]] = {}
     for held in reading.groups:
-        for key, value in held.treatment.unread.items():
+        for key, value in held.unread.items():
             values.setdefault(key, []).append(value)
     labels = [key for key, own in values.items() if isinstance(key, str) and all(map(_is_a_word, own))]
     return [key for key in labels if len(set(values[key])) <= _MOST_LABELS]
@@ -190,7 +191,7 @@ def _in_attributes(reading: Reading, built: Reading) -> list[Difference]:
     }
     found = []
     for row, theirs, ours in pairs.values():
-        if not theirs.instance.state and not theirs.info and theirs.treatment.classes == ours.treatment.classes:
+        if not theirs.instance.state and not theirs.info and theirs.classes == ours.classes:
             for key, value in vars(ours.instance).items():
                 given = number(vars(theirs.instance).get(key, value))
                 is_option = isinstance(value, (bool, float, str)) and not key.lstrip("_").startswith(

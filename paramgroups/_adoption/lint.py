@@ -20,8 +20,8 @@ from .._report.audit import Finding, audit_tree
 from .._runtime.lr_scale import includes_scale
 from .._torch import incoming_gradient_hooks
 from .._wrappers import Optimizers, optimizers_in
-from .reading import Held, Reading, read_optimizers
-from .treatment import keys_of
+from .held import Held, keys_of
+from .reading import Reading, read_optimizers
 
 # Other libraries' words for torch's keys.
 _SYNONYMS = {"learning_rate": "lr", "rate": "lr", "wd": "weight_decay", "decay": "weight_decay", "epsilon": "eps"}
@@ -56,7 +56,7 @@ def findings(reading: Reading, optimizer: Any) -> list[Finding]:
     tree, roles = reading.tree, Roles(reading.tree)
     trained, decayed = tree.nothing(), tree.nothing()
     for row, holders in reading.holders.items():
-        trained[row], decayed[row] = True, any(held.treatment.weight_decay for held in holders)
+        trained[row], decayed[row] = True, any(held.settings.weight_decay for held in holders)
     declared = tree.under_any_name(roles.declared_no_decay) & decayed
     text = "is decayed, but the model declares it free of decay. Put it in a group with weight_decay=0."
     return [
@@ -112,13 +112,12 @@ def _decayed_unlike_others(roles: Roles, spared: Mask, suspects: Mask, decayed: 
 
 def _misspelt(reading: Reading) -> Iterator[Finding]:
     for held in reading.groups:
-        treatment = held.treatment
-        read = ["lr", "weight_decay", *treatment.options]
-        for key in (key for key in treatment.unread if isinstance(key, str) and not _DELIBERATE.search(key)):
+        read = ["lr", "weight_decay", *held.options]
+        for key in (key for key in held.unread if isinstance(key, str) and not _DELIBERATE.search(key)):
             word = key.lower().replace("-", "_")
             near = [_SYNONYMS[word]] if word in _SYNONYMS else difflib.get_close_matches(word, read, 1, 0.75)
             if near and near[0] in read:
-                text = f'{held.place} has the key "{key}", which {treatment.classes[0].__name__} does not read.'
+                text = f'{held.settings.path} has the key "{key}", which {held.classes[0].__name__} does not read.'
                 yield Finding("misspelt", held.name, f'{text} Rename it to "{near[0]}".')
 
 
@@ -129,9 +128,11 @@ def _unapplied_scale(reading: Reading, optimizer: Any) -> Iterator[Finding]:
         return
     own = set(map(id, groups))
     for held in reading.groups:
-        is_read = any("lr_scale" in keys_of(cls).mentioned for cls in held.treatment.classes)
+        is_read = any("lr_scale" in keys_of(cls).mentioned for cls in held.classes)
         if id(held.group) in own and held.group.get("lr_scale", 1) != 1 and held.rows and not is_read:
-            text = f"{held.place} has the lr_scale {float(held.group['lr_scale']):.4g}, which nothing has applied."
+            text = (
+                f"{held.settings.path} has the lr_scale {float(held.group['lr_scale']):.4g}, which nothing has applied."
+            )
             yield Finding("lr_scale", held.name, f"{text} Only timm's schedulers read that key: multiply the lr by it.")
 
 
@@ -155,17 +156,13 @@ def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
 
 def _is_under_muon(held: Held) -> bool:
     """Return whether Muon updates this group. A class with two kinds of update tells by a flag or a word."""
-    options = {**held.treatment.unread, **held.treatment.options}
+    options = {**held.unread, **held.options}
     flags = {str(key).lower(): value for key, value in options.items() if isinstance(value, bool)}
-    own = [*held.treatment.group_options.values(), *held.treatment.unread.values()]
+    own = [*dict(held.settings.group_options).values(), *held.unread.values()]
     words = [value for value in own if isinstance(value, str) and "muon" not in value.lower()]
     is_off = any(not value for key, value in flags.items() if re.fullmatch(r"(use|is)_muon", key))
     is_off |= any(value for key, value in flags.items() if re.fullmatch(r"(use|is)_(fallback|adamw?)", key))
-    return (
-        "muon" in held.treatment.classes[-1].__name__.lower()
-        and not is_off
-        and not any(map(_OTHER_UPDATE.match, words))
-    )
+    return "muon" in held.classes[-1].__name__.lower() and not is_off and not any(map(_OTHER_UPDATE.match, words))
 
 
 def _masked(reading: Reading) -> Iterator[Finding]:
@@ -173,7 +170,7 @@ def _masked(reading: Reading) -> Iterator[Finding]:
     tree = reading.tree
     for row, (held, *_) in reading.holders.items():
         tensor, name = tree.tensors[row], tree.stored_names[row]
-        if not (held.treatment.weight_decay and tensor.ndim == 2 and incoming_gradient_hooks(tensor)) or tensor.is_meta:
+        if not (held.settings.weight_decay and tensor.ndim == 2 and incoming_gradient_hooks(tensor)) or tensor.is_meta:
             continue
         with suppress(Exception), torch.no_grad():  # a hook may expect a real backward pass
             grad = torch.ones_like(tensor)
@@ -187,8 +184,8 @@ def _masked(reading: Reading) -> Iterator[Finding]:
 def _rounded_away(reading: Reading) -> Iterator[Finding]:
     tree = reading.tree
     for row, (held, *_) in reading.holders.items():
-        tensor, lr, cls = tree.tensors[row], held.treatment.lr, held.treatment.classes[-1]
-        if tensor.dtype not in HALVES or not lr or not steps_by_lr(cls, held.treatment.options):
+        tensor, lr, cls = tree.tensors[row], held.settings.lr, held.classes[-1]
+        if tensor.dtype not in HALVES or not lr or not steps_by_lr(cls, held.options):
             continue
         if held.info and "precision" in held.info.configured:
             continue

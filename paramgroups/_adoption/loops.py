@@ -7,9 +7,8 @@ from collections import Counter
 from .._checkpoint.other_class import keys_after_a_step
 from .._classes.traits import traits_of
 from .._errors import some
-from .reading import Held, Reading
-from .settings import settings_of
-from .treatment import keys_of
+from .held import Held, keys_of
+from .reading import Reading
 
 _ADDRESSED = 8  # with more groups than this, no loop goes by their positions
 
@@ -20,7 +19,7 @@ def stepped_apart(reading: Reading) -> list[set[int]]:
     classes: dict[object, tuple[type, ...]] = {}
     for held in [held for held in reading.groups if held.rows]:
         rows.setdefault(held.unit, set()).update(held.rows)
-        classes[held.unit] = held.treatment.classes
+        classes[held.unit] = held.classes
     return list(rows.values()) if max(Counter(classes.values()).values(), default=0) > 1 else []
 
 
@@ -44,10 +43,10 @@ def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
     keys: dict[str, None] = {}
     for held in old.groups:
         heirs = [own[0].group for row in held.rows if (own := new.holders.get(row))]
-        unread = dict(held.treatment.unread)
-        if unread and not traits_of(held.treatment.classes[0]).is_torch:
+        unread = dict(held.unread)
+        if unread and not traits_of(held.classes[0]).is_torch:
             # Some classes keep running values in their groups through helper functions, which only a trial shows.
-            _, its_own = keys_after_a_step(settings_of(held.name, held), (4, 4))
+            _, its_own = keys_after_a_step(held.settings, (4, 4))
             unread = {key: value for key, value in unread.items() if key not in its_own}
         if held.group.get("lr_scale", 1) != 1 and not has_scheduler and not _reads(held, "lr_scale"):
             unread["lr_scale"] = held.group["lr_scale"]
@@ -68,7 +67,7 @@ def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
 
 
 def _reads(held: Held, key: str) -> bool:
-    return any(key in keys_of(cls).mentioned for cls in held.treatment.classes)
+    return any(key in keys_of(cls).mentioned for cls in held.classes)
 
 
 def _has(group: dict[str, object], key: str, value: object) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,29 +17,12 @@ from .._model.tree import Tree
 from .._planning.layout import Layout
 from .._planning.subgroups import unique_name
 from .._runtime.build import Builder
-from .._runtime.group_info import GroupInfo
 from .._runtime.lr_scale import base_rates
 from .._runtime.runtime import Runtime, runtime_of
 from .._runtime.stages.gathering import CALLS
-from .._runtime.values import TorchGroup, key_of
+from .._runtime.values import key_of
 from .._wrappers import optimizers_in
-from .treatment import Treatment, keys_of, read_treatment
-
-
-@dataclass(eq=False)
-class Held:
-    """One torch group."""
-
-    name: str
-    place: str  # where its user finds it, such as `param_groups[2]`
-    group: TorchGroup
-    instance: Any
-    treatment: Treatment
-    info: GroupInfo | None  # in an optimizer of ours
-    runtime: Runtime | None = None
-    unit: object = None  # the same for groups that can only be stepped together
-    rows: list[int] = field(default_factory=list)  # of its tensors that train
-    unknown: list[str] = field(default_factory=list)  # its tensors that the model does not have
+from .held import Held, keys_of, read_group
 
 
 @dataclass
@@ -64,9 +47,9 @@ def read_optimizers(tree: Tree, given: Any) -> Reading:
     taken: set[str] = set()
     for number, optimizer in enumerate(optimizers):
         runtime = runtime_of(optimizer)
-        for held in _ours(optimizer, runtime) if runtime else _theirs(optimizer):
+        owner = f"optimizer {number}'s " if len(optimizers) > 1 else ""
+        for held in _ours(optimizer, runtime, owner) if runtime else _theirs(optimizer, owner):
             held.unit = number
-            held.place = f"optimizer {number}'s {held.place}" if len(optimizers) > 1 else held.place
             held.name = unique_name(str(held.group.get("name", f"group{len(groups)}")), taken)
             taken.add(held.name)
             for index, param in enumerate(held.group["params"]):
@@ -97,14 +80,14 @@ def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
     return Reading(tree, groups)
 
 
-def _theirs(optimizer: Optimizer) -> Iterator[Held]:
+def _theirs(optimizer: Optimizer, owner: str) -> Iterator[Held]:
     cls, groups = type(optimizer), optimizer.param_groups
     rates = base_rates(groups, getattr(optimizer, "defaults", {}), scaled="lr_scale" not in keys_of(cls).mentioned)
     for index, (group, lr) in enumerate(zip(groups, rates)):
-        yield Held("", f"param_groups[{index}]", group, optimizer, read_treatment(cls, optimizer, group, lr), None)
+        yield read_group(f"{owner}param_groups[{index}]", cls, optimizer, group, lr, None)
 
 
-def _ours(optimizer: Any, runtime: Runtime) -> Iterator[Held]:
+def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[Held]:
     infos = runtime.table.sync_groups(optimizer.param_groups) if optimizer else runtime.table.infos
     for index, info in enumerate(infos):
         group, child, configured = dict(info.group), runtime.children[info.optimizer], info.configured
@@ -117,5 +100,6 @@ def _ours(optimizer: Any, runtime: Runtime) -> Iterator[Held]:
                 group[key_of(group, what)] = configured["values"][key_of(group, what)]
         group.pop(CALLS, None)
         (lr,) = base_rates([group], {}, scaled=False)
-        treatment = read_treatment(child.cls, child.within(optimizer), group, lr)
-        yield Held(info.name, f"param_groups[{index}]", info.group, child.within(optimizer), treatment, info, runtime)
+        held = read_group(f"{owner}param_groups[{index}]", child.cls, child.within(optimizer), group, lr, info)
+        held.name, held.runtime = info.name, runtime
+        yield held

@@ -21,8 +21,8 @@ from .._torch import scheduler_arguments
 from .._wrappers import unwrap
 from .blocks import ABSOLUTE, public_name
 from .fitting import Curve
+from .held import number, same
 from .numbers import tidy
-from .treatment import number, same
 
 
 def takes_count(scheduler: Any) -> bool:

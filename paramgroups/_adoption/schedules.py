@@ -16,9 +16,9 @@ from .._schedules.replay import is_plateau
 from .._wrappers import unwrap
 from .compare import Difference
 from .fitting import Curve, Keys, close, fit, sources_of
-from .reading import Held, Reading
+from .held import Held, number
+from .reading import Reading
 from .schedulers import length_of, own_block, position, run_on
-from .treatment import number
 
 _WITHOUT_END = 1000  # the steps that are checked where nobody says how long the run is
 _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class can give the rest
@@ -53,7 +53,7 @@ def differences_in_time(
     curves: dict[str, list[float]] = {}
     found = []
     for held in reading.groups:
-        block, lr = schedules.get(held), held.treatment.lr or 0
+        block, lr = schedules.get(held), held.settings.lr or 0
         if repr(block) not in curves:
             source = block and (sources_of(block, total_steps, {"momentum": 0.9}) or {}).get("lr")
             curves[repr(block)] = [source.at(step) if source else 1.0 for step in steps]
@@ -79,7 +79,7 @@ class _Driver:
 
     def blocks(self) -> dict[Held, Keys]:
         found = {
-            held: self._block(index, held) for index, held in enumerate(self._groups) if held.rows and held.treatment.lr
+            held: self._block(index, held) for index, held in enumerate(self._groups) if held.rows and held.settings.lr
         }
         return {held: block for held, block in found.items() if block != {"type": "constant"}}
 
@@ -109,7 +109,7 @@ class _Driver:
         steps = steps if whole else min(steps, max(_MOST_VALUES // len(self._groups), _WITHOUT_END))
         if len(self._seen.get("lr", ())) < steps - 1:
             self._seen = run_on(self._schedulers, steps)
-        rates, scale = self._seen["lr"][:, index] / base, float(held.treatment.lr or 0) / base
+        rates, scale = self._seen["lr"][:, index] / base, float(held.settings.lr or 0) / base
         if "lr_scale" in held.group and hasattr(self._first, "update_groups"):  # timm's apply it
             rates = rates / scale
         elif not close(scale, 1) and not self._has_warned:
@@ -118,7 +118,7 @@ class _Driver:
         return {"lr": rates, **({"momentum": self._seen["momentum"][:, index]} if "max_momentum" in held.group else {})}
 
     def _checked(self, own: Keys | None, seen: dict[str, Curve], index: int, held: Held, base: float) -> Keys:
-        defaults = {key: value for key, value in held.treatment.options.items() if key in ("betas", "momentum")}
+        defaults = {key: value for key, value in held.options.items() if key in ("betas", "momentum")}
         sources = own and sources_of(own, self._total, defaults)
         steps = range(self._start, self._start + len(seen["lr"]))
         tolerance = 1e-6 if isinstance(held.group["lr"], Tensor) else 1e-8  # float32 has rounded where it stands
@@ -134,10 +134,15 @@ class _Driver:
                 return built_in
         if own and sources:
             return own
-        remedy = "Pass total_steps." if not self._total else "Pass a new one, at step 0." if self._start else ""
+        if not self._total:
+            remedy = "Pass total_steps."
+        elif self._start:
+            remedy = "Pass a new one, at step 0."
+        else:
+            remedy = "Leave it out, and paste its block as schedule."
         raise ValueError(
-            f"No built-in schedule gives the rates of {held.place} under {self._title}, and neither does that class "
-            f"when it is built again from its attributes. {remedy or 'Leave it out, and paste its block as schedule.'}"
+            f"No built-in schedule gives the rates of {held.settings.path} under {self._title}, and neither does that "
+            f"class when it is built again from its attributes. {remedy}"
         )
 
     def _of_ours(self, scheduler: GroupScheduler, held: Held) -> Keys:
@@ -147,7 +152,7 @@ class _Driver:
             map(info.configured.get, (*SCHEDULE_KEYS.values(), "frozen_until", "frozen_after", "option_schedules"))
         ):
             return {"type": "constant"}
-        curve = np.array([scheduler._rate_at(info, step) or 0 for step in range(total + 1)]) / (held.treatment.lr or 1)
+        curve = np.array([scheduler._rate_at(info, step) or 0 for step in range(total + 1)]) / (held.settings.lr or 1)
         is_plain = not scheduler._schedules.moves_more_than_lr and not scheduler._takes_metric
         if not (self._total and is_plain and (block := fit(curve, total))):
             raise ValueError(

@@ -1,10 +1,10 @@
-"""What one torch group does to its tensors, read from its dict and from its optimizer."""
+"""Reads one torch group of any optimizer into the settings that a config would give it."""
 
 from __future__ import annotations
 
 import dis
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,45 +13,44 @@ from torch import Tensor
 
 from .._classes.mentions import words_in
 from .._classes.traits import INNER_KEYS, traits_of
-from .._config.settings import IMPLEMENTATION, LABELS
+from .._config.optimizers import OptimizerSettings
+from .._config.settings import IMPLEMENTATION, LABELS, Group
 from .._config.typed import REQUIRED, signature_of
 from .._memo import by_class
 from .._runtime.children import with_wrapped
+from .._runtime.group_info import GroupInfo
+from .._runtime.runtime import Runtime
 from .._runtime.values import TorchGroup, is_builtin, key_of, plain
 
 # What schedulers keep in a group.
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "lr_scale")
 _NO_OPTIONS = {"params", "lr", "weight_decay", *LABELS, *IMPLEMENTATION, *INNER_KEYS, "defaults"}
+_CONTROLS = ("max_grad_norm", "max_grad_norm_each", "frozen_after", "update_every", "precision")
 _ABSENT = object()
 
 
-class Link(NamedTuple):
-    """One class, which may wrap that of the next link."""
+@dataclass(eq=False, kw_only=True)
+class Held:
+    """One torch group of any optimizer."""
 
-    cls: type
-    options: dict[str, Any]  # its constructor's
-
-
-@dataclass(frozen=True, eq=False)
-class Treatment:
-    """The values are those before any schedule."""
-
-    chain: tuple[Link, ...]
-    lr: float | None
-    weight_decay: float
-    group_options: dict[str, Any]  # what the class reads from the group, and its constructor does not name
-    derived: dict[str, Any]  # the same, where the constructor has put it there
+    settings: Group  # with the values before any schedule. Its `path` is where the user finds the group.
+    options: dict[str, Any]  # all that its classes read, also what has its default
+    derived: dict[str, Any]  # keys that the constructor has put into the group, and does not name
     unread: dict[str, Any]
     default_lr: Any  # what the constructor got
+    group: TorchGroup
+    instance: Any
+    info: GroupInfo | None  # in an optimizer of ours
+    name: str = ""
+    runtime: Runtime | None = None
+    unit: object = None  # the same for groups that can only be stepped together
+    rows: list[int] = field(default_factory=list)  # of its tensors that train
+    unknown: list[str] = field(default_factory=list)  # its tensors that the model does not have
 
     @property
     def classes(self) -> tuple[type, ...]:
-        return tuple(link.cls for link in self.chain)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        given = {key: value for link in self.chain for key, value in link.options.items()}
-        return {**self.derived, **given, **self.group_options}
+        """Its optimizer class, and then each one that is wrapped inside."""
+        return tuple(link.cls for link in self.settings.optimizer.chain)
 
 
 class Keys(NamedTuple):
@@ -83,7 +82,7 @@ def number(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" and not value.ndim else plain(value)
 
 
-def read_treatment(cls: type, instance: Any, group: TorchGroup, lr: Any) -> Treatment:
+def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any, info: GroupInfo | None) -> Held:
     """Read what an optimizer does to one torch group. `cls` is the user's class, without our subclass."""
     holders = with_wrapped(instance)
     classes = [cls, *map(type, holders[1:])]
@@ -96,7 +95,7 @@ def read_treatment(cls: type, instance: Any, group: TorchGroup, lr: Any) -> Trea
         written = {*written, key_of(group, "momentum")}
     if instance.state or "max_momentum" in group:  # these have moved, and the defaults still have their start
         values |= {key: defaults[key] for key in written & defaults.keys() - {"weight_decay"}}
-    chain = tuple(Link(link, _options(link, holder, values)) for link, holder in zip(classes, holders))
+    given = [_options(link, holder, values) for link, holder in zip(classes, holders)]
 
     named = _NO_OPTIONS.union(*(keys_of(link).named for link in classes))
     mentioned = set().union(*(keys_of(link).mentioned for link in classes))
@@ -109,7 +108,48 @@ def read_treatment(cls: type, instance: Any, group: TorchGroup, lr: Any) -> Trea
         elif key not in SCHEDULERS_KEYS:
             unread[key] = value
     decay = values.get("weight_decay", getattr(holders[-1], "weight_decay", 0))
-    return Treatment(chain, number(lr), number(decay) or 0.0, own, derived, unread, number(defaults.get("lr")))
+    controls = info.configured if info else {}
+    optional: dict[str, Any] = {key: controls.get(key) for key in _CONTROLS}
+    optional |= dict.fromkeys(("match", "exclude", "frozen", "lr_like"))
+    settings = Group(
+        **optional,
+        name="",
+        path=place,
+        optional=True,
+        multipliers={},
+        lr=number(lr),
+        weight_decay=number(decay) or 0.0,
+        optimizer=_optimizer(classes, given, place),
+        schedules={},
+        clips_alone=controls.get("clips_alone", False),
+        frozen_until=controls.get("frozen_until", 0),
+        sources={key: f"{place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
+        group_options=tuple(own.items()),
+    )
+    return Held(
+        settings=settings,
+        options={**derived, **{key: value for options in given for key, value in options.items()}, **own},
+        derived=derived,
+        unread=unread,
+        default_lr=number(defaults.get("lr")),
+        group=info.group if info else group,
+        instance=instance,
+        info=info,
+    )
+
+
+def _optimizer(classes: list[Any], given: list[dict[str, Any]], place: str) -> OptimizerSettings:
+    """Return the block for the first class around the others, with the options that differ from its defaults."""
+    cls, is_wrapper = classes[0], len(classes) > 1
+    options = {key: value for key, value in given[0].items() if not same(value, number(keys_of(cls).named[key]))}
+    return OptimizerSettings(
+        cls=cls,
+        options=options,
+        paths=dict.fromkeys(options, place),
+        signature=signature_of(cls),
+        inner=_optimizer(classes[1:], given[1:], place) if is_wrapper else None,
+        inner_key=inner_key(cls) if is_wrapper else "",
+    )
 
 
 def _options(cls: type, holder: Any, group: TorchGroup) -> dict[str, Any]:
@@ -133,12 +173,6 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
     return a is b or bool(a == b)
-
-
-def changed_options(link: Link) -> dict[str, Any]:
-    """Return the options that differ from the class's defaults."""
-    defaults = keys_of(link.cls).named
-    return {key: value for key, value in link.options.items() if not same(value, number(defaults[key]))}
 
 
 def inner_key(cls: type) -> str:
