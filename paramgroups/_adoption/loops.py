@@ -41,13 +41,16 @@ def _merged(old: Reading, new: Reading) -> str | None:
 
 def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
     keys: dict[str, None] = {}
+    tried: dict[str, set[str]] = {}  # one trial serves all groups with the same classes and options
     for held in old.groups:
         heirs = [own[0].group for row in held.rows if (own := new.holders.get(row))]
         unread = dict(held.unread)
         if unread and not traits_of(held.classes[0]).is_torch:
             # Some classes keep running values in their groups through helper functions, which only a trial shows.
-            _, its_own = keys_after_a_step(held.settings, (4, 4))
-            unread = {key: value for key, value in unread.items() if key not in its_own}
+            kind = repr((held.classes, held.options))
+            if kind not in tried:
+                tried[kind] = keys_after_a_step(held.settings, (4, 4))[1]
+            unread = {key: value for key, value in unread.items() if key not in tried[kind]}
         if held.group.get("lr_scale", 1) != 1 and not has_scheduler and not _reads(held, "lr_scale"):
             unread["lr_scale"] = held.group["lr_scale"]
         if "name" in held.group:

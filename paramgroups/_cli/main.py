@@ -98,6 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = parser.parse_known_args(argv)  # overrides may stand after the options
     if rest and ("overrides" not in args or any(item.startswith("-") for item in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides = [*args.overrides, *rest]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.path.insert(0, str(Path.cwd()))  # for the user's modules
@@ -114,7 +116,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif args.command == "tune":
             from .tune import tune
 
-            args.overrides = [*args.overrides, *rest]
             tune(args)
         elif "callable" in args:
             from . import adoption
@@ -123,7 +124,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             from . import commands
 
-            args.overrides = [*args.overrides, *rest]
             getattr(commands, args.command)(args)
         sys.stdout.flush()
     except BrokenPipeError:  # `| head`

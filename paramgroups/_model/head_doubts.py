@@ -42,17 +42,14 @@ def _of_one_end(heads: Heads, tree: Tree, end: End) -> Iterator[Doubt]:
         yield Doubt(layer, "is frozen, and may be a constant behind the real head")
     if layer.node is None:
         return
-    others = [
-        component for component in tree.components(tree.parent(layer.node)) if heads.weights[component.rows].any()
-    ]
+    parent = tree.parent(layer.node)
+    others = [component for component in tree.components(parent) if heads.weights[component.rows].any()]
     others = [component for component in others if all(component.rows != own.layer.rows for own in heads.ends)]
-    is_in_order = isinstance(tree.modules[tree.parent(layer.node)], nn.Sequential)
-    is_in_a_list = isinstance(tree.modules[tree.parent(layer.node)], nn.ModuleList)
+    is_in_order = isinstance(tree.modules[parent], nn.Sequential)
+    is_in_a_list = isinstance(tree.modules[parent], nn.ModuleList)
     for component in others:
-        is_later, has_head = (
-            component.rows.start > layer.rows.start,
-            any(_lies_in(own, component) for own in heads.ends),
-        )
+        is_later = component.rows.start > layer.rows.start
+        has_head = any(_lies_in(own, component) for own in heads.ends)
         takes = heads.widths(component, 0)[0]
         if is_later and end.takes != end.gives == takes and not (has_head and component.name in HEAD):
             yield Doubt(layer, f"may feed {tree.path(component)}")

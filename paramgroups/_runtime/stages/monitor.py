@@ -81,9 +81,12 @@ class Monitor(Stage):
     def look_at_gradients(self, update: Update | None = None) -> None:
         if update and update.only:
             return self._look_at_one(update.only)
+        # A hook zeroes a frozen group's gradients, but some engines do not run it.
+        frozen = set()
+        if update and self._weights:
+            frozen = {id(info.group["params"]) for info in update.infos if info.is_frozen_at(update.step)}
         for name, params in self._sampled_groups():
-            # A hook zeroes a frozen group's gradients, but some engines do not run it.
-            if update and any(own.group["params"] is params and own.is_frozen_at(update.step) for own in update.infos):
+            if id(params) in frozen:
                 self._figures[f"grad_norm/{name}"] = 0.0
             elif f"grad_norm/{name}" not in self._figures:  # LBFGS calls its closure several times
                 grads = [update.true_gradient(param.grad) if update else param.grad for param in params]
