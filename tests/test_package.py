@@ -125,6 +125,7 @@ def public_callables():
 )
 def test_a_public_name_explains_its_arguments_and_its_example_runs(name, value, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    importlib.import_module("deepspeed")  # a trainer imports it, and its first import prints a line
     text = inspect.getdoc(value)
     if name not in (
         "CombinedOptimizer",
