@@ -25,8 +25,8 @@ def our_names_in(value):
 def test_pickles_name_public_things_only_also_when_they_come_from_old_ones(kind):
     factory = samples.new_factory(kind)
     model, stateful = samples.start(kind, factory)
-    samples.advance(model, stateful, range(2))
-    folders = [DATA / version / kind for version in ("version_1", "version_2") if (DATA / version / kind).exists()]
+    samples.advance(kind, model, stateful, range(2))
+    folders = sorted(DATA.glob(f"version_*/{kind}"))
     old = [
         torch.load(folder / name, weights_only=False) for folder in folders for name in ("factory.pt", "pickle_2.pt")
     ]

@@ -5,13 +5,13 @@ import samples
 import torch
 import torch.distributed.checkpoint as dcp
 from helpers import DATA
-from samples import CONFIGS, DISTRIBUTED, IN_VERSION_1, STEPS, STOPS, advance, new_factory, start
+from samples import CONFIGS, DISTRIBUTED, IN_VERSION_1, IN_VERSION_2, STEPS, STOPS, advance, new_factory, start
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 
 from paramgroups import load_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-KINDS = {"version_1": IN_VERSION_1, "version_2": CONFIGS, "today": CONFIGS}
+KINDS = {"version_1": IN_VERSION_1, "version_2": IN_VERSION_2, "version_3": CONFIGS, "today": CONFIGS}
 SAMPLES = [(version, kind) for version, kinds in KINDS.items() for kind in kinds]
 
 
@@ -27,8 +27,9 @@ def stored(version, request):
 
 
 def assert_ends_as_released(kind, model, stateful, stop):
-    expected = torch.load(DATA / ("version_1" if kind in IN_VERSION_1 else "version_2") / kind / "final.pt")
-    torch.testing.assert_close(advance(model, stateful, range(stop, STEPS)), expected, rtol=0, atol=1e-6)
+    first = next(version for version, kinds in KINDS.items() if kind in kinds)
+    expected = torch.load(DATA / first / kind / "final.pt")
+    torch.testing.assert_close(advance(kind, model, stateful, range(stop, STEPS)), expected, rtol=0, atol=1e-6)
 
 
 def restarted(stored, kind, stop):
@@ -56,19 +57,25 @@ class TestARunContinuesFrom:
         assert_ends_as_released(kind, *torch.load(stored / kind / f"pickle_{stop}.pt", weights_only=False), stop)
 
 
+def load_distributed(path, model, stateful, flat, partial=False):
+    state, options = samples.for_dcp(model, stateful, flat), StateDictOptions(flatten_optimizer_state_dict=flat)
+    dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(allow_partial_load=partial))
+    for prefix, (optimizer, scheduler) in samples.pairs_in(stateful).items():
+        set_optimizer_state_dict(model, optimizer, state[f"{prefix}optimizer"], options=options)
+        scheduler.load_state_dict(state[f"{prefix}scheduler"])
+
+
 @pytest.mark.parametrize("stop", STOPS)
-@pytest.mark.parametrize("flat", [False, True])
-@pytest.mark.parametrize(("version", "kind"), [sample for sample in SAMPLES if (sample[1], True) in DISTRIBUTED])
+@pytest.mark.parametrize(
+    ("version", "kind", "flat"),
+    [(version, kind, flat) for version, kind in SAMPLES for flat in (False, True) if (kind, flat) in DISTRIBUTED],
+)
 def test_a_run_continues_from_a_distributed_checkpoint(stored, version, kind, flat, stop):
-    model, (optimizer, scheduler), _ = restarted(stored, kind, stop)
-    state = samples.for_dcp(model, optimizer, scheduler, flat)
+    model, stateful, _ = restarted(stored, kind, stop)
     # Under a class from outside torch, 0.2 stored nothing for a tensor that had had no gradient, and needed this too.
-    planner = dcp.DefaultLoadPlanner(allow_partial_load=kind == "published" and version != "today")
-    dcp.load(state, checkpoint_id=stored / kind / f"dcp_{'flat_' * flat}{stop}", planner=planner)
-    options = StateDictOptions(flatten_optimizer_state_dict=flat)
-    set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
-    scheduler.load_state_dict(state["scheduler"])
-    assert_ends_as_released(kind, model, (optimizer, scheduler), stop)
+    partial = (version, kind) == ("version_2", "published")
+    load_distributed(stored / kind / f"dcp_{'flat_' * flat}{stop}", model, stateful, flat, partial)
+    assert_ends_as_released(kind, model, stateful, stop)
 
 
 @pytest.mark.parametrize(("version", "kind"), SAMPLES)

@@ -171,6 +171,14 @@ def a_checkpoint_of_release_0_2_resumes_under_its_layout(name, folder):
         assert_close(whole(train(*run, part=part_under(wrap))), by_hand(freezes=False))
 
 
+@checks.each("fsdp2", "tensor_parallel")
+def a_checkpoint_of_release_0_3_resumes_under_its_layout(name, folder):
+    wrap = globals()[name]
+    for stop in (2, 4):
+        run = resumed(wrap, DATA / "version_3" / "sharded" / f"{name}_{stop}")
+        assert_close(whole(train(*run, part=part_under(wrap))), by_hand())
+
+
 @checks.each(("fsdp2", "tensor_parallel"), ("tensor_parallel", "fsdp2"))
 def a_checkpoint_moves_to_another_layout(source, target, folder):
     wrap = globals()[target]
