@@ -141,6 +141,6 @@ def test_a_public_name_explains_its_arguments_and_its_example_runs(name, value, 
     assert not result.failed and (result.attempted or "." in name)
 
 
-def test_the_version_is_that_of_the_newest_upgrade_note():
-    newest = re.search(r"^## (\d+\.\d+)", (ROOT / "docs" / "upgrading.md").read_text(), re.MULTILINE)[1]
+def test_the_version_is_that_of_the_changelogs_newest_entry():
+    newest = re.search(r"^## (\d+\.\d+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
     assert paramgroups.__version__.startswith(f"{newest}.")
