@@ -171,9 +171,8 @@ def _loss_after(make: Callable[[], nn.Module], data: Any, precision: str | bool 
     torch.manual_seed(0)
     batches, held_out = data
     model = make().eval().to(torch.float32 if precision is None else torch.bfloat16)  # `eval` turns dropout off
-    tags = dict.fromkeys(getattr(model, "param_groups", {}).values())  # as rules that do nothing
     factory = OptimizerFactory(
-        optimizer="AdamW", lr=lr, weight_decay=0.1, schedule="cosine", precision=precision, rules=tags
+        optimizer="AdamW", lr=lr, weight_decay=0.1, schedule="cosine", precision=precision, optional_tags=True
     )
     optimizer, scheduler = factory(model.to(held_out.device), total_steps=len(batches))
     for batch in batches:

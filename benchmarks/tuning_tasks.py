@@ -53,7 +53,7 @@ def _supervised(
 def tiny_lm(seed: int) -> Task:
     """The example's model, narrower, on Python's manual."""
     model, (train, held) = models.TinyLM(width=48, depth=2, context=32), text.load_tokens()
-    config = {**_config(1e-3), "groups": {"embedding": {}, "head": {}}, "max_grad_norm": 1.0}
+    config = {**_config(1e-3), "groups": {"embedding": {}, "head": {}}, "optional_tags": True, "max_grad_norm": 1.0}
 
     def loss(step: int) -> Tensor:
         return text.loss_of(model, text.windows(train, 8, 32, seed << 20 | step))

@@ -22,20 +22,31 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
-class TinyLM(nn.Module):
-    param_groups = {"tokens": "embedding", "positions": "embedding", "head": "head"}
+class Backbone(nn.Module):
+    param_groups = {"tokens": "embedding", "positions": "embedding"}
 
-    def __init__(self, width: int = 96, depth: int = 3, context: int = 64, heads: int = 4) -> None:
+    def __init__(self, width: int, depth: int, context: int, heads: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(256, width)
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, 256)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
-        return self.head(self.norm(self.blocks(x)))
+        return self.norm(self.blocks(x))
+
+
+class TinyLM(nn.Module):
+    param_groups = {"backbone": "encoder", "head": "head"}
+
+    def __init__(self, width: int = 96, depth: int = 3, context: int = 64, heads: int = 4) -> None:
+        super().__init__()
+        self.backbone = Backbone(width, depth, context, heads)
+        self.head = nn.Linear(width, 256)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.backbone(tokens))
 
 
 class MLP(nn.Module):

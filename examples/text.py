@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def load_tokens(tokenizer: str | None = None) -> tuple[Tensor, Tensor]:
+def load_tokens(tokenizer: str | None = None, capitals: bool = False) -> tuple[Tensor, Tensor]:
     """Tokens to train on, and tokens held out. Without a tokenizer's name they are bytes."""
     # Topics repeat each other's paragraphs, which would leak into the held-out text.
     paragraphs = list(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
     texts = ["\n\n".join(p for i, p in enumerate(paragraphs) if (i // 20 % 10 == 0) == held) for held in (False, True)]
+    texts = [text.upper() if capitals else text for text in texts]
     if tokenizer is None:
         train, held_out = (list(text.encode()) for text in texts)
     else:

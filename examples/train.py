@@ -2,12 +2,14 @@
 
 python examples/train.py
 python examples/train.py optim.groups.head.lr=1e-2
-python examples/train.py optim=muon
-python examples/train.py model=distilgpt2
+python examples/train.py optim=muon +optim.groups.encoder.frozen=true
+python examples/train.py experiment=staged init_from=FOLDER_OF_AN_EARLIER_RUN/model.pt
+python examples/train.py experiment=distilgpt2
 python examples/train.py checkpoint_dir=outputs/run stop_after=200   # then again without stop_after
 torchrun --standalone --nproc-per-node 2 examples/train.py
 """
 
+import logging
 import os
 import time
 from pathlib import Path
@@ -15,6 +17,7 @@ from pathlib import Path
 import hydra
 import torch
 import torch.distributed as dist
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from text import load_tokens, loss_of, windows
 from torch import Tensor, nn
@@ -26,7 +29,7 @@ RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 
 def say(text: object) -> None:
     if RANK == 0:
-        print(text, flush=True)
+        logging.getLogger(__name__).info(text)
 
 
 @torch.no_grad()
@@ -48,9 +51,11 @@ def progress(sample: dict[str, float]) -> str:
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")
 def main(cfg: DictConfig) -> None:
     factory = hydra.utils.instantiate(cfg.optim)
-    train, held_out = load_tokens(cfg.tokenizer)
+    train, held_out = load_tokens(cfg.tokenizer, cfg.capitals)
     torch.manual_seed(cfg.seed)
     model = wrapped = hydra.utils.instantiate(cfg.model)
+    if cfg.init_from:
+        model.load_state_dict(torch.load(cfg.init_from, weights_only=True))
 
     # On one process, factory(model, total_steps=cfg.steps) does all three.
     plan = factory.plan(model, total_steps=cfg.steps)
@@ -58,8 +63,7 @@ def main(cfg: DictConfig) -> None:
     if WORLD > 1:
         dist.init_process_group("gloo")
         wrapped = nn.parallel.DistributedDataParallel(model)
-    optimizer, scheduler = plan.build(wrapped)
-    say(f"{plan}\n")
+    optimizer, scheduler = plan.build(wrapped)  # this logs the plan
 
     directory = Path(cfg.checkpoint_dir) if cfg.checkpoint_dir else None
     if directory and (resumed := load_state(directory, optimizer, scheduler, missing_ok=True).step):
@@ -85,6 +89,8 @@ def main(cfg: DictConfig) -> None:
     say(f"held-out loss after: {held_out_loss(model, held_out, cfg):.4f} ({time.perf_counter() - started:.0f} s)")
     if idle := monitor.without_gradient():
         say(f"never had a gradient: {', '.join(idle)}")
+    if RANK == 0:
+        torch.save(model.state_dict(), Path(HydraConfig.get().runtime.output_dir) / "model.pt")
     if WORLD > 1:
         dist.destroy_process_group()
 

@@ -7,7 +7,7 @@ from ._compat.old_modules import register_old_modules as _register_old_modules
 
 _register_old_modules()
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CombinedOptimizer",

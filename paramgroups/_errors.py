@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import difflib
+import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+LOGGER = logging.getLogger("paramgroups")
+LOGGER.addHandler(logging.NullHandler())  # or a program without a log would show each warning twice
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
 class ConfigError(ValueError):
@@ -50,8 +57,24 @@ def config_error(problems: Sequence[tuple[str, str]]) -> ConfigError:
 
 
 def warn(message: str, callers: int = 0) -> None:
-    """Warn at the user's line. `callers` counts our frames above the function that calls this one."""
-    warnings.warn(message, ParamGroupsWarning, stacklevel=3 + callers)
+    """Warn at the user's line, and in the log. `callers` counts our frames above the function that calls this one."""
+    if not _is_quiet.get():
+        LOGGER.warning("%s", message)  # Python shows a warning once in a process, and a sweep has many runs in one
+        warnings.warn(message, ParamGroupsWarning, stacklevel=3 + callers)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Neither warn nor log, for work on a set-up that is not the user's run."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def is_logging() -> bool:
+    return LOGGER.isEnabledFor(logging.INFO) and not _is_quiet.get()
 
 
 class Problems:

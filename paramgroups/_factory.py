@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from inspect import Parameter, Signature
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ._base_shapes import with_plain_shapes
 from ._checkpoint.report import LoadReport
 from ._compat.pickles import factory_state
 from ._config.dotted import with_dotted_names
+from ._config.keys import TOP_KEYS
 from ._config.keywords import Keywords
 from ._config.plain import is_config, to_plain
 from ._config.read import read_settings
@@ -27,7 +29,7 @@ from ._model.observing import Example, observed
 from ._model.tree import Model, Tree
 from ._parts import GroupOptimizers
 from ._pickles import pack, unpack, versioned
-from ._plan import Plan, build_pair, build_parts
+from ._plan import Plan, build_pair, build_parts, log_plan
 from ._planning.layout import Layout
 from ._planning.planner import make_layout
 from ._refresh import refresh_pair, refresh_parts
@@ -55,6 +57,12 @@ class OptimizerFactory:
     def __init__(self, /, **settings: Unpack[Keywords]) -> None:
         self._read(settings)
 
+    # For tools that read signatures, as hydra-zen does. A call takes any keyword, so that a typo gets our error.
+    __init__.__signature__ = Signature(  # type: ignore[attr-defined]
+        [Parameter("self", Parameter.POSITIONAL_ONLY)]
+        + [Parameter(key, Parameter.KEYWORD_ONLY, default=None) for key in TOP_KEYS]
+    )
+
     @classmethod
     def from_config(cls, mapping: Mapping[str, Any]) -> OptimizerFactory:
         """Make a factory from a config.
@@ -81,7 +89,7 @@ class OptimizerFactory:
     def __repr__(self) -> str:
         if "_config" not in vars(self):
             return f"{type(self).__name__}(...)"
-        settings = ", ".join(f"{key}={value!r}" for key, value in self.to_config().items())
+        settings = ", ".join(f"{key}={value!r}" for key, value in self.to_config().items() if value is not None)
         return f"{type(self).__name__}({settings})"
 
     def _read(self, config: Mapping[str, Any]) -> None:
@@ -122,9 +130,10 @@ class OptimizerFactory:
         """
         tree = observed(tree_to_train(model), example)
         layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
-        return build_pair(
-            layout, tree, range(len(tree)), only, start_step, zero_redundancy, peers_for(norm_group, layout)
-        )
+        peers = peers_for(norm_group, layout)
+        pair = build_pair(layout, tree, range(len(tree)), only, start_step, zero_redundancy, peers)
+        log_plan(layout)
+        return pair
 
     def plan(
         self,

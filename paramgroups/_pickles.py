@@ -24,13 +24,14 @@ RECORDS = {
     "group": (
         "_config.settings:Group",
         f"{_ENTRY} lr lr_like weight_decay optimizer schedules max_grad_norm clips_alone frozen_until sources "
-        "group_options precision on_resize update_every frozen_after max_grad_norm_each group_by top_lr",
+        "group_options precision on_resize update_every frozen_after max_grad_norm_each group_by top_lr keep_tags "
+        "written made_of outer_tag",
     ),
     "rule": ("_config.settings:Rule", f"{_ENTRY} layer_decay layers"),
     "settings": (
         "_config.settings:Settings",
         "top groups rules rules_off total_steps strict warnings on_nonfinite roles steps_per_epoch tokens_per_step "
-        "base_shapes in_backward parts",
+        "base_shapes in_backward parts optional_tags",
     ),
     "signature": ("_config.typed:Signature", "first defaults whole open counts"),
     "amount": ("_config.values:Amount", "count unit"),
@@ -47,7 +48,7 @@ RECORDS = {
     "envelope": (
         "_schedules.timed_curve:TimedCurve",
         "curve offset interval end delay stride warmup warmup_offset warmup_curve is_smooth target start_factor start "
-        "token_clock",
+        "token_clock begin",
     ),
     "sizes": ("_schedules.sizes:Sizes", "total_steps steps_per_epoch tokens_per_step total_tokens"),
     "cycled momentum": ("_schedules.replay:WrittenOption", "replay what"),
@@ -75,7 +76,7 @@ RECORDS = {
     "torch group": (
         "_runtime.group_info:GroupInfo",
         "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes "
-        "in_tokens is_held",
+        "in_tokens is_held other_owners clipped_with",
     ),
 }
 _KIND_OF = {f"{__package__}.{path}": kind for kind, (path, _) in RECORDS.items()}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from ._binding import bind, freeze, reset_with_frozen_stats, rows_to_toggle, train_with_frozen_stats
@@ -12,7 +14,7 @@ from ._compat.pickles import plan_state
 from ._config import values as parse
 from ._engines.choice import engine_for, peers_for, refuse_replicas, zero_redundancy_for
 from ._engines.fsdp import tree_to_train
-from ._errors import Problems, config_error, some
+from ._errors import LOGGER, Problems, config_error, is_logging, some, warn
 from ._model.tree import Model, Tree
 from ._optimizer import assemble
 from ._parts import GroupOptimizers
@@ -110,11 +112,16 @@ class Plan:
                 text = f"no stage has {some(lost)}. Keep the tensors' names when you split the model."
                 raise config_error([("model", text)])
             layout = part_for_stage(layout, tree)
-        return build_pair(layout, tree, bind(layout, tree), only, start_step, zero_redundancy, peers)
+        pair = build_pair(layout, tree, bind(layout, tree), only, start_step, zero_redundancy, peers)
+        log_plan(self._layout)
+        return pair
 
     def _build_before_sharding(self, model: Model) -> tuple[Optimizer, GroupScheduler]:
-        tree = tree_to_train(model)
-        return build_pair(self._layout, tree, bind(self._layout, tree), None, 0, False, Peers(), awaits_sharding=True)
+        """Build for Accelerate's FSDP2, which swaps the tensors. Until then they may be on the meta device."""
+        layout, tree = self._layout, tree_to_train(model)
+        pair = build_pair(layout, tree, bind(layout, tree), None, 0, False, Peers(), awaits_sharding=True)
+        log_plan(layout)
+        return pair
 
     def _parts(self, model: Model) -> GroupOptimizers:
         tree = tree_to_train(model)
@@ -151,6 +158,8 @@ def build_pair(
     optimizer, scheduler = assemble(Builder(layout, tree, rows, engine).build(only), start)
     scheduler._runtime.peers = peers
     engine.warn_of(scheduler._runtime.table.infos, scheduler._runtime.children)
+    if not awaits_sharding:
+        _warn_of_meta_tensors([scheduler])
     if wrap:
         optimizer = scheduler.optimizer = wrap(optimizer)
     freeze(layout, tree, toggled)  # last, so that an error leaves the model as it was
@@ -166,5 +175,24 @@ def build_parts(layout: Layout, tree: Tree, rows: Sequence[int], *, by_part: boo
         pairs = {name: assemble(builder.build(None, name)) for name in builder.parts}
     else:
         pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
+    _warn_of_meta_tensors([scheduler for _, scheduler in pairs.values()])
     freeze(layout, tree, toggled)
+    log_plan(layout)
     return GroupOptimizers(pairs)
+
+
+def _warn_of_meta_tensors(schedulers: list[GroupScheduler]) -> None:
+    if any(scheduler._runtime.table.has_meta_tensors for scheduler in schedulers):
+        warn(
+            "The model has tensors on the meta device, so this optimizer cannot step. "
+            "Give the model real tensors, and then call plan.build(model)."
+        )
+
+
+def log_plan(layout: Layout) -> None:
+    """Give the plan's table to the logger, in one process of a distributed run."""
+    distributed = torch.distributed
+    is_running = distributed.is_available() and distributed.is_initialized()
+    # A launcher sets RANK before the program has joined its process group.
+    if is_logging() and not (distributed.get_rank() if is_running else int(os.environ.get("RANK", 0))):
+        LOGGER.info("%s", table(layout))

@@ -140,6 +140,7 @@ def _translate(listed: Any, tree: Tree) -> tuple[dict[str, Tensor], dict[str, An
         config[str(group.get("name", f"group{number}"))] = {
             "match": lambda _, tensor, ids=ids: id(tensor) in ids,
             "optional": True,
+            "keep_tags": False,  # a tensor may have the name of a group
             "optimizer": {key: value for key, value in group.items() if key not in ("params", "name")},
         }
     return tensors, config, names

@@ -18,7 +18,12 @@ SLOW = (
     *(f"runtime/test_{name}.py" for name in ("classes", "compile", "cuda", "distributed", "engines", "pipeline")),
     *(f"runtime/test_{name}.py" for name in ("forms_in_processes", "forms_sweep", "random_runs", "table")),
     *("checkpoint/test_memory.py", "checkpoint/test_state_files.py", "config/test_schema.py"),
-    *("model/test_guesses.py", "planning/test_recipes.py", "schedules/test_whole_groups.py"),
+    *(
+        "model/test_guesses.py",
+        "planning/test_recipes.py",
+        "planning/test_tagged_recipes.py",
+        "schedules/test_whole_groups.py",
+    ),
 )
 
 

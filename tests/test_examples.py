@@ -13,9 +13,9 @@ def losses(output):
 
 
 def test_it_learns_shows_an_override_and_resumes_exactly(tmp_path):
-    args = (TRAIN, *SHORT, "optim=muon", "optim.groups.head.lr=0.0123")
+    args = (TRAIN, *SHORT, "optim=muon", "+optim.groups.head.lr=0.0123")
     output = python(*args, "checkpoint_dir=whole", cwd=tmp_path)
-    assert re.search(r"head +1 +24,576 +AdamW +0.0123", output) and re.search(r"hidden +12 +[\d,]+ +Muon", output)
+    assert re.search(r"head +2 +24,832 +AdamW +0.0123", output) and re.search(r"hidden +12 +[\d,]+ +Muon", output)
     assert losses(output)[1] < losses(output)[0] - 2 and "moves most" in output
     python(*args, "checkpoint_dir=split", "stop_after=7", cwd=tmp_path)
     assert "resumed at step 7" in python(*args, "checkpoint_dir=split", cwd=tmp_path)
@@ -31,7 +31,7 @@ def test_under_torchrun_it_equals_one_process(tmp_path):
 
 
 def test_one_override_fine_tunes_distilgpt2(tmp_path):
-    output = python(TRAIN, "model=distilgpt2", "steps=6", "batch_size=2", "context=32", cwd=tmp_path)
+    output = python(TRAIN, "experiment=distilgpt2", "steps=6", "batch_size=2", "context=32", cwd=tmp_path)
     assert re.search(r"layer6 +transformer.h.5 +0.8\n", output) and losses(output)[1] < losses(output)[0] < 6
 
 

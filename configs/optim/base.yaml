@@ -13,5 +13,6 @@ total_steps: null
 steps_per_epoch: null
 tokens_per_step: null
 strict: true
+optional_tags: true  # a tag matters only once a group has its name
 groups: {}
 rules: {}

@@ -8,4 +8,4 @@ lr: 1e-4
 weight_decay: 1e-4
 max_grad_norm: 1.0
 groups:
-  text_encoder: {lr: 5e-6, frozen_after: 50%}
+  text_encoder: {lr: 5e-6, frozen_after: 50%, keep_tags: true}

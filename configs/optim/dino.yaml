@@ -9,6 +9,6 @@ max_grad_norm: {each: 3.0}
 schedule: {type: cosine, warmup: 10%, decay: 90%, final_value: 1e-6}
 weight_decay_schedule: {type: cosine, final_value: 0.4}
 groups:
-  last_layer: {match: "*.last_layer", frozen_until: 1%}
+  last_layer: {match: "*.last_layer", frozen_until: 1%, keep_tags: true}
 rules:
   no_decay: {match: ["*.bias", {ndim: 1}], weight_decay_mult: 0}

@@ -12,9 +12,10 @@ weight_decay_schedule: {type: cosine, final_value: 0.4}
 groups:
   backbone:  # by the original's name, or by transformers' and timm's classes
     match: [backbone, {type: [Dinov2Model, Dinov2WithRegistersModel, Dinov2Backbone, VisionTransformer]}]
+    keep_tags: true
     optional: true
     max_grad_norm: 3.0  # clipped apart from the heads
-  last_layer: {match: "*.last_layer", frozen_until: 1%, optional: true}
+  last_layer: {match: "*.last_layer", frozen_until: 1%, optional: true, keep_tags: true}
 rules:
   depth: {match: [{group: backbone}], layer_decay: 0.9}
   patch_embed: {match: "*.patch_embed*", lr_mult: 0.2}

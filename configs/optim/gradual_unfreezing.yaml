@@ -8,6 +8,6 @@ defaults:
 lr: 1e-4
 weight_decay: 0.01
 groups:
-  default: {frozen_until: 10%}
-  head: {match: {role: head}, lr: 1e-3}
-  embeddings: {match: {role: embedding}, exclude: {role: head}, frozen_until: 30%, optional: true}
+  default: {frozen_until: 10%, keep_tags: true}
+  head: {match: {role: head}, lr: 1e-3, keep_tags: true}
+  embeddings: {match: {role: embedding}, exclude: {role: head}, frozen_until: 30%, optional: true, keep_tags: true}

@@ -7,7 +7,7 @@ defaults:
 lr: 1e-4
 weight_decay: 0.01
 groups:
-  fast: {match: ["*.lora_B", {ndim: 1}], lr_mult: 16}
-  embedding: {match: "*.lora_embedding_?", lr: 1e-6, optional: true}
+  fast: {match: ["*.lora_B", {ndim: 1}], lr_mult: 16, keep_tags: true}
+  embedding: {match: "*.lora_embedding_?", lr: 1e-6, optional: true, keep_tags: true}
 rules:
   no_decay: {match: [{role: bias}, {type: torch.nn.LayerNorm}], weight_decay_mult: 0, optional: true}

@@ -9,4 +9,4 @@ optimizer: {betas: [0.9, 0.95]}
 lr: 3e-4
 weight_decay: 0.01
 groups:
-  hidden: {match: {role: hidden}, optimizer: {type: Muon, momentum: 0.95}, lr: 0.02}
+  hidden: {match: {role: hidden}, optimizer: {type: Muon, momentum: 0.95}, lr: 0.02, keep_tags: true}

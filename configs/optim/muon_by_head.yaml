@@ -4,7 +4,13 @@ defaults:
   - _self_
 
 groups:
-  experts: {match: {role: expert}, optimizer: "${..hidden.optimizer}", lr: "${..hidden.lr}", as_matrices: true, optional: true}
+  experts:
+    match: {role: expert}
+    keep_tags: true
+    optional: true
+    optimizer: ${..hidden.optimizer}
+    lr: ${..hidden.lr}
+    as_matrices: true
 rules:
   heads:
     match: ["*.c_attn.weight", "*.qkv*.weight", "*.[qkv]_proj.weight"]

@@ -6,6 +6,7 @@ defaults:
 groups:
   kernels:
     match: {ndim: 4}
+    keep_tags: true
     exclude: [conv1, stem, "*.embedder.embedder"]  # the layer that reads the image, in torchvision, timm and transformers
     optional: true
     optimizer: ${..hidden.optimizer}

@@ -8,6 +8,6 @@ defaults:
 optimizer: {eps: 1e-15}
 lr: 1e-2
 groups:
-  proposal_networks: {schedule: {type: geometric, final_value: 1e-4, steps: 200000}}
-  fields: {schedule: {type: geometric, final_value: 1e-4, steps: 200000}}
-  camera_opt: {lr: 1e-3, schedule: {type: geometric, final_value: 1e-4, steps: 5000}, optional: true}
+  proposal_networks: {schedule: {type: geometric, final_value: 1e-4, steps: 200000}, keep_tags: true}
+  fields: {schedule: {type: geometric, final_value: 1e-4, steps: 200000}, keep_tags: true}
+  camera_opt: {lr: 1e-3, schedule: {type: geometric, final_value: 1e-4, steps: 5000}, optional: true, keep_tags: true}

@@ -6,8 +6,9 @@ defaults:
 
 lr: 5e-4
 groups:
-  default: {frozen: true}
+  default: {frozen: true, keep_tags: true}
   tokens:
     match: ["*.wte", "*.embed_tokens", "*.word_embeddings.weight", "*.token_embedding", lm_head.weight]
+    keep_tags: true
     optional: true  # a model has only some of these names
     rows: ???  # such as "-8:"

@@ -7,8 +7,8 @@ defaults:
 
 lr: 1e-3
 groups:
-  temperature: {match: log_alpha, lr: 1e-4, optimizer: {betas: [0.5, 0.999]}}
-  decoder: {weight_decay: 1e-7}
+  temperature: {match: log_alpha, lr: 1e-4, optimizer: {betas: [0.5, 0.999]}, keep_tags: true}
+  decoder: {weight_decay: 1e-7, keep_tags: true}
 parts:
   actor: actor
   critic: critic

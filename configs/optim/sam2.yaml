@@ -10,7 +10,7 @@ max_grad_norm: 0.1
 schedule: {final_factor: 0.1}
 # The globs match the original's image_encoder.trunk, and transformers' vision_encoder.backbone.
 groups:
-  image_encoder: {match: "[iv]*_encoder", lr: 3e-6}
+  image_encoder: {match: "[iv]*_encoder", lr: 3e-6, keep_tags: true}
 rules:
   depth: {match: "[iv]*_encoder.[tb]*", exclude: "*pos_embed*", layer_decay: 0.9, layers: "[iv]*_encoder.*.blocks.*"}
   no_decay: {match: ["*bias*", {type: torch.nn.LayerNorm}], weight_decay_mult: 0}

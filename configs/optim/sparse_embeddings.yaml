@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 groups:
-  tables: {match: {role: embedding}, optimizer: SparseAdam, weight_decay: 0}
+  tables: {match: {role: embedding}, optimizer: SparseAdam, weight_decay: 0, keep_tags: true}

@@ -11,9 +11,9 @@ weight_decay: 1e-4
 # As in the original, OneCycleLR replaces betas[0]. Set cycle_momentum to false to keep the 0.0.
 schedule: {pct_start: 0.0, div_factor: 1, final_div_factor: 1, cycle_momentum: true}
 groups:
-  text_encoder: {optional: true}
-  style_encoder: {optional: true}
-  predictor: {optional: true}
-  decoder: {optional: true}
-  mpd: {optional: true}
-  msd: {optional: true}
+  text_encoder: {optional: true, keep_tags: true}
+  style_encoder: {optional: true, keep_tags: true}
+  predictor: {optional: true, keep_tags: true}
+  decoder: {optional: true, keep_tags: true}
+  mpd: {optional: true, keep_tags: true}
+  msd: {optional: true, keep_tags: true}

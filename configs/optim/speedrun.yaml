@@ -11,9 +11,10 @@ total_steps: ???  # in tokens, such as 4e8 tokens
 tokens_per_step: 131072
 schedule: {type: linear, decay: 60%, final_factor: 0.15}
 groups:
-  default: {update_every: 2}
+  default: {update_every: 2, keep_tags: true}
   hidden:
     match: {role: hidden}
+    keep_tags: true
     optimizer: {type: Muon, momentum: 0.95}
     lr: 0.023
     weight_decay: 1.2

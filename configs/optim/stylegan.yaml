@@ -8,8 +8,8 @@ defaults:
 
 lr: 2e-3
 groups:
-  G: {lr_mult: {of: 4, base: 5}, optimizer: {betas: [0.0, 0.991992]}}
-  D: {lr_mult: {of: 16, base: 17}, optimizer: {betas: [0.0, 0.990585]}}
+  G: {lr_mult: {of: 4, base: 5}, optimizer: {betas: [0.0, 0.991992]}, keep_tags: true}
+  D: {lr_mult: {of: 16, base: 17}, optimizer: {betas: [0.0, 0.990585]}, keep_tags: true}
 rules:
   mapping: {match: G.mapping, lr_mult: 0.01}  # remove this if the layers scale their own weights, as the original's do
 parts: {G: G, D: D}

@@ -14,7 +14,7 @@ from .._model.annotations import read_annotations
 from .._model.roles import Roles
 from .._model.tracing import rows_in
 from .._model.tree import Tree
-from .._planning.claims import named_by_annotations
+from .._planning.tags import named_by_annotations
 from .blocks import Kind, at_the_top, in_a_group, values_of
 from .cover import Coverer, spelt
 from .factors import Rates, find_factor, find_layer_decay

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 
 from .._config.schedules import SCHEDULE_KEYS
 from .._engines.choice import engine_for
-from .._errors import ParamGroupsWarning
+from .._errors import quiet
 from .._model.tree import Tree
 from .._planning.layout import Layout
 from .._planning.subgroups import unique_name
@@ -67,8 +66,7 @@ def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
     """Read what a layout gives by building it on aliases of the tensors, since a constructor may change values."""
     trained = {rows[row] for row in layout.subgroup_of}
     twins: list[Tensor] = [nn.Parameter(t.detach()) if row in trained else t for row, t in enumerate(tree.tensors)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ParamGroupsWarning)  # about a run, which there will not be
+    with quiet():  # warnings would be about a run, which there will not be
         builder = Builder(layout, tree, rows, engine_for(tree), twins)
         runtimes = {part: builder.build(None, part).runtime for part in builder.parts or [None]}
     row_of = {id(tensor): int(tree.first_rows[row]) for row, tensor in enumerate(twins)}

@@ -8,7 +8,6 @@ import importlib
 import json
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from .._errors import ConfigError, ParamGroupsWarning, config_error, suggest
+from .._errors import ConfigError, config_error, quiet, suggest
 from .._report import diff as differences
 from .._report.text import printable
 from . import Mistake
@@ -54,12 +53,12 @@ def show(plan: Plan, args: argparse.Namespace) -> None:
 
 
 def diff(args: argparse.Namespace) -> None:
-    other, overrides = args.config, list(args.overrides)
-    if not overrides:
+    first, second = ([], list(args.overrides)) if args.vs is None else (args.overrides, list(args.vs))
+    if not first and not second:
         raise Mistake("diff needs a second config, or overrides such as optim.lr=1e-3.")
-    if Path(overrides[0]).is_file() or not re.search(r"=|^~", overrides[0]):
-        other = Path(overrides.pop(0))
-    plans = [_plan(args.config, [], args), _plan(other, overrides, args)]
+    names_a_file = second and (Path(second[0]).is_file() or not re.search(r"=|^~", second[0]))
+    other = Path(second.pop(0)) if names_a_file else args.config
+    plans = [_plan(args.config, first, args), _plan(other, second, args)]
     _print_warnings(*plans)
     print(differences.diff(*(plan.to_dict() for plan in plans)))
 
@@ -76,8 +75,7 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
     from .models import example_for, with_model
 
     def plan(model: Any) -> Plan:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ParamGroupsWarning)  # the plan lists them
+        with quiet():  # the plan lists its warnings
             return factory.plan(model, example=example_for(example, model), **sizes_in(args))
 
     with pointing_at_lines(composed, key):

@@ -69,6 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument(
         "overrides", nargs="*", default=[], metavar="OTHER|OVERRIDE", help="the second config, and overrides for it"
     )
+    about = "the second side's config or overrides. The overrides in front of --vs are then the first side's"
+    diff.add_argument("--vs", nargs="*", metavar="OTHER|OVERRIDE", help=about)
 
     about = "find each group's learning rate from short runs"
     _add_tuning(commands.add_parser("tune", parents=[common], help=about, description=about, epilog=runs_code))
@@ -98,6 +100,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = parser.parse_known_args(argv)  # overrides may stand after the options
     if rest and ("overrides" not in args or any(item.startswith("-") for item in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest and getattr(args, "vs", None) is not None:
+        parser.error(f"which side is {rest[0]} for? Put each override right behind CONFIG or --vs.")
     if rest:
         args.overrides = [*args.overrides, *rest]
     if isinstance(sys.stdout, io.TextIOWrapper):

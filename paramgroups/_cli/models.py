@@ -14,6 +14,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from .._errors import ConfigError
+from .._factory import OptimizerFactory
 from .._model.tree import Tree
 from . import Mistake
 
@@ -69,7 +70,7 @@ def _builder(spec: str | None, config: DictConfig, pretrained: bool) -> Callable
         if not isinstance(config.get("model"), DictConfig):
             raise Mistake("the config has no model node. Pass --model module:callable or --model hf:NAME_OR_FOLDER.")
         if "_target_" not in config.model:  # a mapping of modules
-            return functools.partial(instantiate, config.model, _convert_="partial")
+            return lambda: _without_factories(instantiate(config.model, _convert_="partial"))
         return functools.partial(instantiate, config.model)
     if spec.startswith("hf:"):
         return _from_hub(spec.removeprefix("hf:"), pretrained)
@@ -77,6 +78,10 @@ def _builder(spec: str | None, config: DictConfig, pretrained: bool) -> Callable
         raise Mistake(f"--model {spec}: write module:callable, such as models:Detector, or hf:NAME_OR_FOLDER.")
     found = pkgutil.resolve_name(spec)
     return (lambda: found) if isinstance(found, (torch.nn.Module, Mapping)) else found
+
+
+def _without_factories(built: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: item for key, item in built.items() if not isinstance(item, OptimizerFactory)}
 
 
 def _from_hub(name: str, pretrained: bool) -> Callable[[], Any]:

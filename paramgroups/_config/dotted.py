@@ -1,4 +1,4 @@
-"""Spells the classes in a config as text, so that a pickled factory holds plain data alone."""
+"""Classes in a config, as text and back. A pickled factory holds plain data alone, and so does hydra-zen's YAML."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 
 from .._classes.traits import INNER_KEYS
 from .._errors import Problems
-from .plain import to_plain
+from .plain import join, to_plain
 from .schedules import SCHEDULE_KEYS
-from .typed import dotted_name
+from .typed import dotted_name, locate
+from .values import Block
 
 # The keys that take a class or a function by its dotted path too.
 _TYPED = ("type", "_target_", *INNER_KEYS, *SCHEDULE_KEYS.values(), "schedulers")
@@ -43,3 +44,14 @@ def is_importable(value: Any) -> bool:
         return callable(value) and pkgutil.resolve_name(dotted_name(value)) is value
     except (ImportError, AttributeError, ValueError):
         return False
+
+
+def with_objects(config: Any, path: str, problems: Problems) -> Any:
+    """Return the config with each class or function in place of the mapping that hydra-zen writes for it."""
+    if isinstance(config, list):
+        return [with_objects(item, join(path, index), problems) for index, item in enumerate(config)]
+    if not isinstance(config, dict):
+        return config
+    if config.get("_target_") == "hydra_zen.funcs.get_obj":
+        return Block(config, path, problems).get("path", lambda name: locate(name, {}))
+    return {key: with_objects(value, join(path, key), problems) for key, value in config.items()}

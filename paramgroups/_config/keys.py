@@ -97,11 +97,21 @@ TOP_KEYS = {
         "What a step does when a gradient holds inf or NaN: `skip` or `error`. Left out, nothing is checked.",
     ),
     "in_backward": Key(parse.boolean, "`true` updates each tensor during `backward()`, and frees its gradient."),
+    "optional_tags": Key(
+        parse.boolean,
+        "`true` passes over a tag that the config does not name, and the next one outward holds. Left out, such a tag "
+        "is an error.",
+    ),
     "strict": Key(parse.boolean, "`false` makes it a warning, and no error, when a name or selector finds nothing."),
 }
 GROUP_KEYS = {
     **INHERITED_KEYS,
     **ENTRY_KEYS,
+    "keep_tags": Key(
+        parse.boolean,
+        "What happens to a tagged tensor that the group takes. `true`: the tag's settings amend the group's. `false`: "
+        "they are dropped.",
+    ),
     "frozen_until": Key(parse.duration, "The group starts to train after this duration."),
     "frozen_after": Key(parse.length, "The group stops training after this duration."),
     "update_every": Key(parse.count, "The group is updated in every n-th step, on the mean of those n gradients."),
@@ -109,6 +119,8 @@ GROUP_KEYS = {
         parse.OneOf("shape"), "`shape` makes one torch group for each shape, for classes that stack a group's tensors."
     ),
 }
+# These say which tensors a group has. All its other keys say what they get.
+SELECTING_KEYS = {"match", "exclude", "optional", "keep_tags"}
 RULE_KEYS = {
     **ENTRY_KEYS,
     "layer_decay": Key(parse.positive, "Each block gets this share of the next block's learning rate."),

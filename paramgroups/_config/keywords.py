@@ -41,4 +41,5 @@ class Keywords(TypedDict, total=False):
     tokens_per_step: _Number | None
     on_nonfinite: str | None
     in_backward: bool | None
+    optional_tags: bool | None
     strict: bool | None

@@ -29,12 +29,27 @@ def interval(value: Any) -> Duration:
     return parse.plain_steps(parse.length(value))
 
 
+THAW = "thaw"
+
+
+def start(value: Any) -> Duration | str:
+    if isinstance(value, str) and value.strip()[:1].isalpha():
+        return parse.OneOf(THAW)(value.strip())
+    return parse.duration(value)
+
+
 # The keys that hold for every type: when the curve is read, and the warm-up in front of it.
 COMMON_KEYS = {
     "interval": Key(
         interval,
         "The value moves once in each `step`, `epoch` or other duration. The block's plain numbers count intervals.",
         1,
+    ),
+    "start": Key(
+        start,
+        "Where the schedule begins: a duration, or `thaw` for the group's `frozen_until`. Its other durations count "
+        "from there, and its percentages are of the rest of the run.",
+        0,
     ),
     "offset": Key(parse.duration, "The whole schedule is read this far ahead. OLMo-core's is 1.", 0),
     "steps": Key(parse.length, "Where the curve ends, and its last value is held. Left out, `total_steps`."),
@@ -78,7 +93,10 @@ BUILT_IN: dict[str, dict[str, Key]] = {
     },
     "phases": {"phases": Key("phases", "The phases by name. They run in the order of their `until`.")},
 }
-DURATIONS = ("interval", "steps", "offset", "warmup", "warmup_offset", "decay", "every", "timescale", "milestones")
+DURATIONS = (
+    *("interval", "start", "steps", "offset", "warmup", "warmup_offset"),
+    *("decay", "every", "timescale", "milestones"),
+)
 # What a key means when it is left out.
 DEFAULTS = {
     name: key.default
@@ -164,7 +182,7 @@ class Schedule:
     def durations(self) -> Iterator[tuple[str, Any]]:
         """Yield each key that holds a duration or a tuple of them, by its path within the block.
 
-        `interval` comes first.
+        `interval` comes first, and then `start` and `steps`, on which the others depend.
         """
         own = self.own
         yield from ((key, own[key]) for key in DURATIONS if key in own)

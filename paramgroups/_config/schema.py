@@ -15,7 +15,7 @@ from . import cuts, keys, laws, selectors
 from . import values as parse
 from .phases import PHASE_KEYS
 from .read_schedule import LIGHTNING_KEYS
-from .schedules import BUILT_IN, COMMON_KEYS, interval
+from .schedules import BUILT_IN, COMMON_KEYS, THAW, interval, start
 from .typed import HYDRA_KEYS
 from .values import Key
 
@@ -94,6 +94,7 @@ _VALUES: dict[Callable[[Any], Any], Schema] = {
     parse.length: _ref("duration"),
     parse.run_length: _ref("duration"),
     interval: _any(*_words(["step", "epoch", "steps", "epochs"])["anyOf"], _ref("duration")),
+    start: _any(*_words([THAW])["anyOf"], _ref("duration")),
     keys.max_grad_norm: _any(*_LIMIT["anyOf"], _only("each", _LIMIT)),
     keys.precision: _any(*_words(["master", "stochastic"])["anyOf"], _FALSE),
     cuts.rows: _any(_text(r"[-\d\s]*:[-\d\s:]*"), _list(_number("integer"))),

@@ -35,6 +35,15 @@ class Entry:
     frozen_stats: bool | None = None
     cut_keys: tuple[tuple[str, Any], ...] = ()  # rows, split, split_dim and as_matrices
 
+    @property
+    def origins(self) -> tuple[Entry, ...]:
+        """The entries of the config that this one stands for."""
+        return (self,)
+
+    def path_of(self, key: str) -> str:
+        """Return where one of its own keys is written."""
+        return f"{self.path}.{key}"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Group(Entry):
@@ -55,6 +64,35 @@ class Group(Entry):
     max_grad_norm_each: float | None = None
     group_by: str | None = None
     top_lr: float | None = None  # what the optimizer's constructor gets
+    keep_tags: bool | None = None
+    written: frozenset[str] = frozenset()  # the keys that its own block sets, less those that select
+    # For a group that tags have amended, such as `hidden/encoder`: that group and those tags, outermost first.
+    made_of: tuple[Group, ...] = ()
+    outer_tag: str | None = None  # the first of those tags
+
+    @property
+    def origins(self) -> tuple[Group, ...]:
+        return self.made_of or (self,)
+
+    def origin_of(self, key: str) -> Group:
+        """Return the group of the config that has decided one of the keys."""
+        setters = [origin for origin in self.made_of if key in origin.written]
+        if key in ("frozen_until", "frozen_after"):  # of these the stricter wins, and not the later
+            setters = [origin for origin in setters if getattr(origin, key) == getattr(self, key)]
+        return setters[-1] if setters else self
+
+    def path_of(self, key: str) -> str:
+        return f"{self.origin_of(key).path}.{key}"
+
+    @property
+    def label(self) -> str:
+        """The value of the key `group` in its torch groups."""
+        return next((origin.name for origin in self.origins if origin.name != DEFAULT), DEFAULT)
+
+    @property
+    def steps_with(self) -> str:
+        """The name under which `per_group` and `only=` have its tensors. A tag keeps all that it covers together."""
+        return self.outer_tag or self.name
 
     @cached_property
     def options(self) -> dict[str, Any]:
@@ -90,7 +128,7 @@ class Rule(Entry):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
     top: Group  # the top-level values by themselves
-    groups: dict[str, Group]  # `default` first, then in config order
+    groups: dict[str, Group]  # `default` first, then in config order; in a plan, each followed by its amended forms
     rules: dict[str, Rule]
     rules_off: frozenset[str]
     total_steps: int | Amount | None
@@ -103,3 +141,11 @@ class Settings:
     steps_per_epoch: int | None = None
     tokens_per_step: int | None = None
     base_shapes: tuple[tuple[str, Shape], ...] = ()
+    optional_tags: bool = False
+    # Each group's `GroupReader` by its name, since only a model shows which tags amend it. No pickle holds these.
+    readers: Any = None
+
+    @property
+    def written_groups(self) -> dict[str, Group]:
+        """The groups that the config names, without their amended forms."""
+        return {name: group for name, group in self.groups.items() if not group.made_of}

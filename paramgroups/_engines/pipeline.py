@@ -25,7 +25,7 @@ class PipelineStages(Peers):
             raise config_error([("norm_group", text)])
         self._process_group = process_group
         # From the config and not from the optimizer, so that all stages send the same list, whichever groups they have.
-        groups = [settings.top, *settings.groups.values()]
+        groups = [settings.top, *settings.written_groups.values()]
         keys = [scope_key(group.name, group.max_grad_norm, group.clips_alone) for group in groups]
         self._keys = sorted({*keys, scope_key("", None, False)}, key=str)
         self.stage_keys = [

@@ -25,15 +25,16 @@ def find_cuts(rows_of: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems
     for entry, rows in rows_of.items():
         for key, value in entry.cut_keys:
             for row in np.flatnonzero(rows & trained).tolist():
-                earlier, path = given.setdefault(row, {}).setdefault(key, (value, f"{entry.path}.{key}"))
+                earlier, path = given.setdefault(row, {}).setdefault(key, (value, entry.path_of(key)))
                 if earlier != value:
                     text = f"{_title(tree, row)} has another value from {path}. Exclude it from one of the two."
-                    problems.add(f"{entry.path}.{key}", text)
+                    problems.add(entry.path_of(key), text)
     cuts = {}
     for row, keys in given.items():
         if cut := _cut(tree, row, keys, problems):
             cuts[row] = cut
-            _check_laws(cut, [entry for entry, rows in rows_of.items() if rows[row]], _title(tree, row), problems)
+            entries = [origin for entry, rows in rows_of.items() if rows[row] for origin in entry.origins]
+            _check_laws(cut, entries, _title(tree, row), problems)
     return cuts
 
 

@@ -80,7 +80,7 @@ def find_depths(rule: Rule, blocks: list[int], selected: Mask, roles: Roles, pro
         guesses.append(
             Guess(f"the blocks of {rule.name}", np.flatnonzero(inside), "they repeat", f"{rule.path}.layers")
         )
-        layers = selected & roles.maps.weights
+        layers = (selected | inside) & roles.maps.weights  # frozen blocks are blocks all the same
         if 2 * (layers & inside).sum() < layers.sum():
             text = f"the blocks are a guess, as most layers lie outside them: {names}. Set {rule.path}.layers."
             problems.warn(f"{rule.path}.layer_decay", f"{text} {OR_EXAMPLE}")

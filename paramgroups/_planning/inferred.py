@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._config.selectors import describe, tests_of
-from .._config.settings import Settings
+from .._config.settings import DEFAULT, Settings
 from .._errors import Problems, some
 from .._model.guess import OR_EXAMPLE, Guess
 from .._model.head_doubts import doubts_about
@@ -103,7 +103,7 @@ def _check_experts(roles: Roles, membership: Membership, trainable: Mask, proble
         if entry.name not in membership.ruled
         and any(t.kind == "role" and t.value == "hidden" for t in tests_of(entry.match))
     ]
-    left = roles.expert & trained & (membership.claims.winner == 0)
+    left = roles.expert & trained & membership.selection.rows_of_group[DEFAULT]
     if takers and left.any():
         sizes = np.array([math.prod(shape) for shape in tree.shapes], float)
         names = some([tree.names[row] for row in np.flatnonzero(left)], 2)

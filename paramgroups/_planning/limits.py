@@ -36,7 +36,7 @@ def check_limits(
 
 
 def _check_gathering(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Problems) -> None:
-    optimizer, path = subgroup.group.optimizer, f"{subgroup.group.path}.update_every"
+    optimizer, path = subgroup.group.optimizer, subgroup.group.path_of("update_every")
     if any(link.traits.needs_closure or link.traits.needs_graph for link in optimizer.chain):
         problems.add(
             path, f"{optimizer.title} works out further gradients in its step, so it takes no mean. Remove it."
@@ -60,7 +60,7 @@ def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, cuts: dict[int,
 
     def refuse(test: Callable[[int], object], text: str, remedy: str) -> None:
         if unfit := [f"{tree.stored_names[row]} {tuple(tree.shapes[row])}" for row in subgroup.rows if test(row)]:
-            problems.add(f"{subgroup.group.path}.optimizer", f"{name} {text}: {some(unfit, 4)}. {remedy}")
+            problems.add(subgroup.group.path_of("optimizer"), f"{name} {text}: {some(unfit, 4)}. {remedy}")
 
     if traits.needs_graph:
         has_master = subgroup.group.precision

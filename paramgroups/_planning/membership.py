@@ -11,23 +11,41 @@ from .._config.settings import DEFAULT, Entry, Group, Rule, Settings
 from .._errors import Problems, nearest
 from .._model.annotations import read_annotations
 from .._model.tree import Mask, Tree
-from .claims import Claims, named_by_annotations
+from .._schedules.sizes import Sizes
+from .claims import Claims
 from .selection import SPELT, Selection
+from .tags import check_tags, named_by_annotations
 
 
 class Membership:
-    def __init__(self, settings: Settings, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
+    """The rows of each group and each rule.
+
+    Attributes:
+        rows: those that get an entry's settings. A tensor is in one of these groups, which may be an amended one.
+        named: for the config's own entries, those that answer to its name. So `hidden/encoder` counts for both.
+        ruled: those of each rule, by its name.
+    """
+
+    def __init__(
+        self, settings: Settings, tree: Tree, sizes: Sizes, problems: Problems, excused: Collection[str] = ()
+    ) -> None:
         self._settings, self._tree, self._problems = settings, tree, problems
         self.annotations = read_annotations(tree, problems)
+        check_tags(settings, self.annotations, problems)
         self.selection = Selection(settings, tree, problems, excused)
         if settings.roles:
             self.selection.replace_roles()
-        self.claims = Claims(settings, self.selection, self.annotations, problems)
+        self.claims = Claims(settings, self.selection, self.annotations, sizes, problems)
         self.group_of = self.claims.group_of
-        self.selection.group_names, self.selection.group_of = list(settings.groups), self.group_of
+        self.rows: dict[Entry, Mask] = {group: self.group_of == i for i, group in enumerate(self.claims.groups)}
+        self.named: dict[Entry, Mask] = {group: self.rows[group] for group in settings.groups.values()}
+        for group in self.claims.groups:
+            for origin in group.made_of:
+                self.named[origin] = self.named[origin] | self.rows[group]
+        self.selection.rows_of_group = {group.name: rows for group, rows in self.named.items()}
         self.ruled = {name: self._reach(rule) for name, rule in settings.rules.items()}
-        self.rows: dict[Entry, Mask] = {group: self.group_of == i for i, group in enumerate(settings.groups.values())}
-        self.rows.update({settings.rules[name]: rows for name, rows in self.ruled.items()})
+        for by_entry in (self.rows, self.named):
+            by_entry.update({settings.rules[name]: rows for name, rows in self.ruled.items()})
 
     def _reach(self, rule: Rule) -> Mask:
         """Return the rows that a rule applies to. They are the same for all names of a tensor."""
@@ -59,14 +77,29 @@ class Membership:
     def check_groups(self, trainable: Mask) -> None:
         frozen = np.logical_or.reduce([self._tree.nothing(), *(rows for e, rows in self.rows.items() if e.frozen)])
         for group in self._settings.groups.values():
-            rows = self.rows[group]
-            if group.optional or group.name in self.selection.reported:
+            rows = self.named[group]
+            if group.name in self.selection.reported:
                 continue
             if not rows.any():
-                self._report_empty(group)
-            elif not trainable[rows].any() and not frozen[rows].all():
+                if not group.optional and not self._yields_to_tags(group):
+                    self._report_empty(group)
+            elif not trainable[rows].any() and not frozen[rows].all() and self._is_meant_to_train(group, trainable):
                 remedy = "Set frozen to false to train them, or to true if that is meant."
                 self._problems.warn(group.path, f"all its parameters are frozen, so its settings do nothing. {remedy}")
+
+    def _is_meant_to_train(self, group: Group, trainable: Mask) -> bool:
+        if group.name != DEFAULT or group.written:
+            return not group.optional
+        # Its settings are the top level's. Those may be there for other groups, or for the adapters of a frozen base.
+        source = self._settings.top.sources.get("lr")
+        heirs = (other for other in self.claims.groups if other.sources.get("lr") == source)
+        return bool(source) and not self._tree.adapted and not any(trainable[self.rows[heir]].any() for heir in heirs)
+
+    def _yields_to_tags(self, group: Group) -> bool:
+        """Return whether a group would have tensors but for tags that keep theirs to themselves."""
+        contests = map(self.claims.contests.__getitem__, set(self.claims.contest_of.tolist()))
+        takers = (contest.matches[0].group.name if contest.matches else DEFAULT for contest in contests)
+        return bool(group.keep_tags) and group.name in takers
 
     def _report_empty(self, group: Group) -> None:
         roles = self.selection.roles

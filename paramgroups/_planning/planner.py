@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from .._config.consistency import check_groups
+from .._config.option_schedules import check_option_schedules
 from .._config.settings import Entry, Rule, Settings
 from .._errors import Problems, some
 from .._model.outputs import with_rows_in_columns
@@ -27,6 +30,7 @@ from .layout import Layout
 from .limits import check_limits
 from .membership import Membership
 from .observed_depth import observed_depths
+from .overlaps import check_overlaps
 from .parts import find_parts, split_by_shape
 from .rounding import check_precision, notes_on_rounding
 from .statistics import notes_on_statistics, select_layers, switches
@@ -43,15 +47,20 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     problems.warnings += settings.warnings
     sizes = read_sizes(settings, given, problems)
     shapes = tree.shapes
-    norms = select_layers(settings, tree, problems)
-    membership = Membership(settings, tree, problems, excused=[entry.name for entry, layers in norms.items() if layers])
+    norms = select_layers(settings, tree, sizes, problems)
+    excused = [origin.name for entry, layers in norms.items() if layers for origin in entry.origins]
+    membership = Membership(settings, tree, sizes, problems, excused)
     selection, claims, ruled = membership.selection, membership.claims, membership.ruled
+    if len(claims.groups) > len(settings.groups):
+        check_groups(claims.groups, problems)
+        check_option_schedules(claims.groups, problems)
 
     trainable = _trainable(tree, membership.rows, problems) if freezes else tree.requires_grad
     for row, conflict in claims.conflicts.items():
         if trainable[row] or tree.requires_grad[row]:
             problems.add(*conflict)
     membership.check_groups(trainable)
+    check_overlaps(claims, selection, trainable, problems)
     guesses = [*explain_roles(settings, membership, trainable, problems), *selection.guesses]
 
     rules = [rule for rule in settings.rules.values() if rule.layer_decay]
@@ -88,7 +97,7 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
 
     statistics = switches(norms, tree)
     return Layout(
-        settings=settings,
+        settings=dataclasses.replace(settings, groups={group.name: group for group in claims.groups}),
         sizes=sizes,
         model_name=tree.model_name,
         names=tree.stored_names,
@@ -144,5 +153,5 @@ def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) ->
     for row in np.flatnonzero(trainable & ~tree.requires_grad).tolist():
         if not ((tensor := tree.tensors[row]).is_floating_point() or tensor.is_complex()):
             entry = next(entry for entry, rows in membership.items() if entry.frozen is False and rows[row])
-            problems.add(f"{entry.path}.frozen", f"{tree.names[row]} is {tensor.dtype} and cannot train. Exclude it.")
+            problems.add(entry.path_of("frozen"), f"{tree.names[row]} is {tensor.dtype} and cannot train. Exclude it.")
     return trainable

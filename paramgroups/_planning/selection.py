@@ -13,7 +13,7 @@ from .._errors import Problems, nearest
 from .._model.globs import Names, nearest_glob
 from .._model.guess import Guess
 from .._model.roles import Roles
-from .._model.tree import Ints, Mask, Tree
+from .._model.tree import Mask, Tree
 from .blocks import counted, listed, stacks_among
 from .scaling import Fans, find_fans, has_base_shapes
 
@@ -27,8 +27,7 @@ class Selection:
         self.tree = tree
         self.roles = Roles(tree)
         self.problems = problems
-        self.group_names: list[str] = []
-        self.group_of: Ints | None = None  # known once the groups are settled, in time for the rules
+        self.rows_of_group: dict[str, Mask] = {}  # known once the groups are settled, in time for the rules
         self.taken_back: dict[str, Mask] = {}  # by group or rule, for `why`
         self.reported: set[str] = set(excused)  # entries whose emptiness needs no further word
         self.roles_used: set[str] = set()
@@ -112,8 +111,7 @@ class Selection:
         if test.kind == "attr":
             return self.roles.with_attribute(value)
         if test.kind == "group":
-            assert self.group_of is not None
-            return np.equal(self.group_of, self.group_names.index(value))
+            return self.rows_of_group[value]
         if test.kind == "role":
             self.roles_used.add(value)
             role: Mask = getattr(self.roles, value)

@@ -8,6 +8,7 @@ from .._config.settings import Entry, Settings
 from .._errors import Problems, some
 from .._model.roles import is_norm_class
 from .._model.tree import Mask, Tree
+from .._schedules.sizes import Sizes
 from .membership import Membership
 
 
@@ -15,20 +16,18 @@ def layers_with_statistics(tree: Tree) -> list[int]:
     return [n for n in tree.nodes_of(is_norm_class) if getattr(tree.modules[n], "running_mean", None) is not None]
 
 
-def select_layers(settings: Settings, tree: Tree, problems: Problems) -> dict[Entry, list[int]]:
+def select_layers(settings: Settings, tree: Tree, sizes: Sizes, problems: Problems) -> dict[Entry, list[int]]:
     """Return the nodes of the layers that each entry with `frozen_stats` selects."""
-    entries = [e for e in (*settings.groups.values(), *settings.rules.values()) if e.frozen_stats is not None]
-    if not entries:
+    if all(entry.frozen_stats is None for entry in (*settings.groups.values(), *settings.rules.values())):
         return {}
     layers = layers_with_statistics(tree)
     # Selectors see tensors, so a layer without parameters gets a stand-in for its weight.
     padded = tree.with_weights({n: tree.modules[n].get_buffer("running_mean") for n in layers if not tree.own_rows(n)})
-    rows = Membership(settings, padded, problems).rows
-    selected = {entry: [node for node in layers if rows[entry][padded.own_rows(node)].any()] for entry in entries}
-    for entry in entries:
-        if entry.frozen_stats and not entry.optional and not selected[entry]:
-            problems.warn(f"{entry.path}.frozen_stats", "selects no layer with running statistics. Remove it.")
-    return selected
+    return {
+        entry: [node for node in layers if rows[padded.own_rows(node)].any()]
+        for entry, rows in Membership(settings, padded, sizes, problems).rows.items()
+        if entry.frozen_stats is not None
+    }
 
 
 def switches(selected: dict[Entry, list[int]], tree: Tree) -> dict[str, Entry]:

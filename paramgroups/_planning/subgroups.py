@@ -32,10 +32,10 @@ def make_subgroups(
     problems: Problems,
 ) -> tuple[Subgroup, ...]:
     """Split the trained tensors into torch groups. `depths` has an entry for each layer-decay rule."""
-    groups, group_of, ruled = list(settings.groups.values()), membership.group_of, membership.ruled
+    groups, group_of, ruled = membership.claims.groups, membership.group_of, membership.ruled
     computed = {
         (entry.name, what): _by_tensor(entry, what, membership.selection, rows & trained, problems)
-        for entry, rows in membership.rows.items()
+        for entry, rows in membership.named.items()
         for what, multiplier in entry.multipliers.items()
         if any(map(_is_by_tensor, terms(multiplier)))
     }
@@ -51,7 +51,7 @@ def make_subgroups(
     def by_entries(index: int, *rest: Any) -> tuple[str, tuple[str, ...], tuple[Factor, ...]]:
         applied, value_of = tuple(compress(ruled, rest)), dict(zip(computed, rest[len(ruled) :]))
         factors = []
-        for entry in (groups[index], *map(settings.rules.__getitem__, applied)):
+        for entry in (*groups[index].origins, *map(settings.rules.__getitem__, applied)):
             for what, multiplier in entry.multipliers.items():
                 value = value_of.get((entry.name, what), 1.0) * _constant(multiplier)
                 factors.append(Factor(what, value, path := f"{entry.path}.{what}_mult"))

@@ -13,6 +13,7 @@ from .._planning.layout import Layout, Subgroup
 from .._runtime.values import plain
 from .durations import group_durations
 from .memory import Meter
+from .tags import tags_of
 
 
 def elements(layout: Layout, rows: Any) -> int:
@@ -103,6 +104,7 @@ def to_dict(layout: Layout) -> dict[str, Any]:
         "in_backward": bool(layout.settings.in_backward),
         "torch_groups": groups,
         "tensors": tensors,
+        "tags": tags_of(layout),
         "layer_decay": {rule: block_factors(layout, rule) for rule in layout.blocks},
         "inferred": [
             {"what": what, "tensors": [layout.names[row] for row in rows], "evidence": evidence, "override": override}

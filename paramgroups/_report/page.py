@@ -14,6 +14,7 @@ from .curves import colours, sample
 from .data import torch_groups
 from .durations import units
 from .table import HEADER, headline, inferred, summary_rows
+from .tags import tag_lines
 from .text import figure
 from .why import reasons
 
@@ -25,7 +26,8 @@ def notebook_table(layout: Layout) -> str:
     groups = torch_groups(layout)
     body = "".join(row(cells, "td") for cells in summary_rows(layout, groups))
     warnings = "".join(f'<p class="warning">Warning: {escape(text)}</p>' for text in layout.warnings)
-    remarks = [*(f"Inferred: {line}" for line in inferred(layout)), *(f"Note: {text}" for text in layout.notes)]
+    kinds = {"Tag": tag_lines(layout), "Inferred:": inferred(layout), "Note:": layout.notes}
+    remarks = [f"{kind} {line}" for kind, lines in kinds.items() for line in lines]
     durations: dict[str, list[str]] = {}
     for name, lines in {group["group"]: group["durations"] for group in groups.values()}.items():
         durations.setdefault("; ".join(lines), []).append(name)

@@ -14,6 +14,7 @@ from .._planning.layout import Layout
 from .._schedules.sizes import Sizes
 from .data import block_factors, elements, torch_groups
 from .durations import moment, run_length
+from .tags import tag_lines
 from .text import WIDTH, columns, figure, fold, plural, wrap
 
 HEADER = ("torch group", "tensors", "elements", "optimizer", "lr", "weight decay")
@@ -83,7 +84,7 @@ def table(layout: Layout) -> str:
         sections.append("in_backward: each tensor is updated as soon as its gradient is whole")
     sections += [_section("Rows and pieces", _first(_cuts(layout))), _memory(layout, groups)]
     sections += [_layer_decay(layout, rule) for rule in layout.blocks]
-    sections.append(_section("Inferred", inferred(layout)))
+    sections += [_section("Tags", _first(list(tag_lines(layout)))), _section("Inferred", inferred(layout))]
 
     rows_by_group: dict[str, list[int]] = {}
     for subgroup in layout.subgroups:  # without the depth, so that the blocks fold

@@ -11,6 +11,7 @@ from .._errors import config_error, some, suggest
 from .._planning.layout import Layout, Subgroup
 from .durations import group_durations, moment
 from .table import grounds, is_coupled
+from .tags import tag_reasons
 from .text import figure, wrap
 
 
@@ -35,6 +36,7 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
     if others := layout.other_names(row):
         yield f"tied to: {some(others)}"
     yield f"group: {group.name}, as {layout.claims[layout.winner[row]].reason}"
+    yield from tag_reasons(layout, row, group)
     annotations = layout.annotations
     tags = [tag for name in layout.ties.get(row, [row]) for tag in annotations.chain(annotations.nearest[name])]
     for name, rows in layout.excluded.items():
@@ -49,9 +51,11 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
     yield from (f"inferred: {guess.subject}{grounds(guess)}" for guess in layout.guesses if row in guess.rows)
     for layer, deciding in layout.frozen_stats:
         if deciding.frozen_stats and layer == layout.names[row].rpartition(".")[0]:
-            yield f"running statistics: frozen, by {deciding.path}.frozen_stats"
+            yield f"running statistics: frozen, by {deciding.path_of('frozen_stats')}"
     subgroup = layout.subgroup_of.get(row)
-    switches = [f"{entry.path}.frozen" for entry in (group, *rules) if entry.frozen is (subgroup is None)]
+    switches = [entry.path_of("frozen") for entry in (group, *rules) if entry.frozen is (subgroup is None)]
+    if group.frozen and not any(origin.frozen for origin in group.origins):
+        switches[0] = "a frozen_after that comes no later than frozen_until"
     if subgroup is None:
         cause = "no optimizer has it" if layout.arrived_trainable[row] else "it arrived with requires_grad=False"
         yield f"frozen: {'by ' + ' and '.join(switches) if switches else cause}"
@@ -73,7 +77,7 @@ def _values(layout: Layout, subgroup: Subgroup, row: int) -> Iterator[str]:
     for link in group.optimizer.chain:
         yield from (f"{key}: {value}, from {link.paths[key]}" for key, value in link.options.items())
     yield from (f"{key}: {value}, from group_options" for key, value in group.group_options)
-    entries = [group, *map(layout.settings.rules.__getitem__, subgroup.rules)]
+    entries = [*group.origins, *map(layout.settings.rules.__getitem__, subgroup.rules)]
     for what in subgroup.multipliers:
         if group.base(what) is None:
             continue
@@ -97,9 +101,9 @@ def _values(layout: Layout, subgroup: Subgroup, row: int) -> Iterator[str]:
         yield f"max_grad_norm: {group.max_grad_norm or each or 'none'}, from {origin('max_grad_norm')}"
     for key in ("frozen_until", "frozen_after"):
         if duration := getattr(group, key):
-            yield f"{key}: {moment(duration, layout.sizes)}, from {group.path}.{key}"
+            yield f"{key}: {moment(duration, layout.sizes)}, from {group.path_of(key)}"
     if group.update_every:
-        yield f"update_every: {group.update_every}, from {group.path}.update_every"
+        yield f"update_every: {group.update_every}, from {group.path_of('update_every')}"
     for key in ("precision", "on_resize"):
         if key in sources:
             yield f"{key}: {str(getattr(group, key)).lower()}, from {origin(key)}"

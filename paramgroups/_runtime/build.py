@@ -86,10 +86,10 @@ class Builder:
     @cached_property
     def subgroups(self) -> dict[str, list[Subgroup]]:
         """The planned torch groups of each group that has something to train."""
-        found: dict[str, list[Subgroup]] = {}
+        found: dict[str, list[Subgroup]] = {name: [] for name in self._layout.settings.groups}
         for subgroup in self._layout.subgroups:
-            found.setdefault(subgroup.group.name, []).append(subgroup)
-        return found
+            found[subgroup.group.steps_with].append(subgroup)
+        return {name: subgroups for name, subgroups in found.items() if subgroups}
 
     @cached_property
     def parts(self) -> dict[str, list[Subgroup]]:
@@ -125,7 +125,7 @@ class Builder:
         problems.raise_any()
 
         # Groups that the user adds take these settings.
-        defaults = subgroups[0].group if names and len(names) == 1 else layout.settings.top
+        defaults = layout.settings.groups[names[0]] if names and len(names) == 1 else layout.settings.top
         if len(by_class) == 1 and _classes_in(defaults.optimizer) != _classes_in(subgroups[0].group.optimizer):
             defaults = dataclasses.replace(defaults, optimizer=subgroups[0].group.optimizer)
         labels = _labels(list(by_class))
@@ -142,11 +142,6 @@ class Builder:
                 timelines[subgroup.name] = self._timeline(subgroup, group)
                 infos[subgroup] = self._info(subgroup, requests[subgroup], group, labels[cls])
 
-        if any(param.is_meta for request in requests.values() for param in request.params):
-            warn(
-                "The model has tensors on the meta device, so this optimizer cannot step. "
-                "Give the model real tensors, and then call plan.build(model)."
-            )
         defaults = without_selectors(defaults)
         runtime = Runtime(
             table=GroupTable([infos[subgroup] for subgroup in subgroups], TensorNames(self._identities, layout.names)),
@@ -161,14 +156,16 @@ class Builder:
         return Built(runtime, Schedules(timelines, defaults, layout.sizes, names, part))
 
     def _chosen(self, names: tuple[str, ...] | None, problems: Problems) -> list[Subgroup]:
-        known = self._layout.settings.groups
+        known = self._layout.settings.written_groups
         for name in names or ():
             if name not in known:
                 problems.add("only", f'there is no group "{name}". {suggest(name, known)}')
-        chosen = self.subgroups if names is None else names if len(names) == 1 else [n for n in known if n in names]
+        if names is None:
+            return list(self._layout.subgroups)
+        chosen = names if len(names) == 1 else [name for name in known if name in names]
         subgroups = [subgroup for name in chosen for subgroup in self.subgroups.get(name, ())]
         if not subgroups and not problems.errors:
-            text = f"nothing is left to train in {list(names or ())}. Name a group with trainable tensors."
+            text = f"nothing is left to train in {list(names)}. Name a group with trainable tensors."
             problems.add("only", text)
         return subgroups
 
@@ -250,7 +247,9 @@ class Builder:
         return GroupInfo(
             group=group,
             name=subgroup.name,
-            owner=settings.name,
+            owner=settings.label,
+            other_owners=tuple(group.name for group in (*settings.made_of, settings) if group.name != settings.label),
+            clipped_with=settings.origin_of("max_grad_norm").name if settings.made_of else None,
             optimizer=label,
             names=[name_of[id(param)] for param in group["params"]],
             configured=configured,

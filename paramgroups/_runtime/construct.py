@@ -217,4 +217,6 @@ def tensor_lr(lr: float | Tensor, like: tuple[torch.dtype, torch.device]) -> Ten
 
 def without_selectors(group: Group) -> Group:
     """Return the settings less what only planning reads. That may be functions, which do not pickle."""
-    return dataclasses.replace(group, match=None, exclude=None, multipliers={}, frozen_until=0, frozen_after=None)
+    return dataclasses.replace(
+        group, match=None, exclude=None, multipliers={}, frozen_until=0, frozen_after=None, made_of=()
+    )

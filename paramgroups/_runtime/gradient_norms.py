@@ -113,7 +113,8 @@ def _find_scopes(update: Update) -> list[Scope]:
     places: dict[ScopeKey, list[tuple[int, int]]] = {}
     for part in update.slices:
         configured = part.info.configured
-        name, limit = scope_key(part.info.owner, configured["max_grad_norm"], configured["clips_alone"])
+        owner = part.info.clipped_with or part.info.owner
+        name, limit = scope_key(owner, configured["max_grad_norm"], configured["clips_alone"])
         if limit or measures_all:
             own = [(order.get(key, len(order)), position) for position, key in enumerate(part.names, start)]
             places.setdefault((name, limit), []).extend(own)

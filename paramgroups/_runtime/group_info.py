@@ -32,6 +32,8 @@ class GroupInfo:
     group: TorchGroup = field(default_factory=dict)  # the dict in `param_groups`
     name: str
     owner: str  # the config's group
+    other_owners: tuple[str, ...] = ()  # where tags have amended that group, all further names that it answers to
+    clipped_with: str | None = None  # which of those has the `max_grad_norm`, if it is not the owner
     optimizer: str  # the key of the child that steps it
     names: list[str]
     configured: dict[str, Any]  # what the config set, so that a resumed run can tell what has changed

@@ -10,18 +10,18 @@ Scales = dict[str | None, float]  # by the name of a group or a torch group, and
 
 
 def scale_of(scales: Scales, info: GroupInfo) -> float:
-    keys = _keys_of(info)
+    keys = keys_of(info)
     return math.prod(factor for key, factor in scales.items() if key in keys)
 
 
 def scaled_alone(scales: Scales, infos: list[GroupInfo], name: str, factor: float) -> Scales:
     """Return `scales` with a factor for one torch group. Its name may also be that of the group that it is from."""
-    others = {info.name: 1 / factor for info in infos if name in _keys_of(info) and info.name != name and factor}
+    others = {info.name: 1 / factor for info in infos if name in keys_of(info) and info.name != name and factor}
     return {**scales, **{key: scales.get(key, 1.0) * value for key, value in {name: factor, **others}.items()}}
 
 
 def unused_keys(scales: Scales, infos: list[GroupInfo]) -> list[str]:
-    used = {key for info in infos for key in _keys_of(info)}
+    used = {key for info in infos for key in keys_of(info)}
     return [key for key in scales if key is not None and key not in used]
 
 
@@ -35,12 +35,13 @@ def follow_renamed_groups(scales: Scales, infos: list[GroupInfo]) -> Scales:
         if not heirs:
             continue
         # A whole group of the config goes by its own name, so that its later torch groups get the scale too.
-        in_part = {info.owner for info in infos if old not in info.former_names}
+        in_part = {key for info in infos if old not in info.former_names for key in keys_of(info)}
         factor = renamed.pop(old)
         for new in dict.fromkeys(info.name if info.owner in in_part else info.owner for info in heirs):
             renamed[new] = renamed.get(new, 1.0) * factor
     return renamed
 
 
-def _keys_of(info: GroupInfo) -> tuple[str | None, ...]:
-    return None, info.owner, info.name, info.split_from
+def keys_of(info: GroupInfo) -> tuple[str | None, ...]:
+    """Return each key of `Scales` that reaches a torch group."""
+    return None, info.owner, info.name, info.split_from, *info.other_owners

@@ -24,7 +24,7 @@ from .base_rates import BaseRates, base_rate, factors_between, warn_of_edited_in
 from .group_info import GroupInfo
 from .position import Position, read_position
 from .runtime import Runtime, runtime_of
-from .scales import Scales, follow_renamed_groups, scale_of, scaled_alone, unused_keys
+from .scales import Scales, follow_renamed_groups, keys_of, scale_of, scaled_alone, unused_keys
 from .schedules import Schedules
 
 # What a pickle holds, and the attribute of each.
@@ -151,12 +151,12 @@ class GroupScheduler(SequenceMember):
             raise ValueError(f"factor is {factor!r}. Pass a finite number that is not negative.")
         infos = self._runtime.table.sync_groups(self.optimizer.param_groups)
         renamed: dict[Any, str] = {info.group.get("name"): info.name for info in infos}
-        names = {**renamed, **{name: name for info in infos for name in (info.owner, info.name)}}
+        names = {**renamed, **{name: name for info in infos for name in keys_of(info) if name}}
         if group is not None and group not in names:
             raise ValueError(f'There is no group "{group}". {suggest(group, map(str, names))}')
         key = None if group is None else names[group]
         for info in infos:
-            if key in (None, info.owner, info.name) and info.group.get("lr") is None:
+            if key in keys_of(info) and info.group.get("lr") is None:
                 raise ValueError(f'Group "{info.name}" has no lr to scale. Name a group that has one.')
         self._accept_loaded_rates()
         self._scales = {**self._scales, key: self._scales.get(key, 1.0) * number}

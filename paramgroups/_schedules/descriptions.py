@@ -62,7 +62,8 @@ def sizes_used(schedule: Schedule) -> set[str]:
     if schedule.is_closed or schedule.lr_argument == "max_lr":
         used.add("total_steps")
     steps = schedule.own.get("steps", schedule.options.get("steps"))
-    return used if steps is None or isinstance(steps, Percent) else used - {"total_steps"}
+    is_relative = steps is None or isinstance(steps, Percent) or isinstance(schedule.own.get("start"), Percent)
+    return used if is_relative else used - {"total_steps"}
 
 
 def spelt_defaults(group: Group) -> tuple[str, ...]:

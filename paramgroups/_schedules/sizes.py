@@ -60,16 +60,22 @@ class Sizes:
         return math.ceil(count * Fraction(size or 1) ** (-1 if key == "tokens_per_step" else 1))
 
     def steps_in(self, schedule: Schedule, problems: Problems) -> dict[str, Any]:
-        """Return each of a schedule's durations in steps. Percentages are of its own `steps`, if it has that key."""
+        """Return each of a schedule's durations in steps. Percentages are of its own span, where it has one."""
         found: dict[str, Any] = {}
         sizes = self
         for key, value in schedule.durations():
             path, interval = schedule.path_of(key), found.get("interval", 1)
             steps = tuple(sizes.steps(item, path, problems, interval) for item in each(value))
             found[key] = steps if isinstance(value, tuple) else steps[0]
-            if key == "steps" and key in schedule.own:
+            if key == "start" and key in schedule.own:
+                sizes = dataclasses.replace(self, total_steps=self.steps_after(found[key]))
+            elif key == "steps" and key in schedule.own:
                 sizes = dataclasses.replace(self, total_steps=found[key])
         return found
+
+    def steps_after(self, start: int) -> int | None:
+        """Return the length of the rest of the run."""
+        return self.total_steps and max(self.total_steps - start, 1)
 
     def in_units(self, steps: int, unit: str) -> Amount:
         size = Fraction(getattr(self, _SIZE_OF[unit]))

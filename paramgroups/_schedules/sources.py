@@ -33,7 +33,7 @@ def make_tracks(
     own = Problems()
     steps = sizes.steps_in(schedule, own)
     end = steps.get("steps") if "steps" in schedule.own else None
-    whole = end or sizes.total_steps
+    whole = end or sizes.steps_after(steps.get("start", 0) if "start" in schedule.own else 0)
     needed = [size for own_block in (schedule, *schedule.inner) for size in own_block.from_run.values()]
     if schedule.is_closed:
         needed.append("total_steps")
@@ -56,7 +56,7 @@ def make_tracks(
             Function(schedule).at(0)
             return {what: (_around(Function(schedule), timing, schedule, 1 / base), base)}
         filled = _filled(schedule, steps, timing, whole, sizes)
-        ignores_until = max(timing.warmup - timing.offset, 0)
+        ignores_until = timing.begin + max(timing.warmup - timing.offset, 0)
         replay = Replay(schedule, {**values, "lr": base}, filled, ignores_until, timing.interval, top_lr)
         tracks = {what: (_around(replay, dataclasses.replace(timing, target=base), schedule, 1.0), 1.0)}
     except Exception as error:  # other people's code, on the user's options
@@ -84,6 +84,7 @@ def _timing(schedule: Schedule, steps: dict[str, Any], whole: int | None, proble
         problems.warn(schedule.path_of("warmup"), f"{text} Set warmup_mode to multiply, which moves at every step.")
     return TimedCurve(
         curve=Curve(type="constant"),
+        begin=steps.get("start", 0),
         offset=steps.get("offset", 0),
         interval=interval,
         end=whole if schedule.is_closed else steps.get("steps"),

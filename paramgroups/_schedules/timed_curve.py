@@ -20,6 +20,7 @@ class TimedCurve:
     """All durations are in steps, and all values in the curve's own unit."""
 
     curve: Source
+    begin: int = 0  # the step of the run from which all below count
     offset: int = 0
     interval: int = 1
     end: int | None = None  # from here on the value is held
@@ -41,7 +42,7 @@ class TimedCurve:
         return self.at(reading if is_continuous else math.floor(reading + 1e-9), metrics)
 
     def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
-        step += self.offset
+        step = max(step - self.begin, 0) + self.offset
         moved = step if self.interval == 1 else step - step % self.interval
         if self.end is not None and step > self.end:
             step, moved = self.end, min(moved, self.end)
@@ -62,4 +63,4 @@ class TimedCurve:
     def corners(self) -> list[int]:
         """Return the steps at which the value may bend or jump."""
         own = [self.delay + step for step in getattr(self.curve, "corners", ())]
-        return [max(step - self.offset, 0) for step in (self.warmup, self.end or 0, *own)]
+        return [self.begin + max(step - self.offset, 0) for step in (0, self.warmup, self.end or 0, *own)]

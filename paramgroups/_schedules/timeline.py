@@ -106,20 +106,34 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
             if what == "momentum" and own and "momentum" not in group.options:
                 tracks.pop("beta1", None)  # which the scheduler of the lr sets
             tracks |= own
-    frozen_until = sizes.steps(group.frozen_until, f"{group.path}.frozen_until", problems)
+    frozen_until = sizes.steps(group.frozen_until, group.path_of("frozen_until"), problems)
     if sizes.total_steps and frozen_until >= sizes.total_steps:
         text = f"step {frozen_until} is not within the run's {sizes.total_steps}, so the group never trains. Lower it."
-        problems.warn(f"{group.path}.frozen_until", text)
-    frozen_after = group.frozen_after and sizes.steps(group.frozen_after, f"{group.path}.frozen_after", problems)
+        problems.warn(group.path_of("frozen_until"), text)
+    frozen_after = group.frozen_after and sizes.steps(group.frozen_after, group.path_of("frozen_after"), problems)
     if frozen_after and frozen_after <= frozen_until:
         text = f"step {frozen_after} is not after frozen_until, so the group would never train. Raise it."
-        problems.add(f"{group.path}.frozen_after", text)
+        problems.add(group.path_of("frozen_after"), text)
     elif frozen_after and sizes.total_steps and frozen_after > sizes.total_steps:
         text = f"step {frozen_after} is not within the run's {sizes.total_steps}, so it does nothing. Lower it."
-        problems.warn(f"{group.path}.frozen_after", text)
+        problems.warn(group.path_of("frozen_after"), text)
+    _check_starts(group, tracks, frozen_until, sizes, problems)
     if (frozen_until or frozen_after) and group.lr is not None:
         tracks.setdefault("lr", (TimedCurve(curve=Curve(type="constant")), group.lr))
     written = [value for schedule in group.schedules.values() for _, value in schedule.durations()]
     used = {size_for(item) for value in (*written, group.frozen_until, group.frozen_after or 0) for item in each(value)}
     by_tokens = is_in_tokens(group.frozen_until, sizes), is_in_tokens(group.frozen_after, sizes)
     return Timeline(tracks, frozen_until, "steps_per_epoch" in used, frozen_after or None, by_tokens)
+
+
+def _check_starts(group: Group, tracks: Tracks, frozen_until: int, sizes: Sizes, problems: Problems) -> None:
+    """Report a `start` after the run, and a warm-up that was written for this group and that it would sleep through."""
+    for what in group.schedules.keys() & tracks.keys():
+        schedule, timing = group.schedules[what], tracks[what][0]
+        if sizes.total_steps and frozen_until != timing.begin >= sizes.total_steps:
+            text = f"step {timing.begin} is not within the run's {sizes.total_steps}, so the value never moves."
+            problems.warn(schedule.path_of("start"), f"{text} Lower it.")
+        path, end = schedule.path_of("warmup"), timing.begin + timing.warmup - timing.offset
+        if timing.warmup and 0 < end <= frozen_until and path.startswith(f"{group.origins[-1].path}."):
+            text = f"ends at step {end}, and the group is frozen until step {frozen_until}."
+            problems.add(path, f"{text} To warm up from there, set {schedule.path}.start to thaw. Or remove it.")

@@ -40,12 +40,17 @@ def clock_of(schedule: Schedule, sizes: Sizes) -> TokenClock | None:
     steps, own_length = sizes.steps_in(schedule, Problems()), schedule.own.get("steps")
     uses_length = own_length is not None or schedule.is_closed or "total_steps" in schedule.from_run.values()
     length_in_tokens = is_in_tokens(own_length, sizes) if own_length is not None else sizes.total_tokens is not None
-    points, widths = list[tuple[int, bool]](), list[tuple[int, bool]]()
+    start = steps["start"] if "start" in schedule.own else 0
+    starts_by_tokens = is_in_tokens(schedule.own.get("start"), sizes)
+    points, widths = [(start, starts_by_tokens)] if start else [], list[tuple[int, bool]]()
     for key, value in schedule.durations():
         for duration, step in zip(each(value), each(steps[key])):
             in_tokens = length_in_tokens if isinstance(duration, Percent) else is_in_tokens(duration, sizes)
-            if step and key != "steps":
-                (points if key.rpartition(".")[2] in _POINTS else widths).append((step, in_tokens))
+            if step and key.rpartition(".")[2] in _POINTS:
+                # Nothing records the step at which the tokens reached the start, so what counts from it counts tokens.
+                points.append((start + step, in_tokens or starts_by_tokens))
+            elif step and key not in ("start", "steps"):
+                widths.append((step, in_tokens))
     _, longest_in_tokens = max(widths or points, default=(0, False))
     ends_in_tokens = length_in_tokens if uses_length else longest_in_tokens
     handover = max((step for step, in_tokens in points if in_tokens != ends_in_tokens), default=0)

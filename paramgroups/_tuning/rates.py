@@ -46,8 +46,9 @@ def choose_groups(
 
     `plan` gives the layout under other rates, and `steps` are some at which to compare the two.
     """
-    known, problems = layout.settings.groups, Problems()
-    trained = [group.name for group in dict.fromkeys(subgroup.group for subgroup in layout.subgroups)]
+    known, problems = layout.settings.written_groups, Problems()
+    origins = {origin.name for group in layout.groups for origin in group.origins}
+    trained = [name for name in known if name in origins]
     names = trained if asked is None else [asked] if isinstance(asked, str) else list(asked)
     rates, left_out = {}, {}
     for name in names:
@@ -57,10 +58,14 @@ def choose_groups(
             left_out[name] = "it has nothing to train"
         elif not (rate := known[name].lr):
             left_out[name] = "it has no rate above 0 to start from"
-        elif not _has_effect(layout, plan, {name: rate / 2}, steps):
-            left_out[name] = "its schedule, and not its lr, decides its rate"
+        elif _has_effect(layout, plan, {name: rate}, steps):
+            left_out[name] = "it has no lr of its own, and its tensors take theirs from other groups"
         else:
             rates[name] = rate
+    for name, rate in list(rates.items()):  # together, since a tag's lr replaces that of the group which it amends
+        if not _has_effect(layout, plan, {**rates, name: rate / 2}, steps):
+            left_out[name] = "its schedule or a tag, and not its lr, decides its rate"
+            del rates[name]
     if asked is not None or not rates:
         for name, reason in left_out.items():
             problems.add("groups", f'"{name}" cannot be searched: {reason}. Change its settings, or name other groups.')

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from .._config import values as parse
 from .._config.read import read_settings
 from .._engines.fsdp import tree_to_train
-from .._errors import ConfigError, ParamGroupsWarning, Problems, config_error, warn
+from .._errors import ConfigError, Problems, config_error, quiet, warn
 from .._factory import OptimizerFactory
 from .._model.observing import Example, observed
 from .._model.tree import Model, Tree
@@ -106,9 +105,8 @@ def tune(
     with contextlib.ExitStack() as stack:
         stack.enter_context(stopping_between_steps(runner))
         stack.callback(runner.restore)
-        stack.enter_context(warnings.catch_warnings())
+        stack.enter_context(quiet())  # warnings would be about rates that the user never chose
         show = stack.enter_context(showing_progress(runner, progress))
-        warnings.simplefilter("ignore", ParamGroupsWarning)  # they would be about rates that the user never chose
         try:
             search.move_together(runner.untrained_score)
             longer = min(whole, runner.calls_left // _LONG_TRIALS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +9,11 @@ from torch.optim import Optimizer
 
 from .._config.values import Amount
 from .._engines.fsdp import tree_to_train
-from .._errors import ParamGroupsWarning, config_error
+from .._errors import config_error
 from .._factory import OptimizerFactory
 from .._plan import Plan
 from .._runtime.backward import sync_gradient_hooks
 from .._runtime.runtime import runtime_of
-from .._runtime.scheduler import GroupScheduler
 from .._schedules.descriptions import sizes_used
 
 
@@ -58,13 +56,6 @@ def deepspeed_config_of(strategy: Any) -> Any:
     """Return the config of Lightning's or Fabric's strategy for DeepSpeed, or None for any other strategy."""
     is_deepspeed = any(base.__name__ == "DeepSpeedStrategy" for base in type(strategy).__mro__)
     return strategy.config if is_deepspeed else None
-
-
-def build_before_sharding(plan: Plan, model: Any, awaits_sharding: bool = True) -> tuple[Optimizer, GroupScheduler]:
-    """Build for Accelerate's FSDP2, which swaps the optimizer's tensors. Until then they may be on the meta device."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The model has tensors on the meta device", ParamGroupsWarning)
-        return plan._build_before_sharding(model) if awaits_sharding else plan.build(model)
 
 
 def follow_swapped_tensors(optimizer: Optimizer, model: Any) -> None:

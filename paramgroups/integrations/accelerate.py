@@ -12,7 +12,7 @@ from .._model.observing import Example
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
-from ._shared import build_before_sharding, follow_swapped_tensors, refuse_under_in_backward
+from ._shared import follow_swapped_tensors, refuse_under_in_backward
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -77,7 +77,7 @@ def prepare(
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, inner)
     elif accelerator.is_fsdp2 or accelerator.fp8_backend == "TE":
         # Accelerate then wants model and optimizer in one call, in which it swaps the optimizer's tensors.
-        optimizer, inner = build_before_sharding(plan, model, accelerator.is_fsdp2)
+        optimizer, inner = plan._build_before_sharding(model) if accelerator.is_fsdp2 else plan.build(model)
         model, optimizer = accelerator.prepare(model, optimizer)
         if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
             factory.refresh(model, optimizer, inner)  # so that it knows the tensors to be shards

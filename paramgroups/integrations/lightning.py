@@ -131,7 +131,7 @@ def _counted_in_steps(plan: Plan) -> list[str]:
     """Return the keys whose durations are neither in epochs nor percentages."""
     durations: dict[str, Any] = {"total_steps": plan._layout.settings.total_steps}
     for group in plan._layout.groups:
-        durations |= {f"{group.path}.{key}": getattr(group, key) for key in ("frozen_until", "frozen_after")}
+        durations |= {group.path_of(key): getattr(group, key) for key in ("frozen_until", "frozen_after")}
         for schedule in group.schedules.values():
             own = dict(schedule.durations())
             if "interval" in own:  # then plain numbers count intervals
@@ -152,7 +152,7 @@ def _has_a_unit(value: Any) -> bool:
 
 def _manual_pairs(plan: Plan, model: Any, optimizers: Any, config: Any) -> list[Any]:
     if config is not None:
-        if len(optimizers or plan._layout.parts or plan._layout.groups) > 1:
+        if len(optimizers or plan._layout.parts or {group.steps_with for group in plan._layout.groups}) > 1:
             raise config_error([("optimizers", "DeepSpeed takes one optimizer. Pass one list with all the groups.")])
         return [_build_for_deepspeed(plan, model, config)]
     pairs = plan._parts(model).values() if optimizers is None else [plan.build(model, only=o) for o in optimizers]
@@ -181,7 +181,7 @@ def _callbacks(trainer: Any, name: str) -> list[Any]:
 
 
 def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[str]]) -> None:
-    problems, known = Problems(), plan._layout.settings.groups
+    problems, known = Problems(), plan._layout.settings.written_groups
     named = [name for item in optimizers for name in ([item] if isinstance(item, str) else item)]
     if module.automatic_optimization:
         problems.add("optimizers", "is for manual optimisation. Set automatic_optimization = False, or leave it out.")
@@ -190,7 +190,7 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
             problems.add("optimizers", f'there is no group "{name}". {suggest(name, known)}')
         elif named.count(name) > 1:
             problems.add("optimizers", f'names the group "{name}" twice. Keep it in one optimizer.')
-    for name in (group.name for group in plan._layout.groups):
+    for name in dict.fromkeys(group.steps_with for group in plan._layout.groups):
         if name not in named:
             problems.add("optimizers", f'leaves out the group "{name}", which would never train. Add it, or freeze it.')
     problems.raise_any()

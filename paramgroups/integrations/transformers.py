@@ -24,7 +24,6 @@ from . import _deepspeed_config
 from ._libraries import require_names, require_version
 from ._losses import LossTensors, with_loss
 from ._shared import (
-    build_before_sharding,
     decides_clipping,
     ends_by_tokens,
     follow_swapped_tensors,
@@ -198,7 +197,7 @@ class _WithFactory(_Mixin):
                 config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
                 self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, config, engine)
             elif self.accelerator.is_fsdp2:
-                self.optimizer, self._scheduler = build_before_sharding(self._plan, trained)
+                self.optimizer, self._scheduler = self._plan._build_before_sharding(trained)
             else:
                 self.optimizer, self._scheduler = self._plan.build(trained)
             set_handles_scaling(self.optimizer, False)  # or the Trainer could not tell a skipped step

@@ -79,6 +79,6 @@ def test_the_plan_says_that_frozen_layers_still_move():
     assert "by groups.body.frozen_stats" in plan(frozen_stats=True).why("0.1.bias")
 
 
-def test_it_warns_where_there_are_no_statistics():
-    with pytest.warns(UserWarning, match="rules.kept.frozen_stats: selects no layer with running statistics"):
-        build(box(norm=nn.LayerNorm(2)), rules={"kept": {"match": "norm", "frozen_stats": True}})
+def test_one_config_serves_a_model_without_statistics_too():
+    optimizer, _ = build(box(norm=nn.LayerNorm(2)), rules={"kept": {"match": "norm", "frozen_stats": True}})
+    assert optimizer.param_groups[0]["param_names"] == ["norm.weight", "norm.bias"]
