@@ -138,6 +138,44 @@ def combined(device: str) -> None:
     report("CombinedOptimizer.step, 2,000 small tensors", "its children by hand", measured, 1.05)
 
 
+def checks(device: str) -> None:
+    """What the two checks that are on by default add to a step. Each side is the same optimizer."""
+    adapted, probed = lora(64, 4, device), small_tensors(200, device).requires_grad_(False)
+    for adapter in [module for module in adapted.modules() if hasattr(module, "A")]:
+        adapter.base = torch.nn.Linear(8, 8, device=device).requires_grad_(False)
+    probed.probe = torch.nn.Linear(768, 100, device=device)
+    few: dict[str, Any] = {
+        "20 small tensors": small_tensors(20, device),
+        "2,000 small tensors": small_tensors(2000, device),
+    }
+    for name, model in few.items():
+        optimizer, _ = OptimizerFactory(optimizer="AdamW", lr=1e-3, max_grad_norm=1.0)(model)
+        unchecked = _with_attributes(optimizer, optimizer.step, options={"on_nonfinite": False})
+        measured = compare(_with_attributes(optimizer, optimizer.step), unchecked, 601, NewGradients(model))
+        report(f"clipped AdamW step, {name}", "`on_nonfinite: false`", measured, 1.05)
+    for name, model in {**few, "448 LoRA matrices beside 448 frozen": adapted, "a head on 200 frozen": probed}.items():
+        optimizer, _ = ADAMW(model)
+        for tensor in filter(lambda tensor: tensor.requires_grad, model.parameters()):
+            tensor.grad = torch.randn_like(tensor)
+
+        def steps(optimizer: Any = optimizer) -> None:
+            for _ in range(4):  # in which it glances at the frozen tensors once
+                optimizer.step()
+
+        measured = compare(_with_attributes(optimizer, steps), _with_attributes(optimizer, steps, watched=None), 401)
+        report(f"4 AdamW steps, {name}", "no look for untrained tensors", measured, 1.03)
+        runtime = vars(optimizer)["_paramgroups"]
+        measured = compare(functools.partial(runtime.watched.strays, runtime.table), optimizer.step, 21)
+        report("the walk over that model, once in 1,024 steps", "one step", measured, None)
+
+
+def _with_attributes(optimizer: Any, work: Any, **attributes: Any) -> Any:
+    """Return `work`, during which the optimizer's runtime has these attributes."""
+    own = vars(optimizer._paramgroups)
+    usual = {key: own[key] for key in ("options", "watched")}
+    return lambda: (own.update(usual, **attributes), work(), own.update(usual))
+
+
 def scheduler(device: str) -> None:
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False, device=device) for _ in range(30)))
     groups = {f"g{index}": {"match": str(index), "lr": 1e-3 * (index + 1)} for index in range(30)}
@@ -344,7 +382,7 @@ def growth(device: str) -> None:
 PARTS = {
     part.__name__: part
     for part in (
-        *(step, others, recipe, bandwidth, combined, scheduler, plan, build, files, memory, growth),
+        *(step, others, recipe, bandwidth, combined, checks, scheduler, plan, build, files, memory, growth),
         *(half_bytes, half_step, half_loss, split, rows),
     )
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
@@ -29,10 +30,10 @@ from ._model.observing import Example, observed
 from ._model.tree import Model, Tree
 from ._parts import GroupOptimizers
 from ._pickles import pack, unpack, versioned
-from ._plan import Plan, build_pair, build_parts, log_plan
+from ._plan import Plan, build_pair, build_parts, log_plan, refuse_cut_groups
 from ._planning.layout import Layout
 from ._planning.planner import make_layout
-from ._refresh import refresh_pair, refresh_parts
+from ._refresh import refresh_pair, refresh_parts, without_unseen_tensors
 from ._runtime.engine import Need
 from ._runtime.scheduler import GroupScheduler
 from ._wrappers import unwrap
@@ -111,7 +112,7 @@ class OptimizerFactory:
         tokens_per_step: int | None = None,
         example: Example | None = None,
         only: str | Sequence[str] | None = None,
-        start_step: int = 0,
+        start_step: int | None = None,
         zero_redundancy: bool = False,
         norm_group: Any = None,
     ) -> tuple[Optimizer, GroupScheduler]:
@@ -124,12 +125,14 @@ class OptimizerFactory:
             tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
             example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
             only: the name of a group, or several. The pair then covers just those.
-            start_step: the step at which the schedule starts.
+            start_step: the step at which the schedule starts. Left out, 0, or that of the optimizer's loaded state.
             zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
             norm_group: the process group of a pipeline's stages, which then clip and check for NaN as one.
         """
         tree = observed(tree_to_train(model), example)
         layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
+        if only is not None:
+            refuse_cut_groups(layout, only)
         peers = peers_for(norm_group, layout)
         pair = build_pair(layout, tree, range(len(tree)), only, start_step, zero_redundancy, peers)
         log_plan(layout)
@@ -225,7 +228,7 @@ class OptimizerFactory:
             optimizer: what the factory returned, or what `per_group` or `per_part` did.
             scheduler: the one that came with the optimizer. `GroupOptimizers` has its own.
             rows: for tensors whose rows were moved, copied or added: by name, the old index of each row, or -1.
-            example: as for calling the factory. Pass it if the build had one, or the roles are guessed anew.
+            example: as for calling the factory. Left out, the tensors keep the roles and depths that the build saw.
         """
         inner, ours = unwrap(optimizer), unwrap(scheduler)
         if isinstance(ours, GroupScheduler):
@@ -238,11 +241,17 @@ class OptimizerFactory:
                 "or what per_group returned."
             )
         tree = observed(tree_to_train(model), example)
+        earlier = None if example else ours._runtime.model.observation
+        if earlier:
+            tree.observation = earlier.for_names(tree.stored_names)
         known: dict[str, Any] = ours._schedules.sizes.named
         if total_tokens := ours._schedules.sizes.total_tokens:
             known["total_steps"] = f"{total_tokens} tokens"
         sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
         layout = self._layout(tree, *sizes, freezes=False)
+        layout = dataclasses.replace(layout, sizes=layout.sizes.counting_as(ours._schedules.sizes))
+        if earlier:
+            layout = without_unseen_tensors(layout, earlier)
         if isinstance(inner, GroupOptimizers):
             return refresh_parts(layout, tree, inner._pairs, rows or {})
         return refresh_pair(layout, tree, (inner, ours), rows or {})
@@ -252,7 +261,7 @@ class OptimizerFactory:
         layout = make_layout(self._settings, tree, dict(zip(SIZES, sizes)), freezes=freezes)
         for message in layout.warnings:
             warn(message, callers=1)
-        return layout
+        return dataclasses.replace(layout, to_config=self.to_config if "_config" in vars(self) else None)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key not in ("_config", "_settings")}

@@ -19,7 +19,7 @@ from ._checkpoint.report import LoadReport, warn_of
 from ._checkpoint.state_dicts import state_dict_of
 from ._compat.pickles import optimizer_state
 from ._engines import distributed_checkpoints
-from ._engines.choice import detect_engine, warn_of_partial_norms
+from ._engines.choice import detect_engine, refuse_partial_norms
 from ._memo import by_class
 from ._runtime.added import add_group
 from ._runtime.backends.compiled import suits_compiler
@@ -167,6 +167,8 @@ def _step(optimizer: Any, closure: Any, args: tuple[Any, ...], kwargs: dict[str,
     runtime = vars(optimizer)[ATTRIBUTE]
     if (runtime.clock.is_fresh or not optimizer.state) and _check_first_step_or_prime(optimizer, runtime):
         return None
+    if not runtime.clock.updates:
+        refuse_partial_norms(optimizer, runtime)
     if needs_gradient_hooks(runtime):
         sync_gradient_hooks(optimizer)
     if is_compiling and not args and not kwargs and suits_compiler(optimizer, runtime):
@@ -183,7 +185,6 @@ def _check_first_step_or_prime(optimizer: Optimizer, runtime: Runtime) -> bool:
     """
     detect_engine(optimizer, runtime)
     if not distributed_checkpoints.is_the_caller():
-        warn_of_partial_norms(optimizer, runtime)
         if runtime.clock.is_fresh and "precision" not in runtime.engine.does_itself:
             warn_of_lost_updates(optimizer, runtime)
         return False
@@ -259,7 +260,7 @@ def _upgrade_children(runtime: Runtime) -> None:
             _upgrade(child.instance, child.cls)
 
 
-def assemble(built: Built, start_step: int = 0) -> tuple[Optimizer, GroupScheduler]:
+def assemble(built: Built, start_step: int | None = None) -> tuple[Optimizer, GroupScheduler]:
     runtime = built.runtime
     first, *others = runtime.children.values()
     optimizer: Any = empty_optimizer(CombinedOptimizer) if others else first.instance
@@ -268,7 +269,7 @@ def assemble(built: Built, start_step: int = 0) -> tuple[Optimizer, GroupSchedul
     vars(optimizer)[ATTRIBUTE] = runtime
     give_children(optimizer, runtime, runtime.children)
     scheduler = GroupScheduler(optimizer, built.schedules)
-    scheduler._go_to(Position(start_step, [], {}))
+    scheduler._go_to(Position(start_step or 0, [], {}), places=start_step is not None)
     runtime.instance_of(DeviceRates).put_on_device(runtime)
     set_handles_scaling(optimizer, _handles_scaling(runtime))
     runtime.instance_of(Hooks).install(optimizer, runtime)

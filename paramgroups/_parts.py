@@ -117,10 +117,8 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
         schedulers = [scheduler for _, scheduler in self._chosen(name)]
         if metric is None and any(scheduler._needs_metric() for scheduler in schedulers):
             raise TypeError("A part's schedule is ReduceLROnPlateau. Call step_schedulers(metric=...).")
-        if metric is not None and not any(scheduler._takes_metric for _, scheduler in self.values()):
-            warn("step_schedulers was given a metric, but no part's schedule reads one. Call it without.")
         for scheduler in schedulers:
-            scheduler.step(metric if scheduler._takes_metric else None, tokens=tokens)
+            scheduler.step(metric, tokens=tokens)
         self._warn_of_idle_parts()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Turns our private objects into plain data for pickles, and back.
 
 A pickle holds the names of the table below, and none from the code. So a class can be renamed or moved by editing its
-path here, and a field by writing `stored_name=new_name`. A field that is added needs a default. Any other change needs
-a new `VERSION`, and a function in `_compat` that upgrades the data of the old one.
+path here, and a field by writing `stored_name=new_name`. A field that is added needs a default, and one that is gone is
+passed over. Any other change needs a new `VERSION`, and a function in `_compat` that upgrades the data of the old one.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ RECORDS = {
     "percent": ("_config.values:Percent", "share"),
     "annotations": ("_model.annotations:Annotations", "tags nearest"),
     "tag": ("_model.annotations:Tag", "farther names source key"),
+    "observation": ("_model.tree:Observation", "names reached weights head attending upstream"),
     "guess": ("_model.guess:Guess", "subject rows evidence override"),
     "curve": (
         "_schedules.curves:Curve",
@@ -50,7 +51,10 @@ RECORDS = {
         "curve offset interval end delay stride warmup warmup_offset warmup_curve is_smooth target start_factor start "
         "token_clock begin",
     ),
-    "sizes": ("_schedules.sizes:Sizes", "total_steps steps_per_epoch tokens_per_step total_tokens"),
+    "sizes": (
+        "_schedules.sizes:Sizes",
+        "total_steps steps_per_epoch tokens_per_step total_tokens counted ends_by_epochs",
+    ),
     "cycled momentum": ("_schedules.replay:WrittenOption", "replay what"),
     "function": ("_schedules.replay:Function", "schedule"),
     "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until=ignores_until interval top_lr"),
@@ -65,18 +69,18 @@ RECORDS = {
         "_planning.layout:Layout",
         "settings sizes model_name names shapes ties is_first arrived_trainable trainable sparse annotations claims "
         "winner ruled excluded blocks subgroups warnings guesses frozen_stats notes fans cuts dtypes "
-        "rows_in_columns parts block_powers",
+        "rows_in_columns parts block_powers observation cut_out frozen_by_config",
     ),
     "clock": (
         "_runtime.clock:Clock",
         "step placed=is_started pristine=is_fresh updates loaded_step idle=updates_since_move "
-        "interval=updates_per_move has_rival=is_replaced counted_to tokens loaded_updates",
+        "interval=updates_per_move tokens loaded_updates is_placed epochs_ahead",
     ),
     "schedules": ("_runtime.schedules:Schedules", "timelines defaults sizes only part"),
     "torch group": (
         "_runtime.group_info:GroupInfo",
         "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes "
-        "in_tokens is_held other_owners clipped_with",
+        "in_tokens is_held other_owners clipped_with takes_stored_lr",
     ),
 }
 _KIND_OF = {f"{__package__}.{path}": kind for kind, (path, _) in RECORDS.items()}
@@ -132,7 +136,7 @@ def unpack(value: Any, done: dict[int, Any] | None = None) -> Any:
         items = {key: unpack(item, done) for key, item in value.items()}
         if kind := items.pop(KIND, None):
             attributes = attributes_of(kind)
-            done[id(value)] = class_of(kind)(**{attributes[stored]: item for stored, item in items.items()})
+            done[id(value)] = class_of(kind)(**{attributes[key]: items[key] for key in items.keys() & attributes})
         else:
             done[id(value)] = items
     return done[id(value)]

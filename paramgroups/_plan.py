@@ -13,7 +13,7 @@ from ._binding import bind, freeze, reset_with_frozen_stats, rows_to_toggle, tra
 from ._compat.pickles import plan_state
 from ._config import values as parse
 from ._engines.choice import engine_for, peers_for, refuse_replicas, zero_redundancy_for
-from ._engines.fsdp import tree_to_train
+from ._engines.fsdp import leave_frozen_out_of_clipping, tree_to_train
 from ._errors import LOGGER, Problems, config_error, is_logging, some, warn
 from ._model.tree import Model, Tree
 from ._optimizer import assemble
@@ -93,7 +93,7 @@ class Plan:
         model: Model,
         *,
         only: str | Sequence[str] | None = None,
-        start_step: int = 0,
+        start_step: int | None = None,
         zero_redundancy: bool = False,
         norm_group: Any = None,
     ) -> tuple[Optimizer, GroupScheduler]:
@@ -102,11 +102,13 @@ class Plan:
         Args:
             model: the model that was planned. Tensors are found by name, so it may be wrapped by now.
             only: the name of a group, or several. The pair then covers just those.
-            start_step: the step at which the schedule starts.
+            start_step: the step at which the schedule starts. Left out, 0, or that of the optimizer's loaded state.
             zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
             norm_group: the process group of the pipeline's stages. `model` may then be one stage of the planned model.
         """
         layout, tree, peers = self._layout, tree_to_train(model), peers_for(norm_group, self._layout)
+        if only is not None:
+            refuse_cut_groups(layout, only)
         if norm_group is not None:
             if lost := on_no_stage(layout, set(peers.join_names(tree.stored_names))):
                 text = f"no stage has {some(lost)}. Keep the tensors' names when you split the model."
@@ -119,9 +121,16 @@ class Plan:
     def _build_before_sharding(self, model: Model) -> tuple[Optimizer, GroupScheduler]:
         """Build for Accelerate's FSDP2, which swaps the tensors. Until then they may be on the meta device."""
         layout, tree = self._layout, tree_to_train(model)
-        pair = build_pair(layout, tree, bind(layout, tree), None, 0, False, Peers(), awaits_sharding=True)
+        pair = build_pair(layout, tree, bind(layout, tree), None, None, False, Peers(), awaits_sharding=True)
         log_plan(layout)
         return pair
+
+    def _pairs(self, model: Model, groups: Sequence[str | Sequence[str]]) -> list[tuple[Optimizer, GroupScheduler]]:
+        """Build a pair for each of `groups`, which between them name every group that trains."""
+        layout, tree = self._layout, tree_to_train(model)
+        pairs = [build_pair(layout, tree, bind(layout, tree), only, None, False, Peers()) for only in groups]
+        log_plan(layout)
+        return pairs
 
     def _parts(self, model: Model) -> GroupOptimizers:
         tree = tree_to_train(model)
@@ -139,14 +148,14 @@ def build_pair(
     tree: Tree,
     rows: Sequence[int],
     only: str | Sequence[str] | None,
-    start_step: int,
+    start_step: int | None,
     zero_redundancy: bool,
     peers: Peers,
     awaits_sharding: bool = False,
 ) -> tuple[Optimizer, GroupScheduler]:
     """Freeze, and build one optimizer and its scheduler. `rows` has the tree's row for each of the layout's."""
     problems = Problems()
-    start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole) or 0
+    start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole)
     if shared := layout.in_several_parts:
         text = f"{some(shared, 4)} are in several, each with its own state, which one optimizer cannot have."
         problems.add("parts", f"{text} Call factory.per_part, or in Lightning use manual optimization.")
@@ -162,6 +171,7 @@ def build_pair(
         _warn_of_meta_tensors([scheduler])
     if wrap:
         optimizer = scheduler.optimizer = wrap(optimizer)
+    leave_frozen_out_of_clipping(layout, tree)
     freeze(layout, tree, toggled)  # last, so that an error leaves the model as it was
     return optimizer, scheduler
 
@@ -174,11 +184,28 @@ def build_parts(layout: Layout, tree: Tree, rows: Sequence[int], *, by_part: boo
     if by_part:
         pairs = {name: assemble(builder.build(None, name)) for name in builder.parts}
     else:
+        refuse_cut_groups(layout, None)
         pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
     _warn_of_meta_tensors([scheduler for _, scheduler in pairs.values()])
+    leave_frozen_out_of_clipping(layout, tree)
     freeze(layout, tree, toggled)
     log_plan(layout)
     return GroupOptimizers(pairs)
+
+
+def refuse_cut_groups(layout: Layout, only: str | Sequence[str] | None) -> None:
+    """Raise if a loop that steps a group would miss tensors which a `match` has taken from it. None is `per_group`."""
+    names = [only] if isinstance(only, str) else only
+    problems = Problems()
+    for taker, loser in layout.cut_out:
+        if names is None or (loser in names and taker not in names):
+            problems.add(
+                layout.settings.groups[taker].path_of("match"),
+                f'takes tensors from the group "{loser}", so a loop that steps that would leave them out. Say what '
+                f"steps together in parts, and call per_part. If they are to step apart, add them to the exclude of "
+                f'"{loser}".',
+            )
+    problems.raise_any()
 
 
 def _warn_of_meta_tensors(schedulers: list[GroupScheduler]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +14,8 @@ from ._checkpoint.refresh import Refresh, kept_by_hand, prepare_refresh
 from ._checkpoint.report import LoadReport, merged
 from ._checkpoint.saved import SavedState, movable, read_live
 from ._engines.choice import engine_for
-from ._errors import suggest
-from ._model.tree import Tree
+from ._errors import config_error, some, suggest
+from ._model.tree import Observation, Tree
 from ._optimizer import assemble, give_children
 from ._planning.layout import Layout
 from ._runtime.backward import sync_gradient_hooks
@@ -47,10 +48,21 @@ def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair], rows: Mapp
     pairs = {name: parts.get(name) or assemble(build(name)) for name in names}
     report = _refresh(layout, tree, pairs, {name: build(name) for name in names}, saved, rows)
     for name in pairs.keys() - parts.keys():
-        pairs[name][1]._go_to(position_of_new_part(positions))
+        pairs[name][1]._go_to(position_of_new_part(positions), places=True)
     parts.clear()
     parts.update(pairs)
     return report
+
+
+def without_unseen_tensors(layout: Layout, observation: Observation) -> Layout:
+    """Raise if a tensor would train that is newer than the build's example. Else keep what that example showed."""
+    if layout.observation is None:
+        return layout
+    seen = set(observation.names)
+    if unseen := [layout.names[row] for row in layout.subgroup_of if layout.names[row] not in seen]:
+        text = f"the build's example has not seen {some(unseen, 4)}, so their roles and depths are not known."
+        raise config_error([("example", f"{text} Pass example= to refresh.")])
+    return dataclasses.replace(layout, observation=observation)
 
 
 def _checked_rows(rows: Mapping[str, Any], layout: Layout) -> dict[str, torch.Tensor]:

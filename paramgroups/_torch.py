@@ -214,6 +214,34 @@ def shares_storage(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # the tensor and `storage` are the two
 
 
+def any_requires_grad(tensors: list[Tensor]) -> bool:
+    return torch._C._any_requires_grad(tensors)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def before_clipping(check: Callable[[list[Tensor], Any], None]) -> None:
+    """Have torch's functions that clip gradients call `check` first, with the parameters and the limit."""
+
+    def checked(clip: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(clip)
+        def checked_clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            check(parameters, args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value")))
+            return clip(parameters, *args, **kwargs)
+
+        return checked_clip
+
+    # `clip_grad_norm_` looks the first one up at each call, however it was imported itself.
+    utils: Any = nn.utils
+    utils.clip_grad._clip_grads_with_norm_ = checked(utils.clip_grad._clip_grads_with_norm_)
+    utils.clip_grads_with_norm_ = checked(utils.clip_grads_with_norm_)
+    utils.clip_grad_value_ = checked(utils.clip_grad_value_)
+
+
 def write_count(tensor: Tensor) -> int:
     """Return a number that rises with each change in place. Reading it does not wait for the device."""
     return tensor._version

@@ -17,7 +17,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_map
 
-CPU, KEPT = torch.device("cpu"), []
+CPU, KEPT, PINNED = torch.device("cpu"), [], []
 NATIVE = """#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/FakeGuardImpl.h>
 static c10::impl::FakeGuardImpl<c10::DeviceType::CUDA> guard;
@@ -59,7 +59,8 @@ def check_as_cuda_does(name, args, kwargs, tensors):
             layouts = {(t.shape, tuple(s for n, s in zip(t.shape, t.stride()) if n != 1)) for t in row}
             if len(layouts) > 1 or [t.dtype for t in row] != [column[0].dtype for column in columns]:
                 raise RuntimeError(f"{name} got tensors of different dtypes or layouts")
-    waits = name == "_local_scalar_dense" or (name == "copy_" and args[0].is_cpu)
+    is_queued = name == "copy_" and args[2:] == (True,) and any(args[0] is pinned for pinned in PINNED)
+    waits = name == "_local_scalar_dense" or (name == "copy_" and args[0].is_cpu and not is_queued)
     if waits and gpu.graph is not None:
         raise RuntimeError("a wait for the device during a capture")
     gpu.ops["wait" if waits else name] += 1
@@ -154,4 +155,5 @@ def install_cuda():
     torch.Tensor.__deepcopy__ = lambda t, memo: (
         memo.setdefault(id(t), t.detach().clone()) if t.is_cuda else deep_copy(t, memo)
     )
+    torch.Tensor.pin_memory = lambda tensor: PINNED.append(tensor.clone()) or PINNED[-1]
     torch.autograd.set_multithreading_enabled(False)

@@ -126,6 +126,8 @@ def python(*args, cwd=None, env=None):
         [sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    # Scripts, examples and the commands in the docs are sound runs, so a warning of ours is a fault.
+    assert "ParamGroupsWarning: " not in done.stderr, done.stderr[-6000:]
     return done.stdout
 
 

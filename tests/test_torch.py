@@ -133,12 +133,9 @@ def test_the_insides_of_a_module():
     assert list(private.own_children(torch.compile(module))) == [private.WRAPPED["OptimizedModule"]]
 
 
-@pytest.mark.parametrize("by_name_alone", [False, True])
-def test_distributed_checkpointing_is_known_in_each_of_its_calls(monkeypatch, by_name_alone):
+def test_distributed_checkpointing_is_known_in_each_of_its_calls():
     model, seen = box(a=(1,)), []
     optimizer = optim.Adam(model.parameters())
-    if by_name_alone:  # as in a copy of its functions
-        monkeypatch.setattr(distributed_checkpoints, "_PACKAGES", ())
     for kind in ("step", "state_dict", "load_state_dict"):
         register = getattr(optimizer, f"register_{kind}_pre_hook")
         register(lambda *_, kind=kind: seen.append((kind, distributed_checkpoints.is_the_caller())))
@@ -184,3 +181,9 @@ def test_a_module_keeps_its_own_buffers_in_one_dict():
     norm = nn.BatchNorm1d(2)
     private.own_buffers(norm)["running_mean"] = (ones := torch.ones(2))
     assert norm.running_mean is ones and not private.own_buffers(nn.Sequential(norm))
+
+
+def test_any_requires_grad_looks_at_each_tensor_of_a_list():
+    frozen = [torch.ones(1), torch.nn.Parameter(torch.ones(1), requires_grad=False)]
+    assert not private.any_requires_grad([]) and not private.any_requires_grad(frozen)
+    assert private.any_requires_grad([*frozen, torch.nn.Parameter(torch.ones(1))])

@@ -10,5 +10,5 @@ lr: 0.1
 weight_decay: 0
 schedule: {warmup: 11.11%}
 groups:
-  default: {frozen: true, keep_tags: true}
+  default: {frozen: true, frozen_stats: true, keep_tags: true}
   head: {match: {role: head}, frozen: false, keep_tags: true}

@@ -15,13 +15,13 @@ from .._factory import OptimizerFactory
 from .._model.tree import Model, Tree
 from .._plan import Plan
 from .._planning.planner import make_layout
+from .._runtime.forms.form import precision_of
 from .._runtime.group_info import CONTROLS
 from .._runtime.runtime import runtime_of
 from .._schedules.descriptions import same_description
 from .._schedules.sizes import Sizes
 from .._wrappers import Optimizers, optimizers_in
 from .company import differences_in_company
-from .features import features_of
 from .held import Held, same
 from .loops import loop_warnings
 from .reading import Reading, read_layout, read_optimizers
@@ -98,7 +98,8 @@ def _sizes_of(given: Any) -> Sizes | None:
     return scheduler._schedules.sizes if runtime and (scheduler := runtime.live_scheduler()) else None
 
 
-def differences(a: Reading, b: Reading, *, controls: bool = True) -> list[Difference]:
+def differences(a: Reading, b: Reading, *, only_lost_controls: bool = False) -> list[Difference]:
+    """List them all. With `only_lost_controls`, `b` may have schedules and the like which `a` gets from elsewhere."""
     found = []
     known: dict[tuple[Held, Held], list[tuple[str, Any, Any]]] = {}
     for row in np.flatnonzero(a.tree.is_first).tolist():
@@ -109,13 +110,14 @@ def differences(a: Reading, b: Reading, *, controls: bool = True) -> list[Differ
             found.append(Difference(name, "times listed", len(first), len(second)))
         for pair in zip(first, second):
             if pair not in known:
-                known[pair] = [*_of_groups(*pair), *(_of_controls(*pair) if controls else ())]
+                controls = [own for own in _of_controls(*pair) if own[1] or not only_lost_controls]
+                known[pair] = [*_of_groups(*pair), *controls]
             found += [Difference(name, *rest) for rest in known[pair]]
-            mine, theirs = features_of(a, pair[0], row), features_of(b, pair[1], row)
+            mine, theirs = _features_of(a, pair[0], row), _features_of(b, pair[1], row)
             keys = [key for key in {**mine, **theirs} if mine.get(key) != theirs.get(key)]
             found += [Difference(name, key, mine.get(key), theirs.get(key)) for key in keys]
     company = {(name, key): Difference(name, key, *rest) for name, key, *rest in differences_in_company(a, b)}
-    found += company.values()
+    found += [*company.values(), *_of_statistics(a, b)]
     left, right = ([name for held in side.groups for name in held.unknown] for side in (a, b))
     found += [Difference(name, "frozen", False, True) for name in left if name not in right]
     return found + [Difference(name, "frozen", True, False) for name in right if name not in left]
@@ -142,6 +144,43 @@ def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
             a, b = (_without_sizes(info.configured.get(key)) for info in (first.info, second.info))
             if not same_description(a, b, (*first.info.defaults, *second.info.defaults)):
                 yield key, a, b
+    if first.runtime and second.runtime:
+        for key in ("on_nonfinite", "in_backward"):
+            a, b = (_option(side, key) for side in (first, second))
+            if a != b:
+                yield key, a, b
+
+
+def _option(held: Held, key: str) -> Any:
+    """Return what holds for a key of the whole optimizer."""
+    assert held.runtime
+    value = held.runtime.options.get(key)
+    return bool(value) if key == "in_backward" else "false" if value is False else value
+
+
+def _of_statistics(a: Reading, b: Reading) -> list[Difference]:
+    """Return the layers whose statistics only one side keeps, if both are ours."""
+    first, second = (next((held.runtime for held in side.groups), None) for side in (a, b))
+    if not first or not second:
+        return []
+    kept = first.model.frozen_stats
+    return [
+        Difference(name, "frozen_stats", name in kept, name not in kept)
+        for name in sorted(kept ^ second.model.frozen_stats)
+    ]
+
+
+def _features_of(reading: Reading, held: Held, row: int) -> dict[str, Any]:
+    """Return the keys that change one tensor's update, and that a hand-built optimizer lacks."""
+    if not held.info or not held.runtime:
+        return {}
+    cut = held.runtime.model.cuts.get(reading.tree.stored_names[row])
+    features = {
+        "precision": precision_of(held.info.configured.get("precision"), reading.tree.tensors[row].dtype),
+        "rows and pieces": cut and cut.text,
+        "update_every": held.info.configured.get("update_every"),
+    }
+    return {key: value for key, value in features.items() if value}
 
 
 def _without_sizes(value: Any) -> Any:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
+import dataclasses
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._classes import trials
 from .._classes.mentions import words_in
 from .._classes.traits import INNER_KEYS, traits_of
 from .._config.optimizers import OptimizerSettings
@@ -18,6 +17,7 @@ from .._config.settings import IMPLEMENTATION, LABELS, Group
 from .._config.typed import REQUIRED, signature_of
 from .._memo import by_class
 from .._runtime.children import with_wrapped
+from .._runtime.construct import Request, construct
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
 from .._runtime.values import TorchGroup, is_builtin, key_of, plain
@@ -58,19 +58,25 @@ class Keys(NamedTuple):
 
     named: dict[str, Any]  # by its constructor, with their defaults
     mentioned: set[str]  # in quotes, anywhere in its code
-    written: set[str]  # while it trains
 
 
 @by_class
 def keys_of(cls: type) -> Keys:
-    written = set()
-    for base in (base for base in cls.__mro__ if not base.__module__.startswith("torch.")):
-        for name, method in vars(base).items():
-            if name not in ("__init__", "__setstate__", "add_param_group") and inspect.isfunction(method):
-                pairs = pairwise(dis.get_instructions(inspect.unwrap(method)))
-                written |= {a.argval for a, b in pairs if a.opname == "LOAD_CONST" and b.opname == "STORE_SUBSCR"}
     mentioned = {word[1:-1] for word in words_in(cls) if word.startswith("'")}
-    return Keys(signature_of(cls).defaults, mentioned, written)
+    return Keys(signature_of(cls).defaults, mentioned)
+
+
+def _written_keys(settings: Group) -> set[str]:
+    """Return the keys of its groups that a class assigns to while it trains, such as a count or a running rate."""
+    key = repr([(link.cls, link.options) for link in settings.optimizer.chain])
+    if key not in (known := _known_written(settings.optimizer.cls)):
+        known[key] = trials.keys_written(lambda params: construct(settings, [Request(settings, own) for own in params]))
+    return known[key]
+
+
+@by_class
+def _known_written(cls: type) -> dict[str, set[str]]:
+    return {}
 
 
 def number(value: Any) -> Any:
@@ -89,8 +95,10 @@ def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any,
     if not inner_key(cls):
         holders, classes = holders[:1], classes[:1]  # it has made the other one itself
     defaults = {key: value for holder in reversed(holders) for key, value in getattr(holder, "defaults", {}).items()}
-    written = set().union(*(keys_of(link).written for link in classes))
     values = dict(group)
+    at_start = [_options(link, holder, defaults) for link, holder in zip(classes, holders)]
+    trial = _settings(place, _optimizer(classes, at_start, place), number(defaults.get("lr")), {})
+    written = set() if traits_of(cls).is_torch else _written_keys(trial)
     if "max_momentum" in group:  # a scheduler cycles it
         written = {*written, key_of(group, "momentum")}
     if instance.state or "max_momentum" in group:  # these have moved, and the defaults still have their start
@@ -108,22 +116,9 @@ def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any,
         elif key not in SCHEDULERS_KEYS:
             unread[key] = value
     decay = values.get("weight_decay", getattr(holders[-1], "weight_decay", 0))
-    controls = info.configured if info else {}
-    optional: dict[str, Any] = {key: controls.get(key) for key in _CONTROLS}
-    optional |= dict.fromkeys(("match", "exclude", "frozen", "lr_like"))
-    settings = Group(
-        **optional,
-        name="",
-        path=place,
-        optional=True,
-        multipliers={},
-        lr=number(lr),
+    settings = dataclasses.replace(
+        _settings(place, _optimizer(classes, given, place), number(lr), info.configured if info else {}),
         weight_decay=number(decay) or 0.0,
-        optimizer=_optimizer(classes, given, place),
-        schedules={},
-        clips_alone=controls.get("clips_alone", False),
-        frozen_until=controls.get("frozen_until", 0),
-        sources={key: f"{place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
         group_options=tuple(own.items()),
     )
     return Held(
@@ -135,6 +130,24 @@ def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any,
         group=info.group if info else group,
         instance=instance,
         info=info,
+    )
+
+
+def _settings(place: str, optimizer: OptimizerSettings, lr: Any, controls: dict[str, Any]) -> Group:
+    optional: dict[str, Any] = {key: controls.get(key) for key in _CONTROLS}
+    optional |= dict.fromkeys(("match", "exclude", "frozen", "lr_like", "weight_decay"))
+    return Group(
+        **optional,
+        name="",
+        path=place,
+        optional=True,
+        multipliers={},
+        lr=lr,
+        optimizer=optimizer,
+        schedules={},
+        clips_alone=controls.get("clips_alone", False),
+        frozen_until=controls.get("frozen_until", 0),
+        sources={key: f"{place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
     )
 
 

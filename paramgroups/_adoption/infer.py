@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from .._config import values as parse
@@ -11,12 +12,11 @@ from .._model.observing import Example, observed
 from .._model.tree import Model, Tree
 from .._planning.planner import make_layout
 from .._runtime.values import is_builtin
-from .._schedules.descriptions import sizes_used
+from .._schedules.descriptions import sizes_used, sizes_used_by
 from .._wrappers import Optimizers
 from .blocks import Kind
 from .company import MEMBERS, ONE_SHAPE, needs_of
 from .compare import Difference, differences
-from .features import keys_of_groups, with_features, with_keys_of_groups
 from .grouping import Values, drafts
 from .held import Held, number, same
 from .loops import loop_warnings, stepped_apart
@@ -38,6 +38,7 @@ def infer_config(
     """Return the config that gives each tensor what it gets now, as a dict for `OptimizerFactory.from_config`.
 
     It builds its answer and compares before it returns. What it cannot express is a ValueError that says what differs.
+    For an optimizer that a factory has built, it is that factory's config.
 
     Args:
         model: the model that the optimizer trains. It may be on the meta device.
@@ -60,16 +61,18 @@ def infer_config(
     problems.raise_any()
     reading = read_optimizers(tree := Tree(model), optimizer)
     _refuse_misfits(reading)
+    if own := _config_of_the_build(reading):
+        return own
     schedules, total_steps = find_schedules(reading, scheduler, total_steps)
-    wanted, keys_by_row = _wanted(reading, schedules)
+    wanted, by_shape = _wanted(reading, schedules)
     seen = example and Reading(observed(Tree(model), example), reading.groups)
     faults, warned = list[str](), None
     for config in drafts(tree, wanted, stepped_apart(reading)):
         try:
-            config = with_safe_globs(with_features(config, reading))
-            config, built, warnings, faults = _checked(config, keys_by_row, reading, schedules, total_steps)
+            config = with_safe_globs(config)
+            config, built, warnings, faults = _checked(config, by_shape, reading, schedules, total_steps)
             if seen and not faults:
-                *_, warnings, faults = _checked(config, keys_by_row, seen, schedules, total_steps)
+                *_, warnings, faults = _checked(config, by_shape, seen, schedules, total_steps)
         except ConfigError as error:
             faults = [f"{path}: {text}" for path, text in error._problems]
         if not faults and (warned is None or len(warnings) < warned[0]):
@@ -82,6 +85,23 @@ def infer_config(
     for text in loop_warnings(reading, warned[2], has_scheduler=scheduler is not None):
         warn(text)
     return warned[1]
+
+
+def _config_of_the_build(reading: Reading) -> dict[str, Any] | None:
+    """Return the factory's own config, for an optimizer of ours that still does what that says."""
+    runtime = reading.groups[0].runtime
+    if not runtime or not runtime.model.to_config:
+        return None
+    config, tree = runtime.model.to_config(), copy.copy(reading.tree)
+    tree.observation = runtime.model.observation and runtime.model.observation.for_names(tree.stored_names)
+    sizes = {key: size for key, size in runtime.model.sizes.named.items() if size and not config.get(key)}
+    try:
+        layout = make_layout(read_settings(config), tree, sizes)
+    except ConfigError:  # the model has changed
+        return None
+    for key in [key for key in sizes if key in sizes_used_by(layout.groups)]:
+        config = _with(config, key, sizes[key])
+    return None if differences(reading, read_layout(tree, layout, range(len(tree)))) else config
 
 
 def _refuse_misfits(reading: Reading) -> None:
@@ -99,13 +119,11 @@ def _refuse_misfits(reading: Reading) -> None:
     reading.refuse_if_empty()
 
 
-def _wanted(
-    reading: Reading, schedules: dict[Held, dict[str, Any]]
-) -> tuple[dict[int, Values], dict[int, dict[str, Any]]]:
-    """Return each tensor's values, and the further keys that its group must have."""
+def _wanted(reading: Reading, schedules: dict[Held, dict[str, Any]]) -> tuple[dict[int, Values], set[int]]:
+    """Return each tensor's values, and the rows whose group must say `group_by: shape`."""
     kinds: dict[str, Kind] = {}
     wanted: dict[int, Values] = {}
-    keys_by_row: dict[int, dict[str, Any]] = {}
+    by_shape: set[int] = set()
     needs, labels = needs_of(reading), _labels(reading)
     for held in reading.groups:
         own = {key: held.unread[key] for key in labels if key in held.unread}
@@ -117,16 +135,14 @@ def _wanted(
         options = {
             key: f"{value:.11g}" if isinstance(value, float) else value for key, value in (held.options | own).items()
         }
-        keys = {key: value for row in held.rows for key, value in keys_of_groups(reading, held, row).items()}
-        if needs.get(held) == ONE_SHAPE:
-            keys["group_by"] = "shape"
+        has_one_shape = needs.get(held) == ONE_SHAPE
         members = held.rows if needs.get(held) == MEMBERS else None
         kind = kinds.setdefault(
-            repr((held.classes, options, rounded, keys, members)), Kind(held, group_options, schedule)
+            repr((held.classes, options, rounded, has_one_shape, members)), Kind(held, group_options, schedule)
         )
         wanted |= dict.fromkeys(held.rows, Values(kind, held.settings.lr, held.settings.weight_decay or 0.0))
-        keys_by_row |= dict.fromkeys(held.rows, keys)
-    return wanted, keys_by_row
+        by_shape.update(held.rows if has_one_shape else ())
+    return wanted, by_shape
 
 
 def _labels(reading: Reading) -> list[str]:
@@ -145,7 +161,7 @@ def _is_a_word(value: Any) -> bool:
 
 def _checked(
     config: dict[str, Any],
-    keys_by_row: dict[int, dict[str, Any]],
+    by_shape: set[int],
     reading: Reading,
     schedules: dict[Held, dict[str, Any]],
     total_steps: int | None,
@@ -167,11 +183,12 @@ def _checked(
             raise
         config = _with(config, "strict", False)  # an annotation's key may name nothing
         layout = make_layout(read_settings(config), tree, {})
-    if any(keys_by_row.values()):
-        config = with_keys_of_groups(config, layout, keys_by_row)
+    if names := [own.group.name for own in layout.subgroups if not by_shape.isdisjoint(own.rows.tolist())]:
+        groups = config.get("groups", {})
+        config = {**config, "groups": groups | {name: {**groups.get(name, {}), "group_by": "shape"} for name in names}}
         layout = make_layout(read_settings(config), tree, {})
     built = read_layout(tree, layout, range(len(tree)))
-    found = [*differences(reading, built, controls=False), *_in_attributes(reading, built)]
+    found = [*differences(reading, built, only_lost_controls=True), *_in_attributes(reading, built)]
     found += differences_in_time(reading, layout, schedules, total_steps)
     return config, built, layout.warnings, list(map(str, found))
 

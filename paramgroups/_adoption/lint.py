@@ -5,11 +5,9 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 
 from .._model.head_doubts import doubts_about
 from .._model.observing import Example, observed
@@ -66,7 +64,7 @@ def findings(reading: Reading, optimizer: Any) -> list[Finding]:
         *_misspelt(reading),
         *(finding for inner in optimizers_in(optimizer) for finding in _unapplied_scale(reading, inner)),
         *_on_muon(reading, roles),
-        *_masked(reading),
+        *_masked(reading, roles),
         *_rounded_away(reading),
     ]
 
@@ -165,20 +163,18 @@ def _is_under_muon(held: Held) -> bool:
     return "muon" in held.classes[-1].__name__.lower() and not is_off and not any(map(_OTHER_UPDATE.match, words))
 
 
-def _masked(reading: Reading) -> Iterator[Finding]:
-    """Find decayed tables with a hook that zeroes rows of the gradient. The hook is called once, on ones."""
+def _masked(reading: Reading, roles: Roles) -> Iterator[Finding]:
+    """Find decayed tables with a hook on their gradient. It is not called, since it may record what it gets."""
     tree = reading.tree
-    for row, (held, *_) in reading.holders.items():
-        tensor, name = tree.tensors[row], tree.stored_names[row]
-        if not (held.settings.weight_decay and tensor.ndim == 2 and incoming_gradient_hooks(tensor)) or tensor.is_meta:
-            continue
-        with suppress(Exception), torch.no_grad():  # a hook may expect a real backward pass
-            grad = torch.ones_like(tensor)
-            for hook in incoming_gradient_hooks(tensor):
-                grad = grad if (changed := hook(grad)) is None else changed
-            if 0 < (masked := int(grad.any(1).logical_not().sum())) < len(grad):
-                text = f"A hook zeroes the gradient of {masked:,} rows of {name}, but weight decay still shrinks them."
-                yield Finding("masked", name, f"{text} Select the others with the key rows.")
+    hooked = [row for row in reading.holders if incoming_gradient_hooks(tree.tensors[row])]
+    if len(hooked) == len(reading.holders) > 1:  # a logger's
+        return
+    tables = {tuple(tree.shapes[row]) for row in np.flatnonzero(roles.embedding)}  # a head has the same rows
+    for row in hooked:
+        if reading.holders[row][0].settings.weight_decay and tuple(tree.shapes[row]) in tables:
+            name = tree.stored_names[row]
+            text = f"{name} has a hook on its gradient. If that zeroes rows, weight decay still shrinks them."
+            yield Finding("masked", name, f"{text} Select the others with the key rows.")
 
 
 def _rounded_away(reading: Reading) -> Iterator[Finding]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._config.schedules import SCHEDULE_KEYS
 from .._errors import warn
 from .._planning.layout import Layout
 from .._runtime.lr_scale import base_rate
@@ -31,7 +30,8 @@ def find_schedules(reading: Reading, given: Any, total_steps: int | None) -> tup
     for scheduler in schedulers:
         if not hasattr(scheduler, "optimizer"):
             raise TypeError(f"Expected a scheduler or a list of them, not a {type(scheduler).__name__}.")
-        by_optimizer.setdefault(id(unwrap(scheduler.optimizer)), []).append(scheduler)
+        if not isinstance(scheduler, GroupScheduler):  # whose schedules come from a config, and are not read back
+            by_optimizer.setdefault(id(unwrap(scheduler.optimizer)), []).append(scheduler)
         total_steps = total_steps or length_of(scheduler)
     held_by = {id(held.group): held for held in reading.groups}
     blocks: dict[Held, Keys] = {}
@@ -84,8 +84,6 @@ class _Driver:
         return {held: block for held, block in found.items() if block != {"type": "constant"}}
 
     def _block(self, index: int, held: Held) -> Keys:
-        if isinstance(self._first, GroupScheduler):
-            return self._of_ours(self._first, held)
         base = float(number(base_rate(held.group, getattr(held.instance, "defaults", {}))))
         blocks = [own_block(scheduler, index, base) for scheduler in self._schedulers]
         own = None if None in blocks else blocks[0]
@@ -144,18 +142,3 @@ class _Driver:
             f"No built-in schedule gives the rates of {held.settings.path} under {self._title}, and neither does that "
             f"class when it is built again from its attributes. {remedy}"
         )
-
-    def _of_ours(self, scheduler: GroupScheduler, held: Held) -> Keys:
-        total, info = self._total or _WITHOUT_END, held.info
-        assert info
-        if not any(
-            map(info.configured.get, (*SCHEDULE_KEYS.values(), "frozen_until", "frozen_after", "option_schedules"))
-        ):
-            return {"type": "constant"}
-        curve = np.array([scheduler._rate_at(info, step) or 0 for step in range(total + 1)]) / (held.settings.lr or 1)
-        is_plain = not scheduler._schedules.moves_more_than_lr and not scheduler._takes_metric
-        if not (self._total and is_plain and (block := fit(curve, total))):
-            raise ValueError(
-                f"The schedule of {held.name} comes from a config, and cannot be read back. Copy it from there."
-            )
-        return block

@@ -8,13 +8,13 @@ torch's own copy on write cannot serve: CUDA's kernels pass it by, and it crashe
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim import Optimizer
 
+from .._runtime.other_optimizers import STEP_HOOK
 from .._runtime.runtime import Runtime
-from .._torch import never_compiled, shares_storage
+from .._torch import shares_storage
 
 _SMALL = 4096  # bytes up to which a copy costs less than keeping track of the tensor
 
@@ -38,16 +38,18 @@ class Borrower:
         """Copy the shared tensors before any optimizer's next step, since the one that was saved may go on training."""
         if not self._shared:
             return
-        hook = register_optimizer_step_pre_hook(self._separate)
-        runtime.defer(weakref.finalize(runtime, hook.remove))
+        STEP_HOOK.listen(self)
         runtime.defer(self._separate)
 
-    @never_compiled
-    def _separate(self, *_: Any) -> None:
+    def before_any_step(self, optimizer: Optimizer) -> None:
+        self._separate()
+
+    def _separate(self) -> None:
         for reference in self._shared:
             if (tensor := reference()) is not None and _may_have_another_owner(tensor):
                 tensor.data = tensor.clone()
         self._shared = []
+        STEP_HOOK.stop(self)
 
 
 def _may_have_another_owner(tensor: Tensor) -> bool:

@@ -62,6 +62,8 @@ def _values_from(match: Match, info: GroupInfo, source: SavedGroup, options: Con
     live, stored, now = info.group, source.values, info.configured
     then = stored.get("configured") or _guess_configured(stored, info, options)
     before, after = then["values"], now["values"]
+    if base := stored_base(info, source):
+        after = {**after, "lr": base}
     differing = [key for key in after if key in before and not _are_close(plain(before[key]), after[key], 1e-10)]
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
     if "param_shapes" in stored or source.scaled_by is not None:  # else they may have been left out
@@ -81,6 +83,8 @@ def _values_from(match: Match, info: GroupInfo, source: SavedGroup, options: Con
             what == "lr" and {"frozen_until", "frozen_after"}.intersection(changed_settings)
         ):
             not_loaded.add(key_of(live, what))
+            if what == "lr" and key in changed_settings:
+                match.rescheduled.append(info.name)
     if "option_schedules" in changed_settings:
         not_loaded.update(key_of(live, what) for what, _ in then["option_schedules"] or ())
     if "schedule" in changed_settings:  # it may have cycled the momentum
@@ -98,6 +102,12 @@ def _values_from(match: Match, info: GroupInfo, source: SavedGroup, options: Con
     return values
 
 
+def stored_base(info: GroupInfo, source: SavedGroup) -> float | None:
+    """Return the base value that an added group takes from a checkpoint, or None if it keeps its own."""
+    base: float | None = plain(source.values.get("initial_lr")) if info.takes_stored_lr else None
+    return base
+
+
 def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: GroupInfo) -> bool:
     """Return whether a setting has changed since the save. Another batch size is no change if tokens were counted."""
     before = then.get(key, now[key])
@@ -109,7 +119,8 @@ def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: Grou
 def _guess_configured(stored: TorchGroup, info: GroupInfo, options: Container[str]) -> dict[str, Any]:
     """Guess which values a plain torch checkpoint was configured with. It holds only those in force."""
     values = {**stored, "lr": plain(stored.get("initial_lr", stored.get("lr")))}
-    if "max_lr" in stored or "lr" not in stored:
+    is_cut = "initial_lr" not in stored and "Plateau" in (info.configured["schedule"] or "")
+    if "max_lr" in stored or "lr" not in stored or is_cut:
         values.pop("lr")
     if "max_momentum" in stored or info.configured["momentum_schedule"]:
         values.pop(key_of(info.group, "momentum"), None)

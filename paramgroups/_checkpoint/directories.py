@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._errors import some, warn
+from .._errors import some
 from .._runtime.engine import Need
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
@@ -167,7 +167,6 @@ def _prepare(state: dict[str, Any], optimizer: Any, scheduler: Any) -> Load:
         return load
     position = state.get("scheduler")
     if position is None and state.get("optional_scheduler"):
-        warn("The checkpoint has no scheduler's state and no step, so the scheduler stays where it is.")
         return load
     if not isinstance(position, dict):
         raise ValueError("it was saved without a scheduler. Load it without one, and pass start_step to the factory.")

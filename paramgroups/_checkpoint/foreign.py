@@ -14,7 +14,7 @@ TENSORS = "optimizer_state.safetensors"
 GROUPS = "optimizer_param_groups.json"
 # The files of distributed checkpointing, of lerobot's sharded runs, and of the trainers.
 _UNREADABLE = re.compile(
-    r"\.metadata|.*\.distcp|training_step\.json|scheduler_state\.json|(.*_)?optim.*\.(pt|pth|bin|safetensors)"
+    r"\.metadata|.*\.distcp|training_step\.json|scheduler_state\.json|optimizer\.(pt|bin)|.*_optim_states\.pt"
 )
 
 

@@ -23,13 +23,7 @@ def local_folder(directory: str | os.PathLike[str]) -> Path:
             f"{text} is a URL, and state files need a folder of a file system. Mount the store, or save to a local "
             "folder and copy that."
         )
-    folder, as_written = Path(text).expanduser(), Path(text)
-    if folder != as_written and as_written.is_dir() and not folder.exists():
-        raise ValueError(
-            f"{text} stands for {folder}, which does not exist, but a release before 0.3 has made "
-            f"{as_written.absolute()}. Move that folder there."
-        )
-    return folder
+    return Path(text).expanduser()
 
 
 def index_path(directory: Path, step: int) -> Path:

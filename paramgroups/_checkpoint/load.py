@@ -17,6 +17,7 @@ from .._runtime.children import Child, State, moment_keys, with_wrapped
 from .._runtime.forms.form import forms_in
 from .._runtime.group_info import GroupInfo
 from .._runtime.lr_scale import includes_scale
+from .._runtime.resuming import Resume
 from .._runtime.runtime import Runtime, runtime_of
 from .._runtime.values import plain
 from .._schedules.timeline import is_frozen
@@ -24,7 +25,7 @@ from .._torch import has_torch_scheduler, hooks
 from .borrowing import Borrower
 from .convert_forms import converted_entry
 from .convert_state import StateConverter
-from .convert_values import converted_values, is_driven_by_position
+from .convert_values import converted_values, is_driven_by_position, stored_base
 from .install import install_state, install_values
 from .match import Match, has_saved_layout, match_state
 from .positions import WAY_OUT
@@ -111,17 +112,19 @@ def prepare_load(
     children = runtime.by_child(infos)
     classes = {label: child.cls for label, child in runtime.children.items()}
     aliases = {name for names in model.other_names.values() for name in names}
-    names = [name for name in model.order if name not in aliases] if saved.by_name is None else []
+    names = [name for name in model.order if name not in aliases] if saved.by_name is None else list(model.order)
     resizer = Resizer(model, runtime.children, runtime.defaults)
     match = match_state(
         infos, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
     )
+    if not all_parts:
+        _refuse_other_names(match, saved)
     _refuse_misfits(optimizer, match, children, saved)
     if not all_parts and saved.by_name is not None:
         match.report.dropped.extend(match.unclaimed(saved, model.order))
     _note_lost_state(runtime, match)
-    _note_new_order(engine.outermost(optimizer), match, infos, saved)
-    stateless = _thawed_without_state(optimizer, runtime, match, saved)
+    _check_order(engine.outermost(optimizer), match, infos, saved)
+    _refuse_missing_state(_thawed_without_state(optimizer, runtime, match, saved), saved)
     # These were saved with the placeholder state of `blanks`.
     saved_as_blank = [
         param
@@ -148,12 +151,6 @@ def prepare_load(
                 "The checkpoint has no parameter names, so its state goes by position. That is right only if the old "
                 f"optimizer had these tensors in the same order: {some(match.doubtful, 4)}. To be sure: {WAY_OUT}"
             )
-        if stateless:
-            warn(
-                f"{some(stateless)} had begun to train by step {saved.step}, but no state came with the load, so they "
-                "start afresh. A distributed checkpoint loads only the state that the optimizer has already. Load it "
-                "into a new optimizer, through get_state_dict and set_state_dict."
-            )
         runtime.do_deferred()
         # A distributed load writes in place, so an earlier release's placeholder may be in the state already.
         for param in saved_as_blank:
@@ -164,14 +161,30 @@ def prepare_load(
                 runtime.table.record_shapes_and_dtypes(info)
         install_state(optimizer, runtime, entries, saved)
         borrower.separate_before_next_step(runtime)
-        runtime.clock.note_load(saved.step, saved.counted_updates)
         engine.after_load()
-        if (scheduler := runtime.live_scheduler()) and runtime.clock.is_started:
-            scheduler._write_after_load()
+        _tell_scheduler(runtime, match, saved, values)
         for hook in hooks(optimizer, "load_state_dict_post"):
             hook(optimizer)
 
     return Load(match.report, commit), match
+
+
+def _tell_scheduler(runtime: Runtime, match: Match, saved: SavedState, values: dict[GroupInfo, dict[str, Any]]) -> None:
+    clock, resume, scheduler = runtime.clock, runtime.instance_of(Resume), runtime.live_scheduler()
+    clock.note_load(saved.step, saved.counted_updates)
+    if runtime.engine.loads_scheduler:
+        clock.place()
+    resume.rates = {info.name: own["lr"] for info, own in values.items() if own.get("lr") is not None}
+    resume.changed = list(dict.fromkeys(match.rescheduled))
+    resume.tokens = next((group.values.get("scheduler_tokens") for group in saved.groups), None)
+    if not scheduler:
+        return
+    for info, sources in match.sources.items():
+        if sources and (base := stored_base(info, sources[0])):
+            scheduler._set_base_of_added(info, base)
+    if clock.is_started:
+        scheduler._write_after_load()
+        scheduler._convert_epochs()
 
 
 def converted_entries(
@@ -187,15 +200,20 @@ def converted_entries(
     }
 
 
-def _refuse_misfits(
-    optimizer: Optimizer, match: Match, children: dict[Child, list[GroupInfo]], saved: SavedState
-) -> None:
-    if saved.by_name and not match.found and not any(group.optimizer for group in saved.groups):
+def _refuse_other_names(match: Match, saved: SavedState) -> None:
+    is_plain = not any(group.optimizer for group in saved.groups)
+    if saved.by_name and not match.found and (is_plain or any(own.entry for own in saved.tensors)):
         ours = next(iter(match.saved)).names
         raise ValueError(
             f"The checkpoint's parameter names ({some(list(saved.by_name), 3)}) are none of this optimizer's "
-            f"({some(ours, 3)}). Rename them, or delete param_names to load by position."
+            f"({some(ours, 3)}), and do not pair with them by order and shape. Rename them in its param_names. "
+            "To start afresh, do not load it."
         )
+
+
+def _refuse_misfits(
+    optimizer: Optimizer, match: Match, children: dict[Child, list[GroupInfo]], saved: SavedState
+) -> None:
     for child, infos in children.items():
         groups = [group for group in saved.groups if group.optimizer in (None, infos[0].optimizer)]
         has_more = groups and any(saved.beside_tensors(infos[0].optimizer))
@@ -218,7 +236,8 @@ def _note_jumps(runtime: Runtime, match: Match, saved: SavedState) -> None:
         if not (scheduler and info.name in changed and sources and info.owner not in noted) or scheduler._takes_metric:
             continue
         stored = sources[0].values
-        before, after = plain(stored.get("lr")), scheduler._rate_at(info, saved.step, stored.get("scheduler_tokens"))
+        by_tokens = scheduler._steps_for(stored.get("scheduler_tokens"))
+        before, after = plain(stored.get("lr")), scheduler._rate_at(info, saved.step, by_tokens)
         if before and after is not None and not math.isclose(before, after, rel_tol=1e-3):
             noted.add(info.owner)
             line = f"{info.name}: at step {saved.step} the lr jumps from {before:.3g} to {after:.3g}"
@@ -241,12 +260,30 @@ def _keeps_state(runtime: Runtime, info: GroupInfo, values: dict[str, Any]) -> b
     return not traits.joint_state and (traits.counts_steps or bool(moment_keys(traits, {**info.group, **values})))
 
 
+def _refuse_missing_state(groups: list[str], saved: SavedState) -> None:
+    if not groups:
+        return
+    text = (
+        f"{some(groups)} had begun to train by step {saved.step or saved.counted_updates}, but no state came with the "
+        "load. A distributed checkpoint loads only the state that the optimizer has already. Load it into a new "
+        "optimizer, through get_state_dict and set_state_dict."
+    )
+    if saved.called_by_dcp or any(own.entry for own in saved.tensors):
+        raise ValueError(text)
+    warn(text)  # before 0.4, an optimizer that had never stepped was saved just so
+
+
 def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, saved: SavedState) -> list[str]:
     """Return the groups that were training when saved, and for which the load has not even a blank."""
     if runtime.clock.is_fresh and saved.step == runtime.clock.step and not saved.called_by_dcp:
         return []  # its own state dict, which some trainers load at the start
-    lost = []
+    lost, step = [], saved.step or saved.counted_updates
+    is_later = saved.called_by_dcp and not runtime.clock.is_fresh and step > runtime.clock.step
     for info, found in match.saved.items():
+        # A flattened load gives an empty entry where this optimizer has none, whatever the later run had there.
+        empty = next((own for own in found if own and own.entry == {}), None) if is_later else None
+        if empty and not info.is_frozen_at(step - 1) and _keeps_state(runtime, info, empty.group.values):
+            lost.append(info.name)
         has_elements = any(param.numel() for param in info.group["params"])  # a process may have no piece of them
         if not has_elements or not all(own and own.is_missing for own in found):
             continue
@@ -263,12 +300,15 @@ def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, 
     return lost
 
 
-def _note_new_order(optimizer: Optimizer, match: Match, infos: list[GroupInfo], saved: SavedState) -> None:
+def _check_order(optimizer: Optimizer, match: Match, infos: list[GroupInfo], saved: SavedState) -> None:
     if has_torch_scheduler(optimizer) or is_driven_by_position(saved.groups):
         now = [next(iter(match.sources[info]), None) for info in infos]
         if now != saved.groups and saved.groups and saved.by_name is not None:
             before, after = (some([str(item.name) for item in items]) for items in (saved.groups, infos))
-            match.note_change(
-                f"the groups [{before}] -> [{after}], but a scheduler such as LambdaLR keeps its rates by position. "
-                "Build that anew from its step, and do not load its state"
-            )
+            text = f"the groups [{before}] -> [{after}], but a scheduler such as LambdaLR keeps its rates by position"
+            if has_torch_scheduler(optimizer):
+                raise ValueError(
+                    f"The checkpoint does not fit, and nothing was loaded: {text}. Load the optimizer first. Then "
+                    "build that scheduler anew from its step, and do not load its state."
+                )
+            match.note_change(f"{text}. Build that anew from its step, and do not load its state")

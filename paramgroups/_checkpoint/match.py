@@ -13,6 +13,7 @@ from .._errors import some
 from .._runtime.forms.entries import CUT
 from .._runtime.group_info import GroupInfo
 from .positions import Pairing, by_position
+from .renaming import follow_new_names
 from .report import LoadReport
 from .resize import Resizer, differ_in_rows
 from .saved import Saved, SavedGroup, SavedState
@@ -27,6 +28,7 @@ class Match:
     found: set[int] = field(default_factory=set)  # the ids of the `Saved` that belong to some live tensor
     faults: list[str] = field(default_factory=list)  # a load refuses these, and a refresh drops the state
     doubtful: list[str] = field(default_factory=list)  # matched by a position that could be another tensor's
+    rescheduled: list[str] = field(default_factory=list)  # the groups whose lr had another schedule
     report: LoadReport = field(default_factory=LoadReport)
 
     def note_change(self, line: str) -> None:
@@ -65,11 +67,15 @@ def match_state(
     for info in infos:
         # The names in a group from `add_param_group` are unique only within its own optimizer.
         others = all_parts if all_parts and not info.added else None
-        found = candidates.get(info) or [
+        candidates[info] = candidates.get(info) or [
             _find(name, param, state, other_names, live_ids or set())
             or (_find(name, param, others, other_names, live_ids or set()) if others else None)
             for name, param in zip(info.names, info.group["params"])
         ]
+    if state.by_name and live_ids is None and (renamed := follow_new_names(candidates, state, set(model_names))):
+        match.note_change(f"new names, which take the old ones' state: {some(renamed, 4)}")
+    for info in infos:
+        found = candidates[info]
         match.found.update(id(saved) for saved in found if saved)
         _record_group(match, info, classes[info.optimizer], found, resizer)
         if not match.sources[info] and traits_of(classes[info.optimizer]).one_rate:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .._errors import some
 from .._runtime.group_info import GroupInfo
+from .._runtime.values import plain
 from .saved import Saved, SavedState
 
 WAY_OUT = (
@@ -38,6 +40,8 @@ def by_position(infos: list[GroupInfo], state: SavedState, model_names: list[str
         )
     # Where none fits, the first is refused for its shapes.
     pairing = next(filter(_fits, options), None) or _by_shape(options[0]) or options[0]
+    if not state.is_distributed:
+        pairing = _told_apart_by_values(pairing)
     used = {id(saved) for found in pairing.values() for saved in found}
     dropped = [
         name for name, saved in zip(model_names, groups[0] if groups else ()) if saved.entry and id(saved) not in used
@@ -63,7 +67,7 @@ def _pairings(infos: list[GroupInfo], groups: list[list[Saved]], model_names: li
         yield {info: list(group[: len(info.names)]) for info, group in zip(infos, groups)}
 
 
-def _shape(saved: Saved | None) -> Any:
+def shape_of_state(saved: Saved | None) -> Any:
     """Return the shape of the largest tensor in the state, which for most classes is the parameter's."""
     tensors = [value for value in ((saved and saved.entry) or {}).values() if isinstance(value, Tensor)]
     return max(tensors, key=lambda tensor: (tensor.numel(), tensor.ndim)).shape if tensors else None
@@ -71,14 +75,14 @@ def _shape(saved: Saved | None) -> Any:
 
 def _fits(pairing: Pairing) -> bool:
     pairs = [(param, saved) for info, found in pairing.items() for param, saved in zip(info.group["params"], found)]
-    return all(_shape(saved) in (None, param.shape) for param, saved in pairs)
+    return all(shape_of_state(saved) in (None, param.shape) for param, saved in pairs)
 
 
 def _by_shape(pairing: Pairing) -> Pairing | None:
     """Pair state with tensors by shape, which works where all shapes in a group differ."""
     found: Pairing = {}
     for info, own in pairing.items():
-        by_shape = {_shape(saved): saved for saved in own}
+        by_shape = {shape_of_state(saved): saved for saved in own}
         if len(by_shape) < len(own) or by_shape.keys() != {param.shape for param in info.group["params"]}:
             if not _fits({info: own}):
                 return None
@@ -88,10 +92,53 @@ def _by_shape(pairing: Pairing) -> Pairing | None:
     return found
 
 
+def _told_apart_by_values(pairing: Pairing) -> Pairing:
+    """Pair groups whose tensors have the same shapes by their names or their values, since any order would fit."""
+    alike: dict[Any, list[GroupInfo]] = {}
+    for info, found in pairing.items():
+        if all(found) and len({id(saved.group) for saved in found if saved}) == 1:
+            alike.setdefault(tuple(param.shape for param in info.group["params"]), []).append(info)
+    for infos in [infos for infos in alike.values() if len(infos) > 1]:
+        theirs: list[Any] = [pairing[info] for info in infos]
+        if not any(saved.entry for found in theirs for saved in found):
+            continue
+        by_name = {found[0].group.name: found for found in theirs}
+        if by_name.keys() == {info.name for info in infos}:
+            pairing = pairing | {info: by_name[info.name] for info in infos}
+            continue
+        ours = {_telling(info.configured["values"]): info for info in infos}
+        stored = {_telling(found[0].group.values): found for found in theirs}
+        paired = dict(zip(map(ours.__getitem__, sorted(ours)), map(stored.__getitem__, sorted(stored))))
+        is_settled = len(ours) == len(stored) == len(infos) and (
+            all(found is pairing[info] for info, found in paired.items())
+            or _in_proportion(sorted(ours), sorted(stored))
+        )
+        if not is_settled:
+            raise ValueError(
+                f"The checkpoint has no parameter names, and the groups {some([info.name for info in infos])} have "
+                f"tensors of the same shapes. Its stored values do not tell which is which. {WAY_OUT}"
+            )
+        pairing = pairing | paired
+    return pairing
+
+
+def _telling(values: Mapping[str, Any]) -> tuple[float, float]:
+    """Return a group's base rate and its weight decay."""
+    return plain(values.get("initial_lr", values.get("lr"))) or 0.0, plain(values.get("weight_decay")) or 0.0
+
+
+def _in_proportion(ours: list[tuple[float, float]], theirs: list[tuple[float, float]]) -> bool:
+    """Return whether one factor on the rates, as of a schedule, explains all that differs."""
+    return all(
+        math.isclose(own[0] * theirs[-1][0], other[0] * ours[-1][0], rel_tol=1e-4) and math.isclose(own[1], other[1])
+        for own, other in zip(ours, theirs)
+    )
+
+
 def _doubtful(pairing: Mapping[GroupInfo, list[Saved | None]]) -> list[str]:
-    """Return the tensors that share their shape with another of their group, or of a group that is as large."""
+    """Return the tensors that share their shape with another of their group."""
     places = [
-        (name, (len(info.names), param.shape), saved)
+        (name, (info, param.shape), saved)
         for info, found in pairing.items()
         for name, param, saved in zip(info.names, info.group["params"], found)
     ]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._errors import config_error, some, warn
+from .._errors import config_error, some
 from .._nested import map_inside, map_tensors, plain_tensors
 from .._planning.cut import Cut
 from .._runtime.build import Built
@@ -92,12 +92,18 @@ def prepare_refresh(
     is_driven = has_torch_scheduler(optimizer) or is_driven_by_position(
         [g for g in saved.groups if g.name in before[:1]]
     )
+    if is_driven and (gone := sorted(set(before).difference(info.name for info in infos))):
+        raise ValueError(
+            f"The refresh would remove the torch groups {some(gone)}, but a scheduler such as LambdaLR keeps its "
+            "rates by position. Call the factory for a new optimizer, load this one's state dict into it, and then "
+            "build that scheduler anew."
+        )
 
     def commit() -> None:
         install_values(new.table, match, values)
         runtime.table.replace(infos, new.table)
         runtime.model, runtime.defaults, runtime.options = new.model, new.defaults, new.options
-        runtime.engine, runtime.stepping = new.engine, new.stepping
+        runtime.engine, runtime.stepping, runtime.watched = new.engine, new.stepping, new.watched
         runtime.resident = {name: runtime.resident.get(name, own) for name, own in new.resident.items()}
         place_groups(optimizer, runtime.table.groups)
         install_state(optimizer, runtime, {**made, **state})
@@ -112,12 +118,6 @@ def prepare_refresh(
         )
         scheduler._follow_renamed_groups()
         scheduler._write()
-        after = [info.name for info in runtime.table.infos]
-        if is_driven and after[: len(before)] != before:
-            warn(
-                f"The refresh has changed the torch groups from [{some(before)}] to [{some(after)}], but a scheduler "
-                "such as LambdaLR keeps its rates by position. Build that anew."
-            )
 
     return Refresh(match, children, commit)
 

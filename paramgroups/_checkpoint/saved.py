@@ -72,8 +72,8 @@ class SavedState:
 
     @property
     def counted_updates(self) -> int:
-        """In a checkpoint that is not ours, the highest `step` that its class has counted. Otherwise 0."""
-        if any("scheduler_step" in group.values or group.optimizer for group in self.groups):
+        """The highest `step` that the class has counted, if the checkpoint is not ours or was flattened. Else 0."""
+        if any("scheduler_step" in group.values for group in self.groups):
             return 0
         holders = [*(group.values for group in self.groups), *(saved.entry or {} for saved in self.tensors)]
         counts = [plain(holder.get("step")) for holder in holders[:_COUNTS_READ]]
@@ -199,6 +199,8 @@ def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
 
 
 def _drop_unmarked_blanks(state: SavedState) -> None:
+    if any(type(group.values.get("configured", {}).get("clips_alone")) is int for group in state.groups):
+        return  # see `state_dict_of`
     entries = [(group.values, [saved.entry for saved in group.tensors if saved.entry]) for group in state.groups]
     if any(is_stage_key(key) for _, own in entries for entry in own for key in entry):
         return  # no release that had such blanks had these keys

@@ -17,6 +17,7 @@ from .._runtime.forms.targets import Targets
 from .._runtime.forms.view import in_forms
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime, at_work
+from .._runtime.stages.nonfinite import LateCheck
 from .._runtime.values import key_of
 from .._schedules.timeline import is_frozen
 from .._torch import hooks, without_hooks
@@ -28,6 +29,7 @@ _LEFT_OUT = ("precision", "on_resize", "frozen_after", "option_schedules", "max_
 def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: bool = False) -> dict[str, Any]:
     """Return the class's own state dict, with the names, and with what a load needs in order to notice changes."""
     clock, engine = runtime.clock, runtime.engine
+    runtime.instance_of(LateCheck).wait()
     infos = engine.groups_to_store(optimizer, runtime.table, clock)
     child = next(iter(runtime.children.values()))
     is_one = child.is_the_optimizer
@@ -42,6 +44,8 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
                 stored["scheduler_tokens"] = clock.tokens
         if is_distributed:
             _leave_out_later_keys(info, stored, clock.reading)
+            # A number in place of a bool tells it from a checkpoint of release 0.1. No key can be added for that.
+            stored["configured"]["clips_alone"] = int(info.configured["clips_alone"])
         stored.update(optimizer=info.optimizer, param_names=list(info.names), scheduler_step=clock.reading)
         if stored.get("capturable"):
             stored["lr"] = runtime.instance_of(DeviceRates).as_configured(stored["lr"])
@@ -49,7 +53,12 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
             stored["param_shapes"] = [list(param.shape) for param in info.group["params"]]
             stored["param_dtypes"] = list(info.dtypes)
         has_thawed = info.frozen_until and not is_frozen(info.frozen_until, clock.reading - 1)
-        if has_shapes and has_thawed and not any(map(optimizer.state.get, info.group["params"])):
+        if (
+            engine.shows_shapes
+            and not is_distributed
+            and has_thawed
+            and not any(map(optimizer.state.get, info.group["params"]))
+        ):
             stored["has_no_state"] = True  # it has had no gradient, and a load must not take that for a loss
         if not is_distributed:
             # Merely reading `optimizer.state[p]` leaves an empty entry, and a load would take that for lost state.

@@ -58,6 +58,7 @@ class Traits:
     sparse: str | None = None  # sparse gradients: "only", "without decay", or None for never
     decoupled_decay: bool = False
     one_rate: bool = False  # all its groups step at one lr
+    rests_at_zero: bool = False  # all the same, a group with an lr of 0 stands still
     ignores_lr_under: str | None = None  # the option under which it works out a rate by itself
     ignores_unknown_options: bool = False  # it has `**kwargs` only in order to drop them
 
@@ -132,6 +133,8 @@ _TABLE: dict[str, dict[str, Any]] = {
     },
     "*.DAdapt*": {"one_rate": True},
     "*.Prodigy": {"one_rate": True, "reads_weight_changes": True},
+    "dadaptation.*": {"rests_at_zero": True},
+    "prodigyopt.*": {"rests_at_zero": True},
     "*.Ada[hH]essian": {"needs_graph": True},
     "pytorch_optimizer.SophiaH": {"needs_graph": True},
     "*.SAM": {"needs_closure": True},

@@ -84,6 +84,37 @@ def reads_from_groups(make: Make, key: str) -> bool:
     return watched.was_looked_up
 
 
+def keys_written(make: Make) -> set[str]:
+    """Return the keys of its groups that the class assigns to while it steps, if only the value that they had."""
+    groups: list[NotingGroup] = []
+
+    def make_noting(params: Groups) -> Any:
+        optimizer = make(params)
+        groups.extend(map(NotingGroup, optimizer.param_groups))
+        optimizer.param_groups[:] = groups
+        return optimizer
+
+    with isolated(), suppress(Exception):  # it may need a GPU
+        _train(make_noting, trial_data())
+    return {key for group in groups for key in group.assigned}
+
+
+class NotingGroup(dict[str, Any]):
+    """A torch group that notes which of its keys are assigned to."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.assigned: set[str] = set()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        vars(self).setdefault("assigned", set()).add(key)  # a copy is filled before it has attributes
+        super().__setitem__(key, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+
 def train_differently(first: Make, second: Make) -> bool:
     """Return whether two optimizers end at different weights. It is False if either cannot run the trial."""
     try:

@@ -95,6 +95,8 @@ def _add_other_keys(block: Block, layers: list[tuple[Group, Block]], steps_of: C
         for key in group.written - INHERITED_KEYS.keys() - _MULTIPLIERS - {"frozen_until", "frozen_after"}:
             block.entries[key] = written.entries[key]
     first, second = (group for group, _ in layers)
+    if first.frozen and second.frozen is False and second.frozen_stats is None:
+        block.entries.pop("frozen_stats", None)  # they were frozen along with the weights
     for waiting, stopping in ((first, second), (second, first)):
         if stopping.frozen_after and steps_of(stopping.frozen_after) <= steps_of(waiting.frozen_until):
             block.entries.update(frozen=True, frozen_until=None, frozen_after=None)  # no step is left to train in

@@ -15,6 +15,7 @@ def check_groups(groups: list[Group], problems: Problems) -> None:
         _check_momentum(group, problems)
         _check_group_options(group, problems)
     _check_shared_rates(groups, problems)
+    _check_momentum_is_there(groups, problems)
     decayed = [group for group in groups if "weight_decay" in group.schedules]
     if decayed and not any(group.base("weight_decay") for group in decayed):
         problems.warn(decayed[0].schedules["weight_decay"].path, "does nothing, as weight_decay is 0. Set it.")
@@ -44,12 +45,8 @@ def _check_momentum(group: Group, problems: Problems) -> None:
     for what in [what for what in ("beta1", "beta2") if what in group.schedules and group.base(what)]:
         if keys := _reaching_one(group.schedules[what], group.base(what) or 0):
             problems.add(group.schedules[what].path, f"takes {what} to 1 or above. Lower {' and '.join(keys)}.")
-    if schedule and scheduled and "option_schedules." not in schedule.path:
-        if (momentum := group.base("momentum")) is None:
-            remedy = f"Set {group.path}.momentum_schedule to constant."
-            problems.warn(schedule.path, f"does nothing, as {name} has neither momentum nor betas. {remedy}")
-        elif keys := _reaching_one(schedule, momentum):
-            problems.add(schedule.path, f"takes momentum to 1 or above. Lower {' and '.join(keys)}.")
+    if schedule and scheduled and (keys := _reaching_one(schedule, group.base("momentum") or 0)):
+        problems.add(schedule.path, f"takes momentum to 1 or above. Lower {' and '.join(keys)}.")
     if lr_schedule and lr_schedule.may_cycle_momentum:
         path = lr_schedule.path_of("cycle_momentum")
         asked = lr_schedule.options.keys() & {"cycle_momentum", "base_momentum", "max_momentum"}
@@ -61,6 +58,17 @@ def _check_momentum(group: Group, problems: Problems) -> None:
                 f"{lr_schedule.type.__name__} replaces the momentum given to {name}, {group.optimizer.momentum}, "
                 "by its own cycle. Set it to false to keep yours, or to true to accept that.",
             )
+
+
+def _check_momentum_is_there(groups: list[Group], problems: Problems) -> None:
+    """Refuse a `momentum_schedule` that no group can follow. One from the top level may pass some groups by."""
+    heirs: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        if (schedule := group.schedules.get("momentum")) and not schedule.is_flat:
+            heirs[schedule.path].append(group)
+    for path, own in heirs.items():
+        if "option_schedules." not in path and all(group.base("momentum") is None for group in own):
+            problems.add(path, f"does nothing, as {own[0].optimizer.title} has neither momentum nor betas. Remove it.")
 
 
 def _reaching_one(schedule: Schedule, base: float) -> list[str]:
@@ -90,5 +98,4 @@ def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
             problems.add(path, f"would give one rate to groups that differ ({listed}). {remedy}.")
         elif below := [f"{name} ({lr:g})" for name, lr in rates.items() if lr < value]:
             remedy = "Use final_factor" if key == "final_value" else "Use a factor" if "." in key else "Lower it"
-            report = problems.warn if key == "lr_min" else problems.add  # release 0.1 accepted that
-            report(path, f"{value:g} is above the lr of {', '.join(below)}. {remedy}, or set it for each group.")
+            problems.add(path, f"{value:g} is above the lr of {', '.join(below)}. {remedy}, or set it for each group.")

@@ -27,6 +27,10 @@ def _limit(value: Any) -> float | None:
     return parse.number(value)
 
 
+def on_nonfinite(value: Any) -> str | bool:
+    return False if str(value).lower() == "false" else parse.OneOf("skip", "error")(value)
+
+
 def precision(value: Any) -> str | bool:
     if value is False or str(value).lower() == "false":
         return False
@@ -93,8 +97,9 @@ TOP_KEYS = {
     "base_shapes": Key("base_shapes", "A narrower model, or its shapes by name, for muP's scaling laws."),
     **SIZES,
     "on_nonfinite": Key(
-        parse.OneOf("skip", "error"),
-        "What a step does when a gradient holds inf or NaN: `skip` or `error`. Left out, nothing is checked.",
+        on_nonfinite,
+        "What a step does when a gradient holds inf or NaN: `skip`, `error`, or `false` for no check. Left out, it is "
+        "`error` where the config clips.",
     ),
     "in_backward": Key(parse.boolean, "`true` updates each tensor during `backward()`, and frees its gradient."),
     "optional_tags": Key(

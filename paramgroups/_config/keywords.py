@@ -39,7 +39,7 @@ class Keywords(TypedDict, total=False):
     total_steps: _Number | None
     steps_per_epoch: _Number | None
     tokens_per_step: _Number | None
-    on_nonfinite: str | None
+    on_nonfinite: str | bool | None
     in_backward: bool | None
     optional_tags: bool | None
     strict: bool | None

@@ -162,7 +162,7 @@ def _split_off_inner(block: Block, key: str, signature: Signature) -> Block:
 
 
 def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
-    """Warn of options that a class with `**kwargs` accepts and never reads."""
+    """Refuse options that a class with `**kwargs` accepts and never reads."""
     named = settings.signature.defaults
     spare = [key for key in settings.options if key not in named]
     words = words_in(settings.cls) if spare else set()
@@ -170,7 +170,8 @@ def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
         near = nearest(key, named)
         if near or (settings.traits.ignores_unknown_options and settings.signature.first not in INNER_KEYS):
             remedy = f'Did you mean "{near}"?' if near else "Remove it."
-            block.problems.warn(block.path_of(key), f"{settings.cls.__name__} does not read this option. {remedy}")
+            remedy += " A key that it does read from its groups goes in group_options."
+            block.problems.add(block.path_of(key), f"{settings.cls.__name__} does not read this option. {remedy}")
 
 
 def _try_options(settings: OptimizerSettings, block: Block) -> None:

@@ -139,7 +139,7 @@ def read_schedule(block: Block) -> Schedule | None:
 
 
 def _check_order(milestones: Any, path: str, block: Block) -> None:
-    """Warn of milestones that fall, since YAML reads [12,500, 22,500] as four numbers."""
+    """Refuse milestones that fall, since YAML reads [12,500, 22,500] as four numbers."""
 
     def size(item: Any) -> tuple[str, Any]:
         if isinstance(item, parse.Percent):
@@ -151,7 +151,7 @@ def _check_order(milestones: Any, path: str, block: Block) -> None:
         text = (
             f"{parse.show(list(milestones))} are out of order. Write numbers without separators, and in rising order."
         )
-        block.problems.warn(path, text)
+        block.problems.add(path, text)
 
 
 def _common_keys(kind: Any, block: Block) -> list[str]:
@@ -238,7 +238,7 @@ def _arguments(kind: Any, block: Block) -> dict[str, Any]:
     owner, signature = dotted_name(kind).rpartition(".")[2], arguments_of(kind)
     is_scheduler = takes_optimizer(kind)
     if is_scheduler:
-        _drop_leftovers(block, signature, owner)
+        _drop_leftovers(block, signature)
     special: list[str] = [key for key in ("schedulers", "lr_lambda", "scale_fn") if key in signature.defaults]
     timed = [key for key in signature.counts if is_scheduler and _holds_unit(block.entries.get(key))]
     options = read_options(block, signature, owner, apart=("type", *special, *timed), hints=_hints())
@@ -265,14 +265,11 @@ def _holds_unit(value: Any) -> bool:
     return any(map(parse.has_unit, value if isinstance(value, list) else [value]))
 
 
-def _drop_leftovers(block: Block, signature: Signature, owner: str) -> None:
+def _drop_leftovers(block: Block, signature: Signature) -> None:
     """Remove the keys that pasted blocks hold, and that mean nothing to the class."""
     if not block.has("optimizer"):
         block.entries.pop("optimizer", None)
     if "verbose" in block.entries and "verbose" not in signature.defaults and not signature.open:
-        if block.get("verbose", parse.boolean):
-            text = f"{owner} no longer takes this option, and prints nothing. Remove it."
-            block.problems.warn(block.path_of("verbose"), text)
         del block.entries["verbose"]
 
 

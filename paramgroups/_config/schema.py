@@ -96,6 +96,7 @@ _VALUES: dict[Callable[[Any], Any], Schema] = {
     interval: _any(*_words(["step", "epoch", "steps", "epochs"])["anyOf"], _ref("duration")),
     start: _any(*_words([THAW])["anyOf"], _ref("duration")),
     keys.max_grad_norm: _any(*_LIMIT["anyOf"], _only("each", _LIMIT)),
+    keys.on_nonfinite: _any(*_words(["skip", "error"])["anyOf"], _FALSE),
     keys.precision: _any(*_words(["master", "stochastic"])["anyOf"], _FALSE),
     cuts.rows: _any(_text(r"[-\d\s]*:[-\d\s:]*"), _list(_number("integer"))),
     cuts.split: _any(_ref("count"), _list(_ref("count")), _only("size", _ref("count"))),

@@ -134,7 +134,7 @@ class Settings:
     total_steps: int | Amount | None
     strict: bool
     warnings: tuple[str, ...]
-    on_nonfinite: str | None = None
+    on_nonfinite: str | bool | None = None
     in_backward: bool | None = None
     parts: tuple[tuple[str, Selector], ...] = ()
     roles: tuple[tuple[str, Selector], ...] = ()  # in place of the inferred ones

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._errors import Problems, config_error, warn
+from .._errors import Problems, config_error
 from .._model.tree import Tree
 from .._planning.layout import Layout
 from .._runtime.backward import IN_REPLICAS, has_other_processes
@@ -19,7 +19,7 @@ from .._runtime.peers import Peers
 from .._runtime.refusals import check_class, check_stages
 from .._runtime.runtime import Runtime
 from .._runtime.stages import stages_set_in
-from .._torch import is_dtensor
+from .._torch import is_dtensor, never_compiled
 from .deepspeed import DeepSpeedByHand
 from .deepspeed_experts import differ_between_processes
 from .fsdp import Fsdp1
@@ -77,13 +77,14 @@ def detect_engine(optimizer: Optimizer, runtime: Runtime) -> None:
     runtime.engine = engine
 
 
-def warn_of_partial_norms(optimizer: Optimizer, runtime: Runtime) -> None:
-    """Warn at the first step if DeepSpeed has given the processes different tensors, and nobody has told us."""
-    if not runtime.clock.is_fresh or type(runtime.engine) is not Engine or runtime.peers.stage_keys:
+@never_compiled
+def refuse_partial_norms(optimizer: Optimizer, runtime: Runtime) -> None:
+    """Raise if DeepSpeed has given the processes different tensors, and nobody has told us."""
+    if type(runtime.engine) is not Engine or runtime.peers.stage_keys:
         return
     keys = [stage.key for stage in stages_set_in(runtime) if Need.ALL_GRADIENTS in stage.needs]
     if keys and has_other_processes() and differ_between_processes(tensors_of(optimizer.param_groups)):
-        warn(
+        raise RuntimeError(
             f"{' and '.join(keys)} would see only this process's experts or tensor-parallel shards, so the replicas "
             "would drift apart. Build through paramgroups.integrations.deepspeed.initialize, or let the engine clip."
         )

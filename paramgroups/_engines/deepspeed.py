@@ -19,7 +19,6 @@ from .._runtime.clock import Clock
 from .._runtime.engine import Engine, Need
 from .._runtime.group_info import GroupInfo
 from .._runtime.table import GroupTable
-from .._torch import has_torch_scheduler
 from .deepspeed_universal import UniversalLoad
 
 _PART = "and DeepSpeed gives each process a part. Use another class, or DDP."
@@ -69,6 +68,7 @@ class DeepSpeed(DeepSpeedClips):
     }
     divides = "elements"
     shows_shapes = False
+    loads_scheduler = True
 
     def __init__(self) -> None:
         self._universal = UniversalLoad()
@@ -78,8 +78,8 @@ class DeepSpeed(DeepSpeedClips):
         shown = set(map(id, optimizer.param_groups))
         infos = [info for info in table.infos if id(info.group) in shown and info.group["params"]]
         self._universal.restore_counts(infos, optimizer.state)
-        clock.note_step(table.infos, has_torch_scheduler(optimizer))
-        return infos, clock.reading
+        clock.note_use()
+        return infos, clock.step
 
     def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:
         self._universal.restore_groups(optimizer, table, clock)

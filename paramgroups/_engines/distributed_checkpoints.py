@@ -20,21 +20,19 @@ from .._runtime.runtime import Runtime
 from .._runtime.table import GroupTable
 from .blank_state import Blanks, make_blanks
 
-# FullyShardedDataParallel's functions also fail on a trainable tensor without state.
-_PACKAGES = ("torch.distributed.checkpoint", "torch.distributed.fsdp")
-# The package's helpers that call the optimizer, and torchtitan's copies of them, without a leading underscore.
-_HELPERS = {
-    *("init_optim_state", "get_optim_state_dict", "load_optim_state_dict"),
-    *("get_flat_optim_state_dict", "load_flat_optim_state_dict"),
-}
+_PACKAGES = (
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",  # FullyShardedDataParallel's functions also fail on a trainable tensor without state
+    # torchtitan's copy of the package's functions, in the two places that it has had. Its training steps pass neither.
+    *("torchtitan.components.checkpoint_utils", "torchtitan.components.optimizer.utils"),
+)
 
 
 def is_the_caller() -> bool:
     """Return whether distributed checkpointing has called us. It does not announce itself, so this reads the stack."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        function = frame.f_code.co_name.lstrip("_")
-        if function in _HELPERS or str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
+        if str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
             return True
         frame = frame.f_back
     return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ from .._checkpoint.codec import SHARDED
 from .._errors import some, warn
 from .._model.tree import Model, Tree
 from .._model.wrappers import lineage
+from .._planning.layout import Layout
+from .._runtime.backward import zero_frozen_gradients
 from .._runtime.children import Child, moment_keys
 from .._runtime.engine import Engine, Need
 from .._runtime.group_info import GroupInfo
@@ -30,6 +34,23 @@ def tree_to_train(model: Model) -> Tree:
     for module in sharded:
         module.reshard()
     return Tree(model) if sharded else tree
+
+
+def leave_frozen_out_of_clipping(layout: Layout, tree: Tree) -> None:
+    """Have FullyShardedDataParallel's `clip_grad_norm_` zero the frozen tensors' gradients first.
+
+    Our hooks do that elsewhere, but here autograd sees only the flattened parameters.
+    """
+    if not any(group.frozen_until or group.frozen_after for group in layout.groups):
+        return
+    for wrapper in tree.fsdp1:
+        wrapper.clip_grad_norm_ = functools.partial(_clip_without_frozen, weakref.ref(wrapper))
+
+
+def _clip_without_frozen(reference: Any, *args: Any, **kwargs: Any) -> Any:
+    wrapper = reference()
+    zero_frozen_gradients(wrapper.parameters())
+    return type(wrapper).clip_grad_norm_(wrapper, *args, **kwargs)
 
 
 class Fsdp1(Engine):

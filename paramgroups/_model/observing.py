@@ -37,6 +37,7 @@ def observed(tree: Tree, example: Example | None) -> Tree:
         raise config_error([("example", f"{cause}. {remedy}")])
     feeding = union(before for weight, before in tracer.fed_by.items() if weight & used)
     tree.observation = Observation(
+        names=tree.stored_names,
         reached=_mask(tree, used & ~(tracer.opaque & ~tracer.weights)),
         weights=_mask(tree, tracer.weights & used),
         head=_head(tree, union(value.last for value in values), feeding),

@@ -24,6 +24,8 @@ _OTHER_AFTER = {"linear", "conv", "head", "embedding", "attention", "mlp", "proj
 _OTHER_BEFORE = {"linear", "conv", "weight", "spectral"}
 _WEIGHTED = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
 _BIAS = re.compile(r"(?:^|_)bias(?![a-z])")
+_GAINS = {"scale", "gain", "gamma", "alpha", "beta", "shift", "temperature", "g"}
+_STATE_MATRICES = (".A_log", ".A_logs")  # of state-space models. Their authors' marks are lost in transformers.
 
 
 def is_norm_class(cls: type) -> bool:
@@ -80,19 +82,18 @@ class Roles:
     def bias(self) -> Mask:
         last_names = [name.rpartition(".")[2] for name in self.tree.names]
         biases = set(filter(_BIAS.search, set(last_names)))
-        return self.tree.mask(map(biases.__contains__, last_names)) & (self.tree.ndims <= 1)
+        mask = self.tree.mask(map(biases.__contains__, last_names))
+        for row in np.flatnonzero(mask & (self.tree.ndims > 1)).tolist():
+            mask[row] = self._is_shaped_to_broadcast(row) or self._has_a_row_for_each_expert(row)
+        return mask
 
-    @cached_property
-    def shaped_biases(self) -> list[int]:
-        """The rows of biases with several dimensions: one for each of a stack of experts, or shaped to broadcast."""
-        tree, found = self.tree, []
-        for row in np.flatnonzero(tree.ndims > 1).tolist():
-            if "bias" in (name := tree.names[row]) and _BIAS.search(name.rpartition(".")[2]):
-                shape, beside = tuple(tree.shapes[row]), [tree.shapes[own] for own in tree.own_rows(tree.owners[row])]
-                is_stacked = any(len(other) == 3 and shape in (other[:2], other[::2]) for other in map(tuple, beside))
-                if is_stacked or sum(size > 1 for size in shape) <= 1:
-                    found.append(row)
-        return found
+    def _is_shaped_to_broadcast(self, row: int) -> bool:
+        return sum(size > 1 for size in self.tree.shapes[row]) <= 1
+
+    def _has_a_row_for_each_expert(self, row: int) -> bool:
+        tree = self.tree
+        beside = [tuple(tree.shapes[own]) for own in tree.own_rows(tree.owners[row])]
+        return any(len(other) == 3 and tuple(tree.shapes[row]) in (other[:2], other[::2]) for other in beside)
 
     @cached_property
     def norm(self) -> Mask:
@@ -139,7 +140,7 @@ class Roles:
     def hidden(self) -> Mask:
         matrices = (self.tree.ndims == 2) & (self.maps.weights | self.maps.unsure)
         return matrices & ~self.tree.under_any_name(
-            self.norm | self.embedding | self.head | self.given("bias", "expert")
+            self.norm | self.embedding | self.head | self.bias | self.given("expert")
         )
 
     @cached_property
@@ -148,7 +149,12 @@ class Roles:
 
     @cached_property
     def no_decay(self) -> Mask:
-        mask: Mask = (self.tree.ndims <= 1) | self.norm | self.declared_no_decay | self.given("bias")
+        mask: Mask = (self.tree.ndims <= 1) | self.norm | self.declared_no_decay | self.bias
+        for row in np.flatnonzero(~mask).tolist():
+            name = f".{self.tree.names[row]}"
+            if not name.endswith(".weight"):
+                is_gain = self._is_shaped_to_broadcast(row) and _GAINS.intersection(words(name.rpartition(".")[2]))
+                mask[row] = bool(is_gain) or name.endswith(_STATE_MATRICES)
         return mask
 
     @cached_property

@@ -56,12 +56,35 @@ class Component(NamedTuple):
 class Observation(NamedTuple):
     """What one forward pass has shown."""
 
+    names: list[str]  # the stored name of each row
     reached: Mask  # the tensors that count in its outputs
     weights: Mask  # of linear maps
     head: Mask
     attending: Mask  # the weights whose results are multiplied with each other
     # By the first row of each tensor, in the order of use: the bits of the tensors that it depends on, and its own.
     upstream: dict[int, int]
+
+    def for_names(self, names: list[str]) -> Observation:
+        """Return the same for a model that has changed since. The pass has not reached a tensor with a new name."""
+        if names == self.names:
+            return self
+        row_of = dict(zip(self.names, range(len(self.names))))
+        old_rows = np.array([row_of.get(name, -1) for name in names], np.int64)
+        new_row = dict(zip(old_rows.tolist(), range(len(names))))
+
+        def moved(mask: Any) -> Mask:
+            found: Mask = np.asarray(mask, bool)[old_rows] & (old_rows >= 0)
+            return found
+
+        def moved_bits(bits: int) -> int:
+            packed = np.frombuffer(bits.to_bytes(len(self.names) // 8 + 1, "little"), np.uint8)
+            mask = moved(np.unpackbits(packed, bitorder="little"))
+            return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+
+        upstream = {new_row[row]: moved_bits(bits) for row, bits in self.upstream.items() if row in new_row}
+        return Observation(
+            names, moved(self.reached), moved(self.weights), moved(self.head), moved(self.attending), upstream
+        )
 
 
 class Tree:
@@ -194,7 +217,6 @@ class Tree:
         for name, value in vars(Tree).items():
             if isinstance(value, cached_property):
                 vars(other).pop(name, None)
-        other.observation = None if weights else self.observation
         other.names, other.tensors, nodes = self.names.copy(), self.tensors.copy(), sorted(weights)
         for node in reversed(nodes):
             other.names.insert(self.starts[node], f"{self.prefixes[node]}weight")
@@ -202,6 +224,7 @@ class Tree:
         other.starts = [start + bisect_left(nodes, node) for node, start in enumerate(self.starts)]
         other.suffixes = {row + bisect_left(nodes, self.owners[row]): text for row, text in self.suffixes.items()}
         other.ties = other._find_ties()
+        other.observation = self.observation and self.observation.for_names(other.stored_names)
         return other
 
     def __len__(self) -> int:

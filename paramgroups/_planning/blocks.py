@@ -153,6 +153,6 @@ def _given(rule: Rule, tree: Tree, problems: Problems) -> list[int]:
         problems.add(path, "matches only modules without parameters. Write a glob like blocks.*")
     is_list = len(blocks) == 1 and isinstance(tree.modules[blocks[0]], (nn.ModuleList, nn.Sequential))
     if is_list and len(list(tree.children(blocks[0]))) > 1:
-        problems.warn(path, f'makes one block of a whole list. Did you mean "{tree.prefixes[blocks[0]]}*"?')
+        problems.add(path, f'makes one block of a whole list. Did you mean "{tree.prefixes[blocks[0]]}*"?')
     interleave = len(list(groupby(glob_of.values()))) > len(set(glob_of.values()))
     return blocks if interleave else sorted(blocks, key=glob_of.__getitem__)

@@ -26,6 +26,9 @@ class Claim(NamedTuple):
     reason: str
 
 
+CutOut = tuple[str, str]  # a group whose `match` has taken tensors from another named group, and that other
+
+
 class Bid(NamedTuple):
     """A match or an annotation that would put a tensor into a group of the config."""
 
@@ -95,6 +98,16 @@ class Claims:
     def group_of(self) -> Ints:
         """For each row, its index in `groups`."""
         return np.array([claim.group for claim in self.claims], np.int64)[self.winner]
+
+    def cut_out(self, trainable: Mask) -> tuple[CutOut, ...]:
+        """Return where tensors that train would be stepped with another group, were it not for a `match`."""
+        found = []
+        for index, claim in dict(zip(self.contest_of[trainable].tolist(), self.winner[trainable].tolist())).items():
+            contest, group = self.contests[index], self.groups[self.claims[claim].group]
+            if contest.matches and group.steps_with == contest.matches[0].group.name:
+                losers = [bid.group.name for bid in contest.bids if bid.group not in group.origins]
+                found += [(group.steps_with, name) for name in losers[:1] if name != DEFAULT]
+        return tuple(dict.fromkeys(found))
 
     def _collect_bids(self, selection: Selection, annotations: Annotations) -> None:
         groups = self._settings.groups

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +14,10 @@ from .._config.settings import Entry, Group, Settings
 from .._errors import Problems
 from .._model.annotations import Annotations
 from .._model.guess import Guess
-from .._model.tree import Ints, Mask
+from .._model.tree import Ints, Mask, Observation
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline, values_at
-from .claims import Claim
+from .claims import Claim, CutOut
 from .cut import Cut
 from .scaling import Fans
 
@@ -83,6 +84,10 @@ class Layout:
     rows_in_columns: frozenset[int] = frozenset()  # the tensors whose outputs lie along dimension 1
     block_powers: dict[str, list[int]] = field(default_factory=dict)  # of the rate, for each of `blocks`
     parts: dict[str, Mask] = field(default_factory=dict)
+    observation: Observation | None = None  # the example's, if a role or a depth goes by it
+    cut_out: tuple[CutOut, ...] = ()
+    to_config: Callable[[], dict[str, Any]] | None = None  # the factory's. A pickle loses it.
+    frozen_by_config: tuple[str, ...] = ()  # the names
 
     @cached_property
     def subgroup_of(self) -> dict[int, Subgroup]:

@@ -18,21 +18,17 @@ from .rounding import HALVES
 def check_limits(
     subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask, cuts: dict[int, Cut], problems: Problems
 ) -> None:
-    by_class: dict[type, list[Subgroup]] = {}
-    for subgroup in subgroups:
-        by_class.setdefault(subgroup.group.optimizer.cls, []).append(subgroup)
     for group, parts in groupby(subgroups, attrgetter("group")):
         traits = group.optimizer.chain[-1].traits
         is_choosy = traits.matrices_only or traits.needs_graph or traits.sparse == "only" or tree.sparse_tables
-        if is_choosy or group.lr is None or not group.optimizer.takes("lr") or group.base("eps") is None:
+        if is_choosy or group.base("eps") is None:
             for subgroup in parts:
                 _check_tensors(subgroup, tree, sparse, cuts, problems)
-                _check_rate_is_read(subgroup, problems)
                 _check_eps(subgroup, problems)
     for subgroup in [subgroup for subgroup in subgroups if subgroup.group.update_every]:
         _check_gathering(subgroup, tree, sparse, problems)
-    for own in by_class.values():
-        _check_one_rate(own, problems)
+    if any(group.lr is None or not group.optimizer.takes("lr") for group in {own.group for own in subgroups}):
+        _check_rates_are_read(subgroups, problems)
 
 
 def _check_gathering(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Problems) -> None:
@@ -99,31 +95,25 @@ def _is_torch_layer(module: torch.nn.Module) -> bool:
     return package.startswith("torch.nn.modules.") and not package.endswith((".module", ".container"))
 
 
-def _check_rate_is_read(subgroup: Subgroup, problems: Problems) -> None:
-    group = subgroup.group
-    if group.lr is None and not group.optimizer.needs_lr:
-        text = f"does nothing for {group.path}, where {group.optimizer.title} has no lr. Give it one, or remove this."
+def _check_rates_are_read(subgroups: tuple[Subgroup, ...], problems: Problems) -> None:
+    """Report each key that is about the rate, and that acts in none of the torch groups that it reaches."""
+    idle: dict[str, str] = {}
+    acting: set[str] = set()
+    for subgroup in subgroups:
+        group, title = subgroup.group, subgroup.group.optimizer.title
         schedule = group.schedules.get("lr")
         paths = [factor.source.partition(" ")[0] for factor in subgroup.factors if factor.what == "lr"]
-        for path in paths + ([schedule.path] if schedule and not schedule.is_flat else []):
-            problems.warn(path, text)
-    elif group.lr is not None and not group.optimizer.takes("lr"):
-        option = group.optimizer.chain[-1].traits.ignores_lr_under
-        remedy = f" under {option}. Set that to false." if option else ". Set it only for the other groups."
-        text = f"does nothing for {group.path}, as {group.optimizer.title} takes no lr{remedy}"
-        problems.warn(group.sources["lr"], text)
-
-
-def _check_one_rate(subgroups: list[Subgroup], problems: Problems) -> None:
-    """Warn of different rates under a class that reads only one. `subgroups` are all of that class."""
-    first = subgroups[0].group
-    if not any(settings.traits.one_rate for settings in first.optimizer.chain):
-        return
-    rates = {(subgroup.base("lr"), str(subgroup.group.schedules.get("lr"))): subgroup for subgroup in subgroups}
-    if len(rates) > 1:
-        listed = some([f"{subgroup.name} ({lr})" for (lr, _), subgroup in rates.items()], 4)
-        problems.warn(
-            f"{first.path}.optimizer",
-            f"{first.optimizer.title} steps all its groups at one rate, but these differ in lr or schedule: {listed}. "
-            "Give them the same, or step them apart with factory.per_group.",
-        )
+        paths += [schedule.path] if schedule and not schedule.is_flat else []
+        if group.lr is None and not group.optimizer.needs_lr:
+            text = f"does nothing for {group.path}, where {title} has no lr. Give it one, or remove this."
+            idle |= dict.fromkeys(paths, text)
+        elif group.lr is not None and not group.optimizer.takes("lr"):
+            option = group.optimizer.chain[-1].traits.ignores_lr_under
+            remedy = f" under {option}. Set that to false." if option else ". Remove this, or set it to null."
+            text = f"does nothing for {group.path}, as {title} takes no lr{remedy}"
+            idle |= dict.fromkeys([*paths, group.sources["lr"]], text)
+        else:
+            acting.update(paths, [group.sources.get("lr", "")])
+    for path in [path for path in idle if path not in acting]:
+        # A sweep over classes keeps the top-level lr, which only some of them take.
+        (problems.warn if path == "lr" else problems.add)(path, idle[path])

@@ -74,8 +74,14 @@ class Membership:
         source = next((tag.source for tag in self.annotations.tags if near in tag.names and tag.source), None)
         return f'{source} names "{near}": did you mean that? ' if near else ""
 
+    @property
+    def frozen(self) -> Mask:
+        """The rows for which the config says `frozen: true`."""
+        rows: Mask = np.logical_or.reduce([self._tree.nothing(), *(own for e, own in self.rows.items() if e.frozen)])
+        return rows
+
     def check_groups(self, trainable: Mask) -> None:
-        frozen = np.logical_or.reduce([self._tree.nothing(), *(rows for e, rows in self.rows.items() if e.frozen)])
+        frozen = self.frozen
         for group in self._settings.groups.values():
             rows = self.named[group]
             if group.name in self.selection.reported:

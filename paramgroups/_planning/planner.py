@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -16,11 +17,10 @@ from .._errors import Problems, some
 from .._model.outputs import with_rows_in_columns
 from .._model.roles import Roles
 from .._model.tree import Mask, Tree
-from .._schedules.epochs import warn_if_in_epochs
+from .._schedules.epochs import check_interval
 from .._schedules.pasted import check_pasted
 from .._schedules.sizes import read_sizes
 from .._schedules.timeline import make_timeline
-from .biases import check_shaped_biases
 from .blocks import blocks_of_rule
 from .cuts import fans_of_pieces, find_cuts
 from .depth import Depths, find_depths
@@ -36,6 +36,8 @@ from .rounding import check_precision, notes_on_rounding
 from .statistics import notes_on_statistics, select_layers, switches
 from .subgroups import make_subgroups
 from .unused import notes_on_unused_values
+
+_OBSERVED = {"head", "hidden", "expert"}  # the roles that an example decides
 
 
 def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freezes: bool = True) -> Layout:
@@ -84,9 +86,8 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
             problems.add("lr", f"is missing, and no group claims {some(names, 4)}. Set it at the top level.")
         timeline = timelines[group] = make_timeline(group, sizes, problems)
         for what in [what for what in group.schedules if what in timeline.tracks and not timeline.listeners]:
-            warn_if_in_epochs(group.schedules[what], sizes, problems)
+            check_interval(group.schedules[what], sizes, problems)
     check_pasted(timelines, sizes.total_steps, problems)
-    check_shaped_biases(settings, selection, subgroups, problems)
     sparse = tree.nothing()
     if tree.sparse_tables:  # a table that is tied to a dense layer gets dense gradients
         sparse = ~tree.under_any_name(~selection.roles.tables(tree.sparse_tables))
@@ -130,6 +131,11 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         parts=parts,
         dtypes=dtypes,
         rows_in_columns=with_rows_in_columns(tree),
+        observation=tree.observation
+        if rules or (selection.roles_used & _OBSERVED) - dict(settings.roles).keys()
+        else None,
+        frozen_by_config=tuple(compress(tree.stored_names, membership.frozen.tolist())),
+        cut_out=claims.cut_out(trainable),
     )
 
 

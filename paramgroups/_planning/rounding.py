@@ -62,14 +62,11 @@ def check_precision(subgroups: tuple[Subgroup, ...], tree: Tree, dtypes: list[to
 
 def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype], roles: Roles) -> Iterator[str]:
     halves = list(filter(set(dtypes).__contains__, HALVES))
-    if any(subgroup.group.precision for subgroup in subgroups):
-        if halves:
-            yield "DeepSpeed keeps master weights of its own. Under it, precision does nothing, and adds no second set."
-        else:
-            yield (
-                "precision does nothing while no weight is bfloat16 or float16. Under autocast, and under FSDP's mixed "
-                "precision, the float32 weights are the masters already."
-            )
+    if not halves and any(subgroup.group.precision for subgroup in subgroups):
+        yield (
+            "precision does nothing while no weight is bfloat16 or float16. Under autocast, and under FSDP's mixed "
+            "precision, the float32 weights are the masters already."
+        )
     for dtype in halves:
         stuck: dict[str, float] = {}
         for subgroup in [subgroup for subgroup in subgroups if subgroup.group.precision is None]:

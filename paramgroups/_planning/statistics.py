@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .._config.settings import Entry, Settings
+from .._config.settings import DEFAULT, Entry, Group, Settings
 from .._errors import Problems, some
 from .._model.roles import is_norm_class
 from .._model.tree import Mask, Tree
@@ -23,11 +23,29 @@ def select_layers(settings: Settings, tree: Tree, sizes: Sizes, problems: Proble
     layers = layers_with_statistics(tree)
     # Selectors see tensors, so a layer without parameters gets a stand-in for its weight.
     padded = tree.with_weights({n: tree.modules[n].get_buffer("running_mean") for n in layers if not tree.own_rows(n)})
+    membership = Membership(settings, padded, sizes, problems)
+    in_head = _before_the_head(layers, tree, membership) if "head" in membership.selection.roles_used else {}
+
+    def selects(entry: Entry, rows: Mask, node: int) -> bool:
+        return bool(
+            rows[in_head[node] if node in in_head and isinstance(entry, Group) else padded.own_rows(node)].any()
+        )
+
     return {
-        entry: [node for node in layers if rows[padded.own_rows(node)].any()]
-        for entry, rows in Membership(settings, padded, sizes, problems).rows.items()
+        entry: [node for node in layers if selects(entry, rows, node)]
+        for entry, rows in membership.rows.items()
         if entry.frozen_stats is not None
     }
+
+
+def _before_the_head(layers: list[int], tree: Tree, padded: Membership) -> dict[int, int]:
+    """Return the head's first row for each layer without weights that stands right before it, and that no group names.
+
+    Such a layer has no pretrained statistics. It goes with the head, as in a linear probe.
+    """
+    head, default = padded.selection.roles.head, padded.selection.rows_of_group[DEFAULT]
+    rows = {node: padded.selection.tree.own_rows(node).start for node in layers if not tree.own_rows(node)}
+    return {node: row + 1 for node, row in rows.items() if default[row] and head[row + 1 : row + 2].any()}
 
 
 def switches(selected: dict[Entry, list[int]], tree: Tree) -> dict[str, Entry]:

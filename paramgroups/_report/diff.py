@@ -6,18 +6,8 @@ from typing import Any
 
 from .text import fold, plural, wrap
 
-_OF_GROUP = (
-    "schedule",
-    "weight_decay_schedule",
-    "momentum_schedule",
-    "max_grad_norm",
-    "frozen_until",
-    "frozen_after",
-    "option_schedules",
-    "max_grad_norm_each",
-    "update_every",
-    "precision",
-)
+# The entries of a torch group that say what it holds, or that others say again. All the rest are settings.
+_NO_SETTINGS = ("group", "rules", "durations", "dtypes", "bytes", "tensors", "elements")
 
 
 def _values(plan: dict[str, Any], name: str) -> dict[str, Any]:
@@ -25,8 +15,7 @@ def _values(plan: dict[str, Any], name: str) -> dict[str, Any]:
     values = {key: tensor[key] for key in ("shape", "group", "frozen", "cut", "parts")}
     if tensor["torch_group"] is not None:
         group = plan["torch_groups"][tensor["torch_group"]]
-        values.update({key: group[key] for key in ("optimizer", "lr", "weight_decay", *_OF_GROUP)})
-        values["options"] = group["options"]
+        values.update({key: value for key, value in group.items() if key not in _NO_SETTINGS})
     return values
 
 
@@ -62,8 +51,11 @@ def diff(old: dict[str, Any], new: dict[str, Any]) -> str:
             alike.setdefault(tuple(changes), []).append(name)
     count = sum(map(len, alike.values()))
     sections = [f"{count:,} of {plural(len({**old['tensors'], **new['tensors']}), 'tensor')} changed"]
-    sizes = ("total_steps", "steps_per_epoch", "tokens_per_step", "in_backward")
+    sizes = ("total_steps", "steps_per_epoch", "tokens_per_step", "in_backward", "on_nonfinite")
     sections += [f"{key}: {_show(old[key])} -> {_show(new[key])}" for key in sizes if old[key] != new[key]]
+    for first, second, change in ((old, new, "True -> False"), (new, old, "False -> True")):
+        if layers := sorted({*first["frozen_stats"]} - {*second["frozen_stats"]}):
+            alike[f"frozen_stats: {change}",] = layers
     for lines, names in alike.items():
         sections.append("\n".join([*map(wrap, lines), *(wrap(name, 2) for name in fold(names))]))
     return "\n\n".join(sections)

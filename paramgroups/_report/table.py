@@ -78,8 +78,8 @@ def table(layout: Layout) -> str:
         name = subgroup.name if "eps" in subgroup.multipliers else subgroup.group.name
         alike.setdefault(tuple(_settings(subgroup.group, groups[subgroup.name], layout.sizes)), {})[name] = None
     sections += [_section(f"Settings of {some(list(names), _MOST_NAMES)}", lines) for lines, names in alike.items()]
-    if layout.settings.on_nonfinite:
-        sections.append(f"on_nonfinite: {layout.settings.on_nonfinite}")
+    if layout.settings.on_nonfinite is not None:
+        sections.append(f"on_nonfinite: {layout.settings.on_nonfinite or 'false'}")
     if layout.settings.in_backward:
         sections.append("in_backward: each tensor is updated as soon as its gradient is whole")
     sections += [_section("Rows and pieces", _first(_cuts(layout))), _memory(layout, groups)]

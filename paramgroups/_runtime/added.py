@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -23,9 +24,10 @@ from .engine import Need
 from .forms.form import has_forms
 from .group_info import GroupInfo, configured_as
 from .runtime import Runtime, at_work
+from .scales import scale_of
 from .snapshot import remember_optimizer, undone_on_error
 from .stages import stage_keys
-from .values import TorchGroup, plain
+from .values import TorchGroup
 
 
 def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> None:
@@ -72,9 +74,9 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
     table.add(info)
     place_groups(optimizer, table.groups)
     if scheduler:
+        if "lr" in values and "initial_lr" not in values:
+            _take_as_rate_in_force(scheduler, info)
         scheduler._write_only(info)
-        if "lr" in values and "initial_lr" not in values and (info.configured["schedule"] or info.scaled_by != 1):
-            _warn_of_a_present_rate(info, infos)
 
 
 def _fill_in(
@@ -90,24 +92,22 @@ def _fill_in(
     return child, instance.param_groups[0]
 
 
-def _warn_of_a_present_rate(added: GroupInfo, others: list[GroupInfo]) -> None:
-    """Warn if the new group's base rate is one to which a schedule or a scale has brought another group."""
-    lr = added.configured["values"]["lr"]
-    if lr in map(_base_rate, others):
+def _take_as_rate_in_force(scheduler: Any, info: GroupInfo) -> None:
+    """Give the group the base value from which its schedule and the scales lead to its `lr` now.
+
+    At step 0 `lr` is the base value, as for a group that a torch scheduler finds.
+    """
+    wanted, step = info.configured["values"]["lr"], scheduler.last_epoch
+    if not info.configured["schedule"]:
+        info.scaled_by = scale_of(scheduler._scales, info)
         return
-    for other in others:
-        if plain(other.group.get("lr")) == lr:
-            warn(
-                f'The new group "{added.name}" has the lr {lr:.3g}, which is the present rate of "{other.name}". '
-                "Its lr is a base value, which the schedule and any scale multiply once more. To have it follow "
-                f'"{other.name}", pass the base value {_base_rate(other):.3g} as lr or as initial_lr.',
-                callers=2,
-            )
-            return
-
-
-def _base_rate(info: GroupInfo) -> Any:
-    return info.configured["values"].get("lr")
+    info.takes_stored_lr = True
+    if step <= 0 or not (first := scheduler._rate_at(info, step, scheduler._by_tokens)) or first == wanted:
+        return
+    scheduler._set_base_of_added(info, guess := wanted * wanted / first)
+    second = scheduler._rate_at(info, step, scheduler._by_tokens)
+    if second != first and not math.isclose(second, wanted):  # a floor is not in proportion to the base value
+        scheduler._set_base_of_added(info, max(guess + (wanted - second) * (guess - wanted) / (second - first), wanted))
 
 
 def _named_params(
@@ -164,7 +164,7 @@ def _class_of(runtime: Runtime, named: Any, values: dict[str, Any], problems: Pr
         }
         read_optimizer(parse.Block({"type": cls, **options}, "", problems))
         for key in values.keys() - {*known, "initial_lr", *dict(defaults.group_options)}:
-            near = nearest(key, known)
-            warn(f'{cls.__name__} does not read the group key "{key}".' + (f' Did you mean "{near}"?' if near else ""))
+            if near := nearest(key, known):  # any other key is a label of the user's
+                warn(f'{cls.__name__} does not read the group key "{key}". Did you mean "{near}"?')
     label = label or (dotted_name(cls) if cls.__name__ in children else cls.__name__)
     return label, dataclasses.replace(defaults, optimizer=settings, lr=values.get("lr", defaults.lr), lr_like=None)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._errors import warn
 from .._torch import gradient_hooks, is_dtensor, never_compiled
+from .._wrappers import unwrap
 from .engine import Need
 from .forms.pieces import without_other_rows
 from .group_info import GroupInfo
+from .other_optimizers import STEP_HOOK
 from .runtime import Runtime, runtime_of
 from .stages.in_backward import InBackward
 from .step import take_step_of_one
@@ -24,7 +25,6 @@ IN_REPLICAS = (
     "It works in one process, and under fully_shard."
 )
 TakenHook = tuple[dict[int, Any], int, Any]  # the hooks of a tensor, and the key and the hook that were among them
-_MOST_PASSES = 1000  # over which anybody accumulates gradients
 
 
 class Hooks:
@@ -34,7 +34,9 @@ class Hooks:
         self._installed_for: object = None
         self._places: dict[int, tuple[GroupInfo, str]] = {}
         self._may_be_replica = False
-        self._passes: dict[int, tuple[int, int]] = {}  # by a frozen tensor's id: the last update, and the passes since
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        # The other optimizers that have been looked through, with the sizes that their groups had.
+        self._seen: weakref.WeakKeyDictionary[Optimizer, list[int]] = weakref.WeakKeyDictionary()
 
     def install(self, optimizer: Optimizer, runtime: Runtime) -> None:
         """Install the hooks if the tensors have changed. They replace those of any earlier optimizer."""
@@ -43,9 +45,12 @@ class Hooks:
         self._installed_for, self._places = runtime.table.version, {}
         in_backward, cuts = runtime.options.get("in_backward"), runtime.model.cuts
         params = [param for info in runtime.table.infos for param in info.group["params"]]
-        take_off_hooks(params)
+        take_off_hooks(params, keep=lambda other: other is not runtime and _are_parts_of_one(runtime, other))
         if not needs_gradient_hooks(runtime):
+            STEP_HOOK.stop(self)
             return
+        self._optimizer = weakref.ref(optimizer)
+        self._seen.clear()
         hook, self._may_be_replica = _Hook(optimizer), not any(map(is_dtensor, params))
         for info in runtime.table.infos:
             for name, param in zip(info.names, info.group["params"]):
@@ -53,6 +58,24 @@ class Hooks:
                 if param.requires_grad and (in_backward or has_rows or name in runtime.model.frozen_at_times):
                     self._places[id(param)] = info, name
                     param.register_post_accumulate_grad_hook(hook)
+        if self._places:
+            STEP_HOOK.listen(self)
+
+    def before_any_step(self, optimizer: Optimizer) -> None:
+        """Take our hooks off the tensors that another optimizer steps. It needs their gradients whole."""
+        ours = self._optimizer() if self._optimizer else None
+        if optimizer is ours or ours is None or not (runtime := runtime_of(ours)) or runtime.class_is_stepping:
+            return
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        if self._seen.get(optimizer) == sizes or _are_parts_of_one(runtime, runtime_of(unwrap(optimizer))):
+            return
+        self._seen[optimizer] = sizes
+        own = set(map(id, ours.param_groups))  # a wrapper around ours shows these too
+        params = [param for group in optimizer.param_groups if id(group) not in own for param in group["params"]]
+        take_off_hooks(params, keep=lambda other: other is not runtime)
+
+    def is_frozen(self, runtime: Runtime, param: Tensor) -> bool:
+        return id(param) in self._places and self._places[id(param)][0].is_frozen_at(runtime.clock.reading)
 
     def on_gradient(self, optimizer: Optimizer, runtime: Runtime, param: Tensor) -> None:
         stage = runtime.instance_of(InBackward) if runtime.options.get("in_backward") else None
@@ -70,25 +93,11 @@ class Hooks:
             stage.note_gradient(name, param)
             take_step_of_one(optimizer, runtime, info, name, param)
             param.grad = None
-        elif name in runtime.model.frozen_at_times and self._is_frozen(runtime, info, param):
+        elif name in runtime.model.frozen_at_times and _is_frozen_in_all_parts(param):
             # Zeros and not None, which DDP would refuse. They count in nobody's clipping, and hold no inf.
             param.grad = torch.zeros_like(param.grad) if param.grad.requires_grad else param.grad.zero_()
         elif (cut := runtime.model.cuts.get(name)) and cut.rows is not None and cut.shape == param.shape:
             param.grad = without_other_rows(cut, param.grad)  # if it was resized, the step says so
-
-    def _is_frozen(self, runtime: Runtime, info: GroupInfo, param: Tensor) -> bool:
-        """Return False also where another optimizer seems to have taken over, which needs the gradient."""
-        if not info.is_frozen_at(runtime.clock.reading):
-            return False
-        updates, passes = self._passes.get(id(param), (None, 0))
-        passes = passes + 1 if updates == runtime.clock.updates else 1
-        self._passes[id(param)] = runtime.clock.updates, passes
-        if passes == _MOST_PASSES:
-            warn(
-                f'Group "{info.name}" is frozen in an optimizer that has not stepped for {passes} backward passes. Its '
-                "gradients were zeroed until now. If another optimizer trains it, delete the old one and its scheduler."
-            )
-        return passes < _MOST_PASSES
 
     def _find_places(self, runtime: Runtime) -> None:
         infos = runtime.table.infos
@@ -101,12 +110,34 @@ def needs_gradient_hooks(runtime: Runtime) -> bool:
     return bool(runtime.model.cuts or runtime.model.frozen_at_times or runtime.options.get("in_backward"))
 
 
-def take_off_hooks(params: Iterable[Tensor]) -> list[TakenHook]:
-    """Remove the hooks of any optimizer of ours from these tensors, and return them."""
+def _are_parts_of_one(runtime: Runtime, other: Runtime | None) -> bool:
+    return other is not None and other.model.order is runtime.model.order
+
+
+def _our_hooks(param: Tensor) -> dict[int, _Hook]:
+    return {key: hook for key, hook in (gradient_hooks(param) or {}).items() if isinstance(hook, _Hook)}
+
+
+def _is_frozen_in_all_parts(param: Tensor) -> bool:
+    runtimes = list(filter(None, (hook.runtime for hook in _our_hooks(param).values())))
+    return bool(runtimes) and all(runtime.instance_of(Hooks).is_frozen(runtime, param) for runtime in runtimes)
+
+
+@torch.no_grad()
+def zero_frozen_gradients(params: Iterable[Tensor]) -> None:
+    """Do what the hooks do for a frozen tensor, where autograd does not call them."""
+    for param in params:
+        if param.grad is not None and _is_frozen_in_all_parts(param):
+            param.grad.zero_()
+
+
+def take_off_hooks(params: Iterable[Tensor], keep: Callable[[Runtime], bool] | None = None) -> list[TakenHook]:
+    """Remove the hooks of our optimizers from these tensors, and return them. `keep` says whose stay."""
     taken = []
-    for hooks in filter(None, map(gradient_hooks, params)):
-        for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
-            taken.append((hooks, key, hooks.pop(key)))
+    for param in filter(gradient_hooks, params):
+        for key, hook in _our_hooks(param).items():
+            if not (keep and hook.runtime and keep(hook.runtime)):
+                taken.append((gradient_hooks(param), key, gradient_hooks(param).pop(key)))
     return taken
 
 
@@ -131,6 +162,11 @@ def sync_gradient_hooks(optimizer: Any) -> None:
 class _Hook:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
+
+    @property
+    def runtime(self) -> Runtime | None:
+        optimizer = self._optimizer()
+        return None if optimizer is None else runtime_of(optimizer)
 
     @never_compiled
     @torch.no_grad()

@@ -15,7 +15,7 @@ from .._config.optimizers import OptimizerSettings
 from .._config.schedules import schedule_key
 from .._config.settings import Group
 from .._config.typed import dotted_name
-from .._errors import Problems, config_error, some, suggest, warn
+from .._errors import Problems, config_error, some, suggest
 from .._model.tree import Tree
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
 from .._planning.layout import Layout, Subgroup
@@ -31,12 +31,13 @@ from .forms.form import Form, precision_of
 from .forms.stepping import RESIDENT, try_stepping
 from .group_info import GroupInfo, configured_as
 from .names import TensorNames, identities_of
-from .refusals import check_class, check_in_backward, check_stages
+from .refusals import check_class, check_in_backward, check_one_rate, check_stages
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
 from .stages import stage_keys, stages_set_by
 from .stages.gathering import CALLS
 from .table import GroupTable
+from .untrained import WatchedModel
 from .values import get_value
 
 # On the CPU foreach saves only Python overhead, and costs temporaries. So it is for a mean tensor up to this size.
@@ -66,7 +67,9 @@ class Builder:
         self._descriptions = {
             name: (
                 describe(group, self._timelines[name], layout.sizes),
-                describe_in_tokens(group, self._timelines[name], layout.sizes),
+                describe_in_tokens(group, self._timelines[name], layout.sizes)
+                if layout.sizes.counted == "token"
+                else {},
                 spelt_defaults(group),
             )
             for name, group in layout.settings.groups.items()
@@ -79,9 +82,19 @@ class Builder:
             other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
             cuts={layout.names[row]: cut for row, cut in layout.cuts.items()},
             rows_in_columns=frozenset(map(layout.names.__getitem__, layout.rows_in_columns)),
-            frozen_at_times=frozenset(timed).difference(layout.in_several_parts if timed else ()),
+            frozen_at_times=frozenset(timed),
+            observation=layout.observation,
+            frozen_stats=frozenset(name for name, entry in layout.frozen_stats if entry.frozen_stats),
+            to_config=layout.to_config,
+            sizes=layout.sizes,
         )
         self._identities = identities_of(self._tensors)
+        trainable = tree.nothing()
+        trainable[list(rows)] = layout.trainable
+        frozen = [
+            tree.tensors[rows[self._facts.order[name]]] for name in layout.frozen_by_config if name in self._facts.order
+        ]
+        self._watched = WatchedModel(tree, trainable, frozen)
 
     @cached_property
     def subgroups(self) -> dict[str, list[Subgroup]]:
@@ -108,6 +121,7 @@ class Builder:
             by_class.setdefault(subgroup.group.optimizer.cls, []).append(subgroup)
         for own in by_class.values():
             self._check_class(own, len(by_class) > 1, problems)
+            check_one_rate(own, problems)
         configured = list(dict.fromkeys(subgroup.group for subgroup in subgroups))
         for settings in configured:
             check_class(self._engine, settings, problems)
@@ -152,6 +166,7 @@ class Builder:
             stepping={labels[cls]: way for cls, way in stepping.items()},
             resident=resident,
             engine=self._engine,
+            watched=self._watched,
         )
         return Built(runtime, Schedules(timelines, defaults, layout.sizes, names, part))
 
@@ -221,16 +236,21 @@ class Builder:
         timeline = self._timelines[subgroup.group.name]
         if not timeline.tracks:
             return timeline
-        if lacking := [what for what in timeline.tracks if get_value(group, what) is None]:
-            name = subgroup.group.optimizer.title
-            text = f"{name} keeps no {lacking[0]} in its groups, so no schedule can move it."
-            if "option_schedules." in (path := subgroup.group.sources.get(schedule_key(lacking[0]), "")):
-                raise config_error([(path, f"{text} Remove this.")])
-            warn(f"{subgroup.group.path}: {text}")
-            tracks = {what: track for what, track in timeline.tracks.items() if what not in lacking}
+        for what in [what for what in timeline.tracks if get_value(group, what) is None]:
+            self._require_another_follower(subgroup.group, what)
+            tracks = {key: track for key, track in timeline.tracks.items() if key != what}
             timeline = dataclasses.replace(timeline, tracks=tracks)
         derived = {what: derived_factor(group, what, subgroup.base(what)) for what in timeline.tracks}
         return timeline.times(subgroup.multipliers).times(derived)
+
+    def _require_another_follower(self, group: Group, what: str) -> None:
+        """Raise unless the schedule, which this group's class cannot follow, is also that of another class."""
+        path = group.sources.get(schedule_key(what)) or group.schedules["lr"].path
+        others = [other for other in self._layout.groups if other.optimizer.cls is not group.optimizer.cls]
+        heirs = [other for other in others if other.sources.get(schedule_key(what)) == path]
+        if not any(what in self._timelines[heir.name].tracks for heir in heirs):
+            text = f"{group.optimizer.title} keeps no {what} in its groups, so no schedule can move it. Remove this."
+            raise config_error([(path, text)])
 
     def _info(self, subgroup: Subgroup, request: Request, group: dict[str, Any], label: str) -> GroupInfo:
         layout, settings = self._layout, subgroup.group

@@ -17,10 +17,6 @@ from .stages import ActiveStages
 from .values import get_value
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
-
-
 class DeviceRates:
     """Gives each `capturable` group its lr as a tensor on its device."""
 

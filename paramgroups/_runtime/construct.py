@@ -145,18 +145,26 @@ def _check_shared_options(
     """Refuse a group's own value of an option that the class keeps as an attribute, where it would be ignored."""
     if settings.groups_only or settings.traits.is_torch:
         return
-    settled = {*_RATES, *_KERNELS}.union(*(holder.defaults for holder in with_wrapped(optimizer)))
+    settled = set(_KERNELS).union(*(holder.defaults for holder in with_wrapped(optimizer)))
     # A class may read an option in some kinds of groups only, as Muon does where `use_muon` is set.
     kinds = {repr(request.settings.group_options): request for request in requests}
     samples = [_group(request, arguments) for request in kinds.values()]
     for request in requests:
         group, own = _group(request, arguments), request.settings.optimizer
         scaled = {"eps"} if request.multipliers.get("eps", 1.0) != 1 else set()
-        for key in sorted((arguments.keys() | own.given.keys() | scaled) & group.keys() - settled):
+        # Each group is given the two rates, also where they are the constructor's and never move.
+        scheduled = {key for key, schedule in request.settings.schedules.items() if not schedule.is_flat}
+        plain = {key for key in _RATES if key not in scheduled and _same(group.get(key), arguments.get(key))}
+        for key in sorted((arguments.keys() | own.given.keys() | scaled) & group.keys() - settled - plain):
             settled.add(key)
             makers = [_maker(settings, {**sample, key: group[key]}, arguments) for sample in samples]
-            if not any(trials.reads_from_groups(make, key) for make in makers):
-                _report_unread(settings, group, arguments, key, f"{request.settings.path}.optimizer.{key}")
+            if any(trials.reads_from_groups(make, key) for make in makers):
+                continue
+            if key in scheduled and group[key]:
+                text = f"{settings.title} does not read {key} from its groups, so no schedule can move it. Remove this."
+                raise config_error([(request.settings.schedules[key].path, text)])
+            path = request.settings.path_of(key) if key in _RATES else f"{request.settings.path}.optimizer.{key}"
+            _report_unread(settings, group, arguments, key, path)
 
 
 def _maker(settings: OptimizerSettings, group: TorchGroup, arguments: dict[str, Any]) -> trials.Make:

@@ -43,6 +43,7 @@ class Engine:
     does_itself: Collection[str] = ()  # the keys of stages whose work it has taken over
     # "tensors" or "elements", if each process updates only some of those. A class is then tried on such parts.
     divides: str | None = None
+    loads_scheduler = False  # along with the optimizer, so that a scheduler without its state is meant to start again
     shows_shapes = True  # the tensors in the groups have the model's shapes
 
     def refusal(self, what: str, needs: Iterable[Need]) -> str | None:

@@ -40,6 +40,10 @@ class GroupInfo:
     defaults: tuple[str, ...] = ()  # entries of the schedules in `configured` that are as good as left out
     in_tokens: dict[str, Any] = field(default_factory=dict)  # see `descriptions.describe_in_tokens`
     is_held: bool | None = None  # whether it is frozen, once that goes by the tokens that the scheduler was given
+    is_at_zero: bool | None = (
+        None  # its lr, since it is frozen and has no schedule. None until the scheduler has looked.
+    )
+    takes_stored_lr: bool = False  # it was added with a rate in force, so only a checkpoint knows the same base value
     added: bool = False  # by the user, and not from the plan
     # "fused" or "foreach", where we chose. It stays out of the dict, which other code uses without our checks.
     kernel: str | None = None
@@ -82,11 +86,6 @@ class GroupInfo:
         if isinstance(value, Tensor):  # comparing values would wait for the device
             return type(seen) is not tuple or seen[0] is not value or seen[1] != write_count(value)
         return bool(value != seen)
-
-    def has_another_lr(self) -> bool:
-        """Return whether somebody has assigned to its lr, if only an equal number."""
-        lr = self.group.get("lr")
-        return self.was_edited("lr") if isinstance(lr, Tensor) else lr is not self.seen["lr"]
 
 
 def configured_as(group: TorchGroup, controls: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -21,3 +21,18 @@ class Peers:
 
     def join_names(self, names: list[str]) -> list[str]:
         return names
+
+
+class LostPeers(Peers):
+    """Those of a copy, since a process group cannot be copied. `stage_keys` are empty if there never were any."""
+
+    def __init__(self, stage_keys: Collection[str]) -> None:
+        self.stage_keys = stage_keys
+
+    def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
+        if self.stage_keys:
+            raise RuntimeError(
+                "This optimizer is a copy, and has lost its norm_group, so it would clip and check by itself. "
+                "Build another with norm_group, and load this one's state dict into it."
+            )
+        return norms

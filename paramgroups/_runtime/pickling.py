@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._errors import warn
 from .._pickles import pack, unpack, versioned
 from .children import Child
 from .group_info import configured_as
+from .peers import LostPeers
 from .runtime import ModelFacts, Runtime
 from .table import GroupTable
 from .values import TorchGroup
 
 
 def pack_runtime(runtime: Runtime) -> dict[str, Any]:
-    if runtime.peers.stage_keys:
-        warn("A copy of this optimizer has no norm_group, and would clip by itself. Build another, and load the state.")
     children = runtime.children.items()
     return versioned(
         groups=pack(runtime.table.infos),
@@ -29,6 +27,9 @@ def pack_runtime(runtime: Runtime) -> dict[str, Any]:
         cuts=pack(runtime.model.cuts),
         rows_in_columns=runtime.model.rows_in_columns,
         frozen_at_times=runtime.model.frozen_at_times,
+        observation=pack(runtime.model.observation),
+        keys_of_peers=list(runtime.peers.stage_keys),
+        frozen_stats=runtime.model.frozen_stats,
         stepping=runtime.stepping,
         resident=runtime.resident,
     )
@@ -48,10 +49,13 @@ def unpack_runtime(data: dict[str, Any], groups: list[TorchGroup]) -> Runtime:
             cuts=unpack(data.get("cuts", {})),
             rows_in_columns=data.get("rows_in_columns", frozenset()),
             frozen_at_times=data.get("frozen_at_times", frozenset()),
+            frozen_stats=data.get("frozen_stats", frozenset()),
+            observation=unpack(data.get("observation")),
         ),
         defaults=unpack(data["defaults"]),
         options=unpack(data["options"]),
         clock=unpack(data["clock"]),
+        peers=LostPeers(data.get("keys_of_peers", ())),
         stepping=data.get("stepping", {}),
         resident=data.get("resident", {}),
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from .._classes.trials import Groups, gives_the_same_in_parts
 from .._config.settings import Group
-from .._errors import Problems
+from .._errors import Problems, some
+from .._planning.layout import Subgroup
 from .construct import Request, construct
 from .engine import Engine, Need
 from .forms.stepping import APART
@@ -41,6 +42,23 @@ def check_in_backward(
             )
     if is_part:
         problems.add("in_backward", "would update a part in every backward pass, also in those of others. Remove it.")
+
+
+def check_one_rate(subgroups: list[Subgroup], problems: Problems) -> None:
+    """Refuse different rates under a class that reads only one. `subgroups` are all those of that class."""
+    first = subgroups[0].group
+    chain = [link.traits for link in first.optimizer.chain]
+    if not any(traits.one_rate for traits in chain):
+        return
+    moving = [own for own in subgroups if own.base("lr") != 0 or not any(traits.rests_at_zero for traits in chain)]
+    rates = {(own.base("lr"), str(own.group.schedules.get("lr"))): own for own in moving}
+    if len(rates) > 1:
+        listed = some([f"{subgroup.name} ({lr})" for (lr, _), subgroup in rates.items()], 4)
+        problems.add(
+            f"{first.path}.optimizer",
+            f"{first.optimizer.title} steps all its groups at one rate, but these differ in lr or schedule: {listed}. "
+            "Give them the same, or step them apart with factory.per_group.",
+        )
 
 
 def check_class(engine: Engine, group: Group, problems: Problems) -> None:

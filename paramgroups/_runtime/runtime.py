@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.settings import Group
+from .._model.tree import Observation
 from .._planning.cut import Cut
+from .._schedules.sizes import Sizes
 from .children import Child
 from .clock import Clock
 from .engine import Engine
 from .group_info import GroupInfo
 from .peers import Peers
 from .table import GroupTable
+from .untrained import WatchedModel
 
 ATTRIBUTE = "_paramgroups"  # where an optimizer keeps its Runtime
 T = TypeVar("T")
@@ -32,8 +35,12 @@ class ModelFacts:
     other_names: dict[str, list[str]]  # of tied tensors
     cuts: dict[str, Cut] = field(default_factory=dict)
     rows_in_columns: frozenset[str] = frozenset()  # the tensors whose outputs lie along dimension 1
-    # Those under `frozen_until` or `frozen_after`, unless several parts have them, each with a clock of its own.
-    frozen_at_times: frozenset[str] = frozenset()
+    frozen_at_times: frozenset[str] = frozenset()  # those under `frozen_until` or `frozen_after`
+    observation: Observation | None = None  # as in `Layout`, for a refresh
+    frozen_stats: frozenset[str] = frozenset()  # the names of the layers that keep their statistics
+    # For `infer_config`. A pickle loses them.
+    to_config: Callable[[], dict[str, Any]] | None = None
+    sizes: Sizes = field(default_factory=Sizes)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -51,6 +58,7 @@ class Runtime:
     engine: Engine = field(default_factory=Engine)
     peers: Peers = field(default_factory=Peers)
     scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
+    watched: WatchedModel | None = None
     watchers: list[Any] = field(default_factory=list)  # stages that the user has attached, such as a monitor
     class_is_stepping: bool = False
     _kept: dict[Any, Any] = field(default_factory=dict)

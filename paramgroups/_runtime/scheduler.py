@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,7 +22,8 @@ from .._torch import SequenceMember
 from .._wrappers import unwrap
 from .base_rates import BaseRates, base_rate, factors_between, warn_of_edited_initial_lr, warn_of_stored_base_lrs
 from .group_info import GroupInfo
-from .position import Position, read_position
+from .position import Position, plateau_of, read_position, stored_metric
+from .resuming import convert_epochs, refuse_other_unit
 from .runtime import Runtime, runtime_of
 from .scales import Scales, follow_renamed_groups, keys_of, scale_of, scaled_alone, unused_keys
 from .schedules import Schedules
@@ -38,6 +39,16 @@ _STORED = {
     "started_at": "_started_at",
 }
 _NOT_STORED = ("_runtime", "_schedules", "_followed", "_listeners", "_checks_scales", "_count_tokens")
+
+
+class _Followed(NamedTuple):
+    """What the scheduler writes at each step, as of one version of the table."""
+
+    version: int
+    targets: list[tuple[GroupInfo, str]]
+    tracks: list[Track]  # for each target
+    gated: list[GroupInfo]  # their lr has no schedule, and is 0 while they are frozen
+    pasted: list[GroupInfo]  # their lr comes from a pasted scheduler
 
 
 class GroupScheduler(SequenceMember):
@@ -77,7 +88,7 @@ class GroupScheduler(SequenceMember):
         runtime.scheduler = weakref.ref(self)
         schedules.share_sources(earlier)
         self._schedules, self._listeners = schedules, schedules.listeners
-        self._followed: tuple[int, list[tuple[GroupInfo, str]], list[Track]] = (-1, [], [])
+        self._followed = _Followed(-1, [], [], [], [])
         self._count_tokens: Callable[[], int] | None = vars(self).get("_count_tokens")  # a trainer's, for each step
         self._checks_scales = False  # at the next step, because they were loaded
 
@@ -107,18 +118,18 @@ class GroupScheduler(SequenceMember):
         if tokens is None and self._count_tokens:
             tokens = self._count_tokens()
         total = clock.tokens if tokens is None and clock.tokens is None else self._tokens_after(tokens)
+        self._take_edits()
         if metric is not None and self._takes_metric:
             self._note_metric(metric, step)
-        elif metric is not None:
-            warn("scheduler.step was given a metric, but no group's schedule reads one. Call it without.")
         elif self._takes_metric and self._needs_metric():
             raise TypeError(
                 "A group's schedule is ReduceLROnPlateau, which needs a metric. Call scheduler.step(metric). "
                 "To pass one only with the last update of each epoch, set interval: epoch in the schedule."
             )
         updates = clock.updates_since_move
-        if step == 1 and 1 < updates == self._schedules.sizes.steps_per_epoch and self._schedules.counts_epochs:
-            warn(
+        is_first = step == self._started_at + 1
+        if is_first and 1 < updates == self._schedules.sizes.steps_per_epoch and self._schedules.counts_epochs:
+            raise RuntimeError(
                 f"scheduler.step was first called after {updates} updates, a whole epoch, but the schedule "
                 "counts the epochs itself. Call it after every update."
             )
@@ -128,8 +139,8 @@ class GroupScheduler(SequenceMember):
         self._write(warns=True)
         if self._checks_scales:
             self._warn_of_unused_scales()
-        if clock.loaded_updates:
-            self._warn_of_other_unit()
+        if clock.loaded_updates and self._has_foreign_step:
+            refuse_other_unit(self, self._started_at)
 
     def scale(self, factor: float, group: str | None = None) -> None:
         """Multiply the lr from now on, on top of any schedule. The factor is stored with the scheduler's state.
@@ -158,6 +169,7 @@ class GroupScheduler(SequenceMember):
         for info in infos:
             if key in keys_of(info) and info.group.get("lr") is None:
                 raise ValueError(f'Group "{info.name}" has no lr to scale. Name a group that has one.')
+        self._take_edits()
         self._accept_loaded_rates()
         self._scales = {**self._scales, key: self._scales.get(key, 1.0) * number}
         self._write()
@@ -184,9 +196,10 @@ class GroupScheduler(SequenceMember):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the step as `last_epoch`, and under `metrics` all else that the scheduler was given."""
+        self._take_edits()
         # Not under a key of their own: distributed checkpointing loads only where the keys are those that were saved.
         scales = [("scale", group, factor) for group, factor in self._scales.items()]
-        metrics = [("metric", *metric) if isinstance(metric, tuple) else metric for metric in self._metrics]
+        metrics = list(map(stored_metric, self._metrics))
         tokens = [] if self._runtime.clock.tokens is None else [("tokens", self._runtime.clock.tokens)]
         return {"last_epoch": self.last_epoch, "metrics": [*metrics, *scales, *tokens]}
 
@@ -198,15 +211,17 @@ class GroupScheduler(SequenceMember):
         """
         position = read_position(state_dict, may_wait=self._is_in_sequence)
         if self._takes_metric and "metrics" not in state_dict:
-            warn("The scheduler's state is not ours and holds no metrics, so ReduceLROnPlateau starts afresh.")
+            bases = [info.configured["values"]["lr"] for info in self._infos() if self._schedules.of(info).listeners]
+            position.metrics.extend(plateau_of(state_dict, max(bases)))
         self._load(position)
         self._has_foreign_step = "metrics" not in state_dict
+        self._convert_epochs()
         warn_of_stored_base_lrs(state_dict.get("base_lrs"), self._infos(), self._schedules, self._scales)
 
     # What the rest of the package calls
 
     def _load(self, position: Position) -> None:
-        self._go_to(position, starts=True)
+        self._go_to(position, places=True)
         self._accept_loaded_rates()
         self._checks_scales = bool(self._scales)
 
@@ -214,8 +229,11 @@ class GroupScheduler(SequenceMember):
     def _position(self) -> Position:
         return Position(self.last_epoch, list(self._metrics), dict(self._scales), self._runtime.clock.tokens)
 
-    def _go_to(self, position: Position, *, starts: bool = False) -> None:
-        self._runtime.clock.move_to(max(position.step, 0), starts=starts or position.step > 0)
+    def _go_to(self, position: Position, *, places: bool = False) -> None:
+        """Set the state. With `places` it is the user's choice, which no load of the optimizer changes."""
+        self._runtime.clock.move_to(max(position.step, 0), starts=False)
+        if places:
+            self._runtime.clock.place()
         self._runtime.clock.set_tokens(position.tokens)
         self._metrics, self._scales, self._awaits_turn = position.metrics, position.scales, position.step < 0
         self._started_at = position.step
@@ -239,15 +257,10 @@ class GroupScheduler(SequenceMember):
                 callers=1,
             )
 
-    def _warn_of_other_unit(self) -> None:
-        found = self._runtime.clock.take_other_unit(self.last_epoch - self._started_at)
-        if found and any(timeline.tracks for timeline in self._schedules.timelines.values()):
-            warn(
-                f"The scheduler resumed at step {found[0]}, but the optimizer's own count puts the run at {found[1]}. "
-                "The old scheduler may have counted epochs, or batches. Pass that number as start_step, or call "
-                f'scheduler.load_state_dict({{"last_epoch": {found[1]}}}) after the load.',
-                callers=1,
-            )
+    def _convert_epochs(self) -> None:
+        """Convert a step that another scheduler has counted in epochs. Either of the two loads may be the last."""
+        if self._has_foreign_step and self._schedules.counts_epochs:
+            convert_epochs(self, self._schedules.sizes.steps_per_epoch)
 
     def _infos(self) -> list[GroupInfo]:
         return self._runtime.table.sync_groups(self.optimizer.param_groups)
@@ -268,19 +281,34 @@ class GroupScheduler(SequenceMember):
         if number is None or not 0 <= number < math.inf or number % 1:
             raise ValueError(f"tokens is {tokens!r}. Pass a whole number that is not negative.")
         if tokens is not None and not planned:
-            warn("scheduler.step was given tokens, but no duration counts them. Write one, such as 2e9 tokens.", 1)
             return clock.tokens
         return (clock.step * (planned or 0) if clock.tokens is None else clock.tokens) + int(number)
 
     @property
     def _by_tokens(self) -> float | None:
-        tokens = self._runtime.clock.tokens
-        return None if tokens is None else self._schedules.sizes.steps_for(tokens)
+        """The steps that the tokens or the epochs so far would have taken as planned. None where that is the step."""
+        clock, sizes = self._runtime.clock, self._schedules.sizes
+        if sizes.counted == "epoch":
+            return clock.step + clock.epochs_ahead if clock.epochs_ahead else None
+        return self._steps_for(clock.tokens)
 
-    def _move_to(self, step: int) -> None:
-        """Set the step to what a trainer's own events demand. This does not count as a call of `step`."""
-        self._runtime.clock.set_step(step)
-        self._write()
+    def _follow_epochs(self, planned_step: int) -> None:
+        """Take the step at which the run would be by a trainer's count of epochs, were all as long as planned."""
+        clock = self._runtime.clock
+        if planned_step - clock.step != clock.epochs_ahead:
+            self._take_edits()
+            clock.set_epochs_ahead(planned_step - clock.step)
+            self._write()
+
+    def _keep_time(self, step: int) -> None:
+        """Take a trainer's step while another scheduler sets the rates. A group that thaws gets its first from us."""
+        clock = self._runtime.clock
+        waiting = [info for info in self._infos() if info.is_frozen_at(clock.step)]
+        clock.move_to(step)
+        self._hold_by_tokens(self._infos())
+        for info in [info for info in waiting if not info.is_frozen_at(step) and not info.group.get("lr")]:
+            self._runtime.table.mark_seen(info)
+            self._write_only(info)
 
     def _take_turn(self, step: int) -> None:
         self._runtime.clock.move_to(step)
@@ -289,6 +317,7 @@ class GroupScheduler(SequenceMember):
 
     def _note_metric(self, metric: float | Tensor, step: int) -> None:
         is_timed = any(replay.is_selective for replay in self._listeners)
+        step += self._runtime.clock.epochs_ahead
         self._metrics.append((step, float(metric)) if is_timed else float(metric))
 
     def _needs_metric(self) -> bool:
@@ -300,6 +329,7 @@ class GroupScheduler(SequenceMember):
         return is_missed and not self._metric_comes_apart
 
     def _observe(self, metric: float | Tensor) -> None:
+        self._take_edits()
         self._note_metric(metric, self.last_epoch)
         self._write()
 
@@ -321,20 +351,32 @@ class GroupScheduler(SequenceMember):
             if info.added and is_scheduled and not info.split_from and info.name not in self._schedules.timelines:
                 self._admit(info)
 
-    def _rate_at(self, info: GroupInfo, step: int, tokens: int | None = None) -> float | None:
+    def _set_base_of_added(self, info: GroupInfo, base: float) -> None:
+        """Draw the schedule of a group that the user has added from another base value."""
+        info.configured["values"]["lr"] = base
+        self._admit(info)
+        self._runtime.table.add_keys(info, {"initial_lr": base})
+        self._followed = self._followed._replace(version=-1)
+
+    def _steps_for(self, tokens: int | None) -> float | None:
+        return None if tokens is None else self._schedules.sizes.steps_for(tokens)
+
+    def _rate_at(self, info: GroupInfo, step: int, by_tokens: float | None = None) -> float | None:
         tracks = self._schedules.of(info).listed()
-        by_tokens = None if tokens is None else self._schedules.sizes.steps_for(tokens)
         rates = values_at([track for track in tracks if track.what == "lr"], step, self._metrics, by_tokens)
         return rates[0] * scale_of(self._scales, info) if rates else None
 
     def _write(self, *, warns: bool = False) -> None:
         table = self._runtime.table
         infos = table.sync_groups(self.optimizer.param_groups)
-        if self._followed[0] != table.version:
+        if self._followed.version != table.version:
             self._admit_restored(infos)
-            self._followed = table.version, *self._tracks_of(infos)
-        edited = self._set(*self._followed[1:])
-        if self._schedules.sizes.tokens_per_step:
+            self._followed = self._follow(infos)
+        edited = self._set(self._followed)
+        if self._followed.pasted and self._schedules.follow_late_options(self._followed.pasted):
+            self._followed = self._follow(infos)
+            self._set(self._followed)
+        if self._schedules.sizes.tokens_per_step or self._schedules.sizes.counted == "epoch":
             self._hold_by_tokens(infos)
         if edited and warns and not self._has_warned:
             self._has_warned, (info, what) = True, edited[0]
@@ -355,27 +397,58 @@ class GroupScheduler(SequenceMember):
                 self._runtime.table.hold(info, None if by_tokens is None else timeline.is_frozen_at(step, by_tokens))
 
     def _write_only(self, info: GroupInfo) -> None:
-        self._set(*self._tracks_of([info]))
+        self._set(self._follow([info]))
         self._scale_unscheduled([info])
 
-    def _set(self, targets: list[tuple[GroupInfo, str]], tracks: list[Track]) -> list[tuple[GroupInfo, str]]:
+    def _set(self, followed: _Followed) -> list[tuple[GroupInfo, str]]:
         """Set each target to its track's value, and return those that somebody else had edited."""
-        values = values_at(tracks, self._runtime.clock.step, self._metrics, self._by_tokens)
+        values = values_at(followed.tracks, self._runtime.clock.step, self._metrics, self._by_tokens)
         if self._scales:
-            factors = [scale_of(self._scales, info) if what == "lr" else 1.0 for info, what in targets]
+            factors = [scale_of(self._scales, info) if what == "lr" else 1.0 for info, what in followed.targets]
             values = [value * factor for value, factor in zip(values, factors)]
-        return self._runtime.table.set_scheduled(targets, values)
+        for info in followed.gated:
+            self._gate(info)
+        return self._runtime.table.set_scheduled(followed.targets, values)
 
-    def _tracks_of(self, infos: list[GroupInfo]) -> tuple[list[tuple[GroupInfo, str]], list[Track]]:
-        targets, tracks = [], []
+    def _gate(self, info: GroupInfo) -> None:
+        """Hold a rate without a schedule at 0 while its group is frozen. At other times it is the user's."""
+        timeline, table = self._schedules.of(info), self._runtime.table
+        was_at_zero = not info.group["lr"] if info.is_at_zero is None else info.is_at_zero
+        info.is_at_zero = timeline.is_frozen_at(self._runtime.clock.step, self._by_tokens)
+        if info.is_at_zero and not (was_at_zero and not info.was_edited("lr")):
+            table.set_values(info, {"lr": 0.0})
+        elif was_at_zero and not info.is_at_zero:
+            info.scaled_by = scale_of(self._scales, info)
+            if not info.group["lr"]:  # else another scheduler has just set it
+                table.set_values(info, {"lr": timeline.tracks["lr"][1] * info.scaled_by})
+
+    def _follow(self, infos: list[GroupInfo]) -> _Followed:
+        followed = _Followed(self._runtime.table.version, [], [], [], [])
         for info in infos:
-            for track in self._schedules.of(info).listed():
-                targets.append((info, track.what))
-                tracks.append(track)
+            timeline = self._schedules.of(info)
+            for track in timeline.listed():
+                if track.what == "lr" and not self._schedules.drives_lr(info):
+                    followed.gated.append(info)
+                else:
+                    followed.targets.append((info, track.what))
+                    followed.tracks.append(track)
                 # That is where torch's schedulers look for the base.
                 if track.what == "lr" and "initial_lr" not in info.group:
                     self._runtime.table.add_keys(info, {"initial_lr": info.configured["values"]["lr"]})
-        return targets, tracks
+            if timeline.replay:
+                followed.pasted.append(info)
+        return followed
+
+    def _take_edits(self) -> None:
+        """Turn an edit of an lr into a scale, under a pasted scheduler under which it would last by hand."""
+        for info in self._followed.pasted:
+            if self._is_in_sequence or not info.group or not info.was_edited("lr"):
+                continue
+            replay, clock = self._schedules.of(info).replay, self._runtime.clock
+            if replay and replay.keeps_edits and (ours := self._rate_at(info, clock.step, self._by_tokens)):
+                factor = float(info.group["lr"]) / ours
+                self._scales = scaled_alone(self._scales, self._infos(), info.name, factor)
+                self._runtime.table.mark_seen(info, ["lr"])
 
     def _scale_unscheduled(self, infos: list[GroupInfo]) -> None:
         """Scale the rates that have no schedule. They are multiplied once, so that other edits of them last."""
@@ -383,7 +456,7 @@ class GroupScheduler(SequenceMember):
             lr, wanted = info.group.get("lr"), scale_of(self._scales, info)
             if lr is None or info.scaled_by in (None, wanted):
                 continue
-            if "lr" not in self._schedules.of(info).tracks:
+            if not self._schedules.drives_lr(info) and not info.is_at_zero:
                 unscaled = float(lr) / info.scaled_by if info.scaled_by else info.configured["values"]["lr"]
                 self._runtime.table.set_values(info, {"lr": unscaled * wanted})
             info.scaled_by = wanted

@@ -45,6 +45,17 @@ class Schedules:
     def of(self, info: GroupInfo) -> Timeline:
         return self.timelines.get(info.split_from or info.name, _UNSCHEDULED)
 
+    def drives_lr(self, info: GroupInfo) -> bool:
+        """Return whether the group's lr has a schedule. Else it is only held at 0 while the group is frozen."""
+        return bool(info.configured["schedule"]) and "lr" in self.of(info).tracks
+
+    def follow_late_options(self, infos: list[GroupInfo]) -> bool:
+        """Add the options that pasted schedulers have begun to set, and return whether there were any."""
+        late = [info for info in infos if (own := self.of(info)).replay and own.replay.written - own.tracks.keys()]
+        for info in late:
+            self.timelines[info.split_from or info.name] = self.of(info).with_late_options(info.configured["values"])
+        return bool(late)
+
     @property
     def listeners(self) -> list[Replay]:
         """The schedulers that take a metric."""

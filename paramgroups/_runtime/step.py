@@ -13,17 +13,19 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._torch import never_compiled, not_traced
+from .._torch import is_capturing, never_compiled, not_traced
 from .backends import Apply, Backend, class_step, compiled, eager
 from .backends.class_step import evaluate
-from .capture import DeviceRates, check_capture, is_capturing
+from .capture import DeviceRates, check_capture
 from .forms.stepping import APART
 from .group_info import GroupInfo
+from .resuming import catch_up
 from .runtime import Runtime
 from .slices import Slice
 from .stages import ActiveStages
 from .stages.gathering import is_gathering
 from .stages.unscaling import with_scaler
+from .untrained import Untrained
 from .update import Update
 
 Closure = Callable[[], Any]
@@ -116,10 +118,14 @@ def take_half_step(optimizer: Optimizer, runtime: Runtime, method: str, *args: A
 def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
     """Count an update, and return it."""
     runtime.do_deferred()
+    if runtime.clock.loaded_step and (scheduler := runtime.live_scheduler()):
+        catch_up(scheduler)
     if is_capturing():
         check_capture(runtime, runtime.table.sync_tensors(optimizer.param_groups), optimizer.state)
     else:
         runtime.instance_of(DeviceRates).put_on_device(runtime)
+        if runtime.watched and runtime.engine.shows_shapes:
+            runtime.instance_of(Untrained).check(runtime.watched, runtime.table, runtime.clock.updates)
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
     if len(runtime.children) > 1:
         runtime.table.pass_on_cycled_momentum()

@@ -228,7 +228,7 @@ class GroupTable:
         self.set_values(info, values)
         info.former_names = tuple(former_names)
         if "lr" in values:
-            info.scaled_by = scaled_by
+            info.scaled_by, info.is_at_zero = scaled_by, None
 
     def add_keys(self, info: GroupInfo, values: Mapping[str, Any]) -> None:
         """Set keys that we do not watch for edits."""

@@ -55,6 +55,7 @@ class Update:
     has_gradients: bool = True
     skipped: bool = False
     kernel_reads_scaler: bool = False  # the backend unscales and skips on the device, as a GradScaler says
+    found_inf: Tensor | None = None  # on an accelerator, 1 if the fused kernels are to leave the weights alone
     only: Slice | None = None  # the one tensor of a call from a backward hook
     # id(grad) -> the factor to apply after its cast to float32, or None for none yet. Empty if none will be cast.
     deferred_factors: dict[int, Tensor | None] = field(default_factory=dict)

@@ -66,6 +66,12 @@ def sizes_used(schedule: Schedule) -> set[str]:
     return used if is_relative else used - {"total_steps"}
 
 
+def sizes_used_by(groups: list[Group]) -> set[str]:
+    """Return the sizes of the run on which the groups' schedules and timed freezing depend."""
+    freezes = [size_for(value or 0) for group in groups for value in (group.frozen_until, group.frozen_after)]
+    return set(filter(None, freezes)).union(*(sizes_used(own) for group in groups for own in group.schedules.values()))
+
+
 def spelt_defaults(group: Group) -> tuple[str, ...]:
     """Return the entries in `describe`'s texts that only spell out a default."""
     return tuple(entry for schedule in group.schedules.values() for entry in _defaults(schedule))

@@ -16,13 +16,13 @@ _LENGTHS = ("T_max", "t_initial", "milestones", "max_epochs", "num_epochs", "tot
 _PARTS = ("T_0", "total_iters", "warmup_epochs")
 
 
-def warn_if_in_epochs(schedule: Schedule, sizes: Sizes, problems: Problems) -> None:
+def check_interval(schedule: Schedule, sizes: Sizes, problems: Problems) -> None:
     per_epoch = sizes.steps_per_epoch or 1
     has_units = any(key not in schedule.own for key, _ in schedule.durations())
     if per_epoch > 1 and schedule.is_scheduler and "interval" not in schedule.own and not has_units:
         last = schedule.inner[-1] if schedule.inner else schedule
         if sign := _sign(last, per_epoch, sizes.total_steps):
-            problems.warn(
+            problems.add(
                 schedule.path,
                 f"{sign} looks written in epochs, but the scheduler moves at every update, {per_epoch} times an epoch. "
                 "Add `interval: epoch` to the block, or `interval: step` if that is meant.",

@@ -5,16 +5,17 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
 
+from .._classes.trials import NotingGroup
 from .._config.schedules import Schedule, arguments_of
 from .._config.typed import REQUIRED, signature_of
-from .._errors import some, warn
-from .timed_curve import Metric
+from .timed_curve import PLATEAU, Metric
 
 _TRIED_STEPS = 3
 _BETAS = {"beta1": 0, "beta2": 1}
@@ -32,26 +33,10 @@ class Function:
         return factor
 
 
-class _Group(dict[str, Any]):
-    """A torch group that notes which of its keys are assigned to."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        super().__init__(values, params=[])
-        self.assigned: set[str] = set()
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        vars(self).setdefault("assigned", set()).add(key)  # a copy is filled before it has attributes
-        super().__setitem__(key, value)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for key, value in dict(*args, **kwargs).items():
-            self[key] = value
-
-
 class _StandIn(torch.optim.Optimizer):
     """A group for a scheduler to drive. On the real optimizer it would drive all groups alike."""
 
-    def __init__(self, defaults: dict[str, Any], groups: list[_Group]) -> None:
+    def __init__(self, defaults: dict[str, Any], groups: list[NotingGroup]) -> None:
         # Not the base class's constructor, which imports the compiler and takes seconds to do so.
         self.__setstate__({"defaults": dict(defaults), "state": {}, "param_groups": groups})
 
@@ -98,8 +83,7 @@ class Replay:
         self._takes_count = bool(first) and not wants_metric
         self.takes_metric = wants_metric or (is_plateau(self._scheduler) and len(step) > self._takes_count)
         self.is_torchs = is_from_torch(self.schedule)
-        self.written: set[str] = set()  # the options beside lr that it sets
-        self._has_warned = self.is_torchs
+        self.written: set[str] = set()  # the options beside lr that it has set so far
         if not self.is_torchs:  # a class that cannot step says so now
             self._try_steps()
             self.written = self._assigned_options()
@@ -115,8 +99,8 @@ class Replay:
     def _key(self) -> tuple[Any, ...]:
         return self.schedule, repr((self.defaults, self.filled, self.top_lr)), self.ignores_until, self.interval
 
-    def _try_steps(self) -> None:
-        for _ in range(_TRIED_STEPS):
+    def _try_steps(self, steps: int = _TRIED_STEPS) -> None:
+        for _ in range(steps):
             if self.takes_metric:
                 self._step(1.0)
             else:
@@ -139,8 +123,8 @@ class Replay:
         finally:
             self._restart()
 
-    def _restart(self, groups: int = 1) -> list[_Group]:
-        made = [_Group(self.defaults) for _ in range(groups)]
+    def _restart(self, groups: int = 1) -> list[NotingGroup]:
+        made = [NotingGroup({**self.defaults, "params": []}) for _ in range(groups)]
         optimizer = _StandIn({**self.defaults, "lr": self.top_lr or self.defaults["lr"]}, made)
         self._group = made[0]
         self._scheduler = self._make(self.schedule, optimizer, "")
@@ -175,12 +159,8 @@ class Replay:
                 self._restart()
             while self._done < step:
                 self._step()
-        if not self._has_warned and (late := self._assigned_options() - self.written):
-            self._has_warned = True
-            warn(
-                f"{self.schedule.path}: {self.schedule} has begun to set {some(sorted(late))}, which it did not in its "
-                "first steps. That does not reach the optimizer. Write it in option_schedules."
-            )
+        if not self.is_torchs:
+            self.written |= self._assigned_options()
         return max(float(self._group["lr"]), 0.0)
 
     def _step(self, *metric: float) -> None:
@@ -197,7 +177,9 @@ class Replay:
             self._restart()
             self._metrics = metrics
         for metric in metrics[self._read :]:
-            if not isinstance(metric, tuple):
+            if isinstance(metric, dict):
+                self._take_over(metric)
+            elif not isinstance(metric, tuple):
                 self._step(metric)
             elif metric[0] > self.ignores_until and (
                 self.interval == 1 or metric[0] // self.interval > self._last_used // self.interval
@@ -205,6 +187,23 @@ class Replay:
                 self._last_used = metric[0]
                 self._step(metric[1])
         self._read = len(metrics)
+
+    def _take_over(self, state: dict[str, float]) -> None:
+        plateau = getattr(self._scheduler, "lr_scheduler", self._scheduler)  # timm's holds one of torch's
+        vars(plateau).update({key: state[key] for key in PLATEAU[1:]})
+        self._group["lr"] = max([self.defaults["lr"] * state["factor"], *getattr(plateau, "min_lrs", ())])
+
+    @cached_property
+    def keeps_edits(self) -> bool:
+        """Whether it multiplies the present rate, so that by hand an edit of the rate would last."""
+        rates = []
+        for factor in (1.0, 0.5):
+            twin = replace(self)
+            twin._try_steps(1)
+            twin._group["lr"] *= factor
+            twin._try_steps(1)
+            rates.append(twin._group["lr"])
+        return bool(rates[0] != rates[1])
 
     @property
     def is_selective(self) -> bool:

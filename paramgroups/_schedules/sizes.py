@@ -37,11 +37,22 @@ class Sizes:
     steps_per_epoch: int | None = None
     tokens_per_step: int | None = None
     total_tokens: int | None = None  # where `total_steps` was given in tokens
+    # The unit of which the run may keep a count of its own beside the steps: "token", or under a trainer "epoch".
+    counted: str = "token"
+    ends_by_epochs: bool = False
 
     @property
     def named(self) -> dict[str, int | None]:
         """The sizes that a user gives."""
         return {key: getattr(self, key) for key in parse.SIZES}
+
+    @property
+    def ends_by_count(self) -> bool:
+        """Whether the run's length is in the unit that is counted."""
+        return self.total_tokens is not None if self.counted == "token" else self.ends_by_epochs
+
+    def counting_as(self, other: Sizes) -> Sizes:
+        return dataclasses.replace(self, counted=other.counted, ends_by_epochs=other.ends_by_epochs)
 
     def steps_for(self, tokens: int) -> float:
         """Return the steps that so many tokens take as planned. The whole run takes exactly `total_steps`."""
@@ -98,7 +109,8 @@ def read_sizes(settings: Settings, arguments: Mapping[str, Any], problems: Probl
             problems.raise_any()  # or each schedule would ask for it again
         if own and given and own != given:
             problems.warn(key, f"using the config's {own}, and ignoring the call's {given}.")
-        sizes = dataclasses.replace(sizes, **{key: own or given})
+        found: dict[str, Any] = {key: own or given}
+        sizes = dataclasses.replace(sizes, **found)
         if isinstance(length := values[0] or values[1], Amount) and length.unit == "token":
             sizes = dataclasses.replace(sizes, total_tokens=math.ceil(length.count))
     return sizes

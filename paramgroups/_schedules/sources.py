@@ -10,7 +10,7 @@ from .._config.schedules import BUILT_IN, Schedule
 from .._errors import Problems
 from .curves import Curve, Phase, Phases
 from .replay import Function, Replay, WrittenOption
-from .sizes import Sizes, lacks
+from .sizes import Sizes, lacks, size_for
 from .timed_curve import Source, TimedCurve
 from .tokens import clock_of
 
@@ -77,11 +77,9 @@ def _timing(schedule: Schedule, steps: dict[str, Any], whole: int | None, proble
     warmup, interval, mode = steps.get("warmup", 0), steps.get("interval", 1), _mode(schedule)
     if whole is not None and warmup > whole:
         problems.warn(schedule.path_of("warmup"), f"{warmup} steps outlast the run's {whole}. Try a percentage.")
-    if 0 < warmup < interval and mode != "multiply" and not steps.get("warmup_offset"):
-        text = (
-            f"the value moves once in {interval} steps, and stays at the start of this shorter warm-up for that long."
-        )
-        problems.warn(schedule.path_of("warmup"), f"{text} Set warmup_mode to multiply, which moves at every step.")
+    # In stairs the value stays at the warm-up's start, mostly 0, for a whole interval. So that has to be asked for.
+    written = schedule.own.get("warmup", 0)
+    has_stairs = warmup >= interval and (isinstance(written, int) or size_for(written) == "steps_per_epoch")
     return TimedCurve(
         curve=Curve(type="constant"),
         begin=steps.get("start", 0),
@@ -92,7 +90,7 @@ def _timing(schedule: Schedule, steps: dict[str, Any], whole: int | None, proble
         warmup=warmup,
         warmup_offset=steps.get("warmup_offset", 0),
         warmup_curve=schedule.own.get("warmup_curve", "linear"),
-        is_smooth=mode == "multiply",
+        is_smooth=mode == "multiply" or not has_stairs,
         start_factor=schedule.own.get("warmup_from", 0.0),
     )
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 # A metric for a plateau scheduler. It comes with its step where that decides whether it is used.
-Metric = float | tuple[int, float]
+# The first may be a dict with the keys of `PLATEAU`, which stands for the history of torch's own scheduler.
+Metric = float | tuple[int, float] | dict[str, float]
+PLATEAU = ("factor", "best", "num_bad_epochs", "cooldown_counter")  # the product of its cuts, and its attributes
 
 
 class Source(Protocol):

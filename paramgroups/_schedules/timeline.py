@@ -10,7 +10,7 @@ from .._config.schedules import Schedule
 from .._config.settings import Group
 from .._errors import Problems
 from .curves import Curve
-from .replay import Replay, is_from_torch
+from .replay import Replay, WrittenOption, is_from_torch
 from .sizes import Sizes, each, size_for
 from .sources import Tracks, make_tracks
 from .timed_curve import Metric, TimedCurve
@@ -53,6 +53,22 @@ class Timeline:
     def listed(self) -> list[Track]:
         zero_in = self if self.frozen_until or self.frozen_after else None
         return [Track(what, *track, zero_in if what == "lr" else None) for what, track in self.tracks.items()]
+
+    @property
+    def replay(self) -> Replay | None:
+        """The pasted scheduler that gives the lr, if there is one."""
+        curve = self.tracks["lr"][0].curve if "lr" in self.tracks else None
+        return curve if isinstance(curve, Replay) else None
+
+    def with_late_options(self, values: Mapping[str, Any]) -> Timeline:
+        """Add the options that a pasted scheduler has only now begun to set. `values` are the torch group's own."""
+        if not (replay := self.replay):
+            return self
+        late: Tracks = {}
+        for what in sorted(replay.written - self.tracks.keys()):
+            multiplier = values[what] / replay.defaults[what] if what in values and replay.defaults[what] else 1.0
+            late[what] = replace(self.tracks["lr"][0], curve=WrittenOption(replay, what), warmup=0), multiplier
+        return replace(self, tracks={**self.tracks, **late})
 
     def times(self, factors: Mapping[str, float]) -> Timeline:
         tracks = {what: (source, scale * factors.get(what, 1.0)) for what, (source, scale) in self.tracks.items()}
@@ -114,9 +130,6 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
     if frozen_after and frozen_after <= frozen_until:
         text = f"step {frozen_after} is not after frozen_until, so the group would never train. Raise it."
         problems.add(group.path_of("frozen_after"), text)
-    elif frozen_after and sizes.total_steps and frozen_after > sizes.total_steps:
-        text = f"step {frozen_after} is not within the run's {sizes.total_steps}, so it does nothing. Lower it."
-        problems.warn(group.path_of("frozen_after"), text)
     _check_starts(group, tracks, frozen_until, sizes, problems)
     if (frozen_until or frozen_after) and group.lr is not None:
         tracks.setdefault("lr", (TimedCurve(curve=Curve(type="constant")), group.lr))

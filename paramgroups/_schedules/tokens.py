@@ -1,4 +1,7 @@
-"""Lets durations in tokens go by the tokens that were really seen, while the others go on counting steps."""
+"""Lets durations in tokens go by the tokens that were really seen, while the others go on counting steps.
+
+Under a trainer whose epochs may differ in length, epochs take the place of tokens. See `Sizes.counted`.
+"""
 
 from __future__ import annotations
 
@@ -31,27 +34,33 @@ class TokenClock:
 
 def is_in_tokens(duration: Duration | None, sizes: Sizes) -> bool:
     if isinstance(duration, Percent):
-        return sizes.total_tokens is not None
-    return isinstance(duration, Amount) and duration.unit == "token"
+        return sizes.ends_by_count
+    return isinstance(duration, Amount) and duration.unit == sizes.counted
 
 
 def clock_of(schedule: Schedule, sizes: Sizes) -> TokenClock | None:
     """Return None for a schedule that has nothing to do with tokens."""
     steps, own_length = sizes.steps_in(schedule, Problems()), schedule.own.get("steps")
     uses_length = own_length is not None or schedule.is_closed or "total_steps" in schedule.from_run.values()
-    length_in_tokens = is_in_tokens(own_length, sizes) if own_length is not None else sizes.total_tokens is not None
+    interval = schedule.own.get("interval")
+
+    def is_counted(duration: Duration | None) -> bool:
+        return is_in_tokens(interval if isinstance(duration, int) else duration, sizes)  # a number counts intervals
+
+    length_in_tokens = is_counted(own_length) if own_length is not None else sizes.ends_by_count
     start = steps["start"] if "start" in schedule.own else 0
-    starts_by_tokens = is_in_tokens(schedule.own.get("start"), sizes)
+    starts_by_tokens = is_counted(schedule.own.get("start"))
     points, widths = [(start, starts_by_tokens)] if start else [], list[tuple[int, bool]]()
     for key, value in schedule.durations():
         for duration, step in zip(each(value), each(steps[key])):
-            in_tokens = length_in_tokens if isinstance(duration, Percent) else is_in_tokens(duration, sizes)
+            in_tokens = length_in_tokens if isinstance(duration, Percent) else is_counted(duration)
             if step and key.rpartition(".")[2] in _POINTS:
                 # Nothing records the step at which the tokens reached the start, so what counts from it counts tokens.
                 points.append((start + step, in_tokens or starts_by_tokens))
             elif step and key not in ("start", "steps"):
                 widths.append((step, in_tokens))
     _, longest_in_tokens = max(widths or points, default=(0, False))
-    ends_in_tokens = length_in_tokens if uses_length else longest_in_tokens
+    is_by_epochs = sizes.counted == "epoch" and is_counted(interval)  # whatever ends the run
+    ends_in_tokens = is_by_epochs or (length_in_tokens if uses_length else longest_in_tokens)
     handover = max((step for step, in_tokens in points if in_tokens != ends_in_tokens), default=0)
     return TokenClock(ends_in_tokens, handover) if ends_in_tokens or handover else None

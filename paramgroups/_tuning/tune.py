@@ -78,8 +78,8 @@ def tune(
 
     def plan(rates: dict[str, float]) -> Layout:
         settings = read_settings(with_rates(config, layout.settings.groups, rates))
-        if settings.on_nonfinite == "error":  # a trial may diverge
-            settings = dataclasses.replace(settings, on_nonfinite=None)
+        if settings.on_nonfinite != "skip":  # a trial may diverge
+            settings = dataclasses.replace(settings, on_nonfinite=False)
         return make_layout(settings, tree, sizes)
 
     configured, left_out = choose_groups(layout, groups, spread_over(whole, min(whole, 64)), plan)

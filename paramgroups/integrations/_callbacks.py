@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._binding import has_frozen_stats
-from .._errors import some, suggest, warn
+from .._errors import suggest
 from .._model.wrappers import lineage
+from .._runtime.resuming import convert_epochs
 from .._runtime.scheduler import GroupScheduler
 from ._tokens import TokenCounter
 
@@ -37,6 +38,14 @@ def _callback_class(cls: type, package: str) -> type:
 def _is_in_charge(trainer: Any, scheduler: GroupScheduler) -> bool:
     """Return False once a callback has put another scheduler in its place."""
     return any(config.scheduler is scheduler for config in trainer.lr_scheduler_configs)
+
+
+class AtTrainStart(_Ours):
+    def __init__(self, check: Callable[[Any], None]) -> None:
+        self._check = check
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._check(pl_module)
 
 
 class FeedTokens(_Ours):
@@ -109,59 +118,51 @@ class FeedMetric(_Ours):
 
 
 class FollowEpochs(_Ours):
-    """Where epochs differ in length, moves the scheduler by one `steps_per_epoch` in each of them all the same.
+    """Gives the scheduler the trainer's count of epochs, which durations in epochs follow whatever their length."""
 
-    That would upset the durations that count steps. `counted_in_steps` has their keys, and with any it only warns.
-    """
-
-    def __init__(self, scheduler: GroupScheduler, counted_in_steps: list[str]) -> None:
-        self._scheduler, self._counted_in_steps = scheduler, counted_in_steps
+    def __init__(self, scheduler: GroupScheduler) -> None:
+        self._scheduler = scheduler
         self._planned = scheduler._schedules.sizes.steps_per_epoch or 1
         self._first_epoch = 0
-        self._may_differ = self._has_warned = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if not self._scheduler.last_epoch:  # a second `fit` starts the schedule anew
-            self._first_epoch = trainer.current_epoch
-        # After a resume, the lengths of the earlier epochs are not known.
-        self._may_differ = bool(trainer.reload_dataloaders_every_n_epochs)
+        # A second `fit` starts the schedule anew, and the trainer's counts go on.
+        earlier = 1 - self._scheduler.last_epoch / trainer.global_step if trainer.global_step else 1
+        if not (self._scheduler.last_epoch and trainer.reload_dataloaders_every_n_epochs):
+            self._first_epoch = round(trainer.current_epoch * max(earlier, 0))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._move(trainer, batch_idx // trainer.accumulate_grad_batches)
+        self._follow(trainer, batch_idx // trainer.accumulate_grad_batches)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         is_last = batch_idx + 1 == trainer.num_training_batches
-        self._move(trainer, self._updates(trainer) if is_last else (batch_idx + 1) // trainer.accumulate_grad_batches)
+        self._follow(trainer, self._updates(trainer) if is_last else (batch_idx + 1) // trainer.accumulate_grad_batches)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        has_stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
-        if self._scheduler.last_epoch % self._planned and not has_stopped:  # the data or the module ended it early
-            self._may_differ = True
-            self._move(trainer, self._updates(trainer))
+        if not (trainer.should_stop or trainer.global_step == trainer.max_steps):  # the data may have ended early
+            self._follow(trainer, self._updates(trainer))
 
     def _updates(self, trainer: Any) -> int:
         batches = trainer.num_training_batches
         return math.ceil(batches / trainer.accumulate_grad_batches) if 0 < batches < math.inf else self._planned
 
-    def _move(self, trainer: Any, done: int) -> None:
-        """Move the scheduler to the trainer's place in the epoch. `done` counts the updates of this epoch."""
-        updates = self._updates(trainer)
-        self._may_differ |= updates != self._planned
-        step = (trainer.current_epoch - self._first_epoch) * self._planned + done * self._planned // updates
-        if not self._may_differ or step == self._scheduler.last_epoch or not _is_in_charge(trainer, self._scheduler):
+    def _follow(self, trainer: Any, done: int) -> None:
+        """Give the scheduler the trainer's place in the epoch. `done` counts the updates of this epoch."""
+        scheduler, planned = self._scheduler, self._planned
+        step = (trainer.current_epoch - self._first_epoch) * planned + done * planned // self._updates(trainer)
+        if not _is_in_charge(trainer, scheduler):
             return
-        if not self._counted_in_steps:
-            self._scheduler._move_to(step)
-        elif not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"The epochs differ in length, but the schedule takes each for {self._planned} updates, because "
-                f"{some(self._counted_in_steps, 4)} counts steps. Write that in epochs too, or set steps_per_epoch."
+        if scheduler._schedules.sizes.counted == "epoch":
+            scheduler._follow_epochs(step)
+        elif step != scheduler.last_epoch:
+            raise RuntimeError(
+                f"An epoch does not have the {planned} updates that were planned, and the schedule cannot follow both "
+                "the tokens and the epochs. Write its durations in one of the two, or set steps_per_epoch."
             )
 
 
-class CheckResumedStep(_Ours):
-    """Gives the trainer's count of updates to a scheduler that has loaded the state of another."""
+class KeepTime(_Ours):
+    """Keeps the scheduler's step that of the trainer: after the load of another's state, and once it is replaced."""
 
     def __init__(self, scheduler: GroupScheduler) -> None:
         self._scheduler = scheduler
@@ -169,6 +170,11 @@ class CheckResumedStep(_Ours):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._scheduler._has_foreign_step:
             self._scheduler._runtime.clock.expect_updates(trainer.global_step)
+            convert_epochs(self._scheduler, trainer.global_step / max(trainer.current_epoch, 1))
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        if not _is_in_charge(trainer, self._scheduler):  # as under weight averaging. `frozen_until` still holds.
+            self._scheduler._keep_time(trainer.global_step)
 
 
 class SwitchModes(_Ours):

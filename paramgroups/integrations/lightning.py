@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,15 +15,17 @@ from .._model.wrappers import lineage, unwrap
 from .._plan import Plan
 from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler
-from .._schedules.sizes import each, size_for
+from .._schedules.descriptions import sizes_used_by
+from .._schedules.sizes import size_for
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._callbacks import (
-    CheckResumedStep,
+    AtTrainStart,
     FeedMetric,
     FeedTokens,
     FollowEpochs,
     KeepStatistics,
+    KeepTime,
     SwitchModes,
     add_callback,
     remove_callbacks,
@@ -75,6 +78,8 @@ def configure_optimizers(
     require_library_of(trainer)
     steps = trainer.estimated_stepping_batches
     total_steps = int(steps) if 0 < steps < math.inf and not (count_tokens and ends_by_tokens(factory)) else None
+    if not module.automatic_optimization and trainer.max_steps > 0 and factory._settings.total_steps:
+        total_steps = None  # max_steps counts the steps of all optimizers
     # The strategy has wrapped the module by now. Only the wrapper shows FSDP's true shapes, and that it is too late
     # to freeze.
     wrapper = trainer.strategy.model
@@ -82,6 +87,7 @@ def configure_optimizers(
     plan = factory.plan(
         model, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory), example=example
     )
+    remove_callbacks(trainer)
     _mind_the_finder(module, plan)
     if optimizers is not None:
         _check_split(module, plan, optimizers)
@@ -93,14 +99,16 @@ def configure_optimizers(
     }
     refuse_under_in_backward(plan, needs_gradients)
     config = deepspeed_config_of(trainer.strategy)
-    remove_callbacks(trainer)
     if _callbacks(trainer, "StochasticWeightAveraging") and plan._layout.frozen_stats:
         add_callback(trainer, KeepStatistics)
     if not module.automatic_optimization:
-        pairs = _manual_pairs(plan, model, optimizers, config)
+        pairs = _manual_pairs(plan, model, optimizers, trainer)
         _add_callbacks(trainer, [scheduler for _, scheduler in pairs], count_tokens)
         return [{"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in pairs]
 
+    has_tokens = count_tokens and plan._layout.sizes.tokens_per_step
+    if not has_tokens and not plan._layout.settings.steps_per_epoch:
+        plan = _counting_epochs(plan, trainer)
     optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
     if trainer.gradient_clip_val and decides_clipping(plan) and config is None:
         warn(f"Using max_grad_norm from the config, and ignoring gradient_clip_val={trainer.gradient_clip_val}.")
@@ -112,8 +120,8 @@ def configure_optimizers(
         scheduler._metric_comes_apart = True
         add_callback(trainer, FeedMetric, scheduler, monitor or pasted.get("monitor", "val_loss"), pasted.get("unit"))
     if scheduler._schedules.counts_epochs and not plan._layout.settings.steps_per_epoch:
-        add_callback(trainer, FollowEpochs, scheduler, _counted_in_steps(plan))
-    add_callback(trainer, CheckResumedStep, scheduler)
+        add_callback(trainer, FollowEpochs, scheduler)
+    add_callback(trainer, KeepTime, scheduler)
     _add_callbacks(trainer, [scheduler], count_tokens)
     stepping = {"scheduler": scheduler, "interval": "step", "name": pasted.get("name")}
     return {"optimizer": optimizer, "lr_scheduler": stepping}
@@ -127,35 +135,36 @@ def _add_callbacks(trainer: Any, schedulers: list[GroupScheduler], count_tokens:
         add_callback(trainer, SwitchModes, with_modes)
 
 
-def _counted_in_steps(plan: Plan) -> list[str]:
-    """Return the keys whose durations are neither in epochs nor percentages."""
-    durations: dict[str, Any] = {"total_steps": plan._layout.settings.total_steps}
-    for group in plan._layout.groups:
-        durations |= {group.path_of(key): getattr(group, key) for key in ("frozen_until", "frozen_after")}
-        for schedule in group.schedules.values():
-            own = dict(schedule.durations())
-            if "interval" in own:  # then plain numbers count intervals
-                own = {key: value for key, value in own.items() if key == "interval" or _has_a_unit(value)}
-            elif not schedule.is_built_in and own.keys() <= schedule.own.keys():
-                own["type"] = 1
-            durations |= {schedule.path_of(key): value for key, value in own.items()}
-    counted = {
-        path: [item for item in each(value) if item and size_for(item) in (None, "tokens_per_step")]
-        for path, value in durations.items()
-    }
-    return [path for path, items in counted.items() if items]
+def _counting_epochs(plan: Plan, trainer: Any) -> Plan:
+    """Return the plan with its durations in epochs bound to the trainer's count of epochs."""
+    layout = plan._layout
+    length = layout.settings.total_steps
+    is_in_epochs = size_for(length) == "steps_per_epoch" if length else trainer.max_steps != layout.sizes.total_steps
+    sizes = dataclasses.replace(layout.sizes, counted="epoch", ends_by_epochs=is_in_epochs)
+    return Plan(dataclasses.replace(layout, sizes=sizes))
 
 
-def _has_a_unit(value: Any) -> bool:
-    return not all(isinstance(item, int) for item in each(value))
+def _refuse_shared_steps(plan: Plan, trainer: Any, count: int) -> None:
+    """Raise if the schedule takes its length from a run that `max_steps` may end, which counts `count` optimizers."""
+    layout = plan._layout
+    if count < 2 or layout.settings.total_steps or not 0 < trainer.max_steps < count * (layout.sizes.total_steps or 0):
+        return
+    if "total_steps" in sizes_used_by(layout.groups):
+        text = (
+            f"is missing. max_steps counts the steps of all {count} optimizers together, so it is not the length of "
+            "their schedules. Set this to the number of times that each scheduler is stepped."
+        )
+        raise config_error([("total_steps", text)])
 
 
-def _manual_pairs(plan: Plan, model: Any, optimizers: Any, config: Any) -> list[Any]:
-    if config is not None:
-        if len(optimizers or plan._layout.parts or {group.steps_with for group in plan._layout.groups}) > 1:
+def _manual_pairs(plan: Plan, model: Any, optimizers: Any, trainer: Any) -> list[Any]:
+    count = len(optimizers or plan._layout.parts or {group.steps_with for group in plan._layout.groups})
+    _refuse_shared_steps(plan, trainer, count)
+    if (config := deepspeed_config_of(trainer.strategy)) is not None:
+        if count > 1:
             raise config_error([("optimizers", "DeepSpeed takes one optimizer. Pass one list with all the groups.")])
         return [_build_for_deepspeed(plan, model, config)]
-    pairs = plan._parts(model).values() if optimizers is None else [plan.build(model, only=o) for o in optimizers]
+    pairs = plan._parts(model).values() if optimizers is None else plan._pairs(model, optimizers)
     for optimizer, _ in pairs:
         set_handles_scaling(optimizer, False)  # or `clip_gradients` would refuse it
     return list(pairs)
@@ -197,15 +206,29 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
 
 
 def _mind_the_finder(module: Any, plan: Plan) -> None:
-    """Warn if `Tuner.lr_find` has left a rate in an attribute, which the factory does not read."""
-    rates = {key: getattr(module, key, module.hparams.get(key)) for key in ("lr", "learning_rate")}
-    if _callbacks(module.trainer, "LearningRateFinder"):
-        _BEFORE_FINDER[module] = rates
+    """Raise if Lightning's lr finder has left a rate in an attribute, which the factory does not read."""
+    layout = plan._layout
+    if not _callbacks(module.trainer, "LearningRateFinder"):
+        _refuse_found_rate(module, _BEFORE_FINDER.pop(module, {}), [group.lr for group in layout.groups])
         return
-    used = [group.lr for group in plan._layout.groups]
-    for key, before in _BEFORE_FINDER.pop(module, {}).items():
-        if rates[key] != before and rates[key] not in used:
-            warn(f"The lr finder has set {key} to {rates[key]:.3g}, which the factory does not read. Set lr to it.")
+    _BEFORE_FINDER[module] = before = _rates_of(module)
+    # As a callback of the run, it writes its rate into every torch group. That is right for one without a schedule.
+    if len(layout.subgroups) > 1 or any(timeline.tracks for timeline in layout.timelines().values()):
+        add_callback(module.trainer, AtTrainStart, lambda module: _refuse_found_rate(module, before, []))
+
+
+def _rates_of(module: Any) -> dict[str, Any]:
+    return {key: getattr(module, key, module.hparams.get(key)) for key in ("lr", "learning_rate")}
+
+
+def _refuse_found_rate(module: Any, before: dict[str, Any], used: list[Any]) -> None:
+    for key, rate in _rates_of(module).items():
+        if rate != before.get(key, rate) and rate not in used:
+            text = (
+                f"the lr finder has set the module's {key} to {rate:.3g}, which the factory does not read. Make the "
+                f"factory from self.{key} in configure_optimizers, and use Tuner.lr_find. Or pass update_attr=False."
+            )
+            raise config_error([("lr", text)])
 
 
 def _steps_per_epoch(trainer: Any, factory: OptimizerFactory) -> int | None:

@@ -93,7 +93,13 @@ class _WithFactory(_Mixin):
         if self.optimizer is not None or self.lr_scheduler is not None or self.optimizer_cls_and_kwargs is not None:
             raise ValueError("Pass optimizer_factory, or optimizers or optimizer_cls_and_kwargs, but not both.")
         defaults = {field.name: field.default for field in dataclasses.fields(self.args)}
-        given = self._replaced()
+        top = optimizer_factory._settings.top
+        betas = top.optimizer.values.get("betas") or (None, None)
+        ours = {"learning_rate": top.lr, "weight_decay": top.base("weight_decay"), "adam_epsilon": top.base("eps")}
+        ours |= {"adam_beta1": betas[0], "adam_beta2": betas[1]}
+        if schedule := top.schedules.get("lr"):
+            ours |= {"lr_scheduler_type": schedule.type, "warmup_steps": schedule.own.get("warmup")}
+        given = {name: value for name, value in self._replaced().items() if value != ours.get(name)}
         if unused := [f"{name}={value}" for name, value in given.items() if value not in (defaults[name], None, {})]:
             warn(f"Using the optimizer_factory's config, so these training arguments do nothing: {', '.join(unused)}.")
 
@@ -144,9 +150,9 @@ class _WithFactory(_Mixin):
         if trained is not self.model:
             self.add_callback(LossTensors(trained.loss))
         if self.args.max_grad_norm and decides_clipping(self._plan):
-            warn(
-                f"Using the config's max_grad_norm, and ignoring the Trainer's max_grad_norm={self.args.max_grad_norm}."
-            )
+            ours = {group.max_grad_norm for group in self._plan._layout.groups}
+            if (theirs := self.args.max_grad_norm) not in (transformers.TrainingArguments.max_grad_norm, *ours):
+                warn(f"Using the config's max_grad_norm, and ignoring the Trainer's max_grad_norm={theirs}.")
             self.args = copy.copy(self.args)  # the caller may use them for another trainer
             self.args.max_grad_norm = 0.0
 
@@ -166,7 +172,7 @@ class _WithFactory(_Mixin):
                 self.optimizer_factory.refresh(
                     with_loss(self.model, self), self.optimizer, self._scheduler, example=self._example
                 )
-                self._scheduler._go_to(Position(0, [], {}))
+                self._scheduler._go_to(Position(0, [], {}), places=True)
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         if self._scheduler and self.accelerator.is_fsdp2:
             follow_swapped_tensors(self._scheduler.optimizer, with_loss(self.model, self))

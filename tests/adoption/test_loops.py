@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from fixed_gradients import run, weights
-from helpers import NO_DECAY, Block, Net, assert_same_weights, box, build, by_name, train
+from helpers import Block, Net, assert_same_weights, box, build, by_name, train
 from omegaconf import OmegaConf
 from torch import nn, optim
 
@@ -253,20 +253,6 @@ def test_momentum_schedule_moves_the_momentum_of_a_class_that_has_betas_too():
     optimizer, scheduler = build(Net(), 4, optimizer=Both, momentum_schedule="linear")
     scheduler.step()
     assert [optimizer.param_groups[0][key] for key in ("momentum", "betas")] == [pytest.approx(0.6), (0.9, 0.99)]
-
-
-def test_biases_with_several_dimensions_are_not_decayed_in_silence():
-    model = box(experts=box(up=(3, 4, 8), up_bias=(3, 8)), gate_bias=(1, 8, 1, 1), position_bias=(5, 7))
-    settings = {"optimizer": "AdamW", "weight_decay": 0.1, "rules": NO_DECAY}
-    with pytest.warns(
-        UserWarning, match=r"gate_bias, experts.up_bias look like.*\{role: no_decay\}, gate_bias, \"\*.up_bias"
-    ):
-        build(model, **settings)
-    optimizer, _ = build(model, **settings, roles={"no_decay": [{"role": "no_decay"}, "gate_bias", "*.up_bias"]})
-    assert {name for name, decay in by_name(optimizer, "weight_decay").items() if decay} == {
-        "experts.up",
-        "position_bias",
-    }
 
 
 def test_the_plan_notes_norm_weights_that_bfloat16_cannot_move():

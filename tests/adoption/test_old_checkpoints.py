@@ -80,11 +80,11 @@ def test_tensors_of_different_shapes_leave_no_doubt(order):
     assert all(torch.equal(new.state[p]["exp_avg"], old.state[p]["exp_avg"]) for p in model.parameters())
 
 
-def test_equal_shapes_in_groups_of_one_size_warn_and_state_of_a_tensor_frozen_since_is_reported():
+def test_equal_shapes_in_groups_of_one_size_are_refused_and_state_of_a_tensor_frozen_since_is_reported():
     model = box(a=(2,), b=(2,), c=(3,))
     set_grads(model, 1)
     (old := optim.Adam([{"params": [p]} for p in (model.b, model.a, model.c)], 0.1)).step()
-    with pytest.warns(UserWarning, match="by position.*: a, b. To be sure"):
+    with pytest.raises(ValueError, match="groups default, b have tensors of the same shapes.*named_state_dict"):
         build(model, groups={"b": {"match": "b"}, "c": {"match": "c"}})[0].load_state_dict(old.state_dict())
     (old := optim.Adam(model.parameters(), 0.1)).step()
     with pytest.warns(UserWarning, match="dropped, as the optimizer does not hold them: a"):

@@ -7,11 +7,12 @@ import pytest
 import pytorch_optimizer
 import torch
 import zoo
-from helpers import MUON, NO_DECAY, Net, box, build, set_grads, train
+from helpers import MUON, NO_DECAY, Net, box, build, by_name, set_grads, train
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from paramgroups import OptimizerFactory, compare, describe, lint
+from paramgroups import OptimizerFactory, compare, describe, infer_config, lint
+from paramgroups._report.diff import diff
 
 FACTORY = {"optimizer": "AdamW", "lr": 0.01, "weight_decay": 0.1, "rules": NO_DECAY}
 
@@ -176,3 +177,67 @@ def test_updates_that_round_away_are_found_where_a_real_step_loses_them(lr):
         assert len(OptimizerFactory(lr=lr).plan(subject).to_dict()["notes"]) == len(findings)
         assert len(lint(subject, optim.AdamW(subject.parameters(), lr))) == len(findings)
     assert lint(model, pytorch_optimizer.StableAdamW(model.parameters(), lr, kahan_sum=True)) == []
+
+
+class Counting(torch.optim.Optimizer):
+    """Its state has a key of the same name as an option, and it counts its steps in its groups."""
+
+    def __init__(self, params, lr=0.1, momentum=0.9):
+        super().__init__(params, {"lr": lr, "momentum": momentum})
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            for param in group["params"]:
+                self.state[param]["momentum"] = group["momentum"] * self.state[param].get("momentum", 0) + param.grad
+
+
+def test_a_groups_option_is_read_after_a_step_and_its_count_is_not():
+    model = box(a=(1,), b=(2,))
+    old = Counting([{"params": [model.a]}, {"params": [model.b], "momentum": 0.5}])
+    set_grads(model, 1)
+    old.step()
+    assert compare(model, old, Counting(model.parameters())) == [("b", "momentum", 0.5, 0.9)]
+    assert by_name(OptimizerFactory.from_config(infer_config(model, old))(model)[0], "momentum") == {"a": 0.9, "b": 0.5}
+
+
+ONE_KEY = [
+    {"max_grad_norm": 2},
+    {"max_grad_norm": {"each": 1}},
+    {"on_nonfinite": "skip"},
+    {"on_nonfinite": False},
+    {"schedule": "linear"},
+    {"weight_decay_schedule": "linear"},
+    {"momentum_schedule": "linear"},
+    {"option_schedules": {"eps": "linear"}},
+    {"precision": "master"},
+    *({"groups": {"norm": {"match": "1", **own}}} for own in ({"max_grad_norm": 1}, {"frozen_stats": True})),
+    *({"groups": {"norm": {"match": "1", key: 2}}} for key in ("frozen_until", "frozen_after", "update_every")),
+    {"groups": {"norm": {"match": "1", "rows": "0:1"}}},
+]
+
+
+@pytest.mark.parametrize("key", ONE_KEY, ids=str)
+def test_each_key_shows_in_compare_and_diff_and_survives_infer_config(key):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).bfloat16()
+    base = {"lr": 0.1, "weight_decay": 0.1, "max_grad_norm": 1, "groups": {"norm": {"match": "1"}}}
+    before, after = (OptimizerFactory(**own).plan(model, total_steps=10) for own in (base, {**base, **key}))
+    assert compare(model, before, after) and " -> " in diff(before.to_dict(), after.to_dict())
+    config = infer_config(model, *after.build(model))
+    assert config.items() >= {**base, **key}.items()
+    assert compare(model, after, OptimizerFactory.from_config(config).plan(model)) == []
+
+
+def test_infer_config_drops_no_key_of_an_optimizer_of_ours_that_was_edited():
+    model = box(a=(1,))
+    optimizer, _ = OptimizerFactory(lr=0.1, max_grad_norm=1, on_nonfinite="skip")(model)
+    optimizer.param_groups[0]["lr"] = 0.2
+    with pytest.raises(ValueError, match=r"max_grad_norm 1.0 -> None\n.*on_nonfinite skip -> None"):
+        infer_config(model, optimizer)
+
+
+def test_lint_calls_no_hook_of_the_users():
+    model, seen = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 2)), []
+    for param in model.parameters():
+        param.register_hook(seen.append)
+    assert "masked" not in [found.kind for found in lint(model, torch.optim.AdamW(model.parameters()))] and not seen

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -114,7 +115,7 @@ def test_hand_edits_and_groups_from_outside_the_model_survive():
     factory, optimizer, scheduler = started(model)
     optimizer.param_groups[0]["eps"] = 0.5
     model.extra = nn.Linear(1, 1)
-    optimizer.add_param_group({"params": [outside.w, model.extra.weight], "lr": 1.0})
+    optimizer.add_param_group({"params": [outside.w, model.extra.weight], "initial_lr": 1.0})
     factory.refresh(model, optimizer, scheduler)
     scheduler.step()
     assert optimizer.param_groups[0]["eps"] == 0.5 and learning_rates(optimizer)["added"] == pytest.approx(0.6)
@@ -194,7 +195,7 @@ def test_groups_keep_their_positions_under_a_scheduler_that_goes_by_those():
     train(model, optimizer, outside, [0])
     assert learning_rates(optimizer) == {"default": 1.5, "embed": 0.5, "head": 1}
     del model.embed
-    with pytest.warns(UserWarning, match=r"\[default, embed, head\] to \[default, head\].*by position"):
+    with pytest.raises(ValueError, match=r"remove the torch groups embed.*by position"):
         factory.refresh(model, optimizer, scheduler)
 
 
@@ -240,3 +241,39 @@ def test_regular_refreshes_do_not_replay_a_torch_scheduler():
             scheduler.step()
             factory.refresh(model, optimizer, scheduler)
     assert spy.call_count <= 300 and scheduler.get_last_lr() == [pytest.approx(0.01)]  # a replay each time makes 5,050
+
+
+class Backwards(nn.Module):
+    """Its layers run against the order of their definition, and the one called classifier is no head."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused, self.last = nn.Parameter(torch.ones(1)), nn.Linear(4, 4)
+        self.blocks, self.classifier = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), nn.Linear(4, 4)
+
+    def forward(self, x):
+        for layer in (self.classifier, *reversed(self.blocks), self.last):
+            x = layer(x)
+        return x
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_roles_and_depths_stay_as_the_example_showed_them(is_pickled):
+    def example():
+        return model(torch.ones(4))
+
+    model = Backwards()
+    factory = OptimizerFactory(lr=1, groups=MUON, rules={"depth": {"layer_decay": 0.5}})
+    pair = factory(model, example=example)
+    model, pair = pickle.loads(pickle.dumps((model, pair))) if is_pickled else (model, pair)
+    before = by_name(pair[0], "optimizer"), by_name(pair[0], "lr")
+    assert before[0]["classifier.weight"] == "Muon" and before[1]["blocks.0.bias"] > before[1]["blocks.2.bias"]
+    assert factory.refresh(model, *pair).changed == []
+    del model.unused, before[0]["unused"], before[1]["unused"]
+    model.last = nn.Linear(4, 4)
+    factory.refresh(model, *pair)
+    assert (by_name(pair[0], "optimizer"), by_name(pair[0], "lr")) == before
+    model.blocks.append(nn.Linear(4, 4))
+    with pytest.raises(ValueError, match="example: .* has not seen blocks.3.bias, blocks.3.weight.* example="):
+        factory.refresh(model, *pair)
+    assert factory.refresh(model, *pair, example=example).new == ["blocks.3.bias", "blocks.3.weight"]

@@ -88,8 +88,9 @@ def test_a_pickled_factory_and_plan(stored, kind):
 
 
 @pytest.mark.parametrize("flat", [False, True])
-def test_the_upgrade_step_takes_a_tagged_run_of_muon_to_its_new_groups(preset, flat):
+def test_the_upgrade_step_takes_a_tagged_run_of_muon_to_its_new_groups(request, flat):
     model, stateful, _ = restarted(DATA / "version_3", "tagged", 4)
+    preset = request.getfixturevalue("preset")  # only now, since the line above starts Hydra too
     load_distributed(DATA / "version_3" / "tagged" / f"dcp_{'flat_' * flat}4", model, stateful, flat)
     today = preset("optim=muon", "optim.lr=0.1", f"optim.total_steps={STEPS}", "+optim.groups.encoder={}")
     assert today.refresh(model, *stateful).new == []
@@ -97,8 +98,9 @@ def test_the_upgrade_step_takes_a_tagged_run_of_muon_to_its_new_groups(preset, f
     assert_ends_as_released("tagged", model, stateful, 4)
 
 
-def test_the_state_files_of_a_tagged_run_of_muon_need_no_step(preset):
+def test_the_state_files_of_a_tagged_run_of_muon_need_no_step(request):
     model, _, _ = restarted(DATA / "version_3", "tagged", 4)
+    preset = request.getfixturevalue("preset")
     stateful = preset("optim=muon", "optim.lr=0.1", "+optim.groups.encoder={}")(model, total_steps=STEPS)
     load_state(DATA / "version_3" / "tagged" / "files", *stateful, strict=True)
     assert_ends_as_released("tagged", model, stateful, 4)

@@ -1,8 +1,8 @@
 import copy
-import importlib
+import importlib.util
 import io
-import shutil
 import sys
+import types
 
 import pytest
 import torch
@@ -175,15 +175,6 @@ def test_under_another_scheduler_a_new_lr_scales_the_stored_one():
     assert learning_rates(new) == approx({"default": 0.0025})
 
 
-def test_a_forgotten_scheduler_is_warned_of():
-    model = Net()
-    old, new = (build(model, 10, schedule="cosine") for _ in range(2))
-    train(model, *old)
-    new[0].load_state_dict(old[0].state_dict())
-    with pytest.warns(UserWarning, match="resumed from step 5, but its scheduler is at step 0"):
-        train(model, *new)
-
-
 def test_a_hand_written_runs_checkpoint_loads_where_it_fits():
     model = Net()
     plain = optim.AdamW(model.parameters(), lr=0.1, fused=True)
@@ -205,7 +196,7 @@ def test_a_hand_written_runs_checkpoint_loads_where_it_fits():
         ),
         (lambda model: optim.Adam(list(model.parameters())[::-1]), "embed.weight has the shape.*named_state_dict"),
         (lambda model: optim.SGD(model.parameters(), momentum=0.9), "saved from a class without"),
-        (lambda model: optim.Adam(model.named_parameters("module")), "none of this optimizer's"),
+        (lambda model: optim.Adam(model.head.named_parameters("module")), "none of this optimizer's"),
     ],
 )
 def test_a_plain_checkpoint_that_does_not_fit_says_why(make, text):
@@ -283,13 +274,16 @@ def test_distributed_checkpoints_with_tensors_that_have_no_state_yet(tmp_path, f
     assert_same_weights(train(*old, range(stop, 8)), unbroken)
 
 
+TORCHTITAN = "torchtitan.components.optimizer.utils"
+
+
 @pytest.fixture
-def own_copy(tmp_path, monkeypatch):
-    """torch's checkpoint functions in a module of the user's, where torchtitan keeps them."""
-    shutil.copy(dcp_functions.__file__, tmp_path / "own_copy.py")
-    monkeypatch.syspath_prepend(tmp_path)
-    yield importlib.import_module("own_copy")
-    del sys.modules["own_copy"]
+def own_copy(monkeypatch):
+    """torch's checkpoint functions in the module where torchtitan keeps its copy of them."""
+    spec = importlib.util.spec_from_file_location(TORCHTITAN, dcp_functions.__file__)
+    monkeypatch.setitem(sys.modules, TORCHTITAN, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return module
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -341,13 +335,14 @@ def test_an_edit_of_one_group_does_not_spread_when_groups_are_merged(edited):
 
 
 @pytest.mark.parametrize("built_first", [True, False])
-def test_another_order_of_groups_is_warned_of_under_a_scheduler_that_goes_by_position(built_first):
+def test_another_order_of_groups_is_told_under_a_scheduler_that_goes_by_position(built_first):
     groups = {"x": {"match": "x"}, "y": {"match": "y", "lr": 1}}
     old, new = (build(box(x=(1,), y=(1,)), groups=own)[0] for own in (groups, dict(reversed(groups.items()))))
     new.load_state_dict(old.state_dict())
     for optimizer in (old, new) if built_first else (old,):
         lr_scheduler.LambdaLR(optimizer, lambda step: 1)
-    with pytest.warns(UserWarning, match=r"\[x, y\] -> \[y, x\].*by position"):
+    tells, kind = (pytest.raises, ValueError) if built_first else (pytest.warns, UserWarning)
+    with tells(kind, match=r"\[x, y\] -> \[y, x\].*by position"):
         new.load_state_dict(old.state_dict())
 
 
@@ -407,12 +402,12 @@ def late_run(model):
     return (model, *build(model, 8, schedule="linear", groups={"late": {"match": "head", "frozen_until": 3}}))
 
 
-def test_a_group_that_has_thawed_and_loads_without_state_is_warned_of():
+def test_a_group_that_has_thawed_and_loads_without_state_is_refused():
     train(*(old := late_run(Net())))
     (state,) = stored(old[1])
     for index in state["param_groups"][1]["params"]:
         del state["state"][index]
-    with pytest.warns(UserWarning, match="late had begun to train by step 5, but no state came"):
+    with pytest.raises(ValueError, match="late had begun to train by step 5, but no state came"):
         late_run(Net())[1].load_state_dict(state)
 
 
@@ -449,9 +444,26 @@ def load_flat_optim_state_dict(optimizer, flat):
     optimizer.load_state_dict({"state": state, "param_groups": groups})
 
 
+FLAT_FUNCTIONS = init_optim_state, get_flat_optim_state_dict, load_flat_optim_state_dict
+
+
+def test_the_name_of_a_users_function_changes_no_step_and_no_state_dict():
+    def get_optim_state_dict(optimizer):
+        return optimizer.state_dict()
+
+    model = box(w=(1,))
+    optimizer, _ = build(model, optimizer="SGD", weight_decay=1.0)
+    init_optim_state(model, optimizer)
+    assert model.w.item() == pytest.approx(0.9)
+    assert get_optim_state_dict(optimizer) == optimizer.state_dict()
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("stop", [0, 2, 3, 4])
-def test_checkpoint_functions_under_torchtitans_names(tmp_path, stop):
+def test_checkpoint_functions_of_torchtitans_kind(tmp_path, stop):
+    init_optim_state, get_flat_optim_state_dict, load_flat_optim_state_dict = (
+        types.FunctionType(function.__code__, {**globals(), "__name__": TORCHTITAN}) for function in FLAT_FUNCTIONS
+    )
     old = late_run(Net())
     new = late_run(copy.deepcopy(train(*old, range(stop))))
     for model, optimizer, _ in (old, new):

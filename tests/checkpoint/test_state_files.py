@@ -482,3 +482,8 @@ def test_a_tilde_is_the_home_folder_and_a_folder_of_that_name_is_not_passed_over
     (tmp_path / "home").rename(tmp_path / "~")
     with pytest.raises(ValueError, match="Move that folder"):
         load_state("~/run", optimizer, missing_ok=True)
+
+
+def test_a_models_file_is_not_taken_for_another_tools_state(tmp_path):
+    (tmp_path / "model_optimized.pt").touch()
+    assert load_state(tmp_path, *build(Net()), missing_ok=True).step is None

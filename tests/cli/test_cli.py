@@ -52,7 +52,7 @@ def write(path, text):
 
 def test_it_composes_the_users_app_with_overrides_and_the_model_node(cli):
     plan = json.loads(
-        cli("explain", EXAMPLE, "optim=muon", "--total-steps", "1e3", "optim.groups.head.lr=0.5", "--json")
+        cli("explain", EXAMPLE, "optim=muon", "--total-steps", "1e3", "+optim.groups.head.lr=0.5", "--json")
     )
     assert plan["total_steps"] == 1000 and plan["tensors"]["head.weight"]["lr"] == 0.5
     assert plan["tensors"]["blocks.2.up.weight"]["optimizer"] == "Muon"

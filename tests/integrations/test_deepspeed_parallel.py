@@ -75,7 +75,7 @@ def clipping_that_was_wired_by_hand_is_warned_of(folder):
     import deepspeed
 
     optimizer, _ = OptimizerFactory(**CONFIG, max_grad_norm=0.1)(model := mixture())
-    with pytest.warns(UserWarning, match="max_grad_norm would see only this process's experts"):
+    with pytest.raises(RuntimeError, match="max_grad_norm would see only this process's experts"):
         train(deepspeed.initialize(model=model, optimizer=optimizer, config=zero(0))[0], 1)
 
 

@@ -67,9 +67,8 @@ def through_the_trainer(stage, folder):
         arguments = TrainingArguments(folder, deepspeed=config, use_cpu=True, disable_tqdm=True, **options)
         return InOrder(WithLoss(), arguments, train_dataset=DATA, optimizer_factory=factory())
 
-    with pytest.warns(UserWarning, match="ignoring the Trainer's max_grad_norm=1.0"):
-        (unbroken := trainer()).train()
-        (resumed := trainer()).train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+    (unbroken := trainer()).train()
+    (resumed := trainer()).train(resume_from_checkpoint=str(folder / "checkpoint-2"))
     assert unbroken.model_wrapped.zero_optimization_stage() == stage
     assert logged(unbroken, "lr/top")[2:4] == [0, pytest.approx(0.0427, abs=1e-4)]
     assert_close(weights_of(unbroken.model), by_hand())

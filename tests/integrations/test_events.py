@@ -96,9 +96,14 @@ def test_an_epoch_that_the_module_ends_early():
     assert rates_of(Eventful(ours(HALVING), ends_at=(1, 1)), max_epochs=3) == [1, 1, 1, 0.5, 0.25, 0.25, 0.25]
 
 
-def test_uneven_epochs_beside_a_duration_in_steps_are_told():
-    with pytest.warns(UserWarning, match="epochs differ in length.*schedule.warmup counts steps"):
-        rates_of(Eventful(ours({**HALVING, "warmup": "2 steps"}), (2, 4, 4)), max_epochs=3, **UNEVEN)
+def test_uneven_epochs_beside_counted_tokens_stop_the_run():
+    class Counting(Eventful):
+        def configure_optimizers(self):
+            return configure_optimizers(self, self.factory, count_tokens=len)
+
+    factory = OptimizerFactory(lr=1, tokens_per_step=1, schedule={**HALVING, "warmup": "2 tokens"})
+    with pytest.raises(RuntimeError, match="cannot follow both the tokens and the epochs.* steps_per_epoch"):
+        rates_of(Counting(factory, (2, 4, 4)), max_epochs=3, **UNEVEN)
 
 
 @pytest.mark.parametrize(
@@ -126,10 +131,9 @@ def test_a_plateau_hears_its_metric_when_lightning_would_pass_it(monitor, interv
 
 
 @pytest.mark.filterwarnings("ignore:The checkpoint has no parameter names")
-def test_a_checkpoint_whose_scheduler_counted_epochs_is_told(tmp_path):
+def test_a_checkpoint_whose_scheduler_counted_epochs_goes_on_in_its_epoch(tmp_path):
     rates_of(Eventful(by_hand(lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.5))), tmp_path, max_epochs=4)
-    with pytest.warns(UserWarning, match="resumed at step 4, .* at 12"):
-        rates_of(Eventful(ours(HALVING)), None, tmp_path / "epoch=3.ckpt")
+    assert rates_of(Eventful(ours(HALVING)), None, tmp_path / "epoch=3.ckpt") == [0.5**4] * 3 + [0.5**5] * 3
 
 
 def test_a_waiting_group_is_outside_the_trainers_own_clipping(tmp_path):

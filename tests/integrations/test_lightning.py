@@ -91,7 +91,7 @@ def test_the_trainer_supplies_the_length_of_an_epoch():
         rates_in_fit(trainers.BY_EPOCH, accumulate_grad_batches=1, callbacks=[changing])
 
 
-def test_a_pasted_block_in_epochs_warns_and_with_the_key_equals_lightnings_own():
+def test_a_pasted_block_in_epochs_is_refused_and_with_the_key_equals_lightnings_own():
     class ByHand(Module):
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), 0.1)
@@ -107,7 +107,7 @@ def test_a_pasted_block_in_epochs_warns_and_with_the_key_equals_lightnings_own()
         callbacks=[theirs := Rates()],
     )
     block = {"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": 4}
-    with pytest.warns(UserWarning, match="T_max=4 looks written in epochs.* Add `interval: epoch`"):
+    with pytest.raises(ConfigError, match="T_max=4 looks written in epochs.* Add `interval: epoch`"):
         rates_in_fit({"lr": 0.1, "schedule": block})
     assert rates_in_fit({"lr": 0.1, "schedule": {**block, "interval": "epoch"}}) == theirs.seen
 
@@ -248,7 +248,7 @@ def test_a_group_that_a_finetuning_callback_has_added_keeps_its_schedule_on_resu
     assert_same_weights(resumed, unbroken)
 
 
-def test_rates_that_lightnings_callbacks_set_hold_or_are_warned_of(tmp_path):
+def test_rates_that_lightnings_callbacks_set_hold_or_are_told(tmp_path):
     def with_backbone(factory):
         module = Module(factory)
         vars(module)["backbone"] = module.embed
@@ -269,11 +269,13 @@ def test_rates_that_lightnings_callbacks_set_hold_or_are_warned_of(tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The checkpoint differs")
         Tuner(trainer).lr_find(module, DataLoader(TOKENS, 8), num_training=30)
-    with pytest.warns(UserWarning, match="The lr finder has set lr to .*, which the factory does not read"):
+    with pytest.raises(
+        ConfigError, match="the lr finder has set the module's lr to .*, which the factory does not read"
+    ):
         trainer.fit(module, DataLoader(TOKENS, 8))
     module = Module(module.factory)
     module.lr = 0.1
-    with pytest.warns(UserWarning, match="was edited"):
+    with pytest.raises(ConfigError, match="the lr finder has set"):
         fit(module, max_epochs=10, callbacks=[LearningRateFinder(num_training_steps=30)], default_root_dir=tmp_path)
 
 
@@ -342,3 +344,69 @@ if __name__ == "__main__":
     assert rates_in_fit(trainers.BY_EPOCH, devices=2, strategy="ddp") == trainers.rates_by_epoch(2)
     with pytest.raises(ConfigError, match="plan.freeze"):
         fit(Module(trainers.factory("one")), **ddp)
+
+
+HALVING = {"type": "StepLR", "step_size": 1, "gamma": 0.5, "interval": "epoch"}
+
+
+class HalvingByHand(Module):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.named_parameters(), 0.1)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`", "ignore:The checkpoint differs")
+@pytest.mark.parametrize("first", [Module, HalvingByHand])
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_a_resume_stays_in_its_epoch_at_any_batch_size_and_from_lightnings_own_scheduler(tmp_path, first, size):
+    factory = OptimizerFactory(lr=0.1, schedule=HALVING)
+    fit(first(factory), 4, tokens=TOKENS[:16], max_epochs=3).trainer.save_checkpoint(tmp_path / "last.ckpt")
+    fit(Module(factory), size, tmp_path / "last.ckpt", TOKENS[:16], max_epochs=5, callbacks=[rates := Rates()])
+    assert rates.seen == pytest.approx([0.1 * 0.5**epoch for epoch in (3, 4) for _ in range(16 // size)])
+
+
+def test_where_epochs_differ_each_duration_follows_its_own_count():
+    class Growing(Module):
+        def train_dataloader(self):
+            return DataLoader(TOKENS[: (2, 5, 3)[self.current_epoch]], 1)
+
+        def on_before_optimizer_step(self, optimizer):
+            seen.append(learning_rates(optimizer))
+
+    groups = {
+        "steps": {"match": "head", "frozen_until": 4, "schedule": {"type": "exponential", "gamma": 0.9}},
+        "epochs": {"match": "embed", "frozen_until": "2 epochs", "schedule": "constant"},
+    }
+    schedule, seen = {**HALVING, "warmup": "2 steps", "warmup_mode": "multiply"}, []
+    options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "logger": False, "enable_checkpointing": False}
+    lightning.Trainer(**options, **QUIET).fit(Growing(OptimizerFactory(lr=1, schedule=schedule, groups=groups)))
+    assert [own["default"] for own in seen] == [0, 0.5] + [0.5] * 5 + [0.25] * 3
+    assert [own["steps"] for own in seen] == pytest.approx([0] * 4 + [0.9**step for step in range(4, 10)])
+    assert [own["epochs"] for own in seen] == [0] * 7 + [1] * 3
+
+
+def test_max_steps_is_not_taken_for_the_length_of_two_optimizers_schedules():
+    class Alternating(Module):
+        def __init__(self, **settings):
+            super().__init__(OptimizerFactory(lr=1, parts={"a": ["embed", "blocks"], "b": "head"}, **settings))
+            self.automatic_optimization, self.seen = False, []
+
+        def training_step(self, tokens):
+            self.seen.append(self.lr_schedulers()[0].get_last_lr()[0])
+            for optimizer, scheduler in zip(self.optimizers(), self.lr_schedulers()):
+                optimizer.step()
+                scheduler.step()
+
+    with pytest.raises(ConfigError, match="total_steps: is missing. max_steps counts the steps of all 2"):
+        fit(Alternating(schedule="linear"), 1, max_steps=8)
+    assert fit(Alternating(schedule="linear", total_steps=4), 1, max_steps=8).seen == [1, 0.75, 0.5, 0.25]
+    assert fit(Alternating(schedule={"type": "constant", "warmup": 2}), 1, max_steps=8).seen == [0, 0.5, 1, 1]
+
+
+def test_clipping_in_lightnings_hook_is_stopped_under_in_backward():
+    class Clipping(Module):
+        def configure_gradient_clipping(self, optimizer, *_, **__):
+            self.clip_gradients(optimizer, 0.1, "norm")
+
+    with pytest.raises(RuntimeError, match="in_backward"):
+        fit(Clipping(OptimizerFactory(lr=0.1, in_backward=True)))

@@ -94,7 +94,7 @@ def test_annotations_can_name_the_rule():
 def test_mistakes_in_layers():
     assert "no stack of repeated blocks" in problem(nn.Linear(1, 1), rules={"d": {"layer_decay": 0.5}})
     assert 'Did you mean "blocks.*"?' in problem(Net(), rules={"d": {"layer_decay": 0.5, "layers": "block.*"}})
-    with pytest.warns(UserWarning, match=r'one block of a whole list. Did you mean "blocks.\*"'):
+    with pytest.raises(ValueError, match=r'one block of a whole list. Did you mean "blocks.\*"'):
         blocks_of(Net(), layers="blocks")
 
 

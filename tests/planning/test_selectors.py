@@ -69,7 +69,14 @@ def test_which_classes_are_norms(name, base, is_norm):
 
 def test_biases():
     model = box(attn=nn.MultiheadAttention(2, 1, add_bias_kv=True), rnn=nn.RNN(1, 1), unbiased=(1,), bias_table=(2, 2))
-    expected = {"attn.in_proj_bias", "attn.out_proj.bias", "rnn.bias_ih_l0", "rnn.bias_hh_l0"}
+    expected = {
+        "attn.in_proj_bias",
+        "attn.out_proj.bias",
+        "attn.bias_k",
+        "attn.bias_v",
+        "rnn.bias_ih_l0",
+        "rnn.bias_hh_l0",
+    }
     assert selected(model, {"role": "bias"}) == expected
 
 
@@ -182,3 +189,11 @@ def test_a_group_that_arrives_frozen_gets_a_warning():
 def test_what_matches_nothing_is_an_error_unless_optional(selector, text):
     assert text in problem(Net(), rules={"r": {**selector, "lr_mult": 2}})
     assert values(Net(), "lr", rules={"r": {**selector, "lr_mult": 1, "optional": True}})["head.bias"] == 0.1
+
+
+def test_no_decay_spares_stacked_biases_gains_that_broadcast_and_state_matrices():
+    experts = box(up=(3, 4, 8), up_bias=(3, 8))
+    model = box(experts=experts, gate_bias=(1, 8, 1, 1), scale=(1, 1, 96), A_log=(8, 4), value=nn.Linear(8, 1, False))
+    model.position_bias, model.scale_table = nn.Parameter(torch.ones(5, 7)), nn.Parameter(torch.ones(6, 8))
+    assert selected(model, {"role": "bias"}) == {"experts.up_bias", "gate_bias"}
+    assert selected(model, {"role": "no_decay"}) == {"experts.up_bias", "gate_bias", "scale", "A_log"}

@@ -8,7 +8,7 @@ import torch
 from helpers import box, build
 from torch import nn
 
-from paramgroups import OptimizerFactory
+from paramgroups import OptimizerFactory, annotate
 
 
 def network():
@@ -82,3 +82,18 @@ def test_the_plan_says_that_frozen_layers_still_move():
 def test_one_config_serves_a_model_without_statistics_too():
     optimizer, _ = build(box(norm=nn.LayerNorm(2)), rules={"kept": {"match": "norm", "frozen_stats": True}})
     assert optimizer.param_groups[0]["param_names"] == ["norm.weight", "norm.bias"]
+
+
+@pytest.mark.parametrize("inside_the_head", [True, False])
+def test_a_linear_probe_keeps_the_backbones_statistics_and_measures_those_in_front_of_the_head(preset, inside_the_head):
+    def start(*overrides):
+        body = nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 4), nn.BatchNorm1d(4))
+        layers = nn.BatchNorm1d(4, affine=False), nn.Linear(4, 2)
+        model = nn.Sequential(body, *([nn.Sequential(*layers)] if inside_the_head else layers))
+        annotate(body, {"self": "body"})
+        preset("optim=linear_probe", *overrides)(model, total_steps=10, example=lambda: model(torch.ones(2, 4)))
+        model.train()(torch.randn(8, 4))
+        return [int(layer.num_batches_tracked) for layer in (body[0], body[2], layers[0])]
+
+    assert start() == [0, 0, 1]
+    assert start("optim.groups.default.frozen_stats=false") == start("+optim.groups.body.frozen=false") == [1, 1, 1]

@@ -130,10 +130,10 @@ def test_a_warm_up_in_steps_hands_over_to_a_decay_in_tokens():
     assert rates_after(pair, [1, 19, 500]) == pytest.approx([0.5, 1, 0.5])
 
 
-def test_tokens_that_cannot_count_are_told():
+def test_tokens_are_passed_over_where_nothing_counts_them_and_must_be_whole():
     _, scheduler = build(Net(), 10, schedule="linear")
-    with pytest.warns(UserWarning, match="no duration counts them"):
-        scheduler.step(tokens=5)
+    scheduler.step(tokens=5)
+    assert scheduler.state_dict() == {"last_epoch": 1, "metrics": []}
     _, scheduler = OptimizerFactory(**IN_TOKENS)(Net(), tokens_per_step=10)
     for tokens in (-1, 0.5, "many"):
         with pytest.raises(ValueError, match="tokens"):

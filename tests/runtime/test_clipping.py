@@ -151,14 +151,20 @@ def test_a_step_with_inf_or_nan_leaves_no_trace_and_warns_once(settings, value, 
 
 def test_on_nonfinite_error_names_the_tensors_and_not_those_that_are_merely_large_or_frozen():
     model = box(a=(2,), b=(2,), c=(2,))
-    optimizer, _ = build(model, optimizer="SGD", on_nonfinite="error", groups={"c": {"match": "c", "frozen_until": 9}})
+    groups = {"c": {"match": "c", "frozen_until": 9}}
+    optimizer, scheduler = build(model, optimizer="SGD", on_nonfinite="error", groups=groups)
+    scheduler.step()
     set_grads(model, 3e38)
+    with pytest.raises(FloatingPointError, match="norm of the gradients overflows"):
+        optimizer.step()
+    set_grads(model, 1e18)
     model.c.grad.fill_(torch.nan)
     optimizer.step()
+    model.a.grad.fill_(3e38)
     model.b.grad[0], before = torch.inf, model.a.clone()
     with pytest.raises(FloatingPointError, match="gradients of b hold"):
         optimizer.step()
-    assert torch.equal(model.a, before) and before[0] < -1e37
+    assert torch.equal(model.a, before) and before[0] < -1e16
     assert "too late to skip" in problem(model, optimizer="LBFGS", on_nonfinite="skip")
     assert 'Did you mean "skip"' in problem(on_nonfinite="skipp")
 
@@ -180,3 +186,32 @@ def test_many_small_tensors_are_clipped_bit_for_bit_as_by_torch(dtype, threads, 
         optimizer.step()
         assert gradient_norms(optimizer)["total"] == clip_grad_norm_(theirs.parameters(), 1)
         torch.testing.assert_close(*([p.grad for p in model] for model in (ours, theirs)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    "clipping",
+    [{"max_grad_norm": 1}, {"max_grad_norm": {"each": 1}}, {"groups": {"b": {"match": "b", "max_grad_norm": 1}}}],
+)
+def test_clipping_stops_at_inf_and_nan_unless_on_nonfinite_is_false(clipping, bad):
+    def step(**settings):
+        optimizer, _ = build(model, optimizer="SGD", **clipping, **settings)
+        set_grads(model, 3)
+        model.b.grad[0] = bad
+        optimizer.step()
+
+    model = box(a=(2,), b=(2,))
+    with pytest.raises(FloatingPointError, match="gradients of b hold inf or NaN, and nothing.* on_nonfinite"):
+        step()
+    assert model.a.tolist() == model.b.tolist() == [1, 1] and model.a.grad.tolist() == [3, 3]
+    step(on_nonfinite=False)
+    assert model.b[0].isnan()
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_under_a_scaler_clipping_leaves_inf_to_the_scaler(fused):
+    model, scaler = box(a=(2,)), torch.amp.GradScaler("cpu")
+    optimizer, _ = build(model, optimizer={"type": "AdamW", "fused": fused}, max_grad_norm=1)
+    scaler.scale(model.a.sum() * torch.inf).backward()
+    scaler.step(optimizer)
+    assert model.a.tolist() == [1, 1]

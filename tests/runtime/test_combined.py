@@ -174,7 +174,7 @@ def test_an_added_group_is_stepped_clipped_and_joins_the_schedule(groups):
     optimizer, scheduler = build(model, 4, optimizer="SGD", schedule="linear", max_grad_norm=1, groups=groups)
     train(model, optimizer, scheduler, range(2))
     optimizer.zero_grad()
-    optimizer.add_param_group({"params": extra.parameters(), "lr": 1.0})
+    optimizer.add_param_group({"params": extra.parameters(), "lr": 0.5})
     set_grads(extra, 3)
     optimizer.step()
     scheduler.step()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import weakref
 from unittest import mock
 
@@ -50,6 +51,30 @@ def clip(model):
 
 
 # Waits
+
+
+@checks.each(*itertools.product(("AdamW", "SGD", "RMSprop"), (0, 3, 9), (None, "master")))
+def one_nan_under_clipping_stops_the_run_without_a_wait(name, at, precision, folder):
+    model = Net().cuda().to(torch.bfloat16 if precision else torch.float32)
+    optimizer, _ = build(model, optimizer={"type": name, **OPTIONS[name]}, max_grad_norm=0.1, precision=precision)
+    waits = train(model, optimizer.step, range(at))
+    before = copy.deepcopy(model)
+    waits += train(model, optimizer.step, [at], before=lambda: model.head.bias.grad.fill_(torch.nan))
+    with pytest.raises(FloatingPointError, match="one of the last steps held inf or NaN"):
+        for _ in range(9):
+            waits += train(model, optimizer.step, [0])
+            model.head.bias.sum().item()  # as a loop that logs its loss, so that the host is not far ahead
+    assert not any(waits[1:])
+    if name != "RMSprop":  # which has no fused kernel
+        assert_same_weights(model, before)
+
+
+@checks
+def a_state_dict_is_not_given_after_a_nan_under_clipping(folder):
+    model, optimizer, *_ = pair(settings={"max_grad_norm": 0.1})
+    train(model, optimizer.step, [0], before=lambda: model.head.bias.grad.fill_(torch.nan))
+    with pytest.raises(FloatingPointError, match="on_nonfinite"):
+        optimizer.state_dict()
 
 
 @checks.each(*OPTIONS)

@@ -104,27 +104,6 @@ def test_a_group_keeps_its_schedule_whatever_happens_to_its_dict(groups, edit):
     assert build(model, schedule=HALVING, groups=groups)[0].load_state_dict(optimizer.state_dict()).new == []
 
 
-@pytest.mark.parametrize("after", [0, 2])
-@pytest.mark.parametrize("make", [lambda o: swa_utils.SWALR(o, 0.05), lambda o: lr_scheduler.StepLR(o, 100)])
-@pytest.mark.parametrize("resumes", [False, True])
-def test_a_group_thaws_on_time_under_a_scheduler_that_has_replaced_ours(after, make, resumes):
-    model, moved = two(), []
-    factory = OptimizerFactory(lr=0.1, groups={"late": {"match": "b", "frozen_until": 5}})
-    optimizer, scheduler = factory(model)
-    set_grads(model, 1)
-    for step in range(7):
-        if step == after:
-            ours, scheduler = scheduler, make(optimizer)
-        if step == 3 and resumes:
-            state, (optimizer, ours) = optimizer.state_dict(), factory(model)
-            scheduler = make(optimizer)
-            optimizer.load_state_dict(state)
-        optimizer.step()
-        scheduler.step()
-        moved.append(model.b.item() != 1)
-    assert moved == [False] * 5 + [True] * 2 and ours.last_epoch <= after
-
-
 @pytest.mark.filterwarnings("ignore:The optimizer keeps stepping")
 def test_a_scheduler_that_moves_once_an_epoch_is_not_taken_for_replaced():
     model, moved = two(), []
@@ -244,14 +223,13 @@ def test_the_pieces_of_a_group_keep_its_schedule_and_its_freezing(keys):
     assert [param.item() for param in model.parameters()] == approx([-1.7, -1.7, 0.5, 0.5])
 
 
-def test_a_group_that_is_added_at_a_decayed_rate_is_warned_of_unless_it_has_an_initial_lr():
+def test_a_group_that_is_added_at_a_decayed_rate_goes_on_from_there():
     optimizer, scheduler = build(Net(), optimizer="SGD", lr=1, schedule={"type": "ExponentialLR", "gamma": 0.5})
     course(optimizer, scheduler, 3)
     optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.125, "initial_lr": 1})
-    with pytest.warns(UserWarning, match='present rate of "default".*base value 1 as lr or as initial_lr'):
-        optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.125})
+    optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.125})
     scheduler.step()
-    assert [group["lr"] for group in optimizer.param_groups] == approx([0.5**4, 0.5**4, 0.125 * 0.5**4])
+    assert [group["lr"] for group in optimizer.param_groups] == approx([0.5**4, 0.5**4, 0.5**4])
 
 
 @pytest.mark.parametrize("scheduler_first", [False, True])
@@ -263,3 +241,89 @@ def test_a_scale_follows_a_group_that_the_config_renames(schedule, scheduler_fir
         new[index].load_state_dict(old[index].state_dict())
     new[1].step()
     assert learning_rates(new[0]) == approx({"default": 0.5, "top": 0.05} if schedule else {"default": 1, "top": 0.1})
+
+
+@pytest.mark.parametrize("after", [0, 2])
+@pytest.mark.parametrize("key", ["frozen_until", "frozen_after"])
+@pytest.mark.parametrize("make", [lambda o: swa_utils.SWALR(o, 0.05), lambda o: lr_scheduler.StepLR(o, 100)])
+def test_timed_freezing_under_a_scheduler_that_has_replaced_ours_stops_the_run_when_it_is_due(after, key, make):
+    optimizer, scheduler = OptimizerFactory(lr=0.1, groups={"late": {"match": "b", key: 5}})(model := two())
+    set_grads(model, 1)
+    for step in range(5):
+        scheduler = make(optimizer) if step == after else scheduler
+        optimizer.step()
+        scheduler.step()
+    with pytest.raises(RuntimeError, match="frozen_until and frozen_after of late .* Step it after every update"):
+        optimizer.step()
+
+
+def lrs(optimizer):
+    return [group["lr"] for group in optimizer.param_groups]
+
+
+def test_once_it_has_thawed_a_rate_without_a_schedule_is_the_users():
+    optimizer, scheduler = build(two(), groups={"late": {"match": "b", "frozen_until": 2, "frozen_after": 6}})
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    assert course(optimizer, scheduler, 3, group=1) == [0, 0, 0.1]
+    plateau.step(1.0)
+    plateau.step(1.0)
+    scheduler.scale(0.5)
+    resumed = build(two(), groups={"late": {"match": "b", "frozen_until": 2, "frozen_after": 6}})
+    for new, old in zip(resumed, (optimizer, scheduler)):
+        new.load_state_dict(old.state_dict())
+    assert course(optimizer, scheduler, 4, group=1) == course(*resumed, 4, group=1) == [0.025, 0.025, 0.025, 0]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("StepLR", {"step_size": 2}),
+        ("ExponentialLR", {"gamma": 0.5}),
+        ("CosineAnnealingLR", {"T_max": 10}),
+        ("ReduceLROnPlateau", {"patience": 1}),
+    ],
+)
+def test_an_edit_of_lr_lasts_under_a_pasted_scheduler_that_multiplies_the_present_rate(kind, options, resumes):
+    def start():
+        return build(model, schedule={"type": kind, **options}, groups={"b": {"match": "b", "lr": 0.01}})
+
+    def steps(optimizer, scheduler, count):
+        for _ in range(count):
+            scheduler.step(*[1.0] * (kind == "ReduceLROnPlateau"))
+        return lrs(optimizer)
+
+    model = two()
+    plain = torch.optim.Adam([{"params": [model.a]}, {"params": [model.b], "lr": 0.01}], lr=0.1)
+    theirs, ours = (plain, getattr(lr_scheduler, kind)(plain, **options)), start()
+    for pair in (theirs, ours):
+        steps(*pair, 2)
+        pair[0].param_groups[0]["lr"] *= 0.3
+    if resumes:
+        stored, ours = [own.state_dict() for own in ours], start()
+        for own, state in zip(ours, stored):
+            own.load_state_dict(state)
+    assert steps(*ours, 5) == approx(steps(*theirs, 5))
+
+
+@pytest.mark.parametrize("floor", [0, 0.001])
+def test_an_added_group_begins_at_its_lr_and_resumes_when_it_is_added_before_the_load(floor):
+    def start():
+        return build(Net(), 10, schedule={"type": "linear", "final_value": floor})
+
+    (optimizer, scheduler), resumed = start(), start()
+    course(optimizer, scheduler, 5)
+    for own in (optimizer, resumed[0]):
+        own.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.011})
+    for new, old in zip(resumed, (optimizer, scheduler)):
+        new.load_state_dict(old.state_dict())
+    expected = [0.011 + (floor - 0.011) * step / 5 for step in range(6)]
+    assert course(optimizer, scheduler, 6, group=1) == approx(expected) == course(*resumed, 6, group=1)
+
+
+def test_a_label_on_an_added_group_is_no_mistake_but_a_near_miss_is_told():
+    optimizer, _ = build(Net())
+    optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "stage": 2})
+    with pytest.warns(UserWarning, match='Did you mean "weight_decay"'):
+        optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "weightdecay": 0})

@@ -12,7 +12,7 @@ from helpers import Net, batch, build, loss_of, train
 from processes import RANK, Checks, main
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from paramgroups import ConfigError
@@ -93,6 +93,16 @@ def in_backward_is_refused_for_replicas_also_if_they_are_wrapped_later(folder):
     model = sharded(Net())
     train(model, *build(model, in_backward=True))
     assert all(param.grad is None for param in model.parameters())
+
+
+@checks
+def under_fsdp1_a_waiting_group_counts_in_nobodys_clipping(folder):
+    model = FullyShardedDataParallel(Net(), use_orig_params=True, device_id=torch.device("cpu"))
+    _pair, by_hand = build(model, groups={"late": {"match": "head", "frozen_until": 2}}), Net()
+    by_hand.head.requires_grad_(False)
+    loss_of(model, share(batch(0))).backward()
+    loss_of(by_hand, batch(0)).backward()
+    torch.testing.assert_close(model.clip_grad_norm_(1.0), nn.utils.clip_grad_norm_(by_hand.parameters(), 1.0))
 
 
 test_in_two_processes = checks.as_test()

@@ -1,16 +1,18 @@
 """What is frozen for us is frozen for other people's clipping, scalers and weight averaging too."""
 
 import copy
+import gc
 import math
 import pickle
 
 import pytest
 import torch
-from helpers import Net, assert_same_weights, batch, box, build, loss_of, train
+from helpers import Net, assert_same_weights, batch, box, build, loss_of
 from torch import nn, optim
 from torch.optim import swa_utils
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
-from paramgroups import OptimizerFactory, learning_rates
+from paramgroups import OptimizerFactory
 
 WINDOW = {"top": {"match": "head", "frozen_until": 2, "frozen_after": 4}}
 
@@ -38,16 +40,6 @@ def test_the_gradients_of_a_frozen_group_count_in_no_clipping_and_make_no_scaler
     assert not torch.equal(model.embed.weight, Net().embed.weight)
 
 
-def test_an_optimizer_that_is_left_behind_does_not_zero_gradients_for_ever():
-    model = nn.Linear(1, 1)
-    _pair = build(model, groups={"late": {"match": "bias", "frozen_until": 5}})
-    with pytest.warns(UserWarning, match='"late" is frozen in an optimizer that has not stepped'):
-        for _ in range(1000):
-            model.zero_grad()
-            model(torch.ones(1)).backward()
-    assert model.bias.grad == 1
-
-
 def test_a_part_that_still_waits_leaves_a_shared_tensors_gradient_to_the_other():
     model = box(shared=(1,), a=(1,), b=(1,))
     groups, parts = {"late": {"match": "shared", "frozen_until": 1}}, {name: ["shared", name] for name in "ab"}
@@ -70,14 +62,57 @@ def test_kept_statistics_survive_weight_averaging_and_a_new_initialisation_reset
     assert average.module[0].running_mean.tolist() == [0, 0] and model[0].running_mean.tolist() == [3, 3]
 
 
-@pytest.mark.parametrize("keeps_ours", [True, False])
-def test_a_group_that_thaws_under_another_scheduler_starts_where_the_others_are(keeps_ours):
-    model = Net()
-    groups = {"top": {"match": "head", "lr": 0.5, "frozen_until": 7}}
-    optimizer, ours = build(model, 10, schedule="linear", groups=groups)
-    train(model, optimizer, ours, range(5))
-    ours = ours if keeps_ours else None
-    theirs = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    train(model, optimizer, theirs, range(2))
-    train(model, optimizer, steps=range(1))
-    assert learning_rates(optimizer) == pytest.approx({"default": 0.1 * 0.5 * 0.25, "top": 0.5 * 0.5 * 0.25})
+@pytest.mark.parametrize("key", [{"frozen_until": 9}, {"frozen_after": 1}, {"rows": "0:1"}])
+@pytest.mark.parametrize("take_over", [lambda model: optim.SGD(model.parameters(), lr=1), None], ids=["torch", "ours"])
+def test_the_next_optimizer_gets_whole_gradients_while_ours_lives_on(key, take_over):
+    def step(optimizer):
+        model.zero_grad()
+        model.w.sum().backward()
+        optimizer.step()
+
+    model = box(w=(3, 2), other=(1,))
+    old, scheduler = build(model, lr=0, groups={"w": {"match": "w", **key}})
+    step(old)
+    scheduler.step()
+    new = take_over(model) if take_over else build(model, optimizer="SGD", lr=1)[0]
+    step(new)  # torch's shows itself only now, when this gradient has been zeroed already
+    before = model.w.clone()
+    step(new)
+    assert torch.equal(model.w, before - 1)
+
+
+def test_a_wrapper_and_an_optimizer_of_other_tensors_take_nothing_over():
+    from pytorch_optimizer import Lookahead
+
+    model, other = box(w=(1,), late=(1,)), box(w=(1,))
+    groups = {"late": {"match": "late", "frozen_until": 9}}
+    for settings in ({}, {"optimizer": {"type": Lookahead, "optimizer": "SGD"}}):
+        optimizer, _ = build(model, groups=groups, **settings)
+        for stepper in (optimizer if settings else Lookahead(optimizer), optim.SGD(other.parameters())) * 2:
+            model.zero_grad()
+            (model.w + model.late).sum().backward()
+            assert model.late.grad == 0
+            stepper.step()
+
+
+def test_the_step_hook_is_there_only_while_an_optimizer_needs_it():
+    gc.collect()
+    before = len(_global_optimizer_pre_hooks)
+    _plain = build(Net())
+    assert len(_global_optimizer_pre_hooks) == before
+    pairs = [build(Net(), groups=WINDOW) for _ in range(2)]
+    assert len(_global_optimizer_pre_hooks) == max(before, 1)
+    pairs.clear()
+    gc.collect()
+    assert len(_global_optimizer_pre_hooks) == before
+
+
+def test_a_tensor_that_waits_in_all_its_parts_counts_in_nobodys_clipping():
+    model = box(shared=(1,), a=(1,), b=(1,))
+    groups, parts = {"late": {"match": "shared", "frozen_until": 1}}, {name: ["shared", name] for name in "ab"}
+    built = OptimizerFactory(optimizer="SGD", lr=1, groups=groups, parts=parts).per_part(model)
+    for _ in range(2):
+        model.zero_grad()
+        (model.shared + 3 * model.a + 4 * model.b).backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 100) == 5
+        built.step()

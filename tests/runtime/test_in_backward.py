@@ -149,3 +149,22 @@ def test_parts_are_refused():
     for call in (factory.per_part, factory.per_group):
         with pytest.raises(ConfigError, match="in_backward: would update a part"):
             call(Net())
+
+
+CLIPS = {
+    "norm": lambda params: torch.nn.utils.clip_grad_norm_(params, 1.0),
+    "imported before": lambda params, clip=torch.nn.utils.clip_grad_norm_: clip(params, max_norm=1.0),
+    "value": lambda params: torch.nn.utils.clip_grad_value_(params, clip_value=1.0),
+    "given norm": lambda params: torch.nn.utils.clip_grads_with_norm_(params, 1.0, torch.tensor(2.0)),
+}
+
+
+@pytest.mark.parametrize("clip", CLIPS)
+def test_a_loop_that_clips_is_stopped_and_other_models_are_clipped_as_ever(clip):
+    model, other = Net(), torch.nn.Parameter(torch.zeros(1))
+    pair, other.grad = ours(model), torch.tensor([2.0])
+    train(model, *pair, before_step=lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), float("inf")))
+    train(model, *pair, [0], before_step=lambda: CLIPS[clip](iter([other])))
+    assert other.grad.item() == pytest.approx(1)
+    with pytest.raises(RuntimeError, match="The loop clips the gradients, but in_backward"):
+        train(model, *pair, before_step=lambda: CLIPS[clip](model.parameters()))

@@ -71,8 +71,9 @@ def a_stage_without_the_only_clipped_group_joins_the_sum(folder):
         param.grad = torch.ones_like(param)
     optimizer.step()
     assert gradient_norms(optimizer)["top"].item() == pytest.approx(math.sqrt(90))
-    with pytest.warns(UserWarning, match="A copy of this optimizer has no norm_group"):
-        copy.deepcopy(optimizer)
+    twin = copy.deepcopy(copy.deepcopy(optimizer))
+    with pytest.raises(RuntimeError, match="is a copy, and has lost its norm_group"):
+        twin.step()
 
 
 @checks

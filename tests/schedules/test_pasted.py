@@ -1,7 +1,6 @@
 """Blocks in the forms that Hydra projects use, each against what Hydra and a plain loop make of it."""
 
 import dataclasses
-import functools
 import math
 import pickle
 from typing import Any
@@ -14,7 +13,7 @@ from hydra.utils import instantiate
 from omegaconf import MISSING, OmegaConf
 from torch import nn
 
-from paramgroups import OptimizerFactory
+from paramgroups import ConfigError, OptimizerFactory
 
 TORCH = "torch.optim.lr_scheduler"
 
@@ -136,8 +135,7 @@ def test_leftovers_of_other_types_and_versions():
     assert ours({**block, "T_max": None, "verbose": False, "gamma": None}) == by_hand(block)
     assert ours({"type": "constant", "gamma": None, "milestones": None}, 2) == [0.1, 0.1]
     assert factory_of(lr=0.1, optimizer={"type": "SGD", "betas": None})(Net())[0].defaults["momentum"] == 0
-    with pytest.warns(UserWarning, match="verbose: StepLR no longer takes"):
-        assert ours({**block, "verbose": True}) == by_hand(block)
+    assert ours({**block, "verbose": True}) == by_hand(block)
     assert "Pass start_step" in problem(schedule={**block, "last_epoch": 3})
     assert "gama: unknown" in problem(schedule={**block, "gama": None})
     assert "Move it up" in problem(schedule={"type": "ChainedScheduler", "schedulers": [{**block, "warmup": 2}]})
@@ -208,13 +206,15 @@ def test_a_dataclass_that_is_a_function_or_an_option_stays_itself():
     assert OptimizerFactory(lr=1, rules=rules, schedule=schedule)(Net())[1].get_last_lr() == [0.5]
 
 
-def warns_of_epochs(block):
-    plan = functools.partial(OptimizerFactory(lr=0.1, schedule=block).plan, Net(), total_steps=45_000)
-    assert "interval" in block or not plan().to_dict()["warnings"]  # nobody knows the length of an epoch
-    return any("interval: epoch" in text for text in plan(steps_per_epoch=500).to_dict()["warnings"])
+def is_taken_for_epochs(block):
+    try:
+        OptimizerFactory(lr=0.1, schedule=block).plan(Net(), total_steps=45_000, steps_per_epoch=500)
+    except ConfigError as error:
+        assert "looks written in epochs" in str(error) and "interval: epoch" in str(error)
+        return True
+    return False
 
 
-@pytest.mark.filterwarnings("ignore:.*looks written in epochs")
 @pytest.mark.parametrize(
     ("kind", "in_epochs", "in_steps"),
     [
@@ -229,14 +229,18 @@ def warns_of_epochs(block):
         ("LinearLR", {"total_iters": 5}, {"total_iters": 300}),
     ],
 )
-def test_a_block_that_looks_written_in_epochs_warns(kind, in_epochs, in_steps):
-    assert warns_of_epochs({"type": kind, **in_epochs})
-    assert not warns_of_epochs({"type": kind, **in_steps})
-    assert not any(warns_of_epochs({"type": kind, **in_epochs, "interval": unit}) for unit in ("step", "epoch"))
+def test_a_block_that_looks_written_in_epochs_is_refused(kind, in_epochs, in_steps):
+    assert is_taken_for_epochs({"type": kind, **in_epochs})
+    assert not is_taken_for_epochs({"type": kind, **in_steps})
+    assert not any(is_taken_for_epochs({"type": kind, **in_epochs, "interval": unit}) for unit in ("step", "epoch"))
 
 
 def test_schedulers_that_count_updates_do_not_warn():
     warm = {"type": transformers.get_cosine_schedule_with_warmup, "num_warmup_steps": 10}
     cycle = {"type": "OneCycleLR", "epochs": 90}
-    assert not warns_of_epochs(warm) and not warns_of_epochs("OneCycleLR") and not warns_of_epochs("ReduceLROnPlateau")
+    assert (
+        not is_taken_for_epochs(warm)
+        and not is_taken_for_epochs("OneCycleLR")
+        and not is_taken_for_epochs("ReduceLROnPlateau")
+    )
     assert not OptimizerFactory(lr=0.1, schedule=cycle).plan(Net(), steps_per_epoch=500).to_dict()["warnings"]

@@ -146,8 +146,7 @@ def test_a_metric_reaches_plateau_groups_only():
     with pytest.raises(TypeError, match=r"scheduler.step\(metric\)"):
         scheduler.step()
     assert scheduler.last_epoch == 4
-    with pytest.warns(UserWarning, match="no group's schedule reads one"):
-        pair()[1].step(1.0)
+    pair()[1].step(1.0)  # a loop may pass one to every schedule
 
 
 def test_a_late_start_does_not_replay_the_steps():

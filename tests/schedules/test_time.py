@@ -108,8 +108,13 @@ def test_plain_numbers_count_intervals():
     smooth = {"type": "constant", "interval": "epoch", "warmup_mode": "multiply"}
     assert rates(4, None, 2, **smooth, warmup=1.5) == rates(4, None, 2, **smooth, warmup="3 steps").expected
     assert rates(4, None, 2, **smooth, warmup=1.5) == [0, 1 / 3, 2 / 3, 1]
-    with pytest.warns(UserWarning, match="Set warmup_mode to multiply"):
-        assert rates(5, None, 4, type="constant", interval="epoch", warmup="2 steps") == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("warmup, steps", [("2 steps", 2), ("6 steps", 6), ("50%", 6), (0.5, 2), ("0.5 epochs", 2)])
+def test_a_warm_up_moves_at_every_step_unless_it_is_written_in_whole_intervals(warmup, steps):
+    block = {"type": "constant", "interval": "epoch"}
+    assert rates(9, 12, 4, **block, warmup=warmup) == [min(step / steps, 1) for step in range(9)]
+    assert rates(9, 12, 4, **block, warmup="2 epochs") == [0] * 4 + [0.5] * 4 + [1]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -247,13 +252,13 @@ def test_a_plateau_hears_one_metric_in_each_interval(metrics):
         fed(optimizer, scheduler, [None] * 6)
 
 
-def test_stepping_once_an_epoch_under_a_schedule_in_epochs_warns():
+def test_stepping_once_an_epoch_under_a_schedule_in_epochs_stops_the_run():
     model = Net()
     optimizer, scheduler = OptimizerFactory(lr=0.1, schedule={"type": "StepLR", "step_size": 1, "interval": "epoch"})(
         model, steps_per_epoch=4
     )
     train(model, optimizer, steps=range(4))
-    with pytest.warns(UserWarning, match="Call it after every update"):
+    with pytest.raises(RuntimeError, match="Call it after every update"):
         scheduler.step()
 
 

@@ -220,9 +220,9 @@ def moved_job(old_steps, *, loads_scheduler=True, every=1, steps=2):
 
 
 @pytest.mark.parametrize("old_steps", [6, 120])  # it counted epochs, or batches with accumulation
-def test_a_step_in_another_unit_is_told_and_not_overwritten(old_steps):
-    with pytest.warns(UserWarning, match=f'resumed at step {old_steps}.* at 60.*start_step.*"last_epoch": 60'):
-        assert moved_job(old_steps).last_epoch == old_steps + 2
+def test_a_step_in_another_unit_stops_the_run(old_steps):
+    with pytest.raises(RuntimeError, match=f'resumed at step {old_steps}.* at 60.*start_step.*"last_epoch": 60'):
+        moved_job(old_steps)
 
 
 @pytest.mark.parametrize("old_steps, every", [(60, 1), (59, 1), (75, 1), (6, 10)])
@@ -230,10 +230,9 @@ def test_skipped_updates_and_a_loop_that_goes_on_stepping_by_epoch_are_no_cause_
     assert moved_job(old_steps, every=every, steps=3).last_epoch == old_steps + 3
 
 
-def test_a_checkpoint_by_hand_without_its_scheduler_is_told():
-    with pytest.warns(UserWarning, match="resumed from step 60.*start_step") as caught:
+def test_a_checkpoint_by_hand_without_its_scheduler_must_have_the_schedules_rate():
+    with pytest.raises(RuntimeError, match="resumed from step 60.* 0.07 there, and 0.1 was stored.*start_step"):
         moved_job(0, loads_scheduler=False)
-    assert len(caught) == 1
 
 
 test_with_deepspeed = with_deepspeed.as_test()

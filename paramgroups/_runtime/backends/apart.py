@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import is_dtensor, silence_capturable_warning, unhooked_step
+from ..._torch import is_dtensor, silence_capturable_warning
 from ..children import Child, State, complete_state, moment_keys, new_state, shallow_copy
 from ..forms.form import Form, form_of
 from ..forms.scratch import Scratch
@@ -18,6 +18,7 @@ from ..slices import Slice
 from ..update import Update
 from ..values import TorchGroup
 from .kernel_check import judge
+from .kernels import step_twin
 from .muon import step_in_batches
 
 # Elements in one call. On the CPU they should stay in the cache, and on a GPU each call should be worth its launch.
@@ -75,7 +76,7 @@ def _step(update: Update, child: Child, tensors: dict[GroupInfo, list[Tensor]], 
         instance = child.within(update.optimizer)
         twin = shallow_copy(instance, child.cls, param_groups=groups, state=state, grad_scale=None, found_inf=None)
         silence_capturable_warning(twin)
-        unhooked_step(child.cls)(twin)
+        step_twin(update, child, twin)
 
 
 def _groups(child: Child, info: GroupInfo, tensors: list[Tensor], state: State) -> list[TorchGroup]:

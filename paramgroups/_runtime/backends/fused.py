@@ -18,7 +18,7 @@ from ..values import TorchGroup
 Columns = list[Sequence[Tensor]]
 
 
-def _adam(group: TorchGroup, columns: Columns) -> None:
+def _adam(group: TorchGroup, columns: Columns, found_inf: Tensor | None = None) -> None:
     params, grads, averages, squares, *maxima, steps = columns
     beta1, beta2 = group["betas"]
     fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")(
@@ -35,10 +35,11 @@ def _adam(group: TorchGroup, columns: Columns) -> None:
         eps=group["eps"],
         amsgrad=bool(maxima),
         maximize=group["maximize"],
+        found_inf=found_inf,
     )
 
 
-def _sgd(group: TorchGroup, columns: Columns) -> None:
+def _sgd(group: TorchGroup, columns: Columns, found_inf: Tensor | None = None) -> None:
     params, grads, *buffers = columns
     fused_kernel("sgd")(
         params,
@@ -50,11 +51,12 @@ def _sgd(group: TorchGroup, columns: Columns) -> None:
         weight_decay=group["weight_decay"],
         nesterov=group["nesterov"],
         maximize=group["maximize"],
+        found_inf=found_inf,
         is_first_step=False,
     )
 
 
-KERNELS: dict[str | None, Callable[[TorchGroup, Columns], None]] = {"adam": _adam, "sgd": _sgd}
+KERNELS: dict[str | None, Callable[..., None]] = {"adam": _adam, "sgd": _sgd}
 # For each kernel, options that between them set all that it is passed.
 _TRIALS: dict[str | None, list[dict[str, Any]]] = {
     "adam": [{}, {"betas": (0.8, 0.7), "eps": 0.1, "weight_decay": 0.3, "amsgrad": True, "maximize": True}],

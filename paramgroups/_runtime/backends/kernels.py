@@ -124,7 +124,7 @@ class KernelStep:
         if self._by_class:
             with without_stage_state(self._state, [part.info for part in self._slices]):
                 _counts_to_host(list(map(self._state.get, self._needs_counts_on_host)))
-                unhooked_step(self._child.cls)(self._copy_with_groups(self._by_class))
+                step_twin(self._update, self._child, self._copy_with_groups(self._by_class))
         for checked, parts in self._direct:
             with torch.no_grad():
                 self._call_kernel(checked, parts)
@@ -140,13 +140,28 @@ class KernelStep:
         kernel = KERNELS[traits.direct_kernel]
         for part in parts:
             if (own := checked.take(part, columns))[0]:
-                kernel(part.info.group, own)
+                kernel(part.info.group, own, self._found_inf_on(part.verdict.device))
+
+    def _found_inf_on(self, device: torch.device) -> Tensor | None:
+        flag = self._update.found_inf
+        return None if flag is None or device.type != flag.device.type else flag.to(device, non_blocking=True)
 
     def _copy_with_groups(self, groups: list[TorchGroup]) -> Any:
         scaling = {key: vars(self._update.optimizer).get(key) for key in ("grad_scale", "found_inf")}
         twin = shallow_copy(self._instance, self._child.cls, param_groups=groups, state=self._state, **scaling)
         silence_capturable_warning(twin)
         return twin
+
+
+def step_twin(update: Update, child: Child, twin: Any) -> None:
+    """Call the class's step on a copy of the optimizer. The fused groups get the update's flag, which others refuse."""
+    groups, flag = twin.param_groups, update.found_inf
+    if flag is not None and child.traits.direct_kernel:
+        takes = [bool(g["fused"] and g["params"]) and g["params"][0].device.type == flag.device.type for g in groups]
+        twin.param_groups, twin.found_inf = list(compress(groups, takes)), flag
+        unhooked_step(child.cls)(twin)
+        twin.param_groups, twin.found_inf = [group for group, took in zip(groups, takes) if not took], None
+    unhooked_step(child.cls)(twin)
 
 
 def scaler_is_on_device(optimizer: Any) -> bool:

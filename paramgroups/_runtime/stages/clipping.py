@@ -9,6 +9,7 @@ from ..engine import Need
 from ..gradient_norms import measure
 from ..group_info import GroupInfo
 from ..update import Stage, Update
+from .nonfinite import check_before_clipping
 
 
 class Clipping(Stage):
@@ -17,6 +18,7 @@ class Clipping(Stage):
 
     @torch.no_grad()
     def before(self, update: Update) -> None:
+        check_before_clipping(update, [norm for _, norm, _ in measure(update)])
         for scope, norm, grads in measure(update):
             if not scope.max_norm:
                 continue

@@ -1,0 +1,92 @@
+"""Finds a schedule's place where the scheduler's own state was not loaded, or was written by another scheduler."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .._errors import some
+from .clock import SKIPPED
+from .position import Position
+from .values import plain
+
+_REMEDY = (
+    "Load the scheduler's state too, or pass start_step to the factory: {step} to go on there, or 0 to keep the "
+    "moments and start the schedule again."
+)
+
+
+class Resume:
+    """What the last load of an optimizer has shown of the run that saved it."""
+
+    def __init__(self) -> None:
+        self.rates: dict[str, float] = {}  # by torch group, the rates in force then. Changes of `lr` are applied.
+        self.changed: list[str] = []  # the torch groups whose schedule was another
+        self.tokens: int | None = None
+
+
+def catch_up(scheduler: Any) -> None:
+    """Go on from the optimizer's stored step, if nobody has loaded the scheduler. Raise if that could be wrong."""
+    runtime = scheduler._runtime
+    clock, resume = runtime.clock, runtime.instance_of(Resume)
+    if not clock.missed_steps:
+        return
+    if reason := _why_not_by_step(scheduler, resume, clock.missed_steps):
+        raise RuntimeError(
+            f"The optimizer was resumed from step {clock.missed_steps} without its scheduler, but {reason}. "
+            + _REMEDY.format(step=clock.missed_steps)
+        )
+    tokens = None if resume.tokens is None else resume.tokens + (clock.tokens or 0)
+    clock.expect_updates(0)
+    scheduler._load(scheduler._position._replace(step=clock.reading, tokens=tokens))
+
+
+def _why_not_by_step(scheduler: Any, resume: Resume, step: int) -> str | None:
+    schedules = scheduler._schedules
+    scheduled = [info for info in scheduler._infos() if schedules.drives_lr(info)]
+    if scheduler._takes_metric:
+        return "ReduceLROnPlateau needs the metrics so far"
+    if resume.changed:
+        return f"the schedule of {some(resume.changed)} has changed"
+    if scheduled and step >= (schedules.sizes.total_steps or math.inf):
+        return "the schedule has ended there"
+    for info in [info for info in scheduled if info.name in resume.rates]:
+        # A checkpoint may be written before the scheduler's step, and a class's own count leaves out skipped updates.
+        near = [
+            scheduler._rate_at(info, max(step + shift, 0), scheduler._steps_for(resume.tokens)) for shift in (-1, 0, 1)
+        ]
+        stored = plain(resume.rates[info.name])
+        if not min(near) * 0.999 <= stored <= max(near) * 1.001:
+            return f'the schedule gives "{info.name}" the lr {near[1]:.3g} there, and {stored:.3g} was stored'
+    return None
+
+
+def convert_epochs(scheduler: Any, per_epoch: float | None) -> None:
+    """Go to the optimizer's count of updates, if the loaded step is that count in epochs of `per_epoch` updates."""
+    clock, position = scheduler._runtime.clock, scheduler._position
+    if not (per_epoch and clock.loaded_updates and _disagree(position.step, clock.loaded_updates)):
+        return
+    if abs(clock.loaded_updates / per_epoch - position.step) <= 1:
+        # The count lags after skipped updates.
+        step = max(clock.loaded_updates, round(position.step * per_epoch))
+        scheduler._load(Position(step, *position[1:]))
+
+
+def refuse_other_unit(scheduler: Any, resumed_at: int) -> None:
+    """Raise if the loaded step does not fit the optimizer's count. It takes two moves to know the scheduler's pace."""
+    clock = scheduler._runtime.clock
+    if clock.step - resumed_at < 2 or not clock.updates_per_move:
+        return
+    fitting = clock.loaded_updates // clock.updates_per_move
+    if _disagree(resumed_at, fitting) and any(timeline.tracks for timeline in scheduler._schedules.timelines.values()):
+        raise RuntimeError(
+            f"The scheduler resumed at step {resumed_at}, but the optimizer's own count puts the run at {fitting}. "
+            "The old scheduler may have counted epochs, or batches. In place of loading it, pass the right step as "
+            f'start_step, or load {{"last_epoch": {fitting}, "metrics": []}}.'
+        )
+    clock.expect_updates(0)
+
+
+def _disagree(step: int, count: int) -> bool:
+    # The count lags after skipped updates, so a step that is somewhat higher proves nothing.
+    return count > 1.5 * step + 1 or step > 1.5 * count + SKIPPED
