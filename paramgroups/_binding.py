@@ -10,6 +10,7 @@ from torch import nn
 
 from ._errors import Problems, some
 from ._model.tree import Tree
+from ._peft import save_trained_tensors_too
 from ._planning.layout import Layout
 
 FROZEN_STATS_METHODS = ("train", "reset_running_stats", "reset_parameters")  # which a layer then has of its own
@@ -81,10 +82,11 @@ def freeze(layout: Layout, tree: Tree, toggled: list[int]) -> None:
         tensor.requires_grad_(not tree.requires_grad[row])
         if not tensor.requires_grad:
             tensor.grad = None  # or nothing would ever clear it
-    freeze_statistics(layout, tree)
+    _freeze_statistics(layout, tree)
+    save_trained_tensors_too(tree)
 
 
-def freeze_statistics(layout: Layout, tree: Tree) -> None:
+def _freeze_statistics(layout: Layout, tree: Tree) -> None:
     """Give each `frozen_stats` layer its own `train` method, so that `model.train()` leaves it in evaluation mode."""
     nodes = {prefix[:-1]: node for node, prefix in enumerate(tree.prefixes)} if layout.frozen_stats else {}
     for name, entry in layout.frozen_stats:

@@ -18,6 +18,7 @@ from ._errors import LOGGER, Problems, config_error, is_logging, some, warn
 from ._model.tree import Model, Tree
 from ._optimizer import assemble
 from ._parts import GroupOptimizers
+from ._peft import save_with_trained
 from ._pickles import pack, unpack, versioned
 from ._planning.layout import Layout
 from ._planning.stage_part import on_no_stage, part_for_stage
@@ -46,6 +47,7 @@ class Plan:
     __slots__ = ("_layout",)
     train_with_frozen_stats = staticmethod(train_with_frozen_stats)
     reset_with_frozen_stats = staticmethod(reset_with_frozen_stats)
+    save_with_trained = staticmethod(save_with_trained)
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ._binding import freeze_statistics
+from ._binding import freeze
 from ._checkpoint.refresh import Refresh, kept_by_hand, prepare_refresh
 from ._checkpoint.report import LoadReport, merged
 from ._checkpoint.saved import SavedState, movable, read_live
@@ -114,7 +114,7 @@ def _refresh(
         give_children(optimizer, scheduler._runtime, refresh.children)
         refresh.commit()
         sync_gradient_hooks(optimizer)
-    freeze_statistics(layout, tree)
+    freeze(layout, tree, [])
     matches = [refresh.match for refresh in prepared.values()]
     found = set().union(*(match.found for match in matches))
     gone = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found]

@@ -17,7 +17,12 @@ SLOW = (
     *("integrations", "recipes", "cli", "test_docs.py", "test_examples.py", "test_package.py"),
     *(f"runtime/test_{name}.py" for name in ("classes", "compile", "cuda", "distributed", "engines", "pipeline")),
     *(f"runtime/test_{name}.py" for name in ("forms_in_processes", "forms_sweep", "random_runs", "table")),
-    *("checkpoint/test_memory.py", "checkpoint/test_state_files.py", "config/test_schema.py"),
+    *(
+        "checkpoint/test_layouts.py",
+        "checkpoint/test_memory.py",
+        "checkpoint/test_state_files.py",
+        "config/test_schema.py",
+    ),
     *(
         "model/test_guesses.py",
         "planning/test_recipes.py",

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import hydra
 import pytorch_optimizer
 import torch
 from helpers import Net, batch, loss_of
@@ -113,7 +114,7 @@ class ByHand:
             self.optimizers = [pytorch_optimizer.SAM([default, top], optim.AdamW, eps=EPS)]
         elif feature.top_class:
             options = {"momentum": 0.9} if feature.top_class == "SGD" else {}
-            self.optimizers = [optim.AdamW([default], eps=EPS), getattr(optim, feature.top_class)([top], **options)]
+            self.optimizers = [optim.AdamW([default], eps=EPS), class_of(feature.top_class)([top], **options)]
         else:
             self.optimizers = [optim.AdamW([default, top], eps=EPS)]
 
@@ -194,6 +195,10 @@ class ByHand:
             nn.utils.clip_grad_norm_(top[-1], feature.each_clip)
         if feature.clip:
             nn.utils.clip_grad_norm_(default + ([] if feature.own_clip or feature.each_clip else top), feature.clip)
+
+
+def class_of(name):
+    return hydra.utils.get_class(name) if "." in name else getattr(optim, name)
 
 
 def _joined(tensors):

@@ -21,7 +21,7 @@ LAYERS = [
     "_classes _model",
     "_config _wrappers",
     "_schedules",
-    "_compat _planning",
+    "_compat _peft _planning",
     "_binding _runtime",
     "_checkpoint",
     "_engines",
@@ -97,9 +97,10 @@ def test_private_names_of_torch_stand_in_one_file_and_none_of_hydras_is_used():
     texts = {path.name: path.read_text() for path in (ROOT / "paramgroups").rglob("*.py")}
     assert [name for name, text in texts.items() if re.search(private, text)] == ["_torch.py"]
     assert [name for name, text in texts.items() if "hydra._" in text] == []
-    assert [name for name, text in texts.items() if re.search(r"_getframe|inspect\.stack|import gc", text)] == [
+    assert [name for name, text in texts.items() if re.search(r"_getframe|inspect\.stack", text)] == [
         "distributed_checkpoints.py"
     ]
+    assert [name for name, text in texts.items() if "import gc" in text] == ["untrained.py"]  # only before it raises
     assert [name for name, text in texts.items() if re.search(r"\" in sys\.modules|sys\.modules\.get\(\"", text)] == []
 
 

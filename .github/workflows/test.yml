@@ -25,6 +25,8 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install ${{ matrix.install }} --editable ".[plot]" --requirement requirements/quick.txt
       - run: python -m pytest --numprocesses 2 --quick
+      # Renames, flushes and locks differ between the systems.
+      - run: python -m pytest --numprocesses 2 tests/checkpoint/test_state_files.py
 
   everything:
     runs-on: ubuntu-latest
@@ -34,3 +36,6 @@ jobs:
         with:
           python-version: "3.11"
       - run: scripts/test
+        env:
+          # PyPI's torch is built for CUDA, and on that the tests on the stand-in for a GPU are skipped.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

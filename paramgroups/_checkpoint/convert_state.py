@@ -26,10 +26,16 @@ class StateConverter:
         """Prepare for one load. `borrower` takes the tensors that need no conversion, unless `live` has them."""
         self._borrower, self._live = borrower, live or {}
         self._done: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
+        self._last: tuple[Tensor | None, set[int]] = None, set()
 
     def forget(self) -> None:
         """Let go of the tensors so far, where they were only a step on the way."""
         self._done.clear()
+
+    def _ids_in_live_state(self, param: Tensor) -> set[int]:
+        if self._last[0] is not param:  # the pieces of one tensor come one after the other
+            self._last = param, set(map(id, plain_tensors(self._live.get(param))))
+        return self._last[1]
 
     def entry(
         self,
@@ -47,7 +53,7 @@ class StateConverter:
         moments = (*traits.moments, *traits.optional_moments.values(), *traits.factored)
         if not self._borrower and old_dtype == str(param.dtype) and _is_in_place(entry, param):
             return entry
-        own = set(map(id, plain_tensors(self._live.get(param if owner is None else owner))))
+        own = self._ids_in_live_state(param if owner is None else owner)
 
         def taken(tensor: Tensor) -> Tensor:
             return self._borrower.take(tensor) if self._borrower and id(tensor) not in own else tensor

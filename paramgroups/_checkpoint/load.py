@@ -231,16 +231,17 @@ def _refuse_misfits(
 def _note_jumps(runtime: Runtime, match: Match, saved: SavedState) -> None:
     """Say by how much each group's rate jumps where its schedule has changed, as it does with the run's length."""
     scheduler, noted = runtime.live_scheduler(), set()
+    step = saved.step or saved.counted_updates  # a flattened checkpoint has only the class's count
     changed = {line.partition(": schedule ")[0] for line in match.report.changed}
     for info, sources in match.sources.items():
         if not (scheduler and info.name in changed and sources and info.owner not in noted) or scheduler._takes_metric:
             continue
         stored = sources[0].values
         by_tokens = scheduler._steps_for(stored.get("scheduler_tokens"))
-        before, after = plain(stored.get("lr")), scheduler._rate_at(info, saved.step, by_tokens)
+        before, after = plain(stored.get("lr")), scheduler._rate_at(info, step, by_tokens)
         if before and after is not None and not math.isclose(before, after, rel_tol=1e-3):
             noted.add(info.owner)
-            line = f"{info.name}: at step {saved.step} the lr jumps from {before:.3g} to {after:.3g}"
+            line = f"{info.name}: at step {step} the lr jumps from {before:.3g} to {after:.3g}"
             match.report.changed.insert(0, f"{line}, by a factor of {after / before:.3g}")
 
 

@@ -12,6 +12,8 @@ from .._config.settings import IMPLEMENTATION
 from .._errors import some
 from .._runtime.forms.entries import CUT
 from .._runtime.group_info import GroupInfo
+from .._runtime.stages.gathering import SUM
+from .._runtime.store import is_only_of_stages
 from .positions import Pairing, by_position
 from .renaming import follow_new_names
 from .report import LoadReport
@@ -144,7 +146,13 @@ def _fitted(
     """Return the state for the tensor's present rows and pieces, or None if the tensor starts afresh."""
     cut = resizer and resizer.model.cuts.get(name)
     if cut or (saved.entry and CUT in saved.entry):
-        before, now = (saved.entry or {}).get(CUT, "whole"), cut.text if cut else "whole"
+        now = cut.text if cut else "whole"
+        # A load into a blank brings no text with what `update_every` has gathered. Then the shape has to tell.
+        is_its_sum = cut and is_only_of_stages(saved.entry) and _shape_of_sum(saved) == cut.chosen_shape
+        before = (saved.entry or {}).get(CUT, now if is_its_sum else "whole")
+        if saved.entry and resizer and name in resizer.rows:
+            match.note_change(f"{name}: the state of {now} cannot follow its rows, and starts afresh")
+            return None
         if saved.entry and before != now:
             match.note_change(f"{name}: {before} -> {now}")
             return None
@@ -163,6 +171,10 @@ def _fitted(
         return saved._replace(entry=entry, shape=param.shape)
     match.faults.append(f"{name} has the shape {tuple(param.shape)}, but its state is for {shape}")
     return None
+
+
+def _shape_of_sum(saved: Saved) -> tuple[int, ...] | None:
+    return tuple(saved.entry[SUM].shape) if saved.entry and SUM in saved.entry else None
 
 
 def _note_loss(match: Match, saved: Saved) -> None:

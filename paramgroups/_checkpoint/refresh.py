@@ -18,7 +18,9 @@ from .._runtime.children import Child, State, place_groups, with_wrapped
 from .._runtime.forms.form import Form, dtypes_seen, forms_in
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
+from .._runtime.stages.gathering import CALLS
 from .._runtime.store import is_stage_key
+from .._runtime.table import GroupTable
 from .._torch import has_torch_scheduler, point_lbfgs_at_its_group
 from .convert_forms import converted_entry, is_wanted
 from .convert_state import StateConverter
@@ -101,6 +103,8 @@ def prepare_refresh(
 
     def commit() -> None:
         install_values(new.table, match, values)
+        _gather_in_step(new.table, match, runtime.table.infos)
+        runtime.planned_order = [info.name for info in planned]
         runtime.table.replace(infos, new.table)
         runtime.model, runtime.defaults, runtime.options = new.model, new.defaults, new.options
         runtime.engine, runtime.stepping, runtime.watched = new.engine, new.stepping, new.watched
@@ -120,6 +124,14 @@ def prepare_refresh(
         scheduler._write()
 
     return Refresh(match, children, commit)
+
+
+def _gather_in_step(table: GroupTable, match: Match, before: list[GroupInfo]) -> None:
+    """Under `update_every`, have a new torch group update in the same steps as the others of its group."""
+    calls = {(info.owner, info.configured.get("update_every")): info.group.get(CALLS) for info in before}
+    for info in table.infos:
+        if not match.sources[info] and (count := calls.get((info.owner, info.configured.get("update_every")))):
+            table.add_keys(info, {CALLS: count})
 
 
 def _carried(

@@ -18,6 +18,7 @@ from .._runtime.runtime import Runtime
 from .._runtime.store import is_stage_key
 from .._runtime.values import TorchGroup, plain
 from .blanks import is_blank_value, without_blank
+from .portable import from_distributed
 
 _COUNTS_READ = 4096  # each may be a wait for the device
 
@@ -192,7 +193,7 @@ def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
     values = {key: value for key, value in values.items() if key in configured["values"] or not is_blank_value(value)}
     group = SavedGroup(values, values.get("name"), values.get("optimizer") if "configured" in values else None)
     for name, entry, shape, dtype in zip(names, entries, shapes, dtypes):
-        real = None if entry is None else without_blank(entry)
+        real = None if entry is None else without_blank(from_distributed(entry))
         real = real and without_mark(real)
         group.tensors.append(Saved(weakref.ref(group), name, real, shape, dtype, is_missing=entry is None))
     return group

@@ -21,6 +21,7 @@ from .._runtime.stages.nonfinite import LateCheck
 from .._runtime.values import key_of
 from .._schedules.timeline import is_frozen
 from .._torch import hooks, without_hooks
+from .portable import for_distributed, with_reachable_values
 
 # A distributed load would ask for these keys of `configured`, so a run could not set them at a resume.
 _LEFT_OUT = ("precision", "on_resize", "frozen_after", "option_schedules", "max_grad_norm_each")
@@ -64,7 +65,22 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
             # Merely reading `optimizer.state[p]` leaves an empty entry, and a load would take that for lost state.
             for key in [key for key in stored["params"] if not state_dict["state"].get(key, True)]:
                 del state_dict["state"][key]
-    return engine.complete(state_dict, clock)
+    state_dict = engine.complete(state_dict, clock)
+    if is_distributed:
+        entries = state_dict["state"].items()
+        state_dict["state"] = {key: for_distributed(own) if type(own) is dict else own for key, own in entries}
+        if runtime.planned_order and clock.updates:
+            _put_in_planned_order(state_dict, infos, runtime.planned_order)
+    if "state" in state_dict:
+        state_dict["state"] = with_reachable_values(state_dict["state"])
+    return state_dict
+
+
+def _put_in_planned_order(state_dict: dict[str, Any], infos: list[GroupInfo], names: list[str]) -> None:
+    """List the groups as a new build has them, since a distributed load asks for each one's keys by its position."""
+    place = {name: index for index, name in enumerate(names)}
+    groups = sorted(zip(infos, state_dict["param_groups"]), key=lambda pair: place.get(pair[0].name, len(place)))
+    state_dict["param_groups"] = [group for _, group in groups]
 
 
 def _leave_out_later_keys(info: GroupInfo, stored: dict[str, Any], step: int) -> None:

@@ -75,7 +75,7 @@ def _from_lightning(outer: Block) -> Block:
     block = typed_block(outer.entries["scheduler"], outer.path_of("scheduler"), outer.problems)
     unit = given["interval"] or LIGHTNING_KEYS["interval"].default
     block.entries[_outer("interval")] = f"{given['frequency'] or 1} {unit}"
-    block.entries |= {_outer(key): given[key] for key in ("monitor", "name")}
+    block.entries |= {_outer(key): given[key] for key in ("monitor", "name", "frequency")}
     block.entries[_outer("unit")] = unit
     block.inherited["interval"] = outer.path_of("interval")
     return block

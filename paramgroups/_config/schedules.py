@@ -173,6 +173,9 @@ class Schedule:
         if not self.is_scheduler:
             return {}
         open_ = {*arguments_of(self.type).required, *(key for key, value in self.options.items() if value == -1)}
+        # A function that chooses a scheduler by name has None there, since only some need the length.
+        if "name" in self.options and arguments_of(self.type).defaults.get("num_training_steps", 0) is None:
+            open_.update([] if self.options["name"] in _OPEN_ENDED else ["num_training_steps"])
         given = {key for key, value in self.options.items() if value != -1}
         if self.is_a(lr_scheduler.OneCycleLR) and "total_steps" not in given:
             open_.add("steps_per_epoch" if "epochs" in given else "total_steps")
@@ -213,6 +216,8 @@ class Schedule:
         return _call(self.type, options)
 
 
+# The names for which `get_scheduler` of transformers and diffusers needs no length.
+_OPEN_ENDED = ("constant", "constant_with_warmup", "piecewise_constant", "inverse_sqrt", "reduce_lr_on_plateau")
 # Arguments that training scripts fill in from their data, and the size that each of them is.
 FROM_RUN = {"total_steps": "total_steps", "num_training_steps": "total_steps", "steps_per_epoch": "steps_per_epoch"}
 

@@ -1,7 +1,8 @@
 """Builds the JSON Schema of a config from the parser's tables of keys.
 
-An editor sees one file before Hydra has composed it. So no key is required, and any value may be null, `???` or an
-interpolation. What only the whole config or the model can show is left to the parser.
+An editor sees one file before Hydra has composed it. So no key is required, and any value may be null, `???`, an
+interpolation or a block that Hydra instantiates. What only the whole config or the model can show is left to the
+parser.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ Schema = dict[str, Any]
 _NUMBER = r"\s*\+?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
 _UNIT = r"(%|[sS][tT][eE][pP]|[eE][pP][oO][cC][hH]|[tT][oO][kK][eE][nN])[sS]?\s*"
 _OPEN = r"\$\{|^\?\?\?$"
+_INSTANTIATED: Schema = {"type": "object", "required": ["_target_"]}
 _HYDRA: dict[str, Schema] = {
     **{key: {"description": "A key of Hydra's `instantiate`."} for key in HYDRA_KEYS},
     "defaults": {"description": "Hydra's list of the files that this one builds on.", "type": "array"},
@@ -181,7 +183,7 @@ def config_schema() -> Schema:
         "description": "The settings of an OptimizerFactory.",
         **_block(keys.TOP_KEYS, **_HYDRA),
         "definitions": {
-            "open": _any({"type": "null"}, {"type": "string", "pattern": _OPEN}),
+            "open": _any({"type": "null"}, {"type": "string", "pattern": _OPEN}, _INSTANTIATED),
             **_SHARED,
             "mapping": {"type": "object"},
             "groups": _by_name(_block(keys.GROUP_KEYS)),

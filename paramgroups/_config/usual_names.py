@@ -32,6 +32,7 @@ IN_OPTIMIZERS = {
     **_TYPE,
     **_each("learning_rate base_lr", "Write lr."),
     **_each("wd", "Write weight_decay."),
+    **_each("sched scheduler lr_scheduler", "Move it beside the optimizer block, and call it schedule."),
     **_each("epsilon adam_epsilon", "Write eps."),
     **_each("beta1 beta2 beta_1 beta_2 b1 b2 adam_beta1 adam_beta2", "Write betas, such as [0.9, 0.95]."),
 }
@@ -40,6 +41,9 @@ IN_GROUPS = {
     **_each("min_lr", "Write schedule: {type: cosine, final_value: ...}."),
     **_each("grad_clip clip_grad clip_grad_norm gradient_clip_val gradient_clipping", "Call it max_grad_norm."),
     **_each("param_groups paramwise_cfg", "Write groups, a mapping from names to {match: ..., lr: ...}."),
+    **_each("optimizer_in_bwd optim_in_bwd optimizer_in_backward", "Call it in_backward, at the top level."),
+    **_each("sched", "Call it schedule, and write its name as type, such as {type: cosine, warmup: 500}."),
+    **_each("name", "Name the class in the optimizer block, such as optimizer: {type: AdamW}."),
     **_each("params", "Select a group's tensors with match."),
     **_each("lr_scale lr_multiplier", "Call it lr_mult, in a group or a rule."),
     **_each("decay_mult wd_mult wd_multiplier", "Call it weight_decay_mult, in a group or a rule."),

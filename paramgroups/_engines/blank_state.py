@@ -1,4 +1,4 @@
-"""Works out what the state of tensors that have none will look like, by stepping a new optimizer on zeros."""
+"""Works out what the state of tensors that have none will look like, by one step of a new optimizer."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from .._classes.trials import isolated
 from .._runtime.children import Child, State, moment_keys
 from .._runtime.construct import Request, construct
 from .._runtime.forms.entries import CUT
-from .._runtime.forms.form import Form, forms_in
-from .._runtime.forms.precision import DRAWS
+from .._runtime.forms.form import Form, forms_in, precision_of
+from .._runtime.forms.precision import DRAWS, key_for, local
 from .._runtime.forms.targets import TargetsWithValues
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
@@ -41,7 +41,7 @@ def make_blanks(optimizer: Optimizer, runtime: Runtime, *, all_processes: bool) 
     for child, own in runtime.by_child(infos).items():
         stateless: Tensors = {}
         for info in own:
-            params = [param for param in info.group["params"] if param.requires_grad and _lacks_state(state.get(param))]
+            params = [p for p in info.group["params"] if p.requires_grad and _lacks_state(state.get(p), info, p)]
             if params := list(filter(engine.keeps_state_of, params)):
                 stateless[info] = params
         if not stateless or child.traits.joint_state:
@@ -66,11 +66,12 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
         made: dict[Any, TargetsWithValues] = {}
         for param in params:
             form = forms.get(param, Form())._replace(name="")
-            kind = (
+            kind: Any = (
                 id(param)
                 if one_each
                 else (param.shape, param.dtype, param.device, getattr(param, "placements", 0), form)
             )
+            kind = kind if traits.is_torch else (kind, bool(local(param.detach()).any()))  # see `_stand_in`
             if kind not in made:
                 made[kind] = _stand_in(param, form, traits)
             stand_in_of[param] = made[kind]
@@ -102,14 +103,14 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
 
 
 def _stand_in(param: Tensor, form: Form, traits: Traits) -> TargetsWithValues:
-    """Return the targets of a tensor of zeros that is like `param`, with gradients of zeros."""
-    zeros = torch.nn.Parameter(torch.zeros_like(param))
-    targets = TargetsWithValues(form, zeros, traits)
+    """Return the targets of a copy of `param`, with gradients of zeros. Prodigy keeps other state for zero weights."""
+    twin = torch.nn.Parameter(param.detach().clone())
+    targets = TargetsWithValues(form, twin, traits)
     targets.open([])
     grad = _zero_gradient(param, form)
     grad = grad.to_sparse(1) if traits.sparse == "only" else grad
-    if targets.tensors[0] is zeros:
-        zeros.grad = grad
+    if targets.tensors[0] is twin:
+        twin.grad = grad
     targets.set_gradient(grad)
     return targets
 
@@ -120,9 +121,12 @@ def _zero_gradient(param: Tensor, form: Form) -> Tensor:
     return torch.zeros_like(param)
 
 
-def _lacks_state(entry: dict[Any, Any] | None) -> bool:
-    """Return whether the class has none. The gradients that `update_every` gathers come before its first step."""
-    return not entry or entry.keys() <= {SUM, COUNT, CUT}
+def _lacks_state(entry: dict[Any, Any] | None, info: GroupInfo, param: Tensor) -> bool:
+    """Return whether the class or a stage has none yet. Either may be the first to have some."""
+    if not entry or entry.keys() <= {SUM, COUNT, CUT}:
+        return True
+    rounding = key_for(Form(precision_of(info.configured.get("precision"), param.dtype)), param.dtype)
+    return any(key and key not in entry for key in (rounding, info.configured.get("update_every") and SUM))
 
 
 def _blank_entry(entry: dict[Any, Any]) -> dict[Any, Any]:

@@ -19,7 +19,7 @@ from .._runtime.clock import Clock
 from .._runtime.engine import Engine, Need
 from .._runtime.group_info import GroupInfo
 from .._runtime.table import GroupTable
-from .deepspeed_universal import UniversalLoad
+from .deepspeed_universal import restore_groups
 
 _PART = "and DeepSpeed gives each process a part. Use another class, or DDP."
 _BY_HAND = (
@@ -70,19 +70,15 @@ class DeepSpeed(DeepSpeedClips):
     shows_shapes = False
     loads_scheduler = True
 
-    def __init__(self) -> None:
-        self._universal = UniversalLoad()
-
     def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[GroupInfo], int]:
-        self._universal.restore_groups(optimizer, table, clock)
+        restore_groups(optimizer, table, clock)
         shown = set(map(id, optimizer.param_groups))
         infos = [info for info in table.infos if id(info.group) in shown and info.group["params"]]
-        self._universal.restore_counts(infos, optimizer.state)
         clock.note_use()
         return infos, clock.step
 
     def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:
-        self._universal.restore_groups(optimizer, table, clock)
+        restore_groups(optimizer, table, clock)
         return table.sync_groups(optimizer.param_groups)
 
     def before_load(self, state_dict: Any, infos: list[GroupInfo]) -> Any:

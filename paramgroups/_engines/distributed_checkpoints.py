@@ -25,6 +25,7 @@ _PACKAGES = (
     "torch.distributed.fsdp",  # FullyShardedDataParallel's functions also fail on a trainable tensor without state
     # torchtitan's copy of the package's functions, in the two places that it has had. Its training steps pass neither.
     *("torchtitan.components.checkpoint_utils", "torchtitan.components.optimizer.utils"),
+    "torchtune.training.checkpointing",  # it hands that package the optimizer's own state dict
 )
 
 

@@ -83,6 +83,7 @@ class Builder:
             cuts={layout.names[row]: cut for row, cut in layout.cuts.items()},
             rows_in_columns=frozenset(map(layout.names.__getitem__, layout.rows_in_columns)),
             frozen_at_times=frozenset(timed),
+            in_several_parts=frozenset(layout.in_several_parts),
             observation=layout.observation,
             frozen_stats=frozenset(name for name, entry in layout.frozen_stats if entry.frozen_stats),
             to_config=layout.to_config,

@@ -30,6 +30,7 @@ def pack_runtime(runtime: Runtime) -> dict[str, Any]:
         observation=pack(runtime.model.observation),
         keys_of_peers=list(runtime.peers.stage_keys),
         frozen_stats=runtime.model.frozen_stats,
+        in_several_parts=runtime.model.in_several_parts,
         stepping=runtime.stepping,
         resident=runtime.resident,
     )
@@ -50,6 +51,7 @@ def unpack_runtime(data: dict[str, Any], groups: list[TorchGroup]) -> Runtime:
             rows_in_columns=data.get("rows_in_columns", frozenset()),
             frozen_at_times=data.get("frozen_at_times", frozenset()),
             frozen_stats=data.get("frozen_stats", frozenset()),
+            in_several_parts=data.get("in_several_parts", frozenset()),
             observation=unpack(data.get("observation")),
         ),
         defaults=unpack(data["defaults"]),

@@ -36,6 +36,7 @@ class ModelFacts:
     cuts: dict[str, Cut] = field(default_factory=dict)
     rows_in_columns: frozenset[str] = frozenset()  # the tensors whose outputs lie along dimension 1
     frozen_at_times: frozenset[str] = frozenset()  # those under `frozen_until` or `frozen_after`
+    in_several_parts: frozenset[str] = frozenset()
     observation: Observation | None = None  # as in `Layout`, for a refresh
     frozen_stats: frozenset[str] = frozenset()  # the names of the layers that keep their statistics
     # For `infer_config`. A pickle loses them.
@@ -58,6 +59,7 @@ class Runtime:
     engine: Engine = field(default_factory=Engine)
     peers: Peers = field(default_factory=Peers)
     scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
+    planned_order: list[str] = field(default_factory=list)  # of the torch groups, once a refresh has kept another
     watched: WatchedModel | None = None
     watchers: list[Any] = field(default_factory=list)  # stages that the user has attached, such as a monitor
     class_is_stepping: bool = False

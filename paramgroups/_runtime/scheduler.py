@@ -328,9 +328,13 @@ class GroupScheduler(SequenceMember):
         is_missed = any(replay.misses_metric(self.last_epoch + 1, given_at) for replay in self._listeners)
         return is_missed and not self._metric_comes_apart
 
-    def _observe(self, metric: float | Tensor) -> None:
+    def _observe(self, metric: float | Tensor, *, is_chosen: bool = False) -> None:
+        """Take a trainer's metric. With `is_chosen` the trainer keeps the interval, so that each one counts."""
         self._take_edits()
-        self._note_metric(metric, self.last_epoch)
+        if is_chosen and not any(replay.ignores_until for replay in self._listeners):
+            self._metrics.append(float(metric))
+        else:
+            self._note_metric(metric, self.last_epoch)
         self._write()
 
     def _admit(self, info: GroupInfo) -> None:

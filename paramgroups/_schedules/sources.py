@@ -123,7 +123,7 @@ def _curve(
         if fields.get("decay", 0) > room + (not isinstance(given.get("decay"), int)):
             after = f"after a warm-up of {timing.delay} " if timing.delay else ""
             text = f"{fields['decay']} steps do not fit {after}in {whole} steps. Shorten {'one' if after else 'it'}."
-            problems.add(schedule.path_of("decay"), text)
+            problems.warn(schedule.path_of("decay"), f"{text} For now it takes what is left.")  # as in a smoke run
         fields.update(steps=room, decay=min(fields.get("decay", room), room))
     if schedule.type == "exponential" and given["gamma"] > 1 and whole:
         exponent = max(whole - timing.delay, 0) / fields["every"] * math.log10(given["gamma"])

@@ -127,16 +127,41 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
         text = f"step {frozen_until} is not within the run's {sizes.total_steps}, so the group never trains. Lower it."
         problems.warn(group.path_of("frozen_until"), text)
     frozen_after = group.frozen_after and sizes.steps(group.frozen_after, group.path_of("frozen_after"), problems)
-    if frozen_after and frozen_after <= frozen_until:
+    if frozen_after and frozen_after <= frozen_until and _trains_in_a_longer_run(group, sizes):
+        problems.warn(group.path_of("frozen_after"), f"leaves the group no step in a run of {sizes.total_steps}.")
+    elif frozen_after and frozen_after <= frozen_until:
         text = f"step {frozen_after} is not after frozen_until, so the group would never train. Raise it."
         problems.add(group.path_of("frozen_after"), text)
     _check_starts(group, tracks, frozen_until, sizes, problems)
+    _check_below_one(group, tracks, sizes, problems)
     if (frozen_until or frozen_after) and group.lr is not None:
         tracks.setdefault("lr", (TimedCurve(curve=Curve(type="constant")), group.lr))
     written = [value for schedule in group.schedules.values() for _, value in schedule.durations()]
     used = {size_for(item) for value in (*written, group.frozen_until, group.frozen_after or 0) for item in each(value)}
     by_tokens = is_in_tokens(group.frozen_until, sizes), is_in_tokens(group.frozen_after, sizes)
     return Timeline(tracks, frozen_until, "steps_per_epoch" in used, frozen_after or None, by_tokens)
+
+
+def _trains_in_a_longer_run(group: Group, sizes: Sizes) -> bool:
+    """Return whether only the shortness of this run, as of a smoke test, leaves no step between the two keys."""
+    longer = replace(sizes, total_steps=10**9)
+    until, after = (longer.steps(own or 0, "", Problems()) for own in (group.frozen_until, group.frozen_after))
+    return until < after
+
+
+def _check_below_one(group: Group, tracks: Tracks, sizes: Sizes, problems: Problems) -> None:
+    """Refuse a curve that takes a moment's decay rate to 1, from where the moment grows without end."""
+    for what in tracks.keys() & group.schedules.keys() & {"momentum", "beta1", "beta2"}:
+        (source, scale), schedule = tracks[what], group.schedules[what]
+        if not schedule.is_built_in:  # whose values are known only by running it
+            continue
+        end = (sizes.total_steps or 2**40) - 1
+        steps = {*(step for step in source.corners() if step < end), *(2**n for n in range(end.bit_length())), end}
+        step = next((step for step in sorted(steps) if source.at(step) * scale >= 1), None)
+        if step is not None:
+            problems.add(
+                schedule.path, f"takes {what} to {source.at(step) * scale:.4g} by step {step}. Keep it below 1."
+            )
 
 
 def _check_starts(group: Group, tracks: Tracks, frozen_until: int, sizes: Sizes, problems: Problems) -> None:

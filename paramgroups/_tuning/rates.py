@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
 from .._config.schedules import PEAKS
 from .._config.settings import Group
@@ -18,10 +22,28 @@ def keys_of_rate(group: Group) -> tuple[str, ...]:
     """Return where a group's rate is written. One in an optimizer's or a scheduler's block must be replaced there."""
     source = group.sources.get("lr", "")
     if source.startswith(f"{group.path}."):
-        return tuple(source.split("."))
+        return "groups", group.name, *source.removeprefix(f"{group.path}.").split(".")
     if source.endswith(PEAKS):
         return "groups", group.name, "schedule", source.rpartition(".")[2]
     return "groups", group.name, "lr"
+
+
+def override_for(prefix: str, group: Group, name: Any, rate: float) -> str:
+    """Return the override that gives a group this rate. `name` is its key in the config, which may be a number."""
+    _, _, *inside = keys_of_rate(group)
+    if isinstance(name, str) and re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
+        return f"++{prefix}groups.{name}.{'.'.join(inside)}={rate!r}"
+    # Hydra's paths take few characters, and the keys of its mappings some more.
+    value: Any = rate
+    text = repr(rate)
+    for key in reversed(inside):
+        value, text = {key: value}, f"{{{key}:{text}}}"
+    escaped = "".join(f"\\{char}" if char in "\\()[]{}:=, \t" else char for char in str(name))
+    override = f"++{prefix}groups={{{escaped}:{text}}}"
+    with contextlib.suppress(HydraException):
+        if OverridesParser.create().parse_override(override).value() == {name: value}:
+            return override
+    raise ValueError(f"Hydra's overrides cannot name the group {name!r}. Rename it, or use this result's factory.")
 
 
 def with_rates(config: Mapping[str, Any], groups: Mapping[str, Group], rates: Mapping[str, float]) -> dict[str, Any]:

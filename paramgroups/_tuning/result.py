@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from .._factory import OptimizerFactory
 from .._report.text import columns, figure, plural, wrap
-from .rates import keys_of_rate
+from .rates import override_for
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,12 @@ class TuneResult:
         Args:
             key: where the factory's settings stand in your config. Pass "" if they stand at its root.
         """
-        groups, prefix = self.factory._settings.groups, f"{key}." if key else ""
-        return [f"++{prefix}{'.'.join(keys_of_rate(groups[name]))}={rate!r}" for name, rate in self.rates.items()]
+        groups, written = self.factory._settings.groups, self.factory.to_config().get("groups") or {}
+        as_written = {str(name): name for name in written}  # YAML may have read a name as a number
+        prefix = f"{key}." if key else ""
+        return [
+            override_for(prefix, groups[name], as_written.get(name, name), rate) for name, rate in self.rates.items()
+        ]
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the score against each group's rate. It needs matplotlib, which the `plot` extra installs.

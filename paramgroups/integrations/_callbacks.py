@@ -63,10 +63,11 @@ class FeedMetric(_Ours):
 
     A metric of the validation is read when that ends. One of the training is whole only after all hooks at the end of
     the epoch, or of the batch with the `unit` "step". So it is due from then on, and read before the next use.
+    A block in Lightning's form has a `unit`. It gets the latest value just when Lightning would give it one.
     """
 
-    def __init__(self, scheduler: GroupScheduler, monitor: str, unit: str | None) -> None:
-        self._scheduler, self._monitor, self._by_step = scheduler, monitor, unit == "step"
+    def __init__(self, scheduler: GroupScheduler, monitor: str, unit: str | None, frequency: int) -> None:
+        self._scheduler, self._monitor, self._unit, self._frequency = scheduler, monitor, unit, frequency
         self._fed_at = 0
         self._is_due = self._has_validated = self._is_of_validation = False
         self._before_validation: Any = None
@@ -81,14 +82,19 @@ class FeedMetric(_Ours):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._has_validated = True
             if trainer.callback_metrics.get(self._monitor) is not self._before_validation:
-                self._is_of_validation = True
-                self._feed(trainer)
+                self._is_of_validation = not self._unit
+                if not self._unit or self._is_due or (trainer.is_last_batch and self._ends_an_interval(trainer)):
+                    self._feed(trainer)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        self._is_due = self._by_step
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        has_updated = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+        self._is_due = self._unit == "step" and has_updated and (batch_idx + 1) % self._frequency == 0
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._is_due = True
+        self._is_due |= not self._unit or self._ends_an_interval(trainer)
+
+    def _ends_an_interval(self, trainer: Any) -> bool:
+        return self._unit == "epoch" and (trainer.current_epoch + 1) % self._frequency == 0
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._feed_if_due(trainer)
@@ -114,7 +120,7 @@ class FeedMetric(_Ours):
             logged = suggest(self._monitor, trainer.callback_metrics)
             raise KeyError(f'ReduceLROnPlateau reads "{self._monitor}", which is not logged. Pass monitor=. {logged}')
         self._fed_at = self._scheduler.last_epoch
-        self._scheduler._observe(trainer.callback_metrics[self._monitor])
+        self._scheduler._observe(trainer.callback_metrics[self._monitor], is_chosen=bool(self._unit))
 
 
 class FollowEpochs(_Ours):

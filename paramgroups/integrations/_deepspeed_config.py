@@ -9,6 +9,7 @@ from torch.optim import Adagrad, Optimizer
 from .._binding import bind
 from .._engines.deepspeed import DeepSpeed, DeepSpeedClips
 from .._engines.deepspeed_experts import differ_between_processes, mark_experts, with_experts_apart
+from .._engines.deepspeed_universal import allow_groups_in_another_order
 from .._errors import Problems, warn
 from .._model.tree import Tree
 from .._plan import Plan
@@ -18,6 +19,7 @@ from .._runtime.scheduler import GroupScheduler
 from .._runtime.stages import stages_set_by
 from .._torch import set_handles_scaling
 from ._libraries import require_version
+from ._mappings import require_one_module
 from ._shared import decides_clipping
 
 _OURS = {"optimizer": "optimizer", "scheduler": "schedule"}
@@ -31,6 +33,7 @@ def _stage(config: dict[str, Any]) -> int:
 def engine_for(config: dict[str, Any], model: Any, mpu: Any = None) -> DeepSpeedClips | None:
     """Return what DeepSpeed will do with the tensors, or None if every process has all of them, as they are."""
     require_version("deepspeed")
+    require_one_module(model, "DeepSpeed")
     if _stage(config) or any((config.get(key) or {}).get("enabled") is True for key in ("fp16", "bf16", "bfloat16")):
         return DeepSpeed()
     from deepspeed.module_inject.layers import is_autotp_training_mode
@@ -89,6 +92,8 @@ def build(
         tree = Tree(model)
         plan = Plan(with_experts_apart(plan._layout, [tree.tensors[row] for row in bind(plan._layout, tree)]))
     optimizer, scheduler = plan.build(model)
+    if config.get("checkpoint", {}).get("load_universal"):
+        allow_groups_in_another_order()
     set_handles_scaling(optimizer, False)  # DeepSpeed unscales by itself
     runtime = scheduler._runtime
     if splits_experts:

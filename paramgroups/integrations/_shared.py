@@ -42,7 +42,7 @@ def ends_by_tokens(factory: OptimizerFactory) -> bool:
 
 
 def pasted_from_lightning(plan: Plan) -> dict[str, str]:
-    """Return the `monitor`, the `name` and the `unit` beside the scheduler in a block of Lightning's form."""
+    """Return the `monitor`, `name`, `unit` and `frequency` beside the scheduler in a block of Lightning's form."""
     schedules = [schedule for group in plan._layout.groups for schedule in group.schedules.values()]
     pairs = dict.fromkeys(pair for schedule in schedules for pair in schedule.for_lightning)
     if len(monitors := [value for key, value in pairs if key == "monitor"]) > 1:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .._factory import OptimizerFactory
 from .._model.observing import Example
+from .._model.tree import Model
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
+from ._mappings import BareTensors, prepare_each, require_one_module
 from ._shared import follow_swapped_tensors, refuse_under_in_backward
 
 if TYPE_CHECKING:
@@ -24,7 +27,7 @@ _BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 def prepare(
     accelerator: Accelerator,
-    model: nn.Module,
+    model: Model,
     factory: OptimizerFactory,
     *,
     total_steps: int | str | None = None,
@@ -39,7 +42,7 @@ def prepare(
 
     Args:
         accelerator: your `Accelerator`. Prepare the data loaders with it first.
-        model: the model, not yet prepared.
+        model: the model, not yet prepared. A mapping of models gives a mapping of the prepared ones.
         factory: the `OptimizerFactory`.
         total_steps: the number of updates in the run, or a duration such as "90 epochs".
         steps_per_epoch: the updates in an epoch: `ceil(len(loader) / gradient_accumulation_steps)`.
@@ -71,11 +74,14 @@ def prepare(
         _deepspeed_config.reconcile(plan, config, engine)
         if batch_size:
             config[_BATCH_SIZE] = batch_size
+    builds_first = accelerator.is_fsdp2 or accelerator.fp8_backend == "TE"
+    if builds_first:
+        require_one_module(model, "Accelerate under FSDP2 or TransformerEngine")
     plan.freeze(model)
     if uses_deepspeed:
         optimizer, inner = _deepspeed_config.build(plan, model, config, engine)
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, inner)
-    elif accelerator.is_fsdp2 or accelerator.fp8_backend == "TE":
+    elif builds_first:
         # Accelerate then wants model and optimizer in one call, in which it swaps the optimizer's tensors.
         optimizer, inner = plan._build_before_sharding(model) if accelerator.is_fsdp2 else plan.build(model)
         model, optimizer = accelerator.prepare(model, optimizer)
@@ -84,7 +90,11 @@ def prepare(
         follow_swapped_tensors(inner.optimizer, model)
         scheduler = accelerator.prepare(inner)
     else:
-        model = accelerator.prepare(model)
+        model, bare = prepare_each(
+            model, partial(_prepare_module, accelerator), accelerator.device, accelerator.num_processes
+        )
+        if bare:
+            accelerator.register_for_checkpointing(BareTensors(bare))
         optimizer, inner = plan.build(model)
         optimizer, scheduler = accelerator.prepare(optimizer), accelerator.prepare(inner)
     set_handles_scaling(inner.optimizer, False)  # or Accelerate could not tell a skipped step
@@ -107,3 +117,10 @@ def _batch_size(accelerator: Accelerator) -> int:
         )
     size: int = (min if accelerator.state.deepspeed_plugin.is_train_batch_min else max)(sizes)
     return size
+
+
+def _prepare_module(accelerator: Accelerator, module: nn.Module) -> Any:
+    """Prepare one module. On the CPU, Accelerate would hand DDP one with nothing to train, which DDP refuses."""
+    if accelerator.distributed_type == "MULTI_CPU" and not any(param.requires_grad for param in module.parameters()):
+        return accelerator.prepare_model(module, evaluation_mode=True)
+    return accelerator.prepare(module)

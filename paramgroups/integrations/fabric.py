@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch import nn
 
 from .._factory import OptimizerFactory
 from .._model.observing import Example
+from .._model.tree import Model
+from .._model.wrappers import lineage
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
+from ._mappings import prepare_each
 from ._shared import deepspeed_config_of, refuse_under_in_backward
 
 __all__ = ["setup"]
@@ -18,7 +22,7 @@ __all__ = ["setup"]
 
 def setup(
     fabric: Any,
-    model: nn.Module,
+    model: Model,
     factory: OptimizerFactory,
     *,
     total_steps: int | str | None = None,
@@ -32,7 +36,7 @@ def setup(
 
     Args:
         fabric: your `Fabric`.
-        model: the model, not yet set up.
+        model: the model, not yet set up. A mapping of models gives a mapping of those that are.
         factory: the `OptimizerFactory`.
         total_steps: the number of updates in the run, or a duration such as "90 epochs".
         steps_per_epoch: the updates in an epoch, for durations in epochs.
@@ -63,7 +67,19 @@ def setup(
         model, optimizer = fabric.setup(model, optimizer)
         return model, optimizer, scheduler
     plan.freeze(model)
-    model = fabric.setup_module(model)
+    model, _ = prepare_each(model, functools.partial(_set_up, fabric), fabric.device, fabric.world_size)
     optimizer, scheduler = plan.build(model)
     set_handles_scaling(optimizer, False)  # or `fabric.clip_gradients` would refuse it
     return model, fabric.setup_optimizers(optimizer), scheduler
+
+
+def _set_up(fabric: Any, module: nn.Module) -> Any:
+    """Set one module up. DDP refuses one with nothing to train, so that gets the device and the precision alone."""
+    is_ddp = any(name == "DDPStrategy" for _, name in lineage(type(fabric.strategy)))
+    if not is_ddp or any(param.requires_grad for param in module.parameters()):
+        return fabric.setup_module(module)
+    vars(fabric.strategy)["setup_module"] = lambda module: module
+    try:
+        return fabric.setup_module(module)
+    finally:
+        del fabric.strategy.setup_module

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._errors import Problems, config_error, suggest, warn
+from .._errors import Problems, config_error, quiet, suggest, warn
 from .._factory import OptimizerFactory
 from .._model.observing import Example
 from .._model.wrappers import lineage, unwrap
@@ -76,7 +78,7 @@ def configure_optimizers(
     """
     trainer = module.trainer
     require_library_of(trainer)
-    steps = trainer.estimated_stepping_batches
+    steps = _steps_of_run(trainer)
     total_steps = int(steps) if 0 < steps < math.inf and not (count_tokens and ends_by_tokens(factory)) else None
     if not module.automatic_optimization and trainer.max_steps > 0 and factory._settings.total_steps:
         total_steps = None  # max_steps counts the steps of all optimizers
@@ -84,14 +86,15 @@ def configure_optimizers(
     # to freeze.
     wrapper = trainer.strategy.model
     model = wrapper if wrapper is not None and unwrap(wrapper) is module else module
-    plan = factory.plan(
-        model, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory), example=example
-    )
+    with quiet() if trainer.fast_dev_run else contextlib.nullcontext():  # no duration fits a run of one batch
+        plan = factory.plan(
+            model, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory), example=example
+        )
     remove_callbacks(trainer)
     _mind_the_finder(module, plan)
     if optimizers is not None:
         _check_split(module, plan, optimizers)
-    accumulates = trainer.accumulate_grad_batches > 1 or _callbacks(trainer, "GradientAccumulationScheduler")
+    accumulates = trainer.accumulate_grad_batches > 1 or _accumulation_changes(trainer)
     needs_gradients = {
         "accumulate_grad_batches": accumulates,
         "the scaler of 16-mixed": getattr(trainer.precision_plugin, "scaler", None),
@@ -118,8 +121,13 @@ def configure_optimizers(
     pasted = pasted_from_lightning(plan)
     if scheduler._takes_metric:
         scheduler._metric_comes_apart = True
-        add_callback(trainer, FeedMetric, scheduler, monitor or pasted.get("monitor", "val_loss"), pasted.get("unit"))
-    if scheduler._schedules.counts_epochs and not plan._layout.settings.steps_per_epoch:
+        logged = monitor or pasted.get("monitor", "val_loss")
+        add_callback(trainer, FeedMetric, scheduler, logged, pasted.get("unit"), int(pasted.get("frequency", 1)))
+    schedules = scheduler._schedules
+    ends_with_epochs = (
+        schedules.sizes.counted == "epoch" and schedules.sizes.steps_per_epoch and schedules.counts_tokens
+    )
+    if (schedules.counts_epochs or ends_with_epochs) and not plan._layout.settings.steps_per_epoch:
         add_callback(trainer, FollowEpochs, scheduler)
     add_callback(trainer, KeepTime, scheduler)
     _add_callbacks(trainer, [scheduler], count_tokens)
@@ -131,15 +139,24 @@ def _add_callbacks(trainer: Any, schedulers: list[GroupScheduler], count_tokens:
     if count_tokens:
         counters = [TokenCounter(scheduler, trainer.strategy.root_device) for scheduler in schedulers]
         add_callback(trainer, FeedTokens, counters, count_tokens)
+    for monitor in _callbacks(trainer, "LearningRateMonitor"):
+        monitor._extract_momentum = functools.partial(_extract_momentum, monitor)
     if with_modes := [scheduler.optimizer for scheduler in schedulers if has_modes(scheduler.optimizer)]:
         add_callback(trainer, SwitchModes, with_modes)
+
+
+def _extract_momentum(monitor: Any, param_group: dict[str, Any], name: str, use_betas: bool) -> Any:
+    """Stand in for a method of LearningRateMonitor, which would read the same key in the groups of all classes."""
+    return type(monitor)._extract_momentum(monitor, param_group, name, use_betas="betas" in param_group)
 
 
 def _counting_epochs(plan: Plan, trainer: Any) -> Plan:
     """Return the plan with its durations in epochs bound to the trainer's count of epochs."""
     layout = plan._layout
     length = layout.settings.total_steps
-    is_in_epochs = size_for(length) == "steps_per_epoch" if length else trainer.max_steps != layout.sizes.total_steps
+    # Where the accumulation changes, the updates of the run are known, and the epochs are not alike.
+    is_by_trainer = trainer.max_steps != layout.sizes.total_steps and not _accumulation_changes(trainer)
+    is_in_epochs = size_for(length) == "steps_per_epoch" if length else is_by_trainer
     sizes = dataclasses.replace(layout.sizes, counted="epoch", ends_by_epochs=is_in_epochs)
     return Plan(dataclasses.replace(layout, sizes=sizes))
 
@@ -231,11 +248,29 @@ def _refuse_found_rate(module: Any, before: dict[str, Any], used: list[Any]) -> 
             raise config_error([("lr", text)])
 
 
+def _steps_of_run(trainer: Any) -> float:
+    """Return the number of updates. Lightning's own estimate takes the accumulation for the same in all epochs."""
+    estimate: float = trainer.estimated_stepping_batches
+    if not _accumulation_changes(trainer) or trainer.max_epochs < 1 or trainer.num_training_batches == math.inf:
+        return estimate
+    steps = sum(_updates_in(trainer, epoch) for epoch in range(trainer.max_epochs))
+    return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
+
+
 def _steps_per_epoch(trainer: Any, factory: OptimizerFactory) -> int | None:
-    """Return the updates in an epoch, or None if the data have no length or the accumulation changes."""
+    """Return the updates in the first epoch, or None if the data have no length."""
     if trainer.train_dataloader is None and may_need_epochs(factory):  # with max_epochs=-1, nothing has loaded it yet
         trainer.fit_loop.setup_data()
-    batches, accumulation = trainer.num_training_batches, {trainer.accumulate_grad_batches}
+    return _updates_in(trainer, 0) if 0 < trainer.num_training_batches < math.inf else None
+
+
+def _accumulation_changes(trainer: Any) -> bool:
+    return bool(_callbacks(trainer, "GradientAccumulationScheduler"))
+
+
+def _updates_in(trainer: Any, epoch: int) -> int:
+    accumulation = trainer.accumulate_grad_batches
     for callback in _callbacks(trainer, "GradientAccumulationScheduler"):
-        accumulation = set(callback.scheduling.values())
-    return math.ceil(batches / accumulation.pop()) if 0 < batches < math.inf and len(accumulation) == 1 else None
+        accumulation = callback.get_accumulate_grad_batches(epoch)
+    updates: int = math.ceil(trainer.num_training_batches / accumulation)
+    return updates

@@ -6,19 +6,24 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from transformers.trainer_utils import has_length
 
 from .._errors import config_error, warn
 from .._factory import OptimizerFactory
 from .._model.observing import Example
+from .._peft import trained_beside_adapters
 from .._plan import Plan
 from .._report.monitor import learning_rates
 from .._runtime.position import Position
 from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler
+from .._runtime.values import plain
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_names, require_version
@@ -36,6 +41,8 @@ __all__ = ["Trainer", "with_factory"]
 
 _Mixin: Any = object  # to a type checker, the base class is whichever Trainer it is mixed with
 
+_EXTRAS = "trained_tensors"  # a folder of a checkpoint
+_TRAINED = StateDictOptions(ignore_frozen_params=True, strict=False)
 # The training arguments that the factory's config replaces.
 _REPLACED = (
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
@@ -226,19 +233,33 @@ class _WithFactory(_Mixin):
         if self.args.should_save:
             for callback in self._loss_tensors():
                 callback.save(output_dir)
+        if self._has_sharded_extras():
+            dcp.save(
+                get_model_state_dict(self.model_wrapped, options=_TRAINED), checkpoint_id=Path(output_dir, _EXTRAS)
+            )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint:
             for callback in self._loss_tensors():
                 callback.load(checkpoint)
+        if checkpoint and self._has_sharded_extras() and Path(checkpoint, _EXTRAS).is_dir():
+            state = get_model_state_dict(self.model_wrapped, options=_TRAINED)
+            dcp.load(state, checkpoint_id=Path(checkpoint, _EXTRAS))
+            set_model_state_dict(self.model_wrapped, state, options=_TRAINED)
+
+    def _has_sharded_extras(self) -> bool:
+        """Return whether tensors train beside PEFT's adapters under FSDP, whose checkpoints have only the adapters."""
+        return bool(self.is_fsdp_enabled and any(map(trained_beside_adapters, self.model.modules())))
 
     def _loss_tensors(self) -> list[Any]:
         return [callback for callback in self.callback_handler.callbacks if isinstance(callback, LossTensors)]
 
     def _get_learning_rate(self) -> Any:
         if self._scheduler:  # called between the update and the scheduler's step, so these are the rates just used
-            self._rates = learning_rates(self.optimizer)
+            self._rates, runtime = learning_rates(self.optimizer), self._scheduler._runtime
+            if training := [info for info in runtime.table.infos if not info.is_frozen_at(runtime.clock.step)]:
+                return plain(training[0].group.get("lr")) or 0.0
         return super()._get_learning_rate()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

@@ -125,3 +125,12 @@ def test_a_wrong_index_changes_nothing(rows):
         factory.refresh(model, *pair, rows=rows)
     factory.refresh(model, *pair, rows={"table": INDICES["grown"]})
     assert_same_weights(run(model, *pair, range(3, 6)), by_hand("Adam", INDICES["grown"]), atol=1e-6)
+
+
+@pytest.mark.parametrize("cut", [{"split": 2}, {"rows": "1:3"}])
+def test_the_state_of_a_cut_tensor_starts_afresh_when_its_rows_move(cut):
+    factory = OptimizerFactory(optimizer={"type": "SGD", "momentum": 0.5}, lr=1.0, groups={"default": cut})
+    optimizer, scheduler = factory(model := weights(table=(4, 3)))
+    run(model, optimizer, scheduler, range(2))
+    report = factory.refresh(model, optimizer, scheduler, rows={"table": [3, 2, 1, -1]})
+    assert "starts afresh" in report.changed[0] and not optimizer.state.get(model.table)

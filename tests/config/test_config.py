@@ -181,3 +181,15 @@ def test_a_class_or_a_partial_from_python():
     assert isinstance(build(Net(), optimizer=torch.optim.RMSprop)[0], torch.optim.RMSprop)
     optimizer, _ = build(Net(), optimizer=functools.partial(torch.optim.SGD, momentum=0.5, weight_decay=0.25))
     assert (optimizer.param_groups[0]["momentum"], optimizer.param_groups[0]["weight_decay"]) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("settings", "hint"),
+    [
+        ({"optimizer_in_bwd": True}, "Call it in_backward"),
+        ({"sched": {"name": "CosineAnnealing"}}, "Call it schedule"),
+        ({"optimizer": {"type": "AdamW", "sched": {"name": "CosineAnnealing"}}}, "beside the optimizer block"),
+    ],
+)
+def test_the_keys_of_torchtune_and_nemo_lead_to_ours(settings, hint):
+    assert hint in problem(**settings)

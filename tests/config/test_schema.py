@@ -5,7 +5,8 @@ import re
 
 import pytest
 import yaml
-from helpers import ROOT, python
+from helpers import ROOT, Net, python
+from hydra.utils import instantiate
 from jsonschema import Draft7Validator
 
 from paramgroups import ConfigError, OptimizerFactory
@@ -131,3 +132,15 @@ def test_mypy_finds_a_misspelt_keyword_and_a_wrong_optimizer(monkeypatch, tmp_pa
     report = api.run([str(script)])[0]
     assert re.findall(r"users.py:(\d+): error", report) == ["9", "10", "11"], report
     assert 'did you mean "weight_decay"' in report
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"lr": {"_target_": "torch.tensor", "data": 0.1}},
+        {"groups": {"maps": {"match": {"type": {"_target_": "hydra.utils.get_class", "path": "torch.nn.Linear"}}}}},
+    ],
+)
+def test_it_takes_a_value_that_hydra_instantiates(more):
+    config = {"_target_": "paramgroups.OptimizerFactory", "lr": 0.1, **more}
+    assert instantiate(config).plan(Net()) and faults(config) == []

@@ -23,6 +23,8 @@ def save(folder):
         for name, engine in {"ours": start(zero(stage)), "hand": by_hand_in_deepspeed(zero(stage))}.items():
             train(engine, 4)
             engine.save_checkpoint(folder / f"{name}{stage}", tag="saved")
+    train(early := start(zero(2)), 2)
+    early.save_checkpoint(folder / "early2", tag="saved")
     train(single := start(zero(2), **all_from(2)), 4)
     single.save_checkpoint(folder / "single2", tag="saved")
     torch.save(train(single), folder / f"unbroken{RANK}.pt")
@@ -66,14 +68,14 @@ def a_single_group_keeps_its_count(folder):
 
 
 @in_one
-def more_groups_load_under_zero_3(folder):
-    assert_close(train(resumed(folder, "hand", 3, groups=MORE_GROUPS)), by_hand(thaw=0))
+def a_group_that_still_waits_thaws_on_time(folder):
+    assert_close(train(resumed(folder, "early", 2)), by_hand())
 
 
-@in_one.each(("ours", 1), ("hand", 2))
-def more_groups_are_refused(name, stage, folder):
-    with pytest.raises(ValueError, match="fewer groups than the config.*nor state for table"):
-        train(resumed(folder, name, stage, groups=MORE_GROUPS))
+@in_one.each(("ours", 1), ("hand", 2), ("hand", 3))
+def deepspeed_refuses_to_split_a_saved_group(name, stage, folder):
+    with pytest.raises(ValueError, match="match one saved parameter group"):
+        resumed(folder, name, stage, groups=MORE_GROUPS)
 
 
 test_in_one_process = in_one.as_test()

@@ -11,7 +11,6 @@ from helpers import MUON, Net, assert_same_weights, loss_of, python, torchrun, t
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     BaseFinetuning,
-    GradientAccumulationScheduler,
     LearningRateFinder,
     LearningRateMonitor,
     ModelCheckpoint,
@@ -86,9 +85,6 @@ def test_the_trainer_supplies_the_length_of_an_epoch():
     assert rates_in_fit(trainers.BY_EPOCH) == trainers.rates_by_epoch()
     assert rates_in_fit(trainers.BY_EPOCH, max_epochs=-1, max_steps=12) == trainers.rates_by_epoch()
     assert rates_in_fit(trainers.BY_EPOCH, limit_train_batches=0.5) == trainers.rates_by_epoch(2)
-    changing = GradientAccumulationScheduler({0: 1, 2: 2})
-    with pytest.raises(ConfigError, match="needs steps_per_epoch"):
-        rates_in_fit(trainers.BY_EPOCH, accumulate_grad_batches=1, callbacks=[changing])
 
 
 def test_a_pasted_block_in_epochs_is_refused_and_with_the_key_equals_lightnings_own():

@@ -139,3 +139,9 @@ if __name__ == "__main__":
     engines.assert_close(run.model.state_dict(), engines.by_hand())
     print("all checks ran")
     torch.distributed.destroy_process_group()
+
+
+def test_the_logged_learning_rate_is_that_of_a_group_that_trains(tmp_path):
+    groups = {"default": {"frozen_until": 3}, "head": {"match": "head", "lr": 0.5}}
+    (run := trainer(tmp_path, OptimizerFactory(lr=0.1, groups=groups))).train()
+    assert logged(run, "learning_rate") == [0.5] * 3 + [0.1] * 3

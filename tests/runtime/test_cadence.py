@@ -203,3 +203,45 @@ def test_each_tensor_is_clipped_by_itself():
     model.a.grad, model.b.grad = torch.tensor([6.0, 8.0]), torch.tensor([0.6, 0.8])
     optimizer.step()
     assert [*model.a.tolist(), *model.b.tolist()] == pytest.approx([-1.2, -1.6, -0.6, -0.8])
+
+
+def test_a_tensor_in_two_parts_gives_each_its_own_mean():
+    model = nn.ParameterDict({"shared": torch.zeros(1)})
+    groups = {"all": {"match": "shared", "update_every": 2}}
+    parts = OptimizerFactory(optimizer="SGD", lr=1, groups=groups, parts={"a": "shared", "b": "shared"}).per_part(model)
+    for value in (1.0, 3.0):
+        model.shared.grad = torch.tensor([value])
+        parts.step()
+    assert model.shared.item() == -4
+
+
+def test_a_tensor_that_a_refresh_adds_is_updated_with_its_group():
+    rules = {"own": {"match": "b", "lr_mult": 2, "optional": True}}
+    factory = OptimizerFactory(optimizer="SGD", lr=1, groups={"default": {"update_every": 4}}, rules=rules)
+    pair, moves = factory(model := weights(a=(2,))), []
+    run(model, *pair, range(2))
+    model["b"] = torch.zeros(2)
+    factory.refresh(model, *pair)
+    for step in range(2, 12):
+        before = copy.deepcopy(model)
+        run(model, *pair, [step])
+        moves += [(step, name) for name in model if not torch.equal(model[name], before[name])]
+    assert moves == [(step, name) for step in (3, 7, 11) for name in "ab"]
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="torch before 2.10 has no grad_dtype")
+def test_a_missing_gradient_counts_as_zeros_of_the_gradients_dtype():
+    model = nn.ParameterDict({"b": torch.zeros(2, dtype=torch.bfloat16)})
+    model.b.grad_dtype = torch.float32
+    optimizer, _ = build(model, optimizer="SGD", lr=1, precision="master", groups={"default": {"update_every": 2}})
+    for grad in (torch.ones(2), None):
+        model.b.grad = grad
+        optimizer.step()
+    assert model.b.tolist() == [-0.5, -0.5]
+
+
+@pytest.mark.parametrize("option", ["beta1", "beta2"])
+def test_a_schedule_may_not_take_a_beta_to_one(option):
+    rising = {option: {"type": "exponential", "gamma": 1.01}}
+    assert f"takes {option} to 1." in problem(Net(), 100, option_schedules=rising)
+    assert build(Net(), 10, option_schedules={option: {"type": "exponential", "gamma": 1.00001}})

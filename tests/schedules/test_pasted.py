@@ -8,8 +8,8 @@ from typing import Any
 import pytest
 import torch
 import transformers
-from helpers import Net, by_name, course, problem
-from hydra.utils import instantiate
+from helpers import Net, build, by_name, course, problem
+from hydra.utils import get_method, instantiate
 from omegaconf import MISSING, OmegaConf
 from torch import nn
 
@@ -244,3 +244,16 @@ def test_schedulers_that_count_updates_do_not_warn():
         and not is_taken_for_epochs("ReduceLROnPlateau")
     )
     assert not OptimizerFactory(lr=0.1, schedule=cycle).plan(Net(), steps_per_epoch=500).to_dict()["warnings"]
+
+
+@pytest.mark.parametrize("target", ["transformers.get_scheduler", "diffusers.optimization.get_scheduler"])
+@pytest.mark.parametrize(("name", "length"), [("linear", 12), ("cosine", 12), ("constant_with_warmup", None)])
+def test_a_scheduler_that_is_chosen_by_name_gets_the_length_of_the_run(target, name, length):
+    if target.startswith("diffusers"):
+        pytest.importorskip("diffusers")  # which the quick tests do without
+    options = {"name": name, "num_warmup_steps": 3}
+    optimizer = torch.optim.SGD(Net().parameters(), lr=0.1)
+    theirs = get_method(target)(optimizer=optimizer, num_training_steps=length, **options)
+    optimizer.step()
+    ours = build(Net(), length, schedule={"_target_": target, **options})
+    assert course(*ours, 12) == pytest.approx(course(optimizer, theirs, 12))

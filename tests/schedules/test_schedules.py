@@ -42,7 +42,8 @@ def test_durations():
     assert rates(5, 4, type="multistep", milestones=["75%", 1], gamma=0.5) == [1, 0.5, 0.5, 0.25, 0.25]
     assert rates(5, type="exponential", gamma=0.5, every=2, staircase=True) == [1, 1, 0.5, 0.5, 0.25]
     assert rates(4, type="inverse_sqrt", timescale=1, steps=2) == approx([1, 2**-0.5, 3**-0.5, 3**-0.5])
-    assert "do not fit" in problem(Net(), 10, schedule={"type": "linear", "warmup": 5, "decay": 6})
+    with pytest.warns(UserWarning, match="6 steps do not fit"):
+        assert rates(4, 4, type="linear", warmup=2, decay=6) == [0, 0.5, 1, 0.5]
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "OneCycleLR", {"type": "constant", "warmup": "5%"}])

@@ -12,6 +12,7 @@ from helpers import NO_DECAY, Net, batch, loss_of
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from matplotlib.image import imread
+from omegaconf import OmegaConf
 from processes import RANK, Checks, main
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -170,6 +171,21 @@ def test_hydra_takes_the_overrides(tmp_path):
         result = tune(model, instantiate(compose("app").optim), loss, total_steps=60, progress=False)
         tuned = instantiate(compose("app", result.overrides("optim")).optim)
     assert learning_rates(tuned(model)[0]) == result.rates and min(result.rates.values()) > 1e-5
+
+
+@pytest.mark.parametrize("name", ["a b", "1st", "a.b", "a:b", "x=y", "(a)", 0, "é"])
+def test_an_override_names_any_group_that_hydra_can_name(tmp_path, name):
+    config = {"optimizer": "SGD", "lr": 1e-5, "groups": {name: {"match": "flat"}}}
+    OmegaConf.save({"optim": config}, tmp_path / "app.yaml")
+    model, loss = bowl()
+    result = tune(model, OptimizerFactory(**config), loss, total_steps=10, progress=False, budget=4)
+    if name == "é":
+        with pytest.raises(ValueError, match="cannot name the group 'é'"):
+            result.overrides("optim")
+        return
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        tuned = OptimizerFactory.from_config(compose("app", result.overrides("optim")).optim)
+    assert learning_rates(tuned(model)[0]) == result.rates
 
 
 def test_it_shows_progress_a_table_and_a_plot(tmp_path, capsys):

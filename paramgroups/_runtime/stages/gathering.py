@@ -19,6 +19,7 @@ from ..update import Stage, Update
 
 CALLS = "gathered_steps"  # a key of the group: the steps since its last update
 SUM, COUNT = entry_key("update_every", "sum"), entry_key("update_every", "count")  # of a tensor's gradients in those
+_SHARED = "gradients that other parts need"
 
 
 class Gathering(Stage):
@@ -48,6 +49,11 @@ class Gathering(Stage):
                 table.add_keys(part.info, {CALLS: 0})
         forget_norms(update)  # in every step, so that all stages of a pipeline measure equally often
 
+    @torch.no_grad()
+    def after(self, update: Update) -> None:
+        for grad, before in update.notes.pop(_SHARED, ()):
+            grad.copy_(before)
+
 
 def first_state(like: Tensor) -> dict[str, Any]:
     """Return an empty sum for gradients like this one. It is at least float32, or its last terms would be lost."""
@@ -60,7 +66,7 @@ def _with_all_gradients(update: Update, part: Slice) -> Slice:
     for place, param in enumerate(part.params):
         entry = update.optimizer.state.get(param, {})
         if grads[place] is None and entry.get(COUNT):
-            grads[place] = torch.zeros_like(entry[SUM], dtype=param.dtype)
+            grads[place] = torch.zeros_like(entry[SUM], dtype=getattr(param, "grad_dtype", None) or param.dtype)
             if grads[place].shape == param.shape and type(grads[place]) is type(param.detach()):
                 param.grad = grads[place]
             if precision_of(part.info.configured.get("precision"), param.dtype):
@@ -92,6 +98,8 @@ def _take_mean(update: Update, part: Slice, calls: int) -> None:
             del update.deferred_factors[id(grad)]
             part.grads[place] = mean.clone()
         else:
+            if part.names[place] in update.runtime.model.in_several_parts:  # the next part needs this step's gradient
+                update.notes.setdefault(_SHARED, []).append((grad, grad.clone()))
             grad.copy_(mean)
         entry[SUM].zero_()
         entry[COUNT] = 0
