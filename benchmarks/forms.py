@@ -42,6 +42,7 @@ class Mode:
 MODES = {
     "master": Mode({"precision": "master"}, torch.bfloat16),
     "stochastic": Mode({"precision": "stochastic"}, torch.bfloat16),
+    "bfloat16": Mode({}, torch.bfloat16),
     "in_backward": Mode({"in_backward": True}),
     "rows": Mode({"rules": {"some": {"match": "body", "rows": "1::2"}}}, cut=lambda tensor: [tensor[1::2]]),
     "split": Mode({"rules": {"halves": {"match": "body", "split": 2}}}, cut=lambda tensor: tensor.chunk(2)),
@@ -107,7 +108,11 @@ class FormCase(Case):
         return Run(copies, optimizer, scheduler, self._recipe.calls)
 
     def _compare(self, ours: Run, theirs: Run, tolerance: float = 0.0) -> str:
-        if self._name == "stochastic" and isinstance(theirs.model, Copies) and not isinstance(ours.model, Copies):
+        if (
+            self._name in ("stochastic", "bfloat16")
+            and isinstance(theirs.model, Copies)
+            and not isinstance(ours.model, Copies)
+        ):
             return self._compare_means(ours.model, theirs.model)
         runs = [
             Run(run.model.filled(), None, None, "") if isinstance(run.model, Copies) else run for run in (ours, theirs)

@@ -59,18 +59,22 @@ def _ours(model: nn.Module, **settings: Any) -> Any:
 # For each set-up, what makes its step, and the most bytes that it should take.
 SET_UPS: dict[str, tuple[Callable[[nn.Module], Work], float | None]] = {
     "float32 by hand": (lambda model: torch.optim.AdamW(model.parameters(), fused=True).step, None),
+    "plain bfloat16 by hand": (lambda model: torch.optim.AdamW(model.parameters()).step, None),
     "master weights by hand": (masters_by_hand, None),
     "optimi, with Kahan sums": (_optimi, None),
     "torchao, rounding at random": (_torchao, None),
     "master": (functools.partial(_ours, precision="master"), 15),
-    "stochastic": (functools.partial(_ours, precision="stochastic"), 9),
-    "stochastic with in_backward": (functools.partial(_ours, precision="stochastic", in_backward=True), 7),
+    "stochastic": (_ours, 8.8),
+    "stochastic, clipped, with a table of a third of the weights": (functools.partial(_ours, max_grad_norm=1.0), 8.8),
+    "stochastic with in_backward": (functools.partial(_ours, in_backward=True), 7),
 }
 
 
 def _model(name: str, device: str, count: int = MATRICES, width: int = WIDTH) -> nn.Module:
     dtype = torch.float32 if name.startswith("float32") else torch.bfloat16
-    return nn.Sequential(*(nn.Linear(width, width, bias=False, dtype=dtype, device=device) for _ in range(count)))
+    in_table = count // 3 if "table" in name else 0
+    outputs = [width] * (count - in_table) + [width * in_table] * bool(in_table)
+    return nn.Sequential(*(nn.Linear(width, size, bias=False, dtype=dtype, device=device) for size in outputs))
 
 
 def _backward(model: Any) -> None:
@@ -136,16 +140,26 @@ def _in_processes_of_their_own(ours: str, theirs: str, device: str) -> tuple[flo
 
 
 def half_step(device: str) -> None:
+    on_cpu = device == "cpu"
+    against_hand = [("master", "master weights by hand"), ("stochastic", "plain bfloat16 by hand")]
     for ours, theirs, at_most in (
-        ("master", "master weights by hand", 1),
-        ("master", "optimi, with Kahan sums", None),
-        ("stochastic", "master weights by hand", None),
+        *((*pair, 1.5 if on_cpu else None) for pair in against_hand),
+        ("master", "float32 by hand", None if on_cpu else 1.1),
+        ("stochastic", "float32 by hand", None if on_cpu else 0.7),
+        ("master", "optimi, with Kahan sums", None if on_cpu else 1),
         ("stochastic", "torchao, rounding at random", 1),
     ):
         report(f"AdamW step, {ours}", theirs, _in_processes_of_their_own(ours, theirs, device), at_most)
-    with mock.patch.dict(os.environ, MALLOC_TRIM_THRESHOLD_=str(2**33), MALLOC_MMAP_THRESHOLD_=str(2**25)):
-        measured = _in_processes_of_their_own("master", "master weights by hand", device)
-    report("AdamW step, master, where malloc never returns memory", "master weights by hand", measured, None)
+    for ours, theirs in against_hand if on_cpu else ():
+        with mock.patch.dict(os.environ, MALLOC_TRIM_THRESHOLD_=str(2**33), MALLOC_MMAP_THRESHOLD_=str(2**25)):
+            measured = _in_processes_of_their_own(ours, theirs, device)
+        report(f"AdamW step, {ours}, where malloc never returns memory", theirs, measured, 1.5)
+
+    small = [_model("", device, 1000, 16) for _ in range(2)]
+    for model in small:
+        _backward(model)
+    measured = compare(_ours(small[0]), torch.optim.AdamW(small[1].parameters()).step, 11)
+    report("AdamW step, stochastic, 1,000 tensors of 16 by 16", "plain bfloat16 by hand", measured, None)
 
     def whole_step(count: int) -> Work:
         step = SET_UPS["stochastic with in_backward"][0](model := _model("", device, count, 32))

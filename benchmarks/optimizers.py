@@ -215,18 +215,18 @@ class Case:
         return AS_BY_HAND if self._compare(new, theirs, self._tolerance) == EQUAL else DIFFERENT
 
     def heeds_a_second_rate(self) -> str:
-        """Halving the second group's lr must change the weights, or warn."""
+        """Halving the second group's lr must change the weights, or be refused."""
         if not self._recipe.rates or self._recipe.one_group:
             return NOT_BY_HAND
         try:
             run = self._ours(head={"lr": self._recipe.rates[1] / 2})
-        except UserWarning as warning:
-            return "warns" if self._cls.__name__ in str(warning) else str(warning)
+        except ConfigError as error:
+            return REFUSED if self._cls.__name__ in str(error) else str(error)
         return "IGNORED" if self._compare(run.train(range(STEPS)), self._unbroken) == EQUAL else "heeded"
 
 
 CHECKS = [name for name in vars(Case) if not name.startswith("_")]
-SOUND = {EQUAL, REFUSED, NOT_BY_HAND, NEEDS_PICKLE, AS_BY_HAND, "warns", "heeded"}
+SOUND = {EQUAL, REFUSED, NOT_BY_HAND, NEEDS_PICKLE, AS_BY_HAND, "heeded"}
 
 
 def outcomes(path: str, cls: type, case: Case | None = None, checks: Iterable[str] = CHECKS) -> dict[str, str]:

@@ -20,6 +20,7 @@ from unittest import mock
 import peers
 import torch
 from half_precision import half_bytes, half_loss, half_step
+from launches import launches
 from pieces import rows, split
 from subjects import (
     AnnotatedBlock,

@@ -29,7 +29,6 @@ from ._runtime.capture import DeviceRates
 from ._runtime.children import Child, new_state, shallow_copy, with_wrapped
 from ._runtime.forms.form import forms_in
 from ._runtime.forms.view import in_forms
-from ._runtime.lost_updates import warn_of_lost_updates
 from ._runtime.pickling import pack_runtime, unpack_runtime
 from ._runtime.position import Position
 from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, runtime_of
@@ -178,15 +177,13 @@ def _step(optimizer: Any, closure: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 @never_compiled
 def _check_first_step_or_prime(optimizer: Optimizer, runtime: Runtime) -> bool:
-    """Detect the engine, and give the first step's warnings.
+    """Detect the engine.
 
     torch.distributed.checkpoint steps a new optimizer only to make it create state. Then add blank state in place of
     a step, and return True.
     """
     detect_engine(optimizer, runtime)
     if not distributed_checkpoints.is_the_caller():
-        if runtime.clock.is_fresh and "precision" not in runtime.engine.does_itself:
-            warn_of_lost_updates(optimizer, runtime)
         return False
     distributed_checkpoints.take_priming_step(optimizer, runtime)
     return True

@@ -80,7 +80,7 @@ RECORDS = {
     "torch group": (
         "_runtime.group_info:GroupInfo",
         "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes "
-        "in_tokens is_held other_owners clipped_with takes_stored_lr",
+        "in_tokens is_held other_owners clipped_with takes_stored_lr rounds_by_default",
     ),
 }
 _KIND_OF = {f"{__package__}.{path}": kind for kind, (path, _) in RECORDS.items()}

@@ -127,6 +127,13 @@ class Plan:
         log_plan(layout)
         return pair
 
+    def _build_for_masters(self, model: Model) -> tuple[Optimizer, GroupScheduler]:
+        """Build for an engine that keeps float32 masters of its own."""
+        layout, tree = self._layout, tree_to_train(model)
+        pair = build_pair(layout, tree, bind(layout, tree), None, None, False, Peers(), gets_masters=True)
+        log_plan(layout)
+        return pair
+
     def _pairs(self, model: Model, groups: Sequence[str | Sequence[str]]) -> list[tuple[Optimizer, GroupScheduler]]:
         """Build a pair for each of `groups`, which between them name every group that trains."""
         layout, tree = self._layout, tree_to_train(model)
@@ -154,6 +161,7 @@ def build_pair(
     zero_redundancy: bool,
     peers: Peers,
     awaits_sharding: bool = False,
+    gets_masters: bool = False,
 ) -> tuple[Optimizer, GroupScheduler]:
     """Freeze, and build one optimizer and its scheduler. `rows` has the tree's row for each of the layout's."""
     problems = Problems()
@@ -166,7 +174,11 @@ def build_pair(
     if layout.settings.in_backward and not awaits_sharding:
         refuse_replicas(tree)
     engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
-    optimizer, scheduler = assemble(Builder(layout, tree, rows, engine).build(only), start)
+    builder = Builder(layout, tree, rows, engine)
+    builder.gets_masters = gets_masters
+    if not awaits_sharding:  # which may cast the tensors
+        builder.require_precision()
+    optimizer, scheduler = assemble(builder.build(only), start)
     scheduler._runtime.peers = peers
     engine.warn_of(scheduler._runtime.table.infos, scheduler._runtime.children)
     if not awaits_sharding:
@@ -183,6 +195,7 @@ def build_parts(layout: Layout, tree: Tree, rows: Sequence[int], *, by_part: boo
     if by_part and not layout.parts:
         raise config_error([("parts", "is missing. Name what steps together, or call per_group.")])
     toggled, builder = rows_to_toggle(layout, tree, rows), Builder(layout, tree, rows, engine_for(tree))
+    builder.require_precision()
     if by_part:
         pairs = {name: assemble(builder.build(None, name)) for name in builder.parts}
     else:

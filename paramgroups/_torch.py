@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, LRScheduler, OneCycleLR, SequentialLR
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ._memo import by_class
@@ -169,15 +170,31 @@ def check_graph_capture(optimizer: Any) -> None:
     (newer or optimizer._cuda_graph_capture_health_check)()
 
 
+def summed_over(tensor: Tensor, group: Any = None) -> Tensor:
+    """Return the sum over the processes. An offloaded tensor travels by the accelerator, where only that can send."""
+    devices = (group or torch.distributed.group.WORLD)._device_types  # type: ignore[union-attr]
+    can_send = not devices or any(device.type == tensor.device.type for device in devices)
+    sent = tensor if can_send else tensor.to(devices[0].type)
+    torch.distributed.all_reduce(sent, group=group)
+    return sent.to(tensor.device)
+
+
 def broadcast_parameters(zero: Any) -> None:
     """Send the tensors that this process has updated to the others, as ZeroRedundancyOptimizer's step does."""
     zero._sync_params()
 
 
+def walk_as_dict(cls: type) -> None:
+    """Have torch's `tree_map`, with which people move state dicts, look into a subclass of dict."""
+    _pytree.register_pytree_node(
+        cls, lambda own: (list(own.values()), list(own)), lambda values, keys: cls(zip(keys, values))
+    )
+
+
 # Tensors
 
 foreach_add_, foreach_mul_, foreach_norm = torch._foreach_add_, torch._foreach_mul_, torch._foreach_norm
-foreach_lerp_ = torch._foreach_lerp_
+foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 # The dict of a tensor's `register_post_accumulate_grad_hook`, or None.
 gradient_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 

@@ -16,7 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 SLOW = (
     *("integrations", "recipes", "cli", "test_docs.py", "test_examples.py", "test_package.py"),
     *(f"runtime/test_{name}.py" for name in ("classes", "compile", "cuda", "distributed", "engines", "pipeline")),
-    *(f"runtime/test_{name}.py" for name in ("forms_in_processes", "forms_sweep", "random_runs", "table")),
+    *(f"runtime/test_{name}.py" for name in ("blocks", "forms_in_processes", "forms_sweep", "random_runs", "table")),
     *(
         "checkpoint/test_layouts.py",
         "checkpoint/test_memory.py",

@@ -27,7 +27,8 @@ struct Hooks : at::CUDAHooksInterface {  // autograd asks whether the build has 
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   void init() const override {} };
 static auto* hooks = new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;"""
-gpu = types.SimpleNamespace(ops=collections.Counter(), graph=None, live={})  # ops["wait"] counts waits for the device
+# ops["wait"] counts waits for the device. `peak` is None unless somebody asks for it.
+gpu = types.SimpleNamespace(ops=collections.Counter(), graph=None, live={}, peak=None)
 pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -88,6 +89,7 @@ def kernel(op, *args, **kwargs):
             return given[id(value)][1]
         if not any(result.alias_info for result in op._schema.returns) and name != "_unsafe_view":
             gpu.live[StorageWeakRef(value.untyped_storage())] = value.untyped_storage().nbytes()
+            gpu.peak = None if gpu.peak is None else max(gpu.peak, allocated())
         return relabel(value, device)
 
     def run():

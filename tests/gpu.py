@@ -50,6 +50,18 @@ def allocated():
     return torch.cuda.memory_allocated() if IS_REAL else cuda_stand_in.allocated()
 
 
+def peak_of(work):
+    """Run `work`, and return the most bytes that were allocated."""
+    if IS_REAL:
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated()
+    cuda_stand_in.gpu.peak = 0
+    work()
+    peak, cuda_stand_in.gpu.peak = cuda_stand_in.gpu.peak, None
+    return peak
+
+
 @contextlib.contextmanager
 def without_collector():
     """No allocator of a device runs Python's cycle collector before it gives up."""

@@ -121,13 +121,13 @@ def course(optimizer, scheduler, steps, key="lr", group=0):
     return found
 
 
-def python(*args, cwd=None, env=None):
+def python(*args, cwd=None, env=None, warns=False):
     done = subprocess.run(
         [sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     # Scripts, examples and the commands in the docs are sound runs, so a warning of ours is a fault.
-    assert "ParamGroupsWarning: " not in done.stderr, done.stderr[-6000:]
+    assert ("ParamGroupsWarning: " in done.stderr) == warns, done.stderr[-6000:]
     return done.stdout
 
 

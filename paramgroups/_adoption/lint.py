@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
+from .._classes.traits import traits_of
 from .._model.head_doubts import doubts_about
 from .._model.observing import Example, observed
 from .._model.roles import Roles
 from .._model.tree import Mask, Model, Tree
-from .._planning.rounding import HALVES, TYPICAL_WEIGHT, largest_moved, share_unmoved, steps_by_lr
+from .._planning.rounding import HALVES, has_own_remedy
 from .._report.audit import Finding, audit_tree
 from .._runtime.lr_scale import includes_scale
 from .._torch import incoming_gradient_hooks
@@ -21,6 +23,10 @@ from .._wrappers import Optimizers, optimizers_in
 from .held import Held, keys_of
 from .reading import Reading, read_optimizers
 
+# The updates of these are about as large as the rate, whatever the size of the gradient.
+_BY_LR = re.compile(r"Adam(?!ax)|RMSprop|Lion|Muon|SOAP", re.IGNORECASE)
+_TYPICAL_WEIGHT = 0.02  # the size at which most weights start
+_SAMPLE = 65_536  # of a large tensor's elements
 # Other libraries' words for torch's keys.
 _SYNONYMS = {"learning_rate": "lr", "rate": "lr", "wd": "weight_decay", "decay": "weight_decay", "epsilon": "eps"}
 # Keys that training loops read, and that are near an option's name on purpose.
@@ -180,17 +186,26 @@ def _masked(reading: Reading, roles: Roles) -> Iterator[Finding]:
 def _rounded_away(reading: Reading) -> Iterator[Finding]:
     tree = reading.tree
     for row, (held, *_) in reading.holders.items():
-        tensor, lr, cls = tree.tensors[row], held.settings.lr, held.classes[-1]
-        if tensor.dtype not in HALVES or not lr or not steps_by_lr(cls, held.options):
+        tensor, lr = tree.tensors[row], held.settings.lr
+        if tensor.dtype not in HALVES or not lr or not _BY_LR.search(held.classes[-1].__name__):
             continue
-        if held.info and "precision" in held.info.configured:
+        is_settled = held.info and ("precision" in held.info.configured or held.info.rounds_by_default)
+        if is_settled or has_own_remedy(map(traits_of, held.classes), held.options):
             continue
-        name, limit = tree.stored_names[row], largest_moved(lr, tensor.dtype)
-        if (share := share_unmoved(tensor, lr)) is None:
-            share = float(limit < TYPICAL_WEIGHT)
+        name, limit = tree.stored_names[row], 4 * lr / torch.finfo(tensor.dtype).eps
+        if (share := _share_unmoved(tensor, lr)) is None:
+            share = float(limit < _TYPICAL_WEIGHT)
             effect = f"leaves every weight above {limit:.2g} unchanged"
         else:
             effect = f"leaves {share:.0%} of its weights unchanged"
         if share > 0.5:
             text = f"{name} is {tensor.dtype}, in which an update of the lr, {lr:.3g}, {effect}."
-            yield Finding("rounding", name, f"{text} Set precision to master, or keep the weights in float32.")
+            yield Finding("rounding", name, f"{text} Build with our factory, or keep the weights in float32.")
+
+
+def _share_unmoved(tensor: torch.Tensor, lr: float) -> float | None:
+    """Return the share of the weights that an update of `lr` leaves as they are. None where they cannot be read."""
+    if tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return None
+    sample = tensor.detach().flatten()[:: max(tensor.numel() // _SAMPLE, 1)].abs()
+    return float(((sample.float() + lr).to(tensor.dtype) == sample).float().mean()) if len(sample) else 0.0

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._runtime.forms.entries import CUT, Entry
 from .._runtime.forms.precision import LOW, NARROW
 from .._runtime.stages.gathering import COUNT, SUM
-from .._torch import is_dtensor
+from .._torch import is_dtensor, walk_as_dict
 
 _TEXTS = (CUT, NARROW)
 
@@ -56,3 +56,6 @@ class _ByIndex(OrderedDict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(self.items())  # which `torch.load` takes under `weights_only`
+
+
+walk_as_dict(_ByIndex)

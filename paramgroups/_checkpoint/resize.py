@@ -14,7 +14,7 @@ from .._config.settings import Group
 from .._nested import is_wrapper, map_tensors, plain_tensors
 from .._runtime.children import Child
 from .._runtime.construct import Request, construct
-from .._runtime.forms.pieces import gathered
+from .._runtime.forms.shards import gathered
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import ModelFacts
 from .._runtime.values import is_builtin

@@ -54,6 +54,7 @@ class Traits:
     matrices_only: bool = False
     needs_shapes: bool = False  # so it cannot work on flattened tensors
     reads_weight_changes: bool = False  # it learns from how far the weights have moved, so noise in them misleads it
+    rounds_by_itself: bool = False  # it keeps the updates of half-precision weights, unless an option turns that off
     needs_graph: bool = False  # it differentiates the gradients again
     sparse: str | None = None  # sparse gradients: "only", "without decay", or None for never
     decoupled_decay: bool = False
@@ -65,6 +66,11 @@ class Traits:
     # How it is called
     takes_closure: bool = False  # it may do more with a closure than to call it once
     needs_closure: bool = False
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Any dense piece of a tensor can be stepped by itself."""
+        return self.is_torch and not (self.needs_shapes or self.joint_state or self.sparse == "only")
 
     @property
     def has_kernels(self) -> bool:
@@ -140,6 +146,8 @@ _TABLE: dict[str, dict[str, Any]] = {
     "*.SAM": {"needs_closure": True},
     "pytorch_optimizer.*SAM": {"needs_closure": True},
     "*.AliG": {"needs_closure": True},
+    "heavyball.*": {"rounds_by_itself": True},
+    "optimi.*": {"rounds_by_itself": True},
     "heavyball.SAMWrapper": {"needs_closure": True},
     "heavyball.SplitOpt": {"refused": "only combines optimizers. Name each class in the group that it is for."},
     "heavyball.StatefulOptimizer": {"pickled": ("heavyball", "precond_schedule")},

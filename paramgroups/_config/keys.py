@@ -68,7 +68,7 @@ INHERITED_KEYS = {
     "precision": Key(
         precision,
         "How half-precision weights are updated: `master` keeps a float32 value of each, `stochastic` rounds bfloat16 "
-        "without bias, and `false` does neither.",
+        "without bias, and `false` does neither. Left out, bfloat16 is rounded so, and float16 is an error.",
     ),
     "on_resize": Key(
         parse.OneOf("keep_rows", "reset"),

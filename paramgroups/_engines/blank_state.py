@@ -16,7 +16,7 @@ from .._classes.trials import isolated
 from .._runtime.children import Child, State, moment_keys
 from .._runtime.construct import Request, construct
 from .._runtime.forms.entries import CUT
-from .._runtime.forms.form import Form, forms_in, precision_of
+from .._runtime.forms.form import Form, forms_in, precision_in
 from .._runtime.forms.precision import DRAWS, key_for, local
 from .._runtime.forms.targets import TargetsWithValues
 from .._runtime.group_info import GroupInfo
@@ -125,7 +125,7 @@ def _lacks_state(entry: dict[Any, Any] | None, info: GroupInfo, param: Tensor) -
     """Return whether the class or a stage has none yet. Either may be the first to have some."""
     if not entry or entry.keys() <= {SUM, COUNT, CUT}:
         return True
-    rounding = key_for(Form(precision_of(info.configured.get("precision"), param.dtype)), param.dtype)
+    rounding = key_for(Form(precision_in(info, param), is_default=info.rounds_by_default), param.dtype)
     return any(key and key not in entry for key in (rounding, info.configured.get("update_every") and SUM))
 
 

@@ -20,7 +20,7 @@ from .._runtime.children import Child, moment_keys
 from .._runtime.engine import Engine, Need
 from .._runtime.group_info import GroupInfo
 from .._runtime.norms import NormMeter
-from .._torch import fsdp1_parameters
+from .._torch import fsdp1_parameters, summed_over
 
 
 def tree_to_train(model: Model) -> Tree:
@@ -104,7 +104,7 @@ class Fsdp1(Engine):
         for group, local in pieces.items():
             squares.append(NormMeter(in_float32=meter.in_float32).norm(local).to(params[0].device, torch.float32) ** 2)
             if group is not None:
-                torch.distributed.all_reduce(squares[-1], group=group)
+                squares[-1] = summed_over(squares[-1], group)
         return torch.stack(squares).sum().sqrt()
 
 

@@ -14,6 +14,7 @@ from .._runtime.engine import Need
 from .._runtime.gradient_norms import scope_key
 from .._runtime.peers import Peers, ScopeKey
 from .._runtime.stages import stages_set_by
+from .._torch import summed_over
 
 _MUST_AGREE = {Need.ALL_GRADIENTS, Need.LATER_UPDATE}  # stages with these needs decide when norms are taken
 
@@ -36,7 +37,7 @@ class PipelineStages(Peers):
     def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
         zero = torch.zeros((), dtype=torch.float64, device=like.device)
         squares = torch.stack([norms.get(key, zero).to(zero) for key in self._keys]).square()
-        dist.all_reduce(squares, group=self._process_group)
+        squares = summed_over(squares, self._process_group)
         dtype = torch.promote_types(like.real.dtype, torch.float32)
         return {**norms, **dict(zip(self._keys, squares.sqrt().to(dtype)))}
 

@@ -37,7 +37,8 @@ class Surroundings:
         self._copies = OnTheHost(self.buffers)
         self._grads = {param: param.grad for param in params}
         self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._of_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        devices = {tensor.device for tensor in (*self._grads, *self.buffers) if not (tensor.is_cpu or tensor.is_meta)}
+        self._of_devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
 
     def clear_gradients(self) -> None:
         """Set them aside, so that a backward pass does not add to them."""
@@ -55,8 +56,8 @@ class Surroundings:
         random.setstate(self._generators[0])
         np.random.set_state(self._generators[1])
         torch.set_rng_state(self._generators[2])
-        if self._of_devices:
-            torch.cuda.set_rng_state_all(self._of_devices)
+        for device, state in self._of_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _is_like(before: Tensor | None, module: nn.Module, name: str) -> bool:

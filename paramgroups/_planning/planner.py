@@ -122,7 +122,7 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         notes=(
             *notes_on_example(selection, trainable, [own.to_paste for own in depths.values()]),
             *notes_on_statistics(tree, trainable, statistics),
-            *notes_on_rounding(subgroups, dtypes, selection.roles),
+            *notes_on_rounding(subgroups, dtypes),
             *notes_on_unused_values(settings, list(timelines)),
             *notes_on_layout(subgroups, tree),
         ),

@@ -1,50 +1,50 @@
-"""Half-precision weights that their rate is too small to move."""
+"""Where half-precision weights are rounded at random by default, and where the config has to choose."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from .._classes.mentions import words_in
+from .._classes.traits import Traits
+from .._config.optimizers import OptimizerSettings
+from .._config.settings import Group
 from .._errors import Problems, some
-from .._memo import by_class
-from .._model.roles import Roles
 from .._model.tree import Tree
 from .layout import Subgroup
 
 HALVES = (torch.float16, torch.bfloat16)
-TYPICAL_WEIGHT = 0.02  # the size at which most weights start
-# The updates of these are about as large as the rate, whatever the size of the gradient.
-_BY_LR = re.compile(r"Adam(?!ax)|RMSprop|Lion|Muon|SOAP", re.IGNORECASE)
-_SAMPLE = 65_536  # of a large tensor's elements
-_REMEDIES = re.compile(r"kahan|stochastic|master|compensat", re.IGNORECASE)
+_REMEDIES = re.compile(r"kahan|stochastic_(round|fp)|master_weight", re.IGNORECASE)  # in the names of options
 
 
-def largest_moved(lr: float, dtype: torch.dtype) -> float:
-    """Return the size above which a weight always rounds back to itself after an update of `lr`."""
-    return 4 * lr / torch.finfo(dtype).eps
+def has_own_remedy(chain: Iterable[Traits], options: Mapping[str, Any]) -> bool:
+    """Return whether a class keeps the updates that half precision would round away."""
+    switches = [value for key, value in options.items() if _REMEDIES.search(str(key)) and isinstance(value, bool)]
+    return any(switches) if switches else any(traits.rounds_by_itself for traits in chain)
 
 
-def steps_by_lr(cls: type, options: Mapping[str, Any]) -> bool:
-    """Return whether a class adds about `lr` to each weight, and does nothing against the rounding."""
-    switches = [value for key, value in options.items() if _REMEDIES.search(str(key))]
-    return bool(_BY_LR.search(cls.__name__)) and not (any(switches) if switches else _has_remedy(cls))
+def rounds_by_default(group: Group) -> bool:
+    """Return whether a group leaves it to us how its half-precision tensors are rounded."""
+    if group.precision is not None:
+        return False
+    chain = [link.traits for link in group.optimizer.chain]
+    return chain[0].is_torch or not has_own_remedy(chain, {**group.optimizer.values, **dict(group.group_options)})
 
 
-@by_class
-def _has_remedy(cls: type) -> bool:
-    return cls.__module__.startswith("heavyball") or any(map(_REMEDIES.search, words_in(cls)))
-
-
-def share_unmoved(tensor: torch.Tensor, lr: float) -> float | None:
-    """Return the share of the weights that an update of `lr` leaves as they are. None where they cannot be read."""
-    if tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        return None
-    sample = tensor.detach().flatten()[:: max(tensor.numel() // _SAMPLE, 1)].abs()
-    return float(((sample.float() + lr).to(tensor.dtype) == sample).float().mean()) if len(sample) else 0.0
+def require_key(optimizer: OptimizerSettings, halves: Mapping[str, torch.dtype], problems: Problems) -> None:
+    """Report the half-precision tensors that the default cannot round. `halves` has their dtypes by name."""
+    remedy = "Set precision to master, which keeps a float32 value of each, or to false to lose small updates."
+    chain = [link.traits for link in optimizer.chain]
+    if halves and any(traits.needs_graph for traits in chain):
+        text = f"{some(list(halves), 4)} are in half precision, and {optimizer.title} cannot be given float32 copies."
+        problems.add("precision", f"is missing. {text} Keep them in float32, or set it to false to lose small updates.")
+    elif names := [name for name, dtype in halves.items() if dtype == torch.float16]:
+        problems.add("precision", f"is missing, and {some(names, 4)} are float16. {remedy}")
+    elif halves and any(traits.reads_weight_changes for traits in chain):
+        text = f"{some(list(halves), 4)} are bfloat16, whose random rounding would mislead {optimizer.title}."
+        problems.add("precision", f"is missing. {text} {remedy}")
 
 
 def check_precision(subgroups: tuple[Subgroup, ...], tree: Tree, dtypes: list[torch.dtype], problems: Problems) -> None:
@@ -60,24 +60,16 @@ def check_precision(subgroups: tuple[Subgroup, ...], tree: Tree, dtypes: list[to
             problems.add(subgroup.group.sources["precision"], text)
 
 
-def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype], roles: Roles) -> Iterator[str]:
-    halves = list(filter(set(dtypes).__contains__, HALVES))
-    if not halves and any(subgroup.group.precision for subgroup in subgroups):
-        yield (
-            "precision does nothing while no weight is bfloat16 or float16. Under autocast, and under FSDP's mixed "
-            "precision, the float32 weights are the masters already."
-        )
-    for dtype in halves:
-        stuck: dict[str, float] = {}
-        for subgroup in [subgroup for subgroup in subgroups if subgroup.group.precision is None]:
-            lr, optimizer = subgroup.base("lr"), subgroup.group.optimizer.chain[-1]
-            rows = [row for row in subgroup.rows.tolist() if dtypes[row] == dtype]
-            size = 1.0 if (roles.norm & ~roles.bias)[rows].any() else TYPICAL_WEIGHT  # norms' weights start at 1
-            if lr and rows and largest_moved(lr, dtype) < size and steps_by_lr(optimizer.cls, optimizer.values):
-                stuck[subgroup.group.name] = max(lr, stuck.get(subgroup.group.name, 0))
-        if stuck:
-            lr = max(stuck.values())
+def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype]) -> Iterator[str]:
+    if set(dtypes).isdisjoint(HALVES):
+        if any(subgroup.group.precision for subgroup in subgroups):
             yield (
-                f"Weights of {some(list(stuck))} are {dtype}, in which an update of {lr:.3g} rounds away for every "
-                f"weight above {largest_moved(lr, dtype):.2g}. Set precision to master, or keep them in float32."
+                "precision does nothing while no weight is bfloat16 or float16. Under autocast, and under FSDP's mixed "
+                "precision, the float32 weights are the masters already."
             )
+        return
+    left = {dtypes[row] for own in subgroups if rounds_by_default(own.group) for row in own.rows.tolist()}
+    if torch.bfloat16 in left:
+        yield "bfloat16 weights are rounded at random, so that small updates are not lost. precision chooses otherwise."
+    if torch.float16 in left:
+        yield "float16 weights need precision: master. Without the key, the build refuses them, except under DeepSpeed."

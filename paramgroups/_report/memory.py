@@ -12,6 +12,7 @@ from .._classes import trials
 from .._config.settings import Group
 from .._nested import plain_tensors
 from .._planning.layout import Layout, Subgroup
+from .._planning.rounding import rounds_by_default
 from .._runtime.children import with_wrapped
 from .._runtime.construct import Request, construct
 from .._runtime.forms.form import precision_of
@@ -52,6 +53,8 @@ class Meter:
 
     def _state(self, group: Group, row: int, dtype: torch.dtype) -> int | None:
         cut, precision = self._layout.cuts.get(row), precision_of(group.precision, dtype)
+        if dtype == torch.bfloat16 and rounds_by_default(group):
+            precision = "stochastic"
         shapes = cut.piece_shapes if cut else [tuple(self._layout.shapes[row])]
         seen, total = torch.float32 if precision else dtype, 0
         for shape in shapes:

@@ -17,6 +17,7 @@ from .._config.optimizers import OptimizerSettings, optimizer_class, read_optimi
 from .._config.settings import LABELS, Group
 from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
+from .._planning.rounding import rounds_by_default
 from .._planning.subgroups import unique_name
 from .children import Child, complete_state, place_groups, with_wrapped
 from .construct import Request, construct, filled_in, tensor_lr
@@ -64,6 +65,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
             optimizer=label,
             names=[name_of[param] for param in group["params"]],
             configured=configured_as(group, {**stage_keys(defaults), "clips_alone": defaults.clips_alone}),
+            rounds_by_default=rounds_by_default(settings),
             added=True,
         )
         if scheduler:

@@ -14,6 +14,7 @@ from .._torch import gradient_hooks, is_dtensor, never_compiled
 from .._wrappers import unwrap
 from .engine import Need
 from .forms.pieces import without_other_rows
+from .forms.shards import is_offloaded
 from .group_info import GroupInfo
 from .other_optimizers import STEP_HOOK
 from .runtime import Runtime, runtime_of
@@ -24,6 +25,8 @@ IN_REPLICAS = (
     "in_backward would update a tensor before the processes have averaged its gradient. "
     "It works in one process, and under fully_shard."
 )
+# Until then, `fully_shard` calls a hook while the gradient is still on its way to the host.
+_HOOKS_COME_EARLY = torch.__version__ < "2.13"
 TakenHook = tuple[dict[int, Any], int, Any]  # the hooks of a tensor, and the key and the hook that were among them
 
 
@@ -89,6 +92,8 @@ class Hooks:
         if id(param) not in self._places or param.grad is None or not needs_gradient_hooks(runtime):
             return
         info, name = self._places[id(param)]
+        if _HOOKS_COME_EARLY and is_offloaded(param):
+            torch.accelerator.synchronize()
         if stage:
             stage.note_gradient(name, param)
             take_step_of_one(optimizer, runtime, info, name, param)

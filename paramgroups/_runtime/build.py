@@ -20,14 +20,14 @@ from .._model.tree import Tree
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
 from .._planning.layout import Layout, Subgroup
 from .._planning.parts import in_part
-from .._planning.rounding import HALVES
+from .._planning.rounding import HALVES, require_key, rounds_by_default
 from .._schedules.descriptions import describe, describe_in_tokens, spelt_defaults
 from .._schedules.timeline import Timeline
 from .children import Child
 from .construct import Request, construct, derived_factor, without_selectors
 from .engine import Engine, Need
 from .forms.constructing import construct_in_forms
-from .forms.form import Form, precision_of
+from .forms.form import Form, has_halves, precision_for
 from .forms.stepping import RESIDENT, try_stepping
 from .group_info import GroupInfo, configured_as
 from .names import TensorNames, identities_of
@@ -62,6 +62,7 @@ class Builder:
         `rows` has the tree's row for the layout's. `tensors` replace the tree's.
         """
         self._layout, self._engine = layout, engine
+        self.gets_masters = False  # from an engine that takes the optimizer after the build
         self._tensors = [(tensors or tree.tensors)[row] for row in rows]
         self._timelines = layout.timelines()
         self._descriptions = {
@@ -188,24 +189,42 @@ class Builder:
     def _forms(self, subgroups: list[Subgroup], problems: Problems) -> dict[Tensor, Form]:
         layout, forms = self._layout, {}
         for subgroup in subgroups:
-            setting = None if "precision" in self._engine.does_itself else subgroup.group.precision
-            if setting or layout.cuts:
-                for row in subgroup.rows.tolist():
-                    form = Form(
-                        precision_of(setting, self._tensors[row].dtype), layout.cuts.get(row), layout.names[row]
-                    )
-                    if form.precision and (text := self._engine.refusal("precision", [Need.MODEL_SHAPES])):
-                        problems.add(subgroup.group.sources["precision"], text)
+            group, rows = subgroup.group, subgroup.rows.tolist()
+            setting = None if "precision" in self._engine.does_itself else group.precision
+            is_default = self._rounds_by_default(group)
+            if layout.cuts or ((setting or is_default) and has_halves(map(self._tensors.__getitem__, rows))):
+                for row in rows:
+                    precision = precision_for(setting, is_default, self._tensors[row])
+                    form = Form(precision, layout.cuts.get(row), layout.names[row], is_default)
+                    if precision and setting and (text := self._engine.refusal("precision", [Need.MODEL_SHAPES])):
+                        problems.add(
+                            group.sources["precision"], f"{text} Without the key, bfloat16 is rounded at random."
+                        )
                     if form.precision or form.cut:
                         forms[self._tensors[row]] = form
         return forms
+
+    def _rounds_by_default(self, group: Group) -> bool:
+        return not self.gets_masters and rounds_by_default(group)
+
+    def require_precision(self) -> None:
+        """Raise for the half-precision tensors that need the key."""
+        if not has_halves(self._tensors):
+            return
+        halves, problems = dict[Group, dict[str, torch.dtype]](), Problems()
+        for subgroup in [own for own in self._layout.subgroups if self._rounds_by_default(own.group)]:
+            dtypes = {self._layout.names[row]: self._tensors[row].dtype for row in subgroup.rows.tolist()}
+            halves.setdefault(subgroup.group, {}).update({name: own for name, own in dtypes.items() if own in HALVES})
+        for group, dtypes in halves.items():
+            require_key(group.optimizer, dtypes, problems)
+        problems.raise_any()
 
     def _request(self, subgroup: Subgroup, problems: Problems) -> Request:
         settings, rows = subgroup.group.optimizer, subgroup.rows.tolist()
         tensors, sparse = [self._tensors[row] for row in rows], self._layout.sparse[subgroup.rows].tolist()
         if settings.traits.is_torch and settings.options.get("fused"):
             reasons = [why_not_fused(settings.traits, tensor, flag) for tensor, flag in zip(tensors, sparse)]
-            if subgroup.group.precision:  # the kernel gets float32 values
+            if subgroup.group.precision or self._rounds_by_default(subgroup.group):  # the kernel gets float32 values
                 reasons = [None if tensor.dtype in HALVES else reason for tensor, reason in zip(tensors, reasons)]
             if unfit := [f"{self._layout.names[row]} {reason}" for row, reason in zip(rows, reasons) if reason]:
                 text = f"the fused kernel would fail or be wrong: {some(unfit, 4)}. Leave fused out."
@@ -276,15 +295,16 @@ class Builder:
             configured=configured,
             defaults=defaults,
             in_tokens=in_tokens,
-            kernel=_kernel(settings, request.params) if we_choose else None,
+            rounds_by_default=(is_default := self._rounds_by_default(settings)),
+            kernel=_kernel(settings, request.params, is_default) if we_choose else None,
         )
 
 
-def _kernel(group: Group, tensors: list[Tensor]) -> str | None:
+def _kernel(group: Group, tensors: list[Tensor], is_default: bool) -> str | None:
     """Return the fastest kernel, or None for torch's own choice. On an accelerator that is foreach."""
     traits = group.optimizer.traits
     judged = tensors[:1] if are_alike(tensors) else tensors
-    if group.precision:
+    if group.precision or is_default:
         judged = [torch.empty(0, device=t.device) if t.dtype in HALVES else t for t in judged]
     if all(can_fuse(traits, tensor) for tensor in judged):
         return "fused"

@@ -48,7 +48,7 @@ def check_capture(runtime: Runtime, infos: list[GroupInfo], state: dict[Any, Any
     """Raise if a replay of this step would not do what the config says."""
     reasons = [
         stage.why_not_captured(infos, runtime.clock.reading)
-        for stage in runtime.instance_of(ActiveStages).stages_for(runtime)
+        for stage in runtime.instance_of(ActiveStages).stages_for(runtime, has_halves=True)
     ]
     reasons = list(filter(None, [*reasons, *_fixed_values(runtime, infos)])) or [*_missing_state(runtime, infos, state)]
     if reasons:

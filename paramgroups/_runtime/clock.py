@@ -9,6 +9,7 @@ from .group_info import GroupInfo
 
 # Updates with no scheduler step between them, after which the scheduler counts as standing still.
 _PATIENCE = 3
+_PER_UPDATE = 7_919  # large and odd, so that a count seldom comes again
 SKIPPED = 20  # updates that a GradScaler may skip at the start of a run
 
 
@@ -40,6 +41,10 @@ class Clock:
     def reading(self) -> int:
         """The step that holds for the next update."""
         return self.step + self.missed_steps if self.loaded_step else self.step
+
+    def count(self, ahead: int = 0) -> int:
+        """Return a number that differs for each update. A resume gets it back, if the scheduler moves after each."""
+        return self.reading + _PER_UPDATE * (self.updates_since_move + ahead)
 
     # What the scheduler does
 

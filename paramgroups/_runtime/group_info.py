@@ -44,6 +44,7 @@ class GroupInfo:
         None  # its lr, since it is frozen and has no schedule. None until the scheduler has looked.
     )
     takes_stored_lr: bool = False  # it was added with a rate in force, so only a checkpoint knows the same base value
+    rounds_by_default: bool = False  # it has no `precision`, and neither its class nor an engine has a remedy
     added: bool = False  # by the user, and not from the plan
     # "fused" or "foreach", where we chose. It stays out of the dict, which other code uses without our checks.
     kernel: str | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._torch import foreach_mul_, foreach_norm, has_layout_test, is_dtensor, layout_test
 
 _KIND = attrgetter("device", "dtype", "is_sparse")
+_PIECE = 2**17
 _SMALL, _BATCH = 2048, 32768  # elements in a tensor, and in the copy of several
 
 
@@ -28,10 +29,36 @@ def _mixed_norm(tensors: list[Any], in_float32: bool = False) -> Tensor:
 
 
 def _float32_norm(tensors: list[Tensor]) -> Tensor:
-    dtypes = [torch.promote_types(tensor.dtype, torch.float32) for tensor in tensors]
-    norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes)]
+    norms = float32_norms(tensors)
     total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
     return total
+
+
+def float32_norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Return each dense tensor's norm, in float32 at least. Tensors of one kind share a call."""
+    norms: list[Any] = [None] * len(tensors)
+    alike: dict[Any, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        alike.setdefault((type(tensor), tensor.device, tensor.dtype), []).append(place)
+    for (cls, device, dtype), places in alike.items():
+        wide, own = torch.promote_types(dtype, torch.float32), list(map(tensors.__getitem__, places))
+        if cls is Tensor and device.type == "cpu" and wide != dtype:
+            found = list(map(_norm_in_pieces, own))
+        elif cls is Tensor and device.type in ("cpu", "cuda", "xpu"):
+            found = list(foreach_norm(own, 2, dtype=wide))
+        else:
+            found = [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in own]
+        for place, norm in zip(places, found):
+            norms[place] = norm
+    return norms
+
+
+def _norm_in_pieces(tensor: Tensor) -> Tensor:
+    """On the CPU, torch would first make a float32 copy of the whole tensor."""
+    if tensor.numel() > _PIECE and tensor.is_contiguous():
+        tensor = torch.stack([_norm_in_pieces(piece) for piece in tensor.view(-1).split(_PIECE)])
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32)
+    return norm
 
 
 def multiply_all(tensors: list[Any], factor: Tensor) -> None:

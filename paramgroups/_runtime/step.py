@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +19,7 @@ from .._torch import is_capturing, never_compiled, not_traced
 from .backends import Apply, Backend, class_step, compiled, eager
 from .backends.class_step import evaluate
 from .capture import DeviceRates, check_capture
+from .forms.form import has_halves
 from .forms.stepping import APART
 from .group_info import GroupInfo
 from .resuming import catch_up
@@ -29,6 +32,7 @@ from .untrained import Untrained
 from .update import Update
 
 Closure = Callable[[], Any]
+_GROUP, _PARAMS = attrgetter("group"), itemgetter("params")
 
 
 @not_traced  # so that the compiler sees the class's step, and none of our counters
@@ -85,7 +89,7 @@ def _needs_gradients_first(runtime: Runtime) -> bool:
 
 def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: GroupInfo, name: str, param: Tensor) -> None:
     """Update one tensor from its backward hook. The `step` that follows counts the update."""
-    update = _new_update(optimizer, runtime, [info], runtime.clock.reading)
+    update = _new_update(optimizer, runtime, [info], runtime.clock.reading, [param])
     update.only = Slice(info, [name], [param], [param.grad])
     run(update, functools.partial(eager.prepare, (), {}))
 
@@ -132,13 +136,16 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
     return _new_update(optimizer, runtime, infos, step)
 
 
-def _new_update(optimizer: Optimizer, runtime: Runtime, infos: list[GroupInfo], step: int) -> Update:
+def _new_update(
+    optimizer: Optimizer, runtime: Runtime, infos: list[GroupInfo], step: int, params: list[Tensor] | None = None
+) -> Update:
     if runtime.table.has_meta_tensors:
         raise RuntimeError(
             "This optimizer holds tensors on the meta device, and would train nothing. "
             "Give the model real tensors first, then call plan.build(model) or factory.refresh."
         )
-    stages = runtime.instance_of(ActiveStages).stages_for(runtime)
+    halves = has_halves(params or chain.from_iterable(map(_PARAMS, map(_GROUP, infos))))
+    stages = runtime.instance_of(ActiveStages).stages_for(runtime, halves)
     if "found_inf" in vars(optimizer):
         stages = with_scaler(stages)
     return Update(optimizer, runtime, stages, infos, step)

@@ -128,6 +128,8 @@ class GroupTable:
         info = GroupInfo(
             group=group, name=name, owner=name, optimizer=optimizer, names=[], configured=configured, added=True
         )
+        like_it = (own for own in self.infos if own.optimizer == optimizer)
+        info.rounds_by_default = "precision" not in configured and any(own.rounds_by_default for own in like_it)
         self.mark_seen(info)
         return info
 

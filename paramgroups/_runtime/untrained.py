@@ -35,7 +35,7 @@ class WatchedModel:
         self._excused = _by_identity([tree.tensors[row] for row in np.flatnonzero(trainable).tolist()])
         self._frozen_by_config = _by_identity(frozen_by_config)
         self._outside: list[Tensor] | None = None  # those that nobody is known to train. None if that may be stale.
-        self._modules: list[weakref.ref[nn.Module]] = []  # for their callbacks
+        self._watchers: list[weakref.ref[nn.Module]] = []  # for their callbacks
 
     def forget(self) -> None:
         self._outside = None
@@ -61,7 +61,7 @@ class WatchedModel:
             if id(identity) not in self._excused and not table.has_tensor(tensor) and tensor.is_leaf
         }
         forget = functools.partial(_forget, weakref.ref(self))
-        self._outside, self._modules = list(outside.values()), [weakref.ref(module, forget) for module in modules]
+        self._outside, self._watchers = list(outside.values()), [weakref.ref(module, forget) for module in modules]
         _WATCHED.add(self)
         _listen_for_new_parameters()
         return {name: tensor for name, tensor in outside.items() if tensor.requires_grad and tensor.grad is not None}

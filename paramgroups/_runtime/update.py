@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._torch import foreach_mul_
 from .engine import Need
 from .group_info import GroupInfo
 from .norms import multiply_all
@@ -83,14 +85,34 @@ class Update:
     def has_forms(self) -> bool:
         return any(stage.changes_forms for stage in self.stages)
 
+    @property
+    def count(self) -> int:
+        """The clock's number for this update. One from a backward hook comes before the clock has counted it."""
+        return self.runtime.clock.count(ahead=self.only is not None)
+
+    def found_inf_on(self, device: torch.device) -> Tensor | None:
+        flag = self.found_inf
+        return None if flag is None or device.type != flag.device.type else flag.to(device, non_blocking=True)
+
     def multiply(self, grads: list[Tensor], factor: Tensor) -> None:
         """Multiply gradients in place. Where that would round in half precision, note the factor for later."""
         for key in self.deferred_factors.keys() & map(id, grads):
             earlier = self.deferred_factors[key]
-            self.deferred_factors[key] = factor if earlier is None else earlier * factor
+            self.deferred_factors[key] = factor if earlier is None else earlier * factor.to(earlier.device)
         multiply_all([grad for grad in grads if id(grad) not in self.deferred_factors], factor)
+
+    def multiply_each(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Do the same for gradients that each have a factor of their own."""
+        plain = []
+        for grad, factor in pairs:
+            if id(grad) in self.deferred_factors or type(grad) is not Tensor or grad.device != factor.device:
+                self.multiply([grad], factor)
+            else:
+                plain.append((grad, factor))
+        if plain:
+            foreach_mul_(*map(list, zip(*plain)))
 
     def true_gradient(self, grad: Any) -> Any:
         """Return a gradient with the factor that is still to be applied."""
         factor = self.deferred_factors.get(id(grad))
-        return grad if factor is None else grad.float() * factor
+        return grad if factor is None else grad.float() * factor.to(grad.device)

@@ -18,7 +18,7 @@ from .._planning.layout import Layout
 from .._runtime.backward import has_other_processes
 from .._runtime.peers import Peers
 from .._runtime.runtime import has_modes
-from .._torch import is_dtensor, local_shard
+from .._torch import is_dtensor, local_shard, summed_over
 from .search import Stop
 from .start import Start
 
@@ -126,7 +126,7 @@ class Runner:
         stops = self.is_interrupted
         if self._is_shared:
             both = torch.tensor([value, float(stops)], dtype=torch.float64, device=self._tree.tensors[0].device)
-            torch.distributed.all_reduce(both)
+            both = summed_over(both)
             value, stops = float(both[0]) / torch.distributed.get_world_size(), bool(both[1])
         if stops:
             raise KeyboardInterrupt

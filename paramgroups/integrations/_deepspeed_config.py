@@ -57,6 +57,11 @@ def reconcile(
     if (offload or {}).get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer") is True:
         text = "DeepSpeed would put its own in place of ours. Remove zero_force_ds_cpu_optimizer from its config."
         problems.add("optimizer", text)
+    has_half_masters = any((config.get(key) or {}).get(f"{key}_master_weights_and_grads") for key in ("fp16", "bf16"))
+    is_offloaded = _stage(config) == 3 and (offload or {}).get("device", "none") != "none"
+    if is_offloaded and ((offload or {}).get("ratio", 1) != 1 or has_half_masters):
+        text = "DeepSpeed offloads in part, or with half-precision masters, only for an optimizer that it has built."
+        problems.add("optimizer", f"{text} Remove ratio and master_weights_and_grads from its config.")
     if plan._layout.settings.in_backward:
         problems.add("in_backward", str(DeepSpeed().refusal("in_backward", [Need.FINAL_GRADIENTS])))
     if engine:
@@ -91,7 +96,7 @@ def build(
     if splits_experts:
         tree = Tree(model)
         plan = Plan(with_experts_apart(plan._layout, [tree.tensors[row] for row in bind(plan._layout, tree)]))
-    optimizer, scheduler = plan.build(model)
+    optimizer, scheduler = plan._build_for_masters(model) if isinstance(engine, DeepSpeed) else plan.build(model)
     if config.get("checkpoint", {}).get("load_universal"):
         allow_groups_in_another_order()
     set_handles_scaling(optimizer, False)  # DeepSpeed unscales by itself
@@ -101,4 +106,5 @@ def build(
     if engine:
         runtime.engine = engine
         engine.prepare(optimizer, runtime.table, runtime.clock)
+    runtime.engine.loads_scheduler = True  # at every stage
     return optimizer, scheduler

@@ -79,6 +79,10 @@ def configure_optimizers(
     trainer = module.trainer
     require_library_of(trainer)
     steps = _steps_of_run(trainer)
+    # Where the accumulation changes, epochs are not alike. A config that counts none then goes by the updates alone.
+    by_updates = _accumulation_changes(trainer) and (steps == trainer.max_steps or not may_need_epochs(factory))
+    if _accumulation_changes(trainer) and not by_updates and 0 < steps < math.inf:
+        steps = trainer.max_epochs * _updates_in(trainer, 0)
     total_steps = int(steps) if 0 < steps < math.inf and not (count_tokens and ends_by_tokens(factory)) else None
     if not module.automatic_optimization and trainer.max_steps > 0 and factory._settings.total_steps:
         total_steps = None  # max_steps counts the steps of all optimizers
@@ -111,7 +115,7 @@ def configure_optimizers(
 
     has_tokens = count_tokens and plan._layout.sizes.tokens_per_step
     if not has_tokens and not plan._layout.settings.steps_per_epoch:
-        plan = _counting_epochs(plan, trainer)
+        plan = _counting_epochs(plan, trainer, by_updates)
     optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
     if trainer.gradient_clip_val and decides_clipping(plan) and config is None:
         warn(f"Using max_grad_norm from the config, and ignoring gradient_clip_val={trainer.gradient_clip_val}.")
@@ -150,12 +154,11 @@ def _extract_momentum(monitor: Any, param_group: dict[str, Any], name: str, use_
     return type(monitor)._extract_momentum(monitor, param_group, name, use_betas="betas" in param_group)
 
 
-def _counting_epochs(plan: Plan, trainer: Any) -> Plan:
+def _counting_epochs(plan: Plan, trainer: Any, by_updates: bool) -> Plan:
     """Return the plan with its durations in epochs bound to the trainer's count of epochs."""
     layout = plan._layout
     length = layout.settings.total_steps
-    # Where the accumulation changes, the updates of the run are known, and the epochs are not alike.
-    is_by_trainer = trainer.max_steps != layout.sizes.total_steps and not _accumulation_changes(trainer)
+    is_by_trainer = trainer.max_steps != layout.sizes.total_steps and not by_updates
     is_in_epochs = size_for(length) == "steps_per_epoch" if length else is_by_trainer
     sizes = dataclasses.replace(layout.sizes, counted="epoch", ends_by_epochs=is_in_epochs)
     return Plan(dataclasses.replace(layout, sizes=sizes))

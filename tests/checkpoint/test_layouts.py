@@ -120,7 +120,7 @@ def a_sharded_mix(layout, seed, folder):
     check_mix(layout, seed, folder, fully_shard)
 
 
-@checks.each(*((layout, precision) for layout in LAYOUTS for precision in ("master", "stochastic")))
+@checks.each(*((layout, precision) for layout in LAYOUTS for precision in ("master", "stochastic", None)))
 def sharded_half_precision(layout, precision, folder):
     models = [fully_shard(Net().bfloat16()) for _ in range(2)]
     old, new = ((model, *build(model, lr=1e-3, precision=precision)) for model in models)

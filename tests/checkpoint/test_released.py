@@ -1,5 +1,7 @@
 """What users stored with a released version opens, and the run ends where that version's unbroken run ended."""
 
+import itertools
+
 import pytest
 import samples
 import torch
@@ -26,10 +28,18 @@ def stored(version, request):
     return request.getfixturevalue("today") if version == "today" else DATA / version
 
 
-def assert_ends_as_released(kind, model, stateful, stop):
+def assert_ends_as_released(kind, model, stateful, stop, stored=None):
     first = next(version for version, kinds in KINDS.items() if kind in kinds)
-    expected = torch.load(DATA / first / kind / "final.pt")
-    torch.testing.assert_close(advance(kind, model, stateful, range(stop, STEPS)), expected, rtol=0, atol=1e-6)
+    expected, atol = torch.load(DATA / first / kind / "final.pt"), 1e-6
+    if kind in ("stochastic", "bfloat16"):  # today's draws are others, so the loaded state itself is compared too
+        atol = 0.03
+        if stored:
+            saved = torch.load(stored / kind / f"state_dicts_{stop}.pt", weights_only=True)[1][0]["state"]
+            found = stateful[0].state_dict()["state"]
+            assert found.keys() == saved.keys()
+            for index, key in itertools.product(saved, ("step", "exp_avg", "exp_avg_sq")):
+                torch.testing.assert_close(found[index][key], saved[index][key], rtol=0, atol=0)
+    torch.testing.assert_close(advance(kind, model, stateful, range(stop, STEPS)), expected, rtol=0, atol=atol)
 
 
 def restarted(stored, kind, stop):
@@ -45,16 +55,18 @@ class TestARunContinuesFrom:
     def test_state_files(self, stored, kind, stop):
         model, stateful, _ = restarted(stored, kind, stop)
         load_state(stored / kind / "files", *stateful, step=stop, strict=True)
-        assert_ends_as_released(kind, model, stateful, stop)
+        assert_ends_as_released(kind, model, stateful, stop, stored)
 
     def test_state_dicts(self, stored, kind, stop):
         model, stateful, state_dicts = restarted(stored, kind, stop)
         for target, state_dict in zip(stateful, state_dicts):
             target.load_state_dict(state_dict)
-        assert_ends_as_released(kind, model, stateful, stop)
+        assert_ends_as_released(kind, model, stateful, stop, stored)
 
     def test_pickles(self, stored, kind, stop):
-        assert_ends_as_released(kind, *torch.load(stored / kind / f"pickle_{stop}.pt", weights_only=False), stop)
+        assert_ends_as_released(
+            kind, *torch.load(stored / kind / f"pickle_{stop}.pt", weights_only=False), stop, stored
+        )
 
 
 def load_distributed(path, model, stateful, flat, partial=False):
@@ -75,7 +87,7 @@ def test_a_run_continues_from_a_distributed_checkpoint(stored, version, kind, fl
     # Under a class from outside torch, 0.2 stored nothing for a tensor that had had no gradient, and needed this too.
     partial = (version, kind) == ("version_2", "published")
     load_distributed(stored / kind / f"dcp_{'flat_' * flat}{stop}", model, stateful, flat, partial)
-    assert_ends_as_released(kind, model, stateful, stop)
+    assert_ends_as_released(kind, model, stateful, stop, stored)
 
 
 @pytest.mark.parametrize(("version", "kind"), SAMPLES)

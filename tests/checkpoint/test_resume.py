@@ -196,7 +196,7 @@ def test_a_hand_written_runs_checkpoint_loads_where_it_fits():
         ),
         (lambda model: optim.Adam(list(model.parameters())[::-1]), "embed.weight has the shape.*named_state_dict"),
         (lambda model: optim.SGD(model.parameters(), momentum=0.9), "saved from a class without"),
-        (lambda model: optim.Adam(model.head.named_parameters("module")), "none of this optimizer's"),
+        (lambda model: optim.Adam(model.blocks[0].fc.named_parameters("module")), "none of this optimizer's"),
     ],
 )
 def test_a_plain_checkpoint_that_does_not_fit_says_why(make, text):

@@ -308,8 +308,8 @@ def test_lerobots_layout(tmp_path):
     save_file(tensors, tmp_path / "optimizer_state.safetensors")
     (tmp_path / "optimizer_param_groups.json").write_text(json.dumps(state["param_groups"]))
     optimizer, scheduler = build(resumed, 16, optimizer="AdamW", schedule="linear")
-    with pytest.warns(UserWarning, match="scheduler stays where it is"):
-        load_state(tmp_path, optimizer, scheduler)
+    load_state(tmp_path, optimizer, scheduler)
+    assert optimizer.state[resumed.head.bias]["step"] == 5
     (tmp_path / "scheduler_state.json").write_text(json.dumps(theirs.state_dict()))
     assert load_state(tmp_path, optimizer, scheduler).step == 5
     assert_same_weights(train(resumed, optimizer, scheduler), train(model, plain, theirs))
@@ -473,15 +473,12 @@ def test_a_url_is_refused_by_name(tmp_path, monkeypatch, url):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_tilde_is_the_home_folder_and_a_folder_of_that_name_is_not_passed_over(tmp_path, monkeypatch):
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     optimizer, _ = build(Net())
     save_state("~/run", optimizer, step=3)
     assert load_state(tmp_path / "home" / "run", optimizer).step == load_state("~/run", optimizer).step == 3
-    (tmp_path / "home").rename(tmp_path / "~")
-    with pytest.raises(ValueError, match="Move that folder"):
-        load_state("~/run", optimizer, missing_ok=True)
 
 
 def test_a_models_file_is_not_taken_for_another_tools_state(tmp_path):

@@ -55,7 +55,7 @@ def test_it_composes_the_users_app_with_overrides_and_the_model_node(cli):
         cli("explain", EXAMPLE, "optim=muon", "--total-steps", "1e3", "+optim.groups.head.lr=0.5", "--json")
     )
     assert plan["total_steps"] == 1000 and plan["tensors"]["head.weight"]["lr"] == 0.5
-    assert plan["tensors"]["blocks.2.up.weight"]["optimizer"] == "Muon"
+    assert plan["tensors"]["backbone.blocks.2.up.weight"]["optimizer"] == "Muon"
     assert "blocks.{0..2}.qkv.weight" in cli("explain", EXAMPLE, "--total-steps", 10)
     assert "groups.head.lr" in cli("explain", EXAMPLE, "--total-steps", 10, "--why", "head.bias")
 
@@ -184,12 +184,12 @@ def test_other_mistakes(cli, tmp_path, args, message):
     assert message in cli(*args, status=2)
 
 
-def test_milestones_with_separators_warn_and_a_long_list_is_read(cli, tmp_path):
+def test_milestones_with_separators_are_refused_and_a_long_list_is_read(cli, tmp_path):
     for kind in ("multistep", "MultiStepLR"):
         path = write(
             tmp_path / "c.yaml", f"lr: 1\nschedule: {{type: {kind}, gamma: 0.1, milestones: [12,500, 22,500]}}"
         )
-        assert "[12, 500, 22, 500] are out of order" in cli("explain", path, *NET)
+        assert "[12, 500, 22, 500] are out of order" in cli("explain", path, *NET, status=2)
     write(path, f"lr: 1\nschedule: {{type: multistep, gamma: 1, milestones: {list(range(LONGEST_LIST))}}}")
     assert str(LONGEST_LIST - 1) in cli("explain", path, *NET)
 

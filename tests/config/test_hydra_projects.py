@@ -26,7 +26,7 @@ main()
 def test_each_job_of_a_sweep_has_its_plan_and_its_warnings_in_its_log(preset, tmp_path):  # the fixture writes app.yaml
     (tmp_path / "app.py").write_text(APP)
     overrides = ["optim.lr=0.11,0.22,0.33,0.44", "+optim.rules.idle.match=bias", "hydra.sweep.dir=jobs"]
-    python("app.py", "--multirun", *overrides, cwd=tmp_path)
+    python("app.py", "--multirun", *overrides, cwd=tmp_path, warns=True)
     for job, lr in enumerate(("0.11", "0.22", "0.33", "0.44")):
         log = (tmp_path / "jobs" / str(job) / "app.log").read_text()
         assert f"AdamW {lr} 0.01" in " ".join(log.split()) and "[WARNING] - rules.idle: does nothing" in log

@@ -100,11 +100,11 @@ def a_load_refuses_other_groups_and_takes_a_new_rate(folder):
 
 
 @checks.each(0, 2, 3)
-def a_load_without_the_scheduler_is_warned_of(stage, folder):
+def a_load_without_the_scheduler_starts_the_schedule_again(stage, folder):
     train(first := start(zero(stage)), 2)
     first.save_checkpoint(folder)
     (second := start(zero(stage))).load_checkpoint(folder, load_lr_scheduler_states=False)
-    train(second, 1)
+    train(second, 3)
     assert second.lr_scheduler.last_epoch == 1
 
 

@@ -29,8 +29,7 @@ def with_growing_accumulation(config, **options):
 def test_a_schedule_ends_with_a_run_whose_accumulation_grows():
     assert with_growing_accumulation(LINEAR) == pytest.approx([1 - step / 31 for step in range(31)])
     assert with_growing_accumulation(LINEAR, max_steps=26) == pytest.approx([1 - step / 26 for step in range(26)])
-    held = [1 - start / 31 for start, updates in ((0, 12), (12, 12), (24, 4), (28, 3)) for _ in range(updates)]
-    assert with_growing_accumulation(trainers.BY_EPOCH) == pytest.approx(held)
+    assert with_growing_accumulation(trainers.BY_EPOCH) == [1] * 12 + [0.75] * 12 + [0.5] * 4 + [0.25] * 3
 
 
 def test_a_schedule_ends_with_a_run_whose_batch_size_was_searched(tmp_path):

@@ -83,7 +83,8 @@ def fabric_trains_saves_and_loads_each(folder):
 def each_runs_in_the_trainers_precision(trainer, folder):
     AcceleratorState._reset_state(True)
     start, seen = models(), []
-    for layer in (start["body"][0].fc, start["head"]):
+    start["head"] = nn.Sequential(start["head"])  # since the trainers cast a model's own output back
+    for layer in (start["body"][0].fc, start["head"][0]):
         layer.register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
     if trainer == "fabric":
         own, *_ = setup(lightning.Fabric(accelerator="cpu", precision="bf16-mixed"), start, FACTORY)

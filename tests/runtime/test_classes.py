@@ -27,11 +27,11 @@ from helpers import (
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from paramgroups import CombinedOptimizer, OptimizerFactory, learning_rates, load_state, save_state
+from paramgroups import CombinedOptimizer, ConfigError, OptimizerFactory, learning_rates, load_state, save_state
 
 SOUND = dict.fromkeys(sweep.CHECKS, "equal") | {"heeds_a_second_rate": "heeded"}
 ALONE = {"combines": "refused by name"}
-ONE_RATE = {"heeds_a_second_rate": "warns"}
+ONE_RATE = {"heeds_a_second_rate": sweep.REFUSED}
 NO_RATE = {"heeds_a_second_rate": "not by hand"}
 NO_COPY = {"survives_a_copy": "not by hand"}
 NO_MOVE = {"moves_over": "refused by name"}
@@ -86,16 +86,20 @@ def test_what_cannot_work_is_refused_by_name(block, text):
     [
         ({"optimizer": {"type": "pytorch_optimizer.Lion", "betaz": [0.9, 0.9]}}, 'not read.*Did you mean "betas"'),
         ({"optimizer": {"type": "pytorch_optimizer.Lion", "xyz": 1}}, "Lion does not read this option"),
-        ({"optimizer": "pytorch_optimizer.AliG"}, "AliG takes no lr"),
-        ({"optimizer": "pytorch_optimizer.AdaFactor"}, "no lr under relative_step"),
         ({"optimizer": "transformers.Adafactor", "lr": None, "schedule": "cosine"}, "schedule: does nothing"),
         ({"optimizer": "Adagrad", "momentum_schedule": "cosine"}, "neither momentum nor betas"),
         ({"optimizer": "pytorch_optimizer.DAdaptAdam", "rules": {"d": {"layer_decay": 0.5}}}, "at one rate"),
     ],
 )
-def test_what_a_class_would_ignore_is_warned_of(settings, text):
-    with pytest.warns(UserWarning, match=text):
+def test_what_a_class_would_ignore_is_refused(settings, text):
+    with pytest.raises(ConfigError, match=text):
         build(Net(), 10, **settings)
+
+
+@pytest.mark.parametrize(("name", "text"), [("AliG", "AliG takes no lr"), ("AdaFactor", "no lr under relative_step")])
+def test_a_top_level_rate_that_the_class_does_not_take_is_warned_of(name, text):
+    with pytest.warns(UserWarning, match=text):
+        build(Net(), 10, optimizer=f"pytorch_optimizer.{name}")
 
 
 def test_an_option_that_a_class_reads_from_its_spare_keywords_is_no_mistake():

@@ -176,7 +176,9 @@ def test_many_small_tensors_are_clipped_bit_for_bit_as_by_torch(dtype, threads, 
     torch.set_num_threads(threads)
     shapes = [(), (1,), (3,), (17,), (8, 8), (5, 7, 3), (2, 3, 2, 2), (32, 64), (100, 100), (0,)] * 20
     ours, theirs = (nn.ParameterList(torch.zeros(shape, dtype=dtype) for shape in shapes) for _ in range(2))
-    optimizer, _ = build(ours, optimizer="SGD", max_grad_norm=1, groups={"vectors": {"match": {"ndim": 1}}})
+    optimizer, _ = build(
+        ours, optimizer="SGD", max_grad_norm=1, groups={"vectors": {"match": {"ndim": 1}}}, precision=False
+    )
     for step in range(8):
         for a, b in zip(ours, theirs):
             grad = torch.randn_like(a) * torch.rand(()).item() ** 4

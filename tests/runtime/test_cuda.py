@@ -9,6 +9,7 @@ from unittest import mock
 import gpu
 import pytest
 import torch
+from fixed_gradients import gradient, weights
 from gpu import allocated, captured, waits_of, without_collector
 from helpers import MUON, Net, assert_same_weights, batch, box, build, loss_of
 from processes import Checks, main
@@ -53,10 +54,11 @@ def clip(model):
 # Waits
 
 
-@checks.each(*itertools.product(("AdamW", "SGD", "RMSprop"), (0, 3, 9), (None, "master")))
+@checks.each(*itertools.product(("AdamW", "SGD", "RMSprop"), (0, 3, 9), (None, "master", "default")))
 def one_nan_under_clipping_stops_the_run_without_a_wait(name, at, precision, folder):
     model = Net().cuda().to(torch.bfloat16 if precision else torch.float32)
-    optimizer, _ = build(model, optimizer={"type": name, **OPTIONS[name]}, max_grad_norm=0.1, precision=precision)
+    keys = {"precision": "master"} if precision == "master" else {}
+    optimizer, _ = build(model, optimizer={"type": name, **OPTIONS[name]}, max_grad_norm=0.1, **keys)
     waits = train(model, optimizer.step, range(at))
     before = copy.deepcopy(model)
     waits += train(model, optimizer.step, [at], before=lambda: model.head.bias.grad.fill_(torch.nan))
@@ -185,6 +187,51 @@ def bfloat16_moments_of_float32_weights_train_and_resume(folder):
     train(ours, optimizer.step, range(3, 5))
     train(theirs, plain.step, range(3, 5))
     assert_same_weights(ours, theirs)
+
+
+# Half precision
+
+
+@checks.each(*itertools.product(OPTIONS, (None, "stochastic", "master"), (0.1, "each")))
+def half_precision_never_waits_and_trains_as_on_the_cpu(name, precision, limit, folder):
+    limit = {"each": 0.1} if limit == "each" else limit
+    settings = {"optimizer": {"type": name, **OPTIONS[name]}, "precision": precision, "max_grad_norm": limit}
+    models = [weights(torch.bfloat16, a=(300, 300), b=(9,)).to(device) for device in ("cuda", "cpu")]
+    for model in models:
+        optimizer, scheduler = build(model, lr=1e-3, **settings)
+        for step in range(4):
+            for key, param in model.items():
+                param.grad = gradient(key, param, step).to(param.device)
+            assert not waits_of(optimizer.step) or step < 2  # a compiled kernel is tried in the second
+            scheduler.step()
+    assert (models[0].a.cpu() == models[1].a).float().mean() > 0.99
+
+
+@checks.each(None, "master")
+def half_precision_needs_little_memory_beside_a_large_table(precision, folder):
+    model = box(table=(2**13, 2**11), **{f"w{index}": (2**11, 2**11) for index in range(8)}).bfloat16().cuda()
+    count, before = sum(map(torch.numel, model.parameters())), allocated()
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    optimizer, _ = build(model, precision=precision, max_grad_norm=1.0)
+    peak = gpu.peak_of(lambda: (optimizer.step(), optimizer.step()))
+    assert (peak - before) / count + 2 < 1.15 * (14 if precision else 8)
+
+
+@checks
+def the_default_draws_anew_in_each_replay_or_is_refused(folder):
+    model = box(w=(128, 128)).bfloat16().cuda()
+    model.w.grad = torch.ones_like(model.w)
+    optimizer, _ = build(model, optimizer={"type": "Adam", "capturable": True}, lr=1e-4)
+    optimizer.step()
+    replay = captured(optimizer.step)
+    for _ in range(18):
+        replay()
+    # With the same draws, the same 2.6% of the weights would move in each step.
+    assert (model.w != 1).float().mean() > 0.3 and 1 - model.w.double().mean().item() == pytest.approx(2e-3, rel=0.05)
+    optimizer, _ = build(model, optimizer="SGD")
+    with pytest.raises(RuntimeError, match="same draws"):
+        captured(optimizer.step)
 
 
 # CUDA graphs

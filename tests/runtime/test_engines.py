@@ -205,8 +205,9 @@ def zero_redundancy_is_refused_on_a_sharded_model(folder):
 
 @checks
 def under_zero_redundancy_a_group_thaws_beside_a_torch_scheduler(folder):
-    model, optimizer, _ours = start(DistributedDataParallel, {"schedule": None}, zero_redundancy=True)
+    model, optimizer, ours = start(DistributedDataParallel, {"schedule": None}, zero_redundancy=True)
     theirs, before = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), Net().head.weight
+    optimizer.register_step_post_hook(lambda *_: ours.step())
     assert torch.equal(train(model, optimizer, theirs, 3).module.head.weight, before)
     assert not torch.equal(train(model, optimizer, theirs, 4).module.head.weight, before)
 

@@ -17,7 +17,7 @@ SAMPLE = [
 ]
 CANNOT = {
     *((path, "in_backward") for path in SAMPLE[1:]),  # they count their calls, or need all tensors
-    ("prodigyopt.Prodigy", "stochastic"),
+    *(("prodigyopt.Prodigy", mode) for mode in ("stochastic", "bfloat16")),
 }
 
 

@@ -1,10 +1,8 @@
 import copy
 import functools
 import math
-import warnings
 
 import pytest
-import pytorch_optimizer
 import torch
 from fixed_gradients import (
     WAYS_TO_RESUME,
@@ -17,10 +15,10 @@ from fixed_gradients import (
     state_bytes,
     weights,
 )
-from helpers import Net, assert_same_weights, problem, train
+from helpers import Net, assert_same_weights, problem
 from torch import nn, optim
 
-from paramgroups import GroupMonitor, OptimizerFactory, compare, gradient_norms, infer_config, lint
+from paramgroups import GroupMonitor, OptimizerFactory, compare, gradient_norms, infer_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -126,8 +124,8 @@ def test_a_resume_is_exact(precision, dtype, way, stop, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["state_dict", "files"])
-@pytest.mark.parametrize("before", [None, "master", "stochastic"])
-@pytest.mark.parametrize("after", [None, "master", "stochastic"])
+@pytest.mark.parametrize("before", [None, False, "master", "stochastic"])
+@pytest.mark.parametrize("after", [None, False, "master", "stochastic"])
 def test_precision_may_change_at_a_resume_and_the_moments_stay(before, after, way, tmp_path):
     factories = [OptimizerFactory(optimizer="AdamW", lr=0.05, precision=precision) for precision in (before, after)]
     model = weights(BF16, w=(32, 32))
@@ -187,54 +185,13 @@ def test_compare_and_infer_config_know_of_precision():
     assert compare(model, optimizer, OptimizerFactory.from_config(infer_config(model, optimizer))) == []
 
 
-# Lost updates
-
-
-def warnings_of(dtype=BF16, **settings):
-    model = Net().to(dtype)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train(model, *OptimizerFactory(**{"optimizer": "AdamW", "lr": 1e-4, **settings})(model), steps=range(3))
-    return [str(warning.message) for warning in caught]
-
-
-def test_one_warning_names_the_tensors_that_the_rate_cannot_move():
-    (text,) = warnings_of(lr=1e-3, groups={"table": {"match": "embed", "lr": 0.1}})
-    assert "blocks.0.norm.weight" in text and "precision" in text and "fc" not in text and "embed" not in text
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"dtype": torch.float32},
-        {"lr": 0.1},
-        *({"precision": value} for value in ("master", "stochastic", False)),
-        {"optimizer": {"type": pytorch_optimizer.StableAdamW, "kahan_sum": True}},
-        {"optimizer": {"type": "torchao.optim._AdamW", "bf16_stochastic_round": True}, "compiles": True},
-    ],
-    ids=str,
-)
-def test_nothing_is_said_where_updates_are_not_lost(settings):
-    with torch.compiler.set_stance("force_eager" if settings.pop("compiles", False) else "default"):
-        assert [text for text in warnings_of(**settings) if "precision" in text] == []
-
-
-def test_lint_is_quiet_about_rounding_under_precision():
-    model = Net().bfloat16()
-    kinds = [
-        {finding.kind for finding in lint(model, OptimizerFactory(lr=1e-5, precision=precision)(model)[0])}
-        for precision in (None, "master")
-    ]
-    assert kinds == [{"rounding"}, set()]
-
-
 # The plan's bytes
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"precision": precision} for precision in (False, "master", "stochastic")),
+        *({"precision": precision} for precision in (None, False, "master", "stochastic")),
         {"optimizer": "SGD"},
         {"optimizer": {"type": "SGD", "momentum": 0.9}, "precision": "master"},
         {"optimizer": {"type": "Adam", "amsgrad": True}, "precision": "stochastic", "in_backward": True},

@@ -137,7 +137,9 @@ class Runs:
         self.tensors = dict(self.rng.sample(list(self.tensors.items()), len(self.tensors)))
         self.pair = self.factory(self.model)
         if "extra" in self.tensors:
-            self.pair[0].add_param_group({"params": [self.tensors["extra"]], "lr": RATES["added"]})
+            self.pair[0].add_param_group(
+                {"params": [self.tensors["extra"]], "initial_lr": RATES["added"], "lr": RATES["added"]}
+            )
 
     def resume_from_state_dicts(self):
         torch.save([item.state_dict() for item in self.pair], file := io.BytesIO())
@@ -161,7 +163,9 @@ class Runs:
         if "extra" not in self.tensors:
             for run in (self, self.hand):
                 run.tensors["extra"] = nn.Parameter(torch.ones(4, dtype=torch.float64))
-            self.pair[0].add_param_group({"params": [self.tensors["extra"]], "lr": RATES["added"]})
+            self.pair[0].add_param_group(
+                {"params": [self.tensors["extra"]], "initial_lr": RATES["added"], "lr": RATES["added"]}
+            )
 
     def freeze_or_unfreeze(self):
         name = self.rng.choice("bdf")

@@ -103,16 +103,23 @@ class Late(lr_scheduler.LRScheduler):
 
 
 @pytest.mark.parametrize(
-    "settings, text",
+    "schedule, text",
     [
-        ({"schedule": Absolute}, "Absolute sets absolute rates, so default and top get the same.*lr_mult"),
-        ({"schedule": ByPosition}, "ByPosition treats groups by their position"),
-        ({"schedule": Late, "groups": {}}, "Late has begun to set eps"),
-        ({"schedule": Meddling, "weight_decay_schedule": "linear"}, "Meddling sets weight_decay, and weight_decay_sch"),
+        (Absolute, "Absolute sets absolute rates, so default and top would get the same"),
+        (ByPosition, "ByPosition treats groups by their position"),
     ],
 )
-def test_what_cannot_be_had_is_said(settings, text):
-    with pytest.warns(UserWarning, match=text):
+def test_what_cannot_be_had_is_refused(schedule, text):
+    assert text in problem(Net(), 20, **{**TWO_RATES, "schedule": schedule})
+
+
+def test_what_a_scheduler_begins_to_set_late_arrives():
+    assert course(*build(Net(), 20, schedule=Late), 8, "eps") == [1e-8] * 6 + [1e-3] * 2
+
+
+def test_a_value_that_two_schedules_set_is_told():
+    settings = {"schedule": Meddling, "weight_decay_schedule": "linear"}
+    with pytest.warns(UserWarning, match="Meddling sets weight_decay, and weight_decay_sch"):
         course(*build(Net(), 20, **{**TWO_RATES, **settings}), 8)
 
 

@@ -173,12 +173,12 @@ def test_hydra_takes_the_overrides(tmp_path):
     assert learning_rates(tuned(model)[0]) == result.rates and min(result.rates.values()) > 1e-5
 
 
-@pytest.mark.parametrize("name", ["a b", "1st", "a.b", "a:b", "x=y", "(a)", 0, "é"])
+@pytest.mark.parametrize("name", ["a b", "1st", "x=y", "(a)", 0, "é"])
 def test_an_override_names_any_group_that_hydra_can_name(tmp_path, name):
     config = {"optimizer": "SGD", "lr": 1e-5, "groups": {name: {"match": "flat"}}}
     OmegaConf.save({"optim": config}, tmp_path / "app.yaml")
     model, loss = bowl()
-    result = tune(model, OptimizerFactory(**config), loss, total_steps=10, progress=False, budget=4)
+    result = tune(model, OptimizerFactory(**config), loss, total_steps=60, progress=False)
     if name == "é":
         with pytest.raises(ValueError, match="cannot name the group 'é'"):
             result.overrides("optim")

@@ -41,11 +41,12 @@ def step_apart(update: Update, child: Child, slices: list[Slice]) -> None:
         try:
             for info, form, param, grad in chunk:
                 targets = TargetsWithValues(form, param, child.traits, scratch=scratch)
+                targets.count = update.count
                 targets.open(places)
                 opened.append(targets)
                 targets.set_gradient(grad, update.deferred_factors.get(id(grad)))
                 tensors.setdefault(info, []).extend(targets.tensors)
-            _step(update, child, tensors, state)
+            step_targets(update, child, tensors, state)
         finally:
             for targets in opened:
                 targets.close(places)
@@ -68,7 +69,8 @@ def _chunks(update: Update, slices: list[Slice]) -> Iterator[list[_Item]]:
         yield chunk
 
 
-def _step(update: Update, child: Child, tensors: dict[GroupInfo, list[Tensor]], state: State) -> None:
+def step_targets(update: Update, child: Child, tensors: dict[GroupInfo, list[Tensor]], state: State) -> None:
+    """Have the class step these tensors, with the options of their groups and with this state."""
     groups = [group for info, own in tensors.items() for group in _groups(child, info, own, state)]
     if child.cls is torch.optim.Muon:
         groups = step_in_batches(groups, state)

@@ -10,20 +10,24 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._errors import some, warn
 from ..._torch import never_compiled, not_traced, unhooked_step
 from ..children import Child, complete_state
 from ..engine import Need
 from ..forms.form import has_forms
+from ..group_info import GroupInfo
 from ..runtime import Runtime
 from ..slices import Slice
 from ..stages.gathering import is_gathering
 from ..update import Update
 from . import Apply
 from .class_step import class_at_work, slices_by_child
+from .one_kernel import has_compiler
 
 
 class _LastStep:
     active_groups = -1
+    has_warned = False
 
 
 @never_compiled
@@ -37,7 +41,10 @@ def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
         return False
     if is_gathering(runtime.table.infos):
         return False
-    if runtime.options.get("in_backward") or any(has_forms(runtime.model.cuts, info) for info in runtime.table.infos):
+    if runtime.options.get("in_backward"):
+        return False
+    if formed := [info for info in runtime.table.infos if has_forms(runtime.model.cuts, info)]:
+        _warn_once(runtime, formed)
         return False
     if any(child.traits.needs_closure for child in runtime.children.values()):
         return False
@@ -48,6 +55,27 @@ def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
     last = runtime.instance_of(_LastStep)
     is_first, last.active_groups = len(active) != last.active_groups, len(active)
     return not is_first or all(optimizer.state.get(param) for info in active for param in info.group["params"])
+
+
+def _warn_once(runtime: Runtime, formed: list[GroupInfo]) -> None:
+    """Say that the step is not compiled, unless it has a compiled kernel of our own."""
+    last = runtime.instance_of(_LastStep)
+    if last.has_warned:
+        return
+    last.has_warned = True
+
+    def has_kernel(info: GroupInfo) -> bool:
+        params, is_fused = info.group["params"], info.kernel_in_use == "fused"
+        is_plain = runtime.model.cuts.keys().isdisjoint(info.names) and all(p.dtype != torch.float16 for p in params)
+        is_direct = runtime.children[info.optimizer].traits.direct_kernel and not isinstance(info.group["lr"], Tensor)
+        return bool(is_fused and is_plain and is_direct and has_compiler(params[0].device))
+
+    if names := [info.name for info in formed if not has_kernel(info)]:
+        warn(
+            f"torch.compile leaves this step as it is, since {some(names)} have half-precision weights, rows or "
+            "pieces. Call optimizer.step itself. To compile it, set precision to false, which loses small updates, and "
+            "remove rows, split and as_matrices."
+        )
 
 
 def prepare(update: Update, slices: list[Slice]) -> Apply:

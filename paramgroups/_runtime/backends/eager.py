@@ -13,6 +13,7 @@ from ..update import Update
 from . import Apply
 from .apart import step_apart
 from .class_step import slices_by_child, step_class
+from .halves import step_halves
 from .kernels import KernelStep, scaler_is_on_device
 
 
@@ -24,7 +25,8 @@ def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slice
     for child, own in slices_by_child(update.runtime, slices).items():
         apart = [] if has_arguments else _to_step_apart(update, child, own)
         if apart:
-            steps.append(functools.partial(step_apart, update, child, apart))
+            step = step_halves if child.traits.is_elementwise and update.has_forms else step_apart
+            steps.append(functools.partial(step, update, child, apart))
             update.kernel_reads_scaler = False
             taken = set(apart)
             own = [part for part in own if part not in taken]

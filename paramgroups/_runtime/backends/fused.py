@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._classes.traits import traits_of
-from ..._torch import fused_kernel, on_real_tensors, unhooked_step
+from ..._torch import foreach_add_, fused_kernel, on_real_tensors, unhooked_step
 from ..children import moment_keys
 from ..values import TorchGroup
+from .blocks import Piece
 
 # The parameters, the gradients, each moment, and for Adam the step counts, which have been advanced.
 Columns = list[Sequence[Tensor]]
@@ -67,6 +68,25 @@ _TRIALS: dict[str | None, list[dict[str, Any]]] = {
     ],
 }
 _KNOWN = {"lr", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable"}
+
+
+def update_block(
+    name: str, group: TorchGroup, found_inf: Tensor | None, block: list[Piece], columns: list[list[Tensor]]
+) -> None:
+    """Call a kernel on the float32 pieces of a block. A tensor's count advances with its first piece."""
+    if name != "adam":
+        return KERNELS[name](group, columns, found_inf)
+    if starting := [piece.flat.entry["step"] for piece in block if not piece.start]:
+        advance(starting, found_inf)
+    KERNELS[name](group, [*columns, [piece.flat.entry["step"] for piece in block]], found_inf)
+
+
+def advance(steps: list[Tensor], found_inf: Tensor | None) -> None:
+    """Add 1 to the counts, unless the update is skipped."""
+    if found_inf is None:
+        foreach_add_(steps, 1)
+    else:
+        foreach_add_(steps, [1 - found_inf] * len(steps))
 
 
 @functools.cache

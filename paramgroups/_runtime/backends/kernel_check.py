@@ -206,12 +206,12 @@ def judge(traits: Traits, keys: tuple[str, ...], is_asked_for: bool, param: Any,
     is_sound = is_whole and (step is None or step.dtype in (torch.float32, torch.float64))
     is_sound = is_sound and grad.dtype == param.dtype and all(t.layout == torch.strided for t in others)
     foreach = is_sound and all(moment.dtype == param.dtype for moment in moments)
-    fused = is_sound and (foreach or is_narrow) and not param.is_meta and _is_counter(step, param)
+    fused = is_sound and (foreach or is_narrow) and not param.is_meta and is_counter(step, param)
     mesh, local = None, param
     if is_dtensor(param):
         fused = fused and all(is_dtensor(t) and t.placements == param.placements for t in others)
         mesh, local, others = param.device_mesh, local_shard(param), [local_shard(t) for t in others if is_dtensor(t)]
-    fused = fused and all(_lie_alike(local, other) for other in others)
+    fused = fused and all(lie_alike(local, other) for other in others)
     is_tried = can_fuse(traits, param) and can_fuse(traits, local) and set(map(type, others)) <= PLAIN_TYPES
     # Where the user has asked for the kernel, torch decides about other devices and subclasses, as by hand.
     is_left_to_torch = is_asked_for and not why_not_fused(traits, param) and not why_not_fused(traits, local)
@@ -242,13 +242,13 @@ def _fault(traits: Traits, param: Tensor, grad: Tensor, moments: list[Tensor], i
     return None
 
 
-def _is_counter(step: Tensor | None, param: Tensor) -> bool:
+def is_counter(step: Tensor | None, param: Tensor) -> bool:
     if step is None:
         return True
     return type(step) is Tensor and (step.dtype, step.device, step.numel()) == (torch.float32, param.device, 1)
 
 
-def _lie_alike(param: Tensor, other: Tensor) -> bool:
+def lie_alike(param: Tensor, other: Tensor) -> bool:
     """Return whether equal places in memory hold elements of equal index."""
     if other.device != param.device or other.shape != param.shape:
         return False

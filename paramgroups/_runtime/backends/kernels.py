@@ -96,7 +96,7 @@ class KernelStep:
         """Decide for each part of the checked tensors who updates it, and by which kernel."""
         direct, others = checked.verdicts.ready, checked.verdicts.unready
         if not (calls_directly and _hold_only_numbers(self._groups)):
-            direct = [part for part in direct if calls_directly and _suits_call(part.info.group, part.verdict.device)]
+            direct = [part for part in direct if calls_directly and suits_call(part.info.group, part.verdict.device)]
             chosen = set(map(id, direct))
             others = [part for part in checked.verdicts.parts if id(part) not in chosen]
         if direct:
@@ -140,11 +140,7 @@ class KernelStep:
         kernel = KERNELS[traits.direct_kernel]
         for part in parts:
             if (own := checked.take(part, columns))[0]:
-                kernel(part.info.group, own, self._found_inf_on(part.verdict.device))
-
-    def _found_inf_on(self, device: torch.device) -> Tensor | None:
-        flag = self._update.found_inf
-        return None if flag is None or device.type != flag.device.type else flag.to(device, non_blocking=True)
+                kernel(part.info.group, own, self._update.found_inf_on(part.verdict.device))
 
     def _copy_with_groups(self, groups: list[TorchGroup]) -> Any:
         scaling = {key: vars(self._update.optimizer).get(key) for key in ("grad_scale", "found_inf")}
@@ -189,7 +185,7 @@ def _hold_only_numbers(groups: list[TorchGroup], apart: str = "") -> bool:
     return set(map(type, chain(*columns, betas))) <= _NUMBERS
 
 
-def _suits_call(group: TorchGroup, device: torch.device) -> bool:
+def suits_call(group: TorchGroup, device: torch.device) -> bool:
     lr = group["lr"]
     takes_lr = type(lr) in _NUMBERS or (type(lr) is Tensor and lr.ndim == 0 and (lr.is_cpu or lr.device == device))
     return takes_lr and _hold_only_numbers([group], apart="lr")

@@ -21,6 +21,13 @@ def construct_in_forms(
     """Do as `construct`, and return an instance whose groups and state go by the parameters."""
     traits, targets = defaults.optimizer.traits, {}
     for param in [param for request in requests for param in request.params if param in forms]:
+        # torch's classes make no state here, except Adagrad. Float32 values of the whole model would be wasted.
+        if (
+            traits.is_elementwise
+            and not forms[param].cut
+            and (forms[param].is_default or not traits.initial_value_option)
+        ):
+            continue
         kept = None if resident is None else resident.setdefault(forms[param].name, [])
         targets[param] = TargetsWithValues(forms[param], param, traits, kept)
         targets[param].writes_back = False

@@ -10,17 +10,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._nested import is_wrapper
 from ..._planning.cut import Cut
 from ..._planning.rounding import HALVES
+from ..._torch import is_dtensor, local_shard
 from ..group_info import GroupInfo
 
 _text_of = functools.cache(str)
+_HALVES, _DTYPE = frozenset(HALVES), attrgetter("dtype")
 
 
 class Form(NamedTuple):
     precision: str | None = None  # "master" or "stochastic"
     cut: Cut | None = None
     name: str = ""
+    is_default: bool = False  # the config leaves `precision` out, and so nothing is added to the state
+
+    @property
+    def stores_draws(self) -> bool:
+        return self.precision == "stochastic" and not self.is_default
 
     @property
     def target_count(self) -> int:
@@ -35,9 +43,25 @@ def precision_of(setting: str | bool | None, dtype: torch.dtype) -> str | None:
     return setting if dtype == torch.bfloat16 else "master"
 
 
+def precision_for(setting: str | bool | None, rounds_by_default: bool, param: Tensor) -> str | None:
+    """Do the same with the default. A tensor that is made of others, such as a quantised one, rounds by itself."""
+    if not rounds_by_default:
+        return precision_of(setting, param.dtype)
+    is_ours = param.dtype == torch.bfloat16 and not is_wrapper(local_shard(param) if is_dtensor(param) else param)
+    return "stochastic" if is_ours else None
+
+
+def precision_in(info: GroupInfo, param: Tensor) -> str | None:
+    return precision_for(info.configured.get("precision"), info.rounds_by_default, param)
+
+
+def has_halves(params: Iterable[Tensor]) -> bool:
+    return not _HALVES.isdisjoint(map(_DTYPE, params))
+
+
 def dtypes_seen(info: GroupInfo) -> list[str]:
     """Return, as text, the dtype in which the class sees each tensor of a group."""
-    dtypes = map(attrgetter("dtype"), info.group["params"])
+    dtypes = map(_DTYPE, info.group["params"])
     if info.configured.get("precision"):
         return [_text_of(torch.float32 if dtype in HALVES else dtype) for dtype in dtypes]
     return list(map(_text_of, dtypes))
@@ -45,19 +69,19 @@ def dtypes_seen(info: GroupInfo) -> list[str]:
 
 def form_of(cuts: Mapping[str, Cut], info: GroupInfo, name: str, param: Tensor) -> Form | None:
     """Return None for a tensor that the class sees as it is."""
-    precision, cut = precision_of(info.configured.get("precision"), param.dtype), cuts.get(name)
+    precision, cut = precision_in(info, param), cuts.get(name)
     if cut and cut.shape != param.shape:
         raise RuntimeError(
             f"{name} has the shape {tuple(param.shape)}, but the plan has {cut.text}. "
             "After such a change of the model, call factory.refresh."
         )
-    return Form(precision, cut, name) if precision or cut else None
+    return Form(precision, cut, name, info.rounds_by_default) if precision or cut else None
 
 
 def has_forms(cuts: Mapping[str, Cut], info: GroupInfo) -> bool:
     if cuts and not cuts.keys().isdisjoint(info.names):
         return True
-    return bool(info.configured.get("precision")) and any(param.dtype in HALVES for param in info.group["params"])
+    return bool(info.rounds_by_default or info.configured.get("precision")) and has_halves(info.group["params"])
 
 
 def forms_in(cuts: Mapping[str, Cut], infos: Iterable[GroupInfo]) -> dict[Tensor, Form]:

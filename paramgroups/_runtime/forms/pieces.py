@@ -10,46 +10,27 @@ from torch import Tensor
 
 from ..._planning.cut import Cut
 from ..._torch import is_dtensor, local_shard
-
-
-def gathered(tensor: Any) -> Tensor:
-    """Return the whole of a DTensor, for which every process must call this. Any other tensor is whole already."""
-    whole: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-    return whole
-
-
-def placed_like(whole: Tensor, other: Any) -> Tensor:
-    """Return this process's part of a tensor that all have, if `other` is a DTensor."""
-    return _distributed(whole, other.device_mesh, other.placements) if is_dtensor(other) else whole
-
-
-def sharded_like(piece: Tensor, param: Any) -> Tensor:
-    """Return a piece as `fully_shard` would hold it, if it were a parameter of its own."""
-    if not is_dtensor(param):
-        return piece
-    from torch.distributed.tensor import Replicate, Shard
-
-    return _distributed(
-        piece, param.device_mesh, [Replicate() if p.is_replicate() else Shard(0) for p in param.placements]
-    )
-
-
-def _distributed(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+from . import shards
 
 
 @functools.lru_cache(maxsize=256)
 def _index(rows: range | tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(rows, device=device)
+        return torch.tensor(rows, dtype=torch.int64, device=device)
 
 
 def take_rows(cut: Cut, whole: Tensor) -> Tensor:
-    """Return the rows that train: a view where they are a slice of a dense tensor, and else a copy."""
+    """Return the rows that train: a view where they are a slice of a dense tensor, and else a copy.
+
+    Of a DTensor, every process gets all of these rows, and no others travel.
+    """
     if cut.rows is None:
         return whole
+    if is_dtensor(whole):
+        local, (here, places) = local_shard(whole), _own_rows(cut, whole)
+        mine = local.new_zeros(*local.shape[: cut.dim], len(cut.rows), *local.shape[cut.dim + 1 :])
+        mine.index_copy_(cut.dim, places, local.index_select(cut.dim, here))
+        return shards.summed(mine, whole, cut.dim, cut.chosen_shape)
     if isinstance(cut.rows, range) and not whole.is_sparse:
         return whole[(*[slice(None)] * cut.dim, slice(cut.rows.start, cut.rows.stop, cut.rows.step))]
     return whole.index_select(cut.dim, _index(cut.rows, whole.device))
@@ -57,7 +38,11 @@ def take_rows(cut: Cut, whole: Tensor) -> Tensor:
 
 def put_rows(cut: Cut, whole: Tensor, rows: Tensor) -> None:
     """Write back what `take_rows` has copied."""
-    if isinstance(cut.rows, tuple):
+    if is_dtensor(whole):
+        here, places = _own_rows(cut, whole)
+        mine = shards.part_beside(rows, whole, cut.dim)
+        local_shard(whole).index_copy_(cut.dim, here, mine.index_select(cut.dim, places))
+    elif isinstance(cut.rows, tuple):
         whole.index_copy_(cut.dim, _index(cut.rows, whole.device), rows)
 
 
@@ -69,7 +54,9 @@ def without_other_rows(cut: Cut, grad: Any) -> Tensor:
         kept = torch.isin(grad.indices()[cut.dim], _index(cut.rows, grad.device))
         return torch.sparse_coo_tensor(grad.indices()[:, kept], grad.values()[kept], grad.shape, check_invariants=False)
     if is_dtensor(grad):
-        local_shard(grad).masked_fill_(_local_mask(cut, grad), 0)
+        local, (here, _) = local_shard(grad), _own_rows(cut, grad)
+        rows = local.index_select(cut.dim, here)
+        local.zero_().index_copy_(cut.dim, here, rows)
     else:
         rows = take_rows(cut, grad).clone()
         take_rows(cut, grad.zero_()).copy_(rows) if isinstance(cut.rows, range) else put_rows(cut, grad.zero_(), rows)
@@ -77,15 +64,17 @@ def without_other_rows(cut: Cut, grad: Any) -> Tensor:
     return result
 
 
-def _local_mask(cut: Cut, grad: Any) -> Tensor:
-    from torch.distributed.tensor import Replicate
+def _own_rows(cut: Cut, tensor: Any) -> tuple[Tensor, Tensor]:
+    """Return where this process's shard has rows that train, and their places among all that do."""
+    return _found_rows(cut, tensor.device_mesh, tensor.placements, local_shard(tensor).device)
 
-    assert cut.rows is not None
-    mask = torch.ones(cut.shape[cut.dim], dtype=torch.bool, device=grad.device)
-    mask = mask.index_fill_(0, _index(cut.rows, grad.device), False)
-    mask = mask.view([-1 if dim == cut.dim else 1 for dim in range(grad.ndim)])
-    placements = [own if getattr(own, "dim", None) == cut.dim else Replicate() for own in grad.placements]
-    return local_shard(_distributed(mask, grad.device_mesh, placements))
+
+@functools.lru_cache(maxsize=256)
+def _found_rows(cut: Cut, mesh: Any, placements: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    place_of = {row: place for place, row in enumerate(cut.rows or ())}
+    own = shards.own_indices(cut.shape, cut.dim, mesh, placements)
+    here = tuple(index for index, row in enumerate(own) if row in place_of)
+    return _index(here, device), _index(tuple(place_of[own[index]] for index in here), device)
 
 
 def arranged(cut: Cut, rows: Tensor) -> Tensor:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._classes.traits import Traits
 from ..._nested import is_wrapper
-from ..._torch import is_dtensor, is_fake, local_shard
+from ..._torch import foreach_add_, is_dtensor, is_fake, local_shard
 from ..store import entry_key
+from . import draws
 from .entries import Entry
 from .form import Form
 from .scratch import Scratch
@@ -22,7 +22,7 @@ from .scratch import Scratch
 # A bfloat16 is the upper half of a float32, so its master needs only the difference, in units of the last place.
 LOW = entry_key("precision", "low")
 MASTER = entry_key("precision", "master")  # of a float16 tensor, whole
-DRAWS = entry_key("precision", "draws")  # how often the tensor has been rounded at random
+DRAWS = entry_key("precision", "draws")  # how often the tensor has been rounded, where `stochastic` is written out
 NARROW = entry_key("precision", "narrow")  # the keys of the moments that we keep in bfloat16, and the class does not
 KEYS = (LOW, MASTER, DRAWS)
 
@@ -30,16 +30,15 @@ KEYS = (LOW, MASTER, DRAWS)
 _AVERAGES = re.compile(r"(max_)?exp_avg(_sq|_var|_slow|_diff)?|momentum(_buffer)?|square_avg")
 # A tie that was rounded down leaves a difference of 32768, which is one too many for 16 bits. Ties are common under
 # sign updates, so this number stands for that. A true 32767 becomes 32766, an error of one last place of float32.
-_TIE = 32767
+TIE = 32767
 _BLOCK = 2**17  # elements for each thread
-_NOISE = 2**20  # numbers in the table
 
 
 def key_for(form: Form, dtype: torch.dtype) -> str | None:
     """Return the one of `KEYS` that a tensor of this form has."""
     if form.precision == "master":
         return LOW if dtype == torch.bfloat16 else MASTER
-    return DRAWS if form.precision else None
+    return DRAWS if form.stores_draws else None
 
 
 def local(tensor: Any) -> Tensor:
@@ -50,35 +49,70 @@ def widened(weight: Tensor, own: Entry, scratch: Scratch) -> Tensor:
     """Return the float32 value of a weight, as a new tensor."""
     value = scratch.as_float(weight)
     if LOW in own:
-        _add_remainder(local(value), local(weight), local(own[LOW]))
+        for values, lows in _blocks(local(value), local(own[LOW])):
+            add_remainder(values, lows)
     elif MASTER in own:
-        master = local(own[MASTER])
-        torch.where(master.to(weight.dtype) == local(weight), master, local(value), out=local(value))
+        take_master(local(value), local(own[MASTER]), weight.dtype)
     return value
 
 
-def _add_remainder(value: Tensor, weight: Tensor, low: Tensor) -> None:
-    for values, weights, lows in _blocks(value, weight, low):
-        bits, steps = values.view(torch.int32), lows.int()
-        bits.add_(steps).add_(steps.eq_(_TIE))
-        # A weight that was set from outside keeps its old remainder, which is at most half its last place. From zero
-        # that can lead into the bit patterns of NaN. On an accelerator, asking whether it has would stall the queue.
-        if not values.is_cpu or is_fake(values) or values.sum().isnan():
-            values.masked_fill_(values.isnan() & (weights == 0), 0)
+def take_master(value: Tensor, master: Tensor, dtype: torch.dtype) -> None:
+    """Replace each widened weight by its master, unless somebody has set that weight since."""
+    torch.where(master.to(dtype) == value, master, value, out=value)
+
+
+def add_remainder(value: Tensor, low: Tensor) -> None:
+    """Turn widened bfloat16 weights into their masters."""
+    # A weight that was set from outside keeps its old remainder, which is at most half its last place. From zero
+    # that leads into the bit patterns of NaN.
+    bits = value.view(torch.int32)
+    if not _suits_numpy(value):
+        low = low.masked_fill(value == 0, 0)
+        bits.add_(low).add_(low == TIE)
+        return
+    numbers = bits.add_(low).numpy()
+    np.add(numbers, 1, out=numbers, where=low.numpy() == TIE)
+    if value.sum().isnan():
+        value.masked_fill_(value.isnan() & ((bits - low).view(torch.float32) == 0), 0)
+
+
+def store_remainder(value: Tensor, low: Tensor, scratch: Tensor) -> None:
+    """Set `low` to what rounding `value` to the nearest bfloat16 loses. `scratch` is like `value`."""
+    bits = value.view(torch.int32)
+    if not _suits_numpy(value):
+        steps = scratch.copy_(value.bfloat16()).view(torch.int32)
+        low.copy_(torch.sub(bits, steps, out=steps).add_(steps >= TIE, alpha=-1))
+        return
+    lows = low.copy_(bits).numpy()  # the lower half, read with a sign, is the difference except at a tie
+    near = np.flatnonzero((lows == TIE) | (lows == -TIE - 1))
+    is_tie_rounded_up = bits.numpy().flat[near] & 0x1FFFF == 0x18000
+    lows.flat[near[~is_tie_rounded_up]] -= 1
+
+
+def _suits_numpy(value: Tensor) -> bool:
+    """Few weights are near a tie, and numpy finds them in a fraction of the time that torch's masks take."""
+    return value.is_cpu and type(value) is Tensor
+
+
+def rest_of(weight: Tensor, own: Entry) -> Tensor:
+    """Return what `master` keeps beside the weight, which is made here at first."""
+    key = LOW if weight.dtype == torch.bfloat16 else MASTER
+    if key not in own:
+        own[key] = torch.zeros_like(weight, dtype=torch.int16) if key == LOW else weight.detach().float()
+    rest: Tensor = own[key]
+    return rest
 
 
 def store_master(value: Tensor, weight: Tensor, own: Entry) -> None:
     """Set the weight to `value`, rounded to nearest, and keep the rest."""
+    rest = rest_of(weight, own)
     if weight.dtype != torch.bfloat16:
         local(weight).copy_(local(value))
-        own[MASTER] = own[MASTER].copy_(value) if MASTER in own else value.clone()
+        rest.copy_(value)
         return
-    if LOW not in own:
-        own[LOW] = torch.zeros_like(weight, dtype=torch.int16)
-    for values, weights, lows in _blocks(local(value), local(weight), local(own[LOW])):
-        rounded = weights.copy_(values).float().view(torch.int32)
-        steps = torch.sub(values.view(torch.int32), rounded, out=rounded)
-        lows.copy_(steps.sub_(torch.ge(steps, _TIE, out=torch.empty_like(steps))))  # into bool it is far slower
+    for values, weights, lows in _blocks(local(value), local(weight), local(rest)):
+        weights.copy_(values)
+        store_remainder(values, lows, torch.empty_like(values))
 
 
 def _blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
@@ -89,43 +123,47 @@ def _blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
 
 
 class RandomRounding:
-    """Rounds the tensors of one parameter in one step. The draws depend only on its name and on how many there were."""
+    """Rounds the weight and then the moments of one parameter, in one step."""
 
-    def __init__(self, name: str, own: Entry, is_update: bool) -> None:
-        """Seed the draws. Only updates are counted, so that a resume does not depend on other uses of the tensors."""
-        own[DRAWS] = own.get(DRAWS, 0) + is_update
-        self._seed = f"{name} {own[DRAWS]}{'' if is_update else ' and after'}"
-        self._calls = 0
+    def __init__(self, name: str, count: draws.Count) -> None:
+        self._seed, self._count = draws.seed_of(name), count
+        self._table: Tensor | None = None
 
     def into(self, value: Tensor, result: Tensor) -> Tensor:
         """Round `value` up or down into the bfloat16 `result`, with chances that keep its mean. It spoils `value`."""
-        self._calls += 1
-        draw = int.from_bytes(hashlib.blake2b(f"{self._seed} {self._calls}".encode(), digest_size=8).digest(), "little")
-        offset, flips = draw >> 48, draw & 0xFFFF
         source = local(value).contiguous()
-        # Random numbers cost more than the whole update. With new flips, each of the table's is uniform again.
-        for block in source.view(-1).view(torch.int32).split(_NOISE):
-            noise = _noise_table(block.device)[offset : offset + len(block)]
-            block.clamp_(max=0x7FFF0000).add_(noise ^ flips).bitwise_and_(-0x10000)  # the limit keeps a NaN one
+        if not (is_fake(source) or source.is_meta):
+            if self._table is None:
+                self._table, origin = draws.table_for(self._count, source.device)
+                self._seed += origin
+            bits = draws.as_bits(source.view(-1))
+            spans = list(draws.spans(len(bits)))
+            drawn = [draws.draws_for(self._table, self._seed, *span) for span in spans]
+            foreach_add_(bits.split_with_sizes([size for _, size in spans]), drawn)
+            draws.cut_off(bits)
+        self._seed += draws.PER_COLUMN
         local(result).copy_(source)
         return result
 
 
-@functools.cache
-def _noise_table(device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(2**16, (_NOISE + 2**16,), generator=generator, dtype=torch.int32, device="cpu").to(device)
-
-
 def widen_moments(entry: Entry, own: Entry, scratch: Scratch) -> dict[tuple[int, Any], Tensor]:
-    """Turn the moments that we narrowed into float32. Return the old ones, by their dict's id and their key."""
-    narrow, keys = {}, own.get(NARROW, "").split()
+    """Turn bfloat16 state into float32. Return the old tensors, by their dict's id and their key.
+
+    Without a note of what we have narrowed, that is all of it: the class may have made it for a bfloat16 weight.
+    """
+    narrow, keys = {}, own[NARROW].split() if NARROW in own else None
     for key, value in entry.items():
         if isinstance(value, dict):
             narrow.update(widen_moments(value, own, scratch))
-        elif key in keys and isinstance(value, Tensor) and value.dtype == torch.bfloat16:
+        elif (keys is None or key in keys) and _is_narrow(value):
             narrow[id(entry), key], entry[key] = value, scratch.as_float(value)
+        elif keys is None and type(value) is list and any(map(_is_narrow, value)):  # such as Shampoo's factors
+            entry[key] = [item.float() if _is_narrow(item) else item for item in value]
     return narrow
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.bfloat16 and not is_wrapper(local(value))
 
 
 def note_narrow(own: Entry, key: str) -> None:

@@ -12,7 +12,8 @@ from torch.nn import Parameter
 from ..._classes.traits import Traits
 from ..._torch import is_dtensor
 from ..children import State
-from . import pieces, precision
+from . import pieces, precision, shards
+from .draws import Count, count_in
 from .entries import Entry, join_entries, split_entry
 from .form import Form
 from .scratch import Scratch
@@ -66,7 +67,7 @@ class Targets:
                 source.pop(self.param, None)
 
     def _make_tensors(self) -> list[Tensor]:
-        param, (kind, cut, _) = self.param, self.form
+        param, kind, cut = self.param, self.form.precision, self.form.cut
         if self._resident or not (kind or cut):
             return self._resident or [param]
         one = torch.empty((), dtype=torch.float32 if kind else param.dtype, device=param.device)
@@ -91,17 +92,25 @@ class TargetsWithValues(Targets):
     ) -> None:
         super().__init__(form, param, resident)
         self._traits, self._scratch = traits, scratch or Scratch()
-        self._has_gradient = False
+        self._has_gradient = self._sees_whole_pieces = False
         self._narrow: dict[tuple[int, Any], Tensor] = {}  # the bfloat16 moments, by the id of their dict and their key
         self._rounding: precision.RandomRounding | None = None
+        self._counts: list[Any] = []  # the class's own, before its work
+        self.count = 0  # stands in where the class has no count
         self.writes_back = True
         self.is_update = True  # False while a class has yet to call its closure, and sees the last step's gradients
 
     @torch.no_grad()
     def open(self, places: Places) -> None:
         super().open(places)
+        if self._sees_whole_pieces:
+            entries = [shown.get(tensor, {}) for _, shown in places for tensor in self.tensors]
+            sharded = [(entry, key) for entry in entries for key in entry if is_dtensor(entry[key])]
+            for (entry, key), whole in zip(sharded, shards.all_gathered([entry[key] for entry, key in sharded])):
+                entry[key] = whole
         if self.form.precision != "stochastic":
             return
+        self._counts = self._counts_in(places)
         for _, shown in places:
             for tensor in self.tensors:
                 self._narrow.update(precision.widen_moments(shown.get(tensor, {}), self.own, self._scratch))
@@ -120,7 +129,7 @@ class TargetsWithValues(Targets):
             grad = grad if factor is None else grad.mul_(factor.to(grad.device))
         grads = [grad]
         if cut := self.form.cut:
-            grads = list(map(self._as_target, pieces.pieces_of(cut, pieces.arranged(cut, pieces.gathered(grad)))))
+            grads = list(map(self._as_target, pieces.pieces_of(cut, pieces.arranged(cut, shards.gathered(grad)))))
         for tensor, own in zip(self.tensors, grads):
             tensor.grad = own
 
@@ -128,7 +137,7 @@ class TargetsWithValues(Targets):
     def close(self, places: Places) -> None:
         if self.tensors[0] is not self.param:
             if self.writes_back:
-                self._write_back()
+                self._write_back(places)
             if self._has_gradient and all(tensor.grad is None for tensor in self.tensors):
                 self.param.grad = None  # as the class meant to
             for tensor in self.tensors:
@@ -136,15 +145,18 @@ class TargetsWithValues(Targets):
         super().close(places)
 
     def _make_tensors(self) -> list[Tensor]:
-        param, (kind, cut, _) = self.param, self.form
+        param, kind, cut = self.param, self.form.precision, self.form.cut
         if not (kind or cut):
             return [param]
-        self._whole = pieces.gathered(param.detach()) if cut and cut.rows is not None else param.detach()
-        self._rows = pieces.take_rows(cut, self._whole) if cut else self._whole
+        self._rows = pieces.take_rows(cut, param.detach()) if cut else param.detach()
+        # Such a class would gather each sharded piece by itself, and several times.
+        self._sees_whole_pieces = bool(
+            cut and is_dtensor(self._rows) and self._traits.is_torch and self._traits.needs_shapes
+        )
         self._value = precision.widened(self._rows, self.own, self._scratch) if kind else self._rows
         self._views = [self._value]
         if cut:
-            self._value = pieces.arranged(cut, pieces.gathered(self._value))
+            self._value = pieces.arranged(cut, shards.gathered(self._value))
             self._views = pieces.pieces_of(cut, self._value)
         values = list(map(self._as_target, self._views)) if cut else self._views
         if self._resident is not None and list(map(_kind, self._resident)) == list(map(_kind, values)):
@@ -158,39 +170,60 @@ class TargetsWithValues(Targets):
         return tensors
 
     def _as_target(self, piece: Tensor) -> Tensor:
-        return piece if piece.is_sparse else pieces.sharded_like(piece.contiguous(), self._rows)
+        if piece.is_sparse:
+            return piece
+        return piece.contiguous() if self._sees_whole_pieces else shards.sharded_like(piece.contiguous(), self._rows)
 
-    def _write_back(self) -> None:
-        (kind, cut, _), value = self.form, self._value
-        for view, tensor in zip(self._views, self.tensors):
-            view.copy_(pieces.gathered(tensor) if cut else tensor)  # which costs nothing where the two are one
+    def _write_back(self, places: Places) -> None:
+        kind, cut, value = self.form.precision, self.form.cut, self._value
+        for view, tensor in zip(self._views, shards.all_gathered(self.tensors) if cut else self.tensors):
+            view.copy_(tensor)  # which costs nothing where the two are one
         if cut:
-            value = pieces.placed_like(pieces.unarranged(cut, value), self._rows)
+            value = shards.placed_like(pieces.unarranged(cut, value), self._rows)
         # A tensor that has never been updated gets no state from us either.
-        is_in_use = self._has_gradient or precision.key_for(self.form, self.param.dtype) in self.own
+        has_state = self.form.is_default and any(shown.get(self.tensors[0]) for _, shown in places)
+        is_in_use = self._has_gradient or has_state or precision.key_for(self.form, self.param.dtype) in self.own
         if kind == "master" and is_in_use:
             precision.store_master(value, self._rows, self.own)
         elif kind == "stochastic" and is_in_use:
-            self._rounding = precision.RandomRounding(self.form.name, self.own, self._has_gradient and self.is_update)
+            self._rounding = self._new_rounding(places)
             self._rounding.into(value, self._rows)
         else:
             self._rows.copy_(value)
         if cut and cut.rows is not None:
-            pieces.put_rows(cut, self._whole, self._rows)
-            if is_dtensor(self.param):
-                self.param.copy_(pieces.placed_like(self._whole, self.param))
+            pieces.put_rows(cut, self.param.detach(), self._rows)
         torch.autograd.graph.increment_version(self.param)
 
+    def _counts_in(self, places: Places) -> list[Any]:
+        return [count_in(shown.get(self.tensors[0], {})) for _, shown in places]
+
+    def _new_rounding(self, places: Places) -> precision.RandomRounding:
+        """Only updates are counted, so that a resume does not depend on other uses of the tensors."""
+        is_update = self._has_gradient and self.is_update
+        count: Count = self.count
+        if self.form.stores_draws:
+            count = self.own[precision.DRAWS] = self.own.get(precision.DRAWS, 0) + is_update
+        else:
+            pairs = zip(self._counts, self._counts_in(places))
+            count = next((now for old, now in pairs if isinstance(now, Tensor) or now not in (None, old)), count)
+        return precision.RandomRounding(self.form.name + ("" if is_update else " and after"), count)
+
     def _finish(self, entries: list[Entry]) -> None:
-        if self.form.precision != "stochastic":
-            return
         for tensor, found in zip(self.tensors, entries):
-            for entry, key in precision.averages_in(found, tensor.shape, self._traits):
+            if self.form.precision == "stochastic":
+                self._narrow_averages(tensor, found)
+            for key, value in found.items() if self._sees_whole_pieces else ():
+                if isinstance(value, Tensor) and value.shape == tensor.shape:
+                    found[key] = shards.sharded_like(value, self._rows)
+
+    def _narrow_averages(self, tensor: Tensor, found: Entry) -> None:
+        for entry, key in precision.averages_in(found, tensor.shape, self._traits):
+            if self.form.stores_draws:
                 precision.note_narrow(self.own, key)
-                wide, narrow = entry[key], self._narrow.get((id(entry), key))
-                if narrow is None:
-                    narrow = torch.empty_like(wide, dtype=torch.bfloat16)
-                entry[key] = self._rounding.into(wide, narrow) if self._rounding else narrow.copy_(wide)
+            wide, narrow = entry[key], self._narrow.get((id(entry), key))
+            if narrow is None:
+                narrow = torch.empty_like(wide, dtype=torch.bfloat16)
+            entry[key] = self._rounding.into(wide, narrow) if self._rounding else narrow.copy_(wide)
 
 
 def _kind(tensor: Tensor) -> Any:

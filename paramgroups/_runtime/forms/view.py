@@ -59,6 +59,7 @@ def in_forms(
         targets[param] = (
             TargetsWithValues(form, param, child.traits, resident) if with_values else Targets(form, param, resident)
         )
+        targets[param].count = runtime.clock.count()
     for param in _with_stage_state(instance.state, infos):
         targets.setdefault(param, TargetsWithValues(Form(), param, child.traits))
     with targets_in_groups(instance, [info.group for info in infos], targets):

@@ -59,12 +59,16 @@ class ActiveStages:
     def __init__(self) -> None:
         self._found_for: object = None
         self._stages: list[Stage] = []
+        self._with_halves: list[Stage] = []
 
-    def stages_for(self, runtime: Runtime) -> list[Stage]:
+    def stages_for(self, runtime: Runtime, has_halves: bool = False) -> list[Stage]:
         engine = runtime.engine
         if self._found_for != (runtime.table.version, engine):
             self._found_for = runtime.table.version, engine
-            ours = [stage for stage in stages_set_in(runtime) if stage.key not in engine.does_itself]
-            self._stages = list(map(runtime.instance_of, ours))
+            chosen = stages_set_in(runtime)
+            self._stages, self._with_halves = (
+                [runtime.instance_of(own) for own in STAGES if own in wanted and own.key not in engine.does_itself]
+                for wanted in (chosen, [*chosen, Precision])
+            )
         # A watcher sees the gradients before any stage has changed them, and the weights after all have.
-        return [*runtime.watchers, *self._stages]
+        return [*runtime.watchers, *(self._with_halves if has_halves else self._stages)]

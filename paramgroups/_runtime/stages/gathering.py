@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..engine import Need
 from ..forms.entries import CUT
-from ..forms.form import precision_of
+from ..forms.form import precision_in
 from ..gradient_norms import forget_norms
 from ..group_info import GroupInfo
 from ..slices import Slice
@@ -69,7 +69,7 @@ def _with_all_gradients(update: Update, part: Slice) -> Slice:
             grads[place] = torch.zeros_like(entry[SUM], dtype=getattr(param, "grad_dtype", None) or param.dtype)
             if grads[place].shape == param.shape and type(grads[place]) is type(param.detach()):
                 param.grad = grads[place]
-            if precision_of(part.info.configured.get("precision"), param.dtype):
+            if precision_in(part.info, param):
                 update.deferred_factors[id(grads[place])] = None
     return dataclasses.replace(part, grads=grads)
 

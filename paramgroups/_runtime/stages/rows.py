@@ -7,7 +7,7 @@ import dataclasses
 import torch
 
 from ..engine import Need
-from ..forms.pieces import gathered, take_rows
+from ..forms.pieces import take_rows
 from ..group_info import GroupInfo
 from ..update import Stage, Update
 
@@ -26,7 +26,7 @@ class Rows(Stage):
             grads = list(part.grads)
             for place, cut in enumerate(map(cuts.get, part.names)):
                 if cut and cut.rows is not None and grads[place] is not None and grads[place].shape == cut.shape:
-                    grads[place] = take_rows(cut, gathered(grads[place]))
+                    grads[place] = take_rows(cut, grads[place])
             update.slices[index] = dataclasses.replace(part, grads=grads)
 
     def why_not_captured(self, infos: list[GroupInfo], step: int) -> None:

@@ -30,9 +30,7 @@ class _Unscaling(Stage):
             slices = [*update.slices, *update.waiting]
             frozen = set(update.infos).difference(part.info for part in slices)
             grads = joined([*slices, *whole_groups([info for info in update.infos if info in frozen])], "grads")
-            update.multiply(
-                [grad for grad in grads if grad is not None], optimizer.grad_scale.double().reciprocal().float()
-            )
+            update.multiply([grad for grad in grads if grad is not None], optimizer.grad_scale.float().reciprocal())
             optimizer.grad_scale = None
         if not all(stage.tolerates_inf() for stage in self._others):
             _skip_on_host(update)
