@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable
@@ -21,6 +22,9 @@ from optimizers import DIFFERENT, EQUAL, SOUND, Case, Run, outcomes
 from peers import let_torchvision_import
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
+
+from paramgroups import ConfigError, OptimizerFactory
+from paramgroups._planning.rounding import rounds_by_default
 
 CHECKS = (
     "trains",
@@ -98,8 +102,13 @@ class FormCase(Case):
     def _model(self) -> Model:
         return Model(self._recipe).to(self._mode.dtype)
 
+    def _rounds_by_itself(self) -> bool:
+        with contextlib.suppress(ConfigError):
+            return not rounds_by_default(OptimizerFactory(**self._config)._settings.top)
+        return False
+
     def _theirs(self) -> Run:
-        if self._name == "in_backward":
+        if self._name == "in_backward" or (self._name == "bfloat16" and self._rounds_by_itself()):
             return super()._theirs()
         copies: Any = Copies(self._model(), self._mode)
         optimizer = by_hand(self._cls, self._recipe, copies)

@@ -40,10 +40,10 @@ def masters_by_hand(model: nn.Module) -> Work:
     return step
 
 
-def _optimi(model: nn.Module) -> Any:
+def optimi_step(model: nn.Module, **options: Any) -> Any:
     import optimi
 
-    return optimi.AdamW(model.parameters(), lr=1e-3, kahan_sum=True).step
+    return optimi.AdamW(model.parameters(), lr=1e-3, kahan_sum=True, **options).step
 
 
 def _torchao(model: nn.Module) -> Any:
@@ -61,7 +61,7 @@ SET_UPS: dict[str, tuple[Callable[[nn.Module], Work], float | None]] = {
     "float32 by hand": (lambda model: torch.optim.AdamW(model.parameters(), fused=True).step, None),
     "plain bfloat16 by hand": (lambda model: torch.optim.AdamW(model.parameters()).step, None),
     "master weights by hand": (masters_by_hand, None),
-    "optimi, with Kahan sums": (_optimi, None),
+    "optimi, with Kahan sums": (optimi_step, None),
     "torchao, rounding at random": (_torchao, None),
     "master": (functools.partial(_ours, precision="master"), 15),
     "stochastic": (_ours, 8.8),

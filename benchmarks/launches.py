@@ -6,6 +6,7 @@ Without a GPU, the eager steps run on the tests' stand-in for CUDA, and the comp
 from __future__ import annotations
 
 import functools
+import importlib
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from half_precision import SET_UPS
+from half_precision import SET_UPS, optimi_step
 from timing import Work
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,7 +34,8 @@ def _ours(**settings: Any) -> Callable[[nn.Module], Work]:
 
 # With the most launches that each should take.
 EAGER: dict[str, tuple[Callable[[nn.Module], Work], int | None]] = {
-    **{name: (SET_UPS[name][0], None) for name in ("float32 by hand", "optimi, with Kahan sums")},
+    "float32 by hand": (SET_UPS["float32 by hand"][0], None),
+    "optimi, with Kahan sums and foreach": (functools.partial(optimi_step, foreach=True), None),
     "master": (_ours(precision="master"), 2 * len(SHAPES)),
     "master, clipped": (_ours(precision="master", max_grad_norm=1.0), 2 * len(SHAPES)),
     "stochastic": (_ours(), 2 * len(SHAPES)),
@@ -79,9 +81,7 @@ def _with_gradients(name: str, shapes: list[tuple[int, ...]], device: str) -> nn
 
 def _eagerly(name: str) -> tuple[int, float]:
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-    import gpu
-
-    _started(gpu.start)
+    _started(importlib.import_module("gpu").start)
     step = EAGER[name][0](model := _with_gradients(name, SHAPES, "cuda"))
     with mock.patch(_COMPILER, return_value=False):
         step()

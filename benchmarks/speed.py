@@ -384,7 +384,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(step, others, recipe, bandwidth, combined, checks, scheduler, plan, build, files, memory, growth),
-        *(half_bytes, half_step, half_loss, split, rows),
+        *(half_bytes, half_step, launches, half_loss, split, rows),
     )
 }
 

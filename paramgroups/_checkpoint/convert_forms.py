@@ -37,7 +37,7 @@ def converted_entry(
     own, pieces = split_entry(entry, form.target_count)
     for index, piece in enumerate(pieces):
         like = _like_target(form, param, index)
-        if precision.NARROW in own or (form.precision and own.keys().isdisjoint(precision.KEYS)):
+        if precision.NARROW in own or (form.precision == "master" and own.keys().isdisjoint(precision.KEYS)):
             precision.widen_moments(piece := _with_own_dicts(piece), own, Scratch())
         pieces[index] = converter.entry(piece, like, group, traits, dtype, owner=param)
         if form.precision == "stochastic":

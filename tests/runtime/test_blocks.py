@@ -88,9 +88,7 @@ def test_a_nan_of_any_bits_stays_one(precision):
 def compiled(monkeypatch):
     """Has Inductor compile the kernel for the CPU, where it is otherwise not used."""
     monkeypatch.setattr(halves, "has_compiler", lambda device: True)
-    one_kernel.checked_kernel.cache_clear()
-    yield
-    one_kernel.checked_kernel.cache_clear()
+    monkeypatch.setattr(one_kernel, "KERNELS", {})
 
 
 def train_large(settings):
@@ -114,6 +112,7 @@ def test_the_compiled_kernel_gives_what_the_blocks_give(settings, request):
     with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         model = train_large(settings)
     assert metrics.generated_kernel_count == 1  # for all sizes and all rates
+    assert [kernel is not None for kernel in one_kernel.KERNELS.values()] == [True]
     assert (model.b == expected.b).float().mean() > 0.999
     assert_same_weights(model, expected, atol=0.04)
 
@@ -124,6 +123,7 @@ def test_a_kernel_that_fails_its_trial_is_not_used(fault, compiled, monkeypatch)
         return [value - 1.1 * numbers[0] * grad] if fault == "wrong" else None
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(one_kernel, "_is_compiled", lambda: True)
     monkeypatch.setattr(one_kernel, "_sgd", faulty)
     model = train_large({"optimizer": "SGD"})
     monkeypatch.undo()

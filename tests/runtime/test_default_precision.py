@@ -62,7 +62,7 @@ def test_a_resume_is_exact(name, way, tmp_path):
     assert_same_weights(run(*other, range(3, 9)), run(model, *pair, range(3, 9)))
 
 
-@pytest.mark.parametrize("cls", [optim.AdamW, pytorch_optimizer.Lion, pytorch_optimizer.CAME])
+@pytest.mark.parametrize("cls", [optim.AdamW, pytorch_optimizer.Lion, pytorch_optimizer.CAME, pytorch_optimizer.Conda])
 def test_a_checkpoint_of_plain_bfloat16_goes_on(cls):
     model = weights(BF16, w=(64, 64))
     start, make = copy.deepcopy(model), functools.partial(cls, lr=0.05)
@@ -109,6 +109,13 @@ def test_a_class_with_its_own_remedy_is_left_alone(dtype):
     without = {"type": pytorch_optimizer.StableAdamW, "kahan_sum": False}
     model = ones()
     assert (run(model, *build(model, optimizer=without, lr=1e-4), range(3)).w != 1).any()
+
+
+def test_state_that_a_class_keeps_in_bfloat16_by_choice_stays_so():
+    cls, model = functools.partial(pytorch_optimizer.AdaFactor, lr=0.01, relative_step=False), ones()
+    run(model, *build(model, optimizer={"type": cls.func, "relative_step": False}, lr=0.01), range(9))
+    expected = as_own_parameters(ones(torch.float32), cls, range(9))
+    assert share_of_the_way(model, expected, ones()) == pytest.approx(1, abs=0.05)
 
 
 def test_false_is_the_step_by_hand():

@@ -12,6 +12,7 @@ from ..._torch import is_dtensor, silence_capturable_warning
 from ..children import Child, State, complete_state, moment_keys, new_state, shallow_copy
 from ..forms.form import Form, form_of
 from ..forms.scratch import Scratch
+from ..forms.stepping import kept_in_halves
 from ..forms.targets import TargetsWithValues
 from ..group_info import GroupInfo
 from ..slices import Slice
@@ -41,7 +42,8 @@ def step_apart(update: Update, child: Child, slices: list[Slice]) -> None:
         try:
             for info, form, param, grad in chunk:
                 targets = TargetsWithValues(form, param, child.traits, scratch=scratch)
-                targets.count = update.count
+                if form.precision == "stochastic":
+                    targets.count, targets.kept_by_class = update.count, kept_in_halves(update.runtime, info.optimizer)
                 targets.open(places)
                 opened.append(targets)
                 targets.set_gradient(grad, update.deferred_factors.get(id(grad)))

@@ -71,7 +71,7 @@ def _kind(update: Update, child: Child, info: GroupInfo, keys: tuple[str, ...], 
     wide = torch.float32 if form.precision == "master" else torch.bfloat16
     if not all(isinstance(moment, Tensor) and moment.dtype == wide for moment in moments):
         return None
-    tensors = [grad, *moments, *(entry[key] for key in (precision.LOW, precision.MASTER) if key in entry)]
+    tensors: list[Any] = [grad, *moments, *(entry[key] for key in (precision.LOW, precision.MASTER) if key in entry)]
     if is_dtensor(param):
         if not all(is_dtensor(own) and own.placements == param.placements for own in tensors):
             return None

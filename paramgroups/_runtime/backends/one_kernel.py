@@ -40,6 +40,9 @@ class Variant(NamedTuple):
     device: torch.device
 
 
+KERNELS: dict[Variant, Any] = {}  # None for those that have failed
+
+
 @functools.cache
 def has_compiler(device: torch.device) -> bool:
     """On the CPU the compiled kernel is no faster than the blocks."""
@@ -48,17 +51,27 @@ def has_compiler(device: torch.device) -> bool:
 
 def step_compiled(kind: str, group: TorchGroup, flats: list[Flat], found_inf: Tensor | None) -> list[Flat]:
     """Update the large ones of these tensors, which are alike and have state. Return the others."""
-    left, done, numbers = [], [], None
+    left, done, numbers = list[Flat](), list[Flat](), None
     for flat in flats:
         variant = _variant(kind, group, flat, found_inf) if flat.weight.numel() >= SMALLEST else None
-        if variant and (kernel := checked_kernel(variant)):
+        if variant and variant not in KERNELS:
+            KERNELS[variant] = _checked_kernel(variant)
+        if variant and KERNELS[variant]:
             numbers = _numbers(kind, group, variant.device) if numbers is None else numbers
-            _call(kernel, flat, numbers, found_inf)
-            done.append(flat)
+            (done if _has_run(variant, flat, numbers, found_inf) else left).append(flat)
         else:
             left.append(flat)
     _count(kind, done, found_inf)
     return left
+
+
+def _has_run(variant: Variant, flat: Flat, numbers: Tensor, found_inf: Tensor | None) -> bool:
+    try:
+        _call(KERNELS[variant], flat, numbers, found_inf)
+    except Exception as error:  # it had to be compiled anew for this tensor, and so nothing was changed
+        LOGGER.info("The kernel for half precision does not compile for a tensor, so it is not used: %s", error)
+        KERNELS[variant] = None
+    return KERNELS[variant] is not None
 
 
 def _variant(kind: str, group: TorchGroup, flat: Flat, found_inf: Tensor | None) -> Variant:
@@ -168,12 +181,13 @@ def _sgd(
 # The trial
 
 
-@functools.cache
-def checked_kernel(variant: Variant) -> Callable[..., None] | None:
+def _checked_kernel(variant: Variant) -> Callable[..., None] | None:
     """Return the compiled kernel, or None if it fails or differs from the blocks."""
     # A copy of the code, because torch compiles one function only a few times.
     own = types.FunctionType(_kernel.__code__.replace(), _kernel.__globals__, _kernel.__name__)
     try:
+        if not torch.compile(_is_compiled, backend="eager")():  # uncompiled, it would need far more memory
+            return None
         kernel = functools.partial(torch.compile(own, fullgraph=True, dynamic=True), variant)
         if _agrees(kernel, variant):
             return kernel
@@ -181,6 +195,10 @@ def checked_kernel(variant: Variant) -> Callable[..., None] | None:
     except Exception as error:  # whatever the compiler lacks, the blocks do without
         LOGGER.info("The kernel for half precision does not compile here, so it is not used: %s", error)
     return None
+
+
+def _is_compiled() -> bool:
+    return torch.compiler.is_compiling()
 
 
 def _agrees(kernel: Callable[..., None], variant: Variant) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,9 @@ def add_remainder(value: Tensor, low: Tensor) -> None:
         low = low.masked_fill(value == 0, 0)
         bits.add_(low).add_(low == TIE)
         return
-    numbers = bits.add_(low).numpy()
-    np.add(numbers, 1, out=numbers, where=low.numpy() == TIE)
+    numbers, lows = bits.numpy(), low.numpy()
+    np.add(numbers, lows, out=numbers)
+    np.add(numbers, 1, out=numbers, where=lows == TIE)
     if value.sum().isnan():
         value.masked_fill_(value.isnan() & ((bits - low).view(torch.float32) == 0), 0)
 
@@ -146,19 +147,28 @@ class RandomRounding:
         return result
 
 
-def widen_moments(entry: Entry, own: Entry, scratch: Scratch) -> dict[tuple[int, Any], Tensor]:
-    """Turn bfloat16 state into float32. Return the old tensors, by their dict's id and their key.
+def widen_moments(
+    entry: Entry, own: Entry, scratch: Scratch, kept_by_class: Collection[Any] = ()
+) -> dict[tuple[int, Any], Any]:
+    """Turn bfloat16 state into float32. Return the old values, by their dict's id and their key.
 
-    Without a note of what we have narrowed, that is all of it: the class may have made it for a bfloat16 weight.
+    Without a note of what we have narrowed, that is all but `kept_by_class`: it may be from plain bfloat16 training.
     """
     narrow, keys = {}, own[NARROW].split() if NARROW in own else None
     for key, value in entry.items():
+        is_chosen = key not in kept_by_class if keys is None else key in keys
         if isinstance(value, dict):
-            narrow.update(widen_moments(value, own, scratch))
-        elif (keys is None or key in keys) and _is_narrow(value):
+            narrow.update(widen_moments(value, own, scratch, kept_by_class))
+        elif is_chosen and _is_narrow(value):
             narrow[id(entry), key], entry[key] = value, scratch.as_float(value)
-        elif keys is None and type(value) is list and any(map(_is_narrow, value)):  # such as Shampoo's factors
-            entry[key] = [item.float() if _is_narrow(item) else item for item in value]
+        elif is_chosen and type(value) is list and any(map(_is_narrow, value)):  # such as Shampoo's factors
+            narrow[id(entry), key], entry[key] = value, [item.float() if _is_narrow(item) else item for item in value]
+        elif (
+            is_chosen and not isinstance(value, Tensor) and type(getattr(value, "__dict__", None)) is dict
+        ):  # a projector, say
+            inside = {name: item for name, item in vars(value).items() if _is_narrow(item)}
+            narrow.update({(id(entry), key): value} if inside else {})
+            value.__dict__.update({name: item.float() for name, item in inside.items()})
     return narrow
 
 

@@ -18,6 +18,8 @@ from ..children import new_state, shallow_copy, with_wrapped
 from ..construct import Request, construct
 from ..runtime import Runtime
 from ..values import is_builtin, plain
+from .precision import widen_moments
+from .scratch import Scratch
 
 APART = "apart"  # a few new tensors at a time. That needs the least memory.
 TOGETHER = "together"  # new tensors, all in one call, as for a class that counts its calls or takes one norm
@@ -30,6 +32,25 @@ def stepping_of(runtime: Runtime, label: str) -> str:
     if label not in runtime.stepping:
         runtime.stepping[label] = try_stepping([runtime.children[label].settings_for_trial(runtime.defaults)])
     return runtime.stepping[label]
+
+
+class _KeptInHalves(dict[str, frozenset[Any]]):
+    """By the label of each class."""
+
+
+def kept_in_halves(runtime: Runtime, label: str) -> frozenset[Any]:
+    """Return the keys of the state that a class keeps in bfloat16 even for float32 weights."""
+    known, child = runtime.instance_of(_KeptInHalves), runtime.children[label]
+    if label not in known:
+        known[label] = frozenset()
+        if not child.traits.is_torch:
+            with on_real_tensors(), suppress(Exception):  # as in `_try`
+                states = [
+                    own.state for own in with_wrapped(_train(child.settings_for_trial(runtime.defaults), None)[2])
+                ]
+                found = [widen_moments(dict(state), {}, Scratch()) for state in states]
+                known[label] = frozenset(key for narrow in found for _, key in narrow)
+    return known[label]
 
 
 def try_stepping(groups: Iterable[Group]) -> str:
@@ -45,7 +66,7 @@ def _try(settings: Group) -> str:
     if chain[0].is_torch:
         return APART
     with on_real_tensors(), suppress(Exception):  # it may need a GPU, and then nothing is known of it
-        expected, counts_calls = _train(settings, None)
+        expected, counts_calls, _ = _train(settings, None)
         for way, step in ((APART, _step_apart), (TOGETHER, _step_together)):
             with suppress(Exception):
                 if not (way == APART and counts_calls) and torch.equal(_train(settings, step)[0], expected):
@@ -53,8 +74,8 @@ def _try(settings: Group) -> str:
     return RESIDENT
 
 
-def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool]:
-    """Return the last weights, and whether the class keeps running values of its own. Raise if it keeps a tensor."""
+def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool, Any]:
+    """Return the last weights, whether the class keeps running values, and the instance. Raise if it keeps a tensor."""
     first, *gradients = trials.trial_data()
     params = trials.as_parameters(first)
     with trials.isolated():
@@ -77,7 +98,7 @@ def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool]:
             before = before or _running_values(optimizer)  # a flag that the first step sets is no running value
     if any(reference() is not None for reference in used):
         raise LookupError("The class holds on to its tensors.")
-    return trials.flattened(params), before != _running_values(optimizer) or len(with_wrapped(optimizer)) > 1
+    return trials.flattened(params), before != _running_values(optimizer) or len(with_wrapped(optimizer)) > 1, optimizer
 
 
 def _running_values(optimizer: Any) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -96,6 +96,7 @@ class TargetsWithValues(Targets):
         self._narrow: dict[tuple[int, Any], Tensor] = {}  # the bfloat16 moments, by the id of their dict and their key
         self._rounding: precision.RandomRounding | None = None
         self._counts: list[Any] = []  # the class's own, before its work
+        self.kept_by_class: Collection[Any] = ()  # keys of state that is bfloat16 by the class's own choice
         self.count = 0  # stands in where the class has no count
         self.writes_back = True
         self.is_update = True  # False while a class has yet to call its closure, and sees the last step's gradients
@@ -113,7 +114,9 @@ class TargetsWithValues(Targets):
         self._counts = self._counts_in(places)
         for _, shown in places:
             for tensor in self.tensors:
-                self._narrow.update(precision.widen_moments(shown.get(tensor, {}), self.own, self._scratch))
+                self._narrow.update(
+                    precision.widen_moments(shown.get(tensor, {}), self.own, self._scratch, self.kept_by_class)
+                )
 
     @torch.no_grad()
     def set_gradient(self, grad: Tensor | None, factor: Tensor | None = None) -> None:

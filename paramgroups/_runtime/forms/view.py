@@ -15,7 +15,7 @@ from ..runtime import Runtime
 from ..store import is_stage_key, take_stage_state
 from ..values import TorchGroup
 from .form import Form, forms_in
-from .stepping import RESIDENT, stepping_of
+from .stepping import RESIDENT, kept_in_halves, stepping_of
 from .targets import Places, Targets, TargetsWithValues
 
 
@@ -59,7 +59,9 @@ def in_forms(
         targets[param] = (
             TargetsWithValues(form, param, child.traits, resident) if with_values else Targets(form, param, resident)
         )
-        targets[param].count = runtime.clock.count()
+        if form.precision == "stochastic":
+            targets[param].count = runtime.clock.count()
+            targets[param].kept_by_class = kept_in_halves(runtime, infos[0].optimizer)
     for param in _with_stage_state(instance.state, infos):
         targets.setdefault(param, TargetsWithValues(Form(), param, child.traits))
     with targets_in_groups(instance, [info.group for info in infos], targets):
