@@ -319,10 +319,6 @@ def has_layout_test() -> bool:
             return False
 
 
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
-
-
 def is_view(operator: Any) -> bool:
     """Return whether an operator's result shares its memory with the first argument."""
     return any(result.alias_info is not None for result in operator._schema.returns[:1])

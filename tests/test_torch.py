@@ -6,13 +6,14 @@ import weakref
 
 import pytest
 import torch
-from helpers import HYDRA_WRAPS_ERRORS, box
+from helpers import HYDRA_WRAPS_ERRORS, box, build
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch import nn, optim
 from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.nn.utils import prune
+from torch.utils._pytree import tree_map_only
 
 from paramgroups import _torch as private
 from paramgroups._engines import distributed_checkpoints
@@ -177,10 +178,13 @@ def test_an_operators_schema_says_what_it_shares_and_what_it_writes():
     assert private.written_by(aten.add.Tensor, (a, b), {}) == []
 
 
-def test_a_module_keeps_its_own_buffers_in_one_dict():
-    norm = nn.BatchNorm1d(2)
-    private.own_buffers(norm)["running_mean"] = (ones := torch.ones(2))
-    assert norm.running_mean is ones and not private.own_buffers(nn.Sequential(norm))
+def test_tree_map_looks_into_the_state_of_a_state_dict():
+    model = box(w=(2,))
+    optimizer, _ = build(model, groups={"default": {"update_every": 2}})
+    model.w.grad = torch.ones(2)
+    optimizer.step()
+    moved = tree_map_only(torch.Tensor, torch.Tensor.double, optimizer.state_dict())
+    assert moved["state"][0]["paramgroups:update_every:sum"].dtype == torch.float64
 
 
 def test_any_requires_grad_looks_at_each_tensor_of_a_list():

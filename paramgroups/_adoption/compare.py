@@ -15,7 +15,7 @@ from .._factory import OptimizerFactory
 from .._model.tree import Model, Tree
 from .._plan import Plan
 from .._planning.planner import make_layout
-from .._runtime.forms.form import precision_of
+from .._runtime.forms.form import precision_for
 from .._runtime.group_info import CONTROLS
 from .._runtime.runtime import runtime_of
 from .._schedules.descriptions import same_description
@@ -113,7 +113,7 @@ def differences(a: Reading, b: Reading, *, only_lost_controls: bool = False) -> 
                 controls = [own for own in _of_controls(*pair) if own[1] or not only_lost_controls]
                 known[pair] = [*_of_groups(*pair), *controls]
             found += [Difference(name, *rest) for rest in known[pair]]
-            mine, theirs = _features_of(a, pair[0], row), _features_of(b, pair[1], row)
+            mine, theirs = _features_of(a, *pair, row), _features_of(b, *pair[::-1], row)
             keys = [key for key in {**mine, **theirs} if mine.get(key) != theirs.get(key)]
             found += [Difference(name, key, mine.get(key), theirs.get(key)) for key in keys]
     company = {(name, key): Difference(name, key, *rest) for name, key, *rest in differences_in_company(a, b)}
@@ -170,13 +170,15 @@ def _of_statistics(a: Reading, b: Reading) -> list[Difference]:
     ]
 
 
-def _features_of(reading: Reading, held: Held, row: int) -> dict[str, Any]:
+def _features_of(reading: Reading, held: Held, other: Held, row: int) -> dict[str, Any]:
     """Return the keys that change one tensor's update, and that a hand-built optimizer lacks."""
     if not held.info or not held.runtime:
         return {}
     cut = held.runtime.model.cuts.get(reading.tree.stored_names[row])
+    # Against a hand-built optimizer, the default's rounding is the same update, only more exact.
+    is_default = held.info.rounds_by_default and other.runtime is not None
     features = {
-        "precision": precision_of(held.info.configured.get("precision"), reading.tree.tensors[row].dtype),
+        "precision": precision_for(held.info.configured.get("precision"), is_default, reading.tree.tensors[row]),
         "rows and pieces": cut and cut.text,
         "update_every": held.info.configured.get("update_every"),
     }

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import config_error
-from .keeping import Surroundings
+from .keeping import Snapshot
 from .maps import is_map_class
-from .tracing import Bits, Tracer, restore, rows_in, union
+from .tracing import Bits, Tracer, rows_in, union
 from .tree import Mask, Observation, Tree
 
 Example = Callable[[], Any]
@@ -35,6 +35,12 @@ def observed(tree: Tree, example: Example | None) -> Tree:
         cause = "no tensor of this model reaches its outputs" if outputs else "it returned no tensor"
         remedy = "Run this very model, before FSDP shards it, and return the outputs."
         raise config_error([("example", f"{cause}. {remedy}")])
+    if any(value.has_gap for value in values):
+        text = (
+            "runs a kernel from outside torch, such as Triton's, which hides the way of the data. Plan with that "
+            "kernel switched off, as it is on the CPU, or leave the example out and write roles and layers."
+        )
+        raise config_error([("example", text)])
     feeding = union(before for weight, before in tracer.fed_by.items() if weight & used)
     tree.observation = Observation(
         names=tree.stored_names,
@@ -49,10 +55,10 @@ def observed(tree: Tree, example: Example | None) -> Tree:
 
 def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
     modules = {inner for module in tree.modules for inner in module.modules()}
-    kept = Surroundings(modules, tree.tensors)
+    kept = Snapshot(modules, tree.tensors, with_weights=False)
     bits = {tensor: 1 << row for tensor, row in zip(tree.tensors, tree.first_rows.tolist())}
     owners = [type(tree.modules[node]) for node in tree.owners.tolist()]
-    tracer = Tracer(bits, kept.buffers, union(bits[t] for t, cls in zip(tree.tensors, owners) if is_map_class(cls)))
+    tracer = Tracer(bits, kept, union(bits[t] for t, cls in zip(tree.tensors, owners) if is_map_class(cls)))
     depth = 0
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -68,7 +74,6 @@ def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
 
     with ExitStack() as stack:
         stack.callback(kept.restore)
-        stack.callback(restore, tracer)
         kept.clear_gradients()
         for module in [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]:
             stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
@@ -85,9 +90,13 @@ def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
     return tracer, outputs
 
 
-def _tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
+def _tensors_in(value: Any, depth: int = 0, seen: dict[int, Any] | None = None) -> Iterator[Tensor]:
     """Look into any nesting, also of dataclasses and of objects such as torch's distributions."""
     items: Any = ()
+    seen = {} if seen is None else seen  # it holds them, so that no id is used again
+    if id(value) in seen:
+        return
+    seen[id(value)] = value
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
@@ -100,7 +109,7 @@ def _tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
         items = getattr(value, "__dict__", {}).values()
     if depth < _DEEPEST:
         for item in items:
-            yield from _tensors_in(item, depth + 1)
+            yield from _tensors_in(item, depth + 1, seen)
 
 
 def _mask(tree: Tree, bits: Bits) -> Mask:

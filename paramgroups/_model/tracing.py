@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch import TorchDispatchMode, is_view, tensors_in, written_by
+from .keeping import Snapshot
 
 Bits = int  # a set of the model's tensors, with one bit for the first row of each
 
@@ -38,10 +37,14 @@ class Value:
     is_data: bool = False
     is_looked_up: bool = False  # rows of a 2-D table, such as relative positions, which are no linear map
     is_the_models: bool = False
+    is_empty: bool = False  # no operator has written to it yet
+    has_gap: bool = False  # something has read such a tensor, so code that we cannot see has filled it
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, bits: dict[Tensor, Bits], constants: Sequence[Tensor], of_layers: Bits) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, bits: dict[Tensor, Bits], kept: Snapshot, of_layers: Bits) -> None:
         """Prepare a trace.
 
         `of_layers` has the weights of torch's own layers, whose result is data whatever their input.
@@ -52,10 +55,9 @@ class Tracer(TorchDispatchMode):
         self.attending: Bits = 0  # weights whose results are multiplied with each other
         self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
         self.upstream: dict[int, Bits] = {}  # by row: all that had been used when the tensor first met the data
-        self.changed: dict[Tensor, Tensor] = {}  # the model's tensors that the pass wrote to, and what they held
-        self._of_layers, self._tensor_of = of_layers, {bit: tensor for tensor, bit in bits.items()}
+        self._of_layers, self._kept = of_layers, kept
         self._known = WeakIdKeyDictionary()
-        for tensor in constants:
+        for tensor in kept.buffers:
             self._known[tensor] = Value()
         for tensor, bit in bits.items():
             self._known[tensor] = Value(bit, bit, is_the_models=True)
@@ -70,10 +72,12 @@ class Tracer(TorchDispatchMode):
             value.is_data = True
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(function, "overloadpacket"):
+            return self._higher_order(function, args, kwargs or {})
         name, written = function.overloadpacket.__name__, written_by(function, args, kwargs or {})
-        for own in [own for own in map(self.value_of, written) if own.is_the_models]:
-            tensor = self._tensor_of[own.made_of]
-            self.changed.setdefault(tensor, tensor.detach().clone())
+        for tensor in written:
+            self._kept.before_write(tensor)
+            self.value_of(tensor).is_empty = False
         result = function(*args, **kwargs or {})
         if is_view(function) and not written:
             for tensor in tensors_in(result):
@@ -88,7 +92,22 @@ class Tracer(TorchDispatchMode):
             if not any(tensor is own for own in written):
                 # An index or a mask says which way the data goes, and is not itself the result of a layer.
                 last = value.last if tensor.is_floating_point() or tensor.is_complex() else 0
-                self._known[tensor] = Value(value.made_of, value.fresh, last, value.is_data, value.is_looked_up)
+                is_empty = name.removeprefix("new_").startswith("empty") and bool(tensor.numel())
+                self._known[tensor] = replace(value, last=last, is_empty=is_empty)
+        return result
+
+    def _higher_order(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Follow the branch that `torch.cond` takes. Any other such operator counts as one."""
+        if function.name() == "cond":
+            predicate, if_true, if_false, operands = args
+            branch = if_true if predicate else if_false
+            with self:
+                return branch(*operands)
+        result = function(*args, **kwargs)
+        name = "scaled_dot_product" if function.name() == "flex_attention" else function.name()
+        value = self._combined(function, name, args, list(map(self.value_of, tensors_in((args, kwargs)))))
+        for tensor in tensors_in(result):
+            self._known[tensor] = replace(value)
         return result
 
     def _combined(self, function: Any, name: str, args: Any, operands: list[Value]) -> Value:
@@ -98,6 +117,7 @@ class Tracer(TorchDispatchMode):
             value.fresh |= operand.fresh
             value.last |= operand.last
             value.is_data |= operand.is_data
+            value.has_gap |= operand.has_gap or operand.is_empty
         is_lookup = name in ("index", "index_select") and args[0].ndim == 2 and bool(operands[0].made_of)
         value.is_looked_up = not value.is_data and (is_lookup or any(operand.is_looked_up for operand in operands))
         weight = self._weight_of(name, args, operands)
@@ -137,10 +157,3 @@ def rows_in(bits: Bits) -> list[int]:
         rows.append(row := bits.bit_length() - 1)
         bits ^= 1 << row
     return rows[::-1]
-
-
-def restore(tracer: Tracer) -> None:
-    """Give the model's tensors back what the pass has overwritten."""
-    with torch.no_grad():
-        for tensor, before in tracer.changed.items():
-            tensor.copy_(before)

@@ -14,7 +14,7 @@ from .._model.guess import Guess
 from .._model.placement import placements
 from .._model.roles import Roles
 from .._model.stacks import Stack
-from .._model.tracing import Bits, union
+from .._model.tracing import Bits, rows_in, union
 from .._model.tree import Ints, Mask, Tree
 from .blocks import counted, stacks_among
 from .depth import Depths
@@ -30,7 +30,10 @@ class _Block:
     upstream: Bits  # all tensors that it depends on, and its own
     turn: int  # in the pass. It is -1 for a block that did not run.
     height: int = 1  # the blocks from here to the outputs, itself included
-    followers: list[_Block] = field(default_factory=list)
+    followers: list[_Block] = field(default_factory=list)  # its neighbours, where the pass has dropped one
+
+    def leads_to(self, later: _Block) -> bool:
+        return later in self.followers or bool(later.upstream & self.bits)
 
 
 class _Flow:
@@ -112,10 +115,12 @@ def _find_blocks(flow: _Flow, selected: Mask) -> list[_Block]:
         nodes = dict.fromkeys(_outermost_adapted(tree, node) for node in tree.owners[rows].tolist())
         blocks = [flow.block([node]) for node in nodes if node not in tree.after or node in tree.adapted]
     blocks = sorted(blocks, key=lambda block: block.turn)
-    for index in reversed(range(len(blocks))):
-        block = blocks[index]
-        block.followers += [later for later in blocks[index + 1 :] if later.upstream & block.bits]
-        block.height = 1 + max((later.height for later in block.followers), default=0)
+    needs: list[Bits] = [0]  # by height: all that the later blocks of that height depend on
+    for block in reversed(blocks):
+        highest = next((height for height in reversed(range(len(needs))) if needs[height] & block.bits), 0)
+        block.height = 1 + max([highest, *(later.height for later in block.followers)])
+        needs += [0] * (block.height + 1 - len(needs))
+        needs[block.height] |= block.upstream
     return blocks
 
 
@@ -194,8 +199,12 @@ def _powers(flow: _Flow, blocks: list[_Block], count: int, *, is_one_chain: bool
         is_early = placed.is_before or (placed.is_before is None and placed.part.rows.start < inside.argmax())
         powers[placed.part.rows] = (count + 1) * is_early
     all_bits = union(block.bits for block in blocks)
+    heights, taken = dict[int, int](), 0  # by row, the height of the highest block that depends on it
+    for block in sorted(blocks, key=lambda block: -block.height):
+        heights.update(dict.fromkeys(rows_in(block.upstream & ~taken), block.height))
+        taken |= block.upstream
     for row, upstream in flow.seen.upstream.items():
-        next_height = max((block.height for block in blocks if block.upstream >> row & 1), default=0)
+        next_height = heights.get(row, 0)
         if not next_height or upstream & all_bits & ~(1 << row):
             powers[row] = next_height
         else:
@@ -214,7 +223,7 @@ def _to_paste(rule: Rule, blocks: list[_Block], roles: Roles) -> str:
     """Return the `layers` that count the same blocks. Blocks of several modules have no such list."""
     towers: list[list[_Block]] = []
     for block in blocks:
-        tower = next((own for own in towers if block in own[-1].followers and own[-1].height == block.height + 1), None)
+        tower = next((own for own in towers if own[-1].leads_to(block) and own[-1].height == block.height + 1), None)
         if tower is None:
             towers.append(tower := [])
         tower.append(block)

@@ -73,7 +73,7 @@ def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
             },
             "max_grad_norm_each": group.max_grad_norm_each,
             "update_every": group.update_every or 1,
-            "precision": group.precision or None,
+            "precision": group.precision,
             "on_resize": group.on_resize,
             "group_by": group.group_by,
             "dtypes": sorted({_dtype(layout, row) for row in subgroup.rows.tolist()} - {""}),

@@ -172,8 +172,8 @@ def _settings(group: Group, described: dict[str, Any], sizes: Sizes) -> Iterator
         yield f"max_grad_norm: {group.max_grad_norm_each:g}, each tensor by itself"
     if group.update_every:
         yield f"updated once in {group.update_every} steps, on the mean gradient"
-    if group.precision:
-        yield f"precision: {group.precision}"
+    if group.precision is not None:
+        yield f"precision: {str(group.precision).lower()}"
     if group.frozen_after:
         yield f"frozen after {_when(group.frozen_after, sizes)}"
     if group.max_grad_norm:

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from .._engines.fsdp import tree_to_train
 from .._errors import config_error
+from .._model.keeping import Snapshot, holding_off_ctrl_c
 from .._model.tree import Model, Tree
 from .._plan import build_pair
 from .._planning.layout import Layout
-from .._runtime.backward import has_other_processes
+from .._runtime.backward import has_other_processes, put_back_hooks, take_off_hooks
 from .._runtime.peers import Peers
 from .._runtime.runtime import has_modes
 from .._torch import is_dtensor, local_shard, summed_over
 from .search import Stop
-from .start import Start
 
 _PATIENCE = 3  # bad losses in a row, after which a trial has diverged
 _TOO_HIGH = 5  # times the highest loss of the calmest trial so far
@@ -39,7 +39,9 @@ class Runner:
     ) -> None:
         self._model, self._tree, self._loss, self._score = model, tree, loss, score
         self._is_shared = has_other_processes() and (bool(tree.distributed) or any(map(is_dtensor, tree.tensors)))
-        self._start = Start(tree)
+        modules = {inner for module in tree.modules for inner in module.modules()}
+        self._start = Snapshot(modules, tree.tensors, with_weights=True)
+        self._hooks = take_off_hooks(tree.tensors)  # of an optimizer that the user has built already
         self._ceiling = math.inf
         self._untrained: float | None = None
         self.calls_left = most_calls
@@ -47,8 +49,9 @@ class Runner:
         self.on_call: Callable[[], None] = lambda: None
 
     def restore(self) -> None:
-        tree_to_train(self._model)  # fully_shard may have kept gathered weights
-        self._start.restore()
+        with holding_off_ctrl_c():
+            self._go_back()
+            put_back_hooks(self._hooks)
 
     def untrained_score(self) -> float:
         """Return the score before any step. Without `score` it is the first loss, so a trial must have run."""
@@ -83,8 +86,13 @@ class Runner:
         return score, len(steps)
 
     def _go_to_start(self) -> None:
-        tree_to_train(self._model)
-        self._start.begin_trial()
+        self._go_back()
+        self._start.clear_gradients()
+
+    def _go_back(self) -> None:
+        tree_to_train(self._model)  # fully_shard may have kept gathered weights
+        take_off_hooks(self._tree.tensors)
+        self._start.restore()
 
     def _step(self, optimizer: torch.optim.Optimizer, index: int, needs_closure: bool) -> float:
         found: list[float] = []

@@ -15,7 +15,10 @@ from helpers import MUON, Net, assert_same_weights, batch, box, build, loss_of
 from processes import Checks, main
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from paramgroups import GroupMonitor, OptimizerFactory, load_state, save_state
 
@@ -232,6 +235,28 @@ def the_default_draws_anew_in_each_replay_or_is_refused(folder):
     optimizer, _ = build(model, optimizer="SGD")
     with pytest.raises(RuntimeError, match="same draws"):
         captured(optimizer.step)
+
+
+@checks.each(("AdamW", "rows"), ("AdamW", "split"), ("Muon", "split"), ("AdamW", "in_backward"))
+def shards_that_are_offloaded_stay_on_the_host(name, key, folder):
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    mesh, start = DeviceMesh.from_group(torch.distributed.group.WORLD, "cuda"), torch.randn(8, 4)
+    own = {"rows": "2:5"} if key == "rows" else {"split": 2} if key == "split" else {}
+    tensors = start.clone(), DTensor.from_local(start.clone(), mesh, [Shard(0)]).cpu()
+    with (
+        mock.patch("paramgroups._runtime.backward._HOOKS_COME_EARLY", True),
+        mock.patch("torch.accelerator.synchronize") as wait,
+    ):
+        for tensor in (tensors := list(map(nn.Parameter, tensors))):
+            optimizer, _ = build({"w": tensor}, optimizer=name, groups={"default": own}, in_backward=not own)
+            for _ in range(2):
+                optimizer.zero_grad()
+                tensor.backward(tensor.detach() * 2)
+                optimizer.step()
+    torch.distributed.destroy_process_group()
+    assert torch.allclose(tensors[1]._local_tensor, tensors[0]) and not torch.equal(tensors[0], start)
+    state = [getattr(own, "_local_tensor", own) for own in optimizer.state[tensors[1]].values() if torch.is_tensor(own)]
+    assert all(own.is_cpu for own in state) and wait.call_count == 2  # before torch 2.13 the hook waits for the copy
 
 
 # CUDA graphs

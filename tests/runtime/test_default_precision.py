@@ -11,7 +11,7 @@ from fixed_gradients import WAYS_TO_RESUME, as_own_parameters, backward, resumed
 from helpers import Net, assert_same_weights, build, problem, train
 from torch import nn, optim
 
-from paramgroups import ConfigError, OptimizerFactory, lint
+from paramgroups import ConfigError, OptimizerFactory, compare, lint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 BF16 = torch.bfloat16
@@ -169,3 +169,9 @@ def test_float32_gradients_work_with_every_key(keys, precision, tmp_path):
     assert model.w.grad is None or model.w.grad.dtype == torch.float32
     expected = exact if precision is None else copy.deepcopy(exact).bfloat16()
     assert share_of_the_way(model, expected, start) == pytest.approx(1, abs=0.1)
+
+
+def test_compare_tells_the_default_from_false_and_takes_it_for_the_run_by_hand():
+    model, default = Net().bfloat16(), OptimizerFactory(lr=0.1)
+    assert {own.key for own in compare(model, build(model, precision=False)[0], default)} == {"precision"}
+    assert compare(model, optim.Adam(model.parameters(), lr=0.1), default) == []
