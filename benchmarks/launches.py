@@ -99,7 +99,7 @@ def _compiled(name: str, device: str) -> tuple[int, float]:
     """Return Inductor's own counts of the kernels for one tensor, and of the bytes for each weight."""
     from torch._inductor import metrics
 
-    from paramgroups._runtime.backends.one_kernel import TRIAL_SIZE
+    from paramgroups._runtime.backends.one_kernel import KERNELS, TRIAL_SIZE
 
     torch.compiler.config.force_disable_caches = True
     torch._logging.set_logs(inductor_metrics=True)
@@ -107,6 +107,8 @@ def _compiled(name: str, device: str) -> tuple[int, float]:
     with mock.patch(_COMPILER, return_value=True):
         step()
         step()
+    if not all(KERNELS.values()):
+        raise RuntimeError("The compiled kernel has failed its trial.")
     return metrics.generated_kernel_count, metrics.num_bytes_accessed / TRIAL_SIZE
 
 

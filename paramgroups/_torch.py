@@ -199,6 +199,10 @@ foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 gradient_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
+# Until then, `fully_shard` calls such a hook while an offloaded gradient is still on its way to the host.
+HOOKS_COME_EARLY = torch.__version__ < "2.13"
+
+
 def incoming_gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """Return the functions from its `register_hook`."""
     return list((tensor._backward_hooks or {}).values())

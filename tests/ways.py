@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 
 import gpu
 import pytest
@@ -160,7 +161,9 @@ class Compiled(Plain):
 
     def step(self, step):
         self.backward(step)
-        self.compiled()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.compile leaves this step as it is")
+            self.compiled()
         self.scheduler.step(**self.feature.scheduler_arguments(step))
 
 

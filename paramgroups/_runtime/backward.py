@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._torch import gradient_hooks, is_dtensor, never_compiled
+from .._torch import HOOKS_COME_EARLY, gradient_hooks, is_dtensor, never_compiled
 from .._wrappers import unwrap
 from .engine import Need
 from .forms.pieces import without_other_rows
@@ -25,8 +25,6 @@ IN_REPLICAS = (
     "in_backward would update a tensor before the processes have averaged its gradient. "
     "It works in one process, and under fully_shard."
 )
-# Until then, `fully_shard` calls a hook while the gradient is still on its way to the host.
-_HOOKS_COME_EARLY = torch.__version__ < "2.13"
 TakenHook = tuple[dict[int, Any], int, Any]  # the hooks of a tensor, and the key and the hook that were among them
 
 
@@ -92,7 +90,7 @@ class Hooks:
         if id(param) not in self._places or param.grad is None or not needs_gradient_hooks(runtime):
             return
         info, name = self._places[id(param)]
-        if _HOOKS_COME_EARLY and is_offloaded(param):
+        if HOOKS_COME_EARLY and is_offloaded(param):
             torch.accelerator.synchronize()
         if stage:
             stage.note_gradient(name, param)

@@ -22,6 +22,7 @@ from .capture import DeviceRates, check_capture
 from .forms.form import has_halves
 from .forms.stepping import APART
 from .group_info import GroupInfo
+from .past_the_end import PastTheEnd
 from .resuming import catch_up
 from .runtime import Runtime
 from .slices import Slice
@@ -131,6 +132,8 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
         if runtime.watched and runtime.engine.shows_shapes:
             runtime.instance_of(Untrained).check(runtime.watched, runtime.table, runtime.clock.updates)
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
+    if step and (scheduler := runtime.live_scheduler()):
+        runtime.instance_of(PastTheEnd).check(scheduler, infos)
     if len(runtime.children) > 1:
         runtime.table.pass_on_cycled_momentum()
     return _new_update(optimizer, runtime, infos, step)

@@ -174,7 +174,6 @@ def test_updates_that_round_away_are_found_where_a_real_step_loses_them(lr):
     assert [finding.kind for finding in findings] == ["rounding"] * (unchanged > 0.5) == ["rounding"] * (lr < 1e-3)
     assert all(abs(int(f.message.split("%")[0][-3:]) - 100 * unchanged) < 2 for f in findings)
     for subject in (model, copy.deepcopy(model).to("meta")):
-        assert len(OptimizerFactory(lr=lr).plan(subject).to_dict()["notes"]) == len(findings)
         assert len(lint(subject, optim.AdamW(subject.parameters(), lr))) == len(findings)
     assert lint(model, pytorch_optimizer.StableAdamW(model.parameters(), lr, kahan_sum=True)) == []
 

@@ -217,7 +217,7 @@ def test_an_added_tensor_keeps_its_moments_from_a_models_tensor_of_its_name():
 @pytest.mark.parametrize("remedy", ["refresh", "load"])
 def test_state_follows_a_cast_of_the_model(kind, remedy):
     model = Net()
-    factory, optimizer, scheduler = started(model, optimizer=kind)
+    factory, optimizer, scheduler = started(model, optimizer=kind, precision=False)
     if kind == "AdamW":
         with pytest.raises(RuntimeError, match="embed.weight has a gradient of torch.bfloat16.*refresh"):
             train(model.bfloat16(), optimizer)

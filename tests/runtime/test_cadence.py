@@ -36,7 +36,7 @@ def test_a_resume_between_two_updates_is_exact(way, stop, tmp_path):
 
 @pytest.mark.parametrize("spoilt", [1, 2, 3])
 @pytest.mark.parametrize("how", ["scaler", "fused", "on_nonfinite"])
-@pytest.mark.filterwarnings("ignore:The gradients of")
+@pytest.mark.filterwarnings("ignore:.*the gradients of")
 def test_a_skipped_step_does_not_count_and_spoils_nothing(how, spoilt):
     model = weights(a=(4,), b=(4,))
     settings = {"fused": {"optimizer": {"type": "Adam", "fused": True}}, "on_nonfinite": {"on_nonfinite": "skip"}}

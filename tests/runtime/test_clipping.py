@@ -217,3 +217,26 @@ def test_under_a_scaler_clipping_leaves_inf_to_the_scaler(fused):
     scaler.scale(model.a.sum() * torch.inf).backward()
     scaler.step(optimizer)
     assert model.a.tolist() == [1, 1]
+
+
+def test_the_error_gives_the_step_and_first_the_layer_where_the_nan_began():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
+    optimizer, _ = build(model, on_nonfinite="error", groups={"first": {"match": "0", "lr": 0.01}})
+    for _ in range(3):
+        optimizer.step()
+    model[8].register_forward_hook(lambda layer, args, out: out + (out * 0).sqrt())  # finite, but its gradient is not
+    model(torch.ones(2, 4)).sum().backward()
+    with pytest.raises(FloatingPointError, match=r"In step 3, the gradients of 8\.bias, 8\.weight, 7\.bias"):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*so this step is skipped")
+def test_only_a_hundred_skips_in_a_row_end_the_run():
+    model = nn.ParameterDict({"w": torch.zeros(1)})
+    optimizer, _ = build(model, optimizer="SGD", lr=1, on_nonfinite="skip")
+    for value in [*[torch.nan] * 99, 1.0, *[torch.inf] * 99]:
+        model.w.grad = torch.tensor([value])
+        optimizer.step()
+    with pytest.raises(FloatingPointError, match="gradients of w .* 100th such step in a row"):
+        optimizer.step()
+    assert model.w.item() == -1

@@ -244,7 +244,7 @@ def shards_that_are_offloaded_stay_on_the_host(name, key, folder):
     own = {"rows": "2:5"} if key == "rows" else {"split": 2} if key == "split" else {}
     tensors = start.clone(), DTensor.from_local(start.clone(), mesh, [Shard(0)]).cpu()
     with (
-        mock.patch("paramgroups._runtime.backward._HOOKS_COME_EARLY", True),
+        mock.patch("paramgroups._runtime.backward.HOOKS_COME_EARLY", True),
         mock.patch("torch.accelerator.synchronize") as wait,
     ):
         for tensor in (tensors := list(map(nn.Parameter, tensors))):
@@ -256,7 +256,8 @@ def shards_that_are_offloaded_stay_on_the_host(name, key, folder):
     torch.distributed.destroy_process_group()
     assert torch.allclose(tensors[1]._local_tensor, tensors[0]) and not torch.equal(tensors[0], start)
     state = [getattr(own, "_local_tensor", own) for own in optimizer.state[tensors[1]].values() if torch.is_tensor(own)]
-    assert all(own.is_cpu for own in state) and wait.call_count == 2  # before torch 2.13 the hook waits for the copy
+    assert all(own.is_cpu for own in state)
+    assert wait.call_count == 2 * (key != "split")  # before torch 2.13 a hook waits for the copy; pieces have none
 
 
 # CUDA graphs

@@ -175,3 +175,12 @@ def test_compare_tells_the_default_from_false_and_takes_it_for_the_run_by_hand()
     model, default = Net().bfloat16(), OptimizerFactory(lr=0.1)
     assert {own.key for own in compare(model, build(model, precision=False)[0], default)} == {"precision"}
     assert compare(model, optim.Adam(model.parameters(), lr=0.1), default) == []
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "pytorch_optimizer.Lion"])
+def test_a_cast_in_the_middle_of_a_run_keeps_the_moments(name):
+    model, exact = ones(torch.float32), ones(torch.float32)
+    run(exact, *build(exact, optimizer=name, lr=0.01), range(8))
+    run(model, *(pair := build(model, optimizer=name, lr=0.01)), range(4))
+    run(model.bfloat16(), *pair, range(4, 8))
+    assert share_of_the_way(model, exact, ones()) == pytest.approx(1, abs=0.02)

@@ -41,9 +41,9 @@ def run(model, optimizer, change, when):
     return model
 
 
-def both(name, change, when):
+def both(name, change, when, **keys):
     ours, theirs, options = convolutions(), convolutions(), CLASSES[name]
-    run(ours, build(ours, optimizer={"type": name, **options}, lr=0.01)[0], change, when)
+    run(ours, build(ours, optimizer={"type": name, **options}, lr=0.01, **keys)[0], change, when)
     return ours, run(theirs, getattr(optim, name)(theirs.parameters(), lr=0.01, **options), change, when)
 
 
@@ -134,7 +134,9 @@ def test_a_change_on_any_step(change, name, when):
 
 @pytest.mark.parametrize("when", [0, 18])
 def test_sgd_after_a_cast_to_bfloat16(when):
-    assert_same_weights(*both("SGD", lambda model, _: model.bfloat16(), when), atol=1e-2 if when else 0)
+    assert_same_weights(
+        *both("SGD", lambda model, _: model.bfloat16(), when, precision=False), atol=1e-2 if when else 0
+    )
     model = box(w=(64,))
     optimizer, _ = build(model, optimizer="SGD", lr=0.25)
     for step in range(20):

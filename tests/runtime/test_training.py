@@ -86,7 +86,10 @@ ODD = {
 @pytest.mark.parametrize("by_autograd", [True, False])
 def test_odd_tensors_and_hand_set_gradients_update_as_on_the_plain_kernel(kind, cls, by_autograd):
     results = []
-    for make in (lambda model: build(model, optimizer=cls)[0], lambda model: cls(model.parameters(), lr=0.1)):
+    for make in (
+        lambda model: build(model, optimizer=cls, precision=False)[0],
+        lambda model: cls(model.parameters(), lr=0.1),
+    ):
         torch.manual_seed(0)
         model = box(odd=nn.Parameter(ODD[kind]()), usual=(3,))
         optimizer = make(model)
@@ -115,7 +118,7 @@ def test_tensors_that_cannot_share_a_kernel_are_split_and_a_forced_one_is_refuse
 def test_sgd_with_a_late_gradient_a_sparse_one_and_a_cast_after_the_build():
     results = []
     for make in (
-        lambda m: build(m, optimizer={"type": "SGD", "momentum": 0.5})[0],
+        lambda m: build(m, optimizer={"type": "SGD", "momentum": 0.5}, precision=False)[0],
         lambda m: optim.SGD(m.parameters(), 0.1, 0.5),
     ):
         model = box(early=(64,), late=(64,), table=(4, 2))

@@ -184,3 +184,24 @@ def test_a_scheduler_that_never_moves_is_warned_of_once():
     with pytest.warns(UserWarning, match="has not moved and holds the lr of default at 0") as caught:
         train(model, optimizer, steps=range(20))
     assert len(caught) == 1
+
+
+def step_in_ratio(optimizer, scheduler, calls, every):
+    for call in range(1, calls + 1):
+        if call % every == 0:
+            optimizer.step()
+        scheduler.step()
+
+
+def test_updates_at_a_rate_of_zero_after_the_end_are_told_once_with_both_counts():
+    with pytest.warns(UserWarning, match="at step 111 of 100, and this optimizer has made 28 updates") as caught:
+        step_in_ratio(*build(Net(), 100, schedule="cosine"), calls=400, every=4)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_slower_network_a_floor_and_a_step_too_many_are_sound():
+    step_in_ratio(*(pair := build(Net(), 100, schedule="cosine")), calls=100, every=5)
+    step_in_ratio(*pair, calls=1, every=1)
+    step_in_ratio(*(floor := build(Net(), 10, schedule={"type": "cosine", "final_value": 0.01})), calls=40, every=1)
+    assert (pair[1].get_last_lr(), floor[1].get_last_lr()) == ([0], [approx(0.01)])

@@ -140,7 +140,8 @@ def _kernel(
             moment.copy_(new)
         return
     places = torch.arange(weight.numel(), device=weight.device)
-    places = places + places // draws.PERIOD * draws.PER_PERIOD + seed
+    # A shift, since Inductor splits its loop at a division, and then leaves out the last elements.
+    places = places + (places >> (draws.PERIOD.bit_length() - 1)) * draws.PER_PERIOD + seed
     if variant.counts_on_device:
         places = places + step.long() * draws.PER_COUNT
     for column, (narrow, new) in enumerate(zip([weight, *moments], after)):

@@ -16,6 +16,7 @@ from ..slices import joined
 from ..update import Stage, Update
 
 _REMEDY = "Set on_nonfinite to skip to pass over such steps, or to false for no check."
+_MOST_SKIPS = 100
 _SEND_EVERY = 8  # updates after which the flag on an accelerator is copied to the host
 
 
@@ -25,6 +26,7 @@ class NonFinite(Stage):
 
     def __init__(self) -> None:
         self._has_warned = False
+        self._in_a_row = 0
 
     def before(self, update: Update) -> None:
         # The norms are the same on all ranks, so all decide alike.
@@ -32,10 +34,17 @@ class NonFinite(Stage):
         if update.waiting or update.runtime.peers.gathers:
             norms.append(norm_of_waiting(update))
         if all(is_fake(norm) or norm.isfinite() for norm in norms):
+            self._in_a_row = 0
             return
         text = _what_is_wrong(update)
         if update.runtime.options[self.key] == "error":
             raise FloatingPointError(f"{text}, and nothing was updated. {_REMEDY}")
+        self._in_a_row += 1
+        if self._in_a_row >= _MOST_SKIPS:
+            raise FloatingPointError(
+                f"{text}. That is the {_MOST_SKIPS}th such step in a row, so the run no longer trains. Go back to a "
+                "checkpoint, and lower the rate or mend the model there."
+            )
         update.skipped = True
         if not self._has_warned:
             self._has_warned = True
@@ -107,5 +116,11 @@ def _what_is_wrong(update: Update) -> str:
         # Times 0, only an inf or a NaN leaves a trace.
         if engine.norm([param], [None if grad is None else grad * 0], NormMeter()).isnan():
             names.append(name)
-    names = update.runtime.peers.join_names(names)
-    return f"The gradients of {some(names)} hold inf or NaN" if names else "The norm of the gradients overflows"
+    # A NaN spreads from where it begins towards the input, so the last tensor that has one is nearest to the cause.
+    order, clock = update.runtime.model.order, update.runtime.clock
+    names = sorted(update.runtime.peers.join_names(names), key=lambda name: -order.get(name, len(order)))
+    when = f"In step {max(update.step, clock.updates - 1)}"  # the scheduler may never be stepped
+    if not names:
+        return f"{when}, the norm of the gradients overflows"
+    hint = " (the first of them is the last in the model)" if len(names) > 1 else ""
+    return f"{when}, the gradients of {some(names)} hold inf or NaN{hint}"
