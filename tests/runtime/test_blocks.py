@@ -146,3 +146,11 @@ def test_a_copy_of_the_model_draws_as_the_model_does():
     torch.manual_seed(1)
     run(model, *build(model, lr=1e-3), range(2))
     assert_same_weights(run(twin, *build(twin, lr=1e-3), range(2)), model)
+
+
+@pytest.mark.parametrize("precision", [None, "master"])
+def test_a_process_whose_shards_are_all_empty_counts_its_steps(precision):
+    model = weights(BF16, empty=(0, 3))
+    optimizer, scheduler = build(model, precision=precision)
+    run(model, optimizer, scheduler, range(3))
+    assert optimizer.state[model.empty]["step"] == 3

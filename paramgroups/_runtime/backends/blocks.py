@@ -127,7 +127,7 @@ def _at_random(
 
 
 def _with_masters(block: list[Piece], whole: Tensor, sizes: list[int], update: UpdateBlock) -> None:
-    value, grad, spare = whole.view(3, -1)
+    value, grad, spare = whole.view(3, sum(sizes))
     weights = [piece.of(piece.flat.weight) for piece in block]
     rests = [piece.of(piece.flat.rest) for piece in block if piece.flat.rest is not None]
     has_low_bits = weights[0].dtype == torch.bfloat16
