@@ -31,7 +31,7 @@ class Snapshot:
         self._modes = {module: module.training for module in modules}
         self._containers: dict[int, tuple[Any, Any]] = {}  # by id: each with a copy of its items
         self._data: dict[Tensor, Tensor] = {}  # a view of the memory that each tensor had
-        self._values: dict[Tensor, Tensor] = {}
+        self._copies: dict[Tensor, Tensor] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
         self.buffers = [buffer for module in self._modes for buffer in module.buffers(recurse=False)]
         self._walk([*self._params, *self.buffers, *(vars(module) for module in self._modes if _is_plain(module))])
@@ -64,7 +64,7 @@ class Snapshot:
                 pending += items.values() if isinstance(items, dict) else items
 
     def _keep(self, tensor: Tensor) -> None:
-        self._values[tensor] = _without_repeats(self._data[tensor]).to("cpu", copy=True)
+        self._copies[tensor] = _without_repeats(self._data[tensor]).to("cpu", copy=True)
 
     def before_write(self, written: Tensor) -> None:
         """Keep the weights that share memory with a tensor which is about to be changed."""
@@ -94,9 +94,9 @@ class Snapshot:
     def _restore_tensors(self) -> None:
         for tensor, data in self._data.items():
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                if tensor in self._values:
+                if tensor in self._copies:
                     # Through `.data`, autograd sees no change. So a backward pass that is still to come stays valid.
-                    _without_repeats(data).copy_(self._values[tensor])
+                    _without_repeats(data).copy_(self._copies[tensor])
                 if not _is_same_view(tensor, data):
                     tensor.data = data
 
