@@ -120,17 +120,16 @@ class Plan:
         log_plan(self._layout)
         return pair
 
-    def _build_before_sharding(self, model: Model) -> tuple[Optimizer, GroupScheduler]:
-        """Build for Accelerate's FSDP2, which swaps the tensors. Until then they may be on the meta device."""
-        layout, tree = self._layout, tree_to_train(model)
-        pair = build_pair(layout, tree, bind(layout, tree), None, None, False, Peers(), awaits_sharding=True)
-        log_plan(layout)
-        return pair
+    def _build_for_engine(
+        self, model: Model, *, awaits_sharding: bool = False, gets_masters: bool = False
+    ) -> tuple[Optimizer, GroupScheduler]:
+        """Build for an engine that takes the optimizer afterwards.
 
-    def _build_for_masters(self, model: Model) -> tuple[Optimizer, GroupScheduler]:
-        """Build for an engine that keeps float32 masters of its own."""
+        With `awaits_sharding` it swaps the tensors, which may be on the meta device until then. With `gets_masters` it
+        keeps float32 masters of its own.
+        """
         layout, tree = self._layout, tree_to_train(model)
-        pair = build_pair(layout, tree, bind(layout, tree), None, None, False, Peers(), gets_masters=True)
+        pair = build_pair(layout, tree, bind(layout, tree), None, None, False, Peers(), awaits_sharding, gets_masters)
         log_plan(layout)
         return pair
 
@@ -174,8 +173,7 @@ def build_pair(
     if layout.settings.in_backward and not awaits_sharding:
         refuse_replicas(tree)
     engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
-    builder = Builder(layout, tree, rows, engine)
-    builder.gets_masters = gets_masters
+    builder = Builder(layout, tree, rows, engine, gets_masters=gets_masters)
     if not awaits_sharding:  # which may cast the tensors
         builder.require_precision()
     optimizer, scheduler = assemble(builder.build(only), start)

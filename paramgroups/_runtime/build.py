@@ -55,14 +55,21 @@ class Builder:
     """Builds any number of optimizers from one layout, and does what they have in common once."""
 
     def __init__(
-        self, layout: Layout, tree: Tree, rows: Sequence[int], engine: Engine, tensors: Sequence[Tensor] = ()
+        self,
+        layout: Layout,
+        tree: Tree,
+        rows: Sequence[int],
+        engine: Engine,
+        tensors: Sequence[Tensor] = (),
+        *,
+        gets_masters: bool = False,
     ) -> None:
         """Prepare a build, and change nothing.
 
-        `rows` has the tree's row for the layout's. `tensors` replace the tree's.
+        `rows` has the tree's row for the layout's. `tensors` replace the tree's. `gets_masters` says that an
+        engine will keep float32 masters of its own.
         """
-        self._layout, self._engine = layout, engine
-        self.gets_masters = False  # from an engine that takes the optimizer after the build
+        self._layout, self._engine, self._gets_masters = layout, engine, gets_masters
         self._tensors = [(tensors or tree.tensors)[row] for row in rows]
         self._timelines = layout.timelines()
         self._descriptions = {
@@ -205,7 +212,7 @@ class Builder:
         return forms
 
     def _rounds_by_default(self, group: Group) -> bool:
-        return not self.gets_masters and rounds_by_default(group)
+        return not self._gets_masters and rounds_by_default(group)
 
     def require_precision(self) -> None:
         """Raise for the half-precision tensors that need the key."""

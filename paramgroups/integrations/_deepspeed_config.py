@@ -96,7 +96,9 @@ def build(
     if splits_experts:
         tree = Tree(model)
         plan = Plan(with_experts_apart(plan._layout, [tree.tensors[row] for row in bind(plan._layout, tree)]))
-    optimizer, scheduler = plan._build_for_masters(model) if isinstance(engine, DeepSpeed) else plan.build(model)
+    optimizer, scheduler = (
+        plan._build_for_engine(model, gets_masters=True) if isinstance(engine, DeepSpeed) else plan.build(model)
+    )
     if config.get("checkpoint", {}).get("load_universal"):
         allow_groups_in_another_order()
     set_handles_scaling(optimizer, False)  # DeepSpeed unscales by itself

@@ -83,7 +83,9 @@ def prepare(
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, inner)
     elif builds_first:
         # Accelerate then wants model and optimizer in one call, in which it swaps the optimizer's tensors.
-        optimizer, inner = plan._build_before_sharding(model) if accelerator.is_fsdp2 else plan.build(model)
+        optimizer, inner = (
+            plan._build_for_engine(model, awaits_sharding=True) if accelerator.is_fsdp2 else plan.build(model)
+        )
         model, optimizer = accelerator.prepare(model, optimizer)
         if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
             factory.refresh(model, optimizer, inner)  # so that it knows the tensors to be shards

@@ -210,7 +210,7 @@ class _WithFactory(_Mixin):
                 config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
                 self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, config, engine)
             elif self.accelerator.is_fsdp2:
-                self.optimizer, self._scheduler = self._plan._build_before_sharding(trained)
+                self.optimizer, self._scheduler = self._plan._build_for_engine(trained, awaits_sharding=True)
             else:
                 self.optimizer, self._scheduler = self._plan.build(trained)
             set_handles_scaling(self.optimizer, False)  # or the Trainer could not tell a skipped step

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._torch import foreach_add_, foreach_copy_, foreach_mul_
+from ..._torch import foreach_copy_, foreach_mul_
 from ..forms import draws, precision
 
 
@@ -111,18 +110,13 @@ def _at_random(
     weights, *moments = (rounded[start : start + count] for start in range(0, len(rounded), count))
     update(block, [weights, grads, *moments])
 
-    draws.as_bits(whole[: sum(sizes)])  # where a moment is NaN, so is the weight, and that is enough to show it
-    bits = whole[: kept * sum(sizes)].view(torch.int32)
-    drawn = (
-        [
-            draws.draws_for(table, flat.seed + origin + column * draws.PER_COLUMN, start, size)
-            for flat, start, size in block
-            for table, origin in [tables[flat]]
-        ]
-        for column in range(kept)
-    )
-    foreach_add_(bits.split_with_sizes(sizes * kept), list(chain.from_iterable(drawn)))
-    draws.cut_off(bits)
+    draws.clean_nans(whole[: sum(sizes)])  # where a moment is NaN, so is the weight, and that is enough to show it
+    drawn = []
+    for column in range(kept):
+        for flat, start, size in block:
+            table, origin = tables[flat]
+            drawn.append(draws.draws_for(table, flat.seed + origin + column * draws.PER_COLUMN, start, size))
+    draws.round_by(whole[: kept * sum(sizes)], drawn)
     foreach_copy_(narrow, rounded)
 
 

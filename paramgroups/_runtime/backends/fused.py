@@ -89,6 +89,12 @@ def advance(steps: list[Tensor], found_inf: Tensor | None) -> None:
         foreach_add_(steps, [1 - found_inf] * len(steps))
 
 
+def may_call_directly(cls: type, groups: Sequence[TorchGroup]) -> bool:
+    """Return whether a direct call of the class's kernel is right, and passes on all that these groups set."""
+    others = options_for_direct_call(cls)
+    return others is not None and all(group.get(key) == value for key, value in others.items() for group in groups)
+
+
 @functools.cache
 def options_for_direct_call(cls: type) -> dict[str, Any] | None:
     """Return the options that a direct call of the kernel does not pass on, with the defaults that a group must have.

@@ -20,7 +20,7 @@ from ..store import is_stage_key
 from ..update import Update
 from .apart import step_apart, step_targets
 from .blocks import Columns, Flat, Piece, block_size, step_in_blocks
-from .fused import options_for_direct_call, update_block
+from .fused import may_call_directly, update_block
 from .kernel_check import is_counter, lie_alike
 from .kernels import suits_call
 from .one_kernel import has_compiler, step_compiled
@@ -138,12 +138,11 @@ def _flattened(tensor: Tensor) -> Tensor:
 
 
 def _may_call_directly(child: Child, kind: _Kind) -> bool:
-    group, others = kind.info.group, options_for_direct_call(child.cls)
-    if others is None or not kind.suits_fused_kernel or kind.info.kernel_in_use != "fused":
+    if not kind.suits_fused_kernel or kind.info.kernel_in_use != "fused":
         return False
     if is_capturing():  # the class checks whether it may be captured
         return False
-    return suits_call(group, kind.device) and all(group.get(key) == value for key, value in others.items())
+    return may_call_directly(child.cls, [kind.info.group]) and suits_call(kind.info.group, kind.device)
 
 
 def _update_by_class(update: Update, child: Child, kind: _Kind, block: list[Piece], columns: Columns) -> None:

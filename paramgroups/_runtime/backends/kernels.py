@@ -19,7 +19,7 @@ from ..forms.view import without_stage_state
 from ..slices import Slice
 from ..update import Update
 from ..values import TorchGroup
-from .fused import KERNELS, options_for_direct_call
+from .fused import KERNELS, may_call_directly
 from .kernel_check import Checked, Column, KernelCheck, SameVerdict
 
 _NUMBERS = {float, int}
@@ -64,10 +64,7 @@ class KernelStep:
 
     def _may_call_directly(self) -> bool:
         # Only the class's step passes a scaler's values on to the kernel.
-        unknown_options = options_for_direct_call(self._child.cls)
-        if unknown_options is None or scaler_is_on_device(self._update.optimizer):
-            return False
-        return all(group.get(key) == value for key, value in unknown_options.items() for group in self._groups)
+        return may_call_directly(self._child.cls, self._groups) and not scaler_is_on_device(self._update.optimizer)
 
     def _to_check(self) -> dict[tuple[str, tuple[str, ...], bool], list[Slice]]:
         """Sort the slices by kernel, keys of moments and whether the user set `fused`. The rest go to `_by_class`."""

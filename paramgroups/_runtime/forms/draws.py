@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import on_real_tensors
+from ..._torch import foreach_add_, on_real_tensors
 
 PERIOD = 2**20  # elements. No piece of a tensor reaches across a multiple of it.
 # How far each of these moves an element in the table. They are odd, so that it comes to every place in turn.
@@ -69,11 +69,13 @@ def spans(size: int, longest: int = PERIOD) -> Iterator[tuple[int, int]]:
     return ((start, min(longest, size - start)) for start in range(0, size or 1, longest))
 
 
-def as_bits(value: Tensor) -> Tensor:
-    """Return a view of float32 values to which draws can be added. In some NaNs they would carry into the sign."""
-    return value.nan_to_num_(math.nan, math.inf, -math.inf).view(torch.int32)
+def clean_nans(value: Tensor) -> Tensor:
+    """Give each NaN the usual bits, in place. In some others, an added draw would carry into the sign."""
+    return value.nan_to_num_(math.nan, math.inf, -math.inf)
 
 
-def cut_off(bits: Tensor) -> Tensor:
-    """Clear the bits that bfloat16 lacks. With the draws added, that rounds up or down so that the mean stays."""
-    return bits.bitwise_and_(-0x10000)
+def round_by(value: Tensor, drawn: list[Tensor]) -> None:
+    """Round flat float32 values to bfloat16's bits, up or down so that the mean stays. `drawn` covers them in turn."""
+    bits = value.view(torch.int32)
+    foreach_add_(bits.split_with_sizes(list(map(Tensor.numel, drawn))), drawn)
+    bits.bitwise_and_(-0x10000)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._classes.traits import Traits
 from ..._nested import is_wrapper
-from ..._torch import foreach_add_, is_dtensor, is_fake, local_shard
+from ..._torch import is_dtensor, is_fake, local_shard
 from ..store import entry_key
 from . import draws
 from .entries import Entry
@@ -137,11 +137,8 @@ class RandomRounding:
             if self._table is None:
                 self._table, origin = draws.table_for(self._count, source.device)
                 self._seed += origin
-            bits = draws.as_bits(source.view(-1))
-            spans = list(draws.spans(len(bits)))
-            drawn = [draws.draws_for(self._table, self._seed, *span) for span in spans]
-            foreach_add_(bits.split_with_sizes([size for _, size in spans]), drawn)
-            draws.cut_off(bits)
+            drawn = [draws.draws_for(self._table, self._seed, *span) for span in draws.spans(source.numel())]
+            draws.round_by(draws.clean_nans(source.view(-1)), drawn)
         self._seed += draws.PER_COLUMN
         local(result).copy_(source)
         return result
