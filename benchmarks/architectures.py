@@ -1,4 +1,4 @@
-"""Builds every transformers architecture on the meta device, and checks grouping, no-decay, layer decay and lint.
+"""Builds every transformers architecture on the meta device, and checks grouping, no-decay and lint.
 
 python benchmarks/architectures.py [--every N] [--verbose]
 """
@@ -20,12 +20,11 @@ import transformers
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from paramgroups import ConfigError, OptimizerFactory, lint
+from paramgroups import OptimizerFactory, lint
 
 NO_DECAY = OptimizerFactory(
     optimizer="AdamW", lr=1, weight_decay=1, rules={"no_decay": {"match": {"role": "no_decay"}, "weight_decay_mult": 0}}
 )
-LAYER_DECAY = OptimizerFactory(lr=1, rules={"depth": {"layer_decay": 0.9}})
 WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, transformers.pytorch_utils.Conv1D)
 
 
@@ -35,8 +34,6 @@ class Result:
     faults: dict[str, list[str]] = field(default_factory=dict)  # ours, by kind
     trainer_decays: list[str] = field(default_factory=list)  # norm weights that the Hugging Face Trainer decays
     linted: list[str] = field(default_factory=list)  # what `lint` finds in the Trainer's groups
-    blocks: list[str] = field(default_factory=list)
-    refusal: str = ""  # the error, where no blocks were found
 
 
 def models(names: list[str]) -> Iterator[tuple[str, nn.Module]]:
@@ -70,7 +67,6 @@ def declared(model: Any, name: str) -> bool:
 def examine(name: str, model: nn.Module) -> Result:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The model has tensors on the meta device")
-        warnings.filterwarnings("ignore", "roles.no_decay")  # of stacked biases, which are not counted here
         optimizer, _ = NO_DECAY(model)
     held = Counter(id(tensor) for group in optimizer.param_groups for tensor in group["params"])
     decay = {id(tensor): group["weight_decay"] for group in optimizer.param_groups for tensor in group["params"]}
@@ -94,14 +90,6 @@ def examine(name: str, model: nn.Module) -> Result:
     ]
     result = Result(name, {kind: keys for kind, keys in faults.items() if keys}, [k for k in norms if k in by_trainer])
     result.linted = linted
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*example")  # doubts about guesses are for guesses.py to count
-            result.blocks = list(LAYER_DECAY.plan(model).to_dict()["layer_decay"]["depth"])
-    except ConfigError as error:
-        result.refusal = str(error).splitlines()[1].strip()
-        if "rules.depth.layers" not in result.refusal:
-            result.faults["error without a remedy"] = [result.refusal]
     return result
 
 
@@ -113,32 +101,22 @@ def sweep(every: int) -> Iterator[Result]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take one architecture in N")
-    parser.add_argument("--verbose", action="store_true", help="print each one's blocks, to check by eye")
+    parser.add_argument("--verbose", action="store_true", help="print each one's findings")
     args = parser.parse_args()
     results = []
     for result in sweep(args.every):
         results.append(result)
         if args.verbose:
-            stacks = Counter(re.sub(r"\d+", "*", block) for block in result.blocks)
-            print(f"{result.name}: {', '.join(f'{glob} x{n}' for glob, n in stacks.items()) or result.refusal}")
-            print(f"  lint: {result.linted[:3]}; the Trainer decays: {result.trainer_decays[:3]}")
+            print(f"{result.name}: lint: {result.linted[:3]}; the Trainer decays: {result.trainer_decays[:3]}")
         for kind, keys in result.faults.items():
             print(f"FAULT {result.name}: {kind}: {', '.join(keys[:3])}")
-    found = sum(bool(result.blocks) for result in results)
     print(f"transformers {transformers.__version__}: {len(results)} architectures build from a default config")
-    for kind in (
-        "not in exactly one group",
-        "norm decayed",
-        "weight spared",
-        "false finding",
-        "error without a remedy",
-    ):
+    for kind in ("not in exactly one group", "norm decayed", "weight spared", "false finding"):
         print(f"  {kind}: {sum(kind in result.faults for result in results)}")
     print(f"  norm decayed by the Hugging Face Trainer: {sum(bool(result.trainer_decays) for result in results)}")
     decaying = [result for result in results if result.trainer_decays]
     print(f"  of those, found by lint: {sum(not set(r.linted).isdisjoint(r.trainer_decays) for r in decaying)}")
     print(f"  other architectures with findings: {sum(bool(r.linted) for r in results if not r.trainer_decays)}")
-    print(f"  layers found unaided: {found} ({found / len(results):.0%})")
     return int(any(result.faults for result in results))
 
 

@@ -6,8 +6,9 @@ import copy
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -36,7 +37,20 @@ _TASKS = [
     "SPEECH_SEQ_2_SEQ",
     "IMAGE_TEXT_TO_TEXT",
 ]
+# Their argument for the depth leaves out some blocks, such as a decoder's, or counts something else.
+_WITH_MORE_BLOCKS = (
+    *("cait", "efficientvit_b", "emo2", "iformer", "vitamin", "volo", "xcit"),
+    *("canine", "funnel", "hgnet", "vit_mae", "xlstm"),
+)
 _COUNTS = re.compile(r"(num|n)_(hidden_|encoder_|decoder_|single_)?layers?|(en|de)coder_layers")
+
+
+class Known(NamedTuple):
+    head: set[str]  # empty where no argument of the constructor sizes all outputs
+    blocks: int | None  # the depth that the constructor was given
+
+
+KNOWN: dict[str, Known] = {}  # by the name of each model that has been built
 
 
 def data(*shape: int) -> Tensor:
@@ -101,7 +115,11 @@ def timm_models(others: bool = False) -> Iterator[Subject]:
 
     def build(name: str, wrapping: str = "") -> tuple[nn.Module, Run]:
         keeps_head = wrapping in ("", "old head feeds", "old head unused")
-        model: Any = timm.create_model(name, **({} if keeps_head else {"num_classes": 0}))
+        home = sys.modules[timm.model_entrypoint(name).__module__]
+        with mock.patch.object(home, "build_model_with_cfg", wraps=home.build_model_with_cfg) as constructor:
+            model: Any = timm.create_model(name, **({} if keeps_head else {"num_classes": 0}))
+        if not name.startswith(_WITH_MORE_BLOCKS):
+            KNOWN[f"timm {name}"] = Known(set(), _depth_in(dict(constructor.call_args.kwargs)))
         image = data(2, *model.pretrained_cfg["input_size"])
 
         def features(body: Any, x: Tensor) -> Any:
@@ -121,6 +139,16 @@ def timm_models(others: bool = False) -> Iterator[Subject]:
             yield f"timm {name}", functools.partial(build, name)
         wrapping = wrappings[(index + 3 * others) % len(wrappings)]
         yield f"timm {names[0]}, {wrapping}", functools.partial(build, names[0], wrapping)
+
+
+def _depth_in(arguments: dict[str, Any]) -> int | None:
+    """Return the number of blocks that a constructor is asked for."""
+    for key in ("depth", "depths", "layers", "num_blocks", "k_sec"):
+        if type(given := arguments.get(key)) is int:
+            return given
+        if isinstance(given, (list, tuple)) and all(type(count) is int for count in given):
+            return sum(given)
+    return None
 
 
 def torchvision_models() -> Iterator[Subject]:
@@ -226,6 +254,10 @@ def transformers_models(others: bool = False) -> Iterator[Subject]:
         config = transformers.AutoConfig.for_model(kind)
         _shorten(config)
         model = getattr(transformers, name)._from_config(config, experts_implementation="batched_mm").eval()
+        if not (config.sub_configs or config.is_encoder_decoder or kind.startswith(_WITH_MORE_BLOCKS)):
+            sizes = vars(config)
+            depth = _depth_in(sizes) if "depths" in sizes else getattr(config, "num_hidden_layers", None)
+            KNOWN[f"transformers {kind} {name}"] = Known(set(), depth if type(depth) is int else None)
         return model, lambda: _first_that_runs(model, _transformers_inputs(model))
 
     def wrapped(kind: str, name: str, wrapping: str) -> tuple[nn.Module, Run]:
@@ -292,7 +324,7 @@ LIBRARIES: dict[str, Callable[[], Iterator[Subject]]] = {
     "torchvision": torchvision_models,
     "diffusers": diffusers_models,
     "transformers": transformers_models,
-    # Other sizes, tasks and wrappings. To keep these a fair test, do not tune the guesses on them.
+    # Other sizes, tasks and wrappings. To keep these a fair test, do not change the code for their sake.
     "timm-others": functools.partial(timm_models, others=True),
     "transformers-others": functools.partial(transformers_models, others=True),
 }

@@ -43,12 +43,14 @@ ANNOTATED = OptimizerFactory(optimizer="AdamW", lr=1e-3, groups={"attention": {"
 
 
 def recipe_factory(rate: float, **more: Any) -> OptimizerFactory:
-    rules = {"depth": {"layer_decay": rate}, **NO_DECAY}
+    rules = {"depth": {"layer_decay": rate, "layers": {"blocks": "blocks.*", "after": "norm"}}, **NO_DECAY}
     return OptimizerFactory(optimizer="AdamW", lr=1e-3, weight_decay=0.05, rules=rules, **more)
 
 
 ROLES = OptimizerFactory(
-    lr=1e-3, groups={role: {"match": {"role": role}, "optional": True} for role in ("head", "hidden")}
+    lr=1e-3,
+    groups={role: {"match": {"role": role}, "optional": True} for role in ("head", "hidden")},
+    roles={"head": []},
 )
 GLOBS = recipe_factory(0.9999, groups={"attention": {"match": "*.attn", "lr": 1e-4}, "stem": {"match": "embed"}})
 
@@ -133,7 +135,7 @@ def combined(device: str) -> None:
     model = small_tensors(2000, device)
     # SGD and not Muon, whose long step would hide any overhead.
     hidden = {"match": {"role": "hidden"}, "optimizer": {"type": "SGD", "momentum": 0.9}}
-    ours, _ = OptimizerFactory(optimizer="AdamW", lr=1e-3, groups={"hidden": hidden})(model)
+    ours, _ = OptimizerFactory(optimizer="AdamW", lr=1e-3, groups={"hidden": hidden}, roles={"head": []})(model)
     children = [by_hand(ours, torch.optim.AdamW, fused=True), by_hand(ours, torch.optim.SGD, momentum=0.9, fused=True)]
     measured = compare(ours.step, lambda: [child.step() for child in children], 201, NewGradients(model))
     report("CombinedOptimizer.step, 2,000 small tensors", "its children by hand", measured, 1.05)

@@ -26,14 +26,14 @@ from ._config.values import SIZES
 from ._engines.choice import peers_for
 from ._engines.fsdp import tree_to_train
 from ._errors import Problems, warn
-from ._model.observing import Example, observed
 from ._model.tree import Model, Tree
 from ._parts import GroupOptimizers
 from ._pickles import pack, unpack, versioned
 from ._plan import Plan, build_pair, build_parts, log_plan, refuse_cut_groups
 from ._planning.layout import Layout
 from ._planning.planner import make_layout
-from ._refresh import refresh_pair, refresh_parts, without_unseen_tensors
+from ._refresh import refresh_pair, refresh_parts, with_earlier_example
+from ._roles.example import Example, observed
 from ._runtime.engine import Need
 from ._runtime.scheduler import GroupScheduler
 from ._wrappers import unwrap
@@ -243,15 +243,15 @@ class OptimizerFactory:
         tree = observed(tree_to_train(model), example)
         earlier = None if example else ours._runtime.model.observation
         if earlier:
-            tree.observation = earlier.for_names(tree.stored_names)
+            tree = with_earlier_example(tree, earlier)
         known: dict[str, Any] = ours._schedules.sizes.named
         if total_tokens := ours._schedules.sizes.total_tokens:
             known["total_steps"] = f"{total_tokens} tokens"
         sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
         layout = self._layout(tree, *sizes, freezes=False)
         layout = dataclasses.replace(layout, sizes=layout.sizes.counting_as(ours._schedules.sizes))
-        if earlier:
-            layout = without_unseen_tensors(layout, earlier)
+        if earlier and layout.observation:
+            layout = dataclasses.replace(layout, observation=earlier)
         if isinstance(inner, GroupOptimizers):
             return refresh_parts(layout, tree, inner._pairs, rows or {})
         return refresh_pair(layout, tree, (inner, ours), rows or {})

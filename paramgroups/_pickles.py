@@ -27,7 +27,7 @@ RECORDS = {
         "group_options precision on_resize update_every frozen_after max_grad_norm_each group_by top_lr keep_tags "
         "written made_of outer_tag",
     ),
-    "rule": ("_config.settings:Rule", f"{_ENTRY} layer_decay layers"),
+    "rule": ("_config.settings:Rule", f"{_ENTRY} layer_decay layers before after"),
     "settings": (
         "_config.settings:Settings",
         "top groups rules rules_off total_steps strict warnings on_nonfinite roles steps_per_epoch tokens_per_step "
@@ -38,8 +38,8 @@ RECORDS = {
     "percent": ("_config.values:Percent", "share"),
     "annotations": ("_model.annotations:Annotations", "tags nearest"),
     "tag": ("_model.annotations:Tag", "farther names source key"),
-    "observation": ("_model.tree:Observation", "names reached weights head attending upstream"),
-    "guess": ("_model.guess:Guess", "subject rows evidence override"),
+    "observation": ("_model.tree:Observation", "names reached weights head attending upstream feeders"),
+    "guess": ("_roles.explaining:Inference", "subject rows evidence override"),
     "curve": (
         "_schedules.curves:Curve",
         "type steps decay final_factor cycles power gamma every staircase timescale milestones",
@@ -68,7 +68,7 @@ RECORDS = {
     "layout": (
         "_planning.layout:Layout",
         "settings sizes model_name names shapes ties is_first arrived_trainable trainable sparse annotations claims "
-        "winner ruled excluded blocks subgroups warnings guesses frozen_stats notes fans cuts dtypes "
+        "winner ruled excluded blocks subgroups warnings guesses=inferences frozen_stats notes fans cuts dtypes "
         "rows_in_columns parts block_powers observation cut_out frozen_by_config",
     ),
     "clock": (

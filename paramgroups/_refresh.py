@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -54,15 +54,14 @@ def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair], rows: Mapp
     return report
 
 
-def without_unseen_tensors(layout: Layout, observation: Observation) -> Layout:
-    """Raise if a tensor would train that is newer than the build's example. Else keep what that example showed."""
-    if layout.observation is None:
-        return layout
+def with_earlier_example(tree: Tree, observation: Observation) -> Tree:
+    """Give the tree what the build's example showed. Raise if a tensor would train that is newer than that."""
     seen = set(observation.names)
-    if unseen := [layout.names[row] for row in layout.subgroup_of if layout.names[row] not in seen]:
-        text = f"the build's example has not seen {some(unseen, 4)}, so their roles and depths are not known."
+    if unseen := [name for name in compress(tree.stored_names, tree.requires_grad & tree.is_first) if name not in seen]:
+        text = f"the build's example has not seen {some(sorted(unseen), 4)}, so their roles and depths are not known."
         raise config_error([("example", f"{text} Pass example= to refresh.")])
-    return dataclasses.replace(layout, observation=observation)
+    tree.observation = observation.for_names(tree.stored_names)
+    return tree
 
 
 def _checked_rows(rows: Mapping[str, Any], layout: Layout) -> dict[str, torch.Tensor]:

@@ -43,6 +43,12 @@ def pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
+@functools.cache
+def module_machinery() -> frozenset[str]:
+    """Return the keys of a module's `__dict__` that hold its hooks, and the function that `compile` has made."""
+    return frozenset({name for name in vars(nn.Module()) if "hook" in name} | {"_compiled_call_impl"})
+
+
 def pruned_name(hook: Any) -> str:
     return str(hook._tensor_name)
 
@@ -335,6 +341,10 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
     given = {**{argument.name: value for argument, value in zip(operator._schema.arguments, args)}, **kwargs}
     written = [own.name for own in operator._schema.arguments if own.alias_info and own.alias_info.is_write]
     return tensors_in([given.get(name) for name in written])
+
+
+def map_operands(function: Callable[[Tensor], Tensor], operands: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, operands)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

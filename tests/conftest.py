@@ -24,7 +24,7 @@ SLOW = (
         "config/test_schema.py",
     ),
     *(
-        "model/test_guesses.py",
+        "model/test_own_pass.py",
         "planning/test_recipes.py",
         "planning/test_tagged_recipes.py",
         "schedules/test_whole_groups.py",

@@ -96,7 +96,10 @@ def new_model(kind):
     if kind == "one":  # no kernel takes it together with the others
         model["wave"] = torch.ones(2, 2, dtype=torch.complex64)
     if kind == "units":
-        model.param_groups = {"vector": "tagged"}
+        model.param_groups = {
+            "vector": "tagged",
+            **({"matrix": "head"} if __version__ >= "0.4" else {}),
+        }  # they guessed
     return model.bfloat16() if kind in HALF else model
 
 

@@ -1,5 +1,6 @@
 """Tiny models with the parameter names of published ones."""
 
+import torch
 import transformers as hf
 from helpers import box
 from peft import LoraConfig, get_peft_model
@@ -39,18 +40,35 @@ def resnet(depths=(1, 1)):
     return hf.ResNetForImageClassification(config)
 
 
-def vit(depth=4, **more):
-    blocks = [
-        box(
-            norm1=nn.LayerNorm(8),
-            attn=box(qkv=nn.Linear(8, 24), proj=nn.Linear(8, 8)),
-            ls1=box(gamma=(8,)),
-            mlp=box(fc1=nn.Linear(8, 16), fc2=nn.Linear(16, 8)),
-        )
-        for _ in range(depth)
-    ]
-    stem = {"cls_token": (1, 1, 8), "pos_embed": (1, 5, 8), "patch_embed": box(proj=nn.Conv2d(3, 8, 4))}
-    return box(**stem, blocks=nn.ModuleList(blocks), norm=nn.LayerNorm(8), **more)
+class ViTBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.attn = nn.LayerNorm(8), box(qkv=nn.Linear(8, 24), proj=nn.Linear(8, 8))
+        self.ls1, self.mlp = box(gamma=(8,)), box(fc1=nn.Linear(8, 16), fc2=nn.Linear(16, 8))
+
+    def forward(self, x):
+        attended = nn.functional.scaled_dot_product_attention(*self.attn.qkv(self.norm1(x)).chunk(3, -1))
+        x = x + self.ls1.gamma * self.attn.proj(attended)
+        return x + self.mlp.fc2(self.mlp.fc1(x).relu())
+
+
+class ViT(nn.Module):
+    """It takes images of 32 by 32."""
+
+    def __init__(self, depth, head):
+        super().__init__()
+        self.cls_token, self.pos_embed = nn.Parameter(torch.ones(1, 1, 8)), nn.Parameter(torch.ones(1, 5, 8))
+        self.patch_embed = box(proj=nn.Conv2d(3, 8, 4, 16))
+        self.blocks, self.norm, self.head = nn.Sequential(*(ViTBlock() for _ in range(depth))), nn.LayerNorm(8), head
+
+    def forward(self, images):
+        x = torch.cat([self.cls_token.expand(len(images), 1, 8), self.patch_embed.proj(images).flatten(2).mT], 1)
+        x = self.norm(self.blocks(x + self.pos_embed))[:, 0]
+        return self.head(x) if self.head else x
+
+
+def vit(depth=4, head=None):
+    return ViT(depth, head)
 
 
 def vit_classifier():

@@ -12,5 +12,9 @@ schedule: {final_factor: 0.1}
 groups:
   image_encoder: {match: "[iv]*_encoder", lr: 3e-6, keep_tags: true}
 rules:
-  depth: {match: "[iv]*_encoder.[tb]*", exclude: "*pos_embed*", layer_decay: 0.9, layers: "[iv]*_encoder.*.blocks.*"}
+  depth:
+    match: "[iv]*_encoder.[tb]*"
+    exclude: "*pos_embed*"
+    layer_decay: 0.9
+    layers: {before: "[iv]*_encoder.*.patch_embed", blocks: "[iv]*_encoder.*.blocks.*"}
   no_decay: {match: ["*bias*", {type: torch.nn.LayerNorm}], weight_decay_mult: 0}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import heapq
 from typing import Any, NamedTuple
 
-from .._model.tracing import rows_in
 from .._model.tree import Tree
+from .._roles.tracing import rows_in
 from .vocabulary import INDEXED, Bits, Term, exact_name
 
 _TRIED = 12  # selectors that take too much, and are tried with an `exclude`

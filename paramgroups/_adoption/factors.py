@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from itertools import pairwise, permutations, takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._config.read import read_settings
 from .._errors import ConfigError, Problems
-from .._model.roles import Roles
-from .._model.stacks import Stack
-from .._model.tracing import rows_in
-from .._planning.blocks import blocks_of_rule
-from .._planning.depth import find_depths
+from .._model.tree import Mask
+from .._roles.depth import Depths, find_depths
+from .._roles.roles import Roles
+from .._roles.spelling import globs_for
+from .._roles.stacks import Stack
+from .._roles.tracing import rows_in
 from .._schedules.sizes import each
 from .cover import Coverer, spelt
 from .numbers import digits, merged, tidy
@@ -27,7 +30,6 @@ class Decay(NamedTuple):
     rule: dict[str, Any]
     rates: Rates  # without it
     reach: Bits
-    is_doubtful: bool
 
 
 def find_layer_decay(roles: Roles, rates: Rates, coverer: Coverer) -> tuple[list[dict[str, Any]], Rates]:
@@ -41,7 +43,7 @@ def find_layer_decay(roles: Roles, rates: Rates, coverer: Coverer) -> tuple[list
         tried = [_try(roles, {**scope, "layer_decay": rate}, rates, coverer) for scope in scopes]
         tried = [decay for decay in tried if decay and not _takes_from_others(roles, decay, stack, decaying)]
         if fitting := [decay for decay in tried if decay and not decay.reach & taken and _is_one_chain(roles, decay)]:
-            best = min(fitting, key=lambda decay: (*_clutter(decay.rates), decay.is_doubtful, len(decay.rule)))
+            best = min(fitting, key=lambda decay: (*_clutter(decay.rates), len(decay.rule)))
             # Another tower may still have all the rates that this rule has explained.
             before, after = ({row: own[row] for row in rows_in(best.reach)} for own in (rates, best.rates))
             is_plainer = _clutter(best.rates) < _clutter(rates) or _clutter(best.rates)[0] == 1
@@ -71,6 +73,7 @@ def _rate(roles: Roles, stack: Stack, rates: Rates) -> float | None:
 def _is_one_chain(roles: Roles, decay: Decay) -> bool:
     """Return whether each stack of the rule goes on where the one before ends. Two towers each start anew."""
     layers, tree = decay.rule.get("layers"), roles.tree
+    layers = layers["blocks"] if isinstance(layers, dict) else layers
     if not isinstance(layers, list):
         return True
     stacks = [stack for stack in roles.stacks if stack.glob in layers]
@@ -115,11 +118,7 @@ def _scopes(roles: Roles, stack: Stack, others: list[Stack]) -> Iterator[dict[st
 
 def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> Decay | None:
     """Divide the rates by the factors that planning gives this rule. Return None if the rule does not fit."""
-    tree, problems = roles.tree, Problems()
-    try:
-        entry = read_settings({"lr": 1, "rules": {"depth": rule}}).rules["depth"]
-    except ConfigError:
-        return None
+    tree = roles.tree
     selected = tree.under_any_name(roles.names.matching(rule.get("match", "*")))
     excluded = each(tuple(given) if isinstance(given := rule.get("exclude", ()), list) else given)
     for tower in excluded:
@@ -127,16 +126,19 @@ def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> 
     trained = tree.nothing()
     trained[list(rates)] = True
     trained = tree.under_any_name(trained)
-    if not (blocks := blocks_of_rule(entry, selected, trained, roles, problems)) or problems.errors:
+    depths = _depths(roles, rule, selected, trained)
+    if depths is None and "layers" in rule:
+        rule = _with_sides(roles, rule, rates, selected, trained)
+        depths = _depths(roles, rule, selected, trained)
+    if depths is None:
         return None
-    depths = find_depths(entry, blocks, selected & trained, roles, problems)
-    powers = {row: len(blocks) + 1 - int(depths.of_row[row]) for row in rates if selected[row]}
+    powers = {row: int(depths.powers[row]) for row in rates if selected[row]}
     factors = {row: rule["layer_decay"] ** power for row, power in powers.items() if power}
     if not all(1e-300 < factor < 1e300 for factor in factors.values()):
         return None
     left = {row: rate / factors.get(row, 1) for row, rate in rates.items()}
     # Some recipes leave the embeddings alone. To undo the decay by a factor would fit this depth only.
-    inside = {row for block in blocks for row in range(len(tree))[tree.rows(block)]}
+    inside = set(np.flatnonzero(depths.in_blocks(tree)).tolist())
     common = {f"{left[row]:.10g}" for row in left if row in inside or row not in factors}
 
     def oddness(rate: float) -> int:
@@ -147,7 +149,35 @@ def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> 
     if spared:
         terms = [*(Term(tower, 0, 0) for tower in excluded), *coverer.union(bits_at(spared), reach)]
         rule = {**rule, "exclude": spelt(terms)}
-    return Decay(rule, left | {row: rates[row] for row in spared}, reach, bool(problems.warnings))
+    return Decay(rule, left | {row: rates[row] for row in spared}, reach)
+
+
+def _depths(roles: Roles, rule: dict[str, Any], selected: Mask, trained: Mask) -> Depths | None:
+    problems = Problems()
+    try:
+        entry = read_settings({"lr": 1, "rules": {"depth": rule}}).rules["depth"]
+    except ConfigError:
+        return None
+    depths = find_depths(entry, selected, trained, roles, problems)
+    return None if problems.errors else depths
+
+
+def _with_sides(roles: Roles, rule: dict[str, Any], rates: Rates, selected: Mask, trained: Mask) -> dict[str, Any]:
+    """Return the rule with `before` and `after`, as the rates show them, for a model that has no forward pass."""
+    tree = roles.tree
+    depths = _depths(roles, {**rule, "layers": {"blocks": rule["layers"], "after": "*"}}, selected, trained)
+    if depths is None:
+        return rule
+    outside, before = selected & trained & ~depths.in_blocks(tree), tree.nothing()
+    factor = rule["layer_decay"] ** (depths.levels + 1)
+    for row in [row for row in rates if outside[row] and 1e-300 < factor < 1e300]:
+        before[row] = digits(rates[row] / factor, 1e-10) < digits(rates[row], 1e-10)
+    sides = {
+        "before": globs_for(tree, before & ~roles.embedding),
+        "blocks": rule["layers"],
+        "after": globs_for(tree, outside & ~tree.under_any_name(before | roles.embedding)),
+    }
+    return {**rule, "layers": {key: globs for key, globs in sides.items() if globs}}
 
 
 def find_factor(values: Rates, others: dict[int, Any], terms: list[Term]) -> tuple[Term, float, Rates] | None:

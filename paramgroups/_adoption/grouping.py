@@ -11,10 +11,10 @@ import numpy as np
 
 from .._errors import Problems
 from .._model.annotations import read_annotations
-from .._model.roles import Roles
-from .._model.tracing import rows_in
 from .._model.tree import Tree
 from .._planning.tags import named_by_annotations
+from .._roles.roles import Roles
+from .._roles.tracing import rows_in
 from .blocks import Kind, at_the_top, in_a_group, values_of
 from .cover import Coverer, spelt
 from .factors import Rates, find_factor, find_layer_decay
@@ -39,8 +39,8 @@ class Draft(NamedTuple):
 def drafts(tree: Tree, wanted: dict[int, Values], parts: list[set[int]]) -> Iterator[dict[str, Any]]:
     """Yield configs from the plainest to the most literal. The caller checks each, since ties may spoil one."""
     roles = Roles(tree)
-    sure = vocabulary(roles, guesses=False)
-    for terms in (vocabulary(roles, guesses=True), sure):
+    sure = vocabulary(roles, with_heads=False)
+    for terms in (vocabulary(roles, with_heads=True), sure):
         grouper = Grouper(roles, wanted, terms, sure)
         yield {**grouper.best(), **grouper.parts(parts)}
     grouper = Grouper(roles, wanted, [], [])
@@ -53,7 +53,7 @@ class Grouper:
     def __init__(self, roles: Roles, wanted: dict[int, Values], terms: list[Term], sure: list[Term]) -> None:
         """Keep the terms to select with.
 
-        `sure` has those without guessed roles, which alone may freeze or make parts.
+        `sure` has those that need no forward pass, which alone may freeze or make parts.
         """
         self._roles, self._tree, self._wanted = roles, roles.tree, wanted
         self._terms, self._coverer, self._sure = terms, Coverer(roles.tree, terms), Coverer(roles.tree, sure)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 from typing import Any
 
 from .._config import values as parse
 from .._config.read import read_settings
 from .._errors import ConfigError, Problems, some, warn
-from .._model.observing import Example, observed
 from .._model.tree import Model, Tree
+from .._planning.layout import Layout
 from .._planning.planner import make_layout
+from .._roles.example import Example, observed
+from .._roles.spelling import with_safe_globs
 from .._runtime.values import is_builtin
 from .._schedules.descriptions import sizes_used, sizes_used_by
 from .._wrappers import Optimizers
@@ -22,7 +26,6 @@ from .held import Held, number, same
 from .loops import loop_warnings, stepped_apart
 from .reading import Reading, read_layout, read_optimizers
 from .schedules import differences_in_time, find_schedules
-from .spelling import with_safe_globs
 
 _MOST_LABELS = 8  # values of one key, each of which needs a group
 
@@ -45,8 +48,8 @@ def infer_config(
         optimizer: any torch optimizer, or a list of them. Nothing is changed.
         scheduler: its scheduler or a list of them, at any step.
         total_steps: how often the scheduler is stepped in the whole run. A built-in schedule is sought over that many.
-        example: a function that runs one forward pass and returns its outputs. The config then uses a role, or layer
-            decay, only where the guess agrees with the pass, so that it holds with an example and without.
+        example: a function that runs one forward pass and returns its outputs. What only that pass shows is written
+            out as `roles` and `layers`, so that the config holds without it.
 
     >>> import torch
     >>> from paramgroups import infer_config
@@ -65,14 +68,12 @@ def infer_config(
         return own
     schedules, total_steps = find_schedules(reading, scheduler, total_steps)
     wanted, by_shape = _wanted(reading, schedules)
-    seen = example and Reading(observed(Tree(model), example), reading.groups)
+    seen = Reading(observed(Tree(model), example), reading.groups) if example else reading
     faults, warned = list[str](), None
-    for config in drafts(tree, wanted, stepped_apart(reading)):
+    for config in drafts(seen.tree, wanted, stepped_apart(reading)):
         try:
-            config = with_safe_globs(config)
+            config = _without_need_of_example(with_safe_globs(config), seen.tree, tree)
             config, built, warnings, faults = _checked(config, by_shape, reading, schedules, total_steps)
-            if seen and not faults:
-                *_, warnings, faults = _checked(config, by_shape, seen, schedules, total_steps)
         except ConfigError as error:
             faults = [f"{path}: {text}" for path, text in error._problems]
         if not faults and (warned is None or len(warnings) < warned[0]):
@@ -85,6 +86,26 @@ def infer_config(
     for text in loop_warnings(reading, warned[2], has_scheduler=scheduler is not None):
         warn(text)
     return warned[1]
+
+
+def _without_need_of_example(config: dict[str, Any], seen: Tree, unseen: Tree) -> dict[str, Any]:
+    """Return the config with the `roles` and `layers` that the example has shown, unless a plan finds the same."""
+    if not seen.observation:
+        return config
+    settings = read_settings({**config, "strict": False, "schedule": None, "total_steps": 10**6})
+    layout = make_layout(settings, seen, {})
+    with contextlib.suppress(ConfigError):
+        if _torch_groups(make_layout(settings, unseen, {})) == _torch_groups(layout):
+            return config
+    config = copy.deepcopy(config)
+    for path, value in layout.keys_in_place_of_example.items():
+        *outer, key = path.split(".")
+        functools.reduce(lambda block, name: block.setdefault(name, {}), outer, config)[key] = value
+    return with_safe_globs(config)
+
+
+def _torch_groups(layout: Layout) -> dict[str, list[int]]:
+    return {subgroup.name: subgroup.rows.tolist() for subgroup in layout.subgroups}
 
 
 def _config_of_the_build(reading: Reading) -> dict[str, Any] | None:

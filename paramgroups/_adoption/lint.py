@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from .._classes.traits import traits_of
-from .._model.head_doubts import doubts_about
-from .._model.observing import Example, observed
-from .._model.roles import Roles
 from .._model.tree import Mask, Model, Tree
 from .._planning.rounding import HALVES, has_own_remedy
 from .._report.audit import Finding, audit_tree
+from .._roles.example import Example, observed
+from .._roles.roles import Roles
 from .._runtime.lr_scale import includes_scale
 from .._torch import incoming_gradient_hooks
 from .._wrappers import Optimizers, optimizers_in
@@ -145,15 +144,10 @@ def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
     for held in reading.groups:
         if not _is_under_muon(held):
             continue
-        embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(roles.head)
-        doubtful = tree.nothing()
-        if not tree.observation:
-            for doubt in doubts_about(roles.heads, tree):
-                doubtful[doubt.layer.rows] = True
-        for row in (row for row in held.rows if (embedding | head | doubtful)[row] and tree.ndims[row] > 1):
+        known_head = tree.nothing() if roles.found_head.rows is None else roles.head
+        embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(known_head)
+        for row in (row for row in held.rows if (embedding | head)[row] and tree.ndims[row] > 1):
             what = "is an embedding table" if embedding[row] else "is the model's head"
-            if doubtful[row] and not embedding[row]:
-                what = "may be the model's head, which is a guess"
             name = tree.stored_names[row]
             yield Finding("muon", name, f"{name} {what}, and Muon is for hidden matrices. Train it with AdamW.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import re
 from collections.abc import Iterable, Iterator
@@ -9,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._model.roles import Roles
+from .._errors import ConfigError
 from .._model.tree import Mask, Tree
 from .._model.wrappers import class_of
-from .._planning.blocks import counted, stacks_among
+from .._roles.roles import Roles
+from .._roles.stacks import counted, stacks_among
 
 Bits = int  # a set of tensors: one bit for the first row of each
 
@@ -39,9 +41,9 @@ def exact_name(tree: Tree, row: int) -> str:
     return glob.escape(tree.stored_names[row])
 
 
-def vocabulary(roles: Roles, *, guesses: bool) -> list[Term]:
-    """Return all selectors worth trying, and of equal ones the cheapest. Without `guesses`, no inferred role."""
-    kinds, names = list(_kinds(roles, guesses)), _names(roles)
+def vocabulary(roles: Roles, *, with_heads: bool) -> list[Term]:
+    """Return all selectors worth trying, and of equal ones the cheapest. `with_heads` adds `head` and `hidden`."""
+    kinds, names = list(_kinds(roles, with_heads)), _names(roles)
     terms = [*kinds, *names, *_classes(roles), *_blocks(roles)]
     places = _cheapest(term for term in names if term.cost < INDEXED and term.bits.bit_count() > 1)
     terms += [
@@ -59,11 +61,11 @@ def _cheapest(terms: Iterable[Term]) -> list[Term]:
     return [term for term in found.values() if term.bits]
 
 
-def _kinds(roles: Roles, guesses: bool) -> Iterator[Term]:
+def _kinds(roles: Roles, with_heads: bool) -> Iterator[Term]:
     tree = roles.tree
-    for role in ("no_decay", "norm", "bias", "embedding", *(("hidden", "head", "expert") if guesses else ())):
-        bits = bits_of(tree, getattr(roles, role))
-        yield Term({"role": role}, bits, ROLE)
+    for role in ("no_decay", "norm", "bias", "embedding", *(("hidden", "head", "expert") if with_heads else ())):
+        with contextlib.suppress(ConfigError):  # nothing shows this model's head
+            yield Term({"role": role}, bits_of(tree, getattr(roles, role)), ROLE)
     yield Term({"ndim": [0, 1]}, bits_of(tree, tree.ndims <= 1), ROLE + 0.1)
     for ndim in (1, 2, 4):  # vectors, matrices and convolutions. Three dimensions say nothing of a tensor.
         yield Term({"ndim": ndim}, bits_of(tree, tree.ndims == ndim), CLASS)
@@ -116,7 +118,7 @@ def _blocks(roles: Roles) -> Iterator[Term]:
     places = {"": ~tree.nothing()}
     places |= {path: roles.names.matching(path) for stack in roles.stacks if (path := _path(tree, stack.holder))}
     for path, among in places.items():
-        stacks = stacks_among(roles, among)
+        stacks = stacks_among(tree, roles.stacks, among)
         blocks = counted(tree, stacks[0].blocks, among) if len(stacks) == 1 else []
         for key, order in (("first_blocks", blocks), ("last_blocks", blocks[::-1])):
             rows = tree.nothing()

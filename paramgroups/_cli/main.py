@@ -7,6 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from .._errors import ConfigError
@@ -95,6 +96,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _own_example_line() -> AbstractContextManager[None]:
+    from .._roles.refusing import example_is_passed_as
+
+    return example_is_passed_as("--example MODULE:run   # with def run(model): return model({inputs})")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)  # overrides may stand after the options
@@ -120,7 +127,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif args.command == "tune":
             from .tune import tune
 
-            tune(args)
+            with _own_example_line():
+                tune(args)
         elif "callable" in args:
             from . import adoption
 
@@ -128,7 +136,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             from . import commands
 
-            getattr(commands, args.command)(args)
+            with _own_example_line():
+                getattr(commands, args.command)(args)
         sys.stdout.flush()
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

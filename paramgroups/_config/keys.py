@@ -27,6 +27,10 @@ def _limit(value: Any) -> float | None:
     return parse.number(value)
 
 
+def block(value: Any) -> str | tuple[str, ...]:
+    return tuple(map(parse.text, value)) if isinstance(value, list) else parse.text(value)
+
+
 def on_nonfinite(value: Any) -> str | bool:
     return False if str(value).lower() == "false" else parse.OneOf("skip", "error")(value)
 
@@ -129,5 +133,12 @@ SELECTING_KEYS = {"match", "exclude", "optional", "keep_tags"}
 RULE_KEYS = {
     **ENTRY_KEYS,
     "layer_decay": Key(parse.positive, "Each block gets this share of the next block's learning rate."),
-    "layers": Key(parse.Each(parse.text), "Globs for the blocks of `layer_decay`, from input to output."),
+    "layers": Key(
+        "layers", "Globs for the blocks of `layer_decay`, from input to output. Or `{before, blocks, after}`."
+    ),
+}
+LAYERS_KEYS = {
+    "before": Key(parse.Each(parse.text), "Globs for what runs before the first block."),
+    "blocks": Key(parse.Each(block), "Globs for the blocks, from input to output. All in an inner list are one block."),
+    "after": Key(parse.Each(parse.text), "Globs for what runs after the last block."),
 }

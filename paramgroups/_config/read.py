@@ -10,7 +10,7 @@ from .._errors import Problems, config_error
 from . import values as parse
 from .consistency import check_groups
 from .dotted import with_objects
-from .keys import ENTRY_KEYS, GROUP_KEYS, INHERITED_KEYS, RULE_KEYS, TOP_KEYS
+from .keys import ENTRY_KEYS, GROUP_KEYS, INHERITED_KEYS, LAYERS_KEYS, RULE_KEYS, TOP_KEYS
 from .laws import BASE_SHAPES, Law, read_base_shapes, terms
 from .option_schedules import check_option_schedules
 from .plain import to_plain
@@ -130,4 +130,13 @@ def _rule(name: str, block: Block, groups: Collection[str]) -> Rule:
     if not any(map(block.has, RULE_KEYS.keys() - {"match", "exclude", "optional", "layers"})):
         block.problems.warn(block.path, "does nothing. Add lr_mult, weight_decay_mult, frozen or layer_decay.")
     values = block.read(RULE_KEYS)
-    return Rule(**read_entry(name, block, values, groups), layer_decay=values["layer_decay"], layers=values["layers"])
+    return Rule(**read_entry(name, block, values, groups), layer_decay=values["layer_decay"], **_layers(block))
+
+
+def _layers(rule: Block) -> dict[str, Any]:
+    if not isinstance(rule.entries.get("layers"), dict):
+        return {"layers": rule.get("layers", LAYERS_KEYS["blocks"])}
+    block = Block(rule.entries["layers"], rule.path_of("layers"), rule.problems)
+    block.allow(LAYERS_KEYS, "key of layers")
+    values = block.read(LAYERS_KEYS)
+    return {"layers": values["blocks"], "before": values["before"] or (), "after": values["after"] or ()}

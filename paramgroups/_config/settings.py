@@ -122,7 +122,9 @@ class Group(Entry):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rule(Entry):
     layer_decay: float | None
-    layers: tuple[str, ...] | None
+    layers: tuple[str | tuple[str, ...], ...] | None  # each item is a glob for blocks, or the globs of one block
+    before: tuple[str, ...] = ()  # globs for what lies on either side of those
+    after: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

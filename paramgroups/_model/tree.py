@@ -63,6 +63,7 @@ class Observation(NamedTuple):
     attending: Mask  # the weights whose results are multiplied with each other
     # By the first row of each tensor, in the order of use: the bits of the tensors that it depends on, and its own.
     upstream: dict[int, int]
+    feeders: dict[int, int] | None = None  # by the row of each weight, the weights whose results it gets directly
 
     def for_names(self, names: list[str]) -> Observation:
         """Return the same for a model that has changed since. The pass has not reached a tensor with a new name."""
@@ -81,16 +82,18 @@ class Observation(NamedTuple):
             mask = moved(np.unpackbits(packed, bitorder="little"))
             return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
-        upstream = {new_row[row]: moved_bits(bits) for row, bits in self.upstream.items() if row in new_row}
-        return Observation(
-            names, moved(self.reached), moved(self.weights), moved(self.head), moved(self.attending), upstream
+        reached, weights, head, attending = map(moved, (self.reached, self.weights, self.head, self.attending))
+        upstream, feeders = (
+            {new_row[row]: moved_bits(bits) for row, bits in by_row.items() if row in new_row}
+            for by_row in (self.upstream, self.feeders or {})
         )
+        return Observation(names, reached, weights, head, attending, upstream, feeders)
 
 
 class Tree:
-    observation: Observation | None = None  # see `observing`
-
     def __init__(self, model: Model) -> None:
+        self.observation: Observation | None = None  # of the user's example
+        self.own_passes: dict[int, Observation | str] = {}  # by the node that we have run: the result, or why not
         # By row. Names are those that selectors see; `suffixes` tells apart tensors that stand for one.
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []

@@ -64,6 +64,18 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def without_engines(module: nn.Module) -> nn.Module:
+    """Return the module inside wrappers that shard, compile or checkpoint it. PEFT's are part of what it computes."""
+    while (name := _inner_name(module)) and all(package != "peft" for package, _ in lineage(type(module))):
+        module = own_children(module)[name]
+    return module
+
+
+def makes_a_weight(hook: Any) -> bool:
+    """Return whether a forward pre-hook is one of torch's that compute a weight from other tensors."""
+    return isinstance(hook, (WeightNorm, SpectralNorm, prune.BasePruningMethod))
+
+
 def class_of(module: nn.Module) -> type:
     """Return a module's class, or for a scripted one the class that it was made from, if only by name."""
     if isinstance(module, torch.jit.ScriptModule):

@@ -14,8 +14,8 @@ from .._config.laws import BASE_SHAPES, Law, terms
 from .._config.settings import Entry
 from .._config.values import Invalid
 from .._errors import Problems
-from .._model.outputs import Outputs, outputs_of
 from .._model.tree import Mask, Tree
+from .._roles.maps import Outputs, outputs_of
 from .cut import Cut
 from .scaling import Fans
 

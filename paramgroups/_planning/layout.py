@@ -13,8 +13,8 @@ import torch
 from .._config.settings import Entry, Group, Settings
 from .._errors import Problems
 from .._model.annotations import Annotations
-from .._model.guess import Guess
 from .._model.tree import Ints, Mask, Observation
+from .._roles.explaining import Inference
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline, values_at
 from .claims import Claim, CutOut
@@ -75,7 +75,7 @@ class Layout:
     blocks: dict[str, list[str]]  # for each layer-decay rule, its blocks' names
     subgroups: tuple[Subgroup, ...]
     warnings: tuple[str, ...]
-    guesses: tuple[Guess, ...] = ()
+    inferences: tuple[Inference, ...] = ()
     frozen_stats: tuple[tuple[str, Entry], ...] = ()  # a norm layer's name, and the entry that decides
     notes: tuple[str, ...] = ()
     fans: Fans | None = None  # where a scaling law reads them
@@ -85,6 +85,7 @@ class Layout:
     block_powers: dict[str, list[int]] = field(default_factory=dict)  # of the rate, for each of `blocks`
     parts: dict[str, Mask] = field(default_factory=dict)
     observation: Observation | None = None  # the example's, if a role or a depth goes by it
+    keys_in_place_of_example: dict[str, Any] = field(default_factory=dict)  # A pickle has them only as a note.
     cut_out: tuple[CutOut, ...] = ()
     to_config: Callable[[], dict[str, Any]] | None = None  # the factory's. A pickle loses it.
     frozen_by_config: tuple[str, ...] = ()  # the names

@@ -11,6 +11,7 @@ from .._config.settings import DEFAULT, Entry, Group, Rule, Settings
 from .._errors import Problems, nearest
 from .._model.annotations import read_annotations
 from .._model.tree import Mask, Tree
+from .._roles.maps import layer_weights
 from .._schedules.sizes import Sizes
 from .claims import Claims
 from .selection import SPELT, Selection
@@ -112,7 +113,11 @@ class Membership:
         for test in tests_of(group.match):
             # These are inferred, and a config that fits one model must build on the next.
             inferred = test.kind == "role" and test.value in ("head", "hidden", "expert")
-            if inferred and not getattr(roles, test.value).any() and (test.value != "head" or roles.maps.weights.any()):
+            if (
+                inferred
+                and not getattr(roles, test.value).any()
+                and (test.value != "head" or layer_weights(roles.tree).any())
+            ):
                 remedy = f"Name the tensors in roles.{test.value}, or set optional to true."
                 self._problems.warn(group.path, f"is empty, as no tensor has the role {test.value}. {remedy}")
                 return

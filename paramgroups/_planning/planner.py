@@ -12,32 +12,30 @@ import numpy as np
 
 from .._config.consistency import check_groups
 from .._config.option_schedules import check_option_schedules
-from .._config.settings import Entry, Rule, Settings
+from .._config.settings import Entry, Settings
 from .._errors import Problems, some
-from .._model.outputs import with_rows_in_columns
-from .._model.roles import Roles
 from .._model.tree import Mask, Tree
+from .._roles.depth import find_depths
+from .._roles.explaining import explain_depths, explain_roles, keys_in_place_of_example, notes_on_example
+from .._roles.maps import with_rows_in_columns
 from .._schedules.epochs import check_interval
 from .._schedules.pasted import check_pasted
 from .._schedules.sizes import read_sizes
 from .._schedules.timeline import make_timeline
-from .blocks import blocks_of_rule
 from .cuts import fans_of_pieces, find_cuts
-from .depth import Depths, find_depths
-from .inferred import explain_roles, notes_on_example
 from .kernels import notes_on_layout, split_by_kernel
 from .layout import Layout
 from .limits import check_limits
 from .membership import Membership
-from .observed_depth import observed_depths
 from .overlaps import check_overlaps
 from .parts import find_parts, split_by_shape
+from .role_checks import check_roles
 from .rounding import check_precision, notes_on_rounding
 from .statistics import notes_on_statistics, select_layers, switches
 from .subgroups import make_subgroups
 from .unused import notes_on_unused_values
 
-_OBSERVED = {"head", "hidden", "expert"}  # the roles that an example decides
+_OBSERVED = {"head", "hidden"}  # the roles that an example decides
 
 
 def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freezes: bool = True) -> Layout:
@@ -63,10 +61,11 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
             problems.add(*conflict)
     membership.check_groups(trainable)
     check_overlaps(claims, selection, trainable, problems)
-    guesses = [*explain_roles(settings, membership, trainable, problems), *selection.guesses]
+    check_roles(membership, trainable, problems)
+    roles, used = selection.roles, selection.roles_used
 
     rules = [rule for rule in settings.rules.values() if rule.layer_decay]
-    found = {rule.name: _depths(rule, ruled[rule.name], trainable, selection.roles, problems) for rule in rules}
+    found = {rule.name: find_depths(rule, ruled[rule.name], trainable, roles, problems) for rule in rules}
     depths = {name: own for name, own in found.items() if own}
     cuts = find_cuts(membership.rows, tree, trainable & tree.is_first, problems)
     if cuts and any(entry.multipliers for entry in membership.rows):
@@ -97,6 +96,9 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     problems.raise_any()
 
     statistics = switches(norms, tree)
+    inferences = [*explain_roles(settings, roles, used), *selection.inferences]
+    inferences += [one for name, own in depths.items() for one in explain_depths(settings.rules[name], own, roles)]
+    keys = keys_in_place_of_example(settings, roles, used, depths, {name: ruled[name] & trainable for name in depths})
     return Layout(
         settings=dataclasses.replace(settings, groups={group.name: group for group in claims.groups}),
         sizes=sizes,
@@ -113,14 +115,16 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         winner=claims.winner,
         ruled=ruled,
         excluded=selection.taken_back,
-        blocks={name: list(own.powers) for name, own in depths.items()},
-        block_powers={name: list(own.powers.values()) for name, own in depths.items()},
+        blocks={
+            name: [" + ".join(map(tree.path, block.parts)) for block in own.blocks] for name, own in depths.items()
+        },
+        block_powers={name: [block.power for block in own.blocks] for name, own in depths.items()},
         subgroups=split_by_kernel(subgroups, tree, sparse),
         warnings=tuple(problems.warnings),
-        guesses=(*guesses, *(guess for found in depths.values() for guess in found.guesses)),
+        inferences=tuple(inferences),
         frozen_stats=tuple(statistics.items()),
         notes=(
-            *notes_on_example(selection, trainable, [own.to_paste for own in depths.values()]),
+            *notes_on_example(roles, trainable, keys),
             *notes_on_statistics(tree, trainable, statistics),
             *notes_on_rounding(subgroups, dtypes),
             *notes_on_unused_values(settings, list(timelines)),
@@ -132,22 +136,12 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
         dtypes=dtypes,
         rows_in_columns=with_rows_in_columns(tree),
         observation=tree.observation
-        if rules or (selection.roles_used & _OBSERVED) - dict(settings.roles).keys()
+        if rules or selection.inferences or (used & _OBSERVED) - dict(settings.roles).keys()
         else None,
+        keys_in_place_of_example=keys,
         frozen_by_config=tuple(compress(tree.stored_names, membership.frozen.tolist())),
         cut_out=claims.cut_out(trainable),
     )
-
-
-def _depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> Depths | None:
-    """Return None for a rule that has nothing to decay, or whose problem has been reported."""
-    blocks = blocks_of_rule(rule, selected, trainable, roles, problems) if rule.layers is not None else None
-    may_observe = roles.tree.observation and (selected & trainable).any() and blocks != []
-    if may_observe and (seen := observed_depths(rule, blocks or [], selected, roles)):
-        return seen
-    if blocks is None:
-        blocks = blocks_of_rule(rule, selected, trainable, roles, problems)
-    return find_depths(rule, blocks, selected & trainable, roles, problems) if blocks else None
 
 
 def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) -> Mask:

@@ -10,8 +10,8 @@ import numpy as np
 from .._config.laws import BASE_SHAPES, Law, Shape
 from .._config.settings import Settings
 from .._errors import Problems, nearest, some
-from .._model.maps import is_transposed
 from .._model.tree import Mask, Tree
+from .._roles.maps import is_transposed
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,13 @@ import numpy as np
 
 from .._config.selectors import BLOCK_COUNTS, Selector, Test
 from .._config.settings import Entry, Settings
-from .._errors import Problems, nearest
+from .._errors import ConfigError, Problems, config_error, nearest
 from .._model.globs import Names, nearest_glob
-from .._model.guess import Guess
-from .._model.roles import Roles
 from .._model.tree import Mask, Tree
-from .blocks import counted, listed, stacks_among
+from .._roles.blocks import find_blocks
+from .._roles.explaining import Inference
+from .._roles.roles import Roles
+from .._roles.stacks import counted, listed, stacks_among
 from .scaling import Fans, find_fans, has_base_shapes
 
 # Kinds of test that spell something out, so that matching nothing is probably a typo.
@@ -25,13 +26,14 @@ class Selection:
     def __init__(self, settings: Settings, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
         """Prepare to select from a tree. The entries named in `excused` may match nothing, as if they were optional."""
         self.tree = tree
-        self.roles = Roles(tree)
+        self._may_unfreeze = any(own.frozen is False for own in (*settings.groups.values(), *settings.rules.values()))
+        self.roles = Roles(tree, may_unfreeze=self._may_unfreeze)
         self.problems = problems
         self.rows_of_group: dict[str, Mask] = {}  # known once the groups are settled, in time for the rules
         self.taken_back: dict[str, Mask] = {}  # by group or rule, for `why`
         self.reported: set[str] = set(excused)  # entries whose emptiness needs no further word
         self.roles_used: set[str] = set()
-        self.guesses: list[Guess] = []
+        self.inferences: list[Inference] = []
         self._settings, self._excused = settings, excused
 
     @cached_property
@@ -45,7 +47,7 @@ class Selection:
     def replace_roles(self) -> None:
         """Apply the key `roles`. Inside it a role is the inferred one, so that `[{role: head}, extra]` adds to it."""
         given = {role: self.rows(selector, None) for role, selector in self._settings.roles}
-        self.roles, self.roles_used = Roles(self.tree, given), set()
+        self.roles, self.roles_used = Roles(self.tree, given, may_unfreeze=self._may_unfreeze), set()
 
     def rows(self, selector: Selector | None, entry: Entry | None) -> Mask:
         """Return the rows that `selector` selects. A tied tensor may be selected under only some of its names."""
@@ -75,26 +77,30 @@ class Selection:
         return mask
 
     def _blocks(self, test: Test, among: Mask, entry: Entry | None) -> Mask:
-        """Return the rows of the first or last blocks of the one stack that holds some of `among`."""
-        tree, mask = self.tree, self.tree.nothing()
-        stacks = stacks_among(self.roles, among)
-        blocks = counted(tree, stacks[0].blocks, among) if len(stacks) == 1 else []
+        """Return the rows of the first or last blocks among some rows."""
+        tree, seen = self.tree, self.roles.seen(among) if test.value else ""
+        stacks = stacks_among(tree, self.roles.stacks, among)
+        if isinstance(seen, str):
+            blocks = [[node] for node in counted(tree, stacks[0].blocks, among)] if len(stacks) == 1 else []
+        else:
+            found = find_blocks(tree, seen, among, ~tree.nothing())
+            is_one_chain = len({block.height for block in found}) == len(found)
+            blocks = [block.nodes for block in found] if is_one_chain else []
         if 0 < test.value <= len(blocks):
             chosen = blocks[: test.value] if test.kind == "first_blocks" else blocks[-test.value :]
-            for block in chosen:
-                mask[tree.rows(block)] = True
-            evidence = f"the stack is {listed(stacks)}"
-            self.guesses.append(Guess(str(test), np.flatnonzero(mask & among), evidence, "a name in its place"))
+            mask = self.roles.below([node for block in chosen for node in block])
+            evidence = f"there are {len(blocks)}, {'as declared' if isinstance(seen, str) else 'as they run'}"
+            self.inferences.append(Inference(str(test), np.flatnonzero(mask & among), evidence, "a name in its place"))
             return mask
         self.reported.update([entry.name] if entry else [])
-        if len(stacks) > 1:
+        if blocks and test.value:
+            self.problems.add(test.path, f"is {test.value}, but there are {len(blocks)} blocks. Lower it.")
+        elif len(stacks) > 1 and test.value:
             text = f"there are {len(stacks)} stacks of blocks: {listed(stacks)}. Choose one by a name beside this key."
             self.problems.add(test.path, text)
-        elif stacks and test.value:
-            self.problems.add(test.path, f"is {test.value}, but {stacks[0].glob} has {len(blocks)} blocks. Lower it.")
         elif among.any() and test.value and not (entry and entry.optional):
             self.problems.add(test.path, "no stack of repeated blocks was found. Select the blocks by name.")
-        return mask
+        return tree.nothing()
 
     def _evaluate(self, test: Test) -> Mask:
         tree, value = self.tree, test.value
@@ -114,7 +120,11 @@ class Selection:
             return self.rows_of_group[value]
         if test.kind == "role":
             self.roles_used.add(value)
-            role: Mask = getattr(self.roles, value)
+            try:
+                role: Mask = getattr(self.roles, value)
+            except ConfigError as error:  # without the role, all further problems would be false ones
+                self.problems.errors += error._problems
+                raise config_error(self.problems.errors) from None
             return role
         return tree.mask(map(bool, map(value, tree.names, tree.tensors)))
 

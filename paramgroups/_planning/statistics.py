@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from .._config.settings import DEFAULT, Entry, Group, Settings
 from .._errors import Problems, some
-from .._model.roles import is_norm_class
 from .._model.tree import Mask, Tree
+from .._roles.roles import is_norm_class
 from .._schedules.sizes import Sizes
 from .membership import Membership
 

@@ -16,7 +16,7 @@ from .._config.laws import BASE_SHAPES, Law, Multiplier, Term, terms
 from .._config.settings import Entry, Settings
 from .._errors import Problems
 from .._model.tree import Ints, Mask, Tree
-from .depth import Depths
+from .._roles.depth import Depths
 from .layout import Factor, Subgroup
 from .membership import Membership
 from .scaling import factor, has_base_shapes
@@ -39,9 +39,10 @@ def make_subgroups(
         for what, multiplier in entry.multipliers.items()
         if any(map(_is_by_tensor, terms(multiplier)))
     }
+    counts = {name: own.levels for name, own in depths.items()}
     decayed = _decayed(settings, tree, ruled, depths)
     columns = [group_of, *(rows for name, rows in ruled.items() if name not in depths)]
-    columns += [(own.of_row + 1) * decayed[name] for name, own in depths.items()]
+    columns += [(own.levels + 2 - own.powers) * decayed[name] for name, own in depths.items()]
     columns += [ruled[name] for name in depths if tree.ties]
     columns += [np.unique(values, return_inverse=True)[1] for values in computed.values()]
     parts, firsts = _alike(columns, np.flatnonzero(trained))
@@ -64,7 +65,7 @@ def make_subgroups(
         name, factors = "", []
         depth_of = {key: depth for key, depth in zip(depths, found) if depth >= 0}
         for key, depth in depth_of.items():
-            rule, power = settings.rules[key], depths[key].blocks + 1 - depth
+            rule, power = settings.rules[key], counts[key] + 1 - depth
             factors.append(Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"))
             name += f"/{key}/layer{depth}" if len(depths) > 1 else f"/layer{depth}"
         return name, depth_of, tuple(factors)
@@ -73,7 +74,7 @@ def make_subgroups(
     of_entries = map(
         by_entries, indices, *(column[firsts].tolist() for column in (*ruled.values(), *computed.values()))
     )
-    found = [np.where(decayed[name], own.of_row, -1)[firsts].tolist() for name, own in depths.items()]
+    found = [np.where(decayed[name], own.levels + 1 - own.powers, -1)[firsts].tolist() for name, own in depths.items()]
     of_depth = map(by_depth, *found) if found else repeat(by_depth())
     subgroups: dict[str, Subgroup] = {}
     for rows, index, (name, applied, factors), (suffix, depth_of, more) in zip(parts, indices, of_entries, of_depth):
@@ -89,7 +90,7 @@ def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dic
     decayed = {name: ruled[name].copy() for name in depths}
     for row in tree.ties:
         factors = {
-            name: (settings.rules[name].layer_decay or 1) ** (own.blocks + 1 - own.of_row[row])
+            name: (settings.rules[name].layer_decay or 1) ** own.powers[row]
             for name, own in depths.items()
             if ruled[name][row]
         }

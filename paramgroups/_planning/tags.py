@@ -8,6 +8,7 @@ from itertools import takewhile
 from .._config.settings import DEFAULT, Settings
 from .._errors import Problems, suggest
 from .._model.annotations import Annotations
+from .._roles.heads import HEAD_TAG
 
 # The K of `encoder_k` or of `encoderK`, or a digit. Names that differ in one of these are siblings, and no typos.
 _COUNTER = re.compile(r"\d|(?<![A-Za-z])[a-z](?![a-z])|(?<![A-Z])[A-Z](?![A-Za-z])")
@@ -26,7 +27,7 @@ def check_tags(settings: Settings, annotations: Annotations, problems: Problems)
     for tag in annotations.tags:
         if len(groups := [name for name in dict.fromkeys(tag.names) if name in settings.groups]) > 1:
             problems.add(str(tag), f"names the groups {' and '.join(groups)}. A parameter is in one group: keep one.")
-        for name in [name for name in tag.names if tag.source and name not in known]:
+        for name in [name for name in tag.names if tag.source and name not in known and name != HEAD_TAG]:
             near = [other for other in for_tags if is_misspelling(name, other)] if settings.optional_tags else known
             if near:
                 remedy = f"{suggest(name, near)} Or add groups.{name} to the config"

@@ -112,7 +112,7 @@ def to_dict(layout: Layout) -> dict[str, Any]:
         "layer_decay": {rule: block_factors(layout, rule) for rule in layout.blocks},
         "inferred": [
             {"what": what, "tensors": [layout.names[row] for row in rows], "evidence": evidence, "override": override}
-            for what, rows, evidence, override in layout.guesses
+            for what, rows, evidence, override in layout.inferences
         ],
         "frozen_stats": [name for name, entry in layout.frozen_stats if entry.frozen_stats],
         "notes": list(layout.notes),

@@ -9,8 +9,8 @@ from typing import Any
 from .._config.schedules import SCHEDULE_KEYS, schedule_key
 from .._config.settings import Group
 from .._errors import some
-from .._model.guess import Guess
 from .._planning.layout import Layout
+from .._roles.explaining import Inference
 from .._schedules.sizes import Sizes
 from .data import block_factors, elements, torch_groups
 from .durations import moment, run_length
@@ -51,16 +51,16 @@ def summary_rows(layout: Layout, groups: dict[str, dict[str, Any]]) -> list[tupl
 
 
 def inferred(layout: Layout) -> list[str]:
-    """Return one line for each guess."""
+    """Return one line for each inference."""
     lines = []
-    for guess in layout.guesses:
-        names = some(fold(_module_or_tensor(layout.names[row] for row in guess.rows)), 3) or "nothing"
-        lines.append(f"{guess.subject}: {names}{grounds(guess)}")
+    for inference in layout.inferences:
+        names = some(fold(_module_or_tensor(layout.names[row] for row in inference.rows)), 3) or "nothing"
+        lines.append(f"{inference.subject}: {names}{grounds(inference)}")
     return lines
 
 
-def grounds(guess: Guess) -> str:
-    return f" ({guess.evidence}; override: {guess.override})"
+def grounds(inference: Inference) -> str:
+    return f" ({inference.evidence}; override: {inference.override})"
 
 
 def _module_or_tensor(names: Iterable[str]) -> Iterable[str]:

@@ -48,7 +48,9 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
         else:
             reason = f"{rule.path}.match: {describe(rule.match)}" if rule.match else "it applies everywhere"
             yield f"rule: {rule.name}, as {reason}"
-    yield from (f"inferred: {guess.subject}{grounds(guess)}" for guess in layout.guesses if row in guess.rows)
+    yield from (
+        f"inferred: {inference.subject}{grounds(inference)}" for inference in layout.inferences if row in inference.rows
+    )
     for layer, deciding in layout.frozen_stats:
         if deciding.frozen_stats and layer == layout.names[row].rpartition(".")[0]:
             yield f"running statistics: frozen, by {deciding.path_of('frozen_stats')}"

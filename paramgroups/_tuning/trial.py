@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .._engines.fsdp import tree_to_train
 from .._errors import config_error
-from .._model.keeping import Snapshot, holding_off_ctrl_c
 from .._model.tree import Model, Tree
 from .._plan import build_pair
 from .._planning.layout import Layout
+from .._roles.keeping import Snapshot, holding_off_ctrl_c
 from .._runtime.backward import has_other_processes, put_back_hooks, take_off_hooks
 from .._runtime.peers import Peers
 from .._runtime.runtime import has_modes

@@ -15,11 +15,11 @@ from .._config.read import read_settings
 from .._engines.fsdp import tree_to_train
 from .._errors import ConfigError, Problems, config_error, quiet, warn
 from .._factory import OptimizerFactory
-from .._model.observing import Example, observed
 from .._model.tree import Model, Tree
 from .._planning.layout import Layout
 from .._planning.planner import make_layout
 from .._report.text import figure
+from .._roles.example import Example, observed
 from .progress import showing_progress, stopping_between_steps
 from .rates import choose_groups, with_rates
 from .result import Trial, TuneResult

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .._factory import OptimizerFactory
-from .._model.observing import Example
 from .._model.tree import Model
+from .._roles.example import Example
+from .._roles.refusing import example_is_passed_as
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
@@ -58,13 +59,14 @@ def prepare(
     [0.1]
     """
     require_library_of(accelerator, ["_dataloaders"])
-    plan = factory.plan(
-        model,
-        total_steps=total_steps,
-        steps_per_epoch=steps_per_epoch,
-        tokens_per_step=tokens_per_step,
-        example=example,
-    )
+    with example_is_passed_as("prepare(accelerator, model, factory, ..., example=lambda: model({inputs}))"):
+        plan = factory.plan(
+            model,
+            total_steps=total_steps,
+            steps_per_epoch=steps_per_epoch,
+            tokens_per_step=tokens_per_step,
+            example=example,
+        )
     needs_gradients = {"gradient_accumulation_steps": accelerator.gradient_accumulation_steps > 1}
     refuse_under_in_backward(plan, {**needs_gradients, "the scaler of fp16": accelerator.scaler is not None})
     if uses_deepspeed := accelerator.distributed_type == "DEEPSPEED":

@@ -13,7 +13,8 @@ from torch import nn
 
 from .._errors import config_error
 from .._factory import OptimizerFactory
-from .._model.observing import Example
+from .._roles.example import Example
+from .._roles.refusing import example_is_passed_as
 from ._deepspeed_config import build, engine_for, reconcile
 
 __all__ = ["initialize"]
@@ -56,13 +57,14 @@ def initialize(
     if isinstance(config, (str, os.PathLike)):
         own = hjson.loads(Path(config).read_text(encoding="utf-8-sig"))
     own = OmegaConf.to_container(own, resolve=True) if isinstance(own, DictConfig) else copy.deepcopy(dict(own))
-    plan = factory.plan(
-        model,
-        total_steps=total_steps,
-        steps_per_epoch=steps_per_epoch,
-        tokens_per_step=tokens_per_step,
-        example=example,
-    )
+    with example_is_passed_as("initialize(model, factory, config, ..., example=lambda: model({inputs}))"):
+        plan = factory.plan(
+            model,
+            total_steps=total_steps,
+            steps_per_epoch=steps_per_epoch,
+            tokens_per_step=tokens_per_step,
+            example=example,
+        )
     if any(timeline.listeners for timeline in plan._layout.timelines().values()):
         text = "DeepSpeed steps the scheduler itself, without a metric. Use another type, or Accelerate's prepare."
         raise config_error([("schedule", text)])

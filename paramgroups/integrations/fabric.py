@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 
 from .._factory import OptimizerFactory
-from .._model.observing import Example
 from .._model.tree import Model
 from .._model.wrappers import lineage
+from .._roles.example import Example
+from .._roles.refusing import example_is_passed_as
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_library_of
@@ -52,13 +53,14 @@ def setup(
     [0.1]
     """
     require_library_of(fabric)
-    plan = factory.plan(
-        model,
-        total_steps=total_steps,
-        steps_per_epoch=steps_per_epoch,
-        tokens_per_step=tokens_per_step,
-        example=example,
-    )
+    with example_is_passed_as("setup(fabric, model, factory, ..., example=lambda: model({inputs}))"):
+        plan = factory.plan(
+            model,
+            total_steps=total_steps,
+            steps_per_epoch=steps_per_epoch,
+            tokens_per_step=tokens_per_step,
+            example=example,
+        )
     refuse_under_in_backward(plan, {"the scaler of 16-mixed": getattr(fabric.strategy.precision, "scaler", None)})
     if (config := deepspeed_config_of(fabric.strategy)) is not None:
         engine = _deepspeed_config.engine_for(config, model)

@@ -12,9 +12,10 @@ from typing import Any
 
 from .._errors import Problems, config_error, quiet, suggest, warn
 from .._factory import OptimizerFactory
-from .._model.observing import Example
 from .._model.wrappers import lineage, unwrap
 from .._plan import Plan
+from .._roles.example import Example
+from .._roles.refusing import example_is_passed_as
 from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler
 from .._schedules.descriptions import sizes_used_by
@@ -90,7 +91,10 @@ def configure_optimizers(
     # to freeze.
     wrapper = trainer.strategy.model
     model = wrapper if wrapper is not None and unwrap(wrapper) is module else module
-    with quiet() if trainer.fast_dev_run else contextlib.nullcontext():  # no duration fits a run of one batch
+    with (
+        quiet() if trainer.fast_dev_run else contextlib.nullcontext(),  # no duration fits a run of one batch
+        example_is_passed_as("configure_optimizers(self, factory, example=lambda: self({inputs}))"),
+    ):
         plan = factory.plan(
             model, total_steps=total_steps, steps_per_epoch=_steps_per_epoch(trainer, factory), example=example
         )

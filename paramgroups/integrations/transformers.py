@@ -16,10 +16,11 @@ from transformers.trainer_utils import has_length
 
 from .._errors import config_error, warn
 from .._factory import OptimizerFactory
-from .._model.observing import Example
 from .._peft import trained_beside_adapters
 from .._plan import Plan
 from .._report.monitor import learning_rates
+from .._roles.example import Example
+from .._roles.refusing import example_is_passed_as
 from .._runtime.position import Position
 from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler
@@ -135,9 +136,10 @@ class _WithFactory(_Mixin):
         if self._count_tokens and ends_by_tokens(self.optimizer_factory):
             total_steps = None
         trained = with_loss(self.model, self)
-        self._plan = self.optimizer_factory.plan(
-            trained, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch, example=self._example
-        )
+        with example_is_passed_as("Trainer(model, ..., optimizer_factory=factory, example=lambda: model({inputs}))"):
+            self._plan = self.optimizer_factory.plan(
+                trained, total_steps=total_steps, steps_per_epoch=self._steps_per_epoch, example=self._example
+            )
         needs_gradients = {
             "gradient_accumulation_steps": self.args.gradient_accumulation_steps > 1,
             "the scaler of fp16": self.accelerator.scaler is not None,

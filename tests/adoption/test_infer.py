@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import random
+import re
 
 import peft
 import pytest
@@ -94,7 +95,8 @@ def test_the_usual_recipe_reads_as_a_person_writes_it():
     model = net()
     old = by_hand(model, lambda name, p: {"lr": decayed(0.75, name, 4), "weight_decay": 0.05 * (p.ndim == 2)})
     no_decay = {"match": [{"role": "no_decay"}, "body.token"], "weight_decay_mult": 0}
-    rules = {"depth": {"layer_decay": 0.75}, "no_decay": no_decay}
+    layers = {"before": ["body.token"], "blocks": "body.blocks.*", "after": ["body.norm", "head"]}
+    rules = {"depth": {"layer_decay": 0.75, "layers": layers}, "no_decay": no_decay}
     assert infer_config(model, old) == {"optimizer": "AdamW", "lr": 0.01, "weight_decay": 0.05, "rules": rules}
 
 
@@ -291,3 +293,65 @@ def test_keys_that_the_loop_may_apply_are_not_dropped_in_silence():
     old = by_hand(model, lambda name, p: {"lr_scale": 0.5 if "head" in name else 1})
     with pytest.warns(UserWarning, match="StepLR does not apply the groups' lr_scale"):
         infer_config(model, old, lr_scheduler.StepLR(old, 2))
+
+
+def hugging_clip(vision, text):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    towers = {
+        "vision_config": {**sizes, "num_hidden_layers": vision},
+        "text_config": {**sizes, "num_hidden_layers": text},
+    }
+    return hf.CLIPModel(hf.CLIPConfig(**towers))
+
+
+def open_clip(vision, text):
+    """Its text tower lies at the top of the model."""
+
+    def blocks(count):
+        return box(resblocks=nn.ModuleList(Block(4) for _ in range(count)))
+
+    inputs = {"class_embedding": (4,), "positional_embedding": (3, 4), "proj": (4, 4), "conv1": nn.Conv2d(3, 4, 2)}
+    visual = box(**inputs, ln_pre=nn.LayerNorm(4), transformer=blocks(vision), ln_post=nn.LayerNorm(4))
+    own = {"positional_embedding": (3, 4), "text_projection": (4, 4), "logit_scale": ()}
+    return box(
+        **own, visual=visual, transformer=blocks(text), token_embedding=nn.Embedding(5, 4), ln_final=nn.LayerNorm(4)
+    )
+
+
+@pytest.mark.parametrize("rates", [(0.75, 0.75), (0.75, 0.9)])
+@pytest.mark.parametrize("make", [hugging_clip, open_clip])
+def test_a_config_from_two_equal_towers_holds_once_one_is_deeper(make, rates):
+    def optimizer(model, *depths):
+        def values(name, _):
+            is_text = not name.startswith("vis")
+            index = re.search(r"\.(\d+)\.", name)
+            is_input = re.search("embed|conv1|pre", name)
+            return {
+                "lr": 0.01
+                * rates[is_text]
+                ** (depths[is_text] - int(index[1]) if index else (depths[is_text] + 1) * bool(is_input))
+            }
+
+        return by_hand(model, values)
+
+    equal, unequal = make(3, 3), make(6, 3)
+    config = infer_config(equal, optimizer(equal, 3, 3))
+    assert "groups" not in config and len(config["rules"]) <= 2
+    assert_builds(config, unequal, optimizer(unequal, 6, 3))
+
+
+def test_what_only_the_example_shows_is_written_out():
+    model = net()
+
+    def example():
+        x = model.body.embed(torch.zeros(1, 2, dtype=torch.long)) + model.body.token
+        for block in model.body.blocks:
+            x = block(x)
+        return model.head(model.body.norm(x))
+
+    def values(name, param):
+        return {"lr": decayed(0.5, name, 4), "eps": 1e-6 if param.ndim == 2 and "fc" in name else 1e-8}
+
+    config = infer_config(model, by_hand(model, values), example=example)
+    assert config["roles"] == {"head": ["head"]} and config["rules"]["depth"]["layers"]["blocks"] == ["body.blocks.*"]
+    assert_builds(config, model, by_hand(model, values))

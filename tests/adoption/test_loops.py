@@ -211,12 +211,6 @@ def test_lint_tells_the_groups_of_a_mixed_muon_class_apart(kind, names):
     assert [finding.name for finding in findings] == names
 
 
-def test_lint_calls_a_doubtful_head_on_muon_a_guess():
-    model = box(blocks=nn.Sequential(Block(4), Block(4)), **{f"head{i}": nn.Linear(4, 3) for i in range(3)})
-    findings = lint(model, optim.Muon([param for param in model.parameters() if param.ndim == 2]))
-    assert any("may be the model's head, which is a guess" in str(finding) for finding in findings)
-
-
 # Settings that go elsewhere, or nowhere
 
 
@@ -258,3 +252,11 @@ def test_momentum_schedule_moves_the_momentum_of_a_class_that_has_betas_too():
 def test_the_plan_notes_norm_weights_that_bfloat16_cannot_move():
     notes = OptimizerFactory(optimizer="AdamW", lr=1e-4).plan(nn.RMSNorm(4).bfloat16()).to_dict()["notes"]
     assert "bfloat16" in notes[0] and "precision" in notes[0]
+
+
+def test_lint_says_nothing_of_a_head_that_it_does_not_know():
+    model = box(blocks=nn.Sequential(Block(4), Block(4)), head=nn.Linear(4, 3))
+    muon = optim.Muon([param for param in model.parameters() if param.ndim == 2])
+    assert [finding.name for finding in lint(model, muon) if finding.kind == "muon"] == []
+    seen = lint(model, muon, example=lambda: model.head(model.blocks(torch.ones(1, 4))))
+    assert [finding.name for finding in seen if finding.kind == "muon"] == ["head.weight"]

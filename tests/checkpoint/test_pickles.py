@@ -80,7 +80,7 @@ def test_a_record_stores_every_field_that_cannot_be_worked_out_again(kind):
     unstored = {
         "torch group": {"group", "identities", "seen", "former_names", "is_at_zero"},
         "settings": {"readers"},
-        "layout": {"to_config"},
+        "layout": {"to_config", "keys_in_place_of_example"},
     }
     assert left_out == unstored.get(kind, set())
 

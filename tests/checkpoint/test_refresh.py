@@ -263,7 +263,9 @@ def test_roles_and_depths_stay_as_the_example_showed_them(is_pickled):
         return model(torch.ones(4))
 
     model = Backwards()
-    factory = OptimizerFactory(lr=1, groups=MUON, rules={"depth": {"layer_decay": 0.5}})
+    factory = OptimizerFactory(
+        lr=1, groups=MUON, rules={"depth": {"layer_decay": 0.5, "exclude": "unused", "optional": True}}
+    )
     pair = factory(model, example=example)
     model, pair = pickle.loads(pickle.dumps((model, pair))) if is_pickled else (model, pair)
     before = by_name(pair[0], "optimizer"), by_name(pair[0], "lr")

@@ -4,11 +4,12 @@ from pathlib import Path
 import lightning
 import lightning_fabric
 import pytest
+import torch
 from engines import BATCHES, assert_close, by_hand, factory, share, whole
 from helpers import Net, loss_of, torchrun
 from trainers import STEPS
 
-from paramgroups import audit, learning_rates
+from paramgroups import OptimizerFactory, audit, learning_rates
 from paramgroups.integrations.fabric import setup
 
 
@@ -49,3 +50,10 @@ if __name__ == "__main__":
     (ddp := lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")).launch()
     check(ddp, Path(sys.argv[1]))
     print("all checks ran")
+
+
+def test_the_error_for_an_unknown_head_shows_where_the_example_goes():
+    model = torch.nn.ModuleDict({"a": torch.nn.Linear(2, 2), "b": torch.nn.Linear(2, 2)})
+    factory = OptimizerFactory(lr=1, groups={"top": {"match": {"role": "head"}}})
+    with pytest.raises(ValueError, match=r"setup\(fabric, model, factory, ..., example=lambda: model\(batch\)\)"):
+        setup(lightning.Fabric(accelerator="cpu"), model, factory)

@@ -2,18 +2,16 @@
 
 import copy
 import dataclasses
-import json
 import random
-import re
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from helpers import Block, Net, batch, box, build
+from omegaconf import OmegaConf
 from torch import nn
 
-from paramgroups import ConfigError, OptimizerFactory, ParamGroupsWarning, infer_config, lint
+from paramgroups import ConfigError, OptimizerFactory, infer_config, lint
 
 DEPTH = {"rules": {"depth": {"layer_decay": 0.5}}}
 
@@ -89,15 +87,86 @@ def test_a_table_of_relative_positions_is_not_hidden_although_it_multiplies():
     assert with_role("hidden", model, example) == {"a.weight"}
 
 
-def test_a_tensor_that_is_not_reached_keeps_its_guess_and_the_plan_says_so():
-    model = Net()
+def test_a_layer_that_is_not_reached_has_no_role_unless_its_twins_have_one():
+    model = box(
+        experts=nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(3)),
+        **dict(linears("out", "spare").named_children()),
+    )
 
     def example():
-        return model.blocks(model.embed(batch(0)))
+        return model.out(model.experts[1](torch.ones(2, 8)))
 
-    assert {"head.weight", "head.bias"} <= with_role("head", model, example)
-    text = " ".join(str(plan_of(model, example, groups={"top": {"match": {"role": "head"}}})).split())
-    assert "reach" in text and "head" in text
+    assert with_role("head", model, example) == {"out.weight"}
+    assert with_role("hidden", model, example) == {f"experts.{index}.weight" for index in range(3)}
+    notes = plan_of(model, example, groups={"top": {"match": {"role": "head"}}}).to_dict()["notes"]
+    assert "the example does not reach spare.weight, so they are neither head nor hidden." in notes
+
+
+def test_an_output_that_also_feeds_a_refiner_is_a_head():
+    model = box(body=nn.Linear(8, 8), mel=nn.Linear(8, 3), post=nn.Sequential(nn.Linear(3, 6), nn.Linear(6, 3)))
+
+    def example():
+        features = model.body(torch.ones(2, 8))
+        mel = torch.stack([model.mel(features)] * 2).transpose(0, 1)
+        return mel, mel + model.post(mel), features
+
+    assert with_role("head", model, example) == {"mel.weight", "mel.bias", "post.1.weight", "post.1.bias"}
+
+
+def test_a_layer_that_feeds_others_only_through_detach_is_a_head():
+    model = linears("body", "boxes", "second")
+
+    def example():
+        boxes = model.boxes(model.body(torch.ones(2, 8))).sigmoid()
+        return boxes, model.second(boxes.detach()).detach()
+
+    assert with_role("head", model, example) == {"boxes.weight", "second.weight"}
+
+
+def test_a_frozen_layer_behind_those_that_train_is_not_taken_for_the_head():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4), nn.Linear(4, 4).requires_grad_(False))
+    for example in (None, lambda: model(torch.ones(2, 8))):
+        with pytest.raises(ConfigError, match="roles.head: .* 2.weight gives an output but is frozen"):
+            with_role("hidden", model, example)
+        assert with_role("hidden", model, example, roles={"head": "1"}) == {"0.weight", "2.weight"}
+
+
+def test_a_head_that_the_config_has_frozen_is_still_the_head():
+    model, factory = Net(), OptimizerFactory(lr=1, groups={"top": {"match": {"role": "head"}, "frozen": True}})
+    pair = factory(model)
+    assert factory.refresh(model, *pair).changed == [] and len(factory(model)[0].param_groups[0]["params"]) == 9
+
+
+def test_a_frozen_network_in_the_loss_adds_no_depth():
+    model = box(net=Net(), critic=nn.Sequential(*(nn.TransformerEncoderLayer(10, 2, 4) for _ in range(3))))
+    model.critic.requires_grad_(False)
+    found = factors(model, lambda: model.critic(model.net(batch(0))))
+    assert [found[f"net.{name}"] for name in ("embed", "blocks.0.fc", "blocks.1.fc", "head")] == [
+        1 / 8,
+        1 / 4,
+        1 / 2,
+        1,
+    ]
+
+
+def test_a_token_that_is_not_used_lies_with_its_neighbours_and_another_part_is_refused():
+    model = box(inputs=box(mask=(1, 8), start=(1, 8)), blocks=nn.Sequential(Block(8), Block(8)))
+
+    def example():
+        return model.blocks(torch.ones(2, 8) + model.inputs.start)
+
+    assert plan_of(model, example, **DEPTH).to_dict()["tensors"]["inputs.mask"]["lr"] == 1 / 8
+    model.spare = nn.Linear(8, 8)
+    with pytest.raises(ConfigError, match="as the forward pass does not use them: spare"):
+        factors(model, example)
+
+
+def test_last_blocks_are_those_that_run_last():
+    model = box(blocks=nn.ModuleList(Block(8) for _ in range(3)))
+    groups = {"chosen": {"match": {"last_blocks": 1, "ndim": 2}}}
+    plan = plan_of(model, lambda: model.blocks[0](model.blocks[1](model.blocks[2](torch.ones(2, 8)))), groups=groups)
+    assert plan.to_dict()["torch_groups"]["chosen"]["tensors"] == 1
+    assert plan.to_dict()["tensors"]["blocks.0.fc.weight"]["group"] == "chosen"
 
 
 def test_the_config_outranks_the_pass():
@@ -156,19 +225,27 @@ def test_two_towers_each_count_back_from_their_own_end():
     assert (found["text.0"], found["vision.0"]) == (1 / 8, 1 / 32)
 
 
-def test_the_printed_roles_and_layers_give_the_same_plan_without_the_example():
-    model = box(blocks=nn.ModuleList(Block(8) for _ in range(3)), b=nn.Linear(8, 8), classifier=nn.Linear(8, 8))
+@pytest.mark.parametrize("name", ["plain", "a[0]", "\N{WOMAN}", "${x}", "1e3", 'it\'s "so"'])
+def test_the_printed_keys_give_the_very_same_plan_without_the_example(name):
+    def tower(depth):
+        return box(
+            entry=nn.Linear(3, 8), blocks=nn.ModuleList(Block(8) for _ in range(depth)), gain=(8,), matrix=(8, 8)
+        )
 
-    def example():
-        return model.b(model.classifier(model.blocks[0](model.blocks[1](model.blocks[2](torch.randn(2, 8))))))
+    def run(tower):
+        x = tower.entry(torch.randn(2, 3))
+        for block in reversed(tower.blocks):
+            x = block(x)
+        return x * tower.gain @ tower.matrix
 
-    settings = {"groups": {"top": {"match": {"role": "head"}, "lr": 3}}, **DEPTH}
-    plan = plan_of(model, example, **settings)
-    (note,) = [note for note in plan.to_dict()["notes"] if "without the example" in note]
-    keys = {key: json.loads(value) for key, value in re.findall(r"([\w.]+): (\[.*?\])", note)}
-    pasted = {"roles": {"head": keys["roles.head"]}}
-    pasted["rules"] = {"depth": {"layer_decay": 0.5, "layers": keys["rules.depth.layers"]}}
-    assert factors(model, None, **{**settings, **pasted}) == factors(model, example, **settings)
+    model = box(**{name: tower(4), f"other {name}": tower(2)}, out=nn.Linear(8, 2), spare=nn.Linear(8, 8))
+    groups = {role: {"match": {"role": role}, "lr": 3} for role in ("head", "hidden")}
+    config = {"lr": 1, "groups": groups, "rules": {"depth": {"layer_decay": 0.5, "exclude": "spare"}}}
+    towers = list(model.children())[:2]
+    seen = OptimizerFactory(**config).plan(model, example=lambda: model.out(sum(map(run, towers)))).to_dict()
+    keys = seen["notes"][-1].removeprefix("to do without the example, write ").split("; ")
+    pasted = OmegaConf.merge(config, OmegaConf.from_dotlist([key.replace(": ", "=", 1) for key in keys]))
+    assert len(keys) == 3 and OptimizerFactory.from_config(pasted).plan(model).to_dict()["tensors"] == seen["tensors"]
 
 
 class Restless(nn.Module):
@@ -240,40 +317,3 @@ def test_every_way_in_takes_it():
     config = infer_config(model, build(model, groups={"top": {"match": "last", "lr": 2}})[0], example=example)
     rates = OptimizerFactory.from_config(config).plan(model, example=example).to_dict()["tensors"]
     assert (rates["last.weight"]["lr"], rates["classifier.weight"]["lr"]) == (2, 0.1)
-
-
-def attention_and_feed_forward():
-    return [layer for _ in range(3) for layer in (nn.MultiheadAttention(8, 2), Block(8))]
-
-
-def blocks():
-    return nn.Sequential(*(Block(8) for _ in range(3)))
-
-
-def mlp(*widths):
-    return nn.Sequential(*map(nn.Linear, widths, widths[1:]))
-
-
-HEAD = {"groups": {"top": {"match": {"role": "head"}}}}
-HIDDEN = {"groups": {"inner": {"match": {"role": "hidden"}}}}
-DOUBTFUL = {
-    "a graph network": (lambda: box(convs=nn.ModuleList(box(lin=nn.Linear(8, n)) for n in (8, 8, 8, 3))), HIDDEN),
-    "two last layers side by side": (lambda: box(body=blocks(), a=nn.Linear(8, 8), b=nn.Linear(8, 8)), HEAD),
-    "a VAE": (lambda: box(body=blocks(), fc_mu=nn.Linear(8, 2), later=nn.Sequential(nn.Linear(2, 8), blocks())), HEAD),
-    "a projector and a predictor": (
-        lambda: box(body=blocks(), proj_head=mlp(8, 6, 4), pred_head=mlp(4, 6, 4)),
-        HEAD,
-    ),
-    "a final norm declared first": (lambda: box(n=nn.LayerNorm(8), blocks=blocks(), head=nn.Linear(8, 2)), DEPTH),
-    "an input layer declared last": (lambda: box(blocks=blocks(), first=nn.Linear(3, 8)), DEPTH),
-    "halves of blocks": (lambda: box(layers=nn.ModuleList(attention_and_feed_forward()), head=nn.Linear(8, 2)), DEPTH),
-}
-
-
-@pytest.mark.parametrize("name", DOUBTFUL)
-def test_without_an_example_a_doubt_names_it(name):
-    make, settings = DOUBTFUL[name]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ParamGroupsWarning)
-        plan_of(make(), None, **settings)
-    assert caught and all("example" in str(warning.message) for warning in caught)

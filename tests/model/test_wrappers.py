@@ -98,7 +98,15 @@ def test_tensors_that_stand_for_a_weight_get_its_values(apply, suffixes):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_a_scripted_module():
-    found, expected = (by_name(FACTORY(model)[0], "name") for model in (torch.jit.script(Tagged()), Tagged()))
+    assert "the order of the blocks is not known: it is scripted" in problem(
+        torch.jit.script(Tagged()), **FACTORY.to_config()
+    )
+    config = FACTORY.to_config()
+    config["rules"]["depth"]["layers"] = {"blocks": "blocks.*", "after": "head"}
+    found, expected = (
+        by_name(OptimizerFactory(**config)(torch.jit.script(Tagged()))[0], "name"),
+        by_name(FACTORY(Tagged())[0], "name"),
+    )
     assert found == expected
 
 
@@ -164,3 +172,20 @@ def test_a_plan_refuses_another_model(change, text):
     change(other)
     with pytest.raises(ConfigError, match=text):
         plan.build(other)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sharded_model_of_transformers_needs_no_example(version):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    groups = {role: {"match": {"role": role}} for role in ("head", "hidden")}
+    factory, model = OptimizerFactory(lr=1, groups=groups, rules={"depth": {"layer_decay": 0.5}}), zoo.llama()
+    expected = factory.plan(model).to_dict()["tensors"]
+    shard = (
+        fully_shard
+        if version == 2
+        else lambda m: FullyShardedDataParallel(m, use_orig_params=True, device_id=torch.device("cpu"))
+    )
+    for index, layer in enumerate(model.model.layers):
+        model.model.layers[index] = shard(layer)
+    assert factory.plan(shard(model)).to_dict()["tensors"] == expected

@@ -215,15 +215,15 @@ def on_meta(make, *args, **settings):
         return make(make.config_class(*args, **settings))
 
 
-def planned(preset, name, model):
-    tensors = preset(f"optim={name}").plan(model, total_steps=1000).to_dict()["tensors"]
+def planned(preset, name, model, *overrides):
+    tensors = preset(f"optim={name}", *overrides).plan(model, total_steps=1000).to_dict()["tensors"]
     return {name: (tensor["lr"], tensor["weight_decay"]) for name, tensor in tensors.items()}
 
 
 def test_vit_spares_tokens_and_positions_by_every_librarys_names(preset):
     spared = "cls_token class_token dist_token distillation_token reg_token register_tokens pos_embed pos_embedding"
     model = box(**dict.fromkeys([*spared.split(), "mask_token"], (1, 1, 2)), blocks=nn.Sequential(Block(2), Block(2)))
-    found = planned(preset, "vit", model)
+    found = planned(preset, "vit", model, "~optim.rules.depth")
     assert [name for name, _ in model.named_parameters(recurse=False) if not found[name][1]] == spared.split()
 
 

@@ -1,4 +1,4 @@
-"""`roles`, `first_blocks` and `last_blocks`, and what the reports say of guesses."""
+"""`roles`, `first_blocks` and `last_blocks`, and what the reports say of what was inferred."""
 
 import pickle
 
@@ -25,7 +25,7 @@ def having(model, role, roles):
 
 
 def test_the_roles_that_build_on_a_given_one_follow():
-    model = box(a=nn.Linear(2, 2), b=nn.Linear(2, 2), head=nn.Linear(2, 3))
+    model = box({"head": "head"}, a=nn.Linear(2, 2), b=nn.Linear(2, 2), head=nn.Linear(2, 3))
     assert having(model, "head", {"head": "a"}) == under(model, "a")
     assert having(model, "hidden", {"head": "a"}) == {"b.weight", "head.weight"}
     assert having(model, "head", {"head": [{"role": "head"}, "b"]}) == under(model, "b", "head")
@@ -61,7 +61,7 @@ def test_blocks_are_counted_through_stages_and_frozen_or_not():
     ("model", "count", "text"),
     [
         (box(a=tower(2), b=tower(3)), 1, 'there are 2 stacks of blocks: "a.blocks.*" (2 blocks), "b.blocks.*"'),
-        (tower(2), 3, "is 3, but blocks.* has 2 blocks"),
+        (tower(2), 3, "is 3, but there are 2 blocks"),
         (nn.Linear(1, 1), 1, "no stack of repeated blocks"),
         (None, 1.5, "found 1.5. Write a whole number"),
     ],
@@ -86,11 +86,11 @@ def test_the_order_of_layers_holds_unless_they_interleave():
     assert order(box(a0=Block(2), b0=Block(2), a1=Block(2)), ["b?", "a?"]) == ["a0", "b0", "a1"]
 
 
-def test_the_reports_show_a_guess_with_its_evidence_and_its_key():
+def test_the_reports_show_an_inference_with_its_evidence_and_its_key():
     factory = OptimizerFactory(lr=1, groups={"top": {"match": {"role": "head"}}}, rules={"depth": {"layer_decay": 0.5}})
     plan = pickle.loads(pickle.dumps(factory.plan(zoo.llama())))
-    grounds = "(get_output_embeddings() gives it; override: roles.head)"
+    grounds = "(it is the only layer outside base_model; override: roles.head)"
     for text in (str(plan), plan.why("lm_head.weight"), plan._repr_html_()):
         assert grounds in " ".join(text.split())
-    assert "before the blocks of depth (an embedding table;" in plan.why("model.embed_tokens.weight")
+    assert "before the blocks of depth (seen in a pass on the meta device;" in plan.why("model.embed_tokens.weight")
     assert plan.to_dict()["inferred"][0]["tensors"] == ["lm_head.weight"]

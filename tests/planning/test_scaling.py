@@ -26,7 +26,8 @@ def mlp(width, inner):
 def nanochat():
     attention = box(**{name: nn.Linear(48, 48, False) for name in ("c_q", "c_k", "c_v", "c_proj")})
     block = box(attn=attention, mlp=box(c_fc=nn.Linear(48, 192, False), c_proj=nn.Linear(192, 48, False)))
-    return box(transformer=box(wte=nn.Embedding(32, 48), h=nn.ModuleList([block])), lm_head=nn.Linear(48, 32, False))
+    body = box(wte=nn.Embedding(32, 48), h=nn.ModuleList([block]))
+    return box({"lm_head": "head"}, transformer=body, lm_head=nn.Linear(48, 32, False))
 
 
 MODELS = {

@@ -82,7 +82,7 @@ def test_biases():
 
 def test_the_head():
     assert selected(zoo.gpt2(), {"role": "head"}) == {"transformer.wte.weight"}
-    assert selected(box(lm=zoo.llama(), extra=nn.Linear(1, 1)), {"role": "head"}) == {"lm.lm_head.weight"}
+    assert selected(box(lm=zoo.llama()), {"role": "head"}) == {"lm.lm_head.weight"}
     assert selected(zoo.bert(), {"role": "head"}) == {"classifier.weight", "classifier.bias"}
     assert selected(zoo.llama().model, {"role": "head"}) == set()
     assert selected(nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)), {"role": "head"}) == {
@@ -90,15 +90,10 @@ def test_the_head():
         "2.bias",
     }
 
-    class Classifier(Net):
-        def get_classifier(self):
-            return self.embed
-
-    assert selected(Classifier(), {"role": "head"}) == {"embed.weight"}
-
 
 def test_hidden_is_what_muon_can_take():
     model = box(
+        {"head": "head"},
         embed=nn.Embedding(4, 4),
         conv=nn.Conv2d(3, 4, 3),
         hidden=nn.Linear(4, 4),

@@ -1,4 +1,4 @@
-"""Finds the stacks of repeated blocks in a model, from its structure and the names of its containers."""
+"""Finds the lists of repeated blocks in a model that has no forward pass. They say nothing of the order."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import nn
 
-from .tree import Tree
+from .._model.tree import Mask, Tree
 
 # A child that counts up: `3` in a container, or `layer3`, `blocks_3`, or RegNet's `s3` and `b3`.
 _NUMBERED = re.compile(r"([a-z_]*(?:layer|block|stage|level)s?_?|s|b|)\d+", re.IGNORECASE)
 # What a list of blocks that run one after another is called. Experts, heads and branches are called otherwise.
-IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h|s)\.?$", re.IGNORECASE)
+_IN_SERIES = re.compile(r"(?:^|\.)(?:\w*(?:layer|block|stage|level)s?_?|h|s)\.?$", re.IGNORECASE)
 # What a stage calls its own list of blocks.
 _STAGE_LIST = re.compile(r"(?:[a-z]+_)?(?:layers|blocks)|block|stage")
 _STAGE = re.compile(r"stage|level", re.IGNORECASE)
@@ -83,7 +84,7 @@ def _kind(tree: Tree, node: int) -> Any:
 def _stack(tree: Tree, node: int, stem: str, children: list[int]) -> Stack | None:
     start = tree.prefixes[node] + stem
     holder = node if stem or not node else tree.parent(node)
-    is_named = bool(IN_SERIES.search(start))
+    is_named = bool(_IN_SERIES.search(start))
     composite = [child for child in children if not _is_simple(tree, child)]
     inner = _blocks_of_stages(tree, composite)
     is_chain = isinstance(tree.modules[node], (nn.Sequential, nn.ModuleDict))
@@ -162,3 +163,29 @@ def _are_stages(tree: Tree, inner: dict[int, tuple[str, list[int]]]) -> bool:
         return True
     path, blocks = next(iter(inner.values()))
     return not path and len(blocks) > 1 and len({_shapes(tree, block) for block in blocks}) == 1
+
+
+def stacks_among(tree: Tree, stacks: list[Stack], rows: Mask) -> list[Stack]:
+    """Return the stacks that hold some of the rows, without lists of single layers if there are others."""
+    stacks = [stack for stack in stacks if _holding(tree, stack.blocks, rows)]
+    return [stack for stack in stacks if not stack.is_simple] or stacks
+
+
+def counted(tree: Tree, blocks: list[int], selected: Mask) -> list[int]:
+    """Return the blocks that count. A shared one counts once, and a list in which nothing is selected does not."""
+    blocks = _holding(tree, blocks, tree.is_first)
+    touched = {_parent(tree, block) for block in _holding(tree, blocks, selected)}
+    return [block for block in blocks if _parent(tree, block) in touched or not touched]
+
+
+def listed(stacks: list[Stack]) -> str:
+    return ", ".join(f'"{stack.glob}" ({len(stack.blocks)} blocks)' for stack in stacks[:12])
+
+
+def _holding(tree: Tree, nodes: list[int], mask: Mask) -> list[int]:
+    before = np.concatenate([[0], np.cumsum(mask)])
+    return [node for node in nodes if before[(rows := tree.rows(node)).stop] > before[rows.start]]
+
+
+def _parent(tree: Tree, node: int) -> str:
+    return tree.prefixes[node][:-1].rpartition(".")[0]

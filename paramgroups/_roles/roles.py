@@ -11,11 +11,13 @@ from operator import contains
 import numpy as np
 from torch import nn
 
-from .globs import Names
-from .heads import Heads
-from .maps import Maps
+from .._model.globs import Names
+from .._model.tree import Mask, Observation, Tree
+from .heads import Head, find_head
+from .maps import TABLES, experts, layer_weights, matrices
+from .own_pass import own_pass
+from .refusing import unknown_head, unknown_hidden
 from .stacks import Stack, find_stacks
-from .tree import Mask, Tree
 from .words import words
 
 _NORM = re.compile(r"(?:[a-z]*(?<!e)norm|normali[sz]ation|grn)")
@@ -43,15 +45,16 @@ def is_norm_class(cls: type) -> bool:
 class Roles:
     """One mask over the tree's rows for each role, worked out when it is first asked for."""
 
-    def __init__(self, tree: Tree, given: dict[str, Mask] | None = None) -> None:
-        """Prepare to infer the roles on demand.
-
-        Those in `given` are taken as they are, and the others build on them.
-        """
+    def __init__(self, tree: Tree, given: dict[str, Mask] | None = None, *, may_unfreeze: bool = False) -> None:
+        """The roles in `given` are taken as they are, and the others build on them."""
         self.tree = tree
         self.names = Names(tree.names)
-        self._given = given or {}
+        self._given, self._may_unfreeze = given or {}, may_unfreeze
         vars(self).update(self._given)
+
+    def seen(self, rows: Mask) -> Observation | str:
+        """Return what the example shows, or else our own pass over these rows, or else why there is no pass."""
+        return self.tree.observation or own_pass(self.tree, rows)
 
     def given(self, *roles: str) -> Mask:
         return np.logical_or.reduce([self._given.get(role, self.tree.nothing()) for role in roles])
@@ -101,7 +104,7 @@ class Roles:
 
     @cached_property
     def embedding(self) -> Mask:
-        return self.tables(self.tree.nodes_of(lambda cls: issubclass(cls, (nn.Embedding, nn.EmbeddingBag))))
+        return self.tables(self.tree.nodes_of(lambda cls: issubclass(cls, TABLES)))
 
     def tables(self, nodes: list[int]) -> Mask:
         mask = self.tree.nothing()
@@ -111,41 +114,33 @@ class Roles:
         return mask
 
     @cached_property
-    def maps(self) -> Maps:
-        return Maps(self.tree, self.norm)
-
-    @cached_property
-    def heads(self) -> Heads:
-        return Heads(self.tree, self.maps, self.norm, self.stacks)
+    def found_head(self) -> Head:
+        return Head(self._given["head"], "") if "head" in self._given else find_head(self.tree)
 
     @cached_property
     def head(self) -> Mask:
-        mask = self.tree.nothing()
-        for end in self.heads.ends:
-            mask[end.layer.rows] = True
-        if seen := self.tree.observation:
-            # A layer that the pass does not reach keeps the guess, unless the pass has found heads that replace it.
-            mask = seen.head | (mask & ~seen.reached & ~self._is_replaced_by(seen.head, seen.reached))
-        return mask
-
-    def _is_replaced_by(self, head: Mask, reached: Mask) -> Mask:
-        """Return the rows that lie in a part which has run without them, such as a backbone's old classifier."""
-        replaced = self.tree.nothing()
-        if head.any():
-            for part in self.tree.components(0):
-                replaced[part.rows] = reached[part.rows].any() and not head[part.rows].any()
-        return replaced
+        if self.found_head.rows is None:
+            raise unknown_head(self.tree, self.found_head.evidence)
+        return self.found_head.rows
 
     @cached_property
     def hidden(self) -> Mask:
-        matrices = (self.tree.ndims == 2) & (self.maps.weights | self.maps.unsure)
-        return matrices & ~self.tree.under_any_name(
-            self.norm | self.embedding | self.head | self.bias | self.given("expert")
-        )
+        tree = self.tree
+        others = self.norm | self.embedding | self.head | self.bias | self.given("expert")
+        left = (tree.ndims == 2) & ~tree.under_any_name(others)
+        if tree.observation:
+            return left & tree.observation.reached & (layer_weights(tree) | tree.observation.weights)
+        # No class tells whether such a matrix is a linear map or a table.
+        bare = left & matrices(tree) & ~layer_weights(tree) & (tree.requires_grad | self._may_unfreeze)
+        if not bare.any():
+            return left & layer_weights(tree)
+        if isinstance(seen := self.seen(~tree.nothing()), str):
+            raise unknown_hidden(tree, bare, left & layer_weights(tree), seen)
+        return left & (layer_weights(tree) | seen.weights)
 
     @cached_property
     def expert(self) -> Mask:
-        return self.maps.experts
+        return experts(self.tree)
 
     @cached_property
     def no_decay(self) -> Mask:

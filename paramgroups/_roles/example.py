@@ -6,28 +6,35 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import config_error
+from .._model.tree import Mask, Observation, Tree
 from .keeping import Snapshot
-from .maps import is_map_class
+from .maps import TABLES, layer_weights, output_width
 from .tracing import Bits, Tracer, rows_in, union
-from .tree import Mask, Observation, Tree
 
 Example = Callable[[], Any]
 _DEEPEST = 16  # levels of the outputs that are looked into
 
 
 def observed(tree: Tree, example: Example | None) -> Tree:
-    """Run the example, and return the tree with its observation. The model is left as it was."""
+    """Run the user's example, if there is one, and return the tree with its observation."""
     if example is None:
         return tree
     if not callable(example) or isinstance(example, nn.Module):
         text = f"found a {type(example).__name__}. Pass a function that runs the model, such as lambda: model(batch)."
         raise config_error([("example", text)])
+    tree.observation = observe(tree, example)
+    return tree
+
+
+def observe(tree: Tree, example: Example) -> Observation:
+    """Return what one call of `example` shows. The model is left as it was."""
     tracer, outputs = _trace(tree, example)
     values = [tracer.value_of(tensor) for tensor in outputs]
     used = union(value.made_of for value in values)
@@ -42,23 +49,20 @@ def observed(tree: Tree, example: Example | None) -> Tree:
         )
         raise config_error([("example", text)])
     feeding = union(before for weight, before in tracer.fed_by.items() if weight & used)
-    tree.observation = Observation(
-        names=tree.stored_names,
-        reached=_mask(tree, used & ~(tracer.opaque & ~tracer.weights)),
-        weights=_mask(tree, tracer.weights & used),
-        head=_head(tree, union(value.last for value in values), feeding),
-        attending=_mask(tree, tracer.attending),
-        upstream={row: bits for row, bits in tracer.upstream.items() if used >> row & 1},
-    )
-    return tree
+    last, direct = union(value.last for value in values), union(value.direct for value in values)
+    reached, weights = _mask(tree, used & ~(tracer.opaque & ~tracer.weights)), _mask(tree, tracer.weights & used)
+    head = _head(tree, tracer, last, direct, feeding)
+    _fill_in_twins(tree, reached, weights, head)
+    feeders = {row: before for weight, before in tracer.fed_by.items() for row in rows_in(weight)}
+    attending = _mask(tree, tracer.attending)
+    return Observation(tree.stored_names, reached, weights, head, attending, tracer.upstream, feeders)
 
 
 def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
     modules = {inner for module in tree.modules for inner in module.modules()}
     kept = Snapshot(modules, tree.tensors, with_weights=False)
     bits = {tensor: 1 << row for tensor, row in zip(tree.tensors, tree.first_rows.tolist())}
-    owners = [type(tree.modules[node]) for node in tree.owners.tolist()]
-    tracer = Tracer(bits, kept, union(bits[t] for t, cls in zip(tree.tensors, owners) if is_map_class(cls)))
+    tracer = Tracer(bits, kept, union(map(bits.__getitem__, compress(tree.tensors, layer_weights(tree)))))
     depth = 0
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -118,21 +122,37 @@ def _mask(tree: Tree, bits: Bits) -> Mask:
     return mask[tree.first_rows]
 
 
-def _head(tree: Tree, last: Bits, feeding: Bits) -> Mask:
-    """Return the rows of the layers that reach an output and feed no other layer."""
+def _head(tree: Tree, tracer: Tracer, last: Bits, direct: Bits, feeding: Bits) -> Mask:
+    """Return the layers that reach an output and feed no other layer, and those whose output such a layer refines."""
     # The last of a series that all add to one stream, as a Transformer's blocks do, is no head.
-    series = {_pattern(tree, row) for row in rows_in(last & feeding)}
+    series = {_pattern(tree, row) for row in rows_in(last & feeding & ~direct)}
     rows = [row for row in rows_in(last & ~feeding) if _pattern(tree, row) not in series]
-    trained = {tuple(tree.shapes[row]) for row in rows if tree.requires_grad[row]}
+    widths = {output_width(tree, row) for row in rows}
+    rows += [row for row in rows_in(direct & feeding) if output_width(tree, row) in widths]
+    # A network in which nothing trains, beside one that does, is a teacher.
+    trainable = union(1 << row for row in tree.first_rows[tree.requires_grad].tolist())
+    rows = [row for row in rows if tracer.upstream.get(row, 0) & trainable] or rows
     mask = tree.nothing()
     for row in rows:
-        if not tree.requires_grad[row] and tuple(tree.shapes[row]) in trained:  # a teacher's
-            continue
         # A head that is tied to an embedding goes by the name of its own layer.
         names = tree.ties.get(row, [row])
-        for own in [own for own in names if not isinstance(tree.modules[tree.owners[own]], nn.Embedding)] or names:
-            mask[_layer_of(tree, own)] = True
+        for name in [name for name in names if not isinstance(tree.modules[tree.owners[name]], TABLES)] or names:
+            mask[_layer_of(tree, name)] = True
     return mask
+
+
+def _fill_in_twins(tree: Tree, reached: Mask, weights: Mask, head: Mask) -> None:
+    """Give a tensor that the pass has left out what all its twins have got, as for a dropped block or an idle expert.
+
+    Twins have the same shape, and names that differ only in their numbers.
+    """
+    twins: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+    for row in range(len(tree)) if not reached.all() else ():
+        twins.setdefault((_pattern(tree, row), tree.shapes[row]), []).append(row)
+    for rows in twins.values():
+        verdicts = {(weights[row], head[row]) for row in rows if reached[row]}
+        if len(verdicts) == 1:
+            reached[rows], (weights[rows], head[rows]) = True, verdicts.pop()
 
 
 def _pattern(tree: Tree, row: int) -> str:

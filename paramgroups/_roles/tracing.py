@@ -23,6 +23,8 @@ _MAPS = {
 _RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps", "lstm", "gru", "rnn_tanh", "rnn_relu")
 # Their result is data, also where their input is a learned constant.
 _MAKE_DATA = ("embedding", "layer_norm", "batch_norm", "group_norm")
+# What they return is still a layer's own result.
+_KEEP_RESULT = ("cat", "stack", "clone", "_to_copy", "_unsafe_view", "masked_fill", "masked_fill_")
 # They read only the shape of their first argument.
 _BY_SHAPE = ("new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided")
 
@@ -34,6 +36,8 @@ class Value:
     made_of: Bits = 0
     fresh: Bits = 0  # the model's tensors in it that have not met the data yet
     last: Bits = 0  # the weights whose results have come here without passing another
+    feeding: Bits = 0  # those of them that no `detach` has cut off
+    direct: Bits = 0  # those of them whose results have only been reshaped, joined or given a bias
     is_data: bool = False
     is_looked_up: bool = False  # rows of a 2-D table, such as relative positions, which are no linear map
     is_the_models: bool = False
@@ -51,7 +55,7 @@ class Tracer(TorchDispatchMode):
         """
         super().__init__()
         self.weights: Bits = 0  # of linear maps
-        self.opaque: Bits = 0  # matrices that went into an operator from outside torch
+        self.opaque: Bits = 0  # bare tensors that went into an operator from outside torch
         self.attending: Bits = 0  # weights whose results are multiplied with each other
         self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
         self.upstream: dict[int, Bits] = {}  # by row: all that had been used when the tensor first met the data
@@ -80,8 +84,9 @@ class Tracer(TorchDispatchMode):
             self.value_of(tensor).is_empty = False
         result = function(*args, **kwargs or {})
         if is_view(function) and not written:
+            value = self.value_of(args[0])
             for tensor in tensors_in(result):
-                self._known[tensor] = self.value_of(args[0])
+                self._known[tensor] = replace(value, feeding=0) if name == "detach" and value.feeding else value
             return result
         is_by_shape = name.endswith("_like") or name in _BY_SHAPE
         operands = [] if is_by_shape else list(map(self.value_of, tensors_in((args, kwargs))))
@@ -91,9 +96,9 @@ class Tracer(TorchDispatchMode):
         for tensor in tensors_in(result):
             if not any(tensor is own for own in written):
                 # An index or a mask says which way the data goes, and is not itself the result of a layer.
-                last = value.last if tensor.is_floating_point() or tensor.is_complex() else 0
+                gone = {} if tensor.is_floating_point() or tensor.is_complex() else {"last": 0, "feeding": 0}
                 is_empty = name.removeprefix("new_").startswith("empty") and bool(tensor.numel())
-                self._known[tensor] = replace(value, last=last, is_empty=is_empty)
+                self._known[tensor] = Value(**{**vars(value), **gone, "is_empty": is_empty})
         return result
 
     def _higher_order(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -116,23 +121,31 @@ class Tracer(TorchDispatchMode):
             value.made_of |= operand.made_of
             value.fresh |= operand.fresh
             value.last |= operand.last
+            value.feeding |= operand.feeding
             value.is_data |= operand.is_data
             value.has_gap |= operand.has_gap or operand.is_empty
         is_lookup = name in ("index", "index_select") and args[0].ndim == 2 and bool(operands[0].made_of)
         value.is_looked_up = not value.is_data and (is_lookup or any(operand.is_looked_up for operand in operands))
-        weight = self._weight_of(name, args, operands)
+        if name in _KEEP_RESULT or (name in ("add", "add_") and sum(operand.is_data for operand in operands) == 1):
+            value.direct = union(operand.direct for operand in operands)
+        is_foreign = function.namespace != "aten"
+        weight = self._weight_of(name, args, operands) or (value.fresh & self._of_layers if is_foreign else 0)
         if weight and (value.is_data or weight & self._of_layers):  # else it is a weight that is made of others
             self.weights |= weight
-            self.fed_by[weight] = self.fed_by.get(weight, 0) | value.last | (weight if name in _RECURRENT else 0)
-            value.last, value.is_data = weight, True
+            self.fed_by[weight] = self.fed_by.get(weight, 0) | value.feeding | (weight if name in _RECURRENT else 0)
+            value.last = value.feeding = value.direct = weight
+            value.is_data = True
         elif name in _MAPS or "scaled_dot_product" in name:
             self.attending |= value.last
-        elif function.namespace != "aten":
+        elif is_foreign:
             self.opaque |= value.fresh
-        value.is_data |= name.lstrip("_").removeprefix("native_").startswith(_MAKE_DATA)
+        if not value.fresh & self._of_layers or name.startswith("embedding"):  # else it standardises a weight
+            value.is_data |= name.lstrip("_").removeprefix("native_").startswith(_MAKE_DATA)
         if value.is_data:
-            for row in rows_in(value.fresh):
-                self.upstream.setdefault(row, value.made_of)
+            meets_data = any(operand.is_data for operand in operands)  # else a learned constant is the input
+            for operand in operands:
+                for row in rows_in(operand.fresh):
+                    self.upstream.setdefault(row, value.made_of if meets_data else operand.made_of)
             value.fresh = 0
         return value
 

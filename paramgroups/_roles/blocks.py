@@ -1,0 +1,249 @@
+"""Finds a model's blocks from its structure and a forward pass. What a name means plays no part.
+
+A *unit* is a module with several layers. A *run* is two or more units of one kind that have one parent and follow each
+other. A unit that consists mostly of runs is a *stage*. The blocks are the other units of runs, and those like them.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from itertools import pairwise
+
+import numpy as np
+from torch import nn
+
+from .._model.tree import Mask, Observation, Tree
+from .._model.wrappers import class_of
+from .flow import Block, Flow
+from .stacks import counted
+from .tracing import Bits, union
+
+_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) -> list[Block]:
+    """Return the blocks of the selected tensors in the order in which they ran, each with its height."""
+    flow = Flow(tree, seen)
+    layers = flow.is_layer & selected & tree.is_first & ~tree.under_any_name(seen.head)
+    in_turn = list(seen.upstream)
+    if trained := [turn for turn, row in enumerate(in_turn) if trainable[row] and selected[row]]:
+        layers[in_turn[trained[-1] + 1 :]] = False
+    composite = {node for node in tree.after if node not in tree.adapted}
+    with_layers = {node for node in range(len(tree.modules)) if flow.layers_in(node)}
+    with_several = {node for node in with_layers if flow.layers_in(node) > 1}
+    # A model may have just one block. In an MLP or a VGG, single layers are what repeats.
+    for units, needs_a_run in (
+        (with_several, True),
+        (with_layers & composite, True),
+        (with_several, False),
+        (with_layers, False),
+    ):
+        finder = _Finder(flow, units)
+        nodes = counted(tree, finder.blocks(), selected) if finder.members or not needs_a_run else []
+        # A frozen network beside one that trains, such as a perceptual loss, adds no depth.
+        kinds = {finder.kind(node) for node in nodes if trainable[tree.rows(node)].any()}
+        if nodes and 2 * sum(layers[tree.rows(node)].sum() for node in nodes) >= layers.sum():
+            last = max((flow.places(node)[-1:] for node in nodes if finder.kind(node) in kinds), default=[len(tree)])
+            return _with_heights(flow, [node for node in nodes if flow.places(node)[:1] <= last])
+    owners = dict.fromkeys(tree.owners[layers].tolist())
+    return _with_heights(flow, [node for node in owners if node not in tree.after or node in tree.adapted])
+
+
+class _Finder:
+    def __init__(self, flow: Flow, eligible: set[int]) -> None:
+        self._flow, self._tree, self._eligible = flow, flow.tree, eligible
+        # A class that always holds just one module with layers, such as `Residual` or `PreNorm`, is a wrapper.
+        self._no_wrappers = {self._name(node) for node in range(len(flow.tree.modules)) if not self._wraps(node)}
+        self.kind, self._units_in = functools.cache(self._kind), functools.cache(self._find_units)
+        units = [0]
+        for parent in units:
+            units += self._units_in(parent)
+        self._count = Counter(map(self.kind, units))
+        self._residual = {self.kind(node) for node in units if flow.is_bypassed(node)}
+        self._merging = {self.kind(node) for node in units if flow.merges(node)}
+        self.members = self._find_members(units)
+        self._covered: dict[int, tuple[int, int]] = {}  # a unit's layers in runs, and those in runs of merging units
+        self._sizes = Counter[tuple[Hashable, str]]()  # by a kind and the name of a child, the layers in all of those
+        for parent in reversed(units):
+            shares = [self._share(node) for node in self._units_in(parent)]
+            self._covered[parent] = sum(share[0] for share in shares), sum(share[1] for share in shares)
+            for node in self._units_in(parent):
+                self._sizes[self.kind(parent), self._tree.component_name(node)] += flow.layers_in(node)
+        self._stages = {self.kind(node) for node in units if self._has_mostly_runs(node)}
+
+    def blocks(self) -> list[int]:
+        found = dict(self._candidates(0))
+        sure = [self._flow.block([node]) for node, is_sure in found.items() if is_sure]
+        bits, upstream = union(block.bits for block in sure), union(block.upstream for block in sure)
+
+        def lies_between(node: int) -> bool:  # as the middle of a U-Net does
+            block = self._flow.block([node])
+            return bool(block.upstream & bits and block.bits & upstream) and self._is_like_a_block(node)
+
+        return [node for node, is_sure in found.items() if is_sure or lies_between(node)]
+
+    def _candidates(self, parent: int) -> Iterator[tuple[int, bool]]:
+        """Yield the units that are no stages, each with whether it is a block wherever it runs."""
+        flow, units, is_list = self._flow, self._units_in(parent), self._is_list(parent)
+        is_uniform = len(set(map(self.kind, units))) == 1 and sum(map(flow.layers_in, units)) == flow.layers_in(parent)
+        has_stages = is_list and any(map(self._is_stage, units))
+        for node in self._main_units(parent):
+            is_in_a_list = is_list and (self._is_like_a_block(node) or (is_uniform and not self._is_plain(node)))
+            holds_runs = self._count[self.kind(node)] == 1 and self._covered[node][0] and node not in self.members
+            is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not (is_list and len(units) == 1)
+            is_a_short_stage = has_stages and self._is_plain(node) and self._units_in(node)
+            is_the_body &= node not in self.members or 3 * flow.layers_in(node) > 2 * flow.layers_in(0)
+            if self._is_stage(node) or is_a_short_stage or is_the_body or holds_runs:
+                yield from self._candidates(node)
+            else:
+                yield node, node in self.members or is_in_a_list
+
+    def _main_units(self, parent: int) -> list[int]:
+        """Leave out what each stage has beside its blocks, such as the layers that shrink the data."""
+        units, kind = self._units_in(parent), self.kind(parent)
+        if self._count[kind] == 1 or self._is_list(parent):
+            return units
+        main = max(units, key=lambda node: self._sizes[kind, self._tree.component_name(node)], default=None)
+        return [node for node in units if node == main or node in self.members or not self._flow.runs_at_once(node)]
+
+    def _find_units(self, parent: int) -> list[int]:
+        tree = self._tree
+        if parent in tree.adapted:
+            return []
+        units = [node for node in tree.children(parent) if node in self._eligible]
+        # Where all of a kind give outputs, they are heads. In a graph network, the last block gives them.
+        bodies = {self.kind(node) for node in units if not self._has_head(node) and node in tree.after}
+        return [node for node in units if not self._has_head(node) or self.kind(node) in bodies or self._units_in(node)]
+
+    def _has_head(self, node: int) -> bool:
+        return bool(self._flow.seen.head[self._tree.rows(node)].any())
+
+    def _name(self, node: int) -> str:
+        return class_of(self._tree.modules[node]).__name__.removeprefix("FSDP").removeprefix("Parametrized")
+
+    def _with_layers(self, node: int) -> list[int]:
+        return [child for child in self._tree.children(node) if self._flow.layers_in(child)]
+
+    def _wraps(self, node: int) -> bool:
+        inner = self._with_layers(node)
+        return not self._flow.layers_in(node) or (len(inner) == 1 and inner[0] in self._tree.after)
+
+    def _kind(self, node: int) -> Hashable:
+        """Return what is equal for repeats. A plain container, or a wrapper, goes by what it holds."""
+        if self._is_plain(node) or self._name(node) not in self._no_wrappers:
+            return self._name(node), *dict.fromkeys(map(self.kind, self._with_layers(node)))
+        return self._name(node)
+
+    def _is_plain(self, node: int) -> bool:
+        return type(self._tree.modules[node]) in (nn.Module, *_LISTS)
+
+    def _is_list(self, node: int) -> bool:
+        return isinstance(self._tree.modules[node], _LISTS)
+
+    def _is_like_a_block(self, node: int) -> bool:
+        return self.kind(node) in self._merging and self._flow.is_one_piece(node)
+
+    def _find_members(self, units: list[int]) -> set[int]:
+        """Return the units of runs, others of their kinds, and all in their lists that are like blocks."""
+        members = {node for parent in units for node in self._runs_in(parent)}
+        kinds = {self.kind(node) for node in members}
+        for parent in [parent for parent in units if self._is_list(parent) or self._is_numbered(parent)]:
+            members.update(node for node in self._units_in(parent) if self.kind(node) in kinds)
+            if self._is_list(parent) and not members.isdisjoint(self._units_in(parent)):
+                members.update(node for node in self._units_in(parent) if self._is_like_a_block(node))
+        return members
+
+    def _may_hold_runs(self, parent: int) -> bool:
+        """Two attributes of one kind are no run inside a block, as a decoder layer's two attentions show."""
+        return self._is_list(parent) or self._count[self.kind(parent)] == 1 or self._is_numbered(parent)
+
+    def _is_numbered(self, parent: int) -> bool:
+        """Return whether a module's units are `b1`, `b2` and so on, with no way around them all."""
+        names = {re.sub(r"\d+$", "#", self._tree.component_name(node)) for node in self._units_in(parent)}
+        return len(names) == 1 and names.pop().endswith("#") and self.kind(parent) not in self._residual
+
+    def _runs_in(self, parent: int) -> Iterator[int]:
+        flow, alike = self._flow, dict[Hashable, list[int]]()
+        for node in self._units_in(parent) if self._may_hold_runs(parent) else ():
+            alike.setdefault(self.kind(node), []).append(node)
+        for nodes in [nodes for nodes in alike.values() if len(nodes) > 1]:
+            ran = sorted(filter(flow.places, nodes), key=flow.places)
+            follow = [flow.block([later]).follows(flow.block([earlier])) for earlier, later in pairwise(ran)]
+            if not self._is_list(parent):  # no other layer may come between two attributes
+                are_next = [flow.places(one)[-1] + 1 == flow.places(other)[0] for one, other in pairwise(ran)]
+                follow = list(map(min, follow, are_next))
+            if (any(follow) or self._is_list(parent)) and 2 * sum(follow) >= len(follow) and ran:
+                yield from nodes
+
+    def _share(self, node: int) -> tuple[int, int]:
+        layers = self._flow.layers_in(node)
+        if node not in self.members:
+            return self._covered[node]
+        return layers, layers if self.kind(node) in self._merging else 0
+
+    def _has_mostly_runs(self, node: int) -> bool:
+        """A run of plain chains, such as separable convolutions, is a detail of a block that merges."""
+        covered = self._covered[node][self.kind(node) in self._merging]
+        return 3 * covered >= 2 * self._flow.layers_in(node) > 0
+
+    def _is_stage(self, node: int) -> bool:
+        return self.kind(node) in self._stages or self._has_mostly_runs(node)
+
+
+def _with_heights(flow: Flow, nodes: list[int]) -> list[Block]:
+    by_parent: dict[str, list[Block]] = {}
+    for node in nodes:
+        by_parent.setdefault(flow.tree.prefixes[node][:-1].rpartition(".")[0], []).append(flow.block([node]))
+    lists = [_in_pairs(flow, _with_turns(own)) for own in _side_by_side_joined(flow, list(by_parent.values()))]
+    blocks = sorted(
+        (block for own in lists for block in own if block.turn >= 0 or block.followers), key=lambda block: block.turn
+    )
+    needs: list[Bits] = [0]  # by height: all that the later blocks of that height depend on
+    for block in reversed(blocks):
+        highest = next((height for height in reversed(range(len(needs))) if needs[height] & block.bits), 0)
+        block.height = 1 + max([highest, *(later.height for later in block.followers)])
+        needs += [0] * (block.height + 1 - len(needs))
+        needs[block.height] |= block.upstream
+    return blocks
+
+
+def _with_turns(blocks: list[Block]) -> list[Block]:
+    """Put a block that the pass has dropped at random between its neighbours."""
+    for earlier, later in pairwise(blocks):
+        if min(earlier.turn, later.turn) < 0:
+            earlier.followers.append(later)
+    for earlier, later in pairwise(blocks):
+        later.turn = earlier.turn if later.turn < 0 else later.turn
+    return sorted(blocks, key=lambda block: block.turn)
+
+
+def _side_by_side_joined(flow: Flow, lists: list[list[Block]]) -> list[list[Block]]:
+    """Join lists that take turns, such as one of attention layers and one of feed-forward layers."""
+    joined: list[list[Block]] = []
+    for own in lists:
+        for index, other in enumerate(joined):
+            pairs = [sorted((a.turn, b.turn)) for a, b in zip(own, other)]
+            turns = [turn for pair in pairs for turn in pair]
+            is_tied = all(a.upstream & b.bits or b.upstream & a.bits for a, b in zip(own, other))
+            if len(own) == len(other) > 1 and turns == sorted(turns) and turns[0] >= 0 and is_tied:
+                joined[index] = [flow.block([*a.nodes, *b.nodes]) for a, b in zip(other, own)]
+                break
+        else:
+            joined.append(own)
+    return joined
+
+
+def _in_pairs(flow: Flow, blocks: list[Block]) -> list[Block]:
+    """Join each attention layer with the feed-forward layer behind it, where a list has the two apart."""
+    if len(blocks) < 4 or any(block.turn < 0 or block.followers for block in blocks):
+        return blocks
+    for period in (2, 3):  # with cross-attention there are three
+        pattern = [*[True] * (period - 1), False] * (len(blocks) // period)
+        has_only_attention = all(sum(map(flow.layers_in, block.nodes)) <= 4 for block in blocks[::period])
+        if [bool(flow.seen.attending[block.rows].any()) for block in blocks] == pattern and has_only_attention:
+            parts = [blocks[start : start + period] for start in range(0, len(blocks), period)]
+            return [flow.block([node for block in own for node in block.nodes]) for own in parts]
+    return blocks

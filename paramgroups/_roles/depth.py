@@ -1,0 +1,224 @@
+"""Layer decay: the power of the rate that each tensor gets. It is the number of blocks from there to the outputs."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from .._config.settings import Rule
+from .._errors import Problems
+from .._model.globs import Names, nearest_glob
+from .._model.tree import Component, Ints, Mask, Observation, Tree
+from .blocks import find_blocks
+from .refusing import unknown_order, unknown_place
+from .roles import Roles
+from .spelling import exact_glob, globs_for, parts_within
+from .stacks import counted
+from .tracing import rows_in, union
+
+_UNKNOWN = -1
+
+
+class Block(NamedTuple):
+    parts: list[Component]
+    power: int
+
+
+class Depths(NamedTuple):
+    powers: Ints  # by row: N + 1 before the first of N blocks, and 0 after the last
+    blocks: list[Block]
+    evidence: list[tuple[Mask, str]]  # for the tensors that no key of the config has placed
+
+    @property
+    def levels(self) -> int:
+        """The number of levels. Blocks that run side by side share one."""
+        return max(block.power for block in self.blocks)
+
+    def in_blocks(self, tree: Tree) -> Mask:
+        rows = tree.nothing()
+        for part in (part for block in self.blocks for part in block.parts):
+            rows[part.rows] = True
+        return rows
+
+
+def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> Depths | None:
+    """Return None for a rule that has nothing to decay, or whose problem has been reported."""
+    tree, wanted = roles.tree, selected & trainable
+    blocks = _given_blocks(rule, tree, selected, problems) if rule.layers is not None else []
+    if not wanted.any():
+        return None
+    if rule.layers is None:
+        blocks = _seen_blocks(rule, selected, trainable, roles, problems)
+    if not blocks:
+        return None
+
+    powers, evidence = np.full(len(tree), _UNKNOWN), []
+    before = max(block.power for block in blocks) + 1
+
+    def place(rows: Mask, power: int | Ints, why: str = "") -> Mask:
+        """Place those of the rows that have no place yet. Return those that still need one."""
+        rows = rows & (powers == _UNKNOWN) & (power != _UNKNOWN)
+        np.copyto(powers, power, where=rows)
+        evidence.extend([(rows & wanted, why)] if why else [])
+        return wanted & ~tree.under_any_name(powers != _UNKNOWN)
+
+    for block in blocks:
+        for part in block.parts:
+            powers[part.rows] = block.power
+    place(_named(rule.before, "before", rule, tree, problems), before)
+    place(_named(rule.after, "after", rule, tree, problems), 0)
+    left = place(roles.given("embedding"), before)
+    if rule.layers is not None:
+        place(roles.embedding, before, "an embedding table")
+        left = place(roles.given("head"), 0)
+    seen = roles.seen(selected) if left.any() else ""
+    if not isinstance(seen, str):
+        place(~tree.nothing(), _as_seen(tree, seen, blocks, is_one_chain=rule.layers is not None), _where(tree))
+        place(roles.embedding, before, "an embedding table")
+        left = place(~tree.nothing(), _as_their_neighbours(tree, powers, left), "as the tensors beside it")
+    if left.any() and roles.found_head.rows is not None:
+        left = place(roles.head, 0, "the head")
+    if left.any():
+        reason = seen if isinstance(seen, str) else "the forward pass does not use them"
+        problems.add(*unknown_place(tree, rule, left, reason))
+        return None
+    for tied in tree.ties.values():
+        powers[tied] = powers[tied].max()
+    return Depths(np.maximum(powers, 0), blocks, evidence)
+
+
+def _where(tree: Tree) -> str:
+    return "seen in the example" if tree.observation else "seen in a pass on the meta device"
+
+
+def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> list[Block]:
+    tree, seen = roles.tree, roles.seen(selected)
+    blocks = [] if isinstance(seen, str) else find_blocks(tree, seen, selected, trainable)
+    if not any(block.turn >= 0 for block in blocks):
+        stacks = [stack for stack in roles.stacks if any(selected[tree.rows(node)].any() for node in stack.blocks)]
+        reason = seen if isinstance(seen, str) else "the forward pass shows no blocks that repeat through the model"
+        problems.add(*unknown_order(tree, rule.path, stacks, reason))
+        return []
+    return [Block([tree.component(node) for node in block.nodes], block.height) for block in blocks]
+
+
+def _as_seen(tree: Tree, seen: Observation, blocks: list[Block], *, is_one_chain: bool) -> Ints:
+    """Return the power of each tensor that has run: that of the next block, or one more if no block comes before it."""
+    feeds: dict[int, int] = {}  # by row, the power of the highest block that depends on it
+    in_blocks = found = 0
+    for block in sorted(blocks, key=lambda block: -block.power):
+        rows = [row for part in block.parts for row in tree.first_rows[part.rows].tolist()]
+        upstream = union(seen.upstream.get(row, 0) for row in rows)
+        feeds.update(dict.fromkeys(rows_in(upstream & ~found), block.power))
+        found |= upstream
+        # A tensor that the blocks share with others, such as a table of positions, says nothing of the order.
+        in_blocks |= union(1 << row for row in [row for row in rows if row not in tree.ties] or rows)
+    powers, count = np.full(len(tree), _UNKNOWN), max(block.power for block in blocks)
+    for row, upstream in seen.upstream.items():
+        powers[row] = feeds.get(row, 0)
+        if powers[row] and not upstream & in_blocks & ~(1 << row):
+            powers[row] = count + 1 if is_one_chain else powers[row] + 1
+    return powers[tree.first_rows]
+
+
+def _as_their_neighbours(tree: Tree, powers: Ints, rows: Mask) -> Ints:
+    """Return, for a tensor that has not run, the one power of its module's other tensors. A mask token is such."""
+    found = np.full(len(tree), _UNKNOWN)
+    for node in set(tree.owners[rows].tolist()):
+        own, below = (set(powers[part].tolist()) - {_UNKNOWN} for part in (tree.own_rows(node), tree.rows(node)))
+        if len(known := own or below) == 1:
+            found[tree.own_rows(node)] = known.pop()
+    return found
+
+
+# The key `layers`
+
+
+def _named(globs: tuple[str, ...], key: str, rule: Rule, tree: Tree, problems: Problems) -> Mask:
+    rows = tree.nothing()
+    for glob in globs:
+        found = Names(tree.stored_names if ":" in glob else tree.names).matching(glob)
+        if not found.any() and not rule.optional:
+            problems.add(f"{rule.path}.layers.{key}", f'"{glob}" matches no parameter. {_hint(glob, tree)}Correct it.')
+        rows |= found
+    return rows
+
+
+def _hint(glob: str, tree: Tree) -> str:
+    near = nearest_glob(glob.removesuffix(".*"), tree.names)
+    return f'Did you mean "{near}{".*" if glob.endswith(".*") else ""}"? ' if near else ""
+
+
+def _given_blocks(rule: Rule, tree: Tree, selected: Mask, problems: Problems) -> list[Block]:
+    items, path = rule.layers or (), f"{rule.path}.layers"
+    globs = [item for item in items if isinstance(item, str)]
+    item_of = dict(_outermost_matches(globs, tree, rule, problems))
+    nodes = counted(tree, list(item_of), selected)
+    if item_of and not nodes:
+        problems.add(path, "matches only modules without parameters. Write a glob like blocks.*")
+    is_a_list = len(items) == len(nodes) == 1 and isinstance(tree.modules[nodes[0]], (nn.ModuleList, nn.Sequential))
+    if is_a_list and len(list(tree.children(nodes[0]))) > 1:
+        problems.add(path, f'makes one block of a whole list. Did you mean "{tree.prefixes[nodes[0]]}*"?')
+
+    place = {item: index for index, item in reversed(list(enumerate(items)))}
+    levels = [(place[item_of[node]], [tree.component(node)]) for node in nodes]
+    do_interleave = len(list(groupby(item_of.values()))) > len(set(item_of.values()))
+    for item in [item for item in items if isinstance(item, tuple)]:
+        levels.append((place[item], list(parts_within(tree, _named(item, "blocks", rule, tree, problems)))))
+    levels = [(index, parts) for index, parts in levels if parts]
+    levels.sort(key=lambda level: level[1][0].rows.start if do_interleave else level[0])
+    return [Block(parts, len(levels) - index) for index, (_, parts) in enumerate(levels)]
+
+
+def _outermost_matches(globs: list[str], tree: Tree, rule: Rule, problems: Problems) -> Iterator[tuple[int, str]]:
+    """Yield each module that a glob matches and that lies in no other such module, with the first of those globs."""
+    patterns = {glob: re.compile(fnmatch.translate(f"{glob}." if glob[:2] == "*." else f".{glob}.")) for glob in globs}
+    unused, node = dict.fromkeys(globs), 1
+    while node < len(tree.modules):
+        hits = [glob for glob, pattern in patterns.items() if pattern.match(f".{tree.prefixes[node]}")]
+        for glob in hits:
+            unused.pop(glob, None)
+        if hits:
+            yield node, hits[0]
+        node = tree.after.get(node, node + 1) if hits else node + 1
+    for glob in unused if not rule.optional else ():
+        text = f'"{glob}" matches no module outside the other blocks. {_hint(glob, tree)}Write a glob like blocks.*'
+        problems.add(f"{rule.path}.layers", text)
+
+
+def as_layers(depths: Depths, rows: Mask, roles: Roles, *, head: Mask) -> Any:
+    """Return the value of `layers` that gives these rows the same depths without a pass. `head` is in `roles.head`."""
+    tree, powers = roles.tree, depths.powers
+    alone = {block.power: block.parts[0] for block in depths.blocks if len(block.parts) == 1}
+    inside = depths.in_blocks(tree)
+    levels: list[Component | list[str]] = []
+    for power in range(depths.levels, 0, -1):
+        level, part = (powers == power) & (rows | inside), alone.get(power)
+        is_one_module = part and level[part.rows].sum() == level.sum() and rows[part.rows].any()
+        levels.append(part if part and is_one_module else globs_for(tree, level))
+    blocks = list(_with_whole_lists(tree, levels))
+    outside = rows & ~inside & tree.is_first
+    before = outside & (powers > depths.levels) & ~roles.embedding
+    after = outside & (powers == 0) & ~(head & ~roles.embedding)
+    sides = {"before": globs_for(tree, before), "blocks": blocks, "after": globs_for(tree, after)}
+    return {key: globs for key, globs in sides.items() if globs} if before.any() or after.any() else blocks
+
+
+def _with_whole_lists(tree: Tree, levels: list[Component | list[str]]) -> Iterator[str | list[str]]:
+    """Yield an item for each level, and one glob for the levels that are all of one module's children in turn."""
+    index = 0
+    while index < len(levels):
+        level = levels[index]
+        siblings = tree.components(tree.parent(level.node)) if isinstance(level, Component) and level.node else []
+        if len(siblings) > 1 and levels[index : index + len(siblings)] == siblings:
+            yield exact_glob(tree, siblings[0]).rpartition(".")[0] + ".*" if "." in tree.path(siblings[0]) else "*"
+            index += len(siblings)
+        else:
+            yield exact_glob(tree, level) if isinstance(level, Component) else level
+            index += 1

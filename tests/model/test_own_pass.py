@@ -1,0 +1,318 @@
+"""The head, the hidden matrices and the depths without an example, against the autograd graph of real passes."""
+
+import copy
+import random
+import threading
+
+import pytest
+import roles
+import torch
+import transformers as hf
+import zoo
+from flow import trace
+from helpers import DATA, Net, box, problem, selected, values
+from model_zoo import KNOWN, Assembled, Known, data, transformers_models
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from paramgroups import OptimizerFactory, annotate
+
+DEPTH = {"depth": {"layer_decay": 0.5}}
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(24, 8)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).relu())
+
+
+def stack(count=3):
+    return nn.Sequential(*(Residual() for _ in range(count)))
+
+
+class Body(nn.Module):
+    def __init__(self, classes=0):
+        super().__init__()
+        self.stem, self.blocks, self.norm = nn.Linear(5, 8), stack(), nn.LayerNorm(8)
+        self.head = nn.Linear(8, classes) if classes else nn.Identity()
+
+    def get_classifier(self):
+        return self.head
+
+    def features(self, x):
+        return self.norm(self.blocks(self.stem(x)))
+
+    def forward(self, x):
+        return self.head(self.features(x))
+
+
+def chain(order, **members):
+    """The members are declared as given, and run in `order`."""
+
+    def run(model, x):
+        for name in order.split():
+            x = getattr(model, name)(x)
+        return x
+
+    return Assembled(run, **members)
+
+
+def with_teacher():
+    student = chain("backbone fc", backbone=Body(), fc=nn.Linear(8, 3))
+    return chain("student", student=student, slow=copy.deepcopy(student).requires_grad_(False))
+
+
+def detector():
+    def run(m, x):
+        x = m.layers(m.input_proj(x))
+        return m.class_embed(x), m.bbox_embed(x)
+
+    boxes = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
+    return Assembled(run, class_embed=nn.Linear(8, 7), bbox_embed=boxes, input_proj=nn.Linear(5, 8), layers=stack())
+
+
+def unet():
+    halves = {"down_blocks": stack(2), "up_blocks": stack(2), "mid_block": Residual()}
+    order = "conv_in down_blocks mid_block up_blocks conv_out"
+    return chain(order, conv_in=nn.Linear(5, 8), **halves, conv_out=nn.Linear(8, 5))
+
+
+def two_towers():
+    def run(m, x):
+        words = m.ln_final(m.text(m.token_embedding(torch.ones(2, dtype=torch.long)) + m.positional_embedding))
+        return words @ m.text_projection, m.visual(x)
+
+    tensors = {"positional_embedding": (2, 8), "text_projection": (8, 6)}
+    tensors = {name: nn.Parameter(torch.ones(shape)) for name, shape in tensors.items()}
+    text = {"text": chain("layers", layers=stack()), "token_embedding": nn.Embedding(9, 8), "ln_final": nn.LayerNorm(8)}
+    return Assembled(run, **tensors, visual=Body(6), **text)
+
+
+MODELS = {
+    "headless backbone": lambda: chain("backbone fc", backbone=Body(), fc=nn.Linear(8, 3)),
+    "old head feeds": lambda: chain("backbone fc", backbone=Body(20), fc=nn.Linear(20, 3)),
+    "old head unused": lambda: Assembled(
+        lambda m, x: m.fc(m.backbone.features(x)), backbone=Body(20), fc=nn.Linear(8, 3)
+    ),
+    "head first": lambda: chain("stem blocks head", head=nn.Linear(8, 3), blocks=stack(), stem=nn.Linear(5, 8)),
+    "closing embedding": lambda: chain("trunk embedding", trunk=Body(), embedding=nn.Linear(8, 6)),
+    "frozen teacher": with_teacher,
+    "detector": detector,
+    "unet": unet,
+    "two towers": two_towers,
+}
+
+
+# A pass of ours does not reach all their matrices.
+REFUSED = ("old head unused", "frozen teacher")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models_as_people_assemble_them(name):
+    model = MODELS[name]()
+    flow = trace(model, model(data(2, 5)))
+    unaided = {verdict.outcome for verdict in roles.judge(model, flow).values()}
+    assert unaided == {"refused" if name in REFUSED else "right"} or (
+        name in ("head first", "detector", "two towers") and "wrong" not in unaided
+    )
+    verdicts = roles.judge(model, flow, example=lambda: model(data(2, 5)))
+    assert {what: verdict for what, verdict in verdicts.items() if verdict.outcome != "right"}.keys() == (
+        {"depth"} if name == "old head unused" else set()
+    )
+
+
+def test_the_judge_finds_a_wrong_plan():
+    model = chain("head blocks stem", stem=nn.Linear(8, 8), blocks=stack(), head=nn.Linear(8, 8))
+    flow = trace(model, model(data(2, 8)))
+    verdicts = roles.judge(model, flow, Known(set(), 4), lambda: model.head(model.blocks(model.stem(data(2, 8)))))
+    assert verdicts["head"] == ("wrong", ["-stem.weight", "+head.weight"])
+    assert {"stem.weight comes after the blocks", "3 levels, for a depth of 4"} <= set(verdicts["depth"].details)
+
+
+def test_a_sample_of_transformers():
+    names = (DATA / "transformers_sample.txt").read_text().splitlines()  # every 17th of version 5.27
+    traced = roles.traced(model for model in transformers_models() if model[0] in names)
+    outcomes = {
+        (name, what): verdict.outcome
+        for name, model, flow, _ in traced
+        for what, verdict in roles.judge(model, flow, KNOWN.get(name, roles.NOTHING_KNOWN)).items()
+    }
+    assert len(outcomes) > 75
+    assert [key for key, outcome in outcomes.items() if outcome == "wrong"] == []
+    assert list(outcomes.values()).count("right") > 0.8 * len(outcomes)
+
+
+class Meter:
+    total = 0
+
+    def __init__(self):
+        self.seen, self.lock = [], threading.Lock()
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)
+        self.calls, self.meter, self.cache = 0, Meter(), {}
+        self.count = lambda: setattr(self, "calls", self.calls + 1)
+
+    def forward(self, x):
+        self.count()
+        self.cache["x"] = x = self.norm(self.first(x)) * random.random() * torch.rand(())
+        self.meter.seen.append(x)
+        print("running")
+        assert (x == x).all() and not x.isnan().any()
+        return self.last(x)
+
+
+def test_our_pass_touches_nothing_of_the_users(capsys):
+    model, hooked = Restless().eval(), []
+    model.first.register_forward_hook(lambda *_: hooked.append(True))
+    before, states = copy.deepcopy(model.state_dict()), (torch.get_rng_state(), random.getstate())
+    assert selected(model, {"role": "head"}) == {"last.weight", "last.bias"}
+    assert (model.calls, model.meter.seen, model.cache, hooked, model.training) == (0, [], {}, [], False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+    assert capsys.readouterr().out == ""
+
+
+def test_a_config_that_needs_no_pass_runs_none(monkeypatch):
+    calls = []
+    monkeypatch.setattr(Net, "forward", lambda *_: calls.append(True))
+    selected(Net(), {"role": ["no_decay", "embedding", "expert"]})
+    values(
+        Net(),
+        "lr",
+        roles={"head": "head"},
+        groups={"m": {"match": {"role": "hidden"}}},
+        rules={"d": {"layer_decay": 0.5, "layers": "blocks.*"}},
+    )
+    assert not calls
+    assert "roles.head" in problem(Net(), groups={"m": {"match": {"role": "hidden"}}}) and calls
+
+
+def test_a_loop_that_waits_for_a_value_ends():
+    class Waiting(Restless):
+        def forward(self, x):
+            while not x.isnan().any():
+                x = x.detach()
+
+    model = Waiting()
+    model.example_input_array = torch.ones(2, 5)
+    assert "does not end without real values" in problem(model, groups={"top": {"match": {"role": "head"}}})
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out, self.body = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)), Body()
+
+    def forward(self, x, time):
+        return self.out(self.body(x) + time)
+
+
+def test_each_remedy_of_the_error_works():
+    head = {"role": "head"}
+    text = problem(TwoInputs(), groups={"top": {"match": head}})
+    for line in (
+        "roles: {head: [LAYER]}",
+        'param_groups = {"LAYER": "head"}   # in class TwoInputs',
+        "factory(model, ..., example=lambda: model(x, time))",
+    ):
+        assert f"\n      {line}" in text
+    assert "Its parts are out, body." in text and "missing 1 required positional argument" in text
+    assert selected(annotate(TwoInputs(), {"out": "head"}), head) == {
+        f"out.{i}.{own}" for i in "01" for own in ("weight", "bias")
+    }
+    model = TwoInputs()
+    model.example_input_array = {"x": torch.ones(2, 5), "time": torch.ones(())}
+    assert selected(model, head) == {"out.1.weight", "out.1.bias"}
+
+
+def test_a_bare_matrix_needs_a_pass_or_a_key():
+    model = box({"out": "head"}, fc=nn.Linear(2, 2), weight_table=(2, 2), out=nn.Linear(2, 2))
+    text = problem(model, groups={"inner": {"match": {"role": "hidden"}}})
+    assert "linear maps or tables: weight_table." in text and 'roles: {hidden: ["fc.weight"]}' in text
+
+
+def test_get_classifier_counts_only_where_no_other_layer_has_its_width():
+    class Declaring(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.a, self.b = nn.Linear(8, 3), nn.Linear(8, width)
+
+        def get_classifier(self):
+            return self.a
+
+    assert selected(Declaring(8), {"role": "head"}) == {"a.weight", "a.bias"}
+    assert "roles.head" in problem(Declaring(3), groups={"top": {"match": {"role": "head"}}})
+
+
+def test_adapters_and_wrappers_need_no_example():
+    plain = values(zoo.llama(), "lr", lr=1, rules=DEPTH)
+    model = get_peft_model(zoo.llama(), LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head"]))
+    layers = model.base_model.model.model.layers
+    layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1])
+    found = values(model, "lr", lr=1, rules=DEPTH)
+    assert len(found) == 29 and all(
+        lr == plain[name.partition(".lora")[0].removesuffix(".weight") + ".weight"] for name, lr in found.items()
+    )
+    assert selected(model, {"role": "hidden"}) == found.keys() - {"lm_head.weight"}
+    prompted = get_peft_model(zoo.llama(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert selected(prompted, {"role": "head"}) == set()
+
+
+def test_a_quantised_model_needs_no_example():
+    import bitsandbytes
+
+    model = zoo.llama()
+    for layer in model.model.layers:
+        layer.mlp.up_proj = bitsandbytes.nn.Linear4bit(16, 32, bias=False).to("cpu")
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+    found = values(get_peft_model(model, LoraConfig(r=2, target_modules=["up_proj"])), "lr", lr=1, rules=DEPTH)
+    assert list(found.values()) == [0.25, 0.25, 0.5, 0.5]
+
+
+def test_levels_count_blocks_whatever_their_lists_are_called():
+    class Stage(nn.Module):
+        def __init__(self, count):
+            super().__init__()
+            self.shrink, self.things = Residual(), nn.Sequential()
+            for index in range(count):
+                self.things.add_module(f"thing_{'abc'[index]}", zoo.ViTBlock())
+
+        def forward(self, x):
+            return self.things(self.shrink(x))
+
+    model = chain(
+        "entry parts out", entry=nn.Linear(5, 8), parts=nn.Sequential(*map(Stage, (1, 3, 2))), out=nn.Linear(8, 2)
+    )
+    found = values(model, "lr", lr=1, rules=DEPTH)
+    names = ["entry", "parts.0.things.thing_a.norm1", "parts.1.shrink.up", "parts.1.things.thing_a.norm1", "out"]
+    assert [found[f"{name}.weight"] for name in names] == [2**-7, 2**-6, 2**-5, 2**-5, 1]
+
+
+def plan(model, role, **settings):
+    with pytest.warns(UserWarning) as caught:
+        OptimizerFactory(lr=1, groups={"chosen": {"match": {"role": role}}}, **settings).plan(model)
+    return " ".join(str(warning.message) for warning in caught)
+
+
+def mixtral():
+    config = hf.MixtralConfig(**zoo.SMALL, num_key_value_heads=1, num_hidden_layers=2, num_local_experts=4)
+    return hf.MixtralForCausalLM(config)
+
+
+def test_experts_that_hidden_leaves_behind():
+    model = mixtral()
+    sizes = {name: tensor.numel() for name, tensor in model.named_parameters()}
+    experts = {name for name in sizes if ".experts." in name}
+    assert f"{100 * sum(map(sizes.get, experts)) / sum(sizes.values()):.1f}%" in plan(model, "hidden")
+    for match in ({"role": "expert"}, "*.experts"):
+        groups = {"hidden": {"match": {"role": "hidden"}}, "moe": {"match": match}}
+        tensors = OptimizerFactory(lr=1, groups=groups).plan(model).to_dict()["tensors"]
+        assert {name for name, tensor in tensors.items() if tensor["group"] == "moe"} == experts
