@@ -31,7 +31,7 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
     in_turn = list(seen.upstream)
     if trained := [turn for turn, row in enumerate(in_turn) if trainable[row] and selected[row]]:
         layers[in_turn[trained[-1] + 1 :]] = False
-    composite = {node for node in tree.after if node not in tree.adapted}
+    composite = {*tree.after.keys() - tree.adapted, *tree.nodes_of(lambda cls: issubclass(cls, nn.RNNBase))}
     with_layers = {node for node in range(len(tree.modules)) if flow.layers_in(node)}
     with_several = {node for node in with_layers if flow.layers_in(node) > 1}
     # A model may have just one block. In an MLP or a VGG, single layers are what repeats.
@@ -45,7 +45,7 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
         nodes = counted(tree, finder.blocks(), selected) if finder.members or not needs_a_run else []
         # A frozen network beside one that trains, such as a perceptual loss, adds no depth.
         kinds = {finder.kind(node) for node in nodes if trainable[tree.rows(node)].any()}
-        if nodes and 2 * sum(layers[tree.rows(node)].sum() for node in nodes) >= layers.sum():
+        if nodes and 2 * sum(layers[tree.rows(node)].sum() for node in nodes) > layers.sum():
             last = max((flow.places(node)[-1:] for node in nodes if finder.kind(node) in kinds), default=[len(tree)])
             return _with_heights(flow, [node for node in nodes if flow.places(node)[:1] <= last])
     owners = dict.fromkeys(tree.owners[layers].tolist())
@@ -81,7 +81,9 @@ class _Finder:
 
         def lies_between(node: int) -> bool:  # as the middle of a U-Net does
             block = self._flow.block([node])
-            return bool(block.upstream & bits and block.bits & upstream) and self._is_like_a_block(node)
+            return bool(block.upstream & bits and block.bits & upstream) and (
+                self._flow.layers_in(node) == 1 or self._is_like_a_block(node)
+            )
 
         return [node for node, is_sure in found.items() if is_sure or lies_between(node)]
 

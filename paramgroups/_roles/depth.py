@@ -120,6 +120,7 @@ def _as_seen(tree: Tree, seen: Observation, blocks: list[Block], *, is_one_chain
         # A tensor that the blocks share with others, such as a table of positions, says nothing of the order.
         in_blocks |= union(1 << row for row in [row for row in rows if row not in tree.ties] or rows)
     powers, count = np.full(len(tree), _UNKNOWN), max(block.power for block in blocks)
+    powers[seen.reached & ~seen.weights & (tree.ndims == 0)] = 0  # returned for the loss, as a temperature is
     for row, upstream in seen.upstream.items():
         powers[row] = feeds.get(row, 0)
         if powers[row] and not upstream & in_blocks & ~(1 << row):

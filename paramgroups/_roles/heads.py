@@ -52,6 +52,7 @@ def _frozen_behind_trained(tree: Tree, head: Mask) -> list[str]:
     if tree.adapted or not tree.requires_grad.any():  # all was frozen at one stroke
         return []
     rows = np.flatnonzero(head & matrices(tree) & ~tree.requires_grad).tolist()
+    rows = [row for row in rows if not tree.suffixes.get(row, "").startswith(":g")]  # as DINO fixes a magnitude
     return [tree.stored_names[row] for row in rows if tree.tensors[row] not in _TRAINED_HEADS]
 
 

@@ -147,7 +147,8 @@ def _fitting(layer: nn.Module) -> list[Tensor]:
     if isinstance(layer, CONVOLUTION):
         return [_data(layer.in_channels, *size) for size in _SIZES[len(layer.kernel_size)]]
     widths = [getattr(layer, name) for name in ("in_features", "input_size", "embed_dim") if hasattr(layer, name)]
-    return [_data(*length, width) for width in widths for length in ((), (8,))]
+    images = [_data(*shape) for shape in ((3, 224, 224), (3, 32, 32), (1, 28, 28))]  # to be flattened, or cut up
+    return [_data(*length, width) for width in widths for length in ((), (8,))] + images
 
 
 def _for_transformers(model: Any) -> Iterator[dict[str, Tensor]]:
