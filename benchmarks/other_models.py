@@ -18,7 +18,7 @@ from torch import nn
 Make = Callable[[int], nn.Module]
 
 
-def _subject(name: str, make: Make, run: Callable[[Any], Any], blocks: int | None = None) -> Subject:
+def subject(name: str, make: Make, run: Callable[[Any], Any], blocks: int | None = None) -> Subject:
     def build() -> tuple[nn.Module, Run]:
         with torch.device("cpu"):
             torch.manual_seed(0)
@@ -38,14 +38,14 @@ def _subject(name: str, make: Make, run: Callable[[Any], Any], blocks: int | Non
     return name, build
 
 
-def _of(path: str, sized: str, *shape: int, blocks: int | None = None, run: Any = None, **options: Any) -> Subject:
+def made_by(path: str, sized: str, *shape: int, blocks: int | None = None, run: Any = None, **options: Any) -> Subject:
     """`path` names the constructor, and `sized` its argument for the number of outputs, if it has one."""
 
     def make(n: int) -> Any:
         return pkgutil.resolve_name(path)(**options, **({sized: n} if sized else {}))
 
     label = " ".join([path, *(value for value in options.values() if isinstance(value, str))])
-    return _subject(label, make, run or (lambda model: model(data(2, *shape))), blocks)
+    return subject(label, make, run or (lambda model: model(data(2, *shape))), blocks)
 
 
 def developed_on() -> Iterator[Subject]:
@@ -53,23 +53,25 @@ def developed_on() -> Iterator[Subject]:
     yield from _open_clip()
     for name in ("Unet", "UnetPlusPlus", "FPN", "PSPNet", "DeepLabV3Plus", "Linknet", "MAnet", "Segformer"):
         options: dict[str, Any] = {"encoder_name": "resnet18", "encoder_weights": None}
-        yield _of(f"segmentation_models_pytorch.{name}", "classes", 3, 64, 64, **options)
+        yield made_by(f"segmentation_models_pytorch.{name}", "classes", 3, 64, 64, **options)
     yield from _monai()
     yield from _torch_geometric()
     yield from _x_transformers()
     vit: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3, "heads": 2, "mlp_dim": 48}
     for name in ("ViT", "SimpleViT", "deepvit.DeepViT", "parallel_vit.ViT", "vit_for_small_dataset.ViT"):
-        yield _of(f"vit_pytorch.{name}", "num_classes", 3, 32, 32, blocks=3, **vit)
-    yield _of("vit_pytorch.cait.CaiT", "num_classes", 3, 32, 32, cls_depth=2, **vit)
-    yield _of("vit_pytorch.pit.PiT", "num_classes", 3, 32, 32, **{**vit, "depth": (2, 2)})
-    yield _of("vit_pytorch.cvt.CvT", "num_classes", 3, 64, 64, s3_depth=2)
+        yield made_by(f"vit_pytorch.{name}", "num_classes", 3, 32, 32, blocks=3, **vit)
+    yield made_by("vit_pytorch.cait.CaiT", "num_classes", 3, 32, 32, cls_depth=2, **vit)
+    yield made_by("vit_pytorch.pit.PiT", "num_classes", 3, 32, 32, **{**vit, "depth": (2, 2)})
+    yield made_by("vit_pytorch.cvt.CvT", "num_classes", 3, 64, 64, s3_depth=2)
     yield from _stable_baselines()
     for name, shape in (("Unet", (3, 16, 16)), ("Unet1D", (3, 16))):
         options = {"dim": 16, "dim_mults": (1, 2, 4), "run": lambda m, shape=shape: m(data(2, *shape), torch.ones(2))}
-        yield _of(f"denoising_diffusion_pytorch.{name}", "out_dim", **options)
+        yield made_by(f"denoising_diffusion_pytorch.{name}", "out_dim", **options)
     for subjects in (_classifiers, _tables, _sequences, _restorers, _nnu_nets, _self_supervised):
         yield from subjects()
     for subjects in (_more_images, _more_sequences, _recommenders, _sound, _video):
+        yield from subjects()
+    for subjects in (_language_models, _vision_transformers, _convolutional, _assorted):
         yield from subjects()
 
 
@@ -79,7 +81,7 @@ def _open_clip() -> Iterator[Subject]:
         for cls in ("CLIP", "CustomTextCLIP"):
             for width in (48, 40):  # 48 is also the text tower's
                 options: dict[str, Any] = {"vision_cfg": {"width": 8, **vision, "image_size": 64}, "text_cfg": text}
-                _, build = _of(
+                _, build = made_by(
                     f"open_clip.{cls}", "", embed_dim=width, run=lambda m: m(data(2, 3, 64, 64), tokens()), **options
                 )
                 yield f"open_clip.{cls} {name} {width}", build
@@ -90,13 +92,15 @@ def _monai() -> Iterator[Subject]:
     flat: dict[str, Any] = {"spatial_dims": 2, "in_channels": 1}
     levels: dict[str, Any] = {"channels": (4, 8, 16), "strides": (2, 2)}
     for name in ("BasicUNet", "SegResNet", "DenseNet121", "VNet", "BasicUNetPlusPlus"):
-        yield _of(f"{nets}.{name}", "out_channels", *image, **flat)
+        yield made_by(f"{nets}.{name}", "out_channels", *image, **flat)
     for name in ("UNet", "AttentionUnet"):
-        yield _of(f"{nets}.{name}", "out_channels", *image, **flat, **levels)
-    yield _of(f"{nets}.UNETR", "out_channels", *image, img_size=64, hidden_size=48, mlp_dim=64, **flat)
-    yield _of(f"{nets}.SwinUNETR", "out_channels", *image, feature_size=12, **flat)
+        yield made_by(f"{nets}.{name}", "out_channels", *image, **flat, **levels)
+    yield made_by(f"{nets}.UNETR", "out_channels", *image, img_size=64, hidden_size=48, mlp_dim=64, **flat)
+    yield made_by(f"{nets}.SwinUNETR", "out_channels", *image, feature_size=12, **flat)
     vae: dict[str, Any] = {"in_shape": image, "latent_size": 6, "channels": (4, 8), "strides": (2, 2)}
-    yield _of(f"{nets}.VarAutoEncoder", "", run=lambda m: m(data(2, *image))[0], spatial_dims=2, out_channels=1, **vae)
+    yield made_by(
+        f"{nets}.VarAutoEncoder", "", run=lambda m: m(data(2, *image))[0], spatial_dims=2, out_channels=1, **vae
+    )
 
 
 def _torch_geometric() -> Iterator[Subject]:
@@ -105,9 +109,9 @@ def _torch_geometric() -> Iterator[Subject]:
 
     sizes: dict[str, Any] = {"in_channels": 5, "hidden_channels": 16}
     for name in ("GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"):
-        yield _of(f"torch_geometric.nn.{name}", "", run=run, num_layers=4, out_channels=7, **sizes)
-    yield _of("torch_geometric.nn.GCN", "out_channels", run=run, num_layers=4, jk="cat", **sizes)
-    yield _of("torch_geometric.nn.MLP", "out_channels", 5, num_layers=4, **sizes)
+        yield made_by(f"torch_geometric.nn.{name}", "", run=run, num_layers=4, out_channels=7, **sizes)
+    yield made_by("torch_geometric.nn.GCN", "out_channels", run=run, num_layers=4, jk="cat", **sizes)
+    yield made_by("torch_geometric.nn.MLP", "out_channels", 5, num_layers=4, **sizes)
 
 
 def _x_transformers() -> Iterator[Subject]:
@@ -124,8 +128,8 @@ def _x_transformers() -> Iterator[Subject]:
         )
 
     for cls in (x.Encoder, x.Decoder):
-        yield _subject(f"x_transformers.{cls.__name__}", wrapped(cls), lambda model: model(tokens()), 3)
-    yield _subject("x_transformers.ViTransformerWrapper", vit, lambda model: model(data(2, 3, 32, 32)), 3)
+        yield subject(f"x_transformers.{cls.__name__}", wrapped(cls), lambda model: model(tokens()), 3)
+    yield subject("x_transformers.ViTransformerWrapper", vit, lambda model: model(data(2, 3, 32, 32)), 3)
 
 
 def _stable_baselines() -> Iterator[Subject]:
@@ -140,15 +144,17 @@ def _stable_baselines() -> Iterator[Subject]:
 
     image = spaces.Box(0, 255, (3, 36, 36), "uint8")
     for cls, space in ((policies.ActorCriticPolicy, spaces.Box(0, 1, (5,))), (policies.ActorCriticCnnPolicy, image)):
-        yield _subject(f"stable_baselines3.{cls.__name__}", maker(cls, space), run)
+        yield subject(f"stable_baselines3.{cls.__name__}", maker(cls, space), run)
 
 
 def _classifiers() -> Iterator[Subject]:
     image = (3, 224, 224)
     for name, blocks in (("efficientnet-b0", 16), ("efficientnet-b2", 23)):
-        yield _of("efficientnet_pytorch.EfficientNet.from_name", "num_classes", *image, blocks=blocks, model_name=name)
+        yield made_by(
+            "efficientnet_pytorch.EfficientNet.from_name", "num_classes", *image, blocks=blocks, model_name=name
+        )
     for name in ("mobilenetv3_small_100", "mixnet_s", "mnasnet_a1", "fbnetc_100", "efficientnet_lite0"):
-        yield _of(f"geffnet.{name}", "num_classes", *image)
+        yield made_by(f"geffnet.{name}", "num_classes", *image)
     for name in (
         *("resnet18", "preresnet18", "seresnext50_32x4d", "densenet121", "shufflenetv2_w1", "mobilenetv2_w1"),
         *("squeezenet_v1_1", "darknet53", "hrnet_w18_small_v1", "peleenet", "dla34", "ghostnet", "regnetx002"),
@@ -162,42 +168,42 @@ def _classifiers() -> Iterator[Subject]:
             "airnet50_1x64d_r2",
         ),
     ):
-        yield _of("pytorchcv.model_provider.get_model", "num_classes", *image, name=name)
-    yield _of("facenet_pytorch.InceptionResnetV1", "num_classes", 3, 160, 160, classify=True)
-    yield _of("facenet_pytorch.InceptionResnetV1", "", 3, 160, 160, device="cpu")
+        yield made_by("pytorchcv.model_provider.get_model", "num_classes", *image, name=name)
+    yield made_by("facenet_pytorch.InceptionResnetV1", "num_classes", 3, 160, 160, classify=True)
+    yield made_by("facenet_pytorch.InceptionResnetV1", "", 3, 160, 160, device="cpu")
     for name, size in (("PNet", 12), ("RNet", 24), ("ONet", 48)):
-        yield _of(f"facenet_pytorch.{name}", "", 3, size, size, pretrained=False)
+        yield made_by(f"facenet_pytorch.{name}", "", 3, size, size, pretrained=False)
     mixer: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3}
-    yield _of("mlp_mixer_pytorch.MLPMixer", "num_classes", 3, 32, 32, blocks=3, channels=3, **mixer)
-    yield _of("mlp_mixer_pytorch.Permutator", "num_classes", 3, 32, 32, blocks=3, segments=4, **mixer)
+    yield made_by("mlp_mixer_pytorch.MLPMixer", "num_classes", 3, 32, 32, blocks=3, channels=3, **mixer)
+    yield made_by("mlp_mixer_pytorch.Permutator", "num_classes", 3, 32, 32, blocks=3, segments=4, **mixer)
 
 
 def _tables() -> Iterator[Subject]:
     rtdl: dict[str, Any] = {"n_blocks": 3, "d_block": 32, "blocks": 3}
-    yield _of("rtdl_revisiting_models.MLP", "d_out", 5, d_in=5, dropout=0.0, **rtdl)
+    yield made_by("rtdl_revisiting_models.MLP", "d_out", 5, d_in=5, dropout=0.0, **rtdl)
     wide: dict[str, Any] = {"d_hidden_multiplier": 2, "dropout1": 0.0, "dropout2": 0.0}
-    yield _of("rtdl_revisiting_models.ResNet", "d_out", 5, d_in=5, **wide, **rtdl)
+    yield made_by("rtdl_revisiting_models.ResNet", "d_out", 5, d_in=5, **wide, **rtdl)
     attention: dict[str, Any] = {"attention_n_heads": 2, "ffn_d_hidden_multiplier": 2, "cat_cardinalities": [4, 4, 4]}
     attention |= dict.fromkeys(("attention_dropout", "ffn_dropout", "residual_dropout"), 0.0)
     attention |= {"n_cont_features": 5, "run": lambda model: model(data(2, 5), tokens(3))}
-    yield _of("rtdl_revisiting_models.FTTransformer", "d_out", **attention, **rtdl)
+    yield made_by("rtdl_revisiting_models.FTTransformer", "d_out", **attention, **rtdl)
     steps: dict[str, Any] = {"input_dim": 5, "run": lambda model: model(data(4, 5))[0]}
-    yield _of("pytorch_tabnet.tab_network.TabNetNoEmbeddings", "output_dim", **steps)
+    yield made_by("pytorch_tabnet.tab_network.TabNetNoEmbeddings", "output_dim", **steps)
 
 
 def _sequences() -> Iterator[Subject]:
     latents: dict[str, Any] = {"depth": 3, "num_latents": 8, "latent_dim": 32, "blocks": 3}
-    yield _of("perceiver_pytorch.Perceiver", "num_classes", 8, 8, 3, num_freq_bands=4, max_freq=10.0, **latents)
+    yield made_by("perceiver_pytorch.Perceiver", "num_classes", 8, 8, 3, num_freq_bands=4, max_freq=10.0, **latents)
     queries: dict[str, Any] = {"run": lambda model: model(data(2, 9, 16), queries=data(2, 4, 24))}
-    yield _of("perceiver_pytorch.PerceiverIO", "logits_dim", dim=16, queries_dim=24, **queries, **latents)
-    yield _of("conformer.Conformer", "", 16, 32, blocks=3, dim=32, depth=3)
+    yield made_by("perceiver_pytorch.PerceiverIO", "logits_dim", dim=16, queries_dim=24, **queries, **latents)
+    yield made_by("conformer.Conformer", "", 16, 32, blocks=3, dim=32, depth=3)
 
     def jamba(n: int) -> Any:
         from mambapy.jamba import JambaLM, JambaLMConfig
 
         return JambaLM(JambaLMConfig(d_model=64, n_layers=4, mlp_size=48, num_experts=2, vocab_size=50))
 
-    yield _subject("mambapy.JambaLM", jamba, lambda model: model(tokens())[0], 4)
+    yield subject("mambapy.JambaLM", jamba, lambda model: model(tokens())[0], 4)
 
 
 def _restorers() -> Iterator[Subject]:
@@ -214,45 +220,45 @@ def _restorers() -> Iterator[Subject]:
     }
     for name, options in models.items():
         path = f"spandrel.architectures.{name}.{name}"
-        yield _of(path, "", 1 if name == "DnCNN" else 3, 64, 64, **options)
+        yield made_by(path, "", 1 if name == "DnCNN" else 3, 64, 64, **options)
 
 
 def _more_images() -> Iterator[Subject]:
     image = (3, 224, 224)
     for name in ("se_resnet50", "xception", "bninception", "dpn68", "nasnetamobile"):
-        yield _of(f"pretrainedmodels.{name}", "num_classes", *image, pretrained=None)
-    yield _of("kornia.feature.HardNet", "", 1, 32, 32, pretrained=False)
-    yield _of("kornia.feature.TFeat", "", 1, 32, 32, pretrained=False)
-    yield _of("kornia.models.tiny_vit:TinyViT", "num_classes", *image)
-    yield _of("kornia.models.vit:VisionTransformer", "", *image, blocks=3, depth=3, embed_dim=48)
+        yield made_by(f"pretrainedmodels.{name}", "num_classes", *image, pretrained=None)
+    yield made_by("kornia.feature.HardNet", "", 1, 32, 32, pretrained=False)
+    yield made_by("kornia.feature.TFeat", "", 1, 32, 32, pretrained=False)
+    yield made_by("kornia.models.tiny_vit:TinyViT", "num_classes", *image)
+    yield made_by("kornia.models.vit:VisionTransformer", "", *image, blocks=3, depth=3, embed_dim=48)
     for name in ("resnest50", "resnest50_fast_1s1x64d"):
-        yield _of(f"resnest.torch:{name}", "num_classes", 3, 64, 64, blocks=16)
+        yield made_by(f"resnest.torch:{name}", "num_classes", 3, 64, 64, blocks=16)
     small: dict[str, Any] = {"img_size": 64, "embed_dim": 32, "depth": 3, "num_heads": 2, "out_chans": 24}
-    yield _of("segment_anything.modeling:ImageEncoderViT", "", 3, 64, 64, blocks=3, **small)
+    yield made_by("segment_anything.modeling:ImageEncoderViT", "", 3, 64, 64, blocks=3, **small)
     patches: dict[str, Any] = {"image_size": 32, "patch_size": 8, "dim": 32, "depth": 3}
-    yield _of("g_mlp_pytorch.gMLPVision", "num_classes", 3, 32, 32, blocks=3, **patches)
+    yield made_by("g_mlp_pytorch.gMLPVision", "num_classes", 3, 32, 32, blocks=3, **patches)
     for name in ("Edsr", "Msrn", "A2n", "Pan", "Carn", "Mdsr", "Awsrn", "Rcan"):
 
         def make(n: int, name: str = name) -> Any:
             config = pkgutil.resolve_name(f"super_image.{name}Config")(scale=2)
             return pkgutil.resolve_name(f"super_image.{name}Model")(config)
 
-        yield _subject(f"super_image.{name}", make, lambda model: model(data(2, 3, 16, 16)))
+        yield subject(f"super_image.{name}", make, lambda model: model(data(2, 3, 16, 16)))
 
 
 def _more_sequences() -> Iterator[Subject]:
     text: dict[str, Any] = {"num_tokens": 50, "dim": 32, "depth": 3, "seq_len": 16, "blocks": 3}
     for path in ("g_mlp_pytorch.gMLP", "linformer.LinformerLM"):
-        yield _of(path, "", run=lambda model: model(tokens(16)), **text, **({"k": 8} if "LM" in path else {}))
+        yield made_by(path, "", run=lambda model: model(tokens(16)), **text, **({"k": 8} if "LM" in path else {}))
     for skips in (False, True):
         sizes: dict[str, Any] = {"num_inputs": 5, "num_channels": [8, 16, 16], "use_skip_connections": skips}
-        _, build = _of("pytorch_tcn.TCN", "output_projection", 5, 20, blocks=3, **sizes)
+        _, build = made_by("pytorch_tcn.TCN", "output_projection", 5, 20, blocks=3, **sizes)
         yield f"pytorch_tcn.TCN{' with skips' if skips else ''}", build
     cells: dict[str, Any] = {"input_size": 5, "units": 16, "run": lambda model: model(data(2, 4, 5))[0]}
-    yield _of("ncps.torch:CfC", "proj_size", **cells)
+    yield made_by("ncps.torch:CfC", "proj_size", **cells)
     table: dict[str, Any] = {"categories": (4, 4, 4), "num_continuous": 5, "dim": 32, "depth": 3, "heads": 2}
     table["run"] = lambda model: model(tokens(3), data(2, 5))
-    yield _of("tab_transformer_pytorch.FTTransformer", "dim_out", blocks=3, **table)
+    yield made_by("tab_transformer_pytorch.FTTransformer", "dim_out", blocks=3, **table)
 
 
 def _recommenders() -> Iterator[Subject]:
@@ -266,44 +272,46 @@ def _recommenders() -> Iterator[Subject]:
     }
     for name, options in models.items():
         fields: dict[str, Any] = {"field_dims": (4, 4, 4), "embed_dim": 6, "run": lambda model: model(tokens(3))}
-        yield _of(f"torchfm.model.{name}", "", **fields, **options)
+        yield made_by(f"torchfm.model.{name}", "", **fields, **options)
 
 
 def _sound() -> Iterator[Subject]:
     # torchaudio's compiled part is built for another torch, and these models do not use it.
     sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
 
-    yield _of("openunmix.model:OpenUnmix", "", 2, 33, 8, nb_bins=33, hidden_size=16)
-    yield _of("encodec.modules:SEANetEncoder", "dimension", 1, 640, n_filters=4)
-    yield _of("encodec.modules:SEANetDecoder", "channels", 16, 4, dimension=16, n_filters=4)
+    yield made_by("openunmix.model:OpenUnmix", "", 2, 33, 8, nb_bins=33, hidden_size=16)
+    yield made_by("encodec.modules:SEANetEncoder", "dimension", 1, 640, n_filters=4)
+    yield made_by("encodec.modules:SEANetDecoder", "channels", 16, 4, dimension=16, n_filters=4)
 
     def with_lengths(model: nn.Module) -> Any:
         return model(data(2, 16, 32), torch.full((2,), 16))[0]
 
     sizes: dict[str, Any] = {"input_dim": 32, "num_heads": 2, "ffn_dim": 48, "num_layers": 3, "blocks": 3}
-    yield _of("torchaudio.models.Wav2Letter", "num_classes", 1, 4000)
-    yield _of("torchaudio.models.DeepSpeech", "n_class", 1, 9, 20, n_feature=20, n_hidden=32)
-    yield _of("torchaudio.models.ConvTasNet", "", 1, 400, blocks=6, msk_num_layers=3, msk_num_stacks=2)
-    yield _of("torchaudio.models.wav2vec2_base", "aux_num_out", 4000, blocks=12, encoder_layer_drop=0.0)
-    yield _of("torchaudio.models.Conformer", "", run=with_lengths, depthwise_conv_kernel_size=3, **sizes)
-    yield _of("torchaudio.models.Emformer", "", run=with_lengths, segment_length=4, **sizes)
+    yield made_by("torchaudio.models.Wav2Letter", "num_classes", 1, 4000)
+    yield made_by("torchaudio.models.DeepSpeech", "n_class", 1, 9, 20, n_feature=20, n_hidden=32)
+    yield made_by("torchaudio.models.ConvTasNet", "", 1, 400, blocks=6, msk_num_layers=3, msk_num_stacks=2)
+    yield made_by("torchaudio.models.wav2vec2_base", "aux_num_out", 4000, blocks=12, encoder_layer_drop=0.0)
+    yield made_by("torchaudio.models.Conformer", "", run=with_lengths, depthwise_conv_kernel_size=3, **sizes)
+    yield made_by("torchaudio.models.Emformer", "", run=with_lengths, segment_length=4, **sizes)
 
 
 def _video() -> Iterator[Subject]:
     for name, shape in (("resnet", (3, 8, 224, 224)), ("csn", (3, 8, 32, 32)), ("x3d", (3, 13, 160, 160))):
         options: dict[str, Any] = {"head_pool_kernel_size": (1, 1, 1)} if name == "csn" else {}
-        yield _of(f"pytorchvideo.models.{name}:create_{name}", "model_num_class", *shape, **options)
+        yield made_by(f"pytorchvideo.models.{name}:create_{name}", "model_num_class", *shape, **options)
     vit: dict[str, Any] = {"spatial_size": 32, "temporal_size": 4, "depth": 3, "blocks": 3}
     path = "pytorchvideo.models.vision_transformers:create_multiscale_vision_transformers"
-    yield _of(path, "head_num_classes", 3, 4, 32, 32, **vit)
+    yield made_by(path, "head_num_classes", 3, 4, 32, 32, **vit)
 
 
 def _nnu_nets() -> Iterator[Subject]:
     unet: dict[str, Any] = {"input_channels": 1, "n_stages": 3, "features_per_stage": (4, 8, 16), "conv_op": nn.Conv3d}
     unet |= {"kernel_sizes": 3, "strides": (1, 2, 2), "n_conv_per_stage_decoder": 2, "norm_op": nn.InstanceNorm3d}
     home = "dynamic_network_architectures.architectures.unet"
-    yield _of(f"{home}.PlainConvUNet", "num_classes", 1, 16, 16, 16, n_conv_per_stage=2, deep_supervision=True, **unet)
-    yield _of(f"{home}.ResidualEncoderUNet", "num_classes", 1, 16, 16, 16, n_blocks_per_stage=2, **unet)
+    yield made_by(
+        f"{home}.PlainConvUNet", "num_classes", 1, 16, 16, 16, n_conv_per_stage=2, deep_supervision=True, **unet
+    )
+    yield made_by(f"{home}.ResidualEncoderUNet", "num_classes", 1, 16, 16, 16, n_blocks_per_stage=2, **unet)
 
 
 def _self_supervised() -> Iterator[Subject]:
@@ -335,4 +343,86 @@ def _self_supervised() -> Iterator[Subject]:
             prototypes=("SwaVPrototypes", lambda n: (24, n)),
         ),
     }.items():
-        yield _subject(f"lightly.{name}", make, lambda model: model(data(2, 3, 32, 32)))
+        yield subject(f"lightly.{name}", make, lambda model: model(data(2, 3, 32, 32)))
+
+
+def _language_models() -> Iterator[Subject]:
+    sizes: dict[str, Any] = {"num_tokens": 50, "dim": 32, "depth": 3, "blocks": 3, "run": lambda m: m(tokens(16))}
+    attention: dict[str, Any] = {"heads": 2, "max_seq_len": 16}
+    for path, options in {
+        "reformer_pytorch:ReformerLM": {**attention, "bucket_size": 4, "ff_chunks": 1},
+        "performer_pytorch:PerformerLM": attention,
+        "sinkhorn_transformer:SinkhornTransformerLM": {**attention, "bucket_size": 4},
+        "linear_attention_transformer:LinearAttentionTransformerLM": attention,
+        "h_transformer_1d:HTransformer1D": {**attention, "block_size": 4},
+        "local_attention:LocalTransformer": {**attention, "local_attn_window_size": 4},
+        "minGRU_pytorch.minLM:minLM": {},
+    }.items():
+        yield made_by(path, "", **sizes, **options)
+    yield made_by("nystrom_attention:Nystromformer", "", 16, 32, blocks=3, dim=32, depth=3, num_landmarks=4)
+
+
+def _vision_transformers() -> Iterator[Subject]:
+    image, small = (3, 32, 32), dict[str, Any](image_size=32, blocks=3)
+    small |= {"patch_size": 8, "depth": 3}
+    yield made_by("res_mlp_pytorch:ResMLP", "num_classes", *image, dim=32, **small)
+    yield made_by("timesformer_pytorch:TimeSformer", "num_classes", 2, *image, dim=32, num_frames=2, **small)
+    yield made_by("segformer_pytorch:Segformer", "num_classes", 3, 64, 64, blocks=8, num_layers=2)
+    yield made_by("uformer_pytorch:Uformer", "output_channels", *image, dim=8, stages=2, window_size=4, heads=2)
+
+
+def _convolutional() -> Iterator[Subject]:
+    image = (3, 224, 224)
+    depths = {"resnet18": 8, "rexnet1_0x": 16, "darknet53": 23, "convnext_atto": 12, "sknet50": 16}
+    for name, depth in {**depths, "res2net50_26w_4s": 16, "repvgg_a0": None, "mobileone_s0": None}.items():
+        yield made_by(f"holocron.models:{name}", "num_classes", *image, blocks=depth)
+    yield made_by("holocron.models.segmentation:unet", "num_classes", 3, 64, 64)
+    for path, name, depth in (
+        ("densenet_pytorch:DenseNet", "densenet121", 58),
+        ("googlenet_pytorch:GoogLeNet", "googlenet", 9),
+        ("vgg_pytorch:VGG", "vgg11", None),
+    ):
+        yield made_by(f"{path}.from_name", "", *image, blocks=depth, model_name=name)
+    for name, depth in {"edsr_baseline": 16, "ninasr_b0": 10, "rdn": 16, "vdsr": None}.items():
+        yield made_by(f"torchsr.models:{name}", "", 3, 16, 16, blocks=depth, scale=2)
+    for dimensions in (2, 3):
+        sizes: dict[str, Any] = {"num_encoding_blocks": 3, "out_channels_first_layer": 8, "padding": True}
+        yield made_by(f"unet:UNet{dimensions}D", "out_classes", 1, *[16] * dimensions, blocks=5, **sizes)
+
+
+def _assorted() -> Iterator[Subject]:
+    # torchaudio's compiled part is built for another torch, and these models do not use it.
+    sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
+    yield made_by("siren_pytorch:SirenNet", "dim_out", 2, blocks=4, dim_in=2, dim_hidden=16, num_layers=4)
+    yield made_by(
+        "nflows.nn.nets:ResidualNet", "out_features", 5, blocks=3, in_features=5, hidden_features=16, num_blocks=3
+    )
+    yield made_by(
+        "nflows.nn.nets:ConvResidualNet",
+        "out_channels",
+        3,
+        8,
+        8,
+        blocks=3,
+        in_channels=3,
+        hidden_channels=8,
+        num_blocks=3,
+    )
+    yield made_by(
+        "vocos.models:VocosBackbone", "", 5, 16, blocks=3, input_channels=5, dim=16, intermediate_dim=24, num_layers=3
+    )
+    yield made_by("vocos.models:VocosResNetBackbone", "", 5, 16, blocks=3, input_channels=5, dim=16, num_blocks=3)
+    yield made_by("demucs.demucs:Demucs", "", 2, 4000, blocks=6, sources=["a", "b"], channels=8, depth=3)
+    for name in ("Encoder", "Decoder"):
+
+        def make(n: int, name: str = name) -> Any:
+            sizes = {"layers": 3, "embed_dim": 32, "ffn_embed_dim": 48, "attention_heads": 2}
+            options = {f"{name.lower()}_{key}": size for key, size in sizes.items()}
+            config = pkgutil.resolve_name(f"torchscale.architecture.config:{name}Config")(vocab_size=n, **options)
+            return pkgutil.resolve_name(f"torchscale.architecture.{name.lower()}:{name}")(config)
+
+        def run(model: Any) -> Any:
+            outputs = model(tokens(), token_embeddings=data(2, 16, 32))
+            return outputs["encoder_out"] if isinstance(outputs, dict) else outputs[0]
+
+        yield subject(f"torchscale.{name}", make, run, 3)

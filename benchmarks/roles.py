@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from flow import Flow, WithoutValues, trace
+from held_out import held_out
 from model_zoo import KNOWN, LIBRARIES, Known, Run, Subject
 from omegaconf import OmegaConf
 from other_models import developed_on
@@ -26,7 +27,7 @@ from torch import nn
 from paramgroups import ConfigError, OptimizerFactory
 
 OUTCOMES = ("right", "refused", "wrong")
-SETS = {**LIBRARIES, "small-libraries": developed_on}
+SETS = {**LIBRARIES, "small-libraries": developed_on, "held-out": held_out}
 NOTHING_KNOWN = Known(set(), None)
 QUESTIONS: dict[str, dict[str, Any]] = {
     "head": {"head": {"match": {"role": "head"}, "lr_mult": 1, "optional": True}},

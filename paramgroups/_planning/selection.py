@@ -84,8 +84,8 @@ class Selection:
             blocks = [[node] for node in counted(tree, stacks[0].blocks, among)] if len(stacks) == 1 else []
         else:
             found = find_blocks(tree, seen, among, ~tree.nothing())
-            is_one_chain = len({block.height for block in found}) == len(found)
-            blocks = [block.nodes for block in found] if is_one_chain else []
+            chain = [] if isinstance(found, str) or len({block.height for block in found}) < len(found) else found
+            blocks = [block.nodes for block in chain]
         if 0 < test.value <= len(blocks):
             chosen = blocks[: test.value] if test.kind == "first_blocks" else blocks[-test.value :]
             mask = self.roles.below([node for block in chosen for node in block])

@@ -15,41 +15,56 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
+from .._errors import some
 from .._model.tree import Mask, Observation, Tree
 from .._model.wrappers import class_of
 from .flow import Block, Flow
 from .stacks import counted
 from .tracing import Bits, union
 
+# A unit is a stage if about this share of its layers lies in runs. Where the two give other blocks, we do not choose.
+_SHARES = (0.55, 0.8)
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) -> list[Block]:
-    """Return the blocks of the selected tensors in the order in which they ran, each with its height."""
+def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) -> list[Block] | str:
+    """Return the blocks of the selected tensors as they ran, each with its height. Or say why they are not known."""
     flow = Flow(tree, seen)
-    layers = flow.is_layer & selected & tree.is_first & ~tree.under_any_name(seen.head)
+    layers = flow.is_layer & selected & ~tree.under_any_name(seen.head)
+    # A frozen network behind those that train, such as a perceptual loss, adds no depth.
     in_turn = list(seen.upstream)
     if trained := [turn for turn, row in enumerate(in_turn) if trainable[row] and selected[row]]:
         layers[in_turn[trained[-1] + 1 :]] = False
-    composite = {*tree.after.keys() - tree.adapted, *tree.nodes_of(lambda cls: issubclass(cls, nn.RNNBase))}
-    with_layers = {node for node in range(len(tree.modules)) if flow.layers_in(node)}
-    with_several = {node for node in with_layers if flow.layers_in(node) > 1}
-    # A model may have just one block. In an MLP or a VGG, single layers are what repeats.
-    for units, needs_a_run in (
-        (with_several, True),
-        (with_layers & composite, True),
-        (with_several, False),
-        (with_layers, False),
-    ):
-        finder = _Finder(flow, units)
-        nodes = counted(tree, finder.blocks(), selected) if finder.members or not needs_a_run else []
-        # A frozen network beside one that trains, such as a perceptual loss, adds no depth.
-        kinds = {finder.kind(node) for node in nodes if trainable[tree.rows(node)].any()}
-        if nodes and 2 * sum(layers[tree.rows(node)].sum() for node in nodes) > layers.sum():
-            last = max((flow.places(node)[-1:] for node in nodes if finder.kind(node) in kinds), default=[len(tree)])
-            return _with_heights(flow, [node for node in nodes if flow.places(node)[:1] <= last])
+
+    for eligible, needs_a_run in _kinds_of_units(flow):
+        finder = _Finder(flow, eligible)
+        if needs_a_run and not finder.members:
+            continue
+        fine, coarse = (counted(tree, finder.blocks(share), selected) for share in _SHARES)
+        if 2 * sum(layers[tree.rows(node)].sum() for node in fine) <= layers.sum():
+            continue
+        if unclear := [tree.prefixes[node][:-1] for node in sorted(set(coarse) - set(fine))]:
+            return f"{some(unclear, 3)} could be one block each, or hold several"
+        kinds = {finder.kind(node) for node in fine if trainable[tree.rows(node)].any()}
+        last = max((flow.places(node)[-1:] for node in fine if finder.kind(node) in kinds), default=[len(tree)])
+        return _with_heights(flow, [node for node in fine if flow.places(node)[:1] <= last])
+
+    # Little repeats, so each layer is a block.
     owners = dict.fromkeys(tree.owners[layers].tolist())
-    return _with_heights(flow, [node for node in owners if node not in tree.after or node in tree.adapted])
+    nodes = [node for node in owners if node not in tree.after or node in tree.adapted]
+    return _with_heights(flow, nodes) or "the forward pass shows no blocks"
+
+
+def _kinds_of_units(flow: Flow) -> Iterator[tuple[set[int], bool]]:
+    """Yield the modules that may count as units, from the likeliest choice on, and whether they must form a run."""
+    tree = flow.tree
+    with_a_layer = {node for node in range(len(tree.modules)) if flow.layers_in(node)}
+    with_several = {node for node in with_a_layer if flow.layers_in(node) > 1}
+    composite = {*tree.after.keys() - tree.adapted, *tree.nodes_of(lambda cls: issubclass(cls, nn.RNNBase))}
+    yield with_several, True
+    yield with_a_layer & composite, True  # such as a convolution with its norm
+    yield with_several, False  # a model with one block
+    yield with_a_layer, False  # an MLP, or a VGG
 
 
 class _Finder:
@@ -62,6 +77,9 @@ class _Finder:
         for parent in units:
             units += self._units_in(parent)
         self._count = Counter(map(self.kind, units))
+        self._shapes: dict[Hashable, set[Hashable]] = {}
+        for node in units:
+            self._shapes.setdefault(self.kind(node), set()).add(tuple(flow.tree.shapes[flow.tree.rows(node)]))
         self._residual = {self.kind(node) for node in units if flow.is_bypassed(node)}
         self._merging = {self.kind(node) for node in units if flow.merges(node)}
         self.members = self._find_members(units)
@@ -72,17 +90,20 @@ class _Finder:
             self._covered[parent] = sum(share[0] for share in shares), sum(share[1] for share in shares)
             for node in self._units_in(parent):
                 self._sizes[self.kind(parent), self._tree.component_name(node)] += flow.layers_in(node)
-        self._stages = {self.kind(node) for node in units if self._has_mostly_runs(node)}
+        self._stages: set[Hashable] = set()
 
-    def blocks(self) -> list[int]:
+    def blocks(self, share: float) -> list[int]:
+        self._stages = {self.kind(node) for node in self._covered if self._is_mostly_runs(node, share)}
         found = dict(self._candidates(0))
         sure = [self._flow.block([node]) for node, is_sure in found.items() if is_sure]
         bits, upstream = union(block.bits for block in sure), union(block.upstream for block in sure)
 
+        kinds = set(map(self.kind, self.members))
+
         def lies_between(node: int) -> bool:  # as the middle of a U-Net does
             block = self._flow.block([node])
             return bool(block.upstream & bits and block.bits & upstream) and (
-                self._flow.layers_in(node) == 1 or self._is_like_a_block(node)
+                self._flow.layers_in(node) == 1 or self.kind(node) in kinds or self._is_like_a_block(node)
             )
 
         return [node for node, is_sure in found.items() if is_sure or lies_between(node)]
@@ -186,13 +207,19 @@ class _Finder:
             return self._covered[node]
         return layers, layers if self.kind(node) in self._merging else 0
 
-    def _has_mostly_runs(self, node: int) -> bool:
+    def _is_mostly_runs(self, node: int, share: float) -> bool:
         """A run of plain chains, such as separable convolutions, is a detail of a block that merges."""
         covered = self._covered[node][self.kind(node) in self._merging]
-        return 3 * covered >= 2 * self._flow.layers_in(node) > 0
+        return covered > share * self._flow.layers_in(node) and not self._is_a_pattern(node)
+
+    def _is_a_pattern(self, node: int) -> bool:
+        """Return whether it is one of several equal modules that mix units, as a block with two attentions does."""
+        kind = self.kind(node)
+        is_mixed = len(set(map(self.kind, self._units_in(node)))) > 1
+        return is_mixed and self._count[kind] > 1 and len(self._shapes[kind]) == 1
 
     def _is_stage(self, node: int) -> bool:
-        return self.kind(node) in self._stages or self._has_mostly_runs(node)
+        return self.kind(node) in self._stages
 
 
 def _with_heights(flow: Flow, nodes: list[int]) -> list[Block]:

@@ -99,11 +99,10 @@ def _where(tree: Tree) -> str:
 
 def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> list[Block]:
     tree, seen = roles.tree, roles.seen(selected)
-    blocks = [] if isinstance(seen, str) else find_blocks(tree, seen, selected, trainable)
-    if not any(block.turn >= 0 for block in blocks):
+    blocks = seen if isinstance(seen, str) else find_blocks(tree, seen, selected, trainable)
+    if isinstance(blocks, str):
         stacks = [stack for stack in roles.stacks if any(selected[tree.rows(node)].any() for node in stack.blocks)]
-        reason = seen if isinstance(seen, str) else "the forward pass shows no blocks that repeat through the model"
-        problems.add(*unknown_order(tree, rule.path, stacks, reason))
+        problems.add(*unknown_order(tree, rule.path, stacks, blocks))
         return []
     return [Block([tree.component(node) for node in block.nodes], block.height) for block in blocks]
 

@@ -49,7 +49,7 @@ def unknown_hidden(tree: Tree, bare: Mask, of_layers: Mask, reason: str) -> Conf
 
 def unknown_order(tree: Tree, path: str, stacks: list[Stack], reason: str) -> tuple[str, str]:
     found = some([f'"{stack.glob}" ({len(stack.blocks)})' for stack in stacks], 12)
-    text = f"the order of the blocks is not known: {reason}. " + (f"These repeat: {found}. " if found else "")
+    text = f"the blocks and their order are not known: {reason}. " + (f"These repeat: {found}. " if found else "")
     layers = "{before: [INPUT_LAYERS], blocks: [BLOCKS.*], after: [OUTPUT_LAYERS]}"
     remedies = {"in the config": f"{path}.layers: {layers}"}
     return f"{path}.layer_decay", _with_remedies(tree, f"{text}Name them from input to output", remedies)

@@ -98,7 +98,7 @@ def test_tensors_that_stand_for_a_weight_get_its_values(apply, suffixes):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_a_scripted_module():
-    assert "the order of the blocks is not known: it is scripted" in problem(
+    assert "the blocks and their order are not known: it is scripted" in problem(
         torch.jit.script(Tagged()), **FACTORY.to_config()
     )
     config = FACTORY.to_config()
