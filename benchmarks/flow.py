@@ -121,7 +121,11 @@ def _apply(flow: Flow, node: Any, operands: list[_Value]) -> _Value:
         value.last |= operand.last
         value.is_data |= operand.is_data
     candidates = [operands[position] for position in _MAPS.get(kind, ())]
-    if weight := next((operand.made_of for operand in candidates if operand.made_of and not operand.is_data), 0):
+    weight = next((operand.made_of for operand in candidates if operand.made_of and not operand.is_data), 0)
+    # A product of two of the model's tensors, as in a state-space kernel, maps no data.
+    if not value.is_data and sum(bool(operand.made_of) for operand in candidates) > 1:
+        weight = 0
+    if weight:
         flow.weights |= weight
         flow.feeding |= value.last
         value.last = weight

@@ -118,6 +118,8 @@ class _Finder:
             holds_runs = self._count[self.kind(node)] == 1 and self._covered[node][0] and node not in self.members
             is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not (is_list and len(units) == 1)
             is_a_short_stage = has_stages and self._is_plain(node) and self._units_in(node)
+            if type(self._tree.modules[node]) is nn.ModuleList and not is_list and self._count[self.kind(node)] == 1:
+                is_a_short_stage = any(map(self._is_like_a_block, self._units_in(node)))
             is_the_body &= node not in self.members or 3 * flow.layers_in(node) > 2 * flow.layers_in(0)
             if self._is_stage(node) or is_a_short_stage or is_the_body or holds_runs:
                 yield from self._candidates(node)
@@ -256,8 +258,7 @@ def _side_by_side_joined(flow: Flow, lists: list[list[Block]]) -> list[list[Bloc
         for index, other in enumerate(joined):
             pairs = [sorted((a.turn, b.turn)) for a, b in zip(own, other)]
             turns = [turn for pair in pairs for turn in pair]
-            is_tied = all(a.upstream & b.bits or b.upstream & a.bits for a, b in zip(own, other))
-            if len(own) == len(other) > 1 and turns == sorted(turns) and turns[0] >= 0 and is_tied:
+            if len(own) == len(other) > 1 and turns == sorted(turns) and turns[0] >= 0:
                 joined[index] = [flow.block([*a.nodes, *b.nodes]) for a, b in zip(other, own)]
                 break
         else:

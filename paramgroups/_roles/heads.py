@@ -85,9 +85,12 @@ def _outside_base_model(tree: Tree, node: int) -> list[int]:
 
 def _classifiers(tree: Tree, node: int) -> list[int]:
     """Return what timm's `get_classifier` gives, if each is one layer and no other layer has its width."""
-    if not hasattr(type(model := tree.modules[node]), "get_classifier"):
+    model: Any = tree.modules[node]
+    if not hasattr(model, "pretrained_cfg") or not hasattr(
+        type(model), "get_classifier"
+    ):  # elsewhere it may mean anything
         return []
-    given = model.get_classifier()  # type: ignore[operator]
+    given = model.get_classifier()
     given = [unwrap(own) for own in (given if isinstance(given, (list, tuple)) else [given]) if own is not None]
     found = [_layers_in(tree, inner) for inner, module in enumerate(tree.modules) if module in given]
     if not found or any(len(layers) != 1 or not _is_linear(tree, layers[0]) for layers in found):

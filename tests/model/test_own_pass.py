@@ -241,6 +241,8 @@ def test_a_bare_matrix_needs_a_pass_or_a_key():
 
 def test_get_classifier_counts_only_where_no_other_layer_has_its_width():
     class Declaring(nn.Module):
+        pretrained_cfg = {}
+
         def __init__(self, width):
             super().__init__()
             self.a, self.b = nn.Linear(8, 3), nn.Linear(8, width)
