@@ -48,6 +48,11 @@ def made_by(path: str, sized: str, *shape: int, blocks: int | None = None, run: 
     return subject(label, make, run or (lambda model: model(data(2, *shape))), blocks)
 
 
+def without_compiled_audio() -> None:
+    """torchaudio's compiled part is built for another torch, and no model here uses it."""
+    sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
+
+
 def developed_on() -> Iterator[Subject]:
     """Libraries whose faults were looked at while the code was written."""
     yield from _open_clip()
@@ -276,8 +281,7 @@ def _recommenders() -> Iterator[Subject]:
 
 
 def _sound() -> Iterator[Subject]:
-    # torchaudio's compiled part is built for another torch, and these models do not use it.
-    sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
+    without_compiled_audio()
 
     yield made_by("openunmix.model:OpenUnmix", "", 2, 33, 8, nb_bins=33, hidden_size=16)
     yield made_by("encodec.modules:SEANetEncoder", "dimension", 1, 640, n_filters=4)
@@ -391,8 +395,7 @@ def _convolutional() -> Iterator[Subject]:
 
 
 def _assorted() -> Iterator[Subject]:
-    # torchaudio's compiled part is built for another torch, and these models do not use it.
-    sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
+    without_compiled_audio()
     yield made_by("siren_pytorch:SirenNet", "dim_out", 2, blocks=4, dim_in=2, dim_hidden=16, num_layers=4)
     yield made_by(
         "nflows.nn.nets:ResidualNet", "out_features", 5, blocks=3, in_features=5, hidden_features=16, num_blocks=3

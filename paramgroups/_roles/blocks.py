@@ -176,7 +176,14 @@ class _Finder:
         members = {node for parent in units for node in self._runs_in(parent)}
         kinds = {self.kind(node) for node in members}
         for parent in [parent for parent in units if self._is_list(parent) or self._is_numbered(parent)]:
-            members.update(node for node in self._units_in(parent) if self.kind(node) in kinds)
+            # The first block may lack the pooling that a Sequential puts in front of the others.
+            inner = [
+                self._units_in(node) for node in self._units_in(parent) if node in members and self._is_plain(node)
+            ]
+            wrapped = {self.kind(nodes[0]) for nodes in inner if len(nodes) == 1}
+            members.update(
+                node for node in self._units_in(parent) if self.kind(node) in kinds or self.kind(node) in wrapped
+            )
             if self._is_list(parent) and not members.isdisjoint(self._units_in(parent)):
                 members.update(node for node in self._units_in(parent) if self._is_like_a_block(node))
         return members
@@ -212,13 +219,14 @@ class _Finder:
     def _is_mostly_runs(self, node: int, share: float) -> bool:
         """A run of plain chains, such as separable convolutions, is a detail of a block that merges."""
         covered = self._covered[node][self.kind(node) in self._merging]
-        return covered > share * self._flow.layers_in(node) and not self._is_a_pattern(node)
+        return covered > share * self._flow.layers_in(node) and not self._is_a_pattern(node, share)
 
-    def _is_a_pattern(self, node: int) -> bool:
+    def _is_a_pattern(self, node: int, share: float) -> bool:
         """Return whether it is one of several equal modules that mix units, as a block with two attentions does."""
-        kind = self.kind(node)
-        is_mixed = len(set(map(self.kind, self._units_in(node)))) > 1
-        return is_mixed and self._count[kind] > 1 and len(self._shapes[kind]) == 1
+        kind, units = self.kind(node), self._units_in(node)
+        may_be_one = share == _SHARES[-1] and self._is_plain(node) and len(units) == 2
+        is_mixed = len(set(map(self.kind, units))) > 1
+        return (is_mixed or may_be_one) and self._count[kind] > 1 and len(self._shapes[kind]) == 1
 
     def _is_stage(self, node: int) -> bool:
         return self.kind(node) in self._stages
@@ -258,12 +266,21 @@ def _side_by_side_joined(flow: Flow, lists: list[list[Block]]) -> list[list[Bloc
         for index, other in enumerate(joined):
             pairs = [sorted((a.turn, b.turn)) for a, b in zip(own, other)]
             turns = [turn for pair in pairs for turn in pair]
-            if len(own) == len(other) > 1 and turns == sorted(turns) and turns[0] >= 0:
+            if (
+                len(own) == len(other) > 1
+                and turns == sorted(turns)
+                and turns[0] >= 0
+                and _are_listed(flow, own, other)
+            ):
                 joined[index] = [flow.block([*a.nodes, *b.nodes]) for a, b in zip(other, own)]
                 break
         else:
             joined.append(own)
     return joined
+
+
+def _are_listed(flow: Flow, *lists: list[Block]) -> bool:
+    return all(flow.tree.component_name(blocks[0].nodes[0]).isdecimal() for blocks in lists)
 
 
 def _in_pairs(flow: Flow, blocks: list[Block]) -> list[Block]:

@@ -36,6 +36,9 @@ class Flow:
         self.is_layer[[row for row, suffix in tree.suffixes.items() if suffix.startswith(":g")]] = False
         for node in (*tree.adapted, *tree.nodes_of(lambda cls: issubclass(cls, (nn.RNNBase, nn.RNNCellBase)))):
             self.is_layer[tree.starts[node] + 1 : tree.rows(node).stop] = False
+        uses = {upstream: row for row, upstream in seen.upstream.items() if self.is_layer[row]}
+        # Weights that are multiplied into one before their use are one layer.
+        self.is_layer[[row for row, upstream in seen.upstream.items() if uses.get(upstream, row) != row]] = False
         self._layers_before = np.concatenate([[0], np.cumsum(self.is_layer)]).tolist()
         self._in_turn = [row for row in seen.upstream if self.is_layer[row]]
         self._place = {row: place for place, row in enumerate(self._in_turn)}
