@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from itertools import pairwise
 
-import numpy as np
 from torch import nn
 
 from .._errors import some
@@ -52,6 +51,8 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
     # Little repeats, so each layer is a block.
     owners = dict.fromkeys(tree.owners[layers].tolist())
     nodes = [node for node in owners if node not in tree.after or node in tree.adapted]
+    if spread := [tree.prefixes[node][:-1] for node in nodes if flow.places(node) and not flow.runs_at_once(node)]:
+        return f"other layers run between those of {some(spread, 3)}"
     return _with_heights(flow, nodes) or "the forward pass shows no blocks"
 
 
@@ -117,7 +118,7 @@ class _Finder:
             is_in_a_list = is_list and (self._is_like_a_block(node) or (is_uniform and not self._is_plain(node)))
             holds_runs = self._count[self.kind(node)] == 1 and self._covered[node][0] and node not in self.members
             is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not (is_list and len(units) == 1)
-            is_a_short_stage = has_stages and self._is_plain(node) and self._units_in(node)
+            is_a_short_stage = has_stages and self._is_plain(node) and bool(self._units_in(node))
             if type(self._tree.modules[node]) is nn.ModuleList and not is_list and self._count[self.kind(node)] == 1:
                 is_a_short_stage = any(map(self._is_like_a_block, self._units_in(node)))
             is_the_body &= node not in self.members or 3 * flow.layers_in(node) > 2 * flow.layers_in(0)
@@ -289,8 +290,13 @@ def _in_pairs(flow: Flow, blocks: list[Block]) -> list[Block]:
         return blocks
     for period in (2, 3):  # with cross-attention there are three
         pattern = [*[True] * (period - 1), False] * (len(blocks) // period)
-        has_only_attention = all(sum(map(flow.layers_in, block.nodes)) <= 4 for block in blocks[::period])
-        if [bool(flow.seen.attending[block.rows].any()) for block in blocks] == pattern and has_only_attention:
+        is_alternating = [bool(flow.seen.attending[block.rows].any()) for block in blocks] == pattern
+        if is_alternating and all(_has_only_attention(flow, block) for block in blocks[::period]):
             parts = [blocks[start : start + period] for start in range(0, len(blocks), period)]
             return [flow.block([node for block in own for node in block.nodes]) for own in parts]
     return blocks
+
+
+def _has_only_attention(flow: Flow, block: Block) -> bool:
+    """With a feed-forward part, data passes four layers in a row: two for attention, and two more."""
+    return sum(map(flow.layers_in, block.nodes)) <= 4 or sum(map(flow.longest_chain, block.nodes)) < 4

@@ -87,6 +87,14 @@ class Flow:
         own = union(1 << self._in_turn[place] for place in places)
         return self.runs_at_once(node) and (len(places) == 1 or any(self._feeders[place] & own for place in places))
 
+    def longest_chain(self, node: int) -> int:
+        """Return the most layers of a module that data passes in a row."""
+        lengths: dict[Bits, int] = {}
+        for place in self.places(node):
+            before = [length for bit, length in lengths.items() if bit & self._feeders[place]]
+            lengths[1 << self._in_turn[place]] = 1 + max(before, default=0)
+        return max(lengths.values(), default=0)
+
     def _feeders_of_next(self, places: list[int]) -> Bits:
         last = 1 << self._in_turn[places[-1]]
         return next((feeders for feeders in self._feeders[places[-1] + 1 : places[-1] + 9] if feeders & last), 0)

@@ -68,7 +68,7 @@ def _try_inputs(tree: Tree, node: int) -> Observation | str:
         return "it is scripted"
     if type(module).forward is nn.Module.forward:
         return ""
-    failures = []
+    errors, gaps = [], []
     for call in _calls(tree, node):
         # Auxiliary heads run only in training, and some models then ask for targets.
         for is_training in (True, False):
@@ -76,14 +76,14 @@ def _try_inputs(tree: Tree, node: int) -> Observation | str:
                 seen = _run(tree, node, call, is_training)
             except Exception as error:  # the model's own code, on an input that we have made up
                 cause = (error.__cause__ or error) if isinstance(error, ConfigError) else error
-                failures.append(f"a pass on made-up input raised {type(cause).__name__}: {cause!s:.150}")
+                errors.append(f"a pass on made-up input raised {type(cause).__name__}: {cause!s:.150}")
                 continue
             if not (missed := _missed(tree, node, seen)):
                 return seen
-            failures.insert(0, f"a pass on made-up input does not reach {some(missed, 3)}")
-        if "does not reach" in failures[0]:
-            break
-    return failures[0] if failures else "nothing tells what input it takes"
+            gaps.append(f"a pass on made-up input does not reach {some(missed, 3)}")
+        if gaps:
+            return gaps[-1]
+    return errors[0] if errors else "nothing tells what input it takes"
 
 
 def _missed(tree: Tree, node: int, seen: Observation) -> list[str]:

@@ -16,7 +16,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from paramgroups import OptimizerFactory, annotate
+from paramgroups import ConfigError, OptimizerFactory, annotate
 
 DEPTH = {"depth": {"layer_decay": 0.5}}
 
@@ -296,6 +296,38 @@ def test_levels_count_blocks_whatever_their_lists_are_called():
     found = values(model, "lr", lr=1, rules=DEPTH)
     names = ["entry", "parts.0.things.thing_a.norm1", "parts.1.shrink.up", "parts.1.things.thing_a.norm1", "out"]
     assert [found[f"{name}.weight"] for name in names] == [2**-7, 2**-6, 2**-5, 2**-5, 1]
+
+
+def test_attention_with_a_layer_for_each_head_is_one_block_with_its_feed_forward():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads, self.out = nn.ModuleList(nn.Linear(8, 12) for _ in range(4)), nn.Linear(16, 8)
+
+        def forward(self, x):
+            parts = [head(x).chunk(3, -1) for head in self.heads]
+            return x + self.out(torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in parts], -1))
+
+    layers = nn.Sequential(*(kind() for _ in range(3) for kind in (Attention, Residual)))
+    model = chain("entry layers out", entry=nn.Embedding(5, 8), layers=layers, out=nn.Linear(8, 2))
+    found = values(model, "lr", lr=1, rules=DEPTH)
+    assert [found[f"layers.{name}.weight"] for name in ("0.out", "1.up", "4.out", "5.up")] == [2**-3] * 2 + [0.5] * 2
+
+
+def test_lists_of_bare_matrices_that_take_turns_are_no_blocks():
+    class Crossing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.up = (nn.ParameterList(torch.ones(8, 8) for _ in range(3)) for _ in range(2))
+            self.out = nn.Linear(8, 2)
+
+        def forward(self, x):
+            for down, up in zip(self.down, self.up):
+                x = (x @ down).tanh() @ up
+            return self.out(x)
+
+    with pytest.raises(ConfigError, match="other layers run between those of down, up"):
+        OptimizerFactory(lr=1, rules=DEPTH).plan(Crossing())
 
 
 def plan(model, role, **settings):
