@@ -1,11 +1,11 @@
 """PyTorch optimizers and schedules for each parameter group, from module annotations and Hydra YAML."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ._compat.old_modules import register_old_modules as _register_old_modules
-
-_register_old_modules()
+# Old pickles name packages that are gone. Their stand-ins lie out of the way, and only such a pickle imports them.
+__path__.append(os.path.join(__path__[0], "_compat", "modules"))
 
 __version__ = "0.4.0"
 
@@ -85,7 +85,6 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-        globals()[name].__module__ = __name__  # Hydra's allow-list and pickles go by it
         return globals()[name]
 
     def __dir__():

@@ -28,8 +28,7 @@ class ConfigError(ValueError):
 
     __module__ = "paramgroups"
 
-    # Each problem's key path and text, so that the command line can add file and line.
-    _problems: Sequence[tuple[str, str]] = ()
+    problems: Sequence[tuple[str, str]] = ()  # the key and the text of each
 
     def __repr__(self) -> str:
         # Hydra's instantiate quotes the repr, which would otherwise put all problems on one line.
@@ -52,7 +51,7 @@ def config_error(problems: Sequence[tuple[str, str]]) -> ConfigError:
     lines = [f"{len(problems)} problem{'s' if len(problems) > 1 else ''}"]
     lines += [f"  {path}: {text}" for path, text in problems]
     error = ConfigError("\n".join(lines))
-    error._problems = tuple(problems)
+    error.problems = tuple(problems)
     return error
 
 

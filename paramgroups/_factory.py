@@ -53,8 +53,6 @@ class OptimizerFactory:
     [('default', 0.001), ('biases', 0.01)]
     """
 
-    __module__ = "paramgroups"
-
     def __init__(self, /, **settings: Unpack[Keywords]) -> None:
         self._read(settings)
 
@@ -278,4 +276,4 @@ class OptimizerFactory:
             self._settings = unpack(state["settings"])
 
 
-torch.serialization.add_safe_globals([OptimizerFactory])
+torch.serialization.add_safe_globals([OptimizerFactory, (OptimizerFactory, "paramgroups.OptimizerFactory")])

@@ -43,7 +43,6 @@ class Plan:
     {'default': {'lr': 0.75, 'weight_decay': 0.0, 'momentum': 0.0}}
     """
 
-    __module__ = "paramgroups"
     __slots__ = ("_layout",)
     train_with_frozen_stats = staticmethod(train_with_frozen_stats)
     reset_with_frozen_stats = staticmethod(reset_with_frozen_stats)

@@ -21,6 +21,7 @@ LAYERS = [
     "_classes _model",
     "_config _wrappers",
     "_schedules",
+    "_roles",
     "_compat _peft _planning",
     "_binding _runtime",
     "_checkpoint",

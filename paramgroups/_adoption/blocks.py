@@ -11,8 +11,8 @@ import torch
 from .._classes.traits import TORCH_OPTIMIZERS
 from .._config.dotted import is_importable
 from .._config.optimizers import OptimizerSettings
-from .._config.typed import dotted_name
-from .held import Held, keys_of
+from .._config.typed import dotted_name, signature_of
+from .held import Held
 from .numbers import digits, tidy
 
 # Keys of a schedule that are rates. While the config is being worked out, they hold multiples of the base rate.
@@ -91,7 +91,7 @@ def values_of(kind: Kind, lr: float | None, weight_decay: float, *, literal: boo
 
 
 def at_the_top(values: dict[str, Any], kind: Kind) -> dict[str, Any]:
-    named = keys_of(kind.held.classes[-1]).named
+    named = signature_of(kind.held.classes[-1]).defaults
     default = named.get("weight_decay", 0 if named else True)  # a class that takes only groups has no default
     left_out = {
         "lr": None,

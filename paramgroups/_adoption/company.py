@@ -9,8 +9,7 @@ import torch
 
 from .._classes import trials
 from .._classes.traits import traits_of
-from .._runtime.construct import Request, construct
-from .._torch import on_real_tensors
+from .._runtime.construct import maker_for
 from .held import Held
 from .reading import Reading
 
@@ -35,33 +34,25 @@ def needs_of(reading: Reading) -> dict[Held, str]:
 
 
 def _tried(held: Held) -> str | None:
-    together, apart = (_trained(held, [(8, 4), (8, 4)], places) for places in ([[0, 1]], [[0], [1]]))
+    together, apart = _change(held, [[(8, 4), (8, 4)]]), _change(held, [[(8, 4)], [(8, 4)]])
     if together is None or apart is None:
         return None
     if (together - apart).norm() > 0.05 * apart.norm():  # a batched product may round otherwise
         return MEMBERS
-    return ONE_SHAPE if _trained(held, [(8, 4), (4, 6)], [[0, 1]]) is None else None
+    return ONE_SHAPE if _change(held, [[(8, 4), (4, 6)]]) is None else None
 
 
-def _trained(held: Held, shapes: Sequence[tuple[int, int]], groups: list[list[int]]) -> Any:
-    """Return the change of the weights, or None if the class cannot train these groups."""
-    with trials.isolated(), on_real_tensors():
+def _change(held: Held, shapes: Sequence[Sequence[trials.Shape]]) -> torch.Tensor | None:
+    """Return the change of the weights, or None if the class cannot train groups of these shapes."""
+    with trials.attempt(), trials.isolated():
         torch.manual_seed(0)
-        params = [torch.nn.Parameter(torch.randn(shape, device="cpu")) for shape in shapes]
-        start = trials.flattened([list(params)])
-        grads = [[torch.randn_like(param) * 8**index for index, param in enumerate(params)] for _ in range(3)]
-        try:
-            settings = held.settings
-            optimizer: Any = construct(settings, [Request(settings, [params[i] for i in own]) for own in groups])
-            if hasattr(optimizer, "train"):
-                optimizer.train()
-            for own in grads:
-                for param, grad in zip(params, own):
-                    param.grad = grad
-                optimizer.step()
-        except Exception:  # other people's code
-            return None
-        return trials.flattened([list(params)]) - start
+        params, gradients = trials.trial_data(shapes, steps=3)
+        for grads in gradients:
+            grads[-1][-1] *= 8  # so that a norm over both differs from each one's own
+        start = trials.flattened(params)
+        trials.trial(maker_for(held.settings), params, gradients)
+        return trials.flattened(params) - start
+    return None
 
 
 def differences_in_company(a: Reading, b: Reading) -> Iterator[tuple[str, str, Any, Any]]:

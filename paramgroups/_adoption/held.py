@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._classes import trials
-from .._classes.mentions import words_in
 from .._classes.traits import INNER_KEYS, traits_of
 from .._config.optimizers import OptimizerSettings
 from .._config.settings import IMPLEMENTATION, LABELS, Group
 from .._config.typed import REQUIRED, signature_of
 from .._memo import by_class
 from .._runtime.children import with_wrapped
-from .._runtime.construct import Request, construct
+from .._runtime.construct import maker_for
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
 from .._runtime.values import TorchGroup, is_builtin, key_of, plain
@@ -53,29 +53,34 @@ class Held:
         return tuple(link.cls for link in self.settings.optimizer.chain)
 
 
-class Keys(NamedTuple):
-    """What a class does with the keys of its groups."""
-
-    named: dict[str, Any]  # by its constructor, with their defaults
-    mentioned: set[str]  # in quotes, anywhere in its code
-
-
-@by_class
-def keys_of(cls: type) -> Keys:
-    mentioned = {word[1:-1] for word in words_in(cls) if word.startswith("'")}
-    return Keys(signature_of(cls).defaults, mentioned)
-
-
 def _written_keys(settings: Group) -> set[str]:
     """Return the keys of its groups that a class assigns to while it trains, such as a count or a running rate."""
-    key = repr([(link.cls, link.options) for link in settings.optimizer.chain])
-    if key not in (known := _known_written(settings.optimizer.cls)):
-        known[key] = trials.keys_written(lambda params: construct(settings, [Request(settings, own) for own in params]))
-    return known[key]
+    kind = repr([(link.cls, link.options) for link in settings.optimizer.chain])
+    if kind not in (known := _known_keys(settings.optimizer.cls)):
+        known[kind] = trials.keys_written(maker_for(settings))
+    return known[kind]
+
+
+def _read_keys(settings: Group, values: dict[Any, Any]) -> set[str]:
+    """Return those of a group's further keys that its class reads. One that fails the trial may read any."""
+    values = {key: value for key, value in values.items() if isinstance(key, str)}
+    if not values or all(link.traits.is_torch for link in settings.optimizer.chain):
+        return set()
+
+    def make_with(watched: dict[str, Any]) -> trials.Make:
+        return maker_for(dataclasses.replace(settings, group_options=tuple(watched.items())))
+
+    # Numbers, which may differ from group to group, do not choose between algorithms.
+    choices = {key: None if isinstance(value, float) else value for key, value in values.items()}
+    kind = repr([choices, *((link.cls, link.options) for link in settings.optimizer.chain)])
+    if kind not in (known := _known_keys(settings.optimizer.cls)):
+        read = trials.keys_looked_up(make_with, copy.deepcopy(values))
+        known[kind] = values.keys() - {"lr_scale"} if read is None else read
+    return known[kind]
 
 
 @by_class
-def _known_written(cls: type) -> dict[str, set[str]]:
+def _known_keys(cls: type) -> dict[str, set[str]]:
     return {}
 
 
@@ -105,13 +110,14 @@ def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any,
         values |= {key: defaults[key] for key in written & defaults.keys() - {"weight_decay"}}
     given = [_options(link, holder, values) for link, holder in zip(classes, holders)]
 
-    named = _NO_OPTIONS.union(*(keys_of(link).named for link in classes))
-    mentioned = set().union(*(keys_of(link).mentioned for link in classes))
+    named = _NO_OPTIONS.union(*(signature_of(link).defaults for link in classes))
+    further = {key: value for key, value in values.items() if key not in {*named, *written, *SCHEDULERS_KEYS[:-1]}}
+    read = _read_keys(trial, further)
     own, derived, unread = dict[str, Any](), dict[str, Any](), dict[str, Any]()
     for key, value in ((key, number(value)) for key, value in values.items() if key not in named | written):
-        if key in defaults and (key in mentioned or not traits_of(cls).ignores_unknown_options):
+        if key in defaults and (key in read or not traits_of(cls).ignores_unknown_options):
             (derived if same(value, number(defaults[key])) else own)[key] = value
-        elif key in mentioned and key not in SCHEDULERS_KEYS[:-1]:
+        elif key in read:
             own[key] = value
         elif key not in SCHEDULERS_KEYS:
             unread[key] = value
@@ -154,7 +160,9 @@ def _settings(place: str, optimizer: OptimizerSettings, lr: Any, controls: dict[
 def _optimizer(classes: list[Any], given: list[dict[str, Any]], place: str) -> OptimizerSettings:
     """Return the block for the first class around the others, with the options that differ from its defaults."""
     cls, is_wrapper = classes[0], len(classes) > 1
-    options = {key: value for key, value in given[0].items() if not same(value, number(keys_of(cls).named[key]))}
+    options = {
+        key: value for key, value in given[0].items() if not same(value, number(signature_of(cls).defaults[key]))
+    }
     return OptimizerSettings(
         cls=cls,
         options=options,
@@ -168,7 +176,7 @@ def _optimizer(classes: list[Any], given: list[dict[str, Any]], place: str) -> O
 def _options(cls: type, holder: Any, group: TorchGroup) -> dict[str, Any]:
     """Read a class's options from the group, or else from attributes. One that is in neither has its default."""
     found = {}
-    for key, default in keys_of(cls).named.items():
+    for key, default in signature_of(cls).defaults.items():
         if key not in _NO_OPTIONS:
             kept = [number(vars(holder).get(name, _ABSENT)) for name in (key, f"_{key}")]
             value = number(group[key]) if key in group else next(filter(is_builtin, kept), number(default))
@@ -190,4 +198,4 @@ def same(a: Any, b: Any) -> bool:
 
 def inner_key(cls: type) -> str:
     """Return the argument through which the class takes another optimizer, or "" if it has none."""
-    return next((key for key in INNER_KEYS if key in keys_of(cls).named or key == signature_of(cls).first), "")
+    return next((key for key in INNER_KEYS if key in signature_of(cls).defaults or key == signature_of(cls).first), "")

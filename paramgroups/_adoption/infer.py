@@ -75,7 +75,7 @@ def infer_config(
             config = _without_need_of_example(with_safe_globs(config), seen.tree, tree)
             config, built, warnings, faults = _checked(config, by_shape, reading, schedules, total_steps)
         except ConfigError as error:
-            faults = [f"{path}: {text}" for path, text in error._problems]
+            faults = [f"{path}: {text}" for path, text in error.problems]
         if not faults and (warned is None or len(warnings) < warned[0]):
             warned = len(warnings), config, built
         if warned and not warned[0]:

@@ -19,7 +19,7 @@ from .._roles.roles import Roles
 from .._runtime.lr_scale import includes_scale
 from .._torch import incoming_gradient_hooks
 from .._wrappers import Optimizers, optimizers_in
-from .held import Held, keys_of
+from .held import Held
 from .reading import Reading, read_optimizers
 
 # The updates of these are about as large as the rate, whatever the size of the gradient.
@@ -131,7 +131,7 @@ def _unapplied_scale(reading: Reading, optimizer: Any) -> Iterator[Finding]:
         return
     own = set(map(id, groups))
     for held in reading.groups:
-        is_read = any("lr_scale" in keys_of(cls).mentioned for cls in held.classes)
+        is_read = "lr_scale" in held.options
         if id(held.group) in own and held.group.get("lr_scale", 1) != 1 and held.rows and not is_read:
             text = (
                 f"{held.settings.path} has the lr_scale {float(held.group['lr_scale']):.4g}, which nothing has applied."

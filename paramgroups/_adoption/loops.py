@@ -7,7 +7,6 @@ from collections import Counter
 from .._checkpoint.other_class import keys_after_a_step
 from .._classes.traits import traits_of
 from .._errors import some
-from .held import Held, keys_of
 from .reading import Reading
 
 _ADDRESSED = 8  # with more groups than this, no loop goes by their positions
@@ -51,7 +50,7 @@ def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
             if kind not in tried:
                 tried[kind] = keys_after_a_step(held.settings, (4, 4))[1]
             unread = {key: value for key, value in unread.items() if key not in tried[kind]}
-        if held.group.get("lr_scale", 1) != 1 and not has_scheduler and not _reads(held, "lr_scale"):
+        if held.group.get("lr_scale", 1) != 1 and not has_scheduler and "lr_scale" not in held.options:
             unread["lr_scale"] = held.group["lr_scale"]
         if "name" in held.group:
             unread["name"] = held.group["name"]
@@ -67,10 +66,6 @@ def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
     if "name" in keys:
         text += " A group's name comes from the config."
     return text
-
-
-def _reads(held: Held, key: str) -> bool:
-    return any(key in keys_of(cls).mentioned for cls in held.classes)
 
 
 def _has(group: dict[str, object], key: str, value: object) -> bool:

@@ -21,7 +21,7 @@ from .._runtime.runtime import Runtime, runtime_of
 from .._runtime.stages.gathering import CALLS
 from .._runtime.values import key_of
 from .._wrappers import optimizers_in
-from .held import Held, keys_of, read_group
+from .held import Held, read_group
 
 
 @dataclass
@@ -78,11 +78,17 @@ def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
     return Reading(tree, groups)
 
 
-def _theirs(optimizer: Optimizer, owner: str) -> Iterator[Held]:
-    cls, groups = type(optimizer), optimizer.param_groups
-    rates = base_rates(groups, getattr(optimizer, "defaults", {}), scaled="lr_scale" not in keys_of(cls).mentioned)
-    for index, (group, lr) in enumerate(zip(groups, rates)):
-        yield read_group(f"{owner}param_groups[{index}]", cls, optimizer, group, lr, None)
+def _theirs(optimizer: Optimizer, owner: str) -> list[Held]:
+    def read(*, scaled: bool) -> list[Held]:
+        rates = base_rates(optimizer.param_groups, getattr(optimizer, "defaults", {}), scaled=scaled)
+        return [
+            read_group(f"{owner}param_groups[{index}]", type(optimizer), optimizer, group, lr, None)
+            for index, (group, lr) in enumerate(zip(optimizer.param_groups, rates))
+        ]
+
+    found = read(scaled=True)
+    is_applied_by_the_class = any("lr_scale" in held.options for held in found)
+    return read(scaled=False) if is_applied_by_the_class else found
 
 
 def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[Held]:

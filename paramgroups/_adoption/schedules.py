@@ -133,7 +133,7 @@ class _Driver:
         if own and sources:
             return own
         if not self._total:
-            remedy = "Pass total_steps."
+            remedy = "Pass total_steps. The command takes --total-steps."
         elif self._start:
             remedy = "Pass a new one, at step 0."
         else:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from .._nested import is_wrapper
 from .._torch import is_dtensor, sparse_parts
-from .tensor_file import Entry
 
 SHARDED = (
     "The optimizer's state is sharded over processes, and save_state writes whole tensors. "
@@ -34,7 +33,7 @@ class Unsupported(TypeError):
 
 class Encoder:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []  # still on their devices
+        self.entries: list[Tensor | list[Tensor]] = []  # still on their devices. A list is stored as its stack.
         self._stacks: dict[tuple[Any, ...], int] = {}
         self._encoded: dict[int, tuple[Tensor, Any]] = {}  # by id, which stays unique while we hold the tensor
 

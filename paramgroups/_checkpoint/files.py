@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import hashlib
 import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from .._compat.old_files import version_1_checksum
 from .codec import Decoder, Encoder, Unsupported
-from .index import damaged, index_path, index_text, read_index
-from .leftovers import NEW_INDEX, clear_leftovers, scratch_folder
-from .tensor_file import bytes_of, digest, label_of, write_tensors
+from .index import INDEX_NAME, TENSORS_NAME, damaged, index_path, index_text, read_index
+
+SCRATCH = ".saving-"
+_ABANDONED_AFTER = 3600  # seconds without a change
 
 
 def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
@@ -30,19 +40,22 @@ def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
         ) from None
     index = index_path(directory, step)
     directory.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(directory) as (scratch, token):
-        # No other save uses this name. So once an index that named the file is replaced, none will name it again.
+    # No other save has this token. So once an index that named the tensor file is replaced, none will name it again.
+    token = secrets.token_hex(8)
+    with tempfile.TemporaryDirectory(prefix=f"{SCRATCH}{token}-", dir=directory, ignore_cleanup_errors=True) as scratch:
         tensors = index.with_suffix(f".{token}.safetensors")
-        new_index, new_tensors = scratch / NEW_INDEX, scratch / "tensors"
+        new_index, new_tensors = Path(scratch, "index"), Path(scratch, "tensors")
+        on_host = _on_host(encoder.entries)
         try:
-            content = {"tensors": tensors.name, "sha256": write_tensors(new_tensors, encoder.entries), "state": encoded}
-        except OSError as error:
-            text = f"Could not write {tensors}: {error.strerror}. Earlier checkpoints are untouched."
-            raise OSError(error.errno, text) from None
+            save_file({str(number): tensor for number, tensor in enumerate(on_host)}, new_tensors)
+        except SafetensorError as error:
+            raise OSError(f"Could not write {tensors}: {error}. Earlier checkpoints are untouched.") from None
+        content = {"tensors": tensors.name, "sha256": _digest(on_host), "state": encoded}
         new_index.write_text(index_text(content), encoding="ascii")
+        with contextlib.suppress(OSError):  # safetensors lets only the owner read its file
+            shutil.copymode(new_index, new_tensors)
         _flush(new_tensors)
         _flush(new_index)
-        replaced = _tensors_named_by(index)
         os.replace(new_tensors, tensors)
         try:
             _flush_directory(directory)
@@ -51,9 +64,59 @@ def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
             tensors.unlink(missing_ok=True)
             raise
         _flush_directory(directory)
-    if replaced and replaced.startswith(f"{index.stem}."):  # a copied index points to another step's
-        (directory / replaced).unlink(missing_ok=True)
-    clear_leftovers(directory)
+    _clear_leftovers(directory)
+
+
+def _on_host(entries: Sequence[Tensor | list[Tensor]]) -> list[Tensor]:
+    """Return dense tensors on the CPU. safetensors refuses two that share their memory."""
+    tensors, storages = [], set()
+    for entry in entries:
+        tensor = torch.stack([row.cpu() for row in entry]) if isinstance(entry, list) else entry.cpu().contiguous()
+        tensors.append(tensor.clone() if (storage := tensor.untyped_storage().data_ptr()) in storages else tensor)
+        storages.add(storage)
+    return tensors
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    return tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+
+
+def _label_of(tensor: Tensor) -> bytes:
+    return f"{tensor.dtype}{list(tensor.shape)}".encode()
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(_label_of(tensor))
+        hasher.update(_bytes_of(tensor).data)
+    return hasher.hexdigest()
+
+
+def _clear_leftovers(directory: Path) -> None:
+    """Remove the scratch folders of killed saves, and the tensor files that no index names or will name."""
+    names = os.listdir(directory)
+    for scratch in [directory / name for name in names if name.startswith(SCRATCH)]:
+        with contextlib.suppress(OSError):  # its save has just finished
+            if all(map(_is_old, (scratch, *scratch.iterdir()))):
+                shutil.rmtree(scratch)
+    indexed = {name.removesuffix(".json") for name in filter(INDEX_NAME.fullmatch, names)}
+    files: dict[str, list[str]] = {step: [] for step in indexed}
+    for name in filter(TENSORS_NAME.fullmatch, names):
+        files.setdefault(name.partition(".")[0], []).append(name)
+    odd = {step: own for step, own in files.items() if len(own) != 1 or step not in indexed}
+    with contextlib.suppress(OSError, ValueError):  # a damaged index may name any of the files
+        # A file without an index may be the first of two that somebody is copying.
+        candidates = [name for step, own in odd.items() for name in own if step in indexed or _is_old(directory / name)]
+        finished = [name for name in candidates if not any(directory.glob(f"{SCRATCH}{name.split('.')[1]}*"))]
+        # Read only now, when the saves that wrote those files are known to be over.
+        named = {read_index(directory / f"{step}.json")["tensors"] for step in odd.keys() & indexed if finished}
+        for name in set(finished) - named:
+            (directory / name).unlink(missing_ok=True)
+
+
+def _is_old(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > _ABANDONED_AFTER
 
 
 def _tensors_named_by(index: Path) -> str | None:
@@ -102,9 +165,9 @@ def read_step(directory: Path, step: int) -> dict[str, Any]:
                 raise
     tensors = [by_key[key] for key in map(str, range(len(by_key))) if key in by_key]
     if "sha256" in content:
-        intact = digest(tensors) == content["sha256"]
+        intact = _digest(tensors) == content["sha256"]
     else:
-        intact = version_1_checksum(zip(map(label_of, tensors), map(bytes_of, tensors))) == path.name.split(".")[1]
+        intact = version_1_checksum(zip(map(_label_of, tensors), map(_bytes_of, tensors))) == path.name.split(".")[1]
     if not intact:
         raise damaged(path, "is corrupt: its tensors do not match their checksum")
     try:

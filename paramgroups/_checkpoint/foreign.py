@@ -6,9 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .files import read_tensors
+from .files import SCRATCH, read_tensors
 from .index import TENSORS_NAME, damaged, read_json
-from .leftovers import SCRATCH
 
 TENSORS = "optimizer_state.safetensors"
 GROUPS = "optimizer_param_groups.json"

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
-
-import torch
 
 from .._classes import trials
 from .._config.settings import Group
 from .._runtime.children import Child
-from .._runtime.construct import Request, construct
+from .._runtime.construct import maker_for
 from .._runtime.forms.entries import split_entry
 from .._runtime.group_info import GroupInfo
-from .._torch import on_real_tensors
 from .saved import Saved
 
 
@@ -47,12 +43,8 @@ class StateKeys:
 
 def keys_after_a_step(settings: Group, shape: tuple[int, ...]) -> tuple[set[Any], set[Any]]:
     """Return the keys of a tensor's state, but for `step`, and those of its group, after one step of a new instance."""
-    with trials.isolated(), on_real_tensors(), suppress(Exception):  # it may need a GPU
-        param = torch.nn.Parameter(torch.ones(shape, device="cpu"))
-        optimizer: Any = construct(settings, [Request(settings, [param])])
-        if hasattr(optimizer, "train"):
-            optimizer.train()
-        param.grad = torch.ones_like(param)
-        optimizer.step()
-        return set(optimizer.state[param]) - {"step"}, set(optimizer.param_groups[0])
+    with trials.attempt():
+        params, gradients = trials.trial_data([[shape]], steps=1)
+        optimizer = trials.trial(maker_for(settings), params, gradients)
+        return set(optimizer.state[params[0][0]]) - {"step"}, set(optimizer.param_groups[0])
     return set(), set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,12 +14,12 @@ from .._classes import trials
 from .._config.settings import Group
 from .._nested import is_wrapper, map_tensors, plain_tensors
 from .._runtime.children import Child
-from .._runtime.construct import Request, construct
+from .._runtime.construct import maker_for
 from .._runtime.forms.shards import gathered
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import ModelFacts
 from .._runtime.values import is_builtin
-from .._torch import is_dtensor, on_real_tensors
+from .._torch import is_dtensor
 from .other_class import StateKeys
 
 
@@ -77,17 +78,13 @@ class Resizer:
         """Return whether zeros are the class's state for a row that has had no gradient. Rprop's step sizes are not."""
         if info.optimizer not in self._starts_at_zero:
             self._starts_at_zero[info.optimizer] = False
-            settings, params = self._settings(info), trials.as_parameters(trials.trial_data()[0])
-            with trials.isolated(), on_real_tensors(), suppress(Exception):
-                optimizer: Any = construct(settings, [Request(settings, own) for own in params])
-                for group in optimizer.param_groups:
-                    group.update({"weight_decay": 0.0} if "weight_decay" in group else {})
-                    for param in group["params"]:
-                        zeros = torch.zeros_like(param)
-                        param.grad = zeros.to_sparse(1) if settings.optimizer.traits.sparse == "only" else zeros
-                if hasattr(optimizer, "train"):
-                    optimizer.train()
-                optimizer.step()
+            settings = dataclasses.replace(self._settings(info), weight_decay=0.0)
+            with trials.attempt():
+                params, _ = trials.trial_data()
+                zeros = [[torch.zeros_like(param) for param in group] for group in params]
+                if settings.optimizer.traits.sparse == "only":
+                    zeros = [[grad.to_sparse(1) for grad in group] for group in zeros]
+                optimizer = trials.trial(maker_for(settings), params, [zeros])
                 moments = [tensor for tensor in plain_tensors(dict(optimizer.state)) if tensor.numel() > 1]
                 self._starts_at_zero[info.optimizer] = all(moment.abs().max() < 1e-6 for moment in moments)
         return self._starts_at_zero[info.optimizer]

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch import on_real_tensors, unhooked_step
+
+Shape = tuple[int, ...]
 Groups = list[list[Tensor]]
 Make = Callable[[Groups], Any]  # constructs an optimizer, with one torch group for each list
+Step = Callable[[Any], object]
 
-_SHAPES = ((6, 4), (4, 6), (5, 4), (4, 4))  # two tensors for each of two groups
+_SHAPES = [[(6, 4), (4, 6)], [(5, 4), (4, 4)]]
 _STEPS = 6
 
 
@@ -32,25 +37,87 @@ def isolated(cuda_devices: Sequence[Any] = ()) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+@contextmanager
+def attempt() -> Iterator[None]:
+    """Use real tensors, and pass over a class that cannot take the trial. It may need a GPU, for one thing."""
+    with on_real_tensors(), suppress(Exception):
+        yield
+
+
+def trial(
+    make: Make, params: Groups, gradients: Iterable[Groups], step: Step | None = None, cuda_devices: Sequence[Any] = ()
+) -> Any:
+    """Construct an optimizer for `params`, step it once for each of `gradients`, and return it.
+
+    `step` takes the place of the class's own. Whatever the class raises is passed on.
+    """
+    with isolated(cuda_devices):
+        optimizer = make(params)
+        if hasattr(optimizer, "train"):  # the schedule-free classes step only in this mode
+            optimizer.train()
+        for grads in gradients:
+            for param, grad in zip(chain(*params), chain(*grads)):
+                param.grad = grad
+            (step or unhooked_step(type(optimizer)))(optimizer)
+    return optimizer
+
+
+def trial_data(shapes: Sequence[Sequence[Shape]] = _SHAPES, steps: int = _STEPS) -> tuple[Groups, list[Groups]]:
+    """Return parameters of these shapes and each step's gradients. Every call gives the same numbers."""
+    generator = torch.Generator().manual_seed(0)
+    first, *gradients = [
+        [[torch.randn(shape, generator=generator, device="cpu") for shape in group] for group in shapes]
+        for _ in range(steps + 1)
+    ]
+    return as_parameters(first), gradients
+
+
+def as_parameters(groups: Groups) -> Groups:
+    return [[torch.nn.Parameter(tensor.detach().clone()) for tensor in tensors] for tensors in groups]
+
+
+def flattened(groups: Groups) -> Tensor:
+    return torch.cat([tensor.detach().flatten() for group in groups for tensor in group])
+
+
+def weights_after(make: Make) -> Tensor:
+    params, gradients = trial_data()
+    trial(make, params, gradients)
+    return flattened(params)
+
+
 def gives_the_same_in_parts(make: Make, *, flat: bool) -> bool:
     """Return whether two processes that each update a part of the tensors get the result of one.
 
     With `flat`, each process has a slice of each group's elements and steps one group at a time. Without, it has some
     of the tensors.
     """
-    data = trial_data()
-    with isolated():
-        try:
-            whole = flattened(_train(make, data))
-        except Exception:  # it needs a GPU, perhaps, and then nothing is known against it
-            return True
-        try:
-            ranks = [_train(make, [_part(groups, rank, flat) for groups in data], apart=flat) for rank in (0, 1)]
-        except Exception:
-            return False
-    in_parts = flattened([[*first, *second] for first, second in zip(*ranks)])
-    moved = (whole - flattened(data[0])).abs().max()
-    return bool((whole - in_parts).abs().max() <= 1e-3 * moved + 1e-6)
+
+    def on_rank(rank: int) -> Groups:
+        whole, gradients = trial_data()
+        params, *gradients = [_part(groups, rank, flat) for groups in (whole, *gradients)]
+        trial(make, params := as_parameters(params), gradients, _step_each_group if flat else None)
+        return params
+
+    is_same = True  # of a class that cannot take any trial, nothing bad is known
+    with attempt():
+        expected, is_same = weights_after(make), False
+        in_parts = flattened([[*first, *second] for first, second in zip(on_rank(0), on_rank(1))])
+        moved = (expected - flattened(trial_data()[0])).abs().max()
+        is_same = bool((expected - in_parts).abs().max() <= 1e-3 * moved + 1e-6)
+    return is_same
+
+
+def _part(groups: Groups, rank: int, flat: bool) -> Groups:
+    return [[flattened([tensors]).tensor_split([15])[rank] if flat else tensors[rank]] for tensors in groups]
+
+
+def _step_each_group(optimizer: Any) -> None:
+    groups = optimizer.param_groups
+    for group in groups:
+        optimizer.param_groups = [group]
+        unhooked_step(type(optimizer))(optimizer)
+    optimizer.param_groups = groups
 
 
 def takes_only_tensors(construct: Callable[[Any], Any]) -> bool:
@@ -64,7 +131,7 @@ def takes_only_tensors(construct: Callable[[Any], Any]) -> bool:
         return True
 
     with isolated():
-        first, second = as_parameters(trial_data()[0])
+        first, second = trial_data()[0]
         return not works([{"params": first}]) and works(second)
 
 
@@ -79,9 +146,21 @@ def reads_from_groups(make: Make, key: str) -> bool:
         watched.was_looked_up = False
         return optimizer
 
-    with isolated(), suppress(Exception):
-        _train(make_watched, trial_data())
+    with attempt():
+        weights_after(make_watched)
     return watched.was_looked_up
+
+
+def keys_looked_up(make_with: Callable[[dict[str, Any]], Make], values: dict[str, Any]) -> set[str] | None:
+    """Return those of `values` that a class looks up, in its constructor or a step. None if it fails the trial.
+
+    `make_with` hands them to the class, as keywords or in its groups.
+    """
+    watched = {_WatchedKey(key): value for key, value in values.items()}
+    with attempt():
+        weights_after(make_with(dict(watched.items())))
+        return {str(key) for key in watched if key.was_looked_up}
+    return None
 
 
 def keys_written(make: Make) -> set[str]:
@@ -94,8 +173,8 @@ def keys_written(make: Make) -> set[str]:
         optimizer.param_groups[:] = groups
         return optimizer
 
-    with isolated(), suppress(Exception):  # it may need a GPU
-        _train(make_noting, trial_data())
+    with attempt():
+        weights_after(make_noting)
     return {key for group in groups for key in group.assigned}
 
 
@@ -117,14 +196,9 @@ class NotingGroup(dict[str, Any]):
 
 def train_differently(first: Make, second: Make) -> bool:
     """Return whether two optimizers end at different weights. It is False if either cannot run the trial."""
-    try:
-        with isolated():
-            one = flattened(_train(first, trial_data()))
-        with isolated():
-            other = flattened(_train(second, trial_data()))
-    except Exception:
-        return False
-    return not torch.equal(one, other)
+    with attempt():
+        return not torch.equal(weights_after(first), weights_after(second))
+    return False
 
 
 def takes_keyword(scheduler_class: Any, key: str, arguments: dict[str, Any]) -> bool:
@@ -132,7 +206,7 @@ def takes_keyword(scheduler_class: Any, key: str, arguments: dict[str, Any]) -> 
     watched = _WatchedKey(key)
     keywords = {watched if name == key else name: value for name, value in arguments.items()}
     with isolated(), suppress(Exception):  # a class that does not know the key may well raise
-        optimizer = torch.optim.SGD(as_parameters(trial_data()[0])[0], lr=0.1)
+        optimizer = torch.optim.SGD(trial_data()[0][0], lr=0.1)
         scheduler = scheduler_class(optimizer, **keywords)
         for _ in range(_STEPS):
             scheduler.step()
@@ -149,43 +223,3 @@ class _WatchedKey(str):
         is_equal = str.__eq__(self, other) is True
         self.was_looked_up |= is_equal
         return is_equal
-
-
-def trial_data() -> list[Groups]:
-    """Return the first weights, and then each step's gradients."""
-    generator = torch.Generator().manual_seed(0)
-    draws = [[torch.randn(shape, generator=generator, device="cpu") for shape in _SHAPES] for _ in range(_STEPS + 1)]
-    return [[tensors[:2], tensors[2:]] for tensors in draws]
-
-
-def as_parameters(groups: Groups) -> Groups:
-    return [[torch.nn.Parameter(tensor.clone()) for tensor in tensors] for tensors in groups]
-
-
-def flattened(groups: Groups) -> Tensor:
-    return torch.cat([tensor.detach().flatten() for group in groups for tensor in group])
-
-
-def _part(groups: Groups, rank: int, flat: bool) -> Groups:
-    return [[flattened([tensors]).tensor_split([15])[rank] if flat else tensors[rank]] for tensors in groups]
-
-
-def _train(make: Make, data: list[Groups], *, apart: bool = False) -> Groups:
-    """Return the weights after training on `data`. With `apart`, each group gets a call of `step` of its own."""
-    params = as_parameters(data[0])
-    optimizer = make(params)
-    if hasattr(optimizer, "train"):  # the schedule-free classes step only in this mode
-        optimizer.train()
-    all_groups = optimizer.param_groups
-    for gradients in data[1:]:
-        for tensors, grads in zip(params, gradients):
-            for param, grad in zip(tensors, grads):
-                param.grad = grad.clone()
-        if not apart:
-            optimizer.step()
-            continue
-        for group in all_groups:
-            optimizer.param_groups = [group]
-            optimizer.step()
-        optimizer.param_groups = all_groups
-    return params

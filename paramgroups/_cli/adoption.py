@@ -85,6 +85,6 @@ def _as_mistakes() -> Iterator[None]:
         try:
             yield
         except (TypeError, ValueError) as error:
-            raise Mistake(str(error).replace("Pass total_steps", "Pass --total-steps")) from error.__cause__
+            raise Mistake(str(error)) from error.__cause__
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"paramgroups: warning: {printable(message)}", file=sys.stderr)

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from .._errors import ConfigError, config_error, quiet, suggest
+from .._errors import quiet, suggest
 from .._report import diff as differences
 from .._report.text import printable
 from . import Mistake
-from .compose import Composed, compose_file
+from .compose import compose_file
 from .functions import named_function
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _print_warnings(*plans: Plan) -> None:
 
 
 def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
-    composed, key, settings = read_config(path, overrides, args)
+    config, _, settings = read_config(path, overrides, args)
 
     from .._factory import OptimizerFactory  # with torch, so only once the files are known to be sound
     from .models import example_for, with_model
@@ -78,16 +78,15 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
         with quiet():  # the plan lists its warnings
             return factory.plan(model, example=example_for(example, model), **sizes_in(args))
 
-    with pointing_at_lines(composed, key):
-        factory, example = OptimizerFactory.from_config(settings), named_function("--example", args.example)
-        return with_model(args.model, composed.config, plan)
+    factory, example = OptimizerFactory.from_config(settings), named_function("--example", args.example)
+    return with_model(args.model, config, plan)
 
 
 def sizes_in(args: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(args, key) for key in _SIZES}
 
 
-def read_config(path: Path, overrides: list[str], args: argparse.Namespace) -> tuple[Composed, str, Any]:
+def read_config(path: Path, overrides: list[str], args: argparse.Namespace) -> tuple[DictConfig, str, Any]:
     """Return the whole config, the key of our settings in it, and those settings."""
     # The user's modules lie in the working directory, beside the config, or beside its folder.
     sys.path += map(str, list(path.resolve().parents)[:2])
@@ -97,26 +96,8 @@ def read_config(path: Path, overrides: list[str], args: argparse.Namespace) -> t
                 importlib.import_module(module)
         except Exception as error:  # the user's own code
             raise Mistake(f"--import {module}: {type(error).__name__}: {error}") from None
-    composed = compose_file(path, overrides)
-    key, settings = _settings(composed.config, args.key)
-    _refuse_octal(composed, key)
-    return composed, key, settings
-
-
-@contextlib.contextmanager
-def pointing_at_lines(composed: Composed, key: str) -> Iterator[None]:
-    """Add the file and the line to each problem of a ConfigError, and name flags in place of arguments."""
-    try:
-        yield
-    except ConfigError as error:
-        problems = []
-        for where, text in error._problems:
-            place = composed.place(f"{key}.{where}" if key else where, text)
-            for size in _SIZES:
-                flag = f"--{size.replace('_', '-')}"
-                text = text.replace(f"{size}. Pass it to the factory's call", f"{size}. Pass {flag}")
-            problems.append((f"{where} ({place})" if place else where, text))
-        raise config_error(problems) from error.__cause__
+    config = compose_file(path, overrides)
+    return config, *_settings(config, args.key)
 
 
 def _settings(config: DictConfig, key: str | None) -> tuple[str, Any]:
@@ -163,14 +144,3 @@ class _Without(Mapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self._keys)
-
-
-def _refuse_octal(composed: Composed, key: str) -> None:
-    """Raise for a number with a leading zero. YAML reads 0100 as 64, and [1,000] as two numbers."""
-    top = key.partition(".")[0]
-    for file in composed.files:
-        for path, (line, typed) in file.places.items():
-            ours = not top or top in (path.partition(".")[0], *file.path.parts[-3:-1])
-            if ours and (key.startswith("model.") or not path.startswith("model.")) and re.fullmatch(r"0\d+", typed):
-                remedy = "Write numbers without leading zeros, decimal commas or separators."
-                raise Mistake(f"{file.path}, line {line}: {typed} is ambiguous. {remedy}")

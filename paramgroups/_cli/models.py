@@ -28,7 +28,7 @@ def with_model(spec: str | None, config: DictConfig, use: Callable[[Any], T]) ->
     try:
         return use(model)
     except ConfigError as error:
-        if not is_on_meta or "example" not in dict(error._problems):
+        if not is_on_meta or "example" not in dict(error.problems):
             raise
     print("paramgroups: the example does not run on the meta device, so the model gets weights.", file=sys.stderr)
     return use(build_model(spec, config, with_weights=True))

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from . import Mistake
-from .commands import pointing_at_lines, read_config, sizes_in
+from .commands import read_config, sizes_in
 from .functions import named_function
 
 
 def tune(args: argparse.Namespace) -> None:
-    composed, key, settings = read_config(args.config, args.overrides, args)
+    config, key, settings = read_config(args.config, args.overrides, args)
     if args.plot:
         _check_plot(args.plot)
 
@@ -25,13 +25,13 @@ def tune(args: argparse.Namespace) -> None:
     from .._tuning.tune import tune
     from .models import build_model, example_for
 
-    with pointing_at_lines(composed, key), contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr):
         factory = OptimizerFactory.from_config(settings)
         loss, score, example = (
             named_function(f"--{name}", getattr(args, name)) for name in ("loss", "score", "example")
         )
         assert loss
-        model = build_model(args.model, composed.config, with_weights=True, pretrained=True)
+        model = build_model(args.model, config, with_weights=True, pretrained=True)
         _get_ready(model, args.device)
         result = tune(
             model,

@@ -20,12 +20,10 @@ class Attributes:
 _GONE = f"{__name__}:Attributes"
 # For each name in each module: a kind of record of `_pickles`, or the path of what takes its place.
 _MODULES = {
-    "_layout": {},
     "_layout.claims": {"Claim": "claim"},
     "_layout.curves": {"Curve": _GONE},
     "_layout.layout": {"Factor": "factor", "Layout": _GONE, "Unit": "subgroup"},
     "_layout.replay": {"CycledMomentum": "cycled momentum", "Function": "function", "Replay": _GONE},
-    "_optim": {},
     "_optim.book": {"Book": _GONE},
     "_optim.combined": {"CombinedOptimizer": "paramgroups:CombinedOptimizer"},
     "_optim.compiling": {"CompileGuard": _GONE},
@@ -45,6 +43,8 @@ class _OldModule(ModuleType):
         return pkgutil.resolve_name(target) if ":" in target else class_of(target)
 
 
-def register_old_modules() -> None:
-    for module in _MODULES:
-        sys.modules.setdefault(f"paramgroups.{module}", _OldModule(f"paramgroups.{module}"))
+def stand_in_for(package: str) -> None:
+    """Make the modules of a package importable. Its file in `modules` calls this when pickle imports it."""
+    for name in [f"paramgroups.{module}" for module in _MODULES]:
+        if name.startswith(f"{package}."):
+            sys.modules[name] = _OldModule(name)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._classes.mentions import words_in
+from .._classes import trials
 from .._classes.traits import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of
 from .._errors import nearest, some
 from .typed import REQUIRED, Signature, locate, read_options, signature_of, typed_block
@@ -164,11 +164,18 @@ def _split_off_inner(block: Block, key: str, signature: Signature) -> Block:
 def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
     """Refuse options that a class with `**kwargs` accepts and never reads."""
     named = settings.signature.defaults
-    spare = [key for key in settings.options if key not in named]
-    words = words_in(settings.cls) if spare else set()
-    for key in (key for key in spare if repr(key) not in words):
+    drops_others = settings.traits.ignores_unknown_options and settings.signature.first not in INNER_KEYS
+    spare = {key: value for key, value in settings.options.items() if key not in named}
+    suspects = {key: value for key, value in spare.items() if drops_others or nearest(key, named)}
+    others = {key: value for key, value in settings.options.items() if key not in suspects}
+
+    def make_with(watched: dict[str, Any]) -> trials.Make:
+        return lambda params: settings.cls([{"params": group} for group in params], **others, **watched)
+
+    read = trials.keys_looked_up(make_with, suspects) if suspects else set()
+    for key in suspects:
         near = nearest(key, named)
-        if near or (settings.traits.ignores_unknown_options and settings.signature.first not in INNER_KEYS):
+        if near if read is None else key not in read:
             remedy = f'Did you mean "{near}"?' if near else "Remove it."
             remedy += " A key that it does read from its groups goes in group_options."
             block.problems.add(block.path_of(key), f"{settings.cls.__name__} does not read this option. {remedy}")

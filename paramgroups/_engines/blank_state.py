@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._checkpoint.blanks import blanked, is_blank
+from .._classes import trials
 from .._classes.traits import Traits
-from .._classes.trials import isolated
 from .._runtime.children import Child, State, moment_keys
-from .._runtime.construct import Request, construct
+from .._runtime.construct import maker_for
 from .._runtime.forms.entries import CUT
 from .._runtime.forms.form import Form, forms_in, precision_in
 from .._runtime.forms.precision import DRAWS, key_for, local
@@ -61,7 +61,7 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
     """Find the keys of blank state by a trial step. Without `one_each`, tensors of one kind share a stand-in."""
     traits, settings = child.traits, child.settings_for_trial(runtime.defaults)
     stand_in_of: dict[Tensor, TargetsWithValues] = {}
-    requests, forms = [], forms_in(runtime.model.cuts, stateless)
+    tensors, forms = [], forms_in(runtime.model.cuts, stateless)
     for params in stateless.values():
         made: dict[Any, TargetsWithValues] = {}
         for param in params:
@@ -75,18 +75,23 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
             if kind not in made:
                 made[kind] = _stand_in(param, form, traits)
             stand_in_of[param] = made[kind]
-        requests.append(Request(settings, [tensor for targets in made.values() for tensor in targets.tensors]))
+        tensors.append([tensor for targets in made.values() for tensor in targets.tensors])
 
-    with isolated(list({param.device for param in stand_in_of if param.is_cuda and not traits.is_torch})):
-        trial: Any = construct(settings, requests)
-        for info, group in zip(stateless, trial.param_groups):
+    keys_before: list[set[str]] = []
+
+    def make(params: trials.Groups) -> Any:
+        optimizer = maker_for(settings)(params)
+        for info, group in zip(stateless, optimizer.param_groups):
             group.update(_values_for_trial(info, child))
-        keys_before = [set(group) for group in trial.param_groups]
-        if hasattr(trial, "train"):  # the schedule-free classes step only in this mode
-            trial.train()
-        has_state = traits.counts_steps or any(moment_keys(traits, group) for group in trial.param_groups)
-        if has_state:
-            unhooked_step(child.cls)(trial)
+            keys_before.append(set(group))
+        return optimizer
+
+    def step(optimizer: Any) -> None:
+        if traits.counts_steps or any(moment_keys(traits, group) for group in optimizer.param_groups):
+            unhooked_step(child.cls)(optimizer)
+
+    devices = list({param.device for param in stand_in_of if param.is_cuda and not traits.is_torch})
+    trial = trials.trial(make, tensors, [[]], step, devices)  # the stand-ins have their gradients
     for stand_in in dict.fromkeys(stand_in_of.values()):
         stand_in.close([(trial.state, trial.state)])
     for info, params in stateless.items():

@@ -123,7 +123,7 @@ class Selection:
             try:
                 role: Mask = getattr(self.roles, value)
             except ConfigError as error:  # without the role, all further problems would be false ones
-                self.problems.errors += error._problems
+                self.problems.errors += error.problems
                 raise config_error(self.problems.errors) from None
             return role
         return tree.mask(map(bool, map(value, tree.names, tree.tensors)))

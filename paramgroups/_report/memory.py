@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +13,13 @@ from .._nested import plain_tensors
 from .._planning.layout import Layout, Subgroup
 from .._planning.rounding import rounds_by_default
 from .._runtime.children import with_wrapped
-from .._runtime.construct import Request, construct
+from .._runtime.construct import maker_for
 from .._runtime.forms.form import precision_of
 from .._runtime.forms.precision import averages_in
 from .._runtime.forms.stepping import RESIDENT, try_stepping
-from .._torch import on_real_tensors
 
 Shape = tuple[int, ...]
-_TRIED_AS_IT_IS = 2**14  # elements
+_TRIED_WITH_VALUES = 2**14  # elements. Some classes cannot step on the meta device.
 
 
 class _State(NamedTuple):
@@ -83,23 +81,7 @@ def _class_state(group: Group, shape: Shape, dtype: torch.dtype) -> _State | Non
             size = sum(count // shape[dim] for dim in traits.factored.values() if shape[dim]) * dtype.itemsize
             return _State(size + 4, 0)
         return _State(moments * count * dtype.itemsize + 4 * traits.counts_steps, moments * count * dtype.itemsize)
-    if count <= _TRIED_AS_IT_IS:
-        return _tried(group, shape, dtype, "cpu")
-    # State that grows with the elements on two small shapes does so on any.
-    ones = [1] * (len(shape) - 2)
-    sizes = [(64, 256, *ones), (256, 128, *ones)] if len(shape) > 1 else [(2**14,), (2**15,)]
-    small, large = (_tried(group, size, dtype, "cpu") for size in sizes)
-    if small and large and math.isclose(2 * small.size, large.size, rel_tol=0.15) and large.size > 2**13:
-        fixed = 2 * small.size - large.size  # such as the tables of a quantised state
-        if abs(fixed) < 4096 and len(_shapes_in_trial(group, sizes[1], dtype)) <= 1:
-            return _State(fixed + (large.size - fixed) * count // 2**15, large.narrowable * count // 2**15)
-    return _tried(group, shape, dtype, "meta")
-
-
-def _shapes_in_trial(group: Group, shape: Shape, dtype: torch.dtype) -> set[Shape]:
-    """Return the shapes of the matrices in the state. More than one is a sign of factors or preconditioners."""
-    entry = _first_entry(group, shape, dtype, "cpu") or {}
-    return {tuple(tensor.shape) for tensor in plain_tensors(entry) if tensor.ndim == len(shape) > 1} | {shape}
+    return _tried(group, shape, dtype, "cpu" if count <= _TRIED_WITH_VALUES else "meta")
 
 
 def _tried(group: Group, shape: Shape, dtype: torch.dtype, device: str) -> _State | None:
@@ -113,14 +95,9 @@ def _tried(group: Group, shape: Shape, dtype: torch.dtype, device: str) -> _Stat
 
 def _first_entry(group: Group, shape: Shape, dtype: torch.dtype, device: str) -> dict[Any, Any] | None:
     """Return the state after two steps, for each optimizer in the chain. None if the class cannot take them."""
-    with suppress(Exception), trials.isolated(), on_real_tensors():
+    with trials.attempt():
         param = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device=device))
-        optimizer: Any = construct(group, [Request(group, [param])])
-        if hasattr(optimizer, "train"):
-            optimizer.train()
-        for _ in range(2):
-            param.grad = torch.rand_like(param)
-            optimizer.step()
+        optimizer = trials.trial(maker_for(group), [[param]], ([[torch.rand_like(param)]] for _ in range(2)))
         states = {id(holder.state): holder.state for holder in with_wrapped(optimizer)}
         return dict(enumerate(state.get(param, {}) for state in states.values()))
     return None

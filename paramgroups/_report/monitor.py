@@ -84,8 +84,6 @@ class GroupMonitor:
     {'lr/all': 0.5, 'grad_norm/all': 2.0, 'weight_norm/all': 2.0, 'update_ratio/all': 0.5}
     """
 
-    __module__ = "paramgroups"
-
     def __init__(self, optimizer: Optimizers, *, every: int = 100) -> None:
         if type(every) is not int or every < 1:
             raise ValueError(f"every is {every!r}. Pass a whole number of steps above 0.")

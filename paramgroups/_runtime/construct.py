@@ -65,6 +65,11 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     return optimizer
 
 
+def maker_for(settings: Group) -> trials.Make:
+    """Return what constructs a trial's optimizer, with these settings in each of its groups."""
+    return lambda params: construct(settings, [Request(settings, group) for group in params])
+
+
 def filled_in(instance: Optimizer, cls: Any, group: TorchGroup) -> TorchGroup:
     """Let the class complete and check a group, without adding it.
 

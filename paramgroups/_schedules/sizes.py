@@ -19,7 +19,8 @@ _SIZE_OF = {"epoch": "steps_per_epoch", "token": "tokens_per_step"}
 
 
 def lacks(key: str) -> str:
-    return f"needs {key}. Pass it to the factory's call, or set {key} in the config."
+    flag = f"--{key.replace('_', '-')}"
+    return f"needs {key}. Set it in the config, or pass it to the factory's call. The command takes {flag}."
 
 
 def size_for(duration: Duration) -> str | None:

@@ -18,7 +18,6 @@ from .._runtime.refusals import check_class, check_stages
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.stages import stages_set_by
 from .._torch import set_handles_scaling
-from ._libraries import require_version
 from ._mappings import require_one_module
 from ._shared import decides_clipping
 
@@ -32,7 +31,6 @@ def _stage(config: dict[str, Any]) -> int:
 
 def engine_for(config: dict[str, Any], model: Any, mpu: Any = None) -> DeepSpeedClips | None:
     """Return what DeepSpeed will do with the tensors, or None if every process has all of them, as they are."""
-    require_version("deepspeed")
     require_one_module(model, "DeepSpeed")
     if _stage(config) or any((config.get(key) or {}).get("enabled") is True for key in ("fp16", "bf16", "bfloat16")):
         return DeepSpeed()

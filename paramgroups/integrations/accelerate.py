@@ -14,7 +14,7 @@ from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
-from ._libraries import require_library_of
+from ._libraries import require_names
 from ._mappings import BareTensors, prepare_each, require_one_module
 from ._shared import follow_swapped_tensors, refuse_under_in_backward
 
@@ -58,7 +58,7 @@ def prepare(
     >>> scheduler.get_last_lr()
     [0.1]
     """
-    require_library_of(accelerator, ["_dataloaders"])
+    require_names("accelerate", accelerator, ["_dataloaders"])
     with example_is_passed_as("prepare(accelerator, model, factory, ..., example=lambda: model({inputs}))"):
         plan = factory.plan(
             model,

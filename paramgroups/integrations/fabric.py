@@ -14,7 +14,6 @@ from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
-from ._libraries import require_library_of
 from ._mappings import prepare_each
 from ._shared import deepspeed_config_of, refuse_under_in_backward
 
@@ -52,7 +51,6 @@ def setup(
     >>> scheduler.get_last_lr()
     [0.1]
     """
-    require_library_of(fabric)
     with example_is_passed_as("setup(fabric, model, factory, ..., example=lambda: model({inputs}))"):
         plan = factory.plan(
             model,

@@ -33,7 +33,6 @@ from ._callbacks import (
     add_callback,
     remove_callbacks,
 )
-from ._libraries import require_library_of
 from ._shared import (
     decides_clipping,
     deepspeed_config_of,
@@ -78,7 +77,6 @@ def configure_optimizers(
     ...         return configure_optimizers(self, OptimizerFactory(lr=1e-3, schedule="cosine"))
     """
     trainer = module.trainer
-    require_library_of(trainer)
     steps = _steps_of_run(trainer)
     # Where the accumulation changes, epochs are not alike. A config that counts none then goes by the updates alone.
     by_updates = _accumulation_changes(trainer) and (steps == trainer.max_steps or not may_need_epochs(factory))

@@ -27,7 +27,7 @@ from .._runtime.scheduler import GroupScheduler
 from .._runtime.values import plain
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
-from ._libraries import require_names, require_version
+from ._libraries import require_names
 from ._losses import LossTensors, with_loss
 from ._shared import (
     decides_clipping,
@@ -85,8 +85,6 @@ class _WithFactory(_Mixin):
         if (count_tokens or example) and optimizer_factory is None:
             raise ValueError("count_tokens and example are for an optimizer_factory. Pass one.")
         if optimizer_factory is not None:
-            require_version("transformers")
-            require_version("accelerate")
             require_names("transformers", transformers.Trainer, _OVERRIDDEN)
         super().__init__(*args, **kwargs)
         self.optimizer_factory = optimizer_factory

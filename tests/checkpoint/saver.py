@@ -32,6 +32,8 @@ def survivors(directory):
         load_state(directory, optimizer := filled(0), step=step)
         (value,) = torch.cat([t.flatten() for entry in optimizer.state.values() for t in entry.values()]).unique()
         found.append(int(value))
+    for path in directory.rglob("*"):
+        os.utime(path, (0, 0))  # an hour later
     save_state(directory, optimizer, step=9)
     return [*found, len(list(directory.rglob("*tensors"))) - len(list(directory.glob("*.json")))]
 
@@ -40,7 +42,7 @@ def die_at_line(count):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if frame.f_code.co_name not in ("write_step", "_flush", "write_tensors", "scratch_folder"):
+        if frame.f_code.co_name not in ("write_step", "_flush"):
             return None
         if event == "line" and next(lines) == count:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -15,6 +15,8 @@ from torch import nn
 import paramgroups
 from paramgroups import OptimizerFactory, _pickles
 
+IN_EVERY_RELEASE = ("paramgroups._factory.OptimizerFactory", "paramgroups._plan.Plan")
+
 
 def our_names_in(value):
     texts = [str(argument) for code, argument, _ in pickletools.genops(pickle.dumps(value, 2)) if code.name == "GLOBAL"]
@@ -32,7 +34,7 @@ def test_pickles_name_public_things_only_also_when_they_come_from_old_ones(kind)
     ]
     everything = [factory, factory.plan(samples.new_model(kind)), stateful, old, paramgroups.LoadReport()]
     names = our_names_in(everything)
-    assert len(names) >= 5 and names <= {f"paramgroups.{name}" for name in paramgroups.__all__}
+    assert len(names) >= 5 and names <= {*(f"paramgroups.{name}" for name in paramgroups.__all__), *IN_EVERY_RELEASE}
     again = pickle.loads(pickle.dumps(everything))
     assert str(again[1]) == str(everything[1]) == str(again[3][0]["factory"].plan(samples.new_model(kind)))
 
@@ -47,6 +49,13 @@ def test_a_factory_loads_under_weights_only():
     torch.save({"factory": factory}, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["factory"]
     assert loaded.plan(Net()).to_dict() == factory.plan(Net()).to_dict()
+
+
+@pytest.mark.parametrize("folder", sorted(DATA.glob("version_[23]/*/factory.pt"))[::4])
+def test_so_does_one_of_an_earlier_release(folder):
+    factory = torch.load(folder, weights_only=False)["factory"]
+    stored = pickle.dumps(factory, 2).replace(b"paramgroups._factory\n", b"paramgroups\n")
+    assert torch._weights_only_unpickler.load(io.BytesIO(stored)).to_config() == factory.to_config()
 
 
 def test_loading_a_factory_imports_nothing_that_its_config_names(tmp_path):

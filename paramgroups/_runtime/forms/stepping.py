@@ -13,9 +13,9 @@ from torch.nn import Parameter
 
 from ..._classes import trials
 from ..._config.settings import Group
-from ..._torch import on_real_tensors, unhooked_step
+from ..._torch import unhooked_step
 from ..children import new_state, shallow_copy, with_wrapped
-from ..construct import Request, construct
+from ..construct import maker_for
 from ..runtime import Runtime
 from ..values import is_builtin, plain
 from .precision import widen_moments
@@ -44,7 +44,7 @@ def kept_in_halves(runtime: Runtime, label: str) -> frozenset[Any]:
     if label not in known:
         known[label] = frozenset()
         if not child.traits.is_torch:
-            with on_real_tensors(), suppress(Exception):  # as in `_try`
+            with trials.attempt():
                 states = [
                     own.state for own in with_wrapped(_train(child.settings_for_trial(runtime.defaults), None)[2])
                 ]
@@ -65,7 +65,7 @@ def _try(settings: Group) -> str:
         return RESIDENT
     if chain[0].is_torch:
         return APART
-    with on_real_tensors(), suppress(Exception):  # it may need a GPU, and then nothing is known of it
+    with trials.attempt():
         expected, counts_calls, _ = _train(settings, None)
         for way, step in ((APART, _step_apart), (TOGETHER, _step_together)):
             with suppress(Exception):
@@ -76,29 +76,29 @@ def _try(settings: Group) -> str:
 
 def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool, Any]:
     """Return the last weights, whether the class keeps running values, and the instance. Raise if it keeps a tensor."""
-    first, *gradients = trials.trial_data()
-    params = trials.as_parameters(first)
-    with trials.isolated():
-        made = trials.as_parameters(first) if step else params
-        optimizer: Any = construct(settings, [Request(settings, own) for own in made])
-        if hasattr(optimizer, "train"):  # the schedule-free classes step only in this mode
-            optimizer.train()
+    params, gradients = trials.trial_data()
+    used: list[weakref.ref[Tensor]] = []
+    running: list[str] = []  # after each step
+
+    def make(params: trials.Groups) -> Any:
+        made = trials.as_parameters(params) if step else params
+        optimizer = maker_for(settings)(made)
         _exchange(optimizer, made, params)
-        used = [weakref.ref(tensor) for own in made for tensor in own] if step else []
-        del made
-        before = ""
-        for grads in gradients:
-            for own, own_grads in zip(params, grads):
-                for param, grad in zip(own, own_grads):
-                    param.grad = grad.clone()
-            if step:
-                used += map(weakref.ref, step(optimizer, params))
-            else:
-                unhooked_step(settings.optimizer.cls)(optimizer)
-            before = before or _running_values(optimizer)  # a flag that the first step sets is no running value
+        used.extend(weakref.ref(tensor) for group in made for tensor in group if step)
+        return optimizer
+
+    def take_step(optimizer: Any) -> None:
+        if step:
+            used.extend(map(weakref.ref, step(optimizer, params)))
+        else:
+            unhooked_step(settings.optimizer.cls)(optimizer)
+        running.append(_running_values(optimizer))
+
+    optimizer = trials.trial(make, params, gradients, take_step)
     if any(reference() is not None for reference in used):
         raise LookupError("The class holds on to its tensors.")
-    return trials.flattened(params), before != _running_values(optimizer) or len(with_wrapped(optimizer)) > 1, optimizer
+    # A flag that the first step sets is no running value.
+    return trials.flattened(params), running[0] != running[-1] or len(with_wrapped(optimizer)) > 1, optimizer
 
 
 def _running_values(optimizer: Any) -> str:
