@@ -27,7 +27,7 @@ from ._engines.choice import peers_for
 from ._engines.fsdp import tree_to_train
 from ._errors import Problems, warn
 from ._model.tree import Model, Tree
-from ._parts import GroupOptimizers
+from ._parts import GroupOptimizers, pairs_of
 from ._pickles import pack, unpack, versioned
 from ._plan import Plan, build_pair, build_parts, log_plan, refuse_cut_groups
 from ._planning.layout import Layout
@@ -35,7 +35,7 @@ from ._planning.planner import make_layout
 from ._refresh import refresh_pair, refresh_parts, with_earlier_example
 from ._roles.example import Example, observed
 from ._runtime.engine import Need
-from ._runtime.scheduler import GroupScheduler
+from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._wrappers import unwrap
 
 
@@ -70,7 +70,7 @@ class OptimizerFactory:
             mapping: a dict, a DictConfig or a dataclass, which is left as it is. It may hold keys such as `_target_`.
         """
         factory = cls.__new__(cls)
-        factory._read(mapping)
+        factory._read(mapping)  # noqa: SLF001
         return factory
 
     def to_config(self) -> dict[str, Any]:
@@ -132,7 +132,15 @@ class OptimizerFactory:
         if only is not None:
             refuse_cut_groups(layout, only)
         peers = peers_for(norm_group, layout)
-        pair = build_pair(layout, tree, range(len(tree)), only, start_step, zero_redundancy, peers)
+        pair = build_pair(
+            layout,
+            tree,
+            range(len(tree)),
+            only=only,
+            start_step=start_step,
+            zero_redundancy=zero_redundancy,
+            peers=peers,
+        )
         log_plan(layout)
         return pair
 
@@ -230,7 +238,7 @@ class OptimizerFactory:
         """
         inner, ours = unwrap(optimizer), unwrap(scheduler)
         if isinstance(ours, GroupScheduler):
-            ours._runtime.engine.require("refresh", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
+            scheduling_of(ours).runtime.engine.require("refresh", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
         if isinstance(inner, GroupOptimizers) and ours is None:
             ours = next(iter(inner.values()))[1]
         elif not isinstance(ours, GroupScheduler) or ours.optimizer is not inner:
@@ -239,19 +247,19 @@ class OptimizerFactory:
                 "or what per_group returned."
             )
         tree = observed(tree_to_train(model), example)
-        earlier = None if example else ours._runtime.model.observation
+        earlier = None if example else scheduling_of(ours).runtime.model.observation
         if earlier:
             tree = with_earlier_example(tree, earlier)
-        known: dict[str, Any] = ours._schedules.sizes.named
-        if total_tokens := ours._schedules.sizes.total_tokens:
+        known: dict[str, Any] = scheduling_of(ours).schedules.sizes.named
+        if total_tokens := scheduling_of(ours).schedules.sizes.total_tokens:
             known["total_steps"] = f"{total_tokens} tokens"
         sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
         layout = self._layout(tree, *sizes, freezes=False)
-        layout = dataclasses.replace(layout, sizes=layout.sizes.counting_as(ours._schedules.sizes))
+        layout = dataclasses.replace(layout, sizes=layout.sizes.counting_as(scheduling_of(ours).schedules.sizes))
         if earlier and layout.observation:
             layout = dataclasses.replace(layout, observation=earlier)
         if isinstance(inner, GroupOptimizers):
-            return refresh_parts(layout, tree, inner._pairs, rows or {})
+            return refresh_parts(layout, tree, pairs_of(inner), rows or {})
         return refresh_pair(layout, tree, (inner, ours), rows or {})
 
     def _layout(self, tree: Tree, *sizes: Any, freezes: bool = True) -> Layout:
@@ -274,6 +282,10 @@ class OptimizerFactory:
             self._config = state["config"]
         else:
             self._settings = unpack(state["settings"])
+
+
+def settings_of(factory: OptimizerFactory) -> Settings:
+    return factory._settings  # noqa: SLF001
 
 
 torch.serialization.add_safe_globals([OptimizerFactory, (OptimizerFactory, "paramgroups.OptimizerFactory")])

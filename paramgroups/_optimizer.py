@@ -32,7 +32,7 @@ from ._runtime.forms.view import in_forms
 from ._runtime.pickling import pack_runtime, unpack_runtime
 from ._runtime.position import Position
 from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, runtime_of
-from ._runtime.scheduler import GroupScheduler
+from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._runtime.snapshot import all_or_nothing
 from ._runtime.step import take_compiled_step, take_half_step, take_step
 from ._runtime.store import is_only_of_stages
@@ -266,7 +266,7 @@ def assemble(built: Built, start_step: int | None = None) -> tuple[Optimizer, Gr
     vars(optimizer)[ATTRIBUTE] = runtime
     give_children(optimizer, runtime, runtime.children)
     scheduler = GroupScheduler(optimizer, built.schedules)
-    scheduler._go_to(Position(start_step or 0, [], {}), places=start_step is not None)
+    scheduling_of(scheduler).go_to(Position(start_step or 0, [], {}), places=start_step is not None)
     runtime.instance_of(DeviceRates).put_on_device(runtime)
     set_handles_scaling(optimizer, _handles_scaling(runtime))
     runtime.instance_of(Hooks).install(optimizer, runtime)

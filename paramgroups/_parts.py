@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ._checkpoint.parts import prepare_parts
 from ._checkpoint.report import LoadReport, warn_of
 from ._errors import some, suggest, warn
-from ._runtime.scheduler import GroupScheduler
+from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._runtime.snapshot import all_or_nothing
 
 Names = str | Sequence[str] | None
@@ -59,7 +59,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
 
     @property
     def _is_by_part(self) -> bool:
-        return next(iter(self.values()))[1]._schedules.part is not None
+        return scheduling_of(next(iter(self.values()))[1]).schedules.part is not None
 
     def _warn_of_idle_parts(self) -> None:
         """Warn of a part that is never stepped.
@@ -68,7 +68,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
         """
         if self._is_by_part or vars(self).get("_has_warned"):
             return
-        updates = {name: scheduler._runtime.clock.updates for name, (_, scheduler) in self.items()}
+        updates = {name: scheduling_of(scheduler).runtime.clock.updates for name, (_, scheduler) in self.items()}
         if min(filter(None, updates.values()), default=0) < _PATIENCE:
             return
         if idle := [name for name, count in updates.items() if not count and _waits_for_a_step(*self[name])]:
@@ -115,7 +115,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
             tokens: as for a scheduler's `step`.
         """
         schedulers = [scheduler for _, scheduler in self._chosen(name)]
-        if metric is None and any(scheduler._needs_metric() for scheduler in schedulers):
+        if metric is None and any(scheduling_of(scheduler).needs_metric() for scheduler in schedulers):
             raise TypeError("A part's schedule is ReduceLROnPlateau. Call step_schedulers(metric=...).")
         for scheduler in schedulers:
             scheduler.step(metric, tokens=tokens)
@@ -144,10 +144,15 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
         return load.report
 
 
+def pairs_of(parts: GroupOptimizers) -> dict[str, tuple[Optimizer, GroupScheduler]]:
+    """Return the dict that a refresh changes."""
+    return parts._pairs  # noqa: SLF001
+
+
 def _has_gradient(optimizer: Optimizer) -> bool:
     return any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
 
 
 def _waits_for_a_step(optimizer: Optimizer, scheduler: GroupScheduler) -> bool:
-    runtime = scheduler._runtime
+    runtime = scheduling_of(scheduler).runtime
     return _has_gradient(optimizer) and not all(info.is_frozen_at(runtime.clock.step) for info in runtime.table.infos)

@@ -7,6 +7,7 @@ passed over. Any other change needs a new `VERSION`, and a function in `_compat`
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pkgutil
 from typing import Any
@@ -14,25 +15,16 @@ from typing import Any
 VERSION = 3
 KIND = "paramgroups record"  # the key that tells one of our records from a dict of the user's
 
-_ENTRY = "name path match exclude optional multipliers frozen frozen_stats cut_keys"
+ALL = "all"  # the fields that take part in a comparison. Those of the settings are named after the keys, which stay.
 # Each kind of record, with its class and the fields that are stored.
 RECORDS = {
     "law": ("_config.laws:Law", "of base power"),
     "optimizer settings": ("_config.optimizers:OptimizerSettings", "cls options paths signature inner inner_key"),
     "schedule": ("_config.schedules:Schedule", "type options paths path beside for_lightning"),
     "test": ("_config.selectors:Test", "kind value path"),
-    "group": (
-        "_config.settings:Group",
-        f"{_ENTRY} lr lr_like weight_decay optimizer schedules max_grad_norm clips_alone frozen_until sources "
-        "group_options precision on_resize update_every frozen_after max_grad_norm_each group_by top_lr keep_tags "
-        "written made_of outer_tag",
-    ),
-    "rule": ("_config.settings:Rule", f"{_ENTRY} layer_decay layers before after"),
-    "settings": (
-        "_config.settings:Settings",
-        "top groups rules rules_off total_steps strict warnings on_nonfinite roles steps_per_epoch tokens_per_step "
-        "base_shapes in_backward parts optional_tags",
-    ),
+    "group": ("_config.settings:Group", ALL),
+    "rule": ("_config.settings:Rule", ALL),
+    "settings": ("_config.settings:Settings", ALL),
     "signature": ("_config.typed:Signature", "first defaults whole open counts"),
     "amount": ("_config.values:Amount", "count unit"),
     "percent": ("_config.values:Percent", "share"),
@@ -80,7 +72,7 @@ RECORDS = {
     "torch group": (
         "_runtime.group_info:GroupInfo",
         "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes "
-        "in_tokens is_held other_owners clipped_with takes_stored_lr rounds_by_default",
+        "in_tokens is_held other_owners clipped_with takes_stored_lr rounds_by_default follows_metric",
     ),
 }
 _KIND_OF = {f"{__package__}.{path}": kind for kind, (path, _) in RECORDS.items()}
@@ -93,6 +85,8 @@ def class_of(kind: str) -> Any:
 @functools.cache
 def attributes_of(kind: str) -> dict[str, str]:
     """Return the attribute for each stored field."""
+    if RECORDS[kind][1] == ALL:
+        return {field.name: field.name for field in dataclasses.fields(class_of(kind)) if field.compare}
     return {field.partition("=")[0]: field.rpartition("=")[2] for field in RECORDS[kind][1].split()}
 
 

@@ -28,7 +28,7 @@ from ._report.table import table
 from ._report.why import why
 from ._runtime.build import Builder
 from ._runtime.peers import Peers
-from ._runtime.scheduler import GroupScheduler
+from ._runtime.scheduler import GroupScheduler, scheduling_of
 
 
 class Plan:
@@ -115,33 +115,17 @@ class Plan:
                 text = f"no stage has {some(lost)}. Keep the tensors' names when you split the model."
                 raise config_error([("model", text)])
             layout = part_for_stage(layout, tree)
-        pair = build_pair(layout, tree, bind(layout, tree), only, start_step, zero_redundancy, peers)
+        pair = build_pair(
+            layout,
+            tree,
+            bind(layout, tree),
+            only=only,
+            start_step=start_step,
+            zero_redundancy=zero_redundancy,
+            peers=peers,
+        )
         log_plan(self._layout)
         return pair
-
-    def _build_for_engine(
-        self, model: Model, *, awaits_sharding: bool = False, gets_masters: bool = False
-    ) -> tuple[Optimizer, GroupScheduler]:
-        """Build for an engine that takes the optimizer afterwards.
-
-        With `awaits_sharding` it swaps the tensors, which may be on the meta device until then. With `gets_masters` it
-        keeps float32 masters of its own.
-        """
-        layout, tree = self._layout, tree_to_train(model)
-        pair = build_pair(layout, tree, bind(layout, tree), None, None, False, Peers(), awaits_sharding, gets_masters)
-        log_plan(layout)
-        return pair
-
-    def _pairs(self, model: Model, groups: Sequence[str | Sequence[str]]) -> list[tuple[Optimizer, GroupScheduler]]:
-        """Build a pair for each of `groups`, which between them name every group that trains."""
-        layout, tree = self._layout, tree_to_train(model)
-        pairs = [build_pair(layout, tree, bind(layout, tree), only, None, False, Peers()) for only in groups]
-        log_plan(layout)
-        return pairs
-
-    def _parts(self, model: Model) -> GroupOptimizers:
-        tree = tree_to_train(model)
-        return build_parts(self._layout, tree, bind(self._layout, tree), by_part=bool(self._layout.parts))
 
     def __getstate__(self) -> dict[str, Any]:
         return versioned(layout=pack(self._layout))
@@ -150,18 +134,27 @@ class Plan:
         self._layout = unpack(plan_state(state)["layout"])
 
 
+def layout_of(plan: Plan) -> Layout:
+    return plan._layout  # noqa: SLF001
+
+
 def build_pair(
     layout: Layout,
     tree: Tree,
     rows: Sequence[int],
-    only: str | Sequence[str] | None,
-    start_step: int | None,
-    zero_redundancy: bool,
-    peers: Peers,
+    *,
+    only: str | Sequence[str] | None = None,
+    start_step: int | None = None,
+    zero_redundancy: bool = False,
+    peers: Peers | None = None,
     awaits_sharding: bool = False,
     gets_masters: bool = False,
 ) -> tuple[Optimizer, GroupScheduler]:
-    """Freeze, and build one optimizer and its scheduler. `rows` has the tree's row for each of the layout's."""
+    """Freeze, and build one optimizer and its scheduler. `rows` has the tree's row for each of the layout's.
+
+    The last two flags are for an engine that takes the optimizer afterwards. With `awaits_sharding` it swaps the
+    tensors, which may be on the meta device until then. With `gets_masters` it keeps float32 masters of its own.
+    """
     problems = Problems()
     start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole)
     if shared := layout.in_several_parts:
@@ -176,8 +169,8 @@ def build_pair(
     if not awaits_sharding:  # which may cast the tensors
         builder.require_precision()
     optimizer, scheduler = assemble(builder.build(only), start)
-    scheduler._runtime.peers = peers
-    engine.warn_of(scheduler._runtime.table.infos, scheduler._runtime.children)
+    scheduling_of(scheduler).runtime.peers = peers or Peers()
+    engine.warn_of(scheduling_of(scheduler).runtime.table.infos, scheduling_of(scheduler).runtime.children)
     if not awaits_sharding:
         _warn_of_meta_tensors([scheduler])
     if wrap:
@@ -221,7 +214,7 @@ def refuse_cut_groups(layout: Layout, only: str | Sequence[str] | None) -> None:
 
 
 def _warn_of_meta_tensors(schedulers: list[GroupScheduler]) -> None:
-    if any(scheduler._runtime.table.has_meta_tensors for scheduler in schedulers):
+    if any(scheduling_of(scheduler).runtime.table.has_meta_tensors for scheduler in schedulers):
         warn(
             "The model has tensors on the meta device, so this optimizer cannot step. "
             "Give the model real tensors, and then call plan.build(model)."

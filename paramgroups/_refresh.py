@@ -21,13 +21,13 @@ from ._planning.layout import Layout
 from ._runtime.backward import sync_gradient_hooks
 from ._runtime.build import Builder, Built
 from ._runtime.position import position_of_new_part
-from ._runtime.scheduler import GroupScheduler
+from ._runtime.scheduler import GroupScheduler, scheduling_of
 
 Pair = tuple[Optimizer, GroupScheduler]
 
 
 def refresh_pair(layout: Layout, tree: Tree, pair: Pair, rows: Mapping[str, Any]) -> LoadReport:
-    builder, schedules = Builder(layout, tree, range(len(tree)), engine_for(tree)), pair[1]._schedules
+    builder, schedules = Builder(layout, tree, range(len(tree)), engine_for(tree)), scheduling_of(pair[1]).schedules
     built = {"": builder.build(schedules.only, schedules.part)}
     return _refresh(layout, tree, {"": pair}, built, _read({"": pair}), rows)
 
@@ -35,20 +35,20 @@ def refresh_pair(layout: Layout, tree: Tree, pair: Pair, rows: Mapping[str, Any]
 def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair], rows: Mapping[str, Any]) -> LoadReport:
     """Refresh all parts. One with nothing left to train leaves them, and one that has something now joins them."""
     builder, saved = Builder(layout, tree, range(len(tree)), engine_for(tree)), _read(parts)
-    by_part = next(iter(parts.values()))[1]._schedules.part is not None
+    by_part = scheduling_of(next(iter(parts.values()))[1]).schedules.part is not None
     names, model_ids = builder.parts if by_part else builder.subgroups, set(map(id, tree.tensors))
     for name, (_, scheduler) in parts.items():
-        if name not in names and kept_by_hand(scheduler._runtime, model_ids, set()):
+        if name not in names and kept_by_hand(scheduling_of(scheduler).runtime, model_ids, set()):
             raise ValueError(f'Part "{name}" has only groups from add_param_group left. Unfreeze one of its tensors.')
 
     def build(name: str) -> Built:
         return builder.build(None, name) if by_part else builder.build(name)
 
-    positions = [scheduler._position for _, scheduler in parts.values()]
+    positions = [scheduling_of(scheduler).position for _, scheduler in parts.values()]
     pairs = {name: parts.get(name) or assemble(build(name)) for name in names}
     report = _refresh(layout, tree, pairs, {name: build(name) for name in names}, saved, rows)
     for name in pairs.keys() - parts.keys():
-        pairs[name][1]._go_to(position_of_new_part(positions), places=True)
+        scheduling_of(pairs[name][1]).go_to(position_of_new_part(positions), places=True)
     parts.clear()
     parts.update(pairs)
     return report
@@ -84,8 +84,10 @@ def _checked_rows(rows: Mapping[str, Any], layout: Layout) -> dict[str, torch.Te
 
 def _read(pairs: Mapping[str, Pair]) -> dict[str, SavedState]:
     for _, scheduler in pairs.values():
-        scheduler._runtime.do_deferred()
-    return {name: read_live(optimizer, scheduler._runtime) for name, (optimizer, scheduler) in pairs.items()}
+        scheduling_of(scheduler).runtime.do_deferred()
+    return {
+        name: read_live(optimizer, scheduling_of(scheduler).runtime) for name, (optimizer, scheduler) in pairs.items()
+    }
 
 
 @torch.inference_mode(False)  # or the state that it makes could not be updated outside that mode
@@ -104,13 +106,13 @@ def _refresh(
     assert all_parts
     prepared: dict[Pair, Refresh] = {}
     for name, (optimizer, scheduler) in pairs.items():
-        added = kept_by_hand(scheduler._runtime, model_ids, model_names)
+        added = kept_by_hand(scheduling_of(scheduler).runtime, model_ids, model_names)
         own = saved.get(name) or SavedState(groups=[], by_name=None)
         prepared[optimizer, scheduler] = prepare_refresh(
-            optimizer, scheduler, built[name], added, own, all_parts, model_ids, indices
+            optimizer, scheduling_of(scheduler), built[name], added, own, all_parts, model_ids, indices
         )
     for (optimizer, scheduler), refresh in prepared.items():
-        give_children(optimizer, scheduler._runtime, refresh.children)
+        give_children(optimizer, scheduling_of(scheduler).runtime, refresh.children)
         refresh.commit()
         sync_gradient_hooks(optimizer)
     freeze(layout, tree, [])

@@ -77,6 +77,7 @@ never_compiled = torch._disable_dynamo
 # The compiler passes over the function itself, and still compiles those that it calls.
 not_traced = torch._disable_dynamo(recursive=False)
 
+CONVOLUTION = torch.nn.modules.conv._ConvNd
 HOOKS = {
     f"{what}_{when}": f"_optimizer_{what}_{when}_hooks"
     for what in ("step", "state_dict", "load_state_dict")

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._binding import bind
+from .._config.keys import CONTROLS, OPTIMIZER_KEYS
 from .._config.typed import dotted_name
 from .._errors import warn
-from .._factory import OptimizerFactory
+from .._factory import OptimizerFactory, settings_of
 from .._model.tree import Model, Tree
-from .._plan import Plan
+from .._plan import Plan, layout_of
 from .._planning.planner import make_layout
 from .._runtime.forms.form import precision_for
-from .._runtime.group_info import CONTROLS
 from .._runtime.runtime import runtime_of
 from .._schedules.descriptions import same_description
 from .._schedules.sizes import Sizes
@@ -26,7 +25,8 @@ from .held import Held, same
 from .loops import loop_warnings
 from .reading import Reading, read_layout, read_optimizers
 
-# For a factory that leaves its sizes to the call. No value that is compared depends on them.
+_FOR_EACH_TENSOR = ("precision", "update_every")  # these count against a hand-built optimizer too
+# For a factory that leaves its sizes to the call, where the other side has none either.
 ANY_SIZES = Sizes(10**9, 1000, 1000)
 
 
@@ -83,27 +83,28 @@ def compare(
 
 def _read(tree: Tree, given: Any, other: Any) -> Reading:
     if isinstance(given, Plan):
-        return read_layout(tree, given._layout, bind(given._layout, tree))
+        return read_layout(tree, layout_of(given), bind(layout_of(given), tree))
     if isinstance(given, OptimizerFactory):
         known = (_sizes_of(other) or ANY_SIZES).named
         sizes = {key: known[key] or default for key, default in ANY_SIZES.named.items()}
-        return read_layout(tree, make_layout(given._settings, tree, sizes), range(len(tree)))
+        return read_layout(tree, make_layout(settings_of(given), tree, sizes), range(len(tree)))
     return read_optimizers(tree, given)
 
 
 def _sizes_of(given: Any) -> Sizes | None:
     if isinstance(given, (Plan, OptimizerFactory)):
-        return given._layout.sizes if isinstance(given, Plan) else None
-    runtime = runtime_of(optimizers_in(given)[0])
-    return scheduler._schedules.sizes if runtime and (scheduler := runtime.live_scheduler()) else None
+        return layout_of(given).sizes if isinstance(given, Plan) else None
+    if not (runtime := runtime_of(optimizers_in(given)[0])):
+        return None
+    return scheduling.schedules.sizes if (scheduling := runtime.live_scheduling()) else runtime.model.sizes
 
 
 def differences(a: Reading, b: Reading, *, only_lost_controls: bool = False) -> list[Difference]:
     """List them all. With `only_lost_controls`, `b` may have schedules and the like which `a` gets from elsewhere."""
     found = []
     known: dict[tuple[Held, Held], list[tuple[str, Any, Any]]] = {}
-    for row in np.flatnonzero(a.tree.is_first).tolist():
-        name, first, second = a.tree.stored_names[row], a.holders.get(row, []), b.holders.get(row, [])
+    for name, row_a, row_b in common_tensors(a.tree, b.tree):
+        first, second = a.holders.get(row_a, []), b.holders.get(row_b, [])
         if bool(first) != bool(second):
             found.append(Difference(name, "frozen", not first, not second))
         elif len(first) != len(second):
@@ -113,14 +114,24 @@ def differences(a: Reading, b: Reading, *, only_lost_controls: bool = False) -> 
                 controls = [own for own in _of_controls(*pair) if own[1] or not only_lost_controls]
                 known[pair] = [*_of_groups(*pair), *controls]
             found += [Difference(name, *rest) for rest in known[pair]]
-            mine, theirs = _features_of(a, *pair, row), _features_of(b, *pair[::-1], row)
+            mine, theirs = _features_of(a, *pair, row_a), _features_of(b, *pair[::-1], row_b)
             keys = [key for key in {**mine, **theirs} if mine.get(key) != theirs.get(key)]
             found += [Difference(name, key, mine.get(key), theirs.get(key)) for key in keys]
-    company = {(name, key): Difference(name, key, *rest) for name, key, *rest in differences_in_company(a, b)}
-    found += [*company.values(), *_of_statistics(a, b)]
+    if a.tree.stored_names == b.tree.stored_names:
+        found += {
+            (name, key): Difference(name, key, *rest) for name, key, *rest in differences_in_company(a, b)
+        }.values()
+    found += _of_statistics(a, b)
     left, right = ([name for held in side.groups for name in held.unknown] for side in (a, b))
     found += [Difference(name, "frozen", False, True) for name in left if name not in right]
     return found + [Difference(name, "frozen", True, False) for name in right if name not in left]
+
+
+def common_tensors(a: Tree, b: Tree) -> list[tuple[str, int, int]]:
+    """Return the name of each tensor that both models have, and its row in each."""
+    in_b = dict(zip(b.stored_names, b.first_rows.tolist()))
+    rows = np.flatnonzero(a.is_first).tolist()
+    return [(name, row, in_b[name]) for row in rows if (name := a.stored_names[row]) in in_b]
 
 
 def _of_groups(a: Held, b: Held) -> Iterator[tuple[str, Any, Any]]:
@@ -140,22 +151,18 @@ def _of_groups(a: Held, b: Held) -> Iterator[tuple[str, Any, Any]]:
 
 def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
     if first.info and second.info:
-        for key in (*CONTROLS, "frozen_after", "option_schedules", "max_grad_norm_each"):
-            a, b = (_without_sizes(info.configured.get(key)) for info in (first.info, second.info))
+        for key in [key for key in CONTROLS if key not in _FOR_EACH_TENSOR]:
+            a, b = first.info.configured.get(key), second.info.configured.get(key)
             if not same_description(a, b, (*first.info.defaults, *second.info.defaults)):
                 yield key, a, b
+        for key in {**first.unread, **second.unread}:  # `group_options` that may be for the user's loop
+            if not same(first.unread.get(key), second.unread.get(key)):
+                yield key, first.unread.get(key), second.unread.get(key)
     if first.runtime and second.runtime:
-        for key in ("on_nonfinite", "in_backward"):
-            a, b = (_option(side, key) for side in (first, second))
+        for key, described in OPTIMIZER_KEYS.items():
+            a, b = (runtime.options.get(key, described.default) for runtime in (first.runtime, second.runtime))
             if a != b:
                 yield key, a, b
-
-
-def _option(held: Held, key: str) -> Any:
-    """Return what holds for a key of the whole optimizer."""
-    assert held.runtime
-    value = held.runtime.options.get(key)
-    return bool(value) if key == "in_backward" else "false" if value is False else value
 
 
 def _of_statistics(a: Reading, b: Reading) -> list[Difference]:
@@ -183,10 +190,3 @@ def _features_of(reading: Reading, held: Held, other: Held, row: int) -> dict[st
         "update_every": held.info.configured.get("update_every"),
     }
     return {key: value for key, value in features.items() if value}
-
-
-def _without_sizes(value: Any) -> Any:
-    """Remove the sizes of the run from a schedule's description, since a factory may not know them."""
-    if isinstance(value, tuple):
-        return tuple(map(_without_sizes, value))
-    return re.sub(r" over \w+ steps|, with \w+ \w+", "", value) if isinstance(value, str) else value

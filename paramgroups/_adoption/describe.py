@@ -15,8 +15,7 @@ from .._model.annotations import read_annotations
 from .._model.tree import Model, Tree
 from .._plan import Plan
 from .._planning.claims import Claim
-from .._planning.layout import Layout, Subgroup
-from .._planning.subgroups import unique_name
+from .._planning.layout import Layout, Subgroup, unique_name
 from .._schedules.sizes import Sizes
 from .._wrappers import Optimizers
 from .held import Held

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._classes import trials
 from .._classes.traits import INNER_KEYS, traits_of
+from .._config.keys import CONTROLS
 from .._config.optimizers import OptimizerSettings
 from .._config.settings import IMPLEMENTATION, LABELS, Group
 from .._config.typed import REQUIRED, signature_of
@@ -25,7 +26,6 @@ from .._runtime.values import TorchGroup, is_builtin, key_of, plain
 # What schedulers keep in a group.
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "lr_scale")
 _NO_OPTIONS = {"params", "lr", "weight_decay", *LABELS, *IMPLEMENTATION, *INNER_KEYS, "defaults"}
-_CONTROLS = ("max_grad_norm", "max_grad_norm_each", "frozen_after", "update_every", "precision")
 _ABSENT = object()
 
 
@@ -140,7 +140,8 @@ def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any,
 
 
 def _settings(place: str, optimizer: OptimizerSettings, lr: Any, controls: dict[str, Any]) -> Group:
-    optional: dict[str, Any] = {key: controls.get(key) for key in _CONTROLS}
+    fields = {field.name for field in dataclasses.fields(Group)}
+    optional = {name: controls.get(name, key.default) for name, key in CONTROLS.items() if name in fields}
     optional |= dict.fromkeys(("match", "exclude", "frozen", "lr_like", "weight_decay"))
     return Group(
         **optional,
@@ -151,8 +152,6 @@ def _settings(place: str, optimizer: OptimizerSettings, lr: Any, controls: dict[
         lr=lr,
         optimizer=optimizer,
         schedules={},
-        clips_alone=controls.get("clips_alone", False),
-        frozen_until=controls.get("frozen_until", 0),
         sources={key: f"{place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
     )
 

@@ -13,8 +13,7 @@ from .._config.schedules import SCHEDULE_KEYS
 from .._engines.choice import engine_for
 from .._errors import quiet
 from .._model.tree import Tree
-from .._planning.layout import Layout
-from .._planning.subgroups import unique_name
+from .._planning.layout import Layout, unique_name
 from .._runtime.build import Builder
 from .._runtime.lr_scale import base_rates
 from .._runtime.runtime import Runtime, runtime_of

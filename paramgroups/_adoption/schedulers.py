@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 from .._config.schedules import arguments_of
 from .._config.typed import REQUIRED, dotted_name
 from .._runtime.children import shallow_copy
-from .._runtime.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._runtime.values import get_value, is_builtin
 from .._torch import scheduler_arguments
 from .._wrappers import unwrap
@@ -38,7 +38,7 @@ def position(scheduler: Any) -> int:
 def length_of(scheduler: Any) -> int | None:
     """Return the length of the run, if the scheduler knows it."""
     if isinstance(scheduler, GroupScheduler):
-        return scheduler._schedules.sizes.total_steps
+        return scheduling_of(scheduler).schedules.sizes.total_steps
     for function in getattr(scheduler, "lr_lambdas", ()):
         if isinstance(function, functools.partial) and function.keywords.get("num_training_steps"):
             return int(function.keywords["num_training_steps"])

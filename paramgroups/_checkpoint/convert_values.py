@@ -6,6 +6,7 @@ import math
 from collections.abc import Container
 from typing import Any
 
+from .._config.keys import CONTROLS
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.settings import IMPLEMENTATION, LABELS
 from .._config.typed import signature_of
@@ -18,8 +19,7 @@ from .saved import SavedGroup
 
 # Only in a state dict.
 STORED = ("param_shapes", "param_dtypes", "scheduler_step", "scheduler_tokens", "has_no_state")
-# Keys of `configured` that are there only where the config sets them, and whose change a load reports.
-_OPTIONAL = ("frozen_after", "option_schedules", "update_every", "max_grad_norm_each")
+_REPORTED = [name for name, key in CONTROLS.items() if key.is_reported]
 # What torch's schedulers keep in a group in proportion to its base rate.
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
@@ -67,10 +67,8 @@ def _values_from(match: Match, info: GroupInfo, source: SavedGroup, options: Con
     differing = [key for key in after if key in before and not _are_close(plain(before[key]), after[key], 1e-10)]
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
     if "param_shapes" in stored or source.scaled_by is not None:  # else they may have been left out
-        then, now = ({**dict.fromkeys(_OPTIONAL), **own} for own in (then, now))
-    changed_settings = [
-        key for key in now if key not in ("values", "precision", "on_resize") and _has_changed(key, then, now, info)
-    ]
+        then, now = ({**dict.fromkeys(_REPORTED), **own} for own in (then, now))
+    changed_settings = [key for key in _REPORTED if key in now and _has_changed(key, then, now, info)]
     for key in (*differing, *removed):
         match.note_change(f"{info.name}: {key} {plain(before[key])} -> {after.get(key)}")
     for key in changed_settings:
@@ -119,7 +117,7 @@ def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: Grou
 def _guess_configured(stored: TorchGroup, info: GroupInfo, options: Container[str]) -> dict[str, Any]:
     """Guess which values a plain torch checkpoint was configured with. It holds only those in force."""
     values = {**stored, "lr": plain(stored.get("initial_lr", stored.get("lr")))}
-    is_cut = "initial_lr" not in stored and "Plateau" in (info.configured["schedule"] or "")
+    is_cut = "initial_lr" not in stored and info.follows_metric
     if "max_lr" in stored or "lr" not in stored or is_cut:
         values.pop("lr")
     if "max_momentum" in stored or info.configured["momentum_schedule"]:

@@ -170,21 +170,21 @@ def prepare_load(
 
 
 def _tell_scheduler(runtime: Runtime, match: Match, saved: SavedState, values: dict[GroupInfo, dict[str, Any]]) -> None:
-    clock, resume, scheduler = runtime.clock, runtime.instance_of(Resume), runtime.live_scheduler()
+    clock, resume, scheduling = runtime.clock, runtime.instance_of(Resume), runtime.live_scheduling()
     clock.note_load(saved.step, saved.counted_updates)
     if runtime.engine.loads_scheduler:
         clock.place()
     resume.rates = {info.name: own["lr"] for info, own in values.items() if own.get("lr") is not None}
     resume.changed = list(dict.fromkeys(match.rescheduled))
     resume.tokens = next((group.values.get("scheduler_tokens") for group in saved.groups), None)
-    if not scheduler:
+    if not scheduling:
         return
     for info, sources in match.sources.items():
         if sources and (base := stored_base(info, sources[0])):
-            scheduler._set_base_of_added(info, base)
+            scheduling.set_base_of_added(info, base)
     if clock.is_started:
-        scheduler._write_after_load()
-        scheduler._convert_epochs()
+        scheduling.write_after_load()
+        scheduling.convert_epochs()
 
 
 def converted_entries(
@@ -221,7 +221,7 @@ def _refuse_misfits(
             match.faults.append(f"{child.cls.__name__} stores its state by position, and its groups have changed")
     if match.faults:
         remedy = "Restore the model as it was saved, load, change the model and call factory.refresh."
-        if any("has the shape" in fault for fault in match.faults):
+        if match.has_other_shapes:
             remedy += " If only the number of rows has changed, set on_resize."
         if saved.by_name is None and not saved.is_distributed:
             remedy = f"It has no names, and its tensors may be in another order. {WAY_OUT}"
@@ -230,15 +230,15 @@ def _refuse_misfits(
 
 def _note_jumps(runtime: Runtime, match: Match, saved: SavedState) -> None:
     """Say by how much each group's rate jumps where its schedule has changed, as it does with the run's length."""
-    scheduler, noted = runtime.live_scheduler(), set()
+    scheduling, noted = runtime.live_scheduling(), set()
     step = saved.step or saved.counted_updates  # a flattened checkpoint has only the class's count
-    changed = {line.partition(": schedule ")[0] for line in match.report.changed}
+    changed = set(match.rescheduled)
     for info, sources in match.sources.items():
-        if not (scheduler and info.name in changed and sources and info.owner not in noted) or scheduler._takes_metric:
+        if not (scheduling and info.name in changed and sources and info.owner not in noted) or scheduling.takes_metric:
             continue
         stored = sources[0].values
-        by_tokens = scheduler._steps_for(stored.get("scheduler_tokens"))
-        before, after = plain(stored.get("lr")), scheduler._rate_at(info, step, by_tokens)
+        by_tokens = scheduling.steps_for(stored.get("scheduler_tokens"))
+        before, after = plain(stored.get("lr")), scheduling.rate_at(info, step, by_tokens)
         if before and after is not None and not math.isclose(before, after, rel_tol=1e-3):
             noted.add(info.owner)
             line = f"{info.name}: at step {step} the lr jumps from {before:.3g} to {after:.3g}"

@@ -29,6 +29,7 @@ class Match:
     sources: dict[GroupInfo, list[SavedGroup]] = field(default_factory=dict)  # where a group's tensors were
     found: set[int] = field(default_factory=set)  # the ids of the `Saved` that belong to some live tensor
     faults: list[str] = field(default_factory=list)  # a load refuses these, and a refresh drops the state
+    has_other_shapes: bool = False  # among those faults
     doubtful: list[str] = field(default_factory=list)  # matched by a position that could be another tensor's
     rescheduled: list[str] = field(default_factory=list)  # the groups whose lr had another schedule
     report: LoadReport = field(default_factory=LoadReport)
@@ -169,6 +170,7 @@ def _fitted(
             match.note_change(f"{name}: its state does not go by rows, and starts afresh")
             return None
         return saved._replace(entry=entry, shape=param.shape)
+    match.has_other_shapes = True
     match.faults.append(f"{name} has the shape {tuple(param.shape)}, but its state is for {shape}")
     return None
 

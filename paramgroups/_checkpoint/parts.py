@@ -7,6 +7,7 @@ from typing import Any
 
 from .._runtime.position import position_of_new_part, read_position
 from .._runtime.runtime import runtime_of
+from .._runtime.scheduler import scheduling_of
 from .load import Load, prepare_load, read_for
 from .report import merged
 from .saved import SavedState, movable, read_state_dict
@@ -39,7 +40,7 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
             if name in state_dict:
                 scheduler.load_state_dict(state_dict[name]["scheduler"])
             else:
-                scheduler._load(position_of_new_part(positions))
+                scheduling_of(scheduler).load(position_of_new_part(positions))
 
     dropped = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found] if all_parts else []
     return Load(merged([load.report for load in loads], dropped), commit)

@@ -12,7 +12,7 @@ from .._classes.traits import traits_of
 from .._config.settings import IMPLEMENTATION
 from .._errors import some
 from .._runtime.children import with_wrapped
-from .._runtime.group_info import CONTROLS, GroupInfo
+from .._runtime.group_info import GroupInfo, configured_as
 from .convert_state import StateConverter
 from .convert_values import STORED
 from .install import undo_casts
@@ -75,7 +75,7 @@ def _flat_part(entry: dict[Any, Any]) -> dict[Any, Any]:
 
 def _plain_info(number: int, group: Mapping[str, Any]) -> GroupInfo:
     names = group.get("param_names") or [f"tensor {index} of group {number}" for index in range(len(group["params"]))]
-    fields: dict[str, Any] = {"group": group, "names": list(names), "configured": {"values": {}, **CONTROLS}}
+    fields: dict[str, Any] = {"group": group, "names": list(names), "configured": configured_as({})}
     return GroupInfo(name=f"group {number}", owner="", optimizer="", **fields)
 
 

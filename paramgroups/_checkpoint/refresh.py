@@ -18,6 +18,7 @@ from .._runtime.children import Child, State, place_groups, with_wrapped
 from .._runtime.forms.form import Form, dtypes_seen, forms_in
 from .._runtime.group_info import GroupInfo
 from .._runtime.runtime import Runtime
+from .._runtime.scheduling import Scheduling
 from .._runtime.stages.gathering import CALLS
 from .._runtime.store import is_stage_key
 from .._runtime.table import GroupTable
@@ -54,7 +55,7 @@ def kept_by_hand(runtime: Runtime, model_ids: set[int], model_names: set[str]) -
 
 def prepare_refresh(
     optimizer: Optimizer,
-    scheduler: Any,
+    scheduling: Scheduling,
     built: Built,
     added: list[GroupInfo],
     saved: SavedState,
@@ -63,7 +64,7 @@ def prepare_refresh(
     rows: Mapping[str, Tensor],
 ) -> Refresh:
     """Prepare to turn an optimizer into `built`, a fresh build. `saved` is its state, and `all_parts` everyone's."""
-    runtime: Runtime = scheduler._runtime
+    runtime: Runtime = scheduling.runtime
     new, planned = built.runtime, built.runtime.table.infos
     if clash := {info.name for info in added} & {info.name for info in planned}:
         raise config_error([(f"groups.{min(clash)}", "a group from add_param_group has this name. Rename one.")])
@@ -115,13 +116,13 @@ def prepare_refresh(
             replace_entries(holder.state, {**_of_tensors(fresh.state), **carried})
         if any(child.traits.joint_state for child in runtime.children.values()):
             point_lbfgs_at_its_group(optimizer)
-        earlier = scheduler._schedules
+        earlier = scheduling.schedules
         kept = {info.split_from or info.name: earlier.of(info) for info in added}
-        scheduler._attach(
+        scheduling.attach(
             dataclasses.replace(built.schedules, timelines={**kept, **built.schedules.timelines}), earlier
         )
-        scheduler._follow_renamed_groups()
-        scheduler._write()
+        scheduling.follow_renamed_groups()
+        scheduling.write()
 
     return Refresh(match, children, commit)
 

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._config.keys import CONTROLS
+from .._config.values import Stored
 from .._runtime.capture import DeviceRates
 from .._runtime.children import Child
 from .._runtime.forms.entries import join_entries
@@ -22,9 +24,6 @@ from .._runtime.values import key_of
 from .._schedules.timeline import is_frozen
 from .._torch import hooks, without_hooks
 from .portable import for_distributed, with_reachable_values
-
-# A distributed load would ask for these keys of `configured`, so a run could not set them at a resume.
-_LEFT_OUT = ("precision", "on_resize", "frozen_after", "option_schedules", "max_grad_norm_each")
 
 
 def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: bool = False) -> dict[str, Any]:
@@ -91,8 +90,9 @@ def _leave_out_later_keys(info: GroupInfo, stored: dict[str, Any], step: int) ->
     for key in moved:
         if not isinstance(stored[key], Tensor):
             stored[key] = info.configured["values"].get(key, stored[key])
-    for key in _LEFT_OUT:
-        stored["configured"].pop(key, None)
+    for name, described in CONTROLS.items():
+        if described.stored is Stored.UNLESS_DISTRIBUTED:
+            stored["configured"].pop(name, None)
 
 
 def _by_parameter(runtime: Runtime, child: Child, instance: Any, infos: list[GroupInfo]) -> dict[str, Any]:

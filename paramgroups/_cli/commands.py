@@ -16,7 +16,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .._errors import quiet, suggest
-from .._report import diff as differences
 from .._report.text import printable
 from . import Mistake
 from .compose import compose_file
@@ -29,20 +28,22 @@ _SIZES = ("total_steps", "steps_per_epoch", "tokens_per_step")
 
 
 def explain(args: argparse.Namespace) -> None:
-    show(_plan(args.config, args.overrides, args), args)
+    show(_plan(args.config, args.overrides, args)[1], args)
 
 
 def show(plan: Plan, args: argparse.Namespace) -> None:
+    from .._plan import layout_of
+
     text = plan.why(args.why) if args.why else json.dumps(plan.to_dict(), indent=2) if args.json else str(plan)
     try:
         if args.plot:
             from .._report.plot import save_plot
 
-            save_plot(plan._layout, args.plot)
+            save_plot(layout_of(plan), args.plot)
         if args.html:
             from .._report.page import page
 
-            args.html.write_text(page(plan._layout), encoding="utf-8")
+            args.html.write_text(page(layout_of(plan)), encoding="utf-8")
     except ImportError:
         raise Mistake("--plot needs matplotlib. Install it, or paramgroups' plot extra.") from None
     except ValueError as error:  # an unknown file ending, or a schedule function that fails late
@@ -58,25 +59,33 @@ def diff(args: argparse.Namespace) -> None:
         raise Mistake("diff needs a second config, or overrides such as optim.lr=1e-3.")
     names_a_file = second and (Path(second[0]).is_file() or not re.search(r"=|^~", second[0]))
     other = Path(second.pop(0)) if names_a_file else args.config
-    plans = [_plan(args.config, first, args), _plan(other, second, args)]
-    _print_warnings(*plans)
-    print(differences.diff(*(plan.to_dict() for plan in plans)))
+    planned = [_plan(args.config, first, args), _plan(other, second, args)]
+    _print_warnings(*(plan for _, plan in planned))
+
+    from .._model.tree import Tree
+    from .._plan import layout_of
+    from .diff import Side, diff_text
+
+    print(diff_text(*(Side(Tree(model), layout_of(plan)) for model, plan in planned)))
 
 
 def _print_warnings(*plans: Plan) -> None:
-    for warning in dict.fromkeys(text for plan in plans for text in plan._layout.warnings):
+    from .._plan import layout_of
+
+    for warning in dict.fromkeys(text for plan in plans for text in layout_of(plan).warnings):
         print(f"paramgroups: warning: {printable(warning)}", file=sys.stderr)
 
 
-def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> Plan:
+def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> tuple[Any, Plan]:
+    """Return the model and its plan."""
     config, _, settings = read_config(path, overrides, args)
 
     from .._factory import OptimizerFactory  # with torch, so only once the files are known to be sound
     from .models import example_for, with_model
 
-    def plan(model: Any) -> Plan:
+    def plan(model: Any) -> tuple[Any, Plan]:
         with quiet():  # the plan lists its warnings
-            return factory.plan(model, example=example_for(example, model), **sizes_in(args))
+            return model, factory.plan(model, example=example_for(example, model), **sizes_in(args))
 
     factory, example = OptimizerFactory.from_config(settings), named_function("--example", args.example)
     return with_model(args.model, config, plan)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from .._errors import Problems
-from .schedules import PEAKS, Schedule
+from .._errors import Problems, suggest
+from .schedules import PEAKS, Schedule, schedule_key
 from .settings import Group
 
 
@@ -15,7 +15,7 @@ def check_groups(groups: list[Group], problems: Problems) -> None:
         _check_momentum(group, problems)
         _check_group_options(group, problems)
     _check_shared_rates(groups, problems)
-    _check_momentum_is_there(groups, problems)
+    _check_scheduled_options(groups, problems)
     decayed = [group for group in groups if "weight_decay" in group.schedules]
     if decayed and not any(group.base("weight_decay") for group in decayed):
         problems.warn(decayed[0].schedules["weight_decay"].path, "does nothing, as weight_decay is 0. Set it.")
@@ -60,15 +60,27 @@ def _check_momentum(group: Group, problems: Problems) -> None:
             )
 
 
-def _check_momentum_is_there(groups: list[Group], problems: Problems) -> None:
-    """Refuse a `momentum_schedule` that no group can follow. One from the top level may pass some groups by."""
-    heirs: dict[str, list[Group]] = defaultdict(list)
+def _check_scheduled_options(groups: list[Group], problems: Problems) -> None:
+    """Refuse a schedule that no group can follow. One from the top level may pass some groups by."""
+    heirs: dict[tuple[str, str], list[Group]] = defaultdict(list)
     for group in groups:
-        if (schedule := group.schedules.get("momentum")) and not schedule.is_flat:
-            heirs[schedule.path].append(group)
-    for path, own in heirs.items():
-        if "option_schedules." not in path and all(group.base("momentum") is None for group in own):
-            problems.add(path, f"does nothing, as {own[0].optimizer.title} has neither momentum nor betas. Remove it.")
+        for what, schedule in group.schedules.items():
+            if what not in ("lr", "weight_decay") and not schedule.is_flat:
+                heirs[what, group.sources[schedule_key(what)]].append(group)
+        if {"momentum", "beta1"} <= group.schedules.keys() and "momentum" not in group.options:
+            problems.add(group.sources[schedule_key("beta1")], "momentum_schedule drives beta1 too. Keep one of them.")
+    for (what, path), own in heirs.items():
+        bases = [base for group in own if (base := group.base(what)) is not None]
+        if others := [group for group in own if what in group.options and group.base(what) is None]:
+            value, title = others[0].options[what], others[0].optimizer.title
+            problems.add(path, f"{what} of {title} is {value!r}, and no number. Remove this.")
+        elif not bases:
+            known = [key for group in own for key in group.options if group.base(key) is not None]
+            titles = " or ".join(dict.fromkeys(group.optimizer.title for group in own))
+            problems.add(path, f"does nothing, as {titles} has no such option. {suggest(what, known)}")
+        elif not any(bases) and what != "momentum":
+            remedy = "Set it to the highest value, and write the start as warmup_from_value, or in phases."
+            problems.add(path, f"multiplies {what}, which is 0. {remedy}")
 
 
 def _reaching_one(schedule: Schedule, base: float) -> list[str]:

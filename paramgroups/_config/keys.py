@@ -1,4 +1,7 @@
-"""The keys of the top level, of a group and of a rule. The parser, the JSON Schema and the docs read these tables."""
+"""The keys of the top level, of a group and of a rule. Each is described once, here.
+
+The parser, the JSON Schema, the docs, the checkpoints and the reports read these tables.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from typing import Any
 
 from . import values as parse
 from .cuts import CUT_KEYS
-from .values import SIZES, Invalid, Key
+from .values import SIZES, Invalid, Key, Stored
 
 
 def max_grad_norm(value: Any) -> tuple[float | None, float | None]:
@@ -53,16 +56,19 @@ INHERITED_KEYS = {
     ),
     "weight_decay": Key(parse.number, "The base weight decay. Left out, it is the class's default: 0.01 for AdamW."),
     "optimizer": Key("optimizer", "The optimizer class and its options: `{type: AdamW, eps: 1e-6}`. Left out, Adam."),
-    "schedule": Key("schedule", "How `lr` changes over the run: `{type: cosine, warmup: 5%}`."),
-    "weight_decay_schedule": Key("schedule", "How `weight_decay` changes over the run."),
-    "momentum_schedule": Key("schedule", "How `momentum`, or `betas[0]`, changes over the run."),
+    "schedule": Key("schedule", "How `lr` changes over the run: `{type: cosine, warmup: 5%}`.", stored=Stored.ALWAYS),
+    "weight_decay_schedule": Key("schedule", "How `weight_decay` changes over the run.", stored=Stored.ALWAYS),
+    "momentum_schedule": Key("schedule", "How `momentum`, or `betas[0]`, changes over the run.", stored=Stored.ALWAYS),
     "option_schedules": Key(
-        "option_schedules", "A schedule for any numeric option, by its name. `beta1` and `beta2` are those in `betas`."
+        "option_schedules",
+        "A schedule for any numeric option, by its name. `beta1` and `beta2` are those in `betas`.",
+        stored=Stored.UNLESS_DISTRIBUTED,
     ),
     "max_grad_norm": Key(
         max_grad_norm,
         "Clips gradients to this norm: at the top level all together, and in a group that group by itself. "
         "`{each: 3.0}` clips each tensor by itself, and `false` turns clipping off.",
+        stored=Stored.ALWAYS,
     ),
     "group_options": Key(
         "mapping",
@@ -73,11 +79,15 @@ INHERITED_KEYS = {
         precision,
         "How half-precision weights are updated: `master` keeps a float32 value of each, `stochastic` rounds bfloat16 "
         "without bias, and `false` does neither. Left out, bfloat16 is rounded so, and float16 is an error.",
+        stored=Stored.UNLESS_DISTRIBUTED,
+        is_reported=False,
     ),
     "on_resize": Key(
         parse.OneOf("keep_rows", "reset"),
         "What a load or a `refresh` does with the state of a tensor whose number of rows has changed: `keep_rows` "
         "keeps that of the leading rows, and `reset` starts afresh.",
+        stored=Stored.UNLESS_DISTRIBUTED,
+        is_reported=False,
     ),
 }
 # In a group and in a rule.
@@ -92,6 +102,15 @@ ENTRY_KEYS = {
     "frozen_stats": Key(parse.boolean, "`true` keeps the running statistics of the selected norm layers as they are."),
     **CUT_KEYS,
 }
+# These act in the step of the whole optimizer.
+OPTIMIZER_KEYS = {
+    "on_nonfinite": Key(
+        on_nonfinite,
+        "What a step does when a gradient holds inf or NaN: `skip`, `error`, or `false` for no check. Left out, it is "
+        "`error` where the config clips.",
+    ),
+    "in_backward": Key(parse.boolean, "`true` updates each tensor during `backward()`, and frees its gradient.", False),
+}
 TOP_KEYS = {
     **INHERITED_KEYS,
     "groups": Key("groups", "Groups by name. Each tensor is in exactly one group, which sets its values."),
@@ -100,12 +119,7 @@ TOP_KEYS = {
     "roles": Key("roles", "For any role, a selector to use in place of the inferred tensors."),
     "base_shapes": Key("base_shapes", "A narrower model, or its shapes by name, for muP's scaling laws."),
     **SIZES,
-    "on_nonfinite": Key(
-        on_nonfinite,
-        "What a step does when a gradient holds inf or NaN: `skip`, `error`, or `false` for no check. Left out, it is "
-        "`error` where the config clips.",
-    ),
-    "in_backward": Key(parse.boolean, "`true` updates each tensor during `backward()`, and frees its gradient."),
+    **OPTIMIZER_KEYS,
     "optional_tags": Key(
         parse.boolean,
         "`true` passes over a tag that the config does not name, and the next one outward holds. Left out, such a tag "
@@ -121,12 +135,24 @@ GROUP_KEYS = {
         "What happens to a tagged tensor that the group takes. `true`: the tag's settings amend the group's. `false`: "
         "they are dropped.",
     ),
-    "frozen_until": Key(parse.duration, "The group starts to train after this duration."),
-    "frozen_after": Key(parse.length, "The group stops training after this duration."),
-    "update_every": Key(parse.count, "The group is updated in every n-th step, on the mean of those n gradients."),
+    "frozen_until": Key(
+        parse.duration, "The group starts to train after this duration.", default=0, stored=Stored.ALWAYS
+    ),
+    "frozen_after": Key(
+        parse.length, "The group stops training after this duration.", stored=Stored.UNLESS_DISTRIBUTED
+    ),
+    "update_every": Key(
+        parse.count, "The group is updated in every n-th step, on the mean of those n gradients.", stored=Stored.IF_SET
+    ),
     "group_by": Key(
         parse.OneOf("shape"), "`shape` makes one torch group for each shape, for classes that stack a group's tensors."
     ),
+}
+# The settings of a group that act during the run. Each torch group keeps their values under its key `configured`.
+CONTROLS = {
+    **{name: key for name, key in GROUP_KEYS.items() if key.stored},
+    "clips_alone": Key(parse.boolean, "The group has a `max_grad_norm` of its own.", False, Stored.ALWAYS),
+    "max_grad_norm_each": Key(_limit, "The number in `max_grad_norm: {each: ...}`.", stored=Stored.UNLESS_DISTRIBUTED),
 }
 # These say which tensors a group has. All its other keys say what they get.
 SELECTING_KEYS = {"match", "exclude", "optional", "keep_tags"}

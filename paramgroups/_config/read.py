@@ -10,9 +10,8 @@ from .._errors import Problems, config_error
 from . import values as parse
 from .consistency import check_groups
 from .dotted import with_objects
-from .keys import ENTRY_KEYS, GROUP_KEYS, INHERITED_KEYS, LAYERS_KEYS, RULE_KEYS, TOP_KEYS
+from .keys import ENTRY_KEYS, GROUP_KEYS, INHERITED_KEYS, LAYERS_KEYS, OPTIMIZER_KEYS, RULE_KEYS, TOP_KEYS
 from .laws import BASE_SHAPES, Law, read_base_shapes, terms
-from .option_schedules import check_option_schedules
 from .plain import to_plain
 from .read_group import GroupReader, read_entry
 from .selectors import BLOCK_COUNTS, ROLES, read_selector, tests_of
@@ -75,7 +74,6 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
     top_group = top.group(DEFAULT)
     valid = {name: group for name, group in groups.items() if group}
     check_groups(list(valid.values()), problems)
-    check_option_schedules(list(valid.values()), problems)
     base_shapes = read_base_shapes(root)
     _check_base_shapes(base_shapes is not None, [*valid.values(), *rules.values()], roles, problems)
     problems.raise_any()
@@ -85,11 +83,9 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
         groups=valid,
         rules=rules,
         rules_off=frozenset(rule_configs.keys() - rules.keys()),
-        **{key: own[key] for key in parse.SIZES},
+        **{key: own[key] for key in (*parse.SIZES, *OPTIMIZER_KEYS)},
         strict=own["strict"] is not False,
         warnings=tuple(problems.warnings),
-        on_nonfinite=own["on_nonfinite"],
-        in_backward=own["in_backward"] or None,
         parts=parts,
         roles=roles,
         base_shapes=base_shapes or (),

@@ -20,8 +20,6 @@ from .settings import DEFAULT, LABELS, Group
 from .typed import as_option, typed_block
 from .values import Block, Duration
 
-_BLOCKS = ("optimizer", *SCHEDULE_KEYS.values())
-
 
 def _group_options(owner: Block) -> dict[str, Any]:
     block = Block(owner.entries.get("group_options"), owner.path_of("group_options"), owner.problems)
@@ -39,6 +37,19 @@ def _group_option(value: Any) -> Any:
     return as_option(None, value) if isinstance(value, str) else value
 
 
+def _written_schedules(block: Block) -> dict[str, tuple[Any, str]]:
+    """Return, by what it drives, each schedule in a block with its path. Three have a key of their own."""
+    written = {what: (block.entries[key], block.path_of(key)) for what, key in SCHEDULE_KEYS.items() if block.has(key)}
+    others = Block(block.entries.get("option_schedules"), block.path_of("option_schedules"), block.problems)
+    for what in filter(others.has, others.entries):
+        if what == "lr" or what in written:
+            text = f"is the same as {block.path_of(schedule_key(what))}. Write it there alone."
+            block.problems.add(others.path_of(what), text)
+        else:
+            written[what] = others.entries[what], others.path_of(what)
+    return written
+
+
 class GroupReader:
     """Reads the top level, or a block below `top`: a group below the top level, or a tag below a group."""
 
@@ -46,49 +57,44 @@ class GroupReader:
         self.block = block
         self.sources: dict[str, str] = dict(top.sources) if top else {}
         self.sources.update({key: block.path_of(key) for key in INHERITED_KEYS if block.has(key)})
-        self.blocks: dict[str, Block] = {
-            key: (typed_block if key == "optimizer" else schedule_block)(
-                block.entries.get(key), block.path_of(key), block.problems, top.in_force[key] if top else None
-            )
-            for key in _BLOCKS
-            if top is None or block.has(key)
-        }
-        self.in_force: dict[str, Block] = {**(top.in_force if top else {}), **self.blocks}
         self.parsed: dict[str, Any] = dict(top.parsed) if top else {}
+        # Each block is in force for those below, which amend it.
+        self.optimizer_block: Block | None = top.optimizer_block if top else None
+        self._has_own_optimizer = top is None or block.has("optimizer")
+        if self._has_own_optimizer:
+            written = block.entries.get("optimizer")
+            self.optimizer_block = typed_block(
+                written, block.path_of("optimizer"), block.problems, self.optimizer_block
+            )
         for key in ("lr", "weight_decay"):
             self._read_base(key, block)
-        for key, inner in self.blocks.items():
-            self.parsed[key] = read_optimizer(inner) if key == "optimizer" else read_schedule(inner)
+        if self._own_optimizer:
+            self.parsed["optimizer"] = read_optimizer(self._own_optimizer)
+        self.schedule_blocks: dict[str, Block] = dict(top.schedule_blocks) if top else {}
+        self.schedules: dict[str, Schedule | None] = dict(top.schedules) if top else dict.fromkeys(SCHEDULE_KEYS)
+        for what, (written, path) in _written_schedules(block).items():
+            self.schedule_blocks[what] = schedule_block(written, path, block.problems, self.schedule_blocks.get(what))
+            self.schedules[what], self.sources[schedule_key(what)] = read_schedule(self.schedule_blocks[what]), path
         for key in filter(block.has, ("max_grad_norm", "precision", "on_resize")):
             self.parsed[key] = block.get(key, INHERITED_KEYS[key])
-        self._read_option_schedules(block, top)
         self.parsed["group_options"] = {**self.parsed.get("group_options", {}), **_group_options(block)}
         self._take_lr_from_schedule()
         self.top_lr: float | None = top.top_lr if top else self.parsed.get("lr")
 
     def _take_lr_from_schedule(self) -> None:
         """Use OneCycleLR's `max_lr` or CyclicLR's `base_lr` as the rate, where the config has no other."""
-        schedule = self.parsed["schedule"]
+        schedule = self.schedules["lr"]
         is_open = self.sources.get("lr", "").endswith(PEAKS) or "lr" not in self.sources
-        if is_open and schedule and isinstance(lr := schedule.options.get(schedule.lr_argument), float):
-            self.parsed["lr"], self.sources["lr"] = lr, schedule.path_of(schedule.lr_argument)
+        if is_open and schedule and (key := schedule.lr_argument) and isinstance(schedule.options.get(key), float):
+            self.parsed["lr"], self.sources["lr"] = schedule.options[key], schedule.path_of(key)
 
-    def _read_option_schedules(self, block: Block, top: GroupReader | None) -> None:
-        """Read `option_schedules`. A group's entries amend the top level's, option by option."""
-        self.option_blocks: dict[str, Block] = dict(top.option_blocks) if top else {}
-        own = Block(block.entries.get("option_schedules"), block.path_of("option_schedules"), block.problems)
-        for what in filter(own.has, own.entries):
-            key, path = schedule_key(what), own.path_of(what)
-            if what == "lr" or (what in SCHEDULE_KEYS and block.has(key)):
-                block.problems.add(path, f"is the same as {block.path_of(key)}. Write it there alone.")
-                continue
-            inherited = self.option_blocks.get(what)
-            self.option_blocks[what] = schedule_block(own.entries[what], path, block.problems, inherited)
-            self.parsed[key], self.sources[key] = read_schedule(self.option_blocks[what]), path
+    @property
+    def _own_optimizer(self) -> Block | None:
+        return self.optimizer_block if self._has_own_optimizer else None
 
     def _read_base(self, key: str, block: Block) -> None:
         """Read `lr` or `weight_decay`, which may stand beside the optimizer block or inside it."""
-        inner = self.blocks.get("optimizer")
+        inner = self._own_optimizer
         places = [place for place in (inner, block) if place and place.has(key) and key not in place.inherited]
         found = [place.get(key, INHERITED_KEYS[key]) for place in places]
         if len(set(found) - {None}) > 1:
@@ -104,7 +110,7 @@ class GroupReader:
     @property
     def names_a_class(self) -> bool:
         """Whether the block itself names an optimizer class, and not just options."""
-        optimizer = self.blocks.get("optimizer")
+        optimizer = self._own_optimizer
         return bool(optimizer and optimizer.has("type") and optimizer.path_of("type").startswith(optimizer.path))
 
     def group(self, name: str) -> Group | None:
@@ -120,7 +126,6 @@ class GroupReader:
             entry["optional"] = True
         if self.parsed["optimizer"] is None:
             return None
-        schedules = {what: self.parsed[schedule_key(what)] for what in (*SCHEDULE_KEYS, *self.option_blocks)}
         shared, each = self.parsed.get("max_grad_norm") or (None, None)
         frozen_until = parse.plain_steps(own["frozen_until"]) or 0
         return Group(
@@ -131,7 +136,9 @@ class GroupReader:
             lr_like=self.parsed.get("lr_like"),
             weight_decay=self.parsed.get("weight_decay"),
             optimizer=self.parsed["optimizer"],
-            schedules={what: _with_thaw(schedule, frozen_until) for what, schedule in schedules.items() if schedule},
+            schedules={
+                what: _with_thaw(schedule, frozen_until) for what, schedule in self.schedules.items() if schedule
+            },
             max_grad_norm=shared,
             max_grad_norm_each=each,
             clips_alone=block.has("max_grad_norm"),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from .keys import CONTROLS, OPTIMIZER_KEYS
 from .laws import Multiplier, Shape
 from .optimizers import OptimizerSettings
 from .schedules import Schedule
@@ -94,6 +96,11 @@ class Group(Entry):
         """The name under which `per_group` and `only=` have its tensors. A tag keeps all that it covers together."""
         return self.outer_tag or self.name
 
+    @property
+    def controls(self) -> dict[str, Any]:
+        """Those of `CONTROLS` that are set, apart from the schedules."""
+        return _those_set(self, CONTROLS)
+
     @cached_property
     def options(self) -> dict[str, Any]:
         """The base value of each option that a torch group will have, with `beta1` and `beta2` for its `betas`."""
@@ -145,9 +152,19 @@ class Settings:
     base_shapes: tuple[tuple[str, Shape], ...] = ()
     optional_tags: bool = False
     # Each group's `GroupReader` by its name, since only a model shows which tags amend it. No pickle holds these.
-    readers: Any = None
+    readers: Any = field(default=None, compare=False)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of `OPTIMIZER_KEYS` that are set."""
+        return _those_set(self, OPTIMIZER_KEYS)
 
     @property
     def written_groups(self) -> dict[str, Group]:
         """The groups that the config names, without their amended forms."""
         return {name: group for name, group in self.groups.items() if not group.made_of}
+
+
+def _those_set(settings: Group | Settings, keys: Iterable[str]) -> dict[str, Any]:
+    values = {key: getattr(settings, key, None) for key in keys}
+    return {key: value for key, value in values.items() if value or value is False}

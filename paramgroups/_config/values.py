@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import numbers
 import re
@@ -27,6 +28,14 @@ class Invalid(Exception):
     """One value is wrong. The reader adds the key's path."""
 
 
+class Stored(enum.Enum):
+    """Which checkpoints have a key. A distributed one loads only if it has every key that the optimizer asks for."""
+
+    ALWAYS = enum.auto()  # with its default where it is left out. No further key can have this.
+    IF_SET = enum.auto()
+    UNLESS_DISTRIBUTED = enum.auto()  # if set. So a run may set it at any resume.
+
+
 @dataclass(frozen=True)
 class Key:
     """A row in a table of keys. Calling it parses a value."""
@@ -34,6 +43,8 @@ class Key:
     kind: Callable[[Any], Any] | str  # a parser, or the name of a kind of block, which has a reader of its own
     about: str  # what the key means, for the editor and the docs
     default: Any = None
+    stored: Stored | None = None  # for a key of a group that acts during the run, and so stands in `configured`
+    is_reported: bool = True  # a load reports that such a key has changed
 
     def __call__(self, value: Any) -> Any:
         assert callable(self.kind)

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from .._planning.layout import Layout
-from .._planning.subgroups import unique_name
+from .._planning.layout import Layout, unique_name
 from .._runtime.table import GroupTable
 
 

@@ -55,9 +55,9 @@ def allow_groups_in_another_order() -> None:
 
     if not _pairs_by_tensors():
         return
-    is_known = universal_checkpoint._known_scheduler
+    is_known = universal_checkpoint._known_scheduler  # noqa: SLF001
 
     def is_known_or_ours(scheduler: Any) -> bool:
         return isinstance(unwrap(scheduler), GroupScheduler) or bool(is_known(scheduler))
 
-    universal_checkpoint._known_scheduler = is_known_or_ours
+    universal_checkpoint._known_scheduler = is_known_or_ours  # noqa: SLF001

@@ -31,7 +31,7 @@ _PACKAGES = (
 
 def is_the_caller() -> bool:
     """Return whether distributed checkpointing has called us. It does not announce itself, so this reads the stack."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame:
         if str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
             return True

@@ -113,7 +113,7 @@ class Tree:
         self._bare: dict[type, bool] = {}
         self._walk(as_module(model))
         self.starts.append(len(self.names))
-        self.ties = self._find_ties()
+        self.ties = _find_ties(self.tensors)
         if isinstance(model, Mapping) and len(set(self.stored_names)) < len(self.names):
             raise config_error([("model", "two tensors get one name from the mapping's keys. Rename a key.")])
 
@@ -204,16 +204,6 @@ class Tree:
             raise config_error([("model", text)])
         return len(self.modules) + MAX_REPEATS // 4
 
-    def _find_ties(self) -> dict[int, list[int]]:
-        """Map the first row of each tensor with several names to all its rows."""
-        # By id, because every tensor on the meta device has the same data pointer.
-        ids = np.fromiter(map(id, self.tensors), np.uint64, len(self.tensors))
-        ordered = np.sort(ids)
-        rows: dict[int, list[int]] = {}
-        for row in np.flatnonzero(np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
-            rows.setdefault(id(self.tensors[row]), []).append(row)
-        return {tied[0]: tied for tied in rows.values()}
-
     def with_weights(self, weights: dict[int, torch.Tensor]) -> Tree:
         """Return a copy in which these nodes, which have no rows, have one called `weight`."""
         other = copy.copy(self)
@@ -226,7 +216,7 @@ class Tree:
             other.tensors.insert(self.starts[node], weights[node])
         other.starts = [start + bisect_left(nodes, node) for node, start in enumerate(self.starts)]
         other.suffixes = {row + bisect_left(nodes, self.owners[row]): text for row, text in self.suffixes.items()}
-        other.ties = other._find_ties()
+        other.ties = _find_ties(other.tensors)
         other.observation = self.observation and self.observation.for_names(other.stored_names)
         return other
 
@@ -378,3 +368,14 @@ def _too_deep(prefix: str, ancestor: str | None) -> Exception:
     else:
         text = f'is nested to a depth of more than {MAX_DEPTH}, at "{prefix[:60]}...". Use a flat ModuleList.'
     return config_error([("model", text)])
+
+
+def _find_ties(tensors: list[torch.Tensor]) -> dict[int, list[int]]:
+    """Map the first row of each tensor with several names to all its rows."""
+    # By id, because every tensor on the meta device has the same data pointer.
+    ids = np.fromiter(map(id, tensors), np.uint64, len(tensors))
+    ordered = np.sort(ids)
+    rows: dict[int, list[int]] = {}
+    for row in np.flatnonzero(np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
+        rows.setdefault(id(tensors[row]), []).append(row)
+    return {tied[0]: tied for tied in rows.values()}

@@ -13,8 +13,7 @@ from .._config.optimizers import OptimizerSettings
 from .._errors import some
 from .._model.tree import Mask, Tree
 from .._torch import is_dtensor
-from .layout import Subgroup
-from .subgroups import unique_name
+from .layout import Subgroup, unique_name
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _HALVES = (torch.float16, torch.bfloat16)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -147,3 +148,7 @@ def _base_values(subgroup: Subgroup) -> dict[str, float]:
         values["momentum"] = momentum
     options = [what for what in subgroup.group.schedules if what not in values]
     return values | {what: base for what in options if (base := subgroup.base(what)) is not None}
+
+
+def unique_name(name: str, taken: Container[str]) -> str:
+    return name if name not in taken else next(f"{name}/{n}" for n in count(2) if f"{name}/{n}" not in taken)

@@ -11,9 +11,8 @@ from .._config.settings import Settings
 from .._errors import Problems, some
 from .._model.tree import Mask, Tree
 from .cut import Cut
-from .layout import Subgroup
+from .layout import Subgroup, unique_name
 from .selection import Selection
-from .subgroups import unique_name
 
 
 def find_parts(settings: Settings, selection: Selection, trained: Mask, problems: Problems) -> dict[str, Mask]:

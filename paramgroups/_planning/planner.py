@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from .._config.consistency import check_groups
-from .._config.option_schedules import check_option_schedules
 from .._config.settings import Entry, Settings
 from .._errors import Problems, some
 from .._model.tree import Mask, Tree
@@ -53,7 +52,6 @@ def make_layout(settings: Settings, tree: Tree, given: Mapping[str, Any], *, fre
     selection, claims, ruled = membership.selection, membership.claims, membership.ruled
     if len(claims.groups) > len(settings.groups):
         check_groups(claims.groups, problems)
-        check_option_schedules(claims.groups, problems)
 
     trainable = _trainable(tree, membership.rows, problems) if freezes else tree.requires_grad
     for row, conflict in claims.conflicts.items():

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container
-from itertools import compress, count, pairwise, repeat
+from itertools import compress, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from .._config.settings import Entry, Settings
 from .._errors import Problems
 from .._model.tree import Ints, Mask, Tree
 from .._roles.depth import Depths
-from .layout import Factor, Subgroup
+from .layout import Factor, Subgroup, unique_name
 from .membership import Membership
 from .scaling import factor, has_base_shapes
 from .selection import Selection
@@ -97,10 +96,6 @@ def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dic
         for name in sorted(factors, key=factors.__getitem__)[1:]:
             decayed[name][row] = False
     return decayed
-
-
-def unique_name(name: str, taken: Container[str]) -> str:
-    return name if name not in taken else next(f"{name}/{n}" for n in count(2) if f"{name}/{n}" not in taken)
 
 
 def _alike(columns: list[Any], rows: Ints) -> tuple[list[Ints], Ints]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .._config.keys import CONTROLS, OPTIMIZER_KEYS
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.settings import IMPLEMENTATION
 from .._planning.layout import Layout, Subgroup
@@ -62,8 +63,7 @@ def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
                 for what, key in SCHEDULE_KEYS.items()
             },
             "durations": durations[group],
-            "max_grad_norm": group.max_grad_norm,
-            "clips_alone": group.clips_alone,
+            **{name: getattr(group, name) for name in CONTROLS if hasattr(group, name)},
             "frozen_until": timelines[group.name].frozen_until,
             "frozen_after": timelines[group.name].frozen_after,
             "option_schedules": {
@@ -71,10 +71,7 @@ def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
                 for what, own in group.schedules.items()
                 if what not in SCHEDULE_KEYS and group.base(what) is not None
             },
-            "max_grad_norm_each": group.max_grad_norm_each,
             "update_every": group.update_every or 1,
-            "precision": group.precision,
-            "on_resize": group.on_resize,
             "group_by": group.group_by,
             "dtypes": sorted({_dtype(layout, row) for row in subgroup.rows.tolist()} - {""}),
             "bytes": meter.bytes_of(subgroup),
@@ -104,8 +101,7 @@ def to_dict(layout: Layout) -> dict[str, Any]:
     return {
         "model": layout.model_name,
         **layout.sizes.named,
-        "in_backward": bool(layout.settings.in_backward),
-        "on_nonfinite": layout.settings.on_nonfinite,
+        **{name: layout.settings.options.get(name, key.default) for name, key in OPTIMIZER_KEYS.items()},
         "torch_groups": groups,
         "tensors": tensors,
         "tags": tags_of(layout),

@@ -14,7 +14,7 @@ from .._planning.layout import Layout, Subgroup
 from .._planning.rounding import rounds_by_default
 from .._runtime.children import with_wrapped
 from .._runtime.construct import maker_for
-from .._runtime.forms.form import precision_of
+from .._runtime.forms.form import precision_for
 from .._runtime.forms.precision import averages_in
 from .._runtime.forms.stepping import RESIDENT, try_stepping
 
@@ -50,9 +50,8 @@ class Meter:
         }
 
     def _state(self, group: Group, row: int, dtype: torch.dtype) -> int | None:
-        cut, precision = self._layout.cuts.get(row), precision_of(group.precision, dtype)
-        if dtype == torch.bfloat16 and rounds_by_default(group):
-            precision = "stochastic"
+        cut = self._layout.cuts.get(row)
+        precision = precision_for(group.precision, rounds_by_default(group), torch.empty(0, dtype=dtype, device="meta"))
         shapes = cut.piece_shapes if cut else [tuple(self._layout.shapes[row])]
         seen, total = torch.float32 if precision else dtype, 0
         for shape in shapes:

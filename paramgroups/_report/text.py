@@ -67,3 +67,10 @@ def _ranges(numbers: list[int]) -> str:
             runs.append([number, number])
     text = ",".join(str(first) if first == last else f"{first}..{last}" for first, last in runs)
     return text if len(numbers) == 1 else f"{{{text}}}"
+
+
+def shown(value: object) -> str:
+    """Return a value of a setting as a config would spell it."""
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.10g}" if isinstance(value, float) else str(value)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from .._config import values as parse
+from .._config.keys import CONTROLS, GROUP_KEYS
 from .._config.laws import Law, Multiplier, Term, terms
 from .._config.schedules import SCHEDULE_KEYS, schedule_key
 from .._config.selectors import describe
+from .._config.settings import Group
 from .._errors import config_error, some, suggest
 from .._planning.layout import Layout, Subgroup
 from .durations import group_durations, moment
 from .table import grounds, is_coupled
 from .tags import tag_reasons
-from .text import figure, wrap
+from .text import figure, shown, wrap
 
 
 def why(layout: Layout, name: str) -> str:
@@ -98,22 +101,25 @@ def _values(layout: Layout, subgroup: Subgroup, row: int) -> Iterator[str]:
         if what in SCHEDULE_KEYS or group.base(what) is not None:
             yield f"{schedule_key(what)}: {schedule}, from {origin(schedule_key(what))}"
     yield from group_durations(group, layout.sizes)
-    if "max_grad_norm" in sources:
-        each = group.max_grad_norm_each and f"{group.max_grad_norm_each} for each tensor"
-        yield f"max_grad_norm: {group.max_grad_norm or each or 'none'}, from {origin('max_grad_norm')}"
-    for key in ("frozen_until", "frozen_after"):
-        if duration := getattr(group, key):
-            yield f"{key}: {moment(duration, layout.sizes)}, from {group.path_of(key)}"
-    if group.update_every:
-        yield f"update_every: {group.update_every}, from {group.path_of('update_every')}"
-    for key in ("precision", "on_resize"):
-        if key in sources:
-            yield f"{key}: {str(getattr(group, key)).lower()}, from {origin(key)}"
+    for key in [key for key in (*CONTROLS, "group_by") if key in GROUP_KEYS and hasattr(group, key)]:
+        if key in sources or getattr(group, key):
+            yield f"{key}: {_control(layout, group, key)}, from {origin(key) if key in sources else group.path_of(key)}"
+    for key, value in layout.settings.options.items():
+        yield f"{key}: {shown(value)}, from top-level {key}"
     if cut := layout.cuts.get(row):
         keys = [f"{entry.path}.{key}" for entry in entries for key, _ in entry.cut_keys]
         yield f"the class sees {cut.text}, by {' and '.join(keys)}" if keys else f"the class sees {cut.text}"
     if parts := [part for part, rows in layout.parts.items() if rows[row]]:
         yield f"parts: {', '.join(parts)}"
+
+
+def _control(layout: Layout, group: Group, key: str) -> str:
+    value = getattr(group, key)
+    if GROUP_KEYS[key].kind in (parse.duration, parse.length):
+        return moment(value, layout.sizes)
+    if key == "max_grad_norm" and group.max_grad_norm_each:
+        return f"{group.max_grad_norm_each} for each tensor"
+    return shown(value)
 
 
 def _filled_in(layout: Layout, multiplier: Multiplier, row: int) -> str:

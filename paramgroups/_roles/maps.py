@@ -10,9 +10,9 @@ from torch import nn
 from .._memo import by_class
 from .._model.tree import Mask, Tree
 from .._model.wrappers import class_of, lineage
+from .._torch import CONVOLUTION
 from .words import Vocabulary
 
-CONVOLUTION = nn.modules.conv._ConvNd
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 _MAPS = (nn.Linear, nn.Bilinear, CONVOLUTION, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _EXPERTS = Vocabulary("experts? moe mo_e")

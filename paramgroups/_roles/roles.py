@@ -13,6 +13,7 @@ from torch import nn
 
 from .._model.globs import Names
 from .._model.tree import Mask, Observation, Tree
+from .._torch import CONVOLUTION
 from .heads import Head, find_head
 from .maps import TABLES, experts, layer_weights, matrices
 from .own_pass import own_pass
@@ -24,7 +25,7 @@ _NORM = re.compile(r"(?:[a-z]*(?<!e)norm|normali[sz]ation|grn)")
 # Next to "Norm" in a class's name, these make it another kind of layer: NormHead, LinearNorm, WeightNormConv.
 _OTHER_AFTER = {"linear", "conv", "head", "embedding", "attention", "mlp", "proj", "block", "router", "classifier"}
 _OTHER_BEFORE = {"linear", "conv", "weight", "spectral"}
-_WEIGHTED = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
+_WEIGHTED = (nn.Linear, nn.Bilinear, CONVOLUTION, nn.Embedding, nn.EmbeddingBag)
 _BIAS = re.compile(r"(?:^|_)bias(?![a-z])")
 _GAINS = {"scale", "gain", "gamma", "alpha", "beta", "shift", "temperature", "g"}
 _STATE_MATRICES = (".A_log", ".A_logs")  # of state-space models. Their authors' marks are lost in transformers.

@@ -17,8 +17,8 @@ from .._config.optimizers import OptimizerSettings, optimizer_class, read_optimi
 from .._config.settings import LABELS, Group
 from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
+from .._planning.layout import unique_name
 from .._planning.rounding import rounds_by_default
-from .._planning.subgroups import unique_name
 from .children import Child, complete_state, place_groups, with_wrapped
 from .construct import Request, construct, filled_in, tensor_lr
 from .engine import Need
@@ -26,8 +26,8 @@ from .forms.form import has_forms
 from .group_info import GroupInfo, configured_as
 from .runtime import Runtime, at_work
 from .scales import scale_of
+from .scheduling import Scheduling
 from .snapshot import remember_optimizer, undone_on_error
-from .stages import stage_keys
 from .values import TorchGroup
 
 
@@ -51,7 +51,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
     problems.raise_any()
 
     runtime.do_deferred()
-    scheduler = runtime.live_scheduler()
+    scheduling = runtime.live_scheduling()
     instances = [optimizer, *(child.instance for child in runtime.children.values() if not child.is_the_optimizer)]
     with undone_on_error([remember_optimizer(own) for instance in instances for own in with_wrapped(instance)]):
         child, group = _fill_in(optimizer, runtime.children.get(label), settings, params, values)
@@ -64,21 +64,21 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
             owner=given.get("group") or (defaults.name if defaults.clips_alone and defaults.path else name),
             optimizer=label,
             names=[name_of[param] for param in group["params"]],
-            configured=configured_as(group, {**stage_keys(defaults), "clips_alone": defaults.clips_alone}),
+            configured=configured_as(group, defaults.controls),
             rounds_by_default=rounds_by_default(settings),
             added=True,
         )
-        if scheduler:
-            scheduler._admit(info)
+        if scheduling:
+            scheduling.admit(info)
     runtime.children = {**runtime.children, label: child}
     if child.traits.is_torch and not has_forms({}, info):
         complete_state(child.traits, group, optimizer.state)
     table.add(info)
     place_groups(optimizer, table.groups)
-    if scheduler:
+    if scheduling:
         if "lr" in values and "initial_lr" not in values:
-            _take_as_rate_in_force(scheduler, info)
-        scheduler._write_only(info)
+            _take_as_rate_in_force(scheduling, info)
+        scheduling.write_only(info)
 
 
 def _fill_in(
@@ -94,22 +94,24 @@ def _fill_in(
     return child, instance.param_groups[0]
 
 
-def _take_as_rate_in_force(scheduler: Any, info: GroupInfo) -> None:
+def _take_as_rate_in_force(scheduling: Scheduling, info: GroupInfo) -> None:
     """Give the group the base value from which its schedule and the scales lead to its `lr` now.
 
     At step 0 `lr` is the base value, as for a group that a torch scheduler finds.
     """
-    wanted, step = info.configured["values"]["lr"], scheduler.last_epoch
+    wanted, step = info.configured["values"]["lr"], scheduling.last_epoch
     if not info.configured["schedule"]:
-        info.scaled_by = scale_of(scheduler._scales, info)
+        info.scaled_by = scale_of(scheduling.scales, info)
         return
     info.takes_stored_lr = True
-    if step <= 0 or not (first := scheduler._rate_at(info, step, scheduler._by_tokens)) or first == wanted:
+    if step <= 0 or not (first := scheduling.rate_at(info, step, scheduling.by_tokens)) or first == wanted:
         return
-    scheduler._set_base_of_added(info, guess := wanted * wanted / first)
-    second = scheduler._rate_at(info, step, scheduler._by_tokens)
-    if second != first and not math.isclose(second, wanted):  # a floor is not in proportion to the base value
-        scheduler._set_base_of_added(info, max(guess + (wanted - second) * (guess - wanted) / (second - first), wanted))
+    scheduling.set_base_of_added(info, guess := wanted * wanted / first)
+    second = scheduling.rate_at(info, step, scheduling.by_tokens)
+    if (
+        second is not None and second != first and not math.isclose(second, wanted)
+    ):  # a floor is not in proportion to the base value
+        scheduling.set_base_of_added(info, max(guess + (wanted - second) * (guess - wanted) / (second - first), wanted))
 
 
 def _named_params(

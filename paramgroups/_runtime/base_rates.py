@@ -65,7 +65,7 @@ def warn_of_edited_initial_lr(infos: list[GroupInfo], schedules: Schedules, scal
         if "lr" in schedules.of(info).tracks and not _is_among(found, [configured, base_rate(info, schedules, scales)]):
             names.append(info.name)
     if names:
-        warn(f"The initial_lr of {some(names)} was edited, which its schedule does not read. {_REMEDY}", callers=2)
+        warn(f"The initial_lr of {some(names)} was edited, which its schedule does not read. {_REMEDY}", callers=3)
     return bool(names)
 
 
@@ -73,10 +73,11 @@ def warn_of_stored_base_lrs(stored: Any, infos: list[GroupInfo], schedules: Sche
     if not isinstance(stored, list):
         return
     # OneCycleLR and CyclicLR keep the lowest rate there.
-    scheduled = [info for info in infos if info.configured["schedule"] and "Cycl" not in info.configured["schedule"]]
+    cyclic = [info for info in infos if (replay := schedules.of(info).replay) and replay.schedule.lr_argument]
+    scheduled = [info for info in infos if info.configured["schedule"] and info not in cyclic]
     if names := [info.name for info in scheduled if not _is_among(base_rate(info, schedules, scales), stored)]:
         text = f"The scheduler's state has base_lrs={stored}, but {some(names)} keep the rate of the config."
-        warn(f"{text} {_REMEDY}", callers=1)
+        warn(f"{text} {_REMEDY}", callers=2)
 
 
 def _is_among(rate: Any, rates: Iterable[Any]) -> bool:

@@ -34,7 +34,7 @@ from .names import TensorNames, identities_of
 from .refusals import check_class, check_in_backward, check_one_rate, check_stages
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
-from .stages import stage_keys, stages_set_by
+from .stages import stages_set_by
 from .stages.gathering import CALLS
 from .table import GroupTable
 from .untrained import WatchedModel
@@ -171,7 +171,7 @@ class Builder:
             children=children,
             model=self._facts,
             defaults=dataclasses.replace(defaults, schedules={}),
-            options=stage_keys(layout.settings),
+            options=layout.settings.options,
             stepping={labels[cls]: way for cls, way in stepping.items()},
             resident=resident,
             engine=self._engine,
@@ -284,11 +284,8 @@ class Builder:
         described, in_tokens, defaults = self._descriptions[settings.name]
         # By id, because some classes sort their tensors.
         name_of = dict(zip(map(id, request.params), map(layout.names.__getitem__, subgroup.rows.tolist())))
-        controls = {**stage_keys(settings), "clips_alone": settings.clips_alone, **described}
-        if settings.on_resize:
-            controls["on_resize"] = settings.on_resize
         we_choose = leaves_kernel_to_us(settings.optimizer) and not layout.sparse[subgroup.rows].any()
-        configured = configured_as(group, controls)
+        configured = configured_as(group, {**settings.controls, **described})
         if settings.update_every:
             group[CALLS] = 0
         return GroupInfo(
@@ -302,6 +299,7 @@ class Builder:
             configured=configured,
             defaults=defaults,
             in_tokens=in_tokens,
+            follows_metric=bool(self._timelines[settings.name].listeners),
             rounds_by_default=(is_default := self._rounds_by_default(settings)),
             kernel=_kernel(settings, request.params, is_default) if we_choose else None,
         )

@@ -58,10 +58,10 @@ def check_capture(runtime: Runtime, infos: list[GroupInfo], state: dict[Any, Any
 
 def _fixed_values(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[str]:
     """Yield a line for each kind of value that has a schedule, and that the graph would keep as it is now."""
-    scheduler, fixed = runtime.live_scheduler(), dict[str, list[str]]()
+    scheduling, fixed = runtime.live_scheduling(), dict[str, list[str]]()
     for info in infos:
-        if scheduler:
-            for what in scheduler._schedules.of(info).tracks:
+        if scheduling:
+            for what in scheduling.schedules.of(info).tracks:
                 value = get_value(info.group, what)
                 moves = what != "lr" or info.configured["schedule"]  # else it is only held at 0 by `frozen_until`
                 if moves and (not isinstance(value, Tensor) or value.is_cpu):

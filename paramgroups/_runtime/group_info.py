@@ -8,21 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .._config.keys import CONTROLS
 from .._config.settings import IMPLEMENTATION, LABELS
+from .._config.values import Stored
 from .._schedules.timeline import has_stopped, is_frozen
 from .._torch import write_count
 from .values import TorchGroup, get_value, is_builtin, plain
 
-# The entries that every group's `configured` has, beside `values`. A distributed checkpoint loads only if it has all
-# the keys that the optimizer has, so any further entry must be left out where the config does not set it.
-CONTROLS: dict[str, Any] = {
-    "schedule": None,
-    "weight_decay_schedule": None,
-    "momentum_schedule": None,
-    "frozen_until": 0,
-    "max_grad_norm": None,
-    "clips_alone": False,
-}
+_ALWAYS_THERE = {name: key.default for name, key in CONTROLS.items() if key.stored is Stored.ALWAYS}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -45,6 +38,7 @@ class GroupInfo:
     )
     takes_stored_lr: bool = False  # it was added with a rate in force, so only a checkpoint knows the same base value
     rounds_by_default: bool = False  # it has no `precision`, and neither its class nor an engine has a remedy
+    follows_metric: bool = False  # its schedule is ReduceLROnPlateau
     added: bool = False  # by the user, and not from the plan
     # "fused" or "foreach", where we chose. It stays out of the dict, which other code uses without our checks.
     kernel: str | None = None
@@ -94,6 +88,6 @@ def configured_as(group: TorchGroup, controls: Mapping[str, Any] | None = None) 
     values = {key: plain(value) for key, value in group.items() if key not in ("params", *IMPLEMENTATION, *LABELS)}
     return {
         "values": {key: value for key, value in values.items() if is_builtin(value)},
-        **CONTROLS,
+        **_ALWAYS_THERE,
         **(controls or {}),
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._planning.subgroups import unique_name
+from .._planning.layout import unique_name
 from .group_info import GroupInfo
 
 Identity = dict[str, Any]

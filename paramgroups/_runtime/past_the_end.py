@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from torch import Tensor
 
 from .._errors import warn
 from .group_info import GroupInfo
+from .scheduling import Scheduling
 
 _PATIENCE = 3  # such updates. A loop may well take one too many.
 
@@ -19,8 +19,8 @@ class PastTheEnd:
     def __init__(self) -> None:
         self._seen = 0
 
-    def check(self, scheduler: Any, infos: list[GroupInfo]) -> None:
-        clock, schedules = scheduler._runtime.clock, scheduler._schedules
+    def check(self, scheduling: Scheduling, infos: list[GroupInfo]) -> None:
+        clock, schedules = scheduling.runtime.clock, scheduling.schedules
         total = schedules.sizes.total_steps or math.inf
         if clock.step < total or self._seen >= _PATIENCE:
             return

@@ -25,26 +25,26 @@ class Resume:
         self.tokens: int | None = None
 
 
-def catch_up(scheduler: Any) -> None:
+def catch_up(scheduling: Any) -> None:
     """Go on from the optimizer's stored step, if nobody has loaded the scheduler. Raise if that could be wrong."""
-    runtime = scheduler._runtime
+    runtime = scheduling.runtime
     clock, resume = runtime.clock, runtime.instance_of(Resume)
     if not clock.missed_steps:
         return
-    if reason := _why_not_by_step(scheduler, resume, clock.missed_steps):
+    if reason := _why_not_by_step(scheduling, resume, clock.missed_steps):
         raise RuntimeError(
             f"The optimizer was resumed from step {clock.missed_steps} without its scheduler, but {reason}. "
             + _REMEDY.format(step=clock.missed_steps)
         )
     tokens = None if resume.tokens is None else resume.tokens + (clock.tokens or 0)
     clock.expect_updates(0)
-    scheduler._load(scheduler._position._replace(step=clock.reading, tokens=tokens))
+    scheduling.load(scheduling.position._replace(step=clock.reading, tokens=tokens))
 
 
-def _why_not_by_step(scheduler: Any, resume: Resume, step: int) -> str | None:
-    schedules = scheduler._schedules
-    scheduled = [info for info in scheduler._infos() if schedules.drives_lr(info)]
-    if scheduler._takes_metric:
+def _why_not_by_step(scheduling: Any, resume: Resume, step: int) -> str | None:
+    schedules = scheduling.schedules
+    scheduled = [info for info in scheduling.infos() if schedules.drives_lr(info)]
+    if scheduling.takes_metric:
         return "ReduceLROnPlateau needs the metrics so far"
     if resume.changed:
         return f"the schedule of {some(resume.changed)} has changed"
@@ -53,7 +53,7 @@ def _why_not_by_step(scheduler: Any, resume: Resume, step: int) -> str | None:
     for info in [info for info in scheduled if info.name in resume.rates]:
         # A checkpoint may be written before the scheduler's step, and a class's own count leaves out skipped updates.
         near = [
-            scheduler._rate_at(info, max(step + shift, 0), scheduler._steps_for(resume.tokens)) for shift in (-1, 0, 1)
+            scheduling.rate_at(info, max(step + shift, 0), scheduling.steps_for(resume.tokens)) for shift in (-1, 0, 1)
         ]
         stored = plain(resume.rates[info.name])
         if not min(near) * 0.999 <= stored <= max(near) * 1.001:
@@ -61,24 +61,24 @@ def _why_not_by_step(scheduler: Any, resume: Resume, step: int) -> str | None:
     return None
 
 
-def convert_epochs(scheduler: Any, per_epoch: float | None) -> None:
+def convert_epochs(scheduling: Any, per_epoch: float | None) -> None:
     """Go to the optimizer's count of updates, if the loaded step is that count in epochs of `per_epoch` updates."""
-    clock, position = scheduler._runtime.clock, scheduler._position
+    clock, position = scheduling.runtime.clock, scheduling.position
     if not (per_epoch and clock.loaded_updates and _disagree(position.step, clock.loaded_updates)):
         return
     if abs(clock.loaded_updates / per_epoch - position.step) <= 1:
         # The count lags after skipped updates.
         step = max(clock.loaded_updates, round(position.step * per_epoch))
-        scheduler._load(Position(step, *position[1:]))
+        scheduling.load(Position(step, *position[1:]))
 
 
-def refuse_other_unit(scheduler: Any, resumed_at: int) -> None:
+def refuse_other_unit(scheduling: Any, resumed_at: int) -> None:
     """Raise if the loaded step does not fit the optimizer's count. It takes two moves to know the scheduler's pace."""
-    clock = scheduler._runtime.clock
+    clock = scheduling.runtime.clock
     if clock.step - resumed_at < 2 or not clock.updates_per_move:
         return
     fitting = clock.loaded_updates // clock.updates_per_move
-    if _disagree(resumed_at, fitting) and any(timeline.tracks for timeline in scheduler._schedules.timelines.values()):
+    if _disagree(resumed_at, fitting) and any(timeline.tracks for timeline in scheduling.schedules.timelines.values()):
         raise RuntimeError(
             f"The scheduler resumed at step {resumed_at}, but the optimizer's own count puts the run at {fitting}. "
             "The old scheduler may have counted epochs, or batches. In place of loading it, pass the right step as "

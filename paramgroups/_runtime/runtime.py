@@ -58,7 +58,7 @@ class Runtime:
     # The rest is not pickled.
     engine: Engine = field(default_factory=Engine)
     peers: Peers = field(default_factory=Peers)
-    scheduler: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
+    scheduling: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
     planned_order: list[str] = field(default_factory=list)  # of the torch groups, once a refresh has kept another
     watched: WatchedModel | None = None
     watchers: list[Any] = field(default_factory=list)  # stages that the user has attached, such as a monitor
@@ -66,8 +66,8 @@ class Runtime:
     _kept: dict[Any, Any] = field(default_factory=dict)
     _deferred: list[Callable[[], None]] = field(default_factory=list)
 
-    def live_scheduler(self) -> Any:
-        return self.scheduler and self.scheduler()
+    def live_scheduling(self) -> Any:
+        return self.scheduling and self.scheduling()
 
     def instance_of(self, cls: type[T]) -> T:
         """Return this optimizer's one instance of `cls`, for what a stage or a backend remembers between steps."""

@@ -28,18 +28,18 @@ class Schedules:
     part: str | None = None  # or the part
 
     def __post_init__(self) -> None:
-        self._sources: dict[TimedCurve, TimedCurve] = {}
+        self.sources: dict[TimedCurve, TimedCurve] = {}
 
     def share_sources(self, earlier: Schedules | None) -> None:
         """Make equal sources one object, `earlier`'s where it has one: that has been replayed to this step already."""
-        known = dict(earlier._sources) if earlier else {}
+        known = dict(earlier.sources) if earlier else {}
         self.timelines = {name: timeline.sharing(known) for name, timeline in self.timelines.items()}
-        self._sources = {
+        self.sources = {
             source: source for timeline in self.timelines.values() for source, _ in timeline.tracks.values()
         }
 
     def add(self, name: str, timeline: Timeline) -> Timeline:
-        self.timelines[name] = timeline.sharing(self._sources)
+        self.timelines[name] = timeline.sharing(self.sources)
         return self.timelines[name]
 
     def of(self, info: GroupInfo) -> Timeline:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from .children import with_wrapped
 from .runtime import runtime_of
+from .scheduler import GroupScheduler, scheduling_of
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def _remember(optimizer: Optimizer, scheduler: Any) -> Iterator[Callable[[], Non
     for instance in (optimizer, *children):
         yield from map(remember_optimizer, with_wrapped(instance))
     if scheduler is not None:
-        yield remember_attributes(scheduler)
+        yield remember_attributes(scheduling_of(scheduler) if isinstance(scheduler, GroupScheduler) else scheduler)
     if runtime:
         yield from map(remember_attributes, (runtime, runtime.clock))
         for info in runtime.table.sync_groups(optimizer.param_groups):

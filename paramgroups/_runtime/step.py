@@ -123,8 +123,8 @@ def take_half_step(optimizer: Optimizer, runtime: Runtime, method: str, *args: A
 def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
     """Count an update, and return it."""
     runtime.do_deferred()
-    if runtime.clock.loaded_step and (scheduler := runtime.live_scheduler()):
-        catch_up(scheduler)
+    if runtime.clock.loaded_step and (scheduling := runtime.live_scheduling()):
+        catch_up(scheduling)
     if is_capturing():
         check_capture(runtime, runtime.table.sync_tensors(optimizer.param_groups), optimizer.state)
     else:
@@ -132,8 +132,8 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
         if runtime.watched and runtime.engine.shows_shapes:
             runtime.instance_of(Untrained).check(runtime.watched, runtime.table, runtime.clock.updates)
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
-    if step and (scheduler := runtime.live_scheduler()):
-        runtime.instance_of(PastTheEnd).check(scheduler, infos)
+    if step and (scheduling := runtime.live_scheduling()):
+        runtime.instance_of(PastTheEnd).check(scheduling, infos)
     if len(runtime.children) > 1:
         runtime.table.pass_on_cycled_momentum()
     return _new_update(optimizer, runtime, infos, step)

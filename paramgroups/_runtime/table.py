@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._config.settings import LABELS
 from .._errors import warn
-from .._planning.subgroups import unique_name
+from .._planning.layout import unique_name
 from .._torch import write_count
 from .forms.form import dtypes_seen
 from .group_info import GroupInfo, configured_as

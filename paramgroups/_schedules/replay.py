@@ -85,7 +85,7 @@ class Replay:
         self.is_torchs = is_from_torch(self.schedule)
         self.written: set[str] = set()  # the options beside lr that it has set so far
         if not self.is_torchs:  # a class that cannot step says so now
-            self._try_steps()
+            self.try_steps()
             self.written = self._assigned_options()
             self._restart()
 
@@ -99,7 +99,7 @@ class Replay:
     def _key(self) -> tuple[Any, ...]:
         return self.schedule, repr((self.defaults, self.filled, self.top_lr)), self.ignores_until, self.interval
 
-    def _try_steps(self, steps: int = _TRIED_STEPS) -> None:
+    def try_steps(self, steps: int = _TRIED_STEPS) -> None:
         for _ in range(steps):
             if self.takes_metric:
                 self._step(1.0)
@@ -107,8 +107,8 @@ class Replay:
                 self._step()
 
     def _assigned_options(self) -> set[str]:
-        found = {key for key in self._group.assigned if isinstance(self.defaults.get(key), (int, float))}
-        if "betas" in self._group.assigned and self.defaults.get("betas"):
+        found = {key for key in self.group.assigned if isinstance(self.defaults.get(key), (int, float))}
+        if "betas" in self.group.assigned and self.defaults.get("betas"):
             found |= {"beta1", "beta2"}
         return found - {"lr", *(("momentum", "beta1") if self.cycles_momentum else ())}
 
@@ -116,7 +116,7 @@ class Replay:
         """Return whether it gives two equal groups different values."""
         try:
             first, second = self._restart(groups=2)
-            self._try_steps()
+            self.try_steps()
             return first != second
         except Exception:  # it may have a list with one value for each group
             return False
@@ -126,7 +126,7 @@ class Replay:
     def _restart(self, groups: int = 1) -> list[NotingGroup]:
         made = [NotingGroup({**self.defaults, "params": []}) for _ in range(groups)]
         optimizer = _StandIn({**self.defaults, "lr": self.top_lr or self.defaults["lr"]}, made)
-        self._group = made[0]
+        self.group = made[0]
         self._scheduler = self._make(self.schedule, optimizer, "")
         self._done = 0  # calls of its `step`
         self._read, self._last_used = 0, self.ignores_until  # metrics that were looked at, and the last one's step
@@ -161,7 +161,7 @@ class Replay:
                 self._step()
         if not self.is_torchs:
             self.written |= self._assigned_options()
-        return max(float(self._group["lr"]), 0.0)
+        return max(float(self.group["lr"]), 0.0)
 
     def _step(self, *metric: float) -> None:
         self._done += 1
@@ -191,7 +191,7 @@ class Replay:
     def _take_over(self, state: dict[str, float]) -> None:
         plateau = getattr(self._scheduler, "lr_scheduler", self._scheduler)  # timm's holds one of torch's
         vars(plateau).update({key: state[key] for key in PLATEAU[1:]})
-        self._group["lr"] = max([self.defaults["lr"] * state["factor"], *getattr(plateau, "min_lrs", ())])
+        self.group["lr"] = max([self.defaults["lr"] * state["factor"], *getattr(plateau, "min_lrs", ())])
 
     @cached_property
     def keeps_edits(self) -> bool:
@@ -199,10 +199,10 @@ class Replay:
         rates = []
         for factor in (1.0, 0.5):
             twin = replace(self)
-            twin._try_steps(1)
-            twin._group["lr"] *= factor
-            twin._try_steps(1)
-            rates.append(twin._group["lr"])
+            twin.try_steps(1)
+            twin.group["lr"] *= factor
+            twin.try_steps(1)
+            rates.append(twin.group["lr"])
         return bool(rates[0] != rates[1])
 
     @property
@@ -220,13 +220,13 @@ class Replay:
 
     @property
     def cycles_momentum(self) -> bool:
-        return "max_momentum" in self._group
+        return "max_momentum" in self.group
 
     def option(self, what: str) -> float:
         """Return an option as of the last `at`."""
-        if what == "momentum" and self.cycles_momentum and "betas" in self._group:
+        if what == "momentum" and self.cycles_momentum and "betas" in self.group:
             what = "beta1"
-        return float(self._group["betas"][_BETAS[what]] if what not in self._group else self._group[what])
+        return float(self.group["betas"][_BETAS[what]] if what not in self.group else self.group[what])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass, field
 
-from .._factory import OptimizerFactory
+from .._factory import OptimizerFactory, settings_of
 from .._report.text import columns, figure, plural, wrap
 from .rates import override_for
 
@@ -47,7 +47,7 @@ class TuneResult:
         Args:
             key: where the factory's settings stand in your config. Pass "" if they stand at its root.
         """
-        groups, written = self.factory._settings.groups, self.factory.to_config().get("groups") or {}
+        groups, written = settings_of(self.factory).groups, self.factory.to_config().get("groups") or {}
         as_written = {str(name): name for name in written}  # YAML may have read a name as a number
         prefix = f"{key}." if key else ""
         return [

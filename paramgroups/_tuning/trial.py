@@ -17,8 +17,8 @@ from .._plan import build_pair
 from .._planning.layout import Layout
 from .._roles.keeping import Snapshot, holding_off_ctrl_c
 from .._runtime.backward import has_other_processes, put_back_hooks, take_off_hooks
-from .._runtime.peers import Peers
 from .._runtime.runtime import has_modes
+from .._runtime.scheduler import scheduling_of
 from .._torch import is_dtensor, local_shard, summed_over
 from .search import Stop
 
@@ -65,12 +65,12 @@ class Runner:
         if self.calls_left < len(steps):
             raise Stop
         self._go_to_start()
-        optimizer, scheduler = build_pair(layout, self._tree, range(len(self._tree)), None, 0, False, Peers())
+        optimizer, scheduler = build_pair(layout, self._tree, range(len(self._tree)), start_step=0)
         needs_closure = any(link.traits.needs_closure for group in layout.groups for link in group.optimizer.chain)
         losses: list[float] = []
         _set_mode(optimizer, "train")
         for index, step in enumerate(steps):
-            scheduler._take_turn(step)
+            scheduling_of(scheduler).take_turn(step)
             try:
                 losses.append(self._step(optimizer, index, needs_closure))
             except (ValueError, RuntimeError):  # such as a distribution that checks its arguments

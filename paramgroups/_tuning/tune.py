@@ -72,7 +72,7 @@ def tune(
     """
     budget = _check_arguments(factory, loss, score, budget)
     tree = observed(tree_to_train(model), example)
-    layout = factory._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
+    layout = factory._layout(tree, total_steps, steps_per_epoch, tokens_per_step)  # noqa: SLF001
     whole = _length_of_run(layout, tree)
     config, sizes = factory.to_config(), dict(zip(parse.SIZES, (total_steps, steps_per_epoch, tokens_per_step)))
 

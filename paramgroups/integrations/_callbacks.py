@@ -12,7 +12,7 @@ from .._binding import has_frozen_stats
 from .._errors import suggest
 from .._model.wrappers import lineage
 from .._runtime.resuming import convert_epochs
-from .._runtime.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler, scheduling_of
 from ._tokens import TokenCounter
 
 
@@ -120,7 +120,7 @@ class FeedMetric(_Ours):
             logged = suggest(self._monitor, trainer.callback_metrics)
             raise KeyError(f'ReduceLROnPlateau reads "{self._monitor}", which is not logged. Pass monitor=. {logged}')
         self._fed_at = self._scheduler.last_epoch
-        self._scheduler._observe(trainer.callback_metrics[self._monitor], is_chosen=bool(self._unit))
+        scheduling_of(self._scheduler).observe(trainer.callback_metrics[self._monitor], is_chosen=bool(self._unit))
 
 
 class FollowEpochs(_Ours):
@@ -128,7 +128,7 @@ class FollowEpochs(_Ours):
 
     def __init__(self, scheduler: GroupScheduler) -> None:
         self._scheduler = scheduler
-        self._planned = scheduler._schedules.sizes.steps_per_epoch or 1
+        self._planned = scheduling_of(scheduler).schedules.sizes.steps_per_epoch or 1
         self._first_epoch = 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -158,8 +158,8 @@ class FollowEpochs(_Ours):
         step = (trainer.current_epoch - self._first_epoch) * planned + done * planned // self._updates(trainer)
         if not _is_in_charge(trainer, scheduler):
             return
-        if scheduler._schedules.sizes.counted == "epoch":
-            scheduler._follow_epochs(step)
+        if scheduling_of(scheduler).schedules.sizes.counted == "epoch":
+            scheduling_of(scheduler).follow_epochs(step)
         elif step != scheduler.last_epoch:
             raise RuntimeError(
                 f"An epoch does not have the {planned} updates that were planned, and the schedule cannot follow both "
@@ -174,13 +174,13 @@ class KeepTime(_Ours):
         self._scheduler = scheduler
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._scheduler._has_foreign_step:
-            self._scheduler._runtime.clock.expect_updates(trainer.global_step)
-            convert_epochs(self._scheduler, trainer.global_step / max(trainer.current_epoch, 1))
+        if scheduling_of(self._scheduler).has_foreign_step:
+            scheduling_of(self._scheduler).runtime.clock.expect_updates(trainer.global_step)
+            convert_epochs(scheduling_of(self._scheduler), trainer.global_step / max(trainer.current_epoch, 1))
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if not _is_in_charge(trainer, self._scheduler):  # as under weight averaging. `frozen_until` still holds.
-            self._scheduler._keep_time(trainer.global_step)
+            scheduling_of(self._scheduler).keep_time(trainer.global_step)
 
 
 class SwitchModes(_Ours):

@@ -12,14 +12,14 @@ from .._engines.deepspeed_experts import differ_between_processes, mark_experts,
 from .._engines.deepspeed_universal import allow_groups_in_another_order
 from .._errors import Problems, warn
 from .._model.tree import Tree
-from .._plan import Plan
+from .._plan import Plan, layout_of
 from .._runtime.engine import Need
 from .._runtime.refusals import check_class, check_stages
-from .._runtime.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._runtime.stages import stages_set_by
 from .._torch import set_handles_scaling
 from ._mappings import require_one_module
-from ._shared import decides_clipping
+from ._shared import build_for_engine, decides_clipping
 
 _OURS = {"optimizer": "optimizer", "scheduler": "schedule"}
 
@@ -47,7 +47,7 @@ def reconcile(
     plan: Plan, config: dict[str, Any], engine: DeepSpeedClips | None, *, expected_clipping: Any = None
 ) -> None:
     """Raise for what cannot work, and else edit `config`. `expected_clipping` is a value that needs no warning."""
-    problems, groups = Problems(), plan._layout.groups
+    problems, groups = Problems(), layout_of(plan).groups
     for key in (key for key in _OURS if key in config):
         problems.add(_OURS[key], f'DeepSpeed\'s config has its own "{key}", and only one can hold. Remove that one.')
     zero = config.get("zero_optimization")
@@ -60,7 +60,7 @@ def reconcile(
     if is_offloaded and ((offload or {}).get("ratio", 1) != 1 or has_half_masters):
         text = "DeepSpeed offloads in part, or with half-precision masters, only for an optimizer that it has built."
         problems.add("optimizer", f"{text} Remove ratio and master_weights_and_grads from its config.")
-    if plan._layout.settings.in_backward:
+    if layout_of(plan).settings.in_backward:
         problems.add("in_backward", str(DeepSpeed().refusal("in_backward", [Need.FINAL_GRADIENTS])))
     if engine:
         _check_engine(plan, engine, problems)
@@ -75,8 +75,8 @@ def reconcile(
 
 
 def _check_engine(plan: Plan, engine: DeepSpeedClips, problems: Problems) -> None:
-    groups = plan._layout.groups
-    check_stages(engine, stages_set_by(plan._layout.settings, groups), problems)
+    groups = layout_of(plan).groups
+    check_stages(engine, stages_set_by(layout_of(plan).settings, groups), problems)
     for group in groups:
         check_class(engine, group, problems)
         if engine.divides and issubclass(group.optimizer.cls, Adagrad):
@@ -93,14 +93,14 @@ def build(
     splits_experts = _stage(config) in (1, 2)
     if splits_experts:
         tree = Tree(model)
-        plan = Plan(with_experts_apart(plan._layout, [tree.tensors[row] for row in bind(plan._layout, tree)]))
+        plan = Plan(with_experts_apart(layout_of(plan), [tree.tensors[row] for row in bind(layout_of(plan), tree)]))
     optimizer, scheduler = (
-        plan._build_for_engine(model, gets_masters=True) if isinstance(engine, DeepSpeed) else plan.build(model)
+        build_for_engine(plan, model, gets_masters=True) if isinstance(engine, DeepSpeed) else plan.build(model)
     )
     if config.get("checkpoint", {}).get("load_universal"):
         allow_groups_in_another_order()
     set_handles_scaling(optimizer, False)  # DeepSpeed unscales by itself
-    runtime = scheduler._runtime
+    runtime = scheduling_of(scheduler).runtime
     if splits_experts:
         mark_experts(runtime.table)
     if engine:

@@ -8,19 +8,19 @@ import torch
 
 from .._errors import config_error
 from .._runtime.backward import has_other_processes
-from .._runtime.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler, scheduling_of
 
 
 class TokenCounter:
     """Sums the tokens over the batches since the scheduler's last step, and over all processes."""
 
     def __init__(self, scheduler: GroupScheduler, device: torch.device) -> None:
-        if not scheduler._schedules.sizes.tokens_per_step:
+        if not scheduling_of(scheduler).schedules.sizes.tokens_per_step:
             text = "no duration counts tokens. Write total_steps in tokens, and tokens_per_step as an estimate."
             raise config_error([("count_tokens", text)])
         self._device = device
         self._tokens: Any = 0
-        scheduler._count_tokens = self._take
+        scheduling_of(scheduler).count_tokens = self._take
 
     def add(self, tokens: Any) -> None:
         self._tokens = self._tokens + tokens

@@ -12,11 +12,12 @@ from .._factory import OptimizerFactory
 from .._model.tree import Model
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
+from .._runtime.scheduler import scheduling_of
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_names
 from ._mappings import BareTensors, prepare_each, require_one_module
-from ._shared import follow_swapped_tensors, refuse_under_in_backward
+from ._shared import build_for_engine, follow_swapped_tensors, refuse_under_in_backward
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -86,7 +87,7 @@ def prepare(
     elif builds_first:
         # Accelerate then wants model and optimizer in one call, in which it swaps the optimizer's tensors.
         optimizer, inner = (
-            plan._build_for_engine(model, awaits_sharding=True) if accelerator.is_fsdp2 else plan.build(model)
+            build_for_engine(plan, model, awaits_sharding=True) if accelerator.is_fsdp2 else plan.build(model)
         )
         model, optimizer = accelerator.prepare(model, optimizer)
         if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
@@ -104,14 +105,16 @@ def prepare(
     set_handles_scaling(inner.optimizer, False)  # or Accelerate could not tell a skipped step
     scheduler.split_batches = True  # otherwise it steps once for each process
     # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.
-    scheduler.step_with_optimizer = any(replay.is_selective for replay in inner._listeners) or not inner._takes_metric
+    scheduler.step_with_optimizer = (
+        any(replay.is_selective for replay in scheduling_of(inner).listeners) or not scheduling_of(inner).takes_metric
+    )
     return model, optimizer, scheduler
 
 
 def _batch_size(accelerator: Accelerator) -> int:
     """Return the loaders' batch size. Accelerate reads it only from those prepared in the same call as the model."""
     sizes = []
-    for loader in accelerator._dataloaders:
+    for loader in accelerator._dataloaders:  # noqa: SLF001
         with contextlib.suppress(AttributeError, TypeError):  # its batches have no fixed size
             sizes.append(loader.total_batch_size // accelerator.num_processes)
     if not sizes:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import Problems, config_error, quiet, suggest, warn
-from .._factory import OptimizerFactory
+from .._factory import OptimizerFactory, settings_of
 from .._model.wrappers import lineage, unwrap
-from .._plan import Plan
+from .._plan import Plan, layout_of
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from .._runtime.runtime import has_modes
-from .._runtime.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used_by
 from .._schedules.sizes import size_for
 from .._torch import set_handles_scaling
@@ -34,6 +34,7 @@ from ._callbacks import (
     remove_callbacks,
 )
 from ._shared import (
+    build_several,
     decides_clipping,
     deepspeed_config_of,
     ends_by_tokens,
@@ -83,7 +84,7 @@ def configure_optimizers(
     if _accumulation_changes(trainer) and not by_updates and 0 < steps < math.inf:
         steps = trainer.max_epochs * _updates_in(trainer, 0)
     total_steps = int(steps) if 0 < steps < math.inf and not (count_tokens and ends_by_tokens(factory)) else None
-    if not module.automatic_optimization and trainer.max_steps > 0 and factory._settings.total_steps:
+    if not module.automatic_optimization and trainer.max_steps > 0 and settings_of(factory).total_steps:
         total_steps = None  # max_steps counts the steps of all optimizers
     # The strategy has wrapped the module by now. Only the wrapper shows FSDP's true shapes, and that it is too late
     # to freeze.
@@ -108,15 +109,15 @@ def configure_optimizers(
     }
     refuse_under_in_backward(plan, needs_gradients)
     config = deepspeed_config_of(trainer.strategy)
-    if _callbacks(trainer, "StochasticWeightAveraging") and plan._layout.frozen_stats:
+    if _callbacks(trainer, "StochasticWeightAveraging") and layout_of(plan).frozen_stats:
         add_callback(trainer, KeepStatistics)
     if not module.automatic_optimization:
         pairs = _manual_pairs(plan, model, optimizers, trainer)
         _add_callbacks(trainer, [scheduler for _, scheduler in pairs], count_tokens)
         return [{"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in pairs]
 
-    has_tokens = count_tokens and plan._layout.sizes.tokens_per_step
-    if not has_tokens and not plan._layout.settings.steps_per_epoch:
+    has_tokens = count_tokens and layout_of(plan).sizes.tokens_per_step
+    if not has_tokens and not layout_of(plan).settings.steps_per_epoch:
         plan = _counting_epochs(plan, trainer, by_updates)
     optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
     if trainer.gradient_clip_val and decides_clipping(plan) and config is None:
@@ -125,15 +126,15 @@ def configure_optimizers(
     if trainer.gradient_clip_val or _reads_gradients_before_the_step(module):
         set_handles_scaling(optimizer, False)  # so that Lightning unscales them first
     pasted = pasted_from_lightning(plan)
-    if scheduler._takes_metric:
-        scheduler._metric_comes_apart = True
+    if scheduling_of(scheduler).takes_metric:
+        scheduling_of(scheduler).metric_comes_apart = True
         logged = monitor or pasted.get("monitor", "val_loss")
         add_callback(trainer, FeedMetric, scheduler, logged, pasted.get("unit"), int(pasted.get("frequency", 1)))
-    schedules = scheduler._schedules
+    schedules = scheduling_of(scheduler).schedules
     ends_with_epochs = (
         schedules.sizes.counted == "epoch" and schedules.sizes.steps_per_epoch and schedules.counts_tokens
     )
-    if (schedules.counts_epochs or ends_with_epochs) and not plan._layout.settings.steps_per_epoch:
+    if (schedules.counts_epochs or ends_with_epochs) and not layout_of(plan).settings.steps_per_epoch:
         add_callback(trainer, FollowEpochs, scheduler)
     add_callback(trainer, KeepTime, scheduler)
     _add_callbacks(trainer, [scheduler], count_tokens)
@@ -146,19 +147,19 @@ def _add_callbacks(trainer: Any, schedulers: list[GroupScheduler], count_tokens:
         counters = [TokenCounter(scheduler, trainer.strategy.root_device) for scheduler in schedulers]
         add_callback(trainer, FeedTokens, counters, count_tokens)
     for monitor in _callbacks(trainer, "LearningRateMonitor"):
-        monitor._extract_momentum = functools.partial(_extract_momentum, monitor)
+        monitor._extract_momentum = functools.partial(_extract_momentum, monitor)  # noqa: SLF001
     if with_modes := [scheduler.optimizer for scheduler in schedulers if has_modes(scheduler.optimizer)]:
         add_callback(trainer, SwitchModes, with_modes)
 
 
 def _extract_momentum(monitor: Any, param_group: dict[str, Any], name: str, use_betas: bool) -> Any:
     """Stand in for a method of LearningRateMonitor, which would read the same key in the groups of all classes."""
-    return type(monitor)._extract_momentum(monitor, param_group, name, use_betas="betas" in param_group)
+    return type(monitor)._extract_momentum(monitor, param_group, name, use_betas="betas" in param_group)  # noqa: SLF001
 
 
 def _counting_epochs(plan: Plan, trainer: Any, by_updates: bool) -> Plan:
     """Return the plan with its durations in epochs bound to the trainer's count of epochs."""
-    layout = plan._layout
+    layout = layout_of(plan)
     length = layout.settings.total_steps
     is_by_trainer = trainer.max_steps != layout.sizes.total_steps and not by_updates
     is_in_epochs = size_for(length) == "steps_per_epoch" if length else is_by_trainer
@@ -168,7 +169,7 @@ def _counting_epochs(plan: Plan, trainer: Any, by_updates: bool) -> Plan:
 
 def _refuse_shared_steps(plan: Plan, trainer: Any, count: int) -> None:
     """Raise if the schedule takes its length from a run that `max_steps` may end, which counts `count` optimizers."""
-    layout = plan._layout
+    layout = layout_of(plan)
     if count < 2 or layout.settings.total_steps or not 0 < trainer.max_steps < count * (layout.sizes.total_steps or 0):
         return
     if "total_steps" in sizes_used_by(layout.groups):
@@ -180,16 +181,16 @@ def _refuse_shared_steps(plan: Plan, trainer: Any, count: int) -> None:
 
 
 def _manual_pairs(plan: Plan, model: Any, optimizers: Any, trainer: Any) -> list[Any]:
-    count = len(optimizers or plan._layout.parts or {group.steps_with for group in plan._layout.groups})
+    count = len(optimizers or layout_of(plan).parts or {group.steps_with for group in layout_of(plan).groups})
     _refuse_shared_steps(plan, trainer, count)
     if (config := deepspeed_config_of(trainer.strategy)) is not None:
         if count > 1:
             raise config_error([("optimizers", "DeepSpeed takes one optimizer. Pass one list with all the groups.")])
         return [_build_for_deepspeed(plan, model, config)]
-    pairs = plan._parts(model).values() if optimizers is None else plan._pairs(model, optimizers)
+    pairs = build_several(plan, model, optimizers)
     for optimizer, _ in pairs:
         set_handles_scaling(optimizer, False)  # or `clip_gradients` would refuse it
-    return list(pairs)
+    return pairs
 
 
 def _build_for_deepspeed(plan: Plan, model: Any, config: dict[str, Any]) -> tuple[Any, GroupScheduler]:
@@ -212,7 +213,7 @@ def _callbacks(trainer: Any, name: str) -> list[Any]:
 
 
 def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[str]]) -> None:
-    problems, known = Problems(), plan._layout.settings.written_groups
+    problems, known = Problems(), layout_of(plan).settings.written_groups
     named = [name for item in optimizers for name in ([item] if isinstance(item, str) else item)]
     if module.automatic_optimization:
         problems.add("optimizers", "is for manual optimisation. Set automatic_optimization = False, or leave it out.")
@@ -221,7 +222,7 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
             problems.add("optimizers", f'there is no group "{name}". {suggest(name, known)}')
         elif named.count(name) > 1:
             problems.add("optimizers", f'names the group "{name}" twice. Keep it in one optimizer.')
-    for name in dict.fromkeys(group.steps_with for group in plan._layout.groups):
+    for name in dict.fromkeys(group.steps_with for group in layout_of(plan).groups):
         if name not in named:
             problems.add("optimizers", f'leaves out the group "{name}", which would never train. Add it, or freeze it.')
     problems.raise_any()
@@ -229,7 +230,7 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
 
 def _mind_the_finder(module: Any, plan: Plan) -> None:
     """Raise if Lightning's lr finder has left a rate in an attribute, which the factory does not read."""
-    layout = plan._layout
+    layout = layout_of(plan)
     if not _callbacks(module.trainer, "LearningRateFinder"):
         _refuse_found_rate(module, _BEFORE_FINDER.pop(module, {}), [group.lr for group in layout.groups])
         return

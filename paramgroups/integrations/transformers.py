@@ -15,21 +15,22 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from transformers.trainer_utils import has_length
 
 from .._errors import config_error, warn
-from .._factory import OptimizerFactory
+from .._factory import OptimizerFactory, settings_of
 from .._peft import trained_beside_adapters
-from .._plan import Plan
+from .._plan import Plan, layout_of
 from .._report.monitor import learning_rates
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from .._runtime.position import Position
 from .._runtime.runtime import has_modes
-from .._runtime.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._runtime.values import plain
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._libraries import require_names
 from ._losses import LossTensors, with_loss
 from ._shared import (
+    build_for_engine,
     decides_clipping,
     ends_by_tokens,
     follow_swapped_tensors,
@@ -99,7 +100,7 @@ class _WithFactory(_Mixin):
         if self.optimizer is not None or self.lr_scheduler is not None or self.optimizer_cls_and_kwargs is not None:
             raise ValueError("Pass optimizer_factory, or optimizers or optimizer_cls_and_kwargs, but not both.")
         defaults = {field.name: field.default for field in dataclasses.fields(self.args)}
-        top = optimizer_factory._settings.top
+        top = settings_of(optimizer_factory).top
         betas = top.optimizer.values.get("betas") or (None, None)
         ours = {"learning_rate": top.lr, "weight_decay": top.base("weight_decay"), "adam_epsilon": top.base("eps")}
         ours |= {"adam_beta1": betas[0], "adam_beta2": betas[1]}
@@ -157,7 +158,7 @@ class _WithFactory(_Mixin):
         if trained is not self.model:
             self.add_callback(LossTensors(trained.loss))
         if self.args.max_grad_norm and decides_clipping(self._plan):
-            ours = {group.max_grad_norm for group in self._plan._layout.groups}
+            ours = {group.max_grad_norm for group in layout_of(self._plan).groups}
             if (theirs := self.args.max_grad_norm) not in (transformers.TrainingArguments.max_grad_norm, *ours):
                 warn(f"Using the config's max_grad_norm, and ignoring the Trainer's max_grad_norm={theirs}.")
             self.args = copy.copy(self.args)  # the caller may use them for another trainer
@@ -175,11 +176,11 @@ class _WithFactory(_Mixin):
                 self.optimizer is not None and self._scheduler and not self.is_deepspeed_enabled
             ):  # as the base class: the old state, a new schedule
                 assert self._plan
-                self._scheduler._schedules.sizes = self._plan._layout.sizes
+                scheduling_of(self._scheduler).schedules.sizes = layout_of(self._plan).sizes
                 self.optimizer_factory.refresh(
                     with_loss(self.model, self), self.optimizer, self._scheduler, example=self._example
                 )
-                self._scheduler._go_to(Position(0, [], {}), places=True)
+                scheduling_of(self._scheduler).go_to(Position(0, [], {}), places=True)
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         if self._scheduler and self.accelerator.is_fsdp2:
             follow_swapped_tensors(self._scheduler.optimizer, with_loss(self.model, self))
@@ -210,12 +211,12 @@ class _WithFactory(_Mixin):
                 config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
                 self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, config, engine)
             elif self.accelerator.is_fsdp2:
-                self.optimizer, self._scheduler = self._plan._build_for_engine(trained, awaits_sharding=True)
+                self.optimizer, self._scheduler = build_for_engine(self._plan, trained, awaits_sharding=True)
             else:
                 self.optimizer, self._scheduler = self._plan.build(trained)
             set_handles_scaling(self.optimizer, False)  # or the Trainer could not tell a skipped step
-            self._scheduler._metric_comes_apart = True
-            if self._scheduler._takes_metric and self.args.eval_strategy == "no":
+            scheduling_of(self._scheduler).metric_comes_apart = True
+            if scheduling_of(self._scheduler).takes_metric and self.args.eval_strategy == "no":
                 raise config_error([("schedule", "ReduceLROnPlateau needs a metric. Set the Trainer's eval_strategy.")])
         return super().create_optimizer() if model is None else super().create_optimizer(model)
 
@@ -257,7 +258,7 @@ class _WithFactory(_Mixin):
 
     def _get_learning_rate(self) -> Any:
         if self._scheduler:  # called between the update and the scheduler's step, so these are the rates just used
-            self._rates, runtime = learning_rates(self.optimizer), self._scheduler._runtime
+            self._rates, runtime = learning_rates(self.optimizer), scheduling_of(self._scheduler).runtime
             if training := [info for info in runtime.table.infos if not info.is_frozen_at(runtime.clock.step)]:
                 return plain(training[0].group.get("lr")) or 0.0
         return super()._get_learning_rate()
@@ -269,11 +270,11 @@ class _WithFactory(_Mixin):
 
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
-        if self._scheduler and self._scheduler._takes_metric and not skip_scheduler:
+        if self._scheduler and scheduling_of(self._scheduler).takes_metric and not skip_scheduler:
             key = "eval_" + (self.args.metric_for_best_model or "loss").removeprefix("eval_")
             if key not in metrics:
                 raise KeyError(f"ReduceLROnPlateau reads {key}. Set metric_for_best_model to one of {list(metrics)}.")
-            self._scheduler._observe(metrics[key])
+            scheduling_of(self._scheduler).observe(metrics[key])
         return metrics
 
 

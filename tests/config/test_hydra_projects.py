@@ -75,7 +75,7 @@ def test_diff_compares_two_experiments(project, capsys):
     first, second = ["experiment=slow", "model.optimizer.lr=3e-3"], ["experiment=frozen", "model.optimizer.lr=3e-3"]
     assert main(["diff", str(project / "train.yaml"), *first, "--vs", *second]) == 0
     output = capsys.readouterr().out
-    assert "4 of 11 tensors changed" in output and "frozen: False -> True" in output and "lr:" not in output
+    assert "4 of 11 tensors changed" in output and "frozen: false -> true" in output and "lr:" not in output
 
 
 def test_hydra_zen_finds_the_keys_and_refuses_a_typo():

@@ -66,7 +66,7 @@ def test_a_value_that_the_class_keeps_outside_its_groups_neither_moves_nor_diffe
 
 
 def test_a_momentum_schedule_needs_a_momentum_in_some_group():
-    assert "neither momentum nor betas" in problem(optimizer="Adagrad", momentum_schedule="linear")
+    assert "Adagrad has no such option" in problem(optimizer="Adagrad", momentum_schedule="linear")
     assert build(Net(), 10, momentum_schedule="linear", groups={"top": {"match": "head", "optimizer": "Adagrad"}})
 
 

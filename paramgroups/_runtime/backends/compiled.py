@@ -33,9 +33,9 @@ class _LastStep:
 @never_compiled
 def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
     """Return whether the compiler should see the next update."""
-    scheduler = runtime.live_scheduler()
+    scheduling = runtime.live_scheduling()
     # torch branches on weight decay and momentum, so each of their values would need a graph of its own.
-    if scheduler and scheduler._schedules.moves_more_than_lr:
+    if scheduling and scheduling.schedules.moves_more_than_lr:
         return False
     if Need.MODEL_TENSORS in runtime.engine.lacks:  # each call would be for other tensors
         return False

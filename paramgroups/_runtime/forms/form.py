@@ -36,19 +36,14 @@ class Form(NamedTuple):
         return len(self.cut.piece_shapes) if self.cut else 1
 
 
-def precision_of(setting: str | bool | None, dtype: torch.dtype) -> str | None:
-    """Return what a group's `precision` means for a tensor. One that became float16 after the build gets a master."""
-    if not isinstance(setting, str) or dtype not in HALVES:
-        return None
-    return setting if dtype == torch.bfloat16 else "master"
-
-
 def precision_for(setting: str | bool | None, rounds_by_default: bool, param: Tensor) -> str | None:
-    """Do the same with the default. A tensor that is made of others, such as a quantised one, rounds by itself."""
-    if not rounds_by_default:
-        return precision_of(setting, param.dtype)
-    is_ours = param.dtype == torch.bfloat16 and not is_wrapper(local_shard(param) if is_dtensor(param) else param)
-    return "stochastic" if is_ours else None
+    """Return what a group's `precision`, or the default, means for one tensor."""
+    if rounds_by_default:  # but a tensor that is made of others, such as a quantised one, rounds by itself
+        is_ours = param.dtype == torch.bfloat16 and not is_wrapper(local_shard(param) if is_dtensor(param) else param)
+        return "stochastic" if is_ours else None
+    if not isinstance(setting, str) or param.dtype not in HALVES:
+        return None
+    return setting if param.dtype == torch.bfloat16 else "master"  # it may have become float16 after the build
 
 
 def precision_in(info: GroupInfo, param: Tensor) -> str | None:

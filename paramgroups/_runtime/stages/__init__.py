@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..._config.settings import Group, Settings
 from ..runtime import Runtime
 from ..update import Stage
@@ -30,15 +28,10 @@ STAGES: list[type[Stage]] = [
 ]
 
 
-def stage_keys(settings: Settings | Group) -> dict[str, Any]:
-    """Return the stages' keys that the top level or a group sets, with their values."""
-    values = {stage.key: getattr(settings, stage.key, None) for stage in STAGES}
-    return {key: value for key, value in values.items() if value or value is False}
-
-
 def stages_set_by(settings: Settings, groups: list[Group]) -> list[type[Stage]]:
     """Return the stages whose key a config sets, at the top level or in one of `groups`."""
-    keys = {key for own in (settings, *groups) for key, value in stage_keys(own).items() if value}  # type: ignore[arg-type]
+    given = [settings.options, *(group.controls for group in groups)]
+    keys = {key for values in given for key, value in values.items() if value}
     if any(entry.cut_keys for entry in (*groups, *settings.rules.values())):
         keys.add(Rows.key)
     return [stage for stage in STAGES if stage.key in keys]

@@ -1,0 +1,59 @@
+"""The text of `paramgroups diff`: what `compare` finds, and what only a plan knows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._adoption.compare import Difference, common_tensors, differences
+from .._adoption.reading import read_layout
+from .._binding import bind
+from .._config.keys import OPTIMIZER_KEYS
+from .._model.tree import Tree
+from .._planning.layout import Layout
+from .._report.text import fold, plural, shown, wrap
+
+
+class Side(NamedTuple):
+    tree: Tree
+    layout: Layout
+
+
+def diff_text(a: Side, b: Side) -> str:
+    """Describe what changes from one side to the other. Tensors that change alike are listed together."""
+    readings = [read_layout(tree, layout, bind(layout, tree)) for tree, layout in (a, b)]
+    sizes = [(key, value, b.layout.sizes.named[key]) for key, value in a.layout.sizes.named.items()]
+    general = dict.fromkeys(_line(*item) for item in sizes if item[1] != item[2])
+    changes: dict[str, list[str]] = {}
+    for name, key, *values in (*_of_plans(a, b), *differences(*readings)):
+        if key in OPTIMIZER_KEYS:
+            general[_line(key, *values)] = None
+        else:
+            changes.setdefault(name, []).append(_line(key, *values))
+    first, second = ({name for name, is_first in zip(s.layout.names, s.layout.is_first) if is_first} for s in (a, b))
+    changes |= {name: ["only in the first model"] for name in sorted(first - second)}
+    changes |= {name: ["only in the second model"] for name in sorted(second - first)}
+
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, lines in changes.items():
+        alike.setdefault(tuple(lines), []).append(name)
+    tensors = first | second
+    sections = [f"{len(changes.keys() & tensors):,} of {plural(len(tensors), 'tensor')} changed", *general]
+    for own, names in alike.items():
+        sections.append("\n".join([*map(wrap, own), *(wrap(name, 2) for name in fold(names))]))
+    return "\n\n".join(sections)
+
+
+def _line(key: str, a: Any, b: Any) -> str:
+    return f"{key}: {shown(a)} -> {shown(b)}"
+
+
+def _of_plans(a: Side, b: Side) -> Iterator[Difference]:
+    for name, *rows in common_tensors(a.tree, b.tree):
+        first, second = map(_place, (a.layout, b.layout), rows)
+        yield from (Difference(name, key, first[key], second[key]) for key in first if first[key] != second[key])
+
+
+def _place(layout: Layout, row: int) -> dict[str, Any]:
+    group, parts = layout.group_of(row), [name for name, rows in layout.parts.items() if rows[row]]
+    return {"shape": list(layout.shapes[row]), "group": group.name, "group_by": group.group_by, "parts": parts}
