@@ -36,7 +36,7 @@ from ._refresh import refresh_pair, refresh_parts, with_earlier_example
 from ._roles.example import Example, observed
 from ._runtime.engine import Need
 from ._runtime.scheduler import GroupScheduler, scheduling_of
-from ._wrappers import unwrap
+from ._wrappers import innermost
 
 
 class OptimizerFactory:
@@ -236,7 +236,7 @@ class OptimizerFactory:
             rows: for tensors whose rows were moved, copied or added: by name, the old index of each row, or -1.
             example: as for calling the factory. Left out, the tensors keep the roles and depths that the build saw.
         """
-        inner, ours = unwrap(optimizer), unwrap(scheduler)
+        inner, ours = innermost(optimizer), innermost(scheduler)
         if isinstance(ours, GroupScheduler):
             scheduling_of(ours).runtime.engine.require("refresh", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
         if isinstance(inner, GroupOptimizers) and ours is None:

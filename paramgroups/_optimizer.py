@@ -37,7 +37,7 @@ from ._runtime.snapshot import all_or_nothing
 from ._runtime.step import take_compiled_step, take_half_step, take_step
 from ._runtime.store import is_only_of_stages
 from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, set_handles_scaling, unhooked_step
-from ._wrappers import unwrap
+from ._wrappers import innermost
 
 
 class _Methods(Optimizer):
@@ -155,7 +155,7 @@ class CombinedOptimizer(_Methods):
 
 def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
     """Return the optimizer itself and its runtime. A trainer's wrapper may be a subclass, and so run our methods."""
-    optimizer = unwrap(wrapped)
+    optimizer = innermost(wrapped)
     if runtime := runtime_of(optimizer):
         detect_engine(optimizer, runtime)
     return optimizer, runtime

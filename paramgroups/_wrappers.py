@@ -21,7 +21,7 @@ _One = Optimizer | OptimizerWrapper
 # What the public functions take as `optimizer`. `GroupOptimizers` is a mapping to pairs of optimizer and scheduler.
 Optimizers = _One | Sequence[_One] | Mapping[str, _One | tuple[_One, Any]]
 
-_INNER = {
+_TRAINERS_INNER = {
     ("accelerate", "AcceleratedOptimizer"): "optimizer",
     ("accelerate", "AcceleratedScheduler"): "scheduler",
     ("lightning", "LightningOptimizer"): "optimizer",
@@ -34,16 +34,17 @@ _INNER = {
 }
 
 
-def unwrap(wrapped: Any) -> Any:
-    while found := lineage(type(wrapped)) & _INNER.keys():
-        wrapped = getattr(wrapped, _INNER[min(found)])
+def innermost(wrapped: Any) -> Any:
+    """Return the optimizer or the scheduler inside a trainer's wrappers."""
+    while found := lineage(type(wrapped)) & _TRAINERS_INNER.keys():
+        wrapped = getattr(wrapped, _TRAINERS_INNER[min(found)])
     return wrapped
 
 
 def optimizers_in(given: Any) -> list[Optimizer]:
     """Return the one optimizer, or those of a list, a mapping or a GroupOptimizers."""
     items = given.values() if isinstance(given, Mapping) else given if isinstance(given, (list, tuple)) else [given]
-    found = [unwrap(item[0] if isinstance(item, tuple) and isinstance(given, Mapping) else item) for item in items]
+    found = [innermost(item[0] if isinstance(item, tuple) and isinstance(given, Mapping) else item) for item in items]
     if not found or not all(isinstance(optimizer, Optimizer) for optimizer in found):
         raise TypeError(
             f"Expected an optimizer, a list of them or what factory.per_group returned, not a {type(given).__name__}."

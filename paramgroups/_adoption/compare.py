@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,9 +86,10 @@ def _read(tree: Tree, given: Any, other: Any) -> Reading:
     if isinstance(given, Plan):
         return read_layout(tree, layout_of(given), bind(layout_of(given), tree))
     if isinstance(given, OptimizerFactory):
-        known = (_sizes_of(other) or ANY_SIZES).named
-        sizes = {key: known[key] or default for key, default in ANY_SIZES.named.items()}
-        return read_layout(tree, make_layout(settings_of(given), tree, sizes), range(len(tree)))
+        settings, known = settings_of(given), (_sizes_of(other) or Sizes()).named
+        layout = make_layout(settings, tree, {key: known[key] or size for key, size in ANY_SIZES.named.items()})
+        made_up = frozenset(key for key in known if not known[key] and not getattr(settings, key))
+        return read_layout(tree, replace(layout, sizes=replace(layout.sizes, made_up=made_up)), range(len(tree)))
     return read_optimizers(tree, given)
 
 

@@ -18,7 +18,7 @@ from .._runtime.children import shallow_copy
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._runtime.values import get_value, is_builtin
 from .._torch import scheduler_arguments
-from .._wrappers import unwrap
+from .._wrappers import innermost
 from .blocks import ABSOLUTE, public_name
 from .fitting import Curve
 from .held import number, same
@@ -47,7 +47,7 @@ def length_of(scheduler: Any) -> int | None:
 
 def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
     """Step copies of the schedulers, and return the lr and the momentum by step and group."""
-    optimizer = unwrap(schedulers[0].optimizer)
+    optimizer = innermost(schedulers[0].optimizer)
     groups = [
         {key: number(value) for key, value in group.items() if key != "params"} for group in optimizer.param_groups
     ]
@@ -83,7 +83,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
 
 def own_block(scheduler: Any, index: int, base: float) -> dict[str, Any] | None:
     """Write a scheduler as a block for one group, with rates as multiples of `base`. Return None if that fails."""
-    cls, group = type(scheduler), unwrap(scheduler.optimizer).param_groups[index]
+    cls, group = type(scheduler), innermost(scheduler.optimizer).param_groups[index]
     known = scheduler_arguments(scheduler, group, index)
     block = {"type": public_name(cls)}
     for key, default in arguments_of(cls).defaults.items():

@@ -12,7 +12,7 @@ from .._planning.layout import Layout
 from .._runtime.lr_scale import base_rate
 from .._runtime.scheduler import GroupScheduler
 from .._schedules.replay import is_plateau
-from .._wrappers import unwrap
+from .._wrappers import innermost
 from .compare import Difference
 from .fitting import Curve, Keys, close, fit, sources_of
 from .held import Held, number
@@ -25,18 +25,20 @@ _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class c
 
 def find_schedules(reading: Reading, given: Any, total_steps: int | None) -> tuple[dict[Held, Keys], int | None]:
     """Return a block for each group whose rate moves, and the length of the run."""
-    schedulers = [unwrap(item) for item in (given if isinstance(given, (list, tuple)) else [given]) if item is not None]
+    schedulers = [
+        innermost(item) for item in (given if isinstance(given, (list, tuple)) else [given]) if item is not None
+    ]
     by_optimizer: dict[int, list[Any]] = {}
     for scheduler in schedulers:
         if not hasattr(scheduler, "optimizer"):
             raise TypeError(f"Expected a scheduler or a list of them, not a {type(scheduler).__name__}.")
         if not isinstance(scheduler, GroupScheduler):  # whose schedules come from a config, and are not read back
-            by_optimizer.setdefault(id(unwrap(scheduler.optimizer)), []).append(scheduler)
+            by_optimizer.setdefault(id(innermost(scheduler.optimizer)), []).append(scheduler)
         total_steps = total_steps or length_of(scheduler)
     held_by = {id(held.group): held for held in reading.groups}
     blocks: dict[Held, Keys] = {}
     for own in by_optimizer.values():
-        groups = [held_by.get(id(group)) for group in unwrap(own[0].optimizer).param_groups]
+        groups = [held_by.get(id(group)) for group in innermost(own[0].optimizer).param_groups]
         if not all(groups):
             raise ValueError(f"The {type(own[0]).__name__} drives another optimizer. Pass that one too.")
         blocks |= _Driver(own, [held for held in groups if held], total_steps).blocks()

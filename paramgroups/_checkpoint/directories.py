@@ -17,7 +17,7 @@ from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.snapshot import all_or_nothing
 from .._torch import is_dtensor
-from .._wrappers import optimizers_in, unwrap
+from .._wrappers import innermost, optimizers_in
 from .codec import SHARDED
 from .files import read_step, write_step
 from .foreign import read_lerobot, refuse_unreadable
@@ -140,7 +140,7 @@ def _unwrapped(optimizer: Any, scheduler: Any) -> tuple[Any, Any]:
         raise TypeError("GroupOptimizers holds its own schedulers. Pass no other.")
     if scheduler is not None and not hasattr(scheduler, "state_dict"):
         raise TypeError(f"Expected a scheduler, not a {type(scheduler).__name__}. Pass step by keyword.")
-    return unwrap(optimizer), unwrap(scheduler)
+    return innermost(optimizer), innermost(scheduler)
 
 
 def _checked(step: Any) -> int:

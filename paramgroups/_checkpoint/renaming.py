@@ -51,7 +51,7 @@ def _in_order(lost: list[Saved], new: list[_Place]) -> Pairs:
     pairs = list(zip(lost, new))
     groups = {(id(saved.group), place.info) for saved, place in pairs}
     has_same_groups = len(groups) == len(dict(groups)) == len({info for _, info in groups})
-    return pairs if len(lost) == len(new) and has_same_groups and all(_fits(*pair) for pair in pairs) else []
+    return pairs if len(lost) == len(new) and has_same_groups and all(_fits_renamed(*pair) for pair in pairs) else []
 
 
 def _by_one_change(lost: list[Saved], new: list[_Place]) -> Pairs:
@@ -62,7 +62,7 @@ def _by_one_change(lost: list[Saved], new: list[_Place]) -> Pairs:
         for saved in lost:
             name = str(saved.name)
             place = by_name.get(start + name[len(old) :]) if name.startswith(old) else None
-            if not place or not _fits(saved, place):
+            if not place or not _fits_renamed(saved, place):
                 break
             pairs.append((saved, place))
         else:
@@ -79,6 +79,6 @@ def _beginnings(old: str, new: str) -> tuple[str, str]:
     return (old, new) if common <= 0 else (old[:-common], new[:-common])
 
 
-def _fits(saved: Saved, place: _Place) -> bool:
+def _fits_renamed(saved: Saved, place: _Place) -> bool:
     shape = shape_of_state(saved) if saved.shape is None else saved.shape
     return shape is None or tuple(shape) == place.info.group["params"][place.position].shape

@@ -19,7 +19,7 @@ from . import version_2
 from .old_state import without_mark
 
 
-def plan(state: tuple[None, dict[str, Any]]) -> dict[str, Any]:
+def plan_of_version_1(state: tuple[None, dict[str, Any]]) -> dict[str, Any]:
     fields = dict(vars(state[1]["_layout"]))
     for cached in ("unit_of", "frozen_rows"):
         fields.pop(cached, None)
@@ -27,7 +27,7 @@ def plan(state: tuple[None, dict[str, Any]]) -> dict[str, Any]:
     return versioned(layout={KIND: "layout", **fields})
 
 
-def optimizer(attributes: dict[str, Any]) -> dict[str, Any]:
+def optimizer_of_version_1(attributes: dict[str, Any]) -> dict[str, Any]:
     """Take what was ours out of an optimizer's attributes, and return it in today's format."""
     book, instances, state = attributes.pop("_book"), attributes.pop("_optimizers", {}), attributes["state"]
     for param in [key for key in state if isinstance(key, Tensor)]:
@@ -65,7 +65,7 @@ def _group_info(group: dict[str, Any], index: int, book: Any) -> dict[str, Any]:
     }
 
 
-def scheduler(state: dict[str, Any]) -> dict[str, Any]:
+def scheduler_of_version_1(state: dict[str, Any]) -> dict[str, Any]:
     state = dict(state)
     groups = [group for group in state["optimizer"].param_groups if "configured" in group]
     thaws = {group.get("name"): group["configured"]["frozen_until"] for group in groups}
@@ -81,7 +81,7 @@ def scheduler(state: dict[str, Any]) -> dict[str, Any]:
         "only": state.pop("_only"),
     }
     del state["_sources"], state["last_epoch"], state["_placed"]  # the optimizer has the step too
-    return version_2.scheduler({**state, "_schedules": schedules, "_scales": {}, "_has_warned": False})
+    return version_2.scheduler_of_version_2({**state, "_schedules": schedules, "_scales": {}, "_has_warned": False})
 
 
 def _source(old: Any) -> TimedCurve:

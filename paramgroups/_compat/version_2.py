@@ -12,7 +12,7 @@ _OLD_KIND = "paramgroups kind"
 _RENAMED = {"Progress": "clock", "Record": "torch group"}
 
 
-def factory(state: dict[str, Any]) -> dict[str, Any]:
+def factory_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
     """Upgrade a factory. That of release 0.1 has the same keys, with its settings as objects."""
     attributes = dict(state)
     if "_config" in attributes:
@@ -20,11 +20,11 @@ def factory(state: dict[str, Any]) -> dict[str, Any]:
     return versioned(settings=_records(attributes.pop("_settings"), {}), attributes=attributes)
 
 
-def plan(state: dict[str, Any]) -> dict[str, Any]:
+def plan_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
     return versioned(layout=_records(state["layout"], {}))
 
 
-def optimizer(old: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+def optimizer_of_version_2(old: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
     """Upgrade the runtime. `groups` is empty for a wrapper such as Lookahead, which has no kernel of our choice."""
     facts, infos = _records(old["facts"], {}), _records(old["records"], {})
     del facts["progress"]["is_distributed_load"]
@@ -51,7 +51,7 @@ def take_kernel(group: dict[str, Any]) -> str | None:
     return None
 
 
-def scheduler(state: dict[str, Any]) -> dict[str, Any]:
+def scheduler_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
     attributes = dict(state)
     attributes.pop("_takes_metric", None)
     return versioned(

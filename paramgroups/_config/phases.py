@@ -9,10 +9,10 @@ from . import values as parse
 from .schedules import BUILT_IN
 from .values import Block, Duration, Invalid, Key
 
-_TYPES = (*(name for name, keys in BUILT_IN.items() if "decay" in keys), "constant")
+_PHASE_TYPES = (*(name for name, keys in BUILT_IN.items() if "decay" in keys), "constant")
 _ENDS = ("to", "to_value")
 PHASE_KEYS = {
-    "type": Key(parse.OneOf(*_TYPES), "The curve from the phase's start to its end. `constant` keeps the start."),
+    "type": Key(parse.OneOf(*_PHASE_TYPES), "The curve from the phase's start to its end. `constant` keeps the start."),
     "until": Key(
         parse.duration,
         "The phase's end, counted from step 0. That step belongs to the next phase. The last phase may go without.",
@@ -41,7 +41,7 @@ def _read_phase(block: Block, until: Callable[[Any], Duration]) -> dict[str, Any
         block.problems.add(block.path_of(key), text)
 
     if not block.has("type"):
-        fault("type", f"is missing. Write one of: {', '.join(_TYPES)}.")
+        fault("type", f"is missing. Write one of: {', '.join(_PHASE_TYPES)}.")
     if (kind := block.get("type", PHASE_KEYS["type"])) is None:
         return None
     keys: dict[str, Callable[[Any], Any]] = {**PHASE_KEYS, "until": until}

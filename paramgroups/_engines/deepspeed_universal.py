@@ -18,7 +18,7 @@ from .._runtime.clock import Clock
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.table import GroupTable
 from .._runtime.values import plain
-from .._wrappers import unwrap
+from .._wrappers import innermost
 
 
 def restore_groups(optimizer: Optimizer, table: GroupTable, clock: Clock) -> None:
@@ -58,6 +58,6 @@ def allow_groups_in_another_order() -> None:
     is_known = universal_checkpoint._known_scheduler  # noqa: SLF001
 
     def is_known_or_ours(scheduler: Any) -> bool:
-        return isinstance(unwrap(scheduler), GroupScheduler) or bool(is_known(scheduler))
+        return isinstance(innermost(scheduler), GroupScheduler) or bool(is_known(scheduler))
 
     universal_checkpoint._known_scheduler = is_known_or_ours  # noqa: SLF001

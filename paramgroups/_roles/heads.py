@@ -12,8 +12,8 @@ from .._errors import Problems, some
 from .._model.annotations import read_annotations
 from .._model.tree import Mask, Observation, Tree
 from .._model.wrappers import unwrap
-from .._torch import own_children
-from .maps import CONVOLUTION, TABLES, is_transposed, layer_weights, matrices, output_width
+from .._torch import CONVOLUTION, own_children
+from .maps import TABLES, is_transposed, layer_weights, matrices, output_width
 from .own_pass import holders_of, own_pass
 
 HEAD_TAG = "head"

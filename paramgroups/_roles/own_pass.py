@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from .._errors import ConfigError, some
 from .._model.tree import Mask, Observation, Tree
 from .._model.wrappers import lineage
+from .._torch import CONVOLUTION
 from .example import observe
 from .keeping import Snapshot
-from .maps import CONVOLUTION, TABLES, is_map_class, matrices
+from .maps import TABLES, is_map_class, matrices
 from .meta_copy import MetaCopier, WithoutValues
 
 _BATCH = 2  # a BatchNorm needs more than one

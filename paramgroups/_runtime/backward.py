@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import HOOKS_COME_EARLY, gradient_hooks, is_dtensor, never_compiled
-from .._wrappers import unwrap
+from .._wrappers import innermost
 from .engine import Need
 from .forms.pieces import without_other_rows
 from .forms.shards import is_offloaded
@@ -68,7 +68,7 @@ class Hooks:
         if optimizer is ours or ours is None or not (runtime := runtime_of(ours)) or runtime.class_is_stepping:
             return
         sizes = [len(group["params"]) for group in optimizer.param_groups]
-        if self._seen.get(optimizer) == sizes or _are_parts_of_one(runtime, runtime_of(unwrap(optimizer))):
+        if self._seen.get(optimizer) == sizes or _are_parts_of_one(runtime, runtime_of(innermost(optimizer))):
             return
         self._seen[optimizer] = sizes
         own = set(map(id, ours.param_groups))  # a wrapper around ours shows these too

@@ -17,7 +17,7 @@ from .._errors import some, suggest, warn
 from .._schedules.descriptions import spelt_defaults
 from .._schedules.timed_curve import Metric
 from .._schedules.timeline import Track, values_at
-from .._wrappers import unwrap
+from .._wrappers import innermost
 from .base_rates import BaseRates, base_rate, factors_between, warn_of_edited_initial_lr, warn_of_stored_base_lrs
 from .group_info import GroupInfo
 from .position import Position, plateau_of, read_position, stored_metric
@@ -60,7 +60,7 @@ class Scheduling:
         self.attach(schedules)
 
     def attach(self, schedules: Schedules, earlier: Schedules | None = None) -> None:
-        runtime = runtime_of(unwrap(self.optimizer))
+        runtime = runtime_of(innermost(self.optimizer))
         assert runtime
         self.runtime: Runtime = runtime
         runtime.scheduling = weakref.ref(self)

@@ -51,7 +51,7 @@ def _schedules(group: Group, timeline: Timeline, text_of: Callable[[str, Schedul
 
 
 def _with_sizes(schedule: Schedule, sizes: Sizes) -> str:
-    used = sizes_used(schedule)
+    used = sizes_used(schedule) - sizes.made_up
     text = f"{schedule} over {sizes.total_steps} steps" if "total_steps" in used else str(schedule)
     return text + "".join(f", with {key} {getattr(sizes, key)}" for key in sorted(used - {"total_steps"}))
 

@@ -41,6 +41,7 @@ class Sizes:
     # The unit of which the run may keep a count of its own beside the steps: "token", or under a trainer "epoch".
     counted: str = "token"
     ends_by_epochs: bool = False
+    made_up: frozenset[str] = frozenset()  # the names of sizes that only stand in for unknown ones
 
     @property
     def named(self) -> dict[str, int | None]:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from .._report.text import printable
 
 
-def save_plot(
+def plot_search(
     rates: Mapping[str, float],
     ended: Sequence[tuple[Mapping[str, float], float]],
     lines: Mapping[str, Mapping[float, float]],

@@ -60,10 +60,10 @@ class TuneResult:
         Args:
             path: the file to write. Its ending, such as .png or .svg, decides the format.
         """
-        from .plot import save_plot
+        from .plot import plot_search
 
         ended = [(trial.rates, trial.score) for trial in self.trials if not trial.diverged]
-        save_plot(self._best, ended, self._lines, path)
+        plot_search(self._best, ended, self._lines, path)
 
     def __repr__(self) -> str:
         rows, notes = [], []

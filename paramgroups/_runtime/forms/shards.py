@@ -44,7 +44,7 @@ def all_gathered(tensors: Sequence[Any]) -> list[Tensor]:
         first, sizes = tensors[places[0]], [tensors[place].numel() for place in places]
         mine = local_shard(first).new_zeros(sum(sizes))
         for place, whole in zip(places, mine.split_with_sizes(sizes)):
-            _own_rows(whole.view(tensors[place].shape), first).copy_(local_shard(tensors[place]))
+            _rows_of_shard(whole.view(tensors[place].shape), first).copy_(local_shard(tensors[place]))
         for place, whole in zip(places, summed(mine, first, 0, mine.shape).split_with_sizes(sizes)):
             found[place] = whole.view(tensors[place].shape)
     return list(map(gathered, found))
@@ -87,7 +87,7 @@ def _by_rows(tensor: Any) -> tuple[Any, ...]:
     return tuple(Replicate() if own.is_replicate() else Shard(0) for own in tensor.placements)
 
 
-def _own_rows(whole: Tensor, like: Any) -> Tensor:
+def _rows_of_shard(whole: Tensor, like: Any) -> Tensor:
     """Return a view of the rows that this process has under `_by_rows`."""
     for placement, count, index in zip(like.placements, like.device_mesh.shape, like.device_mesh.get_coordinate()):
         if not placement.is_replicate():

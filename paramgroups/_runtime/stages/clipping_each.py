@@ -23,7 +23,7 @@ class ClippingEach(Stage):
     @torch.no_grad()
     def before(self, update: Update) -> None:
         limited = [(part, limit) for part in update.slices if (limit := part.info.configured.get(self.key))]
-        measured = [batch for part, limit in limited for batch in _measure(update, part, limit)]
+        measured = [batch for part, limit in limited for batch in _measure_each(update, part, limit)]
         if not update.runtime.peers.stage_keys:  # the stages of a pipeline do not share these norms
             check_before_clipping(update, [norms.max() for _, _, norms in measured])
         for grads, limit, norms in measured:
@@ -37,7 +37,7 @@ class ClippingEach(Stage):
         return None
 
 
-def _measure(update: Update, part: Slice, limit: float) -> Iterator[tuple[list[Any], float, Tensor]]:
+def _measure_each(update: Update, part: Slice, limit: float) -> Iterator[tuple[list[Any], float, Tensor]]:
     """Yield gradients, their limit and a vector of their norms. Whole, dense ones on one device come together."""
     engine, whole = update.runtime.engine, dict[Any, list[Tensor]]()
     for param, grad in zip(part.params, part.grads):
