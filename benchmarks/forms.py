@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from paramgroups import ConfigError, OptimizerFactory
-from paramgroups._planning.rounding import rounds_by_default
+from paramgroups._planning.limits import rounds_by_default
 
 CHECKS = (
     "trains",

@@ -25,7 +25,7 @@ from paramgroups import OptimizerFactory
 
 _BLOCK = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,), (768, 3072), (3072,), (3072, 768)]
 SHAPES = [(50257, 768), (1024, 768), *[*_BLOCK, (768,)] * 12, (768,), (768,)]
-_COMPILER = "paramgroups._runtime.backends.halves.has_compiler"
+_COMPILER = "paramgroups._views.halves.has_compiler"
 
 
 def _ours(**settings: Any) -> Callable[[nn.Module], Work]:
@@ -99,7 +99,7 @@ def _compiled(name: str, device: str) -> tuple[int, float]:
     """Return Inductor's own counts of the kernels for one tensor, and of the bytes for each weight."""
     from torch._inductor import metrics
 
-    from paramgroups._runtime.backends.one_kernel import KERNELS, TRIAL_SIZE
+    from paramgroups._views.one_kernel import KERNELS, TRIAL_SIZE
 
     torch.compiler.config.force_disable_caches = True
     torch._logging.set_logs(inductor_metrics=True)

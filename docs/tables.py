@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paramgroups._config.keys import GROUP_KEYS, RULE_KEYS, TOP_KEYS
 from paramgroups._config.laws import LAW_KEYS
-from paramgroups._config.phases import PHASE_KEYS
+from paramgroups._config.read_schedule import PHASE_KEYS
 from paramgroups._config.schedules import BUILT_IN, COMMON_KEYS
 from paramgroups._config.selectors import SELECTOR_KEYS
 from paramgroups._config.values import Key

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 # Old pickles name packages that are gone. Their stand-ins lie out of the way, and only such a pickle imports them.
-__path__.append(os.path.join(__path__[0], "_compat", "modules"))
+__path__.append(os.path.join(__path__[0], "_stored", "modules"))
 
 __version__ = "0.4.0"
 
@@ -36,30 +36,27 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._adoption.compare import Difference, compare
-    from ._adoption.describe import describe
-    from ._adoption.infer import infer_config
-    from ._adoption.lint import lint
-    from ._adoption.named import named_state_dict
+    from ._annotations import annotate
     from ._checkpoint.directories import load_state, save_state
     from ._checkpoint.report import LoadReport
     from ._errors import ConfigError, ParamGroupsWarning
     from ._factory import OptimizerFactory
-    from ._model.annotations import annotate
     from ._optimizer import CombinedOptimizer
     from ._parts import GroupOptimizers
     from ._plan import Plan
-    from ._report.audit import Finding, audit
     from ._report.monitor import GroupMonitor, gradient_norms, learning_rates
     from ._runtime.scheduler import GroupScheduler
-    from ._tuning.tune import tune
+    from ._tools.compare import Difference, compare
+    from ._tools.infer import infer_config, named_state_dict
+    from ._tools.lint import Finding, audit, describe, lint
+    from ._tools.tune import tune
 else:
     # Imported on first use, so that `paramgroups --help` and Hydra's search for presets do not wait for torch.
     _HOMES = {
         "CombinedOptimizer": "_optimizer",
         "ConfigError": "_errors",
-        "Difference": "_adoption.compare",
-        "Finding": "_report.audit",
+        "Difference": "_tools.compare",
+        "Finding": "_tools.lint",
         "GroupMonitor": "_report.monitor",
         "GroupOptimizers": "_parts",
         "GroupScheduler": "_runtime.scheduler",
@@ -67,18 +64,18 @@ else:
         "OptimizerFactory": "_factory",
         "ParamGroupsWarning": "_errors",
         "Plan": "_plan",
-        "annotate": "_model.annotations",
-        "audit": "_report.audit",
-        "compare": "_adoption.compare",
-        "describe": "_adoption.describe",
+        "annotate": "_annotations",
+        "audit": "_tools.lint",
+        "compare": "_tools.compare",
+        "describe": "_tools.lint",
         "gradient_norms": "_report.monitor",
-        "infer_config": "_adoption.infer",
+        "infer_config": "_tools.infer",
         "learning_rates": "_report.monitor",
-        "lint": "_adoption.lint",
+        "lint": "_tools.lint",
         "load_state": "_checkpoint.directories",
-        "named_state_dict": "_adoption.named",
+        "named_state_dict": "_tools.infer",
         "save_state": "_checkpoint.directories",
-        "tune": "_tuning.tune",
+        "tune": "_tools.tune",
     }
 
     def __getattr__(name):

@@ -12,30 +12,27 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from ._base_shapes import with_plain_shapes
 from ._checkpoint.report import LoadReport
-from ._compat.pickles import factory_state
-from ._config.dotted import with_dotted_names
-from ._config.keys import TOP_KEYS
-from ._config.keywords import Keywords
-from ._config.plain import is_config, to_plain
-from ._config.read import read_settings
+from ._config.keys import TOP_KEYS, Keywords
+from ._config.read import read_settings, with_dotted_names
 from ._config.settings import Settings
 from ._config.typed import HYDRA_KEYS
-from ._config.values import SIZES
+from ._config.values import SIZES, is_config, to_plain
 from ._engines.choice import peers_for
 from ._engines.fsdp import tree_to_train
 from ._errors import Problems, warn
-from ._model.tree import Model, Tree
 from ._parts import GroupOptimizers, pairs_of
-from ._pickles import pack, unpack, versioned
 from ._plan import Plan, build_pair, build_parts, log_plan, refuse_cut_groups
-from ._planning.layout import Layout
-from ._planning.planner import make_layout
+from ._planner import make_layout
+from ._planning.data import Layout
 from ._refresh import refresh_pair, refresh_parts, with_earlier_example
 from ._roles.example import Example, observed
+from ._roles.scaling import with_plain_shapes
 from ._runtime.engine import Need
 from ._runtime.scheduler import GroupScheduler, scheduling_of
+from ._stored.old_pickles import factory_state
+from ._stored.records import pack, unpack, versioned
+from ._traverser import Model, Tree
 from ._wrappers import innermost
 
 

@@ -17,26 +17,25 @@ from torch.optim import Optimizer
 from ._checkpoint.load import prepare_load, read_for
 from ._checkpoint.report import LoadReport, warn_of
 from ._checkpoint.state_dicts import state_dict_of
-from ._compat.pickles import optimizer_state
 from ._engines import distributed_checkpoints
 from ._engines.choice import detect_engine, refuse_partial_norms
-from ._memo import by_class
+from ._helpers import by_class
 from ._runtime.added import add_group
-from ._runtime.backends.compiled import suits_compiler
 from ._runtime.backward import Hooks, needs_gradient_hooks, sync_gradient_hooks
 from ._runtime.build import Built
 from ._runtime.capture import DeviceRates
-from ._runtime.children import Child, new_state, shallow_copy, with_wrapped
-from ._runtime.forms.form import forms_in
-from ._runtime.forms.view import in_forms
-from ._runtime.pickling import pack_runtime, unpack_runtime
-from ._runtime.position import Position
-from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, runtime_of
+from ._runtime.compiled import suits_compiler
+from ._runtime.groups import is_only_of_stages
+from ._runtime.inner import Child, new_state, shallow_copy, with_wrapped
+from ._runtime.resuming import Position
+from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, pack_runtime, runtime_of, unpack_runtime
 from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._runtime.snapshot import all_or_nothing
 from ._runtime.step import take_compiled_step, take_half_step, take_step
-from ._runtime.store import is_only_of_stages
+from ._stored.old_pickles import optimizer_state
 from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, set_handles_scaling, unhooked_step
+from ._views.showing import in_forms
+from ._views.view import forms_in
 from ._wrappers import innermost
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ._checkpoint.parts import prepare_parts
+from ._checkpoint.load import prepare_parts
 from ._checkpoint.report import LoadReport, warn_of
 from ._errors import some, suggest, warn
 from ._runtime.scheduler import GroupScheduler, scheduling_of

@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from ._model.tree import Tree
-from ._model.wrappers import lineage
 from ._torch import WRAPPED, is_dtensor
+from ._traverser import Tree
+from ._wrappers import lineage
 
 
 def save_trained_tensors_too(tree: Tree) -> None:

@@ -9,26 +9,25 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ._binding import bind, freeze, reset_with_frozen_stats, rows_to_toggle, train_with_frozen_stats
-from ._compat.pickles import plan_state
 from ._config import values as parse
 from ._engines.choice import engine_for, peers_for, refuse_replicas, zero_redundancy_for
 from ._engines.fsdp import leave_frozen_out_of_clipping, tree_to_train
 from ._errors import LOGGER, Problems, config_error, is_logging, some, warn
-from ._model.tree import Model, Tree
+from ._freezing import bind, freeze, reset_with_frozen_stats, rows_to_toggle, train_with_frozen_stats
 from ._optimizer import assemble
 from ._parts import GroupOptimizers
 from ._peft import save_with_trained
-from ._pickles import pack, unpack, versioned
-from ._planning.layout import Layout
-from ._planning.stage_part import on_no_stage, part_for_stage
+from ._planning.data import Layout
+from ._planning.parts import on_no_stage, part_for_stage
 from ._report.data import to_dict
 from ._report.page import notebook_table
-from ._report.table import table
-from ._report.why import why
+from ._report.table import table, why
 from ._runtime.build import Builder
-from ._runtime.peers import Peers
+from ._runtime.engine import Peers
 from ._runtime.scheduler import GroupScheduler, scheduling_of
+from ._stored.old_pickles import plan_state
+from ._stored.records import pack, unpack, versioned
+from ._traverser import Model, Tree
 
 
 class Plan:

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, LRScheduler, On
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ._memo import by_class
+from ._helpers import by_class
 
 # Modules
 

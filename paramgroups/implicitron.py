@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from ._config.read import read_settings
 from ._errors import Problems, config_error, suggest, warn
 from ._factory import OptimizerFactory
-from ._model.tree import Tree
-from ._model.wrappers import unwrap
 from ._plan import Plan
-from ._planning.layout import Layout
-from ._planning.planner import make_layout
+from ._planner import make_layout
+from ._planning.data import Layout
 from ._runtime.scheduler import GroupScheduler
+from ._traverser import Tree
+from ._wrappers import unwrap
 
 __all__ = ["ImplicitronOptimizerFactory"]
 

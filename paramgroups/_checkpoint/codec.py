@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._nested import is_wrapper
+from .._helpers import is_wrapper
 from .._torch import is_dtensor, sparse_parts
 
 SHARDED = (

@@ -11,15 +11,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._runtime.children import Child, State, complete_state, place_groups, tensors_of, with_wrapped
-from .._runtime.forms.form import forms_in, has_forms
-from .._runtime.forms.view import in_forms
-from .._runtime.group_info import GroupInfo
+from .._runtime.groups import GroupInfo, is_stage_key
+from .._runtime.inner import Child, State, complete_state, place_groups, tensors_of, with_wrapped
 from .._runtime.runtime import Runtime, at_work
-from .._runtime.store import is_stage_key
 from .._runtime.table import GroupTable
 from .._torch import hooks, without_hooks
-from .convert_state import without_torchs_cast
+from .._views.showing import in_forms
+from .._views.view import forms_in, has_forms
+from .convert import without_torchs_cast
 from .match import Match
 from .saved import SavedState
 

@@ -10,28 +10,24 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .._classes.traits import Traits, traits_of
+from .._config.traits import Traits, traits_of
 from .._errors import some, warn
-from .._planning.cut import Cut
-from .._runtime.children import Child, State, moment_keys, with_wrapped
-from .._runtime.forms.form import forms_in
-from .._runtime.group_info import GroupInfo
-from .._runtime.lr_scale import includes_scale
-from .._runtime.resuming import Resume
+from .._planning.pieces import Cut
+from .._runtime.groups import GroupInfo, includes_scale, plain
+from .._runtime.inner import Child, State, moment_keys, with_wrapped
+from .._runtime.resuming import Resume, position_of_new_part, read_position
 from .._runtime.runtime import Runtime, runtime_of
-from .._runtime.values import plain
+from .._runtime.scheduler import scheduling_of
 from .._schedules.timeline import is_frozen
 from .._torch import has_torch_scheduler, hooks
-from .borrowing import Borrower
-from .convert_forms import converted_entry
-from .convert_state import StateConverter
-from .convert_values import converted_values, is_driven_by_position, stored_base
+from .._views.view import forms_in
+from .convert import Borrower, StateConverter, converted_entry, converted_values, is_driven_by_position, stored_base
 from .install import install_state, install_values
 from .match import Match, has_saved_layout, match_state
 from .positions import WAY_OUT
-from .report import LoadReport
+from .report import LoadReport, merged
 from .resize import Resizer
-from .saved import SavedState, read_state_dict
+from .saved import SavedState, movable, read_state_dict
 
 
 @dataclass(frozen=True)
@@ -313,3 +309,45 @@ def _check_order(optimizer: Optimizer, match: Match, infos: list[GroupInfo], sav
                     "build that scheduler anew from its step, and do not load its state."
                 )
             match.note_change(f"{text}. Build that anew from its step, and do not load its state")
+
+
+# Loads the state of optimizers that are stepped apart.
+
+
+def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, from_file: bool) -> Load:
+    """Prepare a load for all parts. A tensor finds its state in whichever part it was saved."""
+    saved = {}
+    for name, part in state_dict.items():
+        if not isinstance(part, Mapping) or not {"optimizer", "scheduler"} <= part.keys():
+            raise ValueError(f'The state of part "{name}" lacks its optimizer or its scheduler.')
+        own = part["optimizer"]
+        saved[name] = read_for(pairs[name][0], own, from_file=from_file) if name in pairs else read_state_dict(own)
+    present = {name: _names_in(optimizer) for name, (optimizer, _) in pairs.items()}
+    all_parts = movable(saved, present)
+    positions = [read_position(part["scheduler"]) for part in state_dict.values()]
+    loads, found = [], set()
+    for name, (optimizer, _) in pairs.items():
+        runtime = runtime_of(optimizer)
+        assert runtime
+        own = saved.get(name) or SavedState(groups=[], by_name=None)
+        load, match = prepare_load(optimizer, runtime, own, all_parts=all_parts, caller_keeps_state=not from_file)
+        loads.append(load)
+        found.update(match.found)
+
+    def commit() -> None:
+        for load in loads:
+            load.commit()
+        for name, (_, scheduler) in pairs.items():
+            if name in state_dict:
+                scheduler.load_state_dict(state_dict[name]["scheduler"])
+            else:
+                scheduling_of(scheduler).load(position_of_new_part(positions))
+
+    dropped = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found] if all_parts else []
+    return Load(merged([load.report for load in loads], dropped), commit)
+
+
+def _names_in(optimizer: Any) -> set[str]:
+    runtime = runtime_of(optimizer)
+    assert runtime
+    return {name for info in runtime.table.sync_names(optimizer.param_groups) for name in info.names}

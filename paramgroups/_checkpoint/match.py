@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
-from .._classes.traits import Traits, traits_of
 from .._config.settings import IMPLEMENTATION
+from .._config.traits import Traits, traits_of
 from .._errors import some
-from .._runtime.forms.entries import CUT
-from .._runtime.group_info import GroupInfo
-from .._runtime.stages.gathering import SUM
-from .._runtime.store import is_only_of_stages
-from .positions import Pairing, by_position
-from .renaming import follow_new_names
+from .._runtime.accumulation import SUM
+from .._runtime.groups import GroupInfo, is_only_of_stages
+from .._views.view import CUT
+from .positions import Pairing, by_position, follow_new_names
 from .report import LoadReport
 from .resize import Resizer, differ_in_rows
 from .saved import Saved, SavedGroup, SavedState
-from .shapes import guess_shape_in_state, shape_in_state, was_resized_too
-from .stacked import is_stacked, restacked
 
 
 @dataclass
@@ -221,3 +218,69 @@ def _other_class(info: GroupInfo, source: SavedGroup, cls: type) -> list[str]:
     if not missing:
         return []
     return [f"group {info.name} is {cls.__name__}, but was saved from a class without {some(missing)}"]
+
+
+# Whether a tensor's state has been made for a tensor of its shape.
+
+
+def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tuple[int, ...] | None:
+    """Return the shape for which the state of a torch class was made, if it is not the tensor's."""
+    for key, value in entry.items():
+        if not isinstance(value, Tensor):
+            continue
+        shape = list(value.shape)
+        if key in traits.factored and len(shape) == param.ndim:
+            shape[traits.factored[key]] = param.shape[traits.factored[key]]
+        is_known = key in traits.moments or key in traits.factored or key in traits.optional_moments.values()
+        if is_known and tuple(shape) != param.shape:
+            return tuple(shape)
+    return None
+
+
+def guess_shape_in_state(entry: dict[Any, Any], param: Tensor) -> tuple[int, ...] | None:
+    """Guess the same for any other class, whose state may be factored, projected or sliced.
+
+    Only state that agrees with itself on a shape of the tensor's rank, without any of those signs, counts.
+    """
+    tensors = [value for value in entry.values() if isinstance(value, Tensor) and value.numel() > 1]
+    shapes = {tuple(tensor.shape) for tensor in tensors}
+    has_helpers = any(not isinstance(value, (Tensor, int, float, str, tuple, type(None))) for value in entry.values())
+    if len(shapes) != 1 or has_helpers:
+        return None
+    (shape,) = shapes
+    is_part = len(shape) != param.ndim or all(size <= whole for size, whole in zip(shape, param.shape))
+    return None if is_part else shape
+
+
+def was_resized_too(entry: dict[Any, Any], param: Tensor, old_shape: Any, traits: Traits) -> bool:
+    """Return whether the state was resized with the tensor. `shape_in_state` has had no objection."""
+    shapes = [value.shape for value in entry.values() if isinstance(value, Tensor) and value.ndim]
+    return (param.shape in shapes or not entry.keys().isdisjoint(traits.factored)) and tuple(old_shape) not in shapes
+
+
+# State that a class keeps for a whole group, as one stack in the entry of the group's first tensor.
+
+
+def is_stacked(group: SavedGroup, shape: tuple[int, ...]) -> bool:
+    """Return whether the first tensor's entry holds the whole group's state, stacked. Each tensor has `shape`."""
+    first, *others = group.tensors
+    if not others or not first.entry or any(saved.entry for saved in others):
+        return False
+    wanted = (len(group.tensors), *shape)
+    return any(isinstance(value, Tensor) and value.shape == wanted for value in first.entry.values())
+
+
+def restacked(group: SavedGroup, taken: list[Saved | None]) -> list[Saved | None] | None:
+    """Return the state for the group's tensors in the order of `taken`, or None unless that has just those."""
+    places = {id(saved): place for place, saved in enumerate(group.tensors)}
+    if set(map(id, taken)) != places.keys():
+        return None
+    order = [places[id(saved)] for saved in taken]
+    if order == sorted(order):
+        return taken
+
+    def in_order(value: Any) -> Any:
+        return value[order] if isinstance(value, Tensor) and value.shape[:1] == (len(order),) else value
+
+    entry = {key: in_order(value) for key, value in (group.tensors[0].entry or {}).items()}
+    return [group.tensors[place]._replace(entry=None if index else entry) for index, place in enumerate(order)]

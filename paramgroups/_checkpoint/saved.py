@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.old_state import find_unmarked_blanks, without_mark
+from .._helpers import map_inside, map_tensors, plain_tensors
+from .._runtime.accumulation import COUNT, SUM, has_gathered
+from .._runtime.groups import TorchGroup, is_stage_key, plain
 from .._runtime.runtime import Runtime
-from .._runtime.store import is_stage_key
-from .._runtime.values import TorchGroup, plain
-from .blanks import is_blank_value, without_blank
-from .portable import from_distributed
+from .._stored.old_state import find_unmarked_blanks, without_mark
+from .._torch import is_dtensor, walk_as_dict
+from .._views.precision import LOW, NARROW
+from .._views.view import CUT, Entry
 
 _COUNTS_READ = 4096  # each may be a wait for the device
 
@@ -210,3 +213,106 @@ def _drop_unmarked_blanks(state: SavedState) -> None:
         group.tensors[:] = [
             saved._replace(entry=None) if id(saved.entry) in blanks else saved for saved in group.tensors
         ]
+
+
+# Blank state, which stands in a distributed checkpoint for a tensor that has no state.
+#
+# A blank cannot be marked by a key, which all entries of all checkpoints would then need. It is marked by its values:
+# every float in it is minus zero.
+
+
+def blanked(value: Any) -> Any:
+    """Return a blank copy of one tensor's state, or of one value of a group."""
+    if type(value) in (int, float):
+        return -0.0
+    return map_tensors(value, lambda tensor, _: map_inside(tensor, _blank_like))
+
+
+def is_blank(entry: dict[Any, Any]) -> bool:
+    tensors = list(plain_tensors(entry))
+    floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    if len(floats) < len(tensors) and not any(map(Tensor.numel, floats)):  # a mask, say, and moments of no element
+        return False
+    return bool(floats) and all(map(_is_minus_zero, floats))
+
+
+def without_blank(entry: dict[Any, Any]) -> dict[Any, Any] | None:
+    """Return None for a blank. Gradients that wait for a later update are real, also beside a blank of the class's."""
+    if not has_gathered(entry):
+        return None if is_blank(entry) else entry
+    own = {key: entry[key] for key in (SUM, COUNT, CUT) if key in entry}
+    return own if is_blank({key: value for key, value in entry.items() if key not in own}) else entry
+
+
+def is_blank_value(value: Any) -> bool:
+    """Return whether a group's value is a blank for what its class adds at the first step, such as a count."""
+    return is_blank({"": value}) if isinstance(value, Tensor) else isinstance(value, float) and str(value) == "-0.0"
+
+
+def _blank_like(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.full_like(tensor, complex(-0.0, -0.0))
+    return torch.full_like(tensor, -0.0 if tensor.is_floating_point() else 0)
+
+
+def _is_minus_zero(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    elif tensor.itemsize == 1:
+        tensor = tensor.float()
+    # Real state nearly always shows itself in its first element.
+    if tensor.numel() and str(tensor[(0,) * tensor.ndim].item()) != "-0.0":
+        return False
+    return bool(tensor.signbit().all()) and not tensor.any()
+
+
+# Makes the tensors' state fit every layout of `torch.distributed.checkpoint`.
+#
+# That package fills tensors in place, and replaces all other values. Its flattened layout takes no text, its gathering
+# takes no int16, and it turns integer keys into text. Each key keeps its name and its kind, tensor or not, so that the
+# checkpoints of earlier releases still load.
+
+
+_TEXTS = (CUT, NARROW)
+
+
+def for_distributed(entry: Entry) -> Entry:
+    """Return one tensor's state with our texts as numbers, and with sharded low bits in a type that can be sent."""
+    if entry.keys() == {SUM, COUNT, CUT}:  # the blank for it has no text, and a full load needs the same keys
+        return {SUM: entry[SUM], COUNT: entry[COUNT]}
+    changed: Entry = {key: int.from_bytes(entry[key].encode(), "big") for key in _TEXTS if key in entry}
+    if is_dtensor(entry.get(LOW)):
+        changed[LOW] = entry[LOW].to(torch.int32)
+    return {**entry, **changed} if changed else entry
+
+
+def from_distributed(entry: Entry) -> Entry:
+    """Undo `for_distributed`. Any other state is returned as it is."""
+    numbers = {key: entry[key] for key in _TEXTS if type(entry.get(key)) is int}
+    changed: Entry = {key: own.to_bytes((own.bit_length() + 7) // 8, "big").decode() for key, own in numbers.items()}
+    if LOW in entry and entry[LOW].dtype == torch.int32:
+        changed[LOW] = entry[LOW].to(torch.int16)
+    return {**entry, **changed} if changed else entry
+
+
+def with_reachable_values(state: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a state dict's `state` in a form into which the package can load values that are no tensors."""
+    entries = (entry for entry in state.values() if isinstance(entry, dict))
+    has_others = any(not isinstance(value, Tensor) for entry in entries for value in entry.values())
+    return _ByIndex(state) if has_others else state
+
+
+class _ByIndex(OrderedDict[Any, Any]):
+    """The package asks for the entry of tensor 0 by `setdefault("0")`, and would fill a new one beside it."""
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        is_index = isinstance(key, str) and key.isdecimal() and int(key) in self
+        return super().setdefault(int(key) if is_index else key, default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # which `torch.load` takes under `weights_only`
+
+
+walk_as_dict(_ByIndex)

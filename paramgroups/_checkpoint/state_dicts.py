@@ -12,18 +12,16 @@ from torch.optim import Optimizer
 from .._config.keys import CONTROLS
 from .._config.values import Stored
 from .._runtime.capture import DeviceRates
-from .._runtime.children import Child
-from .._runtime.forms.entries import join_entries
-from .._runtime.forms.form import Form
-from .._runtime.forms.targets import Targets
-from .._runtime.forms.view import in_forms
-from .._runtime.group_info import GroupInfo
+from .._runtime.clipping import LateCheck
+from .._runtime.groups import GroupInfo, key_of
+from .._runtime.inner import Child
 from .._runtime.runtime import Runtime, at_work
-from .._runtime.stages.nonfinite import LateCheck
-from .._runtime.values import key_of
 from .._schedules.timeline import is_frozen
 from .._torch import hooks, without_hooks
-from .portable import for_distributed, with_reachable_values
+from .._views.showing import in_forms
+from .._views.tensors import Targets
+from .._views.view import Form, join_entries
+from .saved import for_distributed, with_reachable_values
 
 
 def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: bool = False) -> dict[str, Any]:

@@ -1,25 +1,32 @@
-"""`explain` and `diff`."""
+"""The commands that plan or train: `explain`, `diff` and `tune`, and those about your own code's optimizer."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import importlib
+import importlib.util
 import json
+import pkgutil
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .._errors import quiet, suggest
-from .._report.text import printable
-from . import Mistake
+from .._report.text import plural, printable
+from . import Mistake, named_function
 from .compose import compose_file
-from .functions import named_function
+
+# `explain` and `diff`.
+
 
 if TYPE_CHECKING:
     from .._plan import Plan
@@ -62,8 +69,8 @@ def diff(args: argparse.Namespace) -> None:
     planned = [_plan(args.config, first, args), _plan(other, second, args)]
     _print_warnings(*(plan for _, plan in planned))
 
-    from .._model.tree import Tree
     from .._plan import layout_of
+    from .._traverser import Tree
     from .diff import Side, diff_text
 
     print(diff_text(*(Side(Tree(model), layout_of(plan)) for model, plan in planned)))
@@ -80,7 +87,7 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> tuple[A
     """Return the model and its plan."""
     config, _, settings = read_config(path, overrides, args)
 
-    from .._factory import OptimizerFactory  # with torch, so only once the files are known to be sound
+    from .._factory import OptimizerFactory
     from .models import example_for, with_model
 
     def plan(model: Any) -> tuple[Any, Plan]:
@@ -153,3 +160,134 @@ class _Without(Mapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+# `tune`.
+
+
+def tune(args: argparse.Namespace) -> None:
+    config, key, settings = read_config(args.config, args.overrides, args)
+    if args.plot:
+        _check_plot(args.plot)
+
+    from .._factory import OptimizerFactory
+    from .._tools.tune import tune
+    from .models import build_model, example_for
+
+    with contextlib.redirect_stdout(sys.stderr):
+        factory = OptimizerFactory.from_config(settings)
+        loss, score, example = (
+            named_function(f"--{name}", getattr(args, name)) for name in ("loss", "score", "example")
+        )
+        assert loss
+        model = build_model(args.model, config, with_weights=True, pretrained=True)
+        _get_ready(model, args.device)
+        result = tune(
+            model,
+            factory,
+            functools.partial(loss, model),
+            score=functools.partial(score, model) if score else None,
+            budget=args.budget,
+            groups=args.groups.split(",") if args.groups else None,
+            example=example_for(example, model),
+            **sizes_in(args),
+        )
+    print(result, "", " ".join(result.overrides(key)), sep="\n")
+    if args.plot:
+        result.plot(args.plot)
+
+
+def _check_plot(path: Path) -> None:
+    """Find out before the search what would fail after it."""
+    if not importlib.util.find_spec("matplotlib"):
+        raise Mistake("--plot needs matplotlib. Install it, or paramgroups' plot extra.")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or not path.parent.is_dir():
+        raise Mistake(f"--plot {path}: name a file that ends in .png, .svg or .pdf, in a folder that exists.")
+
+
+def _get_ready(model: Any, device: str | None) -> None:
+    import torch
+
+    for module in model.values() if isinstance(model, Mapping) else [model]:
+        if isinstance(module, torch.nn.Module):
+            try:
+                module.train().to(device)
+            except (RuntimeError, AssertionError) as error:  # the second where torch was built without it
+                raise Mistake(f"--device {device}: {error}") from None
+
+
+# `infer`, `lint` and `describe`: the commands about an optimizer that the user's own code builds.
+
+
+def infer(args: argparse.Namespace) -> None:
+    from .._tools.infer import infer_config
+
+    given = _called(args.callable)
+    with _as_mistakes():
+        config = infer_config(*given, total_steps=args.total_steps, example=_example(args, given[0]))
+    try:
+        head = {"_target_": "paramgroups.OptimizerFactory", "_recursive_": False}
+        text = yaml.safe_dump(
+            {**head, **config}, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True
+        )
+    except yaml.representer.RepresenterError as error:
+        remedy = "Make it importable by a dotted path" + ("" if args.total_steps else ", or pass --total-steps")
+        raise Mistake(f"the config needs {error.args[1]!r}, which YAML cannot name. {remedy}.") from None
+    # A mapping without any other inside it would come on one line.
+    print(text if not text.startswith("{") else yaml.safe_dump({**head, **config}, sort_keys=False), end="")
+
+
+def lint(args: argparse.Namespace) -> int:
+    from .._tools.lint import lint
+
+    given = _called(args.callable)
+    with _as_mistakes():
+        findings = lint(*given[:2], example=_example(args, given[0]))
+    print(
+        *(printable(f"{finding.kind}: {finding}") for finding in findings), plural(len(findings), "finding"), sep="\n"
+    )
+    return int(bool(findings))
+
+
+def describe(args: argparse.Namespace) -> None:
+    from .._tools.lint import describe
+
+    given = _called(args.callable)
+    with _as_mistakes():
+        plan = describe(*given[:2])
+    show(plan, args)
+
+
+def _example(args: argparse.Namespace, model: Any) -> Any:
+    from .models import example_for
+
+    return example_for(named_function("--example", args.example), model)
+
+
+def _called(spec: str) -> tuple[Any, ...]:
+    if ":" not in spec:
+        raise Mistake(f"{spec}: write module:callable, such as train:build, which returns the model and the optimizer.")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is not part of the result
+            given = pkgutil.resolve_name(spec)()
+    except Exception as error:  # the user's own code
+        raise Mistake(f"cannot call {spec}: {type(error).__name__}: {error}") from None
+    if not isinstance(given, (tuple, list)) or len(given) not in (2, 3):
+        raise Mistake(
+            f"{spec} gave a {type(given).__name__}. Return the model, the optimizer and perhaps the scheduler."
+        )
+    return tuple(given)
+
+
+@contextlib.contextmanager
+def _as_mistakes() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise Mistake(str(error)) from error.__cause__
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        print(f"paramgroups: warning: {printable(message)}", file=sys.stderr)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._adoption.compare import Difference, common_tensors, differences
-from .._adoption.reading import read_layout
-from .._binding import bind
 from .._config.keys import OPTIMIZER_KEYS
-from .._model.tree import Tree
-from .._planning.layout import Layout
+from .._freezing import bind
+from .._planning.data import Layout
 from .._report.text import fold, plural, shown, wrap
+from .._tools.compare import Difference, common_tensors, differences
+from .._tools.observed import read_layout
+from .._traverser import Tree
 
 
 class Side(NamedTuple):

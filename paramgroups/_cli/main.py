@@ -12,8 +12,7 @@ from pathlib import Path
 
 from .._errors import ConfigError
 from .._report.text import printable
-from . import Mistake
-from .functions import print_users_traceback
+from . import Mistake, print_users_traceback
 
 
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
@@ -125,12 +124,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             print(schema_text(), end="")
         elif args.command == "tune":
-            from .tune import tune
+            from .commands import tune
 
             with _own_example_line():
                 tune(args)
         elif "callable" in args:
-            from . import adoption
+            from . import commands as adoption
 
             status = getattr(adoption, args.command)(args) or 0
         else:

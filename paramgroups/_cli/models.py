@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 
 from .._errors import ConfigError
 from .._factory import OptimizerFactory
-from .._model.tree import Tree
+from .._traverser import Tree
 from . import Mistake
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any
 from .._errors import Problems
 from .keys import INHERITED_KEYS
 from .laws import MULTIPLIED
-from .read_group import GroupReader
+from .read import GroupReader
 from .settings import Group, Settings
 from .values import Block, Duration
 

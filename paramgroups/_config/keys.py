@@ -6,11 +6,66 @@ The parser, the JSON Schema, the docs, the checkpoints and the reports read thes
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import torch
 
 from . import values as parse
-from .cuts import CUT_KEYS
-from .values import SIZES, Invalid, Key, Stored
+from .values import SIZES, Invalid, Key, Stored, show
+
+# Reads the keys that show the optimizer class parts of a tensor: `rows`, `split`, `split_dim` and `as_matrices`.
+
+
+_SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?")
+
+
+def slice_of(text: str) -> slice:
+    found = _SLICE.fullmatch(text)
+    assert found
+    return slice(*(None if part is None else int(part) for part in found.groups()))
+
+
+def rows(value: Any) -> str | tuple[int, ...]:
+    """Return a slice as text, or indices."""
+    if isinstance(value, list):
+        return tuple(parse.whole(item, signed=True) for item in value)
+    if isinstance(value, str) and _SLICE.fullmatch(text := value.replace(" ", "")):
+        return text
+    is_number = parse.as_float(value) is not None
+    cause = " YAML reads an unquoted 10:20 as the number 620." if is_number else ""
+    raise Invalid(f'found {show(value)}.{cause} Write a slice in quotes, such as "32000:", or a list such as [5, 9].')
+
+
+def split(value: Any) -> tuple[str, Any]:
+    """Return how the pieces are given, which is "count", "shares" or "size", and the value."""
+    if isinstance(value, dict) and value.keys() == {"size"}:
+        return "size", parse.count(value["size"])
+    if isinstance(value, list) and value:
+        return "shares", tuple(map(parse.count, value))
+    if parse.as_float(value) is not None:
+        return "count", parse.count(value)
+    raise Invalid(f"found {show(value)}. Write a number of pieces, proportions such as [4, 1, 1], or {{size: 64}}.")
+
+
+def split_dim(value: Any) -> int:
+    if parse.as_float(value) not in (0, 1):
+        raise Invalid(f"found {show(value)}. Write 0 to split each matrix between its rows, or 1 for its columns.")
+    return parse.whole(value)
+
+
+CUT_KEYS = {
+    "rows": Key(rows, 'Only these rows train: a slice in quotes, such as `"32000:"` or `"-8:"`, or a list of indices.'),
+    "split": Key(
+        split,
+        "The optimizer sees pieces of each tensor as tensors of their own: `3` equal ones, in the proportions "
+        "`[4, 1, 1]`, or of `{size: 64}`.",
+    ),
+    "split_dim": Key(split_dim, "The dimension of each matrix that `split` cuts, where the model does not tell."),
+    "as_matrices": Key(
+        parse.boolean, "`true` shows the optimizer a convolution's kernel as one matrix, and each expert as a matrix."
+    ),
+}
 
 
 def max_grad_norm(value: Any) -> tuple[float | None, float | None]:
@@ -168,3 +223,44 @@ LAYERS_KEYS = {
     "blocks": Key(parse.Each(block), "Globs for the blocks, from input to output. All in an inner list are one block."),
     "after": Key(parse.Each(parse.text), "Globs for what runs after the last block."),
 }
+
+
+# The factory's keywords, for type checkers. A test holds them against `TOP_KEYS`.
+
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+    _Block = Mapping[Any, Any] | DataclassInstance
+else:
+    _Block = Mapping[Any, Any]
+
+# Text is allowed wherever a number is, because PyYAML reads 1e-4 as text.
+_Number = float | str
+_Typed = str | Callable[..., Any] | _Block
+
+
+class Keywords(TypedDict, total=False):
+    lr: _Number | torch.Tensor | None
+    weight_decay: _Number | torch.Tensor | None
+    optimizer: _Typed | None
+    schedule: _Typed | None
+    weight_decay_schedule: _Typed | None
+    momentum_schedule: _Typed | None
+    option_schedules: _Block | None
+    max_grad_norm: _Number | _Block | None
+    group_options: _Block | None
+    precision: str | bool | None
+    on_resize: str | None
+    groups: _Block | None
+    rules: _Block | None
+    parts: _Block | None
+    roles: _Block | None
+    base_shapes: torch.nn.Module | Callable[[], Any] | _Block | None
+    total_steps: _Number | None
+    steps_per_epoch: _Number | None
+    tokens_per_step: _Number | None
+    on_nonfinite: str | bool | None
+    in_backward: bool | None
+    optional_tags: bool | None
+    strict: bool | None

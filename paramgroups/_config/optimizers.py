@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._classes import trials
-from .._classes.traits import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of
 from .._errors import nearest, some
-from .typed import REQUIRED, Signature, locate, read_options, signature_of, typed_block
-from .usual_names import IN_OPTIMIZERS
+from . import trials
+from .traits import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of
+from .typed import IN_OPTIMIZERS, REQUIRED, Signature, locate, read_options, signature_of, typed_block
 from .values import Block, Invalid, show
 
 _APART = ("type", "lr", "weight_decay")

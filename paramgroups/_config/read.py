@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import pkgutil
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .._errors import Problems, config_error
+import torch
+
+from .._errors import Problems, config_error, suggest
 from . import values as parse
-from .consistency import check_groups
-from .dotted import with_objects
-from .keys import ENTRY_KEYS, GROUP_KEYS, INHERITED_KEYS, LAYERS_KEYS, OPTIMIZER_KEYS, RULE_KEYS, TOP_KEYS
-from .laws import BASE_SHAPES, Law, read_base_shapes, terms
-from .plain import to_plain
-from .read_group import GroupReader, read_entry
+from .keys import (
+    CUT_KEYS,
+    ENTRY_KEYS,
+    GROUP_KEYS,
+    INHERITED_KEYS,
+    LAYERS_KEYS,
+    OPTIMIZER_KEYS,
+    RULE_KEYS,
+    SELECTING_KEYS,
+    TOP_KEYS,
+)
+from .laws import BASE_SHAPES, MULTIPLIED, Law, read_base_shapes, read_multiplier, terms
+from .optimizers import read_optimizer
+from .read_schedule import read_schedule, schedule_block
+from .schedules import PEAKS, SCHEDULE_KEYS, THAW, Schedule, schedule_key
 from .selectors import BLOCK_COUNTS, ROLES, read_selector, tests_of
-from .settings import DEFAULT, Entry, Rule, Settings
-from .typed import HYDRA_KEYS
-from .usual_names import IN_GROUPS
-from .values import Block
+from .settings import DEFAULT, LABELS, Entry, Group, Rule, Settings
+from .traits import INNER_KEYS
+from .typed import HYDRA_KEYS, IN_GROUPS, as_option, dotted_name, locate, typed_block
+from .values import Block, Duration, join, to_plain
 
 # Remedies for a real key that stands in the wrong place.
 _MISPLACED = {
@@ -136,3 +151,321 @@ def _layers(rule: Block) -> dict[str, Any]:
     block.allow(LAYERS_KEYS, "key of layers")
     values = block.read(LAYERS_KEYS)
     return {"layers": values["blocks"], "before": values["before"] or (), "after": values["after"] or ()}
+
+
+# Reads one group, which takes from the level above it what it leaves out.
+
+
+def _group_options(owner: Block) -> dict[str, Any]:
+    block = Block(owner.entries.get("group_options"), owner.path_of("group_options"), owner.problems)
+    for key in block.entries:
+        if key in ("lr", "weight_decay"):
+            block.problems.add(block.path_of(key), f"has a key of its own. Write {owner.path_of(key)}.")
+        elif key in ("params", *LABELS):
+            block.problems.add(block.path_of(key), "the factory sets this key. Remove it.")
+    options = {key: block.get(key, _group_option) for key in block.entries}
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _group_option(value: Any) -> Any:
+    """Return the value as it is, except for a number that arrived as text, as `1e-4` does from PyYAML."""
+    return as_option(None, value) if isinstance(value, str) else value
+
+
+def _written_schedules(block: Block) -> dict[str, tuple[Any, str]]:
+    """Return, by what it drives, each schedule in a block with its path. Three have a key of their own."""
+    written = {what: (block.entries[key], block.path_of(key)) for what, key in SCHEDULE_KEYS.items() if block.has(key)}
+    others = Block(block.entries.get("option_schedules"), block.path_of("option_schedules"), block.problems)
+    for what in filter(others.has, others.entries):
+        if what == "lr" or what in written:
+            text = f"is the same as {block.path_of(schedule_key(what))}. Write it there alone."
+            block.problems.add(others.path_of(what), text)
+        else:
+            written[what] = others.entries[what], others.path_of(what)
+    return written
+
+
+class GroupReader:
+    """Reads the top level, or a block below `top`: a group below the top level, or a tag below a group."""
+
+    def __init__(self, block: Block, top: GroupReader | None) -> None:
+        self.block = block
+        self.sources: dict[str, str] = dict(top.sources) if top else {}
+        self.sources.update({key: block.path_of(key) for key in INHERITED_KEYS if block.has(key)})
+        self.parsed: dict[str, Any] = dict(top.parsed) if top else {}
+        # Each block is in force for those below, which amend it.
+        self.optimizer_block: Block | None = top.optimizer_block if top else None
+        self._has_own_optimizer = top is None or block.has("optimizer")
+        if self._has_own_optimizer:
+            written = block.entries.get("optimizer")
+            self.optimizer_block = typed_block(
+                written, block.path_of("optimizer"), block.problems, self.optimizer_block
+            )
+        for key in ("lr", "weight_decay"):
+            self._read_base(key, block)
+        if self._own_optimizer:
+            self.parsed["optimizer"] = read_optimizer(self._own_optimizer)
+        self.schedule_blocks: dict[str, Block] = dict(top.schedule_blocks) if top else {}
+        self.schedules: dict[str, Schedule | None] = dict(top.schedules) if top else dict.fromkeys(SCHEDULE_KEYS)
+        for what, (written, path) in _written_schedules(block).items():
+            self.schedule_blocks[what] = schedule_block(written, path, block.problems, self.schedule_blocks.get(what))
+            self.schedules[what], self.sources[schedule_key(what)] = read_schedule(self.schedule_blocks[what]), path
+        for key in filter(block.has, ("max_grad_norm", "precision", "on_resize")):
+            self.parsed[key] = block.get(key, INHERITED_KEYS[key])
+        self.parsed["group_options"] = {**self.parsed.get("group_options", {}), **_group_options(block)}
+        self._take_lr_from_schedule()
+        self.top_lr: float | None = top.top_lr if top else self.parsed.get("lr")
+
+    def _take_lr_from_schedule(self) -> None:
+        """Use OneCycleLR's `max_lr` or CyclicLR's `base_lr` as the rate, where the config has no other."""
+        schedule = self.schedules["lr"]
+        is_open = self.sources.get("lr", "").endswith(PEAKS) or "lr" not in self.sources
+        if is_open and schedule and (key := schedule.lr_argument) and isinstance(schedule.options.get(key), float):
+            self.parsed["lr"], self.sources["lr"] = schedule.options[key], schedule.path_of(key)
+
+    @property
+    def _own_optimizer(self) -> Block | None:
+        return self.optimizer_block if self._has_own_optimizer else None
+
+    def _read_base(self, key: str, block: Block) -> None:
+        """Read `lr` or `weight_decay`, which may stand beside the optimizer block or inside it."""
+        inner = self._own_optimizer
+        places = [place for place in (inner, block) if place and place.has(key) and key not in place.inherited]
+        found = [place.get(key, INHERITED_KEYS[key]) for place in places]
+        if len(set(found) - {None}) > 1:
+            text = f"is {found[0]}, but {block.path_of(key)} is {found[1]}. Keep one of the two."
+            block.problems.add(places[0].path_of(key), text)
+        if places:
+            self.parsed[key] = found[-1]
+            self.sources[key] = places[-1].path_of(key)
+            given = places[-1].entries[key]
+            if key == "lr":
+                self.parsed["lr_like"] = (given.dtype, given.device) if isinstance(given, torch.Tensor) else None
+
+    @property
+    def names_a_class(self) -> bool:
+        """Whether the block itself names an optimizer class, and not just options."""
+        optimizer = self._own_optimizer
+        return bool(optimizer and optimizer.has("type") and optimizer.path_of("type").startswith(optimizer.path))
+
+    def group(self, name: str) -> Group | None:
+        """Return the group, or None if the optimizer's type is wrong, which has been reported."""
+        block = self.block if self.block.path else Block(None, "", self.block.problems)  # the top level has no own keys
+        own = block.read({key: GROUP_KEYS[key] for key in GROUP_KEYS if key not in INHERITED_KEYS})
+        entry = read_entry(name, block, own, None)
+        for key in ("match", "exclude"):
+            if name == DEFAULT and block.has(key):
+                block.problems.add(block.path_of(key), "default takes what no other group does. Use another name.")
+        written = frozenset(filter(block.has, GROUP_KEYS.keys() - SELECTING_KEYS))
+        if name == DEFAULT and not written:
+            entry["optional"] = True
+        if self.parsed["optimizer"] is None:
+            return None
+        shared, each = self.parsed.get("max_grad_norm") or (None, None)
+        frozen_until = parse.plain_steps(own["frozen_until"]) or 0
+        return Group(
+            **entry,
+            keep_tags=own["keep_tags"],
+            written=written,
+            lr=self.parsed.get("lr"),
+            lr_like=self.parsed.get("lr_like"),
+            weight_decay=self.parsed.get("weight_decay"),
+            optimizer=self.parsed["optimizer"],
+            schedules={
+                what: _with_thaw(schedule, frozen_until) for what, schedule in self.schedules.items() if schedule
+            },
+            max_grad_norm=shared,
+            max_grad_norm_each=each,
+            clips_alone=block.has("max_grad_norm"),
+            frozen_until=frozen_until,
+            sources=self.sources,
+            group_options=tuple(self.parsed["group_options"].items()),
+            precision=self.parsed.get("precision"),
+            on_resize=self.parsed.get("on_resize"),
+            update_every=None if own["update_every"] == 1 else own["update_every"],
+            frozen_after=parse.plain_steps(own["frozen_after"]),
+            top_lr=self.top_lr,
+            group_by=own["group_by"],
+        )
+
+
+def _with_thaw(schedule: Schedule, frozen_until: Duration) -> Schedule:
+    """Put the group's `frozen_until` in place of `start: thaw`."""
+    if schedule.own.get("start") != THAW:
+        return schedule
+    own = {key: value for key, value in schedule.own.items() if key != "start"}
+    if frozen_until:  # a plain number would count the schedule's intervals
+        has_intervals = isinstance(frozen_until, int) and own.get("interval", 1) != 1
+        own["start"] = parse.duration(f"{frozen_until} steps") if has_intervals else frozen_until
+    if schedule.is_built_in:
+        return dataclasses.replace(schedule, options=own)
+    return dataclasses.replace(schedule, beside=tuple(own.items()))
+
+
+def read_entry(name: str, block: Block, values: dict[str, Any], groups: Collection[str] | None) -> dict[str, Any]:
+    """Return the fields that a group and a rule share. `values` has the block's single values, parsed."""
+    multipliers = {what: read_multiplier(block, f"{what}_mult") for what in MULTIPLIED}
+    return {
+        "name": name,
+        "path": block.path,
+        "match": read_selector(block, "match", groups),
+        "exclude": read_selector(block, "exclude", groups),
+        "optional": bool(values["optional"]),
+        "multipliers": {what: value for what, value in multipliers.items() if value is not None},
+        "frozen": values["frozen"],
+        "frozen_stats": values["frozen_stats"],
+        "cut_keys": tuple((key, values[key]) for key in CUT_KEYS if values[key] is not None),
+    }
+
+
+# Checks of values that are each valid, but wrong together.
+
+
+def check_groups(groups: list[Group], problems: Problems) -> None:
+    for group in groups:
+        _check_weight_decay(group, problems)
+        _check_momentum(group, problems)
+        _check_group_options(group, problems)
+    _check_shared_rates(groups, problems)
+    _check_scheduled_options(groups, problems)
+    decayed = [group for group in groups if "weight_decay" in group.schedules]
+    if decayed and not any(group.base("weight_decay") for group in decayed):
+        problems.warn(decayed[0].schedules["weight_decay"].path, "does nothing, as weight_decay is 0. Set it.")
+
+
+def _check_weight_decay(group: Group, problems: Problems) -> None:
+    if group.weight_decay and not group.optimizer.takes("weight_decay") and group.multipliers.get("weight_decay") != 0:
+        problems.add(
+            group.sources["weight_decay"],
+            f"is {group.weight_decay}, but {group.optimizer.cls.__name__} has no weight decay. "
+            f"Set {group.path}.weight_decay to 0.",
+        )
+
+
+def _check_group_options(group: Group, problems: Problems) -> None:
+    optimizer = group.optimizer
+    for key, _ in group.group_options:
+        path = f"{group.sources['group_options']}.{key}"
+        if key in optimizer.given or (optimizer.traits.is_torch and key in optimizer.values):
+            problems.add(path, f"is an option of {optimizer.title}. Set it in the optimizer block alone.")
+
+
+def _check_momentum(group: Group, problems: Problems) -> None:
+    name = group.optimizer.cls.__name__
+    schedule, lr_schedule = group.schedules.get("momentum"), group.schedules.get("lr")
+    scheduled = schedule is not None and not schedule.is_flat
+    for what in [what for what in ("beta1", "beta2") if what in group.schedules and group.base(what)]:
+        if keys := _reaching_one(group.schedules[what], group.base(what) or 0):
+            problems.add(group.schedules[what].path, f"takes {what} to 1 or above. Lower {' and '.join(keys)}.")
+    if schedule and scheduled and (keys := _reaching_one(schedule, group.base("momentum") or 0)):
+        problems.add(schedule.path, f"takes momentum to 1 or above. Lower {' and '.join(keys)}.")
+    if lr_schedule and lr_schedule.may_cycle_momentum:
+        path = lr_schedule.path_of("cycle_momentum")
+        asked = lr_schedule.options.keys() & {"cycle_momentum", "base_momentum", "max_momentum"}
+        if scheduled:
+            problems.add(path, f"{lr_schedule.type.__name__} and momentum_schedule both set momentum. Set it to false.")
+        elif not asked and group.optimizer.options.keys() & {"betas", "momentum"}:
+            problems.warn(
+                path,
+                f"{lr_schedule.type.__name__} replaces the momentum given to {name}, {group.optimizer.momentum}, "
+                "by its own cycle. Set it to false to keep yours, or to true to accept that.",
+            )
+
+
+def _check_scheduled_options(groups: list[Group], problems: Problems) -> None:
+    """Refuse a schedule that no group can follow. One from the top level may pass some groups by."""
+    heirs: dict[tuple[str, str], list[Group]] = defaultdict(list)
+    for group in groups:
+        for what, schedule in group.schedules.items():
+            if what not in ("lr", "weight_decay") and not schedule.is_flat:
+                heirs[what, group.sources[schedule_key(what)]].append(group)
+        if {"momentum", "beta1"} <= group.schedules.keys() and "momentum" not in group.options:
+            problems.add(group.sources[schedule_key("beta1")], "momentum_schedule drives beta1 too. Keep one of them.")
+    for (what, path), own in heirs.items():
+        bases = [base for group in own if (base := group.base(what)) is not None]
+        if others := [group for group in own if what in group.options and group.base(what) is None]:
+            value, title = others[0].options[what], others[0].optimizer.title
+            problems.add(path, f"{what} of {title} is {value!r}, and no number. Remove this.")
+        elif not bases:
+            known = [key for group in own for key in group.options if group.base(key) is not None]
+            titles = " or ".join(dict.fromkeys(group.optimizer.title for group in own))
+            problems.add(path, f"does nothing, as {titles} has no such option. {suggest(what, known)}")
+        elif not any(bases) and what != "momentum":
+            remedy = "Set it to the highest value, and write the start as warmup_from_value, or in phases."
+            problems.add(path, f"multiplies {what}, which is 0. {remedy}")
+
+
+def _reaching_one(schedule: Schedule, base: float) -> list[str]:
+    scales = dict.fromkeys(("final_factor", "from", "to"), base)
+    scales |= dict.fromkeys(("final_value", "warmup_from_value", "from_value", "to_value"), 1.0)
+    blocks = [schedule.own, *schedule.phases.values()]
+    return [key for key, scale in scales.items() if any(block.get(key, 0) * scale >= 1 for block in blocks)]
+
+
+def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
+    sharers: dict[tuple[str, str, float], dict[str, float]] = defaultdict(dict)
+    supplied: set[str] = set()  # the paths of arguments that each group's lr would fill in
+    for group in groups:
+        if group.lr and group.frozen is not True and (schedule := group.schedules.get("lr")):
+            for key, value in [*((key, schedule.options.get(key)) for key in PEAKS), *schedule.floors()]:
+                # transformers makes one factor of its min_lr and the optimizer's own rate.
+                is_factor = key == "min_lr" and getattr(schedule.type, "__module__", "").startswith("transformers.")
+                if isinstance(value, (int, float)) and not is_factor:
+                    supplied.update([schedule.path_of(key)] if key == schedule.lr_argument else [])
+                    sharers[key, schedule.path_of(key), value][group.name] = group.lr
+    for (key, path, value), rates in sharers.items():
+        if len(set(rates.values())) == 1:
+            continue
+        if key in PEAKS:
+            listed = ", ".join(f"{name} {lr:g}" for name, lr in rates.items())
+            remedy = "Remove it, or use lr_mult" if path in supplied else "Give them one lr, and use lr_mult"
+            problems.add(path, f"would give one rate to groups that differ ({listed}). {remedy}.")
+        elif below := [f"{name} ({lr:g})" for name, lr in rates.items() if lr < value]:
+            remedy = "Use final_factor" if key == "final_value" else "Use a factor" if "." in key else "Lower it"
+            problems.add(path, f"{value:g} is above the lr of {', '.join(below)}. {remedy}, or set it for each group.")
+
+
+# Classes in a config, as text and back. A pickled factory holds plain data alone, and so does hydra-zen's YAML.
+
+
+# The keys that take a class or a function by its dotted path too.
+_TYPED = ("type", "_target_", *INNER_KEYS, *SCHEDULE_KEYS.values(), "schedulers")
+
+
+def with_dotted_names(config: Any, key: Any = None) -> Any:
+    """Return the config with dotted paths in place of classes. `key` is the one under which `config` stands."""
+    if isinstance(config, dict):
+        if isinstance(partial := config.get("type"), functools.partial):
+            config = {**to_plain(partial.keywords, Problems()), **config, "type": partial.func}
+        # Each entry of `option_schedules` is a schedule, whatever its name.
+        return {
+            name: with_dotted_names(value, "schedule" if key == "option_schedules" else name)
+            for name, value in config.items()
+        }
+    if isinstance(config, list):
+        return [with_dotted_names(item, key) for item in config]
+    if isinstance(config, re.Pattern) and config == re.compile(config.pattern) and key in ("match", "exclude", "regex"):
+        return config.pattern if key == "regex" else {"regex": config.pattern}
+    if key in _TYPED and isinstance(config, functools.partial) and key != "type":
+        return with_dotted_names({"type": config})
+    if isinstance(config, type) and key in ("match", "exclude"):
+        return with_dotted_names({"type": config})
+    return dotted_name(config) if key in _TYPED and is_importable(config) else config
+
+
+def is_importable(value: Any) -> bool:
+    try:
+        return callable(value) and pkgutil.resolve_name(dotted_name(value)) is value
+    except (ImportError, AttributeError, ValueError):
+        return False
+
+
+def with_objects(config: Any, path: str, problems: Problems) -> Any:
+    """Return the config with each class or function in place of the mapping that hydra-zen writes for it."""
+    if isinstance(config, list):
+        return [with_objects(item, join(path, index), problems) for index, item in enumerate(config)]
+    if not isinstance(config, dict):
+        return config
+    if config.get("_target_") == "hydra_zen.funcs.get_obj":
+        return Block(config, path, problems).get("path", lambda name: locate(name, {}))
+    return {key: with_objects(value, join(path, key), problems) for key, value in config.items()}

@@ -11,12 +11,12 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .._classes.traits import TORCH_OPTIMIZERS
-from . import cuts, keys, laws, selectors
+from . import keys, laws, selectors
+from . import keys as cuts
 from . import values as parse
-from .phases import PHASE_KEYS
-from .read_schedule import LIGHTNING_KEYS
+from .read_schedule import LIGHTNING_KEYS, PHASE_KEYS
 from .schedules import BUILT_IN, COMMON_KEYS, THAW, interval, start
+from .traits import TORCH_OPTIMIZERS
 from .typed import HYDRA_KEYS
 from .values import Key
 

@@ -6,24 +6,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
+from .._config.settings import Settings
 from .._errors import Problems, config_error
-from .._model.tree import Tree
-from .._planning.layout import Layout
+from .._planning.data import Layout
 from .._runtime.backward import IN_REPLICAS, has_other_processes
-from .._runtime.children import tensors_of
-from .._runtime.engine import Engine, Need
-from .._runtime.names import identities_of
-from .._runtime.peers import Peers
-from .._runtime.refusals import check_class, check_stages
+from .._runtime.build import check_class, check_stages
+from .._runtime.clipping import scope_key
+from .._runtime.engine import Engine, Need, Peers, ScopeKey
+from .._runtime.inner import tensors_of
 from .._runtime.runtime import Runtime
-from .._runtime.stages import stages_set_in
-from .._torch import is_dtensor, never_compiled
-from .deepspeed import DeepSpeedByHand
-from .deepspeed_experts import differ_between_processes
+from .._runtime.stages import stages_set_by, stages_set_in
+from .._runtime.table import identities_of
+from .._torch import is_dtensor, never_compiled, summed_over
+from .._traverser import Tree
+from .deepspeed import DeepSpeedByHand, differ_between_processes
 from .fsdp import Fsdp1
-from .pipeline import PipelineStages
 
 # Attributes that DeepSpeed leaves on each tensor that it takes over: with ZeRO 1 and 2, in bfloat16, and with ZeRO 3.
 _DEEPSPEEDS_MARKS = ("param_idx_in_group", "_hp_mapping", "ds_id")
@@ -52,7 +53,7 @@ def zero_redundancy_for(tree: Tree) -> tuple[Engine, Callable[[Optimizer], Optim
     if tree.fsdp1 or any(map(is_dtensor, tree.tensors)):
         problems.add("zero_redundancy", "is for DDP, and this model is sharded already, with its state. Leave it out.")
     problems.raise_any()
-    from .zero import ZeroRedundancy, ZeroRedundancyOptimizer  # slow to import
+    from .zero import ZeroRedundancy, ZeroRedundancyOptimizer
 
     engine = ZeroRedundancy()
     return engine, lambda inner: ZeroRedundancyOptimizer(inner, engine)
@@ -88,3 +89,37 @@ def refuse_partial_norms(optimizer: Optimizer, runtime: Runtime) -> None:
             f"{' and '.join(keys)} would see only this process's experts or tensor-parallel shards, so the replicas "
             "would drift apart. Build through paramgroups.integrations.deepspeed.initialize, or let the engine clip."
         )
+
+
+# `norm_group`: pipeline stages, each with an optimizer for its own part of the model.
+
+
+_MUST_AGREE = {Need.ALL_GRADIENTS, Need.LATER_UPDATE}  # stages with these needs decide when norms are taken
+
+
+class PipelineStages(Peers):
+    def __init__(self, process_group: Any, settings: Settings) -> None:
+        if not isinstance(process_group, dist.ProcessGroup):
+            text = f"is {process_group!r}. Pass a process group that this process is in, such as mesh.get_group('pp')."
+            raise config_error([("norm_group", text)])
+        self._process_group = process_group
+        # From the config and not from the optimizer, so that all stages send the same list, whichever groups they have.
+        groups = [settings.top, *settings.written_groups.values()]
+        keys = [scope_key(group.name, group.max_grad_norm, group.clips_alone) for group in groups]
+        self._keys = sorted({*keys, scope_key("", None, False)}, key=str)
+        self.stage_keys = [
+            stage.key for stage in stages_set_by(settings, groups) if _MUST_AGREE.intersection(stage.needs)
+        ]
+        self.gathers = any(group.update_every for group in groups)
+
+    def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
+        zero = torch.zeros((), dtype=torch.float64, device=like.device)
+        squares = torch.stack([norms.get(key, zero).to(zero) for key in self._keys]).square()
+        squares = summed_over(squares, self._process_group)
+        dtype = torch.promote_types(like.real.dtype, torch.float32)
+        return {**norms, **dict(zip(self._keys, squares.sqrt().to(dtype)))}
+
+    def join_names(self, names: list[str]) -> list[str]:
+        of_stages: list[Any] = [None] * self._process_group.size()
+        dist.all_gather_object(of_stages, names, group=self._process_group)
+        return [name for own in of_stages for name in own]

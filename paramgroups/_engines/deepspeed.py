@@ -6,20 +6,26 @@ counted as updates, and the table goes on describing the model's tensors.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import importlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.torch_version import TorchVersion
 
-from .._errors import some
+from .._errors import some, warn
+from .._planning.data import Layout, unique_name
 from .._runtime.clock import Clock
 from .._runtime.engine import Engine, Need
-from .._runtime.group_info import GroupInfo
+from .._runtime.groups import GroupInfo, plain
+from .._runtime.scheduler import GroupScheduler
 from .._runtime.table import GroupTable
-from .deepspeed_universal import restore_groups
+from .._wrappers import innermost
 
 _PART = "and DeepSpeed gives each process a part. Use another class, or DDP."
 _BY_HAND = (
@@ -113,3 +119,89 @@ class _ZeroWhileFrozen:
     def __call__(self, grad: Tensor) -> Tensor | None:
         info = self._info()
         return torch.zeros_like(grad) if info and info.is_frozen_at(self._clock.reading) else None
+
+
+# Tensors that differ between DeepSpeed's processes: experts, and the shards of tensor parallelism.
+
+
+def expert_group_of(tensor: Tensor) -> str | None:
+    """Return DeepSpeed's name for the processes that share out this expert. None for a tensor that is no expert's."""
+    return None if getattr(tensor, "allreduce", True) else getattr(tensor, "group_name", None)
+
+
+def differ_between_processes(tensors: Iterable[Tensor]) -> bool:
+    for tensor in tensors:
+        marks = vars(tensor)
+        if marks and (marks.get("tensor_model_parallel") or marks.get("model_parallel")):
+            return True
+        if marks and expert_group_of(tensor) not in (None, "ep_size_1"):
+            return True
+    return False
+
+
+def with_experts_apart(layout: Layout, tensors: Sequence[Tensor]) -> Layout:
+    """Return the layout with experts in torch groups of their own, as ZeRO demands. `tensors` go by its rows."""
+    taken, subgroups = {subgroup.name for subgroup in layout.subgroups}, []
+    for subgroup in layout.subgroups:
+        by_kind: dict[str | None, list[int]] = {}
+        for index, row in enumerate(subgroup.rows.tolist()):
+            by_kind.setdefault(expert_group_of(tensors[row]), []).append(index)
+        for kind, indices in by_kind.items():
+            name = unique_name(f"{subgroup.name}/experts", taken) if kind and len(by_kind) > 1 else subgroup.name
+            taken.add(name)
+            subgroups.append(dataclasses.replace(subgroup, name=name, rows=subgroup.rows[indices]))
+    return dataclasses.replace(layout, subgroups=tuple(subgroups))
+
+
+def mark_experts(table: GroupTable) -> None:
+    """Label the experts' groups as DeepSpeed's own helper does. It finds their processes by the group's name."""
+    for info in table.infos:
+        if kind := expert_group_of(info.group["params"][0]):
+            table.add_keys(info, {"moe": True, "name": kind})
+
+
+# DeepSpeed's universal checkpoints, which it writes into the optimizer without calling `load_state_dict`.
+#
+# It pairs the saved groups with ours by their tensors, and copies each one's state and all its keys.
+
+
+def restore_groups(optimizer: Optimizer, table: GroupTable, clock: Clock) -> None:
+    """Give each group the config's values back after the load of a universal checkpoint."""
+    infos = table.infos
+    is_relabelled = infos[0].group.get("configured") is not infos[0].configured  # every such load writes the first
+    # A checkpoint of hand-written groups has no labels, and shows only in state that nothing else has made.
+    if not (is_relabelled or (clock.is_fresh and any(isinstance(key, Tensor) for key in optimizer.state))):
+        return
+    if not _pairs_by_tensors():
+        raise ImportError("Before 0.20.4, DeepSpeed mixes up the groups of a universal checkpoint. Upgrade it.")
+    changes = []
+    for info in infos:
+        loaded = dict(info.group)
+        table.undo_writes(info)
+        if loaded.get("moe"):  # DeepSpeed finds the experts' processes by that name
+            table.add_keys(info, {"name": loaded["name"]})
+        if is_relabelled and loaded.get("name") == info.name:
+            changed = [key for key in info.configured["values"] if plain(loaded[key]) != plain(info.group[key])]
+            changes += [f"{info.name}: {key} {plain(loaded[key])} -> {plain(info.group[key])}" for key in changed]
+    clock.note_use()
+    if changes:
+        warn(f"Using the config's values, and ignoring those of the universal checkpoint: {some(changes)}.")
+
+
+def _pairs_by_tensors() -> bool:
+    return bool(TorchVersion(importlib.import_module("deepspeed").__version__) >= "0.20.4")
+
+
+@functools.cache
+def allow_groups_in_another_order() -> None:
+    """Tell DeepSpeed that our scheduler keeps nothing by a group's position. It refuses those that it does not know."""
+    from deepspeed.checkpoint import universal_checkpoint
+
+    if not _pairs_by_tensors():
+        return
+    is_known = universal_checkpoint._known_scheduler  # noqa: SLF001
+
+    def is_known_or_ours(scheduler: Any) -> bool:
+        return isinstance(innermost(scheduler), GroupScheduler) or bool(is_known(scheduler))
+
+    universal_checkpoint._known_scheduler = is_known_or_ours  # noqa: SLF001

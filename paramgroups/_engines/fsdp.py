@@ -12,15 +12,15 @@ from torch import Tensor
 
 from .._checkpoint.codec import SHARDED
 from .._errors import some, warn
-from .._model.tree import Model, Tree
-from .._model.wrappers import lineage
-from .._planning.layout import Layout
+from .._planning.data import Layout
 from .._runtime.backward import zero_frozen_gradients
-from .._runtime.children import Child, moment_keys
 from .._runtime.engine import Engine, Need
-from .._runtime.group_info import GroupInfo
+from .._runtime.groups import GroupInfo
+from .._runtime.inner import Child, moment_keys
 from .._runtime.norms import NormMeter
 from .._torch import fsdp1_parameters, summed_over
+from .._traverser import Model, Tree
+from .._wrappers import lineage
 
 
 def tree_to_train(model: Model) -> Tree:

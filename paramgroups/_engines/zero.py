@@ -14,12 +14,11 @@ from torch.distributed.algorithms.join import Join
 from torch.optim import Optimizer
 
 from .._checkpoint.report import LoadReport
-from .._nested import map_tensors
-from .._runtime.children import tensors_of
+from .._helpers import map_tensors
 from .._runtime.clock import Clock
-from .._runtime.engine import Engine, Need, StateDict
+from .._runtime.engine import Engine, Need, Slice, StateDict
+from .._runtime.inner import tensors_of
 from .._runtime.runtime import runtime_of
-from .._runtime.slices import Slice
 from .._torch import broadcast_parameters
 
 

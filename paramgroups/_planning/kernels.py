@@ -8,12 +8,12 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from .._classes.traits import Traits
 from .._config.optimizers import OptimizerSettings
+from .._config.traits import Traits
 from .._errors import some
-from .._model.tree import Mask, Tree
 from .._torch import is_dtensor
-from .layout import Subgroup, unique_name
+from .._traverser import Mask, Tree
+from .data import Subgroup, unique_name
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _HALVES = (torch.float16, torch.bfloat16)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from .._config.settings import DEFAULT, Entry, Group, Settings
 from .._errors import Problems, some
-from .._model.tree import Mask, Tree
+from .._grouping import Membership
 from .._roles.roles import is_norm_class
 from .._schedules.sizes import Sizes
-from .membership import Membership
+from .._traverser import Mask, Tree
 
 
 def layers_with_statistics(tree: Tree) -> list[int]:

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from .._config import trials
+from .._config.amending import has_a_class_of_its_own, sets
 from .._config.keys import CONTROLS, OPTIMIZER_KEYS
-from .._config.schedules import SCHEDULE_KEYS
-from .._config.settings import IMPLEMENTATION
-from .._planning.layout import Layout, Subgroup
-from .._runtime.values import plain
-from .durations import group_durations
-from .memory import Meter
-from .tags import tags_of
+from .._config.schedules import SCHEDULE_KEYS, Schedule, schedule_key
+from .._config.settings import IMPLEMENTATION, Group
+from .._config.values import Amount, Duration
+from .._errors import Problems
+from .._helpers import plain_tensors
+from .._planning.data import Layout, Subgroup
+from .._planning.limits import rounds_by_default
+from .._runtime.groups import plain
+from .._runtime.inner import maker_for, with_wrapped
+from .._schedules.sizes import Sizes, each
+from .._views.precision import averages_in
+from .._views.showing import RESIDENT, try_stepping
+from .._views.view import precision_for
+from .text import plural
 
 
 def elements(layout: Layout, rows: Any) -> int:
@@ -114,3 +126,212 @@ def to_dict(layout: Layout) -> dict[str, Any]:
         "notes": list(layout.notes),
         "warnings": list(layout.warnings),
     }
+
+
+# Durations for a reader: in the unit that the config uses, and in steps.
+
+
+class Unit(NamedTuple):
+    name: str
+    per_step: float
+
+
+def units(layout: Layout) -> list[Unit]:
+    """Return the units that the config counts in, with that of `total_steps` first."""
+    groups, sizes = layout.groups, layout.sizes
+    written = [
+        layout.settings.total_steps,
+        *(value for group in groups for value in (group.frozen_until, group.frozen_after)),
+    ]
+    written += [value for group in groups for own in group.schedules.values() for _, value in own.durations()]
+    used = dict.fromkeys(item.unit for value in written for item in each(value) if isinstance(item, Amount))
+    known = {"epoch": sizes.steps_per_epoch and 1 / sizes.steps_per_epoch, "token": sizes.tokens_per_step}
+    return [Unit(name, size) for name in used if (size := known.get(name))]
+
+
+def run_length(layout: Layout) -> str:
+    """Describe the length of the run, for the end of the headline."""
+    sizes, total = layout.sizes, layout.sizes.total_steps
+    rates = {
+        "epoch": f"{plural(sizes.steps_per_epoch or 0, 'step')} per epoch",
+        "token": f"{plural(sizes.tokens_per_step or 0, 'token')} per step",
+    }
+    if not total:
+        return "".join(f", {rates[unit.name]}" for unit in units(layout))
+    others = [f" = {sizes.in_units(total, unit.name)} at {rates[unit.name]}" for unit in units(layout)]
+    return f", {plural(total, 'step')}{''.join(others)}"
+
+
+def in_steps(written: Duration, steps: int) -> str:
+    is_plain = isinstance(written, int) or (isinstance(written, Amount) and written.unit == "step")
+    return plural(steps, "step") if is_plain else f"{written} = {plural(steps, 'step')}"
+
+
+def schedule_durations(schedule: Schedule, sizes: Sizes) -> Iterator[str]:
+    """Yield a line for each duration that is not written in steps."""
+    steps, interval = sizes.steps_in(schedule, Problems()), schedule.own.get("interval", 1)
+    for key, value in schedule.durations():
+        texts, is_telling = [], False
+        for item, count in zip(each(value), each(steps[key])):
+            if isinstance(item, int) and key != "interval" and isinstance(interval, Amount):
+                item = Amount(item * interval.count, interval.unit)
+            texts.append(in_steps(item, count))
+            is_telling |= count > 0 and item != count
+        if is_telling:
+            yield f"{key}: {', '.join(texts)}"
+
+
+def group_durations(group: Group, sizes: Sizes) -> list[str]:
+    schedules = [(what, own) for what, own in group.schedules.items() if group.base(what) and not own.is_flat]
+    return [f"{schedule_key(what)}.{line}" for what, own in schedules for line in schedule_durations(own, sizes)]
+
+
+def moment(duration: Duration, sizes: Sizes) -> str:
+    """Return a point of the run, as it was written and as a step."""
+    steps = sizes.steps(duration, "", Problems())
+    return f"{steps:,}" if isinstance(duration, int) else in_steps(duration, steps)
+
+
+# What became of a model's tags: what each covers, and what it lost to whom.
+
+
+def tags_of(layout: Layout) -> dict[str, dict[str, Any]]:
+    """Describe each name that an annotation gives. A mapping's key counts only if a group has its name."""
+    annotations, settings = layout.annotations, layout.settings
+    groups, first_of = list(settings.groups.values()), np.arange(len(layout.names))
+    for first, tied in layout.ties.items():
+        first_of[tied] = first
+    found: dict[str, dict[str, Any]] = {}
+    covered: dict[str, set[int]] = {}
+    for index in np.unique(annotations.nearest).tolist():
+        rows = first_of[annotations.nearest == index].tolist()
+        for tag in reversed(list(annotations.chain(index))):
+            for name in [name for name in tag.names if tag.source or name in settings.groups]:
+                kind = "group" if name in settings.groups else "rule" if name in settings.rules else None
+                found.setdefault(name, {"names": kind, "annotations": {}})["annotations"][str(tag)] = None
+                covered.setdefault(name, set()).update(rows)
+    for name, about in found.items():
+        rows, is_group = sorted(covered[name]), about["names"] == "group"
+        counts = Counter(groups[layout.claims[claim].group] for claim in layout.winner[rows].tolist())
+        lost = {group: n for group, n in counts.items() if is_group and settings.groups[name] not in group.origins}
+        about["annotations"] = list(about["annotations"])
+        about["tensors"] = [layout.names[row] for row in rows]
+        about["groups"] = {group.name: n for group, n in counts.items() if group not in lost}
+        about["lost_to"] = {group.name: n for group, n in lost.items()}
+    return found
+
+
+def tag_lines(layout: Layout) -> Iterator[str]:
+    for name, about in tags_of(layout).items():
+        text = f"{name}: {plural(len(about['tensors']), 'tensor')}, by {' and '.join(about['annotations'][:3])}"
+        if about["names"] == "group":
+            places = [f"{count:,} in {group}" for group, count in about["groups"].items()]
+            places += [f"{count:,} lost to {group}" for group, count in about["lost_to"].items()]
+            yield f"{text}: {', '.join(places)}"
+        else:
+            yield f"{text}: {'a rule' if about['names'] else 'passed over, as the config does not name it'}"
+
+
+def tag_reasons(layout: Layout, row: int, group: Group) -> Iterator[str]:
+    """Say what became of each tag over one tensor, unless it is simply the tensor's group."""
+    annotations, settings = layout.annotations, layout.settings
+    over = (tag for name in layout.ties.get(row, [row]) for tag in annotations.chain(annotations.nearest[name]))
+    for tag in dict.fromkeys(over):
+        for name in tag.names:
+            if name in settings.groups and settings.groups[name] not in group.origins:
+                yield f"tag: {name}, by {tag}, lost to {group.name}"
+            elif tag.source and name not in settings.groups and name not in settings.rules:
+                yield f"tag: {name}, by {tag}, passed over, as the config does not name it"
+    if group.made_of and has_a_class_of_its_own(settings, group):
+        for own in group.made_of[1:]:
+            if sets(own, "lr"):
+                yield f"{own.sources['lr']}: scales the lr of {group.made_of[0].path} by its ratio to the top-level lr"
+            for key in sorted(own.written & {"optimizer", "group_options"}):
+                yield f"{own.path}.{key}: is for {own.optimizer.title}, and does not pass to {group.optimizer.title}"
+
+
+# How many bytes each torch group will take, worked out from shapes and dtypes alone.
+
+
+Shape = tuple[int, ...]
+_TRIED_WITH_VALUES = 2**14  # elements. Some classes cannot step on the meta device.
+
+
+class _State(NamedTuple):
+    size: int
+    narrowable: int  # the part that `stochastic` halves
+
+
+class Meter:
+    """Keeps what it has found out about each class, since a model repeats its shapes."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._states: dict[tuple[Group, Shape, torch.dtype], _State | None] = {}
+        self._is_resident: dict[Group, bool] = {}
+
+    def bytes_of(self, subgroup: Subgroup) -> dict[str, int | None] | None:
+        """Return those of `weights`, `gradients` and `state`. The last is None where a class's cannot be told."""
+        layout, rows = self._layout, subgroup.rows.tolist()
+        if layout.dtypes is None:
+            return None
+        weights = [math.prod(layout.shapes[row]) * layout.dtypes[row].itemsize for row in rows]
+        dense = sum(size for size, row in zip(weights, rows) if not layout.sparse[row])
+        states: list[Any] = [self._state(subgroup.group, row, layout.dtypes[row]) for row in rows]
+        return {
+            "weights": sum(weights),
+            "gradients": 0 if layout.settings.in_backward else dense,
+            "state": None if None in states else sum(states),
+        }
+
+    def _state(self, group: Group, row: int, dtype: torch.dtype) -> int | None:
+        cut = self._layout.cuts.get(row)
+        precision = precision_for(group.precision, rounds_by_default(group), torch.empty(0, dtype=dtype, device="meta"))
+        shapes = cut.piece_shapes if cut else [tuple(self._layout.shapes[row])]
+        seen, total = torch.float32 if precision else dtype, 0
+        for shape in shapes:
+            if (group, shape, seen) not in self._states:
+                self._states[group, shape, seen] = _class_state(group, shape, seen)
+            if (state := self._states[group, shape, seen]) is None:
+                return None
+            total += state.size - state.narrowable // 2 * (precision == "stochastic")
+        per_element = (2 if dtype == torch.bfloat16 else 4) if precision == "master" else 0
+        if group.update_every:
+            per_element += max(dtype.itemsize, 4)
+        if cut or precision:
+            if group not in self._is_resident:
+                self._is_resident[group] = try_stepping([group]) == RESIDENT
+            per_element += seen.itemsize * self._is_resident[group]
+        return total + per_element * sum(map(math.prod, shapes))
+
+
+def _class_state(group: Group, shape: Shape, dtype: torch.dtype) -> _State | None:
+    traits, count = group.optimizer.traits, math.prod(shape)
+    if traits.joint_state or traits.needs_closure:
+        return None
+    if traits.is_torch:
+        moments = len(traits.moments) + sum(bool(group.options.get(option)) for option in traits.optional_moments)
+        if traits.factored and len(shape) > 1:
+            size = sum(count // shape[dim] for dim in traits.factored.values() if shape[dim]) * dtype.itemsize
+            return _State(size + 4, 0)
+        return _State(moments * count * dtype.itemsize + 4 * traits.counts_steps, moments * count * dtype.itemsize)
+    return _tried(group, shape, dtype, "cpu" if count <= _TRIED_WITH_VALUES else "meta")
+
+
+def _tried(group: Group, shape: Shape, dtype: torch.dtype, device: str) -> _State | None:
+    if (entry := _first_entry(group, shape, dtype, device)) is None:
+        return None
+    narrowable = sum(
+        holder[key].nbytes for holder, key in averages_in(entry, torch.Size(shape), group.optimizer.traits)
+    )
+    return _State(sum(tensor.nbytes for tensor in plain_tensors(entry)), narrowable)
+
+
+def _first_entry(group: Group, shape: Shape, dtype: torch.dtype, device: str) -> dict[Any, Any] | None:
+    """Return the state after two steps, for each optimizer in the chain. None if the class cannot take them."""
+    with trials.attempt():
+        param = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device=device))
+        optimizer = trials.trial(maker_for(group), [[param]], ([[torch.rand_like(param)]] for _ in range(2)))
+        states = {id(holder.state): holder.state for holder in with_wrapped(optimizer)}
+        return dict(enumerate(state.get(param, {}) for state in states.values()))
+    return None

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from .._engines.choice import detect_engine
 from .._errors import warn
+from .._runtime.clipping import TOTAL, GradientNorms
 from .._runtime.engine import Engine
-from .._runtime.gradient_norms import TOTAL, GradientNorms
+from .._runtime.monitor import Monitor
 from .._runtime.runtime import runtime_of
-from .._runtime.stages.monitor import Monitor
 from .._torch import never_compiled
 from .._wrappers import Optimizers, named_groups, optimizers_in
 

@@ -6,17 +6,183 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import config_error
-from .._model.tree import Mask, Observation, Tree
+from .._torch import TorchDispatchMode, is_view, tensors_in, written_by
+from .._traverser import Mask, Observation, Tree
 from .keeping import Snapshot
 from .maps import TABLES, layer_weights, output_width
-from .tracing import Bits, Tracer, rows_in, union
+
+# Follows the data through one forward pass, operator by operator. It needs no gradients and no values.
+
+
+Bits = int  # a set of the model's tensors, with one bit for the first row of each
+
+# For each kind of linear map, the positions of the operands that may be its weight, the likeliest first.
+_MAPS = {
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "_addmm_activation"), (2, 1)),
+    **dict.fromkeys(("mm", "bmm", "matmul", "linear", "_scaled_mm", "_int_mm", "_grouped_mm"), (1, 0)),
+    **dict.fromkeys(("convolution", "_convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "_trilinear"), (1,)),
+    **{"mv": (0, 1), "addmv": (1, 2), "deform_conv2d": (1,)},
+}
+_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps", "lstm", "gru", "rnn_tanh", "rnn_relu")
+# Their result is data, also where their input is a learned constant.
+_MAKE_DATA = ("embedding", "layer_norm", "batch_norm", "group_norm")
+# What they return is still a layer's own result.
+_KEEP_RESULT = ("cat", "stack", "clone", "_to_copy", "_unsafe_view", "masked_fill", "masked_fill_")
+# They read only the shape of their first argument.
+_BY_SHAPE = ("new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided")
+
+
+@dataclass
+class Value:
+    """What is known of one tensor. Its views share this object, so that they see what is written into it."""
+
+    made_of: Bits = 0
+    fresh: Bits = 0  # the model's tensors in it that have not met the data yet
+    last: Bits = 0  # the weights whose results have come here without passing another
+    feeding: Bits = 0  # those of them that no `detach` has cut off
+    direct: Bits = 0  # those of them whose results have only been reshaped, joined or given a bias
+    is_data: bool = False
+    is_looked_up: bool = False  # rows of a 2-D table, such as relative positions, which are no linear map
+    is_the_models: bool = False
+    is_empty: bool = False  # no operator has written to it yet
+    has_gap: bool = False  # something has read such a tensor, so code that we cannot see has filled it
+
+
+class Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, bits: dict[Tensor, Bits], kept: Snapshot, of_layers: Bits) -> None:
+        """Prepare a trace.
+
+        `of_layers` has the weights of torch's own layers, whose result is data whatever their input.
+        """
+        super().__init__()
+        self.weights: Bits = 0  # of linear maps
+        self.opaque: Bits = 0  # bare tensors that went into an operator from outside torch
+        self.attending: Bits = 0  # weights whose results are multiplied with each other
+        self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
+        self.upstream: dict[int, Bits] = {}  # by row: all that had been used when the tensor first met the data
+        self._of_layers, self._kept = of_layers, kept
+        self._known = WeakIdKeyDictionary()
+        for tensor in kept.buffers:
+            self._known[tensor] = Value()
+        for tensor, bit in bits.items():
+            self._known[tensor] = Value(bit, bit, is_the_models=True)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """Return what is known of a tensor. One that is neither the model's nor made in the pass is an input."""
+        value: Value = self._known.setdefault(tensor, Value(is_data=True))
+        return value
+
+    def mark_input(self, tensor: Tensor) -> None:
+        if not (value := self.value_of(tensor)).made_of:
+            value.is_data = True
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(function, "overloadpacket"):
+            return self._higher_order(function, args, kwargs or {})
+        name, written = function.overloadpacket.__name__, written_by(function, args, kwargs or {})
+        for tensor in written:
+            self._kept.before_write(tensor)
+            self.value_of(tensor).is_empty = False
+        result = function(*args, **kwargs or {})
+        if is_view(function) and not written:
+            value = self.value_of(args[0])
+            for tensor in tensors_in(result):
+                self._known[tensor] = replace(value, feeding=0) if name == "detach" and value.feeding else value
+            return result
+        is_by_shape = name.endswith("_like") or name in _BY_SHAPE
+        operands = [] if is_by_shape else list(map(self.value_of, tensors_in((args, kwargs))))
+        value = self._combined(function, name, args, operands)
+        for own in [own for own in map(self.value_of, written) if not own.is_the_models]:
+            vars(own).update(vars(value))
+        for tensor in tensors_in(result):
+            if not any(tensor is own for own in written):
+                # An index or a mask says which way the data goes, and is not itself the result of a layer.
+                gone = {} if tensor.is_floating_point() or tensor.is_complex() else {"last": 0, "feeding": 0}
+                is_empty = name.removeprefix("new_").startswith("empty") and bool(tensor.numel())
+                self._known[tensor] = Value(**{**vars(value), **gone, "is_empty": is_empty})
+        return result
+
+    def _higher_order(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Follow the branch that `torch.cond` takes. Any other such operator counts as one."""
+        if function.name() == "cond":
+            predicate, if_true, if_false, operands = args
+            branch = if_true if predicate else if_false
+            with self:
+                return branch(*operands)
+        result = function(*args, **kwargs)
+        name = "scaled_dot_product" if function.name() == "flex_attention" else function.name()
+        value = self._combined(function, name, args, list(map(self.value_of, tensors_in((args, kwargs)))))
+        for tensor in tensors_in(result):
+            self._known[tensor] = replace(value)
+        return result
+
+    def _combined(self, function: Any, name: str, args: Any, operands: list[Value]) -> Value:
+        value = Value()
+        for operand in operands:
+            value.made_of |= operand.made_of
+            value.fresh |= operand.fresh
+            value.last |= operand.last
+            value.feeding |= operand.feeding
+            value.is_data |= operand.is_data
+            value.has_gap |= operand.has_gap or operand.is_empty
+        is_lookup = name in ("index", "index_select") and args[0].ndim == 2 and bool(operands[0].made_of)
+        value.is_looked_up = not value.is_data and (is_lookup or any(operand.is_looked_up for operand in operands))
+        if name in _KEEP_RESULT or (name in ("add", "add_") and sum(operand.is_data for operand in operands) == 1):
+            value.direct = union(operand.direct for operand in operands)
+        is_foreign = function.namespace != "aten"
+        weight = self._weight_of(name, args, operands) or (value.fresh & self._of_layers if is_foreign else 0)
+        if weight and (value.is_data or weight & self._of_layers):  # else it is a weight that is made of others
+            self.weights |= weight
+            self.fed_by[weight] = self.fed_by.get(weight, 0) | value.feeding | (weight if name in _RECURRENT else 0)
+            value.last = value.feeding = value.direct = weight
+            value.is_data = True
+        elif name in _MAPS or "scaled_dot_product" in name:
+            self.attending |= value.last
+        elif is_foreign:
+            self.opaque |= value.fresh
+        if not value.fresh & self._of_layers or name.startswith("embedding"):  # else it standardises a weight
+            value.is_data |= name.lstrip("_").removeprefix("native_").startswith(_MAKE_DATA)
+        if value.is_data:
+            meets_data = any(operand.is_data for operand in operands)  # else a learned constant is the input
+            for operand in operands:
+                for row in rows_in(operand.fresh):
+                    self.upstream.setdefault(row, value.made_of if meets_data else operand.made_of)
+            value.fresh = 0
+        return value
+
+    def _weight_of(self, name: str, args: Any, operands: list[Value]) -> Bits:
+        if name in _RECURRENT:
+            return union(operand.made_of for operand in operands if not operand.is_data)
+        candidates = [self.value_of(args[place]) for place in _MAPS.get(name, ()) if isinstance(args[place], Tensor)]
+        return next((own.made_of for own in candidates if own.made_of and not own.is_data and not own.is_looked_up), 0)
+
+
+def union(sets: Any) -> Bits:
+    found = 0
+    for bits in sets:
+        found |= bits
+    return found
+
+
+def rows_in(bits: Bits) -> list[int]:
+    """Return the positions of the set bits, in rising order."""
+    rows = []
+    while bits:
+        rows.append(row := bits.bit_length() - 1)
+        bits ^= 1 << row
+    return rows[::-1]
+
 
 Example = Callable[[], Any]
 _DEEPEST = 16  # levels of the outputs that are looked into

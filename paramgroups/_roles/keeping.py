@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._nested import is_wrapper, plain_tensors
+from .._helpers import is_wrapper, plain_tensors
 
 # Their attributes describe work with other processes, which cannot be undone from here.
 _ENGINES = ("torch.distributed.", "torch.nn.parallel.", "deepspeed.")

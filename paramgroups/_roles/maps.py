@@ -1,17 +1,43 @@
-"""What the class of a layer tells of its tensors."""
+"""What the class of a layer, and the words in a name, tell of a tensor."""
 
 from __future__ import annotations
 
+import functools
+import re
 from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
-from .._memo import by_class
-from .._model.tree import Mask, Tree
-from .._model.wrappers import class_of, lineage
+from .._helpers import by_class
 from .._torch import CONVOLUTION
-from .words import Vocabulary
+from .._traverser import Mask, Tree
+from .._wrappers import class_of, lineage
+
+# The conventional words in the names of modules and tensors, and what they tell.
+
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+
+
+@functools.lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """Split a name into lower-case words: `lm_head2` and `LMHead` both give `lm`, `head`."""
+    return tuple(word.lower() for word in _WORD.findall(name))
+
+
+class Vocabulary:
+    """`name in vocabulary` holds if one of its patterns matches whole words of the name, in a row."""
+
+    def __init__(self, patterns: str) -> None:
+        self._search = re.compile(rf"(?<![a-z])(?:{'|'.join(patterns.split())})(?![a-z])").search
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self._search("_".join(words(name))))
+
+
+# What the class of a layer tells of its tensors.
+
 
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 _MAPS = (nn.Linear, nn.Bilinear, CONVOLUTION, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from .._config.settings import Rule
 from .._errors import ConfigError, config_error, some
-from .._model.tree import Mask, Tree
-from .._model.wrappers import class_of
-from .spelling import as_yaml, globs_for
+from .._traverser import Mask, Tree
+from .._wrappers import class_of
+from .globs import as_yaml, globs_for
 from .stacks import Stack
 
 _EXAMPLE = contextvars.ContextVar("example", default="factory(model, ..., example=lambda: model({inputs}))")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from .._model.tree import Mask, Tree
+from .._traverser import Mask, Tree
 
 # A child that counts up: `3` in a container, or `layer3`, `blocks_3`, or RegNet's `s3` and `b3`.
 _NUMBERED = re.compile(r"([a-z_]*(?:layer|block|stage|level)s?_?|s|b|)\d+", re.IGNORECASE)

@@ -11,24 +11,22 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._classes.traits import traits_of
 from .._config import values as parse
 from .._config.optimizers import OptimizerSettings, optimizer_class, read_optimizer
 from .._config.settings import LABELS, Group
+from .._config.traits import traits_of
 from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
-from .._planning.layout import unique_name
-from .._planning.rounding import rounds_by_default
-from .children import Child, complete_state, place_groups, with_wrapped
-from .construct import Request, construct, filled_in, tensor_lr
+from .._planning.data import unique_name
+from .._planning.limits import rounds_by_default
+from .._views.view import has_forms
 from .engine import Need
-from .forms.form import has_forms
-from .group_info import GroupInfo, configured_as
+from .groups import GroupInfo, TorchGroup, configured_as
+from .inner import Child, Request, complete_state, construct, filled_in, place_groups, tensor_lr, with_wrapped
 from .runtime import Runtime, at_work
-from .scales import scale_of
-from .scheduling import Scheduling
+from .scheduler import Scheduling
+from .schedules import scale_of
 from .snapshot import remember_optimizer, undone_on_error
-from .values import TorchGroup
 
 
 def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> None:

@@ -3,42 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._classes.traits import traits_of
 from .._config.optimizers import OptimizerSettings
 from .._config.schedules import schedule_key
 from .._config.settings import Group
+from .._config.traits import traits_of
+from .._config.trials import Groups, gives_the_same_in_parts
 from .._config.typed import dotted_name
 from .._errors import Problems, config_error, some, suggest
-from .._model.tree import Tree
+from .._planning.data import Layout, Subgroup
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
-from .._planning.layout import Layout, Subgroup
+from .._planning.limits import HALVES, require_key, rounds_by_default
 from .._planning.parts import in_part
-from .._planning.rounding import HALVES, require_key, rounds_by_default
 from .._schedules.descriptions import describe, describe_in_tokens, spelt_defaults
 from .._schedules.timeline import Timeline
-from .children import Child
-from .construct import Request, construct, derived_factor, without_selectors
+from .._traverser import Tree
+from .._views.showing import APART, RESIDENT, construct_in_forms, try_stepping
+from .._views.view import Form, has_halves, precision_for
+from .accumulation import CALLS
 from .engine import Engine, Need
-from .forms.constructing import construct_in_forms
-from .forms.form import Form, has_halves, precision_for
-from .forms.stepping import RESIDENT, try_stepping
-from .group_info import GroupInfo, configured_as
-from .names import TensorNames, identities_of
-from .refusals import check_class, check_in_backward, check_one_rate, check_stages
+from .groups import GroupInfo, configured_as, get_value
+from .inner import Child, Request, construct, derived_factor, without_selectors
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
 from .stages import stages_set_by
-from .stages.gathering import CALLS
-from .table import GroupTable
+from .table import GroupTable, TensorNames, identities_of
 from .untrained import WatchedModel
-from .values import get_value
+from .update import Stage
 
 # On the CPU foreach saves only Python overhead, and costs temporaries. So it is for a mean tensor up to this size.
 _SMALL = 2048
@@ -329,3 +326,78 @@ def _labels(classes: list[type]) -> dict[type, str]:
         cls: name if names.count(name) == 1 or traits_of(cls).is_torch else dotted_name(cls)
         for cls, name in zip(classes, names)
     }
+
+
+# Works out what cannot run: what each stage and each optimizer class needs, against what the engine lacks.
+
+
+def check_stages(engine: Engine, stages: Iterable[type[Stage]], problems: Problems) -> None:
+    for stage in stages:
+        if stage.key not in engine.does_itself and (text := engine.refusal(stage.key, stage.needs)):
+            problems.add(stage.key, text)
+
+
+def check_in_backward(
+    stages: Iterable[type[Stage]],
+    groups: Iterable[Group],
+    stepping: Mapping[type, str],
+    is_part: bool,
+    problems: Problems,
+) -> None:
+    """Refuse all that needs more than one tensor's gradient. `stepping` has each class's way."""
+    for stage in stages:
+        if Need.ALL_GRADIENTS in stage.needs or Need.LATER_UPDATE in stage.needs:
+            text = f"updates each tensor at once, and {stage.key} needs to wait for other gradients. Remove one."
+            problems.add("in_backward", text)
+    for group in groups:
+        if stepping[group.optimizer.cls] != APART:
+            problems.add(
+                "in_backward",
+                f"updates one tensor at a time, and {group.optimizer.title} then trains otherwise: it needs a closure, "
+                "counts its calls, or looks at all tensors together. Use another class, or remove in_backward.",
+            )
+    if is_part:
+        problems.add("in_backward", "would update a part in every backward pass, also in those of others. Remove it.")
+
+
+def check_one_rate(subgroups: list[Subgroup], problems: Problems) -> None:
+    """Refuse different rates under a class that reads only one. `subgroups` are all those of that class."""
+    first = subgroups[0].group
+    chain = [link.traits for link in first.optimizer.chain]
+    if not any(traits.one_rate for traits in chain):
+        return
+    moving = [own for own in subgroups if own.base("lr") != 0 or not any(traits.rests_at_zero for traits in chain)]
+    rates = {(own.base("lr"), str(own.group.schedules.get("lr"))): own for own in moving}
+    if len(rates) > 1:
+        listed = some([f"{subgroup.name} ({lr})" for (lr, _), subgroup in rates.items()], 4)
+        problems.add(
+            f"{first.path}.optimizer",
+            f"{first.optimizer.title} steps all its groups at one rate, but these differ in lr or schedule: {listed}. "
+            "Give them the same, or step them apart with factory.per_group.",
+        )
+
+
+def check_class(engine: Engine, group: Group, problems: Problems) -> None:
+    if engine.lacks and (text := engine.refusal(group.optimizer.title, _needs_of_class(group, engine))):
+        problems.add(f"{group.path}.optimizer".lstrip("."), text)
+
+
+def _needs_of_class(group: Group, engine: Engine) -> list[Need]:
+    """Return what the table says of the class, or else what a trial shows of the parts that this engine makes."""
+    chain, needs = [link.traits for link in group.optimizer.chain], []
+    if any(traits.needs_closure or traits.joint_state or traits.one_rate for traits in chain):
+        needs.append(Need.ALL_TENSORS)
+    if any(traits.needs_shapes or traits.sparse == "only" for traits in chain):
+        needs.append(Need.WHOLE_TENSORS)
+    is_known = len(chain) == 1 and chain[0].is_torch
+    if is_known or not engine.divides or engine.refusal("", needs):
+        return needs
+
+    def make(params: Groups) -> Any:
+        factors = {"lr": max(0.01 / (group.lr or 1), 1.0)}  # a rate that is far larger than the rounding of the weights
+        return construct(group, [Request(group, own, factors) for own in params])
+
+    flat = engine.divides == "elements"
+    if not gives_the_same_in_parts(make, flat=flat):
+        needs.append(Need.WHOLE_TENSORS if flat else Need.ALL_TENSORS)
+    return needs

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from .._config.schedules import schedule_key
 from .._errors import some
-from .children import moment_keys
-from .group_info import GroupInfo
+from .groups import GroupInfo, get_value
+from .inner import moment_keys
 from .runtime import Runtime
 from .stages import ActiveStages
-from .values import get_value
 
 
 class DeviceRates:

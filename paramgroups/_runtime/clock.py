@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._errors import some, warn
-from .group_info import GroupInfo
+from .groups import GroupInfo
 
 # Updates with no scheduler step between them, after which the scheduler counts as standing still.
 _PATIENCE = 3

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import has_torch_scheduler
-from .children import Child
 from .clock import Clock
-from .group_info import GroupInfo
+from .groups import GroupInfo
+from .inner import Child
 from .norms import NormMeter
-from .slices import Slice
 from .table import GroupTable
 
 StateDict = dict[str, Any]
@@ -101,3 +103,68 @@ class Engine:
 
     def after_load(self) -> None:
         """Forget what was known of the earlier state."""
+
+
+# The other processes whose gradients count in this one's norm, because they train the rest of the model.
+
+
+ScopeKey = tuple[str, float | None]  # the name of some tensors that share one norm, and the norm that they may have
+
+
+class Peers:
+    """None at all. `_engines.pipeline` has the real ones."""
+
+    stage_keys: Collection[str] = ()  # of stages that must run here too if any process has them
+    gathers = False  # some process may have a group with `update_every`
+
+    def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
+        """Return the norms over all processes, on the device of `like`. They may be more than this one has."""
+        return norms
+
+    def join_names(self, names: list[str]) -> list[str]:
+        return names
+
+
+class LostPeers(Peers):
+    """Those of a copy, since a process group cannot be copied. `stage_keys` are empty if there never were any."""
+
+    def __init__(self, stage_keys: Collection[str]) -> None:
+        self.stage_keys = stage_keys
+
+    def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
+        if self.stage_keys:
+            raise RuntimeError(
+                "This optimizer is a copy, and has lost its norm_group, so it would clip and check by itself. "
+                "Build another with norm_group, and load this one's state dict into it."
+            )
+        return norms
+
+
+# The tensors that take part in an update.
+
+
+_GRAD = attrgetter("grad")
+
+
+@dataclass(slots=True, eq=False)
+class Slice:
+    """Some tensors of one torch group. The lists are parallel. A stage replaces them, and never edits them."""
+
+    info: GroupInfo
+    names: list[str]
+    params: list[Tensor]
+    grads: list[Any]  # of the rows that train, or None for a tensor that is left out of the update
+
+
+def whole_groups(infos: list[GroupInfo]) -> list[Slice]:
+    """Return a slice with all tensors for each group, with the gradients that they have now."""
+    slices = []
+    for info in infos:
+        params = info.group["params"]
+        slices.append(Slice(info, info.names, params, [*map(_GRAD, params)]))
+    return slices
+
+
+def joined(slices: Iterable[Slice], name: str) -> list[Any]:
+    """Return the list called `name` of all slices, one after another."""
+    return list(chain.from_iterable(map(attrgetter(name), slices)))

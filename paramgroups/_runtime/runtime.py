@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.settings import Group
-from .._model.tree import Observation
-from .._planning.cut import Cut
+from .._planning.pieces import Cut
 from .._schedules.sizes import Sizes
-from .children import Child
+from .._stored.records import pack, unpack, versioned
+from .._traverser import Observation
 from .clock import Clock
-from .engine import Engine
-from .group_info import GroupInfo
-from .peers import Peers
+from .engine import Engine, LostPeers, Peers
+from .groups import GroupInfo, TorchGroup, configured_as
+from .inner import Child
 from .table import GroupTable
 from .untrained import WatchedModel
 
@@ -120,3 +120,56 @@ def has_modes(optimizer: Any) -> bool:
     runtime = runtime_of(optimizer)
     classes = [child.cls for child in runtime.children.values()] if runtime else []
     return any(callable(getattr(cls, "train", None)) and callable(getattr(cls, "eval", None)) for cls in classes)
+
+
+# A runtime as plain data, and back.
+
+
+def pack_runtime(runtime: Runtime) -> dict[str, Any]:
+    children = runtime.children.items()
+    return versioned(
+        groups=pack(runtime.table.infos),
+        classes={label: (child.cls, child.instance, pack(child.settings)) for label, child in children},
+        # Not copied, so that the parts of one model go on sharing them in the pickle.
+        order=runtime.model.order,
+        other_names=runtime.model.other_names,
+        defaults=pack(runtime.defaults),
+        options=pack(runtime.options),
+        clock=pack(runtime.clock),
+        cuts=pack(runtime.model.cuts),
+        rows_in_columns=runtime.model.rows_in_columns,
+        frozen_at_times=runtime.model.frozen_at_times,
+        observation=pack(runtime.model.observation),
+        keys_of_peers=list(runtime.peers.stage_keys),
+        frozen_stats=runtime.model.frozen_stats,
+        in_several_parts=runtime.model.in_several_parts,
+        stepping=runtime.stepping,
+        resident=runtime.resident,
+    )
+
+
+def unpack_runtime(data: dict[str, Any], groups: list[TorchGroup]) -> Runtime:
+    infos = unpack(data["groups"])
+    for info, group in zip(infos, groups):
+        info.group, info.configured = group, info.configured or configured_as(group)
+    classes = data["classes"].items()
+    return Runtime(
+        table=GroupTable(infos),
+        children={label: Child(cls, instance, unpack(settings)) for label, (cls, instance, settings) in classes},
+        model=ModelFacts(
+            order=data["order"],
+            other_names=data["other_names"],
+            cuts=unpack(data.get("cuts", {})),
+            rows_in_columns=data.get("rows_in_columns", frozenset()),
+            frozen_at_times=data.get("frozen_at_times", frozenset()),
+            frozen_stats=data.get("frozen_stats", frozenset()),
+            in_several_parts=data.get("in_several_parts", frozenset()),
+            observation=unpack(data.get("observation")),
+        ),
+        defaults=unpack(data["defaults"]),
+        options=unpack(data["options"]),
+        clock=unpack(data["clock"]),
+        peers=LostPeers(data.get("keys_of_peers", ())),
+        stepping=data.get("stepping", {}),
+        resident=data.get("resident", {}),
+    )

@@ -1,17 +1,45 @@
-"""`GroupScheduler`: torch's interface, in front of `Scheduling`."""
+"""The scheduler: puts each group's scheduled values into the table."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+import weakref
+from collections.abc import Callable
+from itertools import repeat
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.pickles import scheduler_state
-from .._pickles import pack, unpack, versioned
+from .._config.schedules import SCHEDULE_KEYS
+from .._config.values import as_float
+from .._errors import some, suggest, warn
+from .._schedules.curves import Metric
+from .._schedules.descriptions import spelt_defaults
+from .._schedules.timeline import Track, values_at
+from .._stored.old_pickles import scheduler_state
+from .._stored.records import pack, unpack, versioned
 from .._torch import SequenceMember
-from .schedules import Schedules
-from .scheduling import STORED, Scheduling
+from .._wrappers import innermost
+from .groups import GroupInfo, TorchGroup
+from .resuming import Position, convert_epochs, plateau_of, read_position, refuse_other_unit, stored_metric
+from .runtime import Runtime, runtime_of
+from .schedules import (
+    BaseRates,
+    Scales,
+    Schedules,
+    base_rate,
+    factors_between,
+    follow_renamed_groups,
+    keys_of,
+    scale_of,
+    scaled_alone,
+    unused_keys,
+    warn_of_edited_initial_lr,
+    warn_of_stored_base_lrs,
+)
+
+# `GroupScheduler`: torch's interface, in front of `Scheduling`.
 
 
 class GroupScheduler(SequenceMember):
@@ -132,3 +160,416 @@ class GroupScheduler(SequenceMember):
 
 def scheduling_of(scheduler: GroupScheduler) -> Scheduling:
     return scheduler._scheduling  # noqa: SLF001
+
+
+# What the scheduler does: it puts each group's scheduled values into the table.
+
+
+# What a pickle holds.
+STORED = ("metrics", "scales", "metric_comes_apart", "has_warned", "is_in_sequence", "awaits_turn", "started_at")
+
+
+class _Followed(NamedTuple):
+    """What the scheduler writes at each step, as of one version of the table."""
+
+    version: int
+    targets: list[tuple[GroupInfo, str]]
+    tracks: list[Track]  # for each target
+    gated: list[GroupInfo]  # their lr has no schedule, and is 0 while they are frozen
+    pasted: list[GroupInfo]  # their lr comes from a pasted scheduler
+    groups: list[TorchGroup]  # those with an `initial_lr` of ours
+    initial_rates: list[float]  # for each of those
+
+
+class Scheduling:
+    """The state and the work behind a `GroupScheduler`, for the rest of the package to call."""
+
+    def __init__(self, optimizer: Optimizer, schedules: Schedules) -> None:
+        self.optimizer = optimizer
+        self.metrics: list[Metric] = []
+        self.scales: Scales = {}
+        self.metric_comes_apart = False  # a trainer steps at each update, and reports the metric by `observe`
+        self.has_warned = False
+        self.has_foreign_step = False  # it has loaded the state of another class
+        # In a SequentialLR, which lets another scheduler set the rates before and after our turn.
+        self.is_in_sequence = self.awaits_turn = False
+        self.started_at = 0
+        self.count_tokens: Callable[[], int] | None = None  # a trainer's, for each step
+        self.attach(schedules)
+
+    def attach(self, schedules: Schedules, earlier: Schedules | None = None) -> None:
+        runtime = runtime_of(innermost(self.optimizer))
+        assert runtime
+        self.runtime: Runtime = runtime
+        runtime.scheduling = weakref.ref(self)
+        schedules.share_sources(earlier)
+        self.schedules, self.listeners = schedules, schedules.listeners
+        self._followed = _Followed(-1, [], [], [], [], [], [])
+        self._checks_scales = False  # at the next step, because they were loaded
+
+    @property
+    def takes_metric(self) -> bool:
+        return bool(self.listeners)
+
+    @property
+    def last_epoch(self) -> int:
+        """The step: how often `step` has been called, from the start of the run."""
+        return -1 if self.awaits_turn else self.runtime.clock.step
+
+    @last_epoch.setter
+    def last_epoch(self, step: int) -> None:
+        self.awaits_turn = step < 0  # SequentialLR takes each of its schedulers back by one
+        self.is_in_sequence |= self.awaits_turn
+        self.runtime.clock.set_step(max(step, 0))
+
+    def step(self, metric: float | Tensor | None, tokens: int | Tensor | None) -> None:
+        clock, step = self.runtime.clock, self.last_epoch + 1
+        if tokens is None and self.count_tokens:
+            tokens = self.count_tokens()
+        total = clock.tokens if tokens is None and clock.tokens is None else self._tokens_after(tokens)
+        self._take_edits()
+        if metric is not None and self.takes_metric:
+            self._note_metric(metric, step)
+        elif self.takes_metric and self.needs_metric():
+            raise TypeError(
+                "A group's schedule is ReduceLROnPlateau, which needs a metric. Call scheduler.step(metric). "
+                "To pass one only with the last update of each epoch, set interval: epoch in the schedule."
+            )
+        updates = clock.updates_since_move
+        is_first = step == self.started_at + 1
+        if is_first and 1 < updates == self.schedules.sizes.steps_per_epoch and self.schedules.counts_epochs:
+            raise RuntimeError(
+                f"scheduler.step was first called after {updates} updates, a whole epoch, but the schedule "
+                "counts the epochs itself. Call it after every update."
+            )
+        clock.move_to(step)
+        clock.set_tokens(total)
+        self.awaits_turn = False
+        self.write(warns=True)
+        if self._checks_scales:
+            self._warn_of_unused_scales()
+        if clock.loaded_updates and self.has_foreign_step:
+            refuse_other_unit(self, self.started_at)
+
+    def scale(self, factor: float, group: str | None) -> None:
+        number = as_float(factor)
+        if number is None or not 0 <= number < math.inf:
+            raise ValueError(f"factor is {factor!r}. Pass a finite number that is not negative.")
+        infos = self.runtime.table.sync_groups(self.optimizer.param_groups)
+        renamed: dict[Any, str] = {info.group.get("name"): info.name for info in infos}
+        names = {**renamed, **{name: name for info in infos for name in keys_of(info) if name}}
+        if group is not None and group not in names:
+            raise ValueError(f'There is no group "{group}". {suggest(group, map(str, names))}')
+        key = None if group is None else names[group]
+        for info in infos:
+            if key in keys_of(info) and info.group.get("lr") is None:
+                raise ValueError(f'Group "{info.name}" has no lr to scale. Name a group that has one.')
+        self._take_edits()
+        self._accept_loaded_rates()
+        self.scales = {**self.scales, key: self.scales.get(key, 1.0) * number}
+        self.write()
+
+    def base_lrs(self) -> list[Any]:
+        return BaseRates(self._base_rates(self.infos()), self.set_base_lrs)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._take_edits()
+        # Not under a key of their own: distributed checkpointing loads only where the keys are those that were saved.
+        scales = [("scale", group, factor) for group, factor in self.scales.items()]
+        metrics = list(map(stored_metric, self.metrics))
+        tokens = [] if self.runtime.clock.tokens is None else [("tokens", self.runtime.clock.tokens)]
+        return {"last_epoch": self.last_epoch, "metrics": [*metrics, *scales, *tokens]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        position = read_position(state_dict, may_wait=self.is_in_sequence)
+        if self.takes_metric and "metrics" not in state_dict:
+            bases = [info.configured["values"]["lr"] for info in self.infos() if self.schedules.of(info).listeners]
+            position.metrics.extend(plateau_of(state_dict, max(bases)))
+        self.load(position)
+        self.has_foreign_step = "metrics" not in state_dict
+        self.convert_epochs()
+        warn_of_stored_base_lrs(state_dict.get("base_lrs"), self.infos(), self.schedules, self.scales)
+
+    def load(self, position: Position) -> None:
+        self.go_to(position, places=True)
+        self._accept_loaded_rates()
+        self._checks_scales = bool(self.scales)
+
+    @property
+    def position(self) -> Position:
+        return Position(self.last_epoch, list(self.metrics), dict(self.scales), self.runtime.clock.tokens)
+
+    def go_to(self, position: Position, *, places: bool = False) -> None:
+        """Set the state. With `places` it is the user's choice, which no load of the optimizer changes."""
+        self.runtime.clock.move_to(max(position.step, 0), starts=False)
+        if places:
+            self.runtime.clock.place()
+        self.runtime.clock.set_tokens(position.tokens)
+        self.metrics, self.scales, self.awaits_turn = position.metrics, position.scales, position.step < 0
+        self.started_at = position.step
+        self.write_after_load()
+
+    def write_after_load(self) -> None:
+        """Set the values anew, after the optimizer or the scheduler has loaded."""
+        self.follow_renamed_groups()
+        if not self.is_in_sequence:  # else it may be another's turn, whose rates came with the optimizer's state
+            self.write()
+
+    def follow_renamed_groups(self) -> None:
+        self.scales = follow_renamed_groups(self.scales, self.runtime.table.sync_groups(self.optimizer.param_groups))
+
+    def _warn_of_unused_scales(self) -> None:
+        self._checks_scales = False
+        if unused := unused_keys(self.scales, self.runtime.table.infos):
+            warn(
+                f"The scheduler's state has a scale for {some(unused)}, and no group has such a name now. If a group "
+                "was renamed, call scheduler.scale(factor, group) with its new name.",
+                callers=2,
+            )
+
+    def convert_epochs(self) -> None:
+        """Convert a step that another scheduler has counted in epochs. Either of the two loads may be the last."""
+        if self.has_foreign_step and self.schedules.counts_epochs:
+            convert_epochs(self, self.schedules.sizes.steps_per_epoch)
+
+    def infos(self) -> list[GroupInfo]:
+        return self.runtime.table.sync_groups(self.optimizer.param_groups)
+
+    def _base_rates(self, infos: list[GroupInfo]) -> list[Any]:
+        return [base_rate(info, self.schedules, self.scales) for info in infos]
+
+    def set_base_lrs(self, rates: list[Any]) -> None:
+        factors = factors_between(infos := self.infos(), self._base_rates(infos), rates)
+        self._accept_loaded_rates()
+        for name, factor in factors.items():
+            self.scales = scaled_alone(self.scales, infos, name, factor)
+
+    def _tokens_after(self, tokens: Any) -> int | None:
+        """Return the count after a step with these tokens. Steps without a count have the planned number."""
+        clock, planned = self.runtime.clock, self.schedules.sizes.tokens_per_step
+        number = planned or 0 if tokens is None else as_float(tokens)
+        if number is None or not 0 <= number < math.inf or number % 1:
+            raise ValueError(f"tokens is {tokens!r}. Pass a whole number that is not negative.")
+        if tokens is not None and not planned:
+            return clock.tokens
+        return (clock.step * (planned or 0) if clock.tokens is None else clock.tokens) + int(number)
+
+    @property
+    def by_tokens(self) -> float | None:
+        """The steps that the tokens or the epochs so far would have taken as planned. None where that is the step."""
+        clock, sizes = self.runtime.clock, self.schedules.sizes
+        if sizes.counted == "epoch":
+            return clock.step + clock.epochs_ahead if clock.epochs_ahead else None
+        return self.steps_for(clock.tokens)
+
+    def follow_epochs(self, planned_step: int) -> None:
+        """Take the step at which the run would be by a trainer's count of epochs, were all as long as planned."""
+        clock = self.runtime.clock
+        if planned_step - clock.step != clock.epochs_ahead:
+            self._take_edits()
+            clock.set_epochs_ahead(planned_step - clock.step)
+            self.write()
+
+    def keep_time(self, step: int) -> None:
+        """Take a trainer's step while another scheduler sets the rates. A group that thaws gets its first from us."""
+        clock = self.runtime.clock
+        waiting = [info for info in self.infos() if info.is_frozen_at(clock.step)]
+        clock.move_to(step)
+        self._hold_by_tokens(self.infos())
+        for info in [info for info in waiting if not info.is_frozen_at(step) and not info.group.get("lr")]:
+            self.runtime.table.mark_seen(info)
+            self.write_only(info)
+
+    def take_turn(self, step: int) -> None:
+        self.runtime.clock.move_to(step)
+        self.awaits_turn = False
+        self.write()
+
+    def _note_metric(self, metric: float | Tensor, step: int) -> None:
+        is_timed = any(replay.is_selective for replay in self.listeners)
+        step += self.runtime.clock.epochs_ahead
+        self.metrics.append((step, float(metric)) if is_timed else float(metric))
+
+    def needs_metric(self) -> bool:
+        """Return whether the next step must be given one."""
+        last = self.metrics[-1] if self.metrics else None
+        # A run that starts late, or from a state without steps, has had no chance to give one.
+        given_at = max(last[0] if isinstance(last, tuple) else 0, self.started_at)
+        is_missed = any(replay.misses_metric(self.last_epoch + 1, given_at) for replay in self.listeners)
+        return is_missed and not self.metric_comes_apart
+
+    def observe(self, metric: float | Tensor, *, is_chosen: bool = False) -> None:
+        """Take a trainer's metric. With `is_chosen` the trainer keeps the interval, so that each one counts."""
+        self._take_edits()
+        if is_chosen and not any(replay.ignores_until for replay in self.listeners):
+            self.metrics.append(float(metric))
+        else:
+            self._note_metric(metric, self.last_epoch)
+        self.write()
+
+    def admit(self, info: GroupInfo) -> None:
+        """Give a group that the user is adding the top-level schedules. Raises if they do not suit it."""
+        values = info.configured["values"]
+        if "lr" in self.schedules.defaults.schedules and "initial_lr" in values:  # as torch's schedulers read it
+            values["lr"] = values["initial_lr"]
+        timeline, description = self.schedules.for_added_group(values)
+        info.configured.update(description)
+        info.defaults = spelt_defaults(self.schedules.defaults)
+        listeners = self.schedules.add(info.name, timeline).listeners
+        self.listeners = list(dict.fromkeys([*self.listeners, *listeners]))
+
+    def _admit_restored(self, infos: list[GroupInfo]) -> None:
+        """Schedule the groups that were added in an earlier run, which a trainer has put back into `param_groups`."""
+        for info in infos:
+            is_scheduled = any(map(info.configured.get, (*SCHEDULE_KEYS.values(), "option_schedules")))
+            if info.added and is_scheduled and not info.split_from and info.name not in self.schedules.timelines:
+                self.admit(info)
+
+    def set_base_of_added(self, info: GroupInfo, base: float) -> None:
+        """Draw the schedule of a group that the user has added from another base value."""
+        info.configured["values"]["lr"] = base
+        self.admit(info)
+        self.runtime.table.add_keys(info, {"initial_lr": base})
+        self._followed = self._followed._replace(version=-1)
+
+    def steps_for(self, tokens: int | None) -> float | None:
+        return None if tokens is None else self.schedules.sizes.steps_for(tokens)
+
+    def rate_at(self, info: GroupInfo, step: int, by_tokens: float | None = None) -> float | None:
+        tracks = self.schedules.of(info).listed()
+        rates = values_at([track for track in tracks if track.what == "lr"], step, self.metrics, by_tokens)
+        return rates[0] * scale_of(self.scales, info) if rates else None
+
+    def write(self, *, warns: bool = False) -> None:
+        table = self.runtime.table
+        infos = table.sync_groups(self.optimizer.param_groups)
+        if self._followed.version != table.version:
+            self._admit_restored(infos)
+            self._followed = self._follow(infos)
+        edited = self._set(self._followed)
+        if self._followed.pasted and self.schedules.follow_late_options(self._followed.pasted):
+            self._followed = self._follow(infos)
+            self._set(self._followed)
+        if self.schedules.sizes.tokens_per_step or self.schedules.sizes.counted == "epoch":
+            self._hold_by_tokens(infos)
+        if edited and warns and not self.has_warned:
+            self.has_warned, (info, what) = True, edited[0]
+            warn(
+                f'The {what} of group "{info.name}" was edited, and its schedule has now overwritten that. '
+                "To change a rate for good, call scheduler.scale(factor, group).",
+                callers=2,
+            )
+        initial_rates = list(map(dict.get, self._followed.groups, repeat("initial_lr")))
+        if warns and not self.has_warned and initial_rates != self._followed.initial_rates:
+            self.has_warned = warn_of_edited_initial_lr(infos, self.schedules, self.scales)
+        if self.scales or not warns:
+            self._scale_unscheduled(infos)
+
+    def _hold_by_tokens(self, infos: list[GroupInfo]) -> None:
+        by_tokens, step = self.by_tokens, self.runtime.clock.step
+        for info in infos:
+            if any((timeline := self.schedules.of(info)).freezes_by_tokens):
+                self.runtime.table.hold(info, None if by_tokens is None else timeline.is_frozen_at(step, by_tokens))
+
+    def write_only(self, info: GroupInfo) -> None:
+        self._set(self._follow([info]))
+        self._scale_unscheduled([info])
+
+    def _set(self, followed: _Followed) -> list[tuple[GroupInfo, str]]:
+        """Set each target to its track's value, and return those that somebody else had edited."""
+        values = values_at(followed.tracks, self.runtime.clock.step, self.metrics, self.by_tokens)
+        if self.scales:
+            factors = [scale_of(self.scales, info) if what == "lr" else 1.0 for info, what in followed.targets]
+            values = [value * factor for value, factor in zip(values, factors)]
+        for info in followed.gated:
+            self._gate(info)
+        return self.runtime.table.set_scheduled(followed.targets, values)
+
+    def _gate(self, info: GroupInfo) -> None:
+        """Hold a rate without a schedule at 0 while its group is frozen. At other times it is the user's."""
+        timeline, table = self.schedules.of(info), self.runtime.table
+        was_at_zero = not info.group["lr"] if info.is_at_zero is None else info.is_at_zero
+        info.is_at_zero = timeline.is_frozen_at(self.runtime.clock.step, self.by_tokens)
+        if info.is_at_zero and not (was_at_zero and not info.was_edited("lr")):
+            table.set_values(info, {"lr": 0.0})
+        elif was_at_zero and not info.is_at_zero:
+            info.scaled_by = scale_of(self.scales, info)
+            if not info.group["lr"]:  # else another scheduler has just set it
+                table.set_values(info, {"lr": timeline.tracks["lr"][1] * info.scaled_by})
+
+    def _follow(self, infos: list[GroupInfo]) -> _Followed:
+        followed = _Followed(self.runtime.table.version, [], [], [], [], [], [])
+        for info in infos:
+            timeline = self.schedules.of(info)
+            for track in timeline.listed():
+                if track.what == "lr" and not self.schedules.drives_lr(info):
+                    followed.gated.append(info)
+                else:
+                    followed.targets.append((info, track.what))
+                    followed.tracks.append(track)
+                # That is where torch's schedulers look for the base.
+                if track.what == "lr":
+                    base = info.configured["values"]["lr"]
+                    self.runtime.table.add_keys(info, {"initial_lr": info.group.get("initial_lr", base)})
+                    followed.groups.append(info.group)
+                    followed.initial_rates.append(base)
+            if timeline.replay:
+                followed.pasted.append(info)
+        return followed
+
+    def _take_edits(self) -> None:
+        """Turn an edit of an lr into a scale, under a pasted scheduler under which it would last by hand."""
+        for info in self._followed.pasted:
+            if self.is_in_sequence or not info.group or not info.was_edited("lr"):
+                continue
+            replay, clock = self.schedules.of(info).replay, self.runtime.clock
+            if replay and replay.keeps_edits and (ours := self.rate_at(info, clock.step, self.by_tokens)):
+                factor = float(info.group["lr"]) / ours
+                self.scales = scaled_alone(self.scales, self.infos(), info.name, factor)
+                self.runtime.table.mark_seen(info, ["lr"])
+
+    def _scale_unscheduled(self, infos: list[GroupInfo]) -> None:
+        """Scale the rates that have no schedule. They are multiplied once, so that other edits of them last."""
+        for info in infos:
+            lr, wanted = info.group.get("lr"), scale_of(self.scales, info)
+            if lr is None or info.scaled_by in (None, wanted):
+                continue
+            if not self.schedules.drives_lr(info) and not info.is_at_zero:
+                unscaled = float(lr) / info.scaled_by if info.scaled_by else info.configured["values"]["lr"]
+                self.runtime.table.set_values(info, {"lr": unscaled * wanted})
+            info.scaled_by = wanted
+
+    def _accept_loaded_rates(self) -> None:
+        """Note that a rate from a checkpoint has its scale, whichever of optimizer and scheduler is loaded first."""
+        for info in self.runtime.table.infos:
+            if info.scaled_by is None:
+                info.scaled_by = scale_of(self.scales, info)
+
+
+# Warns of updates that do nothing, because the schedule has ended at a rate of 0.
+
+
+_PATIENCE = 3  # such updates. A loop may well take one too many.
+
+
+class PastTheEnd:
+    """It never raises, since the run may be about to save."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+
+    def check(self, scheduling: Scheduling, infos: list[GroupInfo]) -> None:
+        clock, schedules = scheduling.runtime.clock, scheduling.schedules
+        total = schedules.sizes.total_steps or math.inf
+        if clock.step < total or self._seen >= _PATIENCE:
+            return
+        rates = [own.group["lr"] for own in infos if schedules.drives_lr(own) and not own.is_frozen_at(clock.step)]
+        if not rates or any((isinstance(lr, Tensor) and not lr.is_cpu) or lr for lr in rates):  # reading would wait
+            return
+        self._seen += 1
+        if self._seen == _PATIENCE:
+            warn(
+                f"The schedule has ended at a rate of 0, so its groups no longer train. It is at step {clock.step} of "
+                f"{total}, and this optimizer has made {clock.updates} updates. Step the scheduler once for each "
+                "update, and not for each batch that you accumulate, or raise total_steps."
+            )

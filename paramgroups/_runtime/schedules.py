@@ -1,20 +1,25 @@
-"""The schedules of one optimizer's torch groups."""
+"""The schedules of one optimizer's torch groups, and what the user has multiplied their rates by."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .._config.schedules import PEAKS
 from .._config.settings import Group
-from .._errors import Problems
+from .._errors import Problems, some, warn
+from .._schedules.curves import TimedCurve
 from .._schedules.descriptions import describe
 from .._schedules.replay import Replay
 from .._schedules.sizes import Sizes
-from .._schedules.timed_curve import TimedCurve
 from .._schedules.timeline import Timeline, make_timeline
-from .group_info import GroupInfo
+from .groups import GroupInfo, plain
+
+# The schedules of one optimizer's torch groups.
+
 
 _UNSCHEDULED = Timeline({}, 0)
 
@@ -105,3 +110,123 @@ class Schedules:
             return options.get((schedule and schedule.lr_argument) or "") or self.defaults.lr or lr
         floor = max((value for _, value in schedule.floors()), default=0) if schedule else 0
         return max(self.defaults.lr or 0, floor) if floor > lr else lr
+
+
+# The factors that `scheduler.scale` has put on the rates.
+
+
+Scales = dict[str | None, float]  # by the name of a group or a torch group, and None for all
+
+
+def scale_of(scales: Scales, info: GroupInfo) -> float:
+    keys = keys_of(info)
+    return math.prod(factor for key, factor in scales.items() if key in keys)
+
+
+def scaled_alone(scales: Scales, infos: list[GroupInfo], name: str, factor: float) -> Scales:
+    """Return `scales` with a factor for one torch group. Its name may also be that of the group that it is from."""
+    others = {info.name: 1 / factor for info in infos if name in keys_of(info) and info.name != name and factor}
+    return {**scales, **{key: scales.get(key, 1.0) * value for key, value in {name: factor, **others}.items()}}
+
+
+def unused_keys(scales: Scales, infos: list[GroupInfo]) -> list[str]:
+    used = {key for info in infos for key in keys_of(info)}
+    return [key for key in scales if key is not None and key not in used]
+
+
+def follow_renamed_groups(scales: Scales, infos: list[GroupInfo]) -> Scales:
+    """Return `scales` with each name that no group has any more replaced by those of the groups that loaded from it."""
+    if not scales:
+        return scales
+    renamed = dict(scales)
+    for old in unused_keys(scales, infos):
+        heirs = [info for info in infos if old in info.former_names]
+        if not heirs:
+            continue
+        # A whole group of the config goes by its own name, so that its later torch groups get the scale too.
+        in_part = {key for info in infos if old not in info.former_names for key in keys_of(info)}
+        factor = renamed.pop(old)
+        for new in dict.fromkeys(info.name if info.owner in in_part else info.owner for info in heirs):
+            renamed[new] = renamed.get(new, 1.0) * factor
+    return renamed
+
+
+def keys_of(info: GroupInfo) -> tuple[str | None, ...]:
+    """Return each key of `Scales` that reaches a torch group."""
+    return None, info.owner, info.name, info.split_from, *info.other_owners
+
+
+# `base_lrs` and `initial_lr`, through which people change the base rate under torch's schedulers.
+
+
+_REMEDY = "To change a base rate, set lr in the config, or call scheduler.scale(factor, group)."
+
+
+class BaseRates(list[Any]):
+    """A list that reports its new items after each assignment."""
+
+    def __init__(self, rates: Iterable[Any], on_change: Callable[[list[Any]], None]) -> None:
+        super().__init__(rates)
+        self._on_change = on_change
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        rates = list(self)
+        rates[index] = value
+        self._on_change(rates)
+        super().__setitem__(slice(None), rates)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def factors_between(infos: list[GroupInfo], old: list[Any], new: list[Any]) -> dict[str, float]:
+    """Return the factor for each torch group whose base rate differs. Raise unless all can be had."""
+    if len(new) != len(old):
+        raise ValueError(f"base_lrs needs one rate for each of the {len(old)} groups, and not {len(new)}.")
+    factors = {}
+    for info, before, after in zip(infos, map(plain, old), map(plain, new)):
+        if before == after:
+            continue
+        if not before or not isinstance(after, (int, float)) or not 0 <= after < math.inf:
+            raise ValueError(f'The base rate of "{info.name}" cannot go from {before} to {after!r}. {_REMEDY}')
+        factors[info.name] = after / before
+    return factors
+
+
+def base_rate(info: GroupInfo, schedules: Schedules, scales: Scales) -> Any:
+    if "lr" in schedules.of(info).tracks:
+        return info.configured["values"]["lr"] * scale_of(scales, info)
+    lr = info.group.get("initial_lr", info.group.get("lr"))
+    if lr is None or not info.scaled_by or "initial_lr" in info.group:
+        return lr
+    return lr * scale_of(scales, info) / info.scaled_by  # an edit reaches the group only at the next step
+
+
+def warn_of_edited_initial_lr(infos: list[GroupInfo], schedules: Schedules, scales: Scales) -> bool:
+    """Return whether there was such an edit."""
+    names = []
+    for info in infos:
+        found, configured = info.group.get("initial_lr"), info.configured["values"].get("lr")
+        if found is configured or found is None or (type(found) is float and found == configured):
+            continue
+        if "lr" in schedules.of(info).tracks and not _is_among(found, [configured, base_rate(info, schedules, scales)]):
+            names.append(info.name)
+    if names:
+        warn(f"The initial_lr of {some(names)} was edited, which its schedule does not read. {_REMEDY}", callers=3)
+    return bool(names)
+
+
+def warn_of_stored_base_lrs(stored: Any, infos: list[GroupInfo], schedules: Schedules, scales: Scales) -> None:
+    if not isinstance(stored, list):
+        return
+    # OneCycleLR and CyclicLR keep the lowest rate there.
+    cyclic = [info for info in infos if (replay := schedules.of(info).replay) and replay.schedule.lr_argument]
+    scheduled = [info for info in infos if info.configured["schedule"] and info not in cyclic]
+    if names := [info.name for info in scheduled if not _is_among(base_rate(info, schedules, scales), stored)]:
+        text = f"The scheduler's state has base_lrs={stored}, but {some(names)} keep the rate of the config."
+        warn(f"{text} {_REMEDY}", callers=2)
+
+
+def _is_among(rate: Any, rates: Iterable[Any]) -> bool:
+    numbers = [other for other in map(plain, rates) if isinstance(other, (int, float))]
+    return isinstance(rate := plain(rate), (int, float)) and any(math.isclose(rate, n, rel_tol=1e-6) for n in numbers)

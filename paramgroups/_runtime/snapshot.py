@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .children import with_wrapped
+from .inner import with_wrapped
 from .runtime import runtime_of
 from .scheduler import GroupScheduler, scheduling_of
 

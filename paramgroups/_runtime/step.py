@@ -16,19 +16,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import is_capturing, never_compiled, not_traced
-from .backends import Apply, Backend, class_step, compiled, eager
-from .backends.class_step import evaluate
+from .._views.apart import step_apart
+from .._views.halves import step_halves
+from .._views.showing import APART, stepping_of
+from .._views.view import has_forms, has_halves
+from . import class_step, compiled
+from .accumulation import is_gathering
 from .capture import DeviceRates, check_capture
-from .forms.form import has_halves
-from .forms.stepping import APART
-from .group_info import GroupInfo
-from .past_the_end import PastTheEnd
+from .class_step import Apply, Backend, evaluate, slices_by_child, step_class
+from .engine import Slice
+from .groups import GroupInfo
+from .inner import Child
+from .kernels import KernelStep, scaler_is_on_device
 from .resuming import catch_up
 from .runtime import Runtime
-from .slices import Slice
-from .stages import ActiveStages
-from .stages.gathering import is_gathering
-from .stages.unscaling import with_scaler
+from .scheduler import PastTheEnd
+from .stages import ActiveStages, with_scaler
 from .untrained import Untrained
 from .update import Update
 
@@ -79,7 +82,7 @@ def take_step(
         update.has_gradients = False
         return run(update, functools.partial(class_step.around_closure, closure, args, kwargs))
     loss = evaluate(closure)  # first, since a closure may change the groups
-    result = run(_next_update(optimizer, runtime), functools.partial(eager.prepare, args, kwargs))
+    result = run(_next_update(optimizer, runtime), functools.partial(prepare, args, kwargs))
     return result if closure is None else loss
 
 
@@ -92,7 +95,7 @@ def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: GroupInfo, na
     """Update one tensor from its backward hook. The `step` that follows counts the update."""
     update = _new_update(optimizer, runtime, [info], runtime.clock.reading, [param])
     update.only = Slice(info, [name], [param], [param.grad])
-    run(update, functools.partial(eager.prepare, (), {}))
+    run(update, functools.partial(prepare, (), {}))
 
 
 @not_traced
@@ -152,3 +155,49 @@ def _new_update(
     if "found_inf" in vars(optimizer):
         stages = with_scaler(stages)
     return Update(optimizer, runtime, stages, infos, step)
+
+
+# The usual backend: our checked kernels for torch's classes that have some, and each other class's own step.
+
+
+def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]) -> Apply:
+    """Check the tensors, and return the function that updates them. `args` and `kwargs` go to the classes' `step`."""
+    steps: list[Apply] = []
+    update.kernel_reads_scaler = scaler_is_on_device(update.optimizer)
+    has_arguments = bool(args or kwargs)
+    for child, own in slices_by_child(update.runtime, slices).items():
+        apart = [] if has_arguments else _to_step_apart(update, child, own)
+        if apart:
+            step = step_halves if child.traits.is_elementwise and update.has_forms else step_apart
+            steps.append(functools.partial(step, update, child, apart))
+            update.kernel_reads_scaler = False
+            taken = set(apart)
+            own = [part for part in own if part not in taken]
+            if not own:
+                continue
+        if child.traits.has_kernels and not has_arguments:
+            steps.append((kernel_step := KernelStep(update, child, own)).run)
+            update.kernel_reads_scaler &= kernel_step.is_all_fused
+        else:
+            update.kernel_reads_scaler = False
+            steps.append(functools.partial(step_class, update, child, own, args, kwargs))
+
+    def apply() -> Any:
+        results = [step() for step in steps]
+        return results[0] if results and len(update.runtime.children) == 1 else None
+
+    return apply
+
+
+def _to_step_apart(update: Update, child: Child, slices: list[Slice]) -> list[Slice]:
+    """Return the slices whose tensors the class gets a few at a time."""
+    runtime = update.runtime
+    if update.only or runtime.options.get("in_backward"):
+        return slices
+    if not update.has_forms:
+        return []
+    formed = {info for info in runtime.by_child(update.infos)[child] if has_forms(runtime.model.cuts, info)}
+    if not formed or stepping_of(runtime, slices[0].info.optimizer) != APART:
+        return []
+    # Our own calls of a kernel can leave groups out. A class's step would meet their tensors without their forms.
+    return [part for part in slices if part.info in formed] if child.traits.has_kernels else slices

@@ -15,11 +15,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
 from .._errors import some
-from .._model.container import Container
-from .._model.tree import Mask, Tree
 from .._torch import any_requires_grad, is_dtensor, own_children, own_parameters
-from .names import identities_of
-from .table import GroupTable
+from .._traverser import Container, Mask, Tree
+from .table import GroupTable, identities_of
 
 _GLANCE_EVERY, _WALK_EVERY = 4, 1024  # updates
 _WATCHED: weakref.WeakSet[WatchedModel] = weakref.WeakSet()  # those that have been walked since the last change

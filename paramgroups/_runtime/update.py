@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import foreach_mul_
-from .engine import Need
-from .group_info import GroupInfo
+from .engine import Need, Slice, whole_groups
+from .groups import GroupInfo
 from .norms import multiply_all
 from .runtime import Runtime
-from .slices import Slice, whole_groups
 
 
 class Stage:

@@ -1,4 +1,4 @@
-"""The built-in curves, as pure functions from the step to a factor."""
+"""The built-in curves, as pure functions from the step to a factor, and the timing around any curve."""
 
 from __future__ import annotations
 
@@ -6,10 +6,76 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .._errors import config_error
-from .timed_curve import Metric
+
+# What every schedule has around its curve: the interval, the offset and the warm-up.
+
+
+# A metric for a plateau scheduler. It comes with its step where that decides whether it is used.
+# The first may be a dict with the keys of `PLATEAU`, which stands for the history of torch's own scheduler.
+Metric = float | tuple[int, float] | dict[str, float]
+PLATEAU = ("factor", "best", "num_bad_epochs", "cooldown_counter")  # the product of its cuts, and its attributes
+
+
+class Source(Protocol):
+    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimedCurve:
+    """All durations are in steps, and all values in the curve's own unit."""
+
+    curve: Source
+    begin: int = 0  # the step of the run from which all below count
+    offset: int = 0
+    interval: int = 1
+    end: int | None = None  # from here on the value is held
+    delay: int = 0  # the step that is the curve's 0
+    stride: int = 1  # the steps in one of the curve's
+    warmup: int = 0
+    warmup_offset: int = 0
+    warmup_curve: str = "linear"
+    is_smooth: bool = False  # the warm-up moves at every step, whatever the interval
+    target: float | None = 1.0  # where the warm-up leads; None for the curve's present value
+    start_factor: float = 0.0  # of the target
+    start: float | None = None  # in place of that
+    token_clock: Any = None  # a `TokenClock`, if some of its durations are in tokens
+
+    def at_tokens(self, step: int, by_tokens: float, metrics: Sequence[Metric] = ()) -> float:
+        """Return the value after `step` steps, in which as many tokens were seen as `by_tokens` steps would have."""
+        reading = self.token_clock.reading(step, by_tokens) if self.token_clock else step
+        is_continuous = self.interval == 1 and hasattr(self.curve, "corners")  # a built-in curve
+        return self.at(reading if is_continuous else math.floor(reading + 1e-9), metrics)
+
+    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
+        step = max(step - self.begin, 0) + self.offset
+        moved = step if self.interval == 1 else step - step % self.interval
+        if self.end is not None and step > self.end:
+            step, moved = self.end, min(moved, self.end)
+        risen = step if self.is_smooth else moved
+        if risen >= self.warmup:
+            return self.curve.at(self._strides(max(moved - self.delay, 0)), metrics)
+        rise = min((risen + self.warmup_offset) / self.warmup, 1.0)
+        if self.warmup_curve == "sine":
+            rise = math.sin(math.pi / 2 * rise)
+        target = self.curve.at(self._strides(moved), metrics) if self.target is None else self.target
+        if self.start is None:
+            return target * (self.start_factor + (1 - self.start_factor) * rise)
+        return self.start + (target - self.start) * rise
+
+    def _strides(self, steps: Any) -> Any:
+        return steps if self.stride == 1 else steps // self.stride
+
+    def corners(self) -> list[int]:
+        """Return the steps at which the value may bend or jump."""
+        own = [self.delay + step for step in getattr(self.curve, "corners", ())]
+        return [self.begin + max(step - self.offset, 0) for step in (0, self.warmup, self.end or 0, *own)]
+
+
+# The built-in curves, as pure functions from the step to a factor.
+
 
 # The share that is left of the way from the final to the base value, at progress p through the closing phase.
 _SHARE: dict[str, Callable[[float, float], float]] = {

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
-from .._classes.trials import NotingGroup
 from .._config.schedules import Schedule, arguments_of
+from .._config.trials import NotingGroup
 from .._config.typed import REQUIRED, signature_of
-from .timed_curve import PLATEAU, Metric
+from .curves import PLATEAU, Metric
 
 _TRIED_STEPS = 3
 _BETAS = {"beta1": 0, "beta2": 1}

@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .._binding import has_frozen_stats
 from .._errors import suggest
-from .._model.wrappers import lineage
+from .._freezing import has_frozen_stats
 from .._runtime.resuming import convert_epochs
 from .._runtime.scheduler import GroupScheduler, scheduling_of
-from ._tokens import TokenCounter
+from .._wrappers import lineage
+from ._shared import TokenCounter
 
 
 class _Ours:

@@ -6,20 +6,24 @@ from typing import Any
 
 from torch.optim import Adagrad, Optimizer
 
-from .._binding import bind
-from .._engines.deepspeed import DeepSpeed, DeepSpeedClips
-from .._engines.deepspeed_experts import differ_between_processes, mark_experts, with_experts_apart
-from .._engines.deepspeed_universal import allow_groups_in_another_order
+from .._engines.deepspeed import (
+    DeepSpeed,
+    DeepSpeedClips,
+    allow_groups_in_another_order,
+    differ_between_processes,
+    mark_experts,
+    with_experts_apart,
+)
 from .._errors import Problems, warn
-from .._model.tree import Tree
+from .._freezing import bind
 from .._plan import Plan, layout_of
+from .._runtime.build import check_class, check_stages
 from .._runtime.engine import Need
-from .._runtime.refusals import check_class, check_stages
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._runtime.stages import stages_set_by
 from .._torch import set_handles_scaling
-from ._mappings import require_one_module
-from ._shared import build_for_engine, decides_clipping
+from .._traverser import Tree
+from ._shared import build_for_engine, decides_clipping, require_one_module
 
 _OURS = {"optimizer": "optimizer", "scheduler": "schedule"}
 

@@ -13,9 +13,9 @@ from torch import nn
 from transformers import TrainerCallback
 
 from .._errors import config_error, warn
-from .._model.container import Container
-from .._model.wrappers import unwrap
 from .._torch import CHILDREN, own_children
+from .._traverser import Container
+from .._wrappers import unwrap
 
 _FILE = "loss.safetensors"
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import importlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._binding import bind
 from .._config.values import Amount
 from .._engines.fsdp import tree_to_train
 from .._errors import config_error
 from .._factory import OptimizerFactory, settings_of
+from .._freezing import bind
 from .._plan import Plan, build_pair, build_parts, layout_of, log_plan
-from .._runtime.backward import sync_gradient_hooks
+from .._runtime.backward import has_other_processes, sync_gradient_hooks
 from .._runtime.runtime import runtime_of
-from .._runtime.scheduler import GroupScheduler
+from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used
 
 
@@ -95,3 +99,100 @@ def refuse_under_in_backward(plan: Plan, settings: Mapping[str, Any]) -> None:
     if layout_of(plan).settings.in_backward and any(settings.values()):
         text = "updates each tensor during backward, which is too early for {}. Turn one of the two off."
         raise config_error([("in_backward", text.format(name)) for name, is_on in settings.items() if is_on])
+
+
+# Checks that a trainer's library has the private names that our integration works with.
+
+
+def require_names(package: str, owner: Any, names: Iterable[str]) -> None:
+    """Raise if the library has dropped a name that we read or override. An override would just never be called."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        found = importlib.import_module(package).__version__
+        raise ImportError(
+            f"paramgroups relies on {', '.join(missing)} of {package}, which version {found} lacks. "
+            f"Upgrade paramgroups, or install an earlier {package}."
+        )
+
+
+# Gives a scheduler the tokens of each update, where a trainer calls its `step` without arguments.
+
+
+class TokenCounter:
+    """Sums the tokens over the batches since the scheduler's last step, and over all processes."""
+
+    def __init__(self, scheduler: GroupScheduler, device: torch.device) -> None:
+        if not scheduling_of(scheduler).schedules.sizes.tokens_per_step:
+            text = "no duration counts tokens. Write total_steps in tokens, and tokens_per_step as an estimate."
+            raise config_error([("count_tokens", text)])
+        self._device = device
+        self._tokens: Any = 0
+        scheduling_of(scheduler).count_tokens = self._take
+
+    def add(self, tokens: Any) -> None:
+        self._tokens = self._tokens + tokens
+
+    def _take(self) -> int:
+        tokens, self._tokens = self._tokens, 0
+        if has_other_processes():
+            tokens = torch.as_tensor(tokens, dtype=torch.int64, device=self._device)
+            torch.distributed.all_reduce(tokens)
+        return int(tokens)
+
+
+# A mapping of models under a trainer that prepares one module at a time.
+
+
+def prepare_each(
+    model: Any, prepare_module: Callable[[nn.Module], Any], device: torch.device, processes: int
+) -> tuple[Any, list[Tensor]]:
+    """Return the model in its own shape with each module prepared, and the bare tensors that it has.
+
+    No trainer prepares a bare tensor. So we move those, and keep them equal on all processes.
+    """
+    prepared: dict[int, Any] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: visit(inner) for key, inner in item.items()}
+        if isinstance(item, (list, tuple)):
+            return [visit(inner) for inner in item]
+        if item is not None and id(item) not in prepared:
+            is_bare = isinstance(item, Tensor)
+            prepared[id(item)] = _replicated(item, device, processes) if is_bare else prepare_module(item)
+        return prepared.get(id(item))
+
+    return visit(model), [item for item in prepared.values() if isinstance(item, Tensor)]
+
+
+def require_one_module(model: Any, engine: str) -> None:
+    if isinstance(model, Mapping):
+        text = f"is a mapping, and {engine} takes one module. Put them into an nn.Module whose forward calls them."
+        raise config_error([("model", text)])
+
+
+def _replicated(tensor: Tensor, device: torch.device, processes: int) -> Tensor:
+    def average(grad: Tensor) -> Tensor:
+        dist.all_reduce(mean := grad.contiguous() / processes)
+        return mean
+
+    tensor.data = tensor.data.to(device)
+    if processes > 1:
+        dist.broadcast(tensor.data, 0)
+        if tensor.requires_grad:
+            tensor.register_hook(average)
+    return tensor
+
+
+class BareTensors:
+    """Lets a trainer's checkpoint hold them."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tensors": [tensor.detach() for tensor in self._tensors]}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for tensor, saved in zip(self._tensors, state_dict["tensors"], strict=True):
+            tensor.copy_(saved)

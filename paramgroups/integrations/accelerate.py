@@ -9,15 +9,21 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .._factory import OptimizerFactory
-from .._model.tree import Model
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from .._runtime.scheduler import scheduling_of
 from .._torch import set_handles_scaling
+from .._traverser import Model
 from . import _deepspeed_config
-from ._libraries import require_names
-from ._mappings import BareTensors, prepare_each, require_one_module
-from ._shared import build_for_engine, follow_swapped_tensors, refuse_under_in_backward
+from ._shared import (
+    BareTensors,
+    build_for_engine,
+    follow_swapped_tensors,
+    prepare_each,
+    refuse_under_in_backward,
+    require_names,
+    require_one_module,
+)
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

@@ -8,14 +8,13 @@ from typing import Any
 from torch import nn
 
 from .._factory import OptimizerFactory
-from .._model.tree import Model
-from .._model.wrappers import lineage
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from .._torch import set_handles_scaling
+from .._traverser import Model
+from .._wrappers import lineage
 from . import _deepspeed_config
-from ._mappings import prepare_each
-from ._shared import deepspeed_config_of, refuse_under_in_backward
+from ._shared import deepspeed_config_of, prepare_each, refuse_under_in_backward
 
 __all__ = ["setup"]
 

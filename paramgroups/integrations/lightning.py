@@ -12,7 +12,6 @@ from typing import Any
 
 from .._errors import Problems, config_error, quiet, suggest, warn
 from .._factory import OptimizerFactory, settings_of
-from .._model.wrappers import lineage, unwrap
 from .._plan import Plan, layout_of
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
@@ -21,6 +20,7 @@ from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used_by
 from .._schedules.sizes import size_for
 from .._torch import set_handles_scaling
+from .._wrappers import lineage, unwrap
 from . import _deepspeed_config
 from ._callbacks import (
     AtTrainStart,
@@ -34,6 +34,7 @@ from ._callbacks import (
     remove_callbacks,
 )
 from ._shared import (
+    TokenCounter,
     build_several,
     decides_clipping,
     deepspeed_config_of,
@@ -42,7 +43,6 @@ from ._shared import (
     pasted_from_lightning,
     refuse_under_in_backward,
 )
-from ._tokens import TokenCounter
 
 __all__ = ["configure_optimizers"]
 

@@ -21,23 +21,23 @@ from .._plan import Plan, layout_of
 from .._report.monitor import learning_rates
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
-from .._runtime.position import Position
+from .._runtime.groups import plain
+from .._runtime.resuming import Position
 from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler, scheduling_of
-from .._runtime.values import plain
 from .._torch import set_handles_scaling
 from . import _deepspeed_config
-from ._libraries import require_names
 from ._losses import LossTensors, with_loss
 from ._shared import (
+    TokenCounter,
     build_for_engine,
     decides_clipping,
     ends_by_tokens,
     follow_swapped_tensors,
     may_need_epochs,
     refuse_under_in_backward,
+    require_names,
 )
-from ._tokens import TokenCounter
 
 __all__ = ["Trainer", "with_factory"]
 

@@ -10,8 +10,7 @@ from hydra.utils import instantiate
 from jsonschema import Draft7Validator
 
 from paramgroups import ConfigError, OptimizerFactory
-from paramgroups._config.keys import TOP_KEYS
-from paramgroups._config.keywords import Keywords
+from paramgroups._config.keys import TOP_KEYS, Keywords
 
 SHIPPED = (ROOT / "paramgroups" / "schema.json").read_text()
 SCHEMA = json.loads(SHIPPED)

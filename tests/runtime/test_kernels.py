@@ -14,7 +14,8 @@ from helpers import NO_DECAY, Net, assert_same_weights, box, build, set_grads, t
 from torch import nn, optim
 
 from paramgroups import OptimizerFactory, _torch, audit
-from paramgroups._runtime.backends import fused, kernel_check
+from paramgroups._runtime import kernel_check
+from paramgroups._runtime import kernels as fused
 
 CLASSES = {
     "AdamW": {},

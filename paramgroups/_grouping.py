@@ -1,0 +1,364 @@
+"""Which one group each tensor belongs to, and which rules apply to it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from ._annotations import Annotations, read_annotations
+from ._config.amending import amend
+from ._config.selectors import describe, tests_of
+from ._config.settings import DEFAULT, Entry, Group, Rule, Settings
+from ._config.values import Duration
+from ._errors import Problems, nearest, suggest
+from ._roles.maps import layer_weights
+from ._roles.roles import HEAD_TAG
+from ._roles.selection import SPELT, Selection
+from ._schedules.sizes import Sizes
+from ._traverser import Ints, Mask, Tree
+
+# Step 1 of the precedence rule: which one group each tensor belongs to.
+
+
+class Claim(NamedTuple):
+    """The group that some tensors have ended in."""
+
+    group: int  # its place among the plan's groups; 0 is default
+    reason: str
+
+
+CutOut = tuple[str, str]  # a group whose `match` has taken tensors from another named group, and that other
+
+
+class Bid(NamedTuple):
+    """A match or an annotation that would put a tensor into a group of the config."""
+
+    group: Group
+    reason: str
+
+
+class Contest(NamedTuple):
+    """All bids for one name of a tensor, less those that an `exclude` has taken back. The strongest come first."""
+
+    matches: tuple[Bid, ...] = ()  # from the config's last on
+    tags: tuple[Bid, ...] = ()  # from the nearest on
+
+    @property
+    def bids(self) -> tuple[Bid, ...]:
+        return *self.matches, *self.tags
+
+    @property
+    def kept_tags(self) -> list[Bid]:
+        """The nearest tag, after those around it that say `keep_tags`. A tag that names `default` ends the list."""
+        kept: dict[Group, Bid] = {}
+        for bid in self.tags:
+            if bid.group.name == DEFAULT:
+                break
+            if not kept or bid.group.keep_tags:
+                kept.setdefault(bid.group, bid)
+        return list(reversed(kept.values()))
+
+
+class Claims:
+    """Puts every tensor into a group.
+
+    Attributes:
+        groups: those of the config, each followed by the forms of it that tags have amended.
+        claims: each outcome that occurs.
+        winner: for each row, its index in `claims`. It is the same for all names of a tensor.
+        contests: each set of bids that occurs.
+        contest_of: for each row, its index in `contests`.
+        conflicts: by its first row, the problem of a tied tensor that two groups claim under different names.
+    """
+
+    def __init__(
+        self, settings: Settings, selection: Selection, annotations: Annotations, sizes: Sizes, problems: Problems
+    ) -> None:
+        self._settings, self._tree, self._sizes, self._problems = settings, selection.tree, sizes, problems
+        self._nobody = Bid(settings.groups[DEFAULT], "no match or annotation claims it")
+        self._amended: dict[tuple[Group, ...], Group] = {}
+        self.conflicts: dict[int, tuple[str, str]] = {}
+        self._collect_bids(selection, annotations)
+
+        outcomes: dict[Bid, int] = {}
+        outcome_of = np.zeros(len(self.contests), np.int64)
+        is_untied = np.bincount(self._tree.first_rows, minlength=len(self._tree))[self._tree.first_rows] == 1
+        for index in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():
+            outcome_of[index] = outcomes.setdefault(self._decide(self.contests[index]), len(outcomes))
+        self.winner = outcome_of[self.contest_of]
+        for tied in self._tree.ties.values():
+            self.winner[tied] = outcomes.setdefault(self._decide(self._joined(tied)), len(outcomes))
+
+        place = {name: index for index, name in enumerate(settings.groups)}
+        found = dict.fromkeys([*settings.groups.values(), *(outcome.group for outcome in outcomes)])
+        self.groups = sorted(found, key=lambda group: [place[origin.name] for origin in group.origins])
+        index_of = {group: index for index, group in enumerate(self.groups)}
+        self.claims = [Claim(index_of[group], reason) for group, reason in outcomes]
+
+    @property
+    def group_of(self) -> Ints:
+        """For each row, its index in `groups`."""
+        return np.array([claim.group for claim in self.claims], np.int64)[self.winner]
+
+    def cut_out(self, trainable: Mask) -> tuple[CutOut, ...]:
+        """Return where tensors that train would be stepped with another group, were it not for a `match`."""
+        found = []
+        for index, claim in dict(zip(self.contest_of[trainable].tolist(), self.winner[trainable].tolist())).items():
+            contest, group = self.contests[index], self.groups[self.claims[claim].group]
+            if contest.matches and group.steps_with == contest.matches[0].group.name:
+                losers = [bid.group.name for bid in contest.bids if bid.group not in group.origins]
+                found += [(group.steps_with, name) for name in losers[:1] if name != DEFAULT]
+        return tuple(dict.fromkeys(found))
+
+    def _collect_bids(self, selection: Selection, annotations: Annotations) -> None:
+        groups = self._settings.groups
+        self.contests = [Contest()]  # at first, one for each tag
+        for tag in annotations.tags[1:]:
+            own = [Bid(groups[name], f'{tag} names "{name}"') for name in tag.names if name in groups]
+            self.contests.append(Contest(tags=(*own[:1], *self.contests[tag.farther].tags)))
+        self.contest_of = annotations.nearest.copy()
+        for group in groups.values():
+            if group.match is not None:
+                bid = Bid(group, f"{group.path}.match: {describe(group.match)}")
+                self._change(selection.rows(group.match, group), _with_match, bid)
+        for group in [group for group in groups.values() if group.exclude]:
+            excluded = selection.excluded(group)
+            has_bid = np.array([any(bid.group is group for bid in contest.bids) for contest in self.contests])
+            selection.taken_back[group.name] = self._tree.under_any_name(excluded & has_bid[self.contest_of])
+            self._change(excluded, _without_group, Bid(group, ""))
+
+    def _change(self, rows: Mask, change: Callable[[Contest, Bid], Contest], bid: Bid) -> None:
+        """Change the contests of these rows. Rows that shared one go on sharing one, so there are few."""
+        old, new_of_row = np.unique(self.contest_of[rows], return_inverse=True)
+        self.contest_of[rows] = len(self.contests) + new_of_row
+        self.contests += [change(self.contests[index], bid) for index in old.tolist()]
+
+    def _decide(self, contest: Contest) -> Bid:
+        """Return the last match, or else the nearest tag. A group that says `keep_tags` is amended by the tags."""
+        first = contest.matches[0] if contest.matches else self._nobody
+        tags = [bid for bid in contest.kept_tags if bid.group is not first.group]
+        if not tags or (contest.matches and not first.group.keep_tags):
+            return (*contest.bids, first)[0]
+        # A tag that names one of a recipe's own groups adds to that group, as its match does.
+        joins_a_match = tags[0].group.match is not None and tags[0].group.keep_tags
+        has_first = contest.matches or (first.group.keep_tags and not joins_a_match)
+        layers = [first, *tags] if has_first else tags
+        group = self._amend(tuple(bid.group for bid in layers), tags[0].group)
+        reasons = [bid.reason for bid in layers if bid.group in group.origins and bid is not self._nobody]
+        return Bid(group, ", and ".join(reasons))
+
+    def _amend(self, layers: tuple[Group, ...], outer_tag: Group) -> Group:
+        def steps_of(duration: Duration) -> int:
+            return self._sizes.steps(duration, "", Problems())  # its timeline reports a size that is missing
+
+        if layers not in self._amended:
+            group = amend(self._settings, layers[0], layers[1:], steps_of, self._problems)
+            if group.made_of:
+                steps_with = outer_tag if outer_tag in group.made_of else group.made_of[0]
+                group = self._amended.setdefault(group.made_of, replace(group, outer_tag=steps_with.name))
+            self._amended[layers] = group
+        return self._amended[layers]
+
+    def _joined(self, rows: list[int]) -> Contest:
+        """Return one contest for all names of a tied tensor."""
+        contests = {row: self.contests[self.contest_of[row]] for row in rows}
+        by_match, conflict = self._strongest({row: contest.matches for row, contest in contests.items()})
+        if (*contests[by_match].matches, self._nobody)[0].group.keep_tags:
+            by_tag, between_tags = self._strongest({row: contest.tags for row, contest in contests.items()})
+            conflict = conflict or between_tags
+        else:
+            by_match, conflict = self._strongest({row: contest.bids for row, contest in contests.items()})
+            by_tag = by_match
+        if conflict:
+            self.conflicts[rows[0]] = conflict
+        return Contest(contests[by_match].matches, contests[by_tag].tags)
+
+    def _strongest(self, bids: dict[int, tuple[Bid, ...]]) -> tuple[int, tuple[str, str] | None]:
+        """Return the row whose first group beats each other's under a name that both bid for, or else a problem."""
+        first: dict[Group, int] = {}  # for each group that wins under some name, that name's row
+        for row, own in bids.items():
+            if own and own[0].group.name != DEFAULT:
+                first.setdefault(own[0].group, row)
+        beats = {(own[0].group, other.group) for own in bids.values() for other in own[1:]}
+        for group, row in first.items():
+            if all((group, other) in beats and (other, group) not in beats for other in first.keys() - {group}):
+                return row, None
+        return (next(iter(first.values())), self._conflict(first)) if first else (next(iter(bids)), None)
+
+    def _conflict(self, first: dict[Group, int]) -> tuple[str, str]:
+        sides = [(group, self._tree.names[first[group]]) for group in self._settings.groups.values() if group in first]
+        listed = " and ".join(f'"{name}" (in group {group.name})' for group, name in sides)
+        remedy = " and ".join(f"{group.path}.exclude: {name}" for group, name in sides[1:])
+        text = f"{listed} are one tied tensor, which can be in one group only. To keep it in {sides[0][0].name}, add"
+        return sides[-1][0].path, f"{text} {remedy}"
+
+
+def _with_match(contest: Contest, bid: Bid) -> Contest:
+    return contest._replace(matches=(bid, *contest.matches))
+
+
+def _without_group(contest: Contest, bid: Bid) -> Contest:
+    return Contest(*(tuple(other for other in bids if other.group is not bid.group) for bids in contest))
+
+
+# Which rows each group and each rule has, and whether one has too few.
+
+
+class Membership:
+    """The rows of each group and each rule.
+
+    Attributes:
+        rows: those that get an entry's settings. A tensor is in one of these groups, which may be an amended one.
+        named: for the config's own entries, those that answer to its name. So `hidden/encoder` counts for both.
+        ruled: those of each rule, by its name.
+    """
+
+    def __init__(
+        self, settings: Settings, tree: Tree, sizes: Sizes, problems: Problems, excused: Collection[str] = ()
+    ) -> None:
+        self._settings, self._tree, self._problems = settings, tree, problems
+        self.annotations = read_annotations(tree, problems)
+        check_tags(settings, self.annotations, problems)
+        self.selection = Selection(settings, tree, problems, excused)
+        if settings.roles:
+            self.selection.replace_roles()
+        self.claims = Claims(settings, self.selection, self.annotations, sizes, problems)
+        self.group_of = self.claims.group_of
+        self.rows: dict[Entry, Mask] = {group: self.group_of == i for i, group in enumerate(self.claims.groups)}
+        self.named: dict[Entry, Mask] = {group: self.rows[group] for group in settings.groups.values()}
+        for group in self.claims.groups:
+            for origin in group.made_of:
+                self.named[origin] = self.named[origin] | self.rows[group]
+        self.selection.rows_of_group = {group.name: rows for group, rows in self.named.items()}
+        self.ruled = {name: self._reach(rule) for name, rule in settings.rules.items()}
+        for by_entry in (self.rows, self.named):
+            by_entry.update({settings.rules[name]: rows for name, rows in self.ruled.items()})
+
+    def _reach(self, rule: Rule) -> Mask:
+        """Return the rows that a rule applies to. They are the same for all names of a tensor."""
+        tree, selection = self._tree, self.selection
+        named: list[bool] = []
+        for tag in self.annotations.tags:
+            named.append((bool(tag.source) and rule.name in tag.names) or (tag.farther > 0 and named[tag.farther]))
+        rows = selection.rows(rule.match, rule) | np.array(named)[self.annotations.nearest]
+        if rule.match is None and not any(named):
+            if rule.layer_decay:
+                rows = ~tree.nothing()
+            elif not rule.optional:
+                text = f"has no match, and no annotation names it. {self._annotation_hint(rule.name)}Add a match."
+                self._problems.add_if_strict(rule.path, text)
+        rows = tree.under_any_name(rows)
+        if rule.exclude:
+            selection.taken_back[rule.name] = rows & selection.excluded(rule)
+            rows = rows & ~selection.taken_back[rule.name]
+        spelt = any(test.kind in SPELT for test in tests_of(rule.match))
+        if (spelt or rule.layer_decay) and not rows.any() and not rule.optional and rule.name not in selection.reported:
+            self._problems.warn(rule.path, "selects no parameter, so it does nothing. Loosen its match or exclude.")
+        return rows
+
+    def _annotation_hint(self, name: str) -> str:
+        near = nearest(name, sorted(named_by_annotations(self.annotations) - {name}))
+        source = next((tag.source for tag in self.annotations.tags if near in tag.names and tag.source), None)
+        return f'{source} names "{near}": did you mean that? ' if near else ""
+
+    @property
+    def frozen(self) -> Mask:
+        """The rows for which the config says `frozen: true`."""
+        rows: Mask = np.logical_or.reduce([self._tree.nothing(), *(own for e, own in self.rows.items() if e.frozen)])
+        return rows
+
+    def check_groups(self, trainable: Mask) -> None:
+        frozen = self.frozen
+        for group in self._settings.groups.values():
+            rows = self.named[group]
+            if group.name in self.selection.reported:
+                continue
+            if not rows.any():
+                if not group.optional and not self._yields_to_tags(group):
+                    self._report_empty(group)
+            elif not trainable[rows].any() and not frozen[rows].all() and self._is_meant_to_train(group, trainable):
+                remedy = "Set frozen to false to train them, or to true if that is meant."
+                self._problems.warn(group.path, f"all its parameters are frozen, so its settings do nothing. {remedy}")
+
+    def _is_meant_to_train(self, group: Group, trainable: Mask) -> bool:
+        if group.name != DEFAULT or group.written:
+            return not group.optional
+        # Its settings are the top level's. Those may be there for other groups, or for the adapters of a frozen base.
+        source = self._settings.top.sources.get("lr")
+        heirs = (other for other in self.claims.groups if other.sources.get("lr") == source)
+        return bool(source) and not self._tree.adapted and not any(trainable[self.rows[heir]].any() for heir in heirs)
+
+    def _yields_to_tags(self, group: Group) -> bool:
+        """Return whether a group would have tensors but for tags that keep theirs to themselves."""
+        contests = map(self.claims.contests.__getitem__, set(self.claims.contest_of.tolist()))
+        takers = (contest.matches[0].group.name if contest.matches else DEFAULT for contest in contests)
+        return bool(group.keep_tags) and group.name in takers
+
+    def _report_empty(self, group: Group) -> None:
+        roles = self.selection.roles
+        for test in tests_of(group.match):
+            # These are inferred, and a config that fits one model must build on the next.
+            inferred = test.kind == "role" and test.value in ("head", "hidden", "expert")
+            if (
+                inferred
+                and not getattr(roles, test.value).any()
+                and (test.value != "head" or layer_weights(roles.tree).any())
+            ):
+                remedy = f"Name the tensors in roles.{test.value}, or set optional to true."
+                self._problems.warn(group.path, f"is empty, as no tensor has the role {test.value}. {remedy}")
+                return
+        if group.name == DEFAULT:
+            remedy = "Other groups claim them all. Remove it"
+        elif group.match is not None or group.name in named_by_annotations(self.annotations):
+            remedy = "A later match, a nearer annotation or its exclude may take them all. Correct its selection"
+        else:
+            remedy = f"{self._annotation_hint(group.name)}Give it a match, name it in an annotation"
+        self._problems.add_if_strict(group.path, f"no parameter is in this group. {remedy}, or set optional to true.")
+
+
+# Checks the names in a model's tags against the config.
+
+
+# The K of `encoder_k` or of `encoderK`, or a digit. Names that differ in one of these are siblings, and no typos.
+_COUNTER = re.compile(r"\d|(?<![A-Za-z])[a-z](?![a-z])|(?<![A-Z])[A-Z](?![A-Za-z])")
+
+
+def named_by_annotations(annotations: Annotations) -> set[str]:
+    return {name for tag in annotations.tags if tag.source for name in tag.names} - {DEFAULT}
+
+
+def check_tags(settings: Settings, annotations: Annotations, problems: Problems) -> None:
+    """Report each tag that names two groups, or names nothing in the config and may not be passed over."""
+    known = dict.fromkeys([*settings.groups, *settings.rules, *sorted(settings.rules_off)])
+    # A recipe's own groups have a match, and their names mean nothing to the model.
+    for_tags = [name for name, group in settings.groups.items() if group.match is None]
+    for_tags += [name for name, rule in settings.rules.items() if rule.match is None and not rule.layer_decay]
+    for tag in annotations.tags:
+        if len(groups := [name for name in dict.fromkeys(tag.names) if name in settings.groups]) > 1:
+            problems.add(str(tag), f"names the groups {' and '.join(groups)}. A parameter is in one group: keep one.")
+        for name in [name for name in tag.names if tag.source and name not in known and name != HEAD_TAG]:
+            near = [other for other in for_tags if is_misspelling(name, other)] if settings.optional_tags else known
+            if near:
+                remedy = f"{suggest(name, near)} Or add groups.{name} to the config"
+                remedy += "." if settings.optional_tags else ", or set optional_tags to true."
+                problems.add_if_strict(str(tag), f'names "{name}", which is neither a group nor a rule. {remedy}')
+
+
+def is_misspelling(name: str, other: str) -> bool:
+    """Return whether two names differ only in case, in one letter, or in the order of two neighbouring letters."""
+    start = _shared_length(name, other)
+    end = _shared_length(name[start:][::-1], other[start:][::-1])
+    first, second = (text[start : len(text) - end].lower() for text in (name, other))
+    if any(_COUNTER.match(text, start) for text, middle in ((name, first), (other, second)) if middle):
+        return False
+    return max(len(first), len(second)) <= 1 or (len(first) == 2 and first == second[::-1])
+
+
+def _shared_length(first: str, second: str) -> int:
+    """Return how many letters at the start are the same, in any case."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first.lower(), second.lower())))

@@ -1,1 +1,0 @@
-"""A model -> names, annotations, wrappers, ties and roles. Knows no config."""

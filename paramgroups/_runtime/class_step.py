@@ -1,0 +1,185 @@
+"""Backends, which do the update itself, and the plainest one: it calls a class's own methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .._config.traits import traits_of
+from .._torch import unhooked_step
+from .._views.showing import in_forms
+from .engine import Slice, joined
+from .groups import GroupInfo, get_value
+from .inner import Child, with_wrapped
+from .runtime import Runtime, at_work
+from .update import Update
+
+# What does the update itself: the class's own step, torch's fused kernels, or the compiled step.
+#
+# A backend is given the update and this process's slices. It checks them without changing a weight or a gradient, and
+# returns the function that updates them.
+
+
+Apply = Callable[[], Any]
+Backend = Callable[[Update, list[Slice]], Apply]
+
+
+# The backend that calls a class's own methods.
+
+
+class _Skipped(BaseException):
+    """Leaves a class's step from inside its closure. It is no Exception, so that the class does not catch it."""
+
+
+def evaluate(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+def slices_by_child(runtime: Runtime, slices: list[Slice]) -> dict[Child, list[Slice]]:
+    if len(runtime.children) == 1 and slices:
+        return {next(iter(runtime.children.values())): slices}
+    slice_of = {part.info: part for part in slices}
+    return {child: list(map(slice_of.__getitem__, own)) for child, own in runtime.by_child(list(slice_of)).items()}
+
+
+def step_class(update: Update, child: Child, slices: list[Slice], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with class_at_work(update, child, slices) as instance:
+        return unhooked_step(child.cls)(instance, *args, **kwargs)
+
+
+def call_method(
+    method: str, args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]
+) -> Apply:
+    """Prepare a call of another method than `step`, on an optimizer of one class."""
+    (child,) = update.runtime.children.values()
+
+    def apply() -> Any:
+        with class_at_work(update, child, slices) as instance:
+            return getattr(child.cls, method)(instance, *args, **kwargs)
+
+    return apply
+
+
+def around_closure(
+    closure: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]
+) -> Apply:
+    """Prepare the step of a class that may call the closure at any time and repeatedly, as LBFGS and SAM do."""
+    (child,) = update.runtime.children.values()
+    view, losses = ExitStack(), []
+
+    def closure_with_stages() -> Any:
+        view.close()  # so that the closure sees the optimizer as it is, and can clear all gradients
+        losses.append(closure())
+        update.has_gradients = True
+        chosen = update.select()
+        update.before()
+        if update.skipped:
+            raise _Skipped
+        view.enter_context(class_at_work(update, child, chosen))
+        return losses[-1]
+
+    def apply() -> Any:
+        if not slices:  # all groups are frozen
+            update.has_gradients = True
+            return evaluate(closure)
+        try:
+            with view:
+                instance = view.enter_context(class_at_work(update, child, slices))
+                result = unhooked_step(child.cls)(instance, closure_with_stages, *args, **kwargs)
+                update.has_gradients = True  # also if the class has not called the closure
+            return result
+        except _Skipped:
+            if len(losses) > 1:
+                text = f"{child.cls.__name__} met inf or NaN in the middle of its step, when it was too late to skip."
+                raise FloatingPointError(f"{text} The weights may have moved: go back to a checkpoint.") from None
+            return losses[0]
+
+    return apply
+
+
+@contextmanager
+def class_at_work(update: Update, child: Child, slices: list[Slice]) -> Iterator[Any]:
+    """Yield the child's instance with all its groups, in which only `slices` show gradients."""
+    runtime = update.runtime
+    infos = runtime.by_child(update.infos).get(child, [])
+    with (
+        _one_rate_in_all_groups(update, child, infos, slices),
+        _own_writes_noted(runtime, infos),
+        only_these_gradients(infos, slices),
+        at_work(child, update.optimizer, infos) as instance,
+        in_forms(runtime, child, instance, infos) as targets,
+    ):
+        if targets:
+            for param, grad in zip(joined(slices, "params"), joined(slices, "grads")):
+                if param in targets:
+                    targets[param].set_gradient(grad, update.deferred_factors.get(id(grad)))
+        runtime.class_is_stepping = True
+        try:
+            yield instance
+        finally:
+            runtime.class_is_stepping = False
+            for own in targets.values():
+                own.is_update = update.has_gradients
+
+
+@contextmanager
+def _one_rate_in_all_groups(
+    update: Update, child: Child, infos: list[GroupInfo], slices: list[Slice]
+) -> Iterator[None]:
+    """Give the groups that are left out the others' rate. A class with one rate may read it from any group."""
+    table, rates = update.runtime.table, {}
+    has_one_rate = any(traits_of(type(holder)).one_rate for holder in with_wrapped(child.within(update.optimizer)))
+    if has_one_rate and slices:
+        active = {part.info for part in slices}
+        rates = {info: info.group["lr"] for info in infos if info not in active}
+    for info in rates:
+        table.set_unwatched(info, "lr", slices[0].info.group["lr"])
+    try:
+        yield
+    finally:
+        for info, lr in rates.items():
+            table.set_values(info, {"lr": lr})
+
+
+@contextmanager
+def _own_writes_noted(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[None]:
+    """Keep what a class writes into its groups from counting as an edit by the user."""
+    before = [(info, what, get_value(info.group, what)) for info in infos for what in info.seen]
+    try:
+        yield
+    finally:
+        for info, what, value in before:
+            if get_value(info.group, what) is not value:
+                runtime.table.mark_seen(info, [what])
+
+
+# Shows an optimizer class an update: its gradients, and no others.
+
+
+@contextmanager
+def only_these_gradients(infos: list[GroupInfo], slices: list[Slice]) -> Iterator[None]:
+    """Hide the gradients that the groups have and the slices do not.
+
+    The groups themselves stay, since a class such as Prodigy keeps running values in every group.
+    """
+    pairs = zip(joined(slices, "params"), joined(slices, "grads"))
+    shown = {id(param): param for param, grad in pairs if grad is not None}
+    hidden = []
+    for info in infos:
+        for param in info.group["params"]:
+            if id(param) not in shown and param.grad is not None:
+                hidden.append((param, param.grad))
+                param.grad = None
+    try:
+        yield
+    finally:
+        # Where the class has cleared the gradients that it saw, it would have cleared these too.
+        if hidden and (not shown or any(param.grad is not None for param in shown.values())):
+            for param, grad in hidden:
+                param.grad = grad

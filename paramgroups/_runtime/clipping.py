@@ -1,0 +1,314 @@
+"""The gradients' norms, and what goes by them: `max_grad_norm` and `on_nonfinite`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._errors import some, warn
+from .._torch import foreach_mul_, is_capturing, is_fake
+from .engine import Need, ScopeKey, Slice, joined
+from .groups import GroupInfo
+from .norms import NormMeter, float32_norms
+from .update import Stage, Update
+
+# Measures the gradients' norms once for each update, for clipping and for the check for inf and NaN.
+
+
+TOTAL = "total"
+
+
+class Scope(NamedTuple):
+    """Tensors that share one norm."""
+
+    name: str
+    max_norm: float | None  # None for those that are not clipped
+    positions: list[int]  # among all the update's tensors
+    meter: NormMeter
+
+
+class Measured(NamedTuple):
+    scope: Scope
+    norm: Tensor
+    grads: list[Any]
+
+
+class GradientNorms:
+    """What one optimizer keeps between steps."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, Tensor] = {}  # by the name of each scope that is clipped
+        self._scopes: list[Scope] = []
+        self._found_for: object = None
+
+    def scopes(self, update: Update) -> list[Scope]:
+        """Return the scopes. They are worked out again only when the groups have changed, or one has thawed."""
+        key = update.runtime.table.version, [part.info for part in update.slices]
+        if key != self._found_for:
+            self._found_for, self._scopes = key, _find_scopes(update)
+        return self._scopes
+
+
+def measure(update: Update) -> list[Measured]:
+    """Return each scope's norm and gradients. A second call in one update gives the same again."""
+    if __name__ not in update.notes:
+        update.notes[__name__] = _measure(update)
+    measured: list[Measured] = update.notes[__name__]
+    return measured
+
+
+def forget_norms(update: Update) -> None:
+    """Drop the measured norms, after a stage has changed the gradients."""
+    update.notes.pop(__name__, None)
+
+
+@torch.no_grad()
+def norm_of_waiting(update: Update) -> Tensor:
+    """Return the norm of the gradients that count in a later update."""
+    params, grads = joined(update.waiting, "params"), joined(update.waiting, "grads")
+    norm = update.runtime.engine.norm(params, grads, NormMeter(in_float32=True))
+    return update.runtime.peers.join_norms({(TOTAL, None): norm}, _any_tensor(update))[TOTAL, None]
+
+
+def _any_tensor(update: Update) -> Tensor:
+    tensor: Tensor = next(param for info in update.runtime.table.infos for param in info.group["params"])
+    return tensor
+
+
+@torch.no_grad()
+def _measure(update: Update) -> list[Measured]:
+    kept, engine = update.runtime.instance_of(GradientNorms), update.runtime.engine
+    params, grads = joined(update.slices, "params"), joined(update.slices, "grads")
+    measured = []
+    for scope in kept.scopes(update):
+        own = list(map(grads.__getitem__, scope.positions))
+        if update.deferred_factors and not update.deferred_factors.keys().isdisjoint(map(id, own)):
+            true = list(map(update.true_gradient, own))
+            norm = engine.norm(map(params.__getitem__, scope.positions), true, NormMeter(in_float32=True))
+        else:
+            norm = engine.norm(map(params.__getitem__, scope.positions), own, scope.meter)
+        measured.append(Measured(scope, norm, own))
+    if update.runtime.peers.stage_keys:
+        measured = _over_all_peers(update, measured)
+    kept.latest = {scope.name: norm for scope, norm, _ in measured if scope.max_norm}
+    return measured
+
+
+def _over_all_peers(update: Update, measured: list[Measured]) -> list[Measured]:
+    own = {(item.scope.name, item.scope.max_norm): item for item in measured}
+    norms = update.runtime.peers.join_norms({key: item.norm for key, item in own.items()}, _any_tensor(update))
+    return [
+        own[key]._replace(norm=norm) if key in own else Measured(Scope(*key, [], NormMeter()), norm, [])
+        for key, norm in norms.items()
+    ]
+
+
+def scope_key(owner: str, limit: float | None, clips_alone: bool) -> ScopeKey:
+    """Return the name and the limit of the norm in which the tensors of a config's group count."""
+    if limit and clips_alone:
+        return f"groups.{owner}" if owner == TOTAL else owner, limit
+    return TOTAL, limit or None
+
+
+def _find_scopes(update: Update) -> list[Scope]:
+    order, start = update.runtime.model.order, 0
+    measures_all = update.runtime.options.get("on_nonfinite")
+    places: dict[ScopeKey, list[tuple[int, int]]] = {}
+    for part in update.slices:
+        configured = part.info.configured
+        owner = part.info.clipped_with or part.info.owner
+        name, limit = scope_key(owner, configured["max_grad_norm"], configured["clips_alone"])
+        if limit or measures_all:
+            own = [(order.get(key, len(order)), position) for position, key in enumerate(part.names, start)]
+            places.setdefault((name, limit), []).extend(own)
+        start += len(part.names)
+    # The order of a sum decides its rounding. This is the one of `clip_grad_norm_(model.parameters())`.
+    return [Scope(*scope, [position for _, position in sorted(own)], NormMeter()) for scope, own in places.items()]
+
+
+# `on_nonfinite`: skips an update whose gradients hold inf or NaN, or raises. Clipping checks without the key too.
+
+
+_REMEDY = "Set on_nonfinite to skip to pass over such steps, or to false for no check."
+_MOST_SKIPS = 100
+_SEND_EVERY = 8  # updates after which the flag on an accelerator is copied to the host
+
+
+class NonFinite(Stage):
+    key = "on_nonfinite"
+    needs = (Need.ALL_GRADIENTS,)
+
+    def __init__(self) -> None:
+        self._has_warned = False
+        self._in_a_row = 0
+
+    def before(self, update: Update) -> None:
+        # The norms are the same on all ranks, so all decide alike.
+        norms = [measured.norm for measured in measure(update)]
+        if update.waiting or update.runtime.peers.gathers:
+            norms.append(norm_of_waiting(update))
+        if all(is_fake(norm) or norm.isfinite() for norm in norms):
+            self._in_a_row = 0
+            return
+        text = _what_is_wrong(update)
+        if update.runtime.options[self.key] == "error":
+            raise FloatingPointError(f"{text}, and nothing was updated. {_REMEDY}")
+        self._in_a_row += 1
+        if self._in_a_row >= _MOST_SKIPS:
+            raise FloatingPointError(
+                f"{text}. That is the {_MOST_SKIPS}th such step in a row, so the run no longer trains. Go back to a "
+                "checkpoint, and lower the rate or mend the model there."
+            )
+        update.skipped = True
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{text}, so this step is skipped. Further such steps are skipped without a warning.")
+
+
+def check_before_clipping(update: Update, norms: list[Tensor]) -> None:
+    """Do what `on_nonfinite` does when it is left out. Clipping by a norm of NaN would spoil every gradient."""
+    runtime, on_device = update.runtime, []
+    if runtime.options.get(NonFinite.key) is not None or "found_inf" in vars(update.optimizer) or update.only:
+        return
+    for norm in norms:
+        if is_fake(norm):
+            continue
+        if not norm.is_cpu:
+            on_device.append(norm)
+        elif not math.isfinite(norm.item()):
+            raise FloatingPointError(f"{_what_is_wrong(update)}, and nothing was updated. {_REMEDY}")
+    if on_device and not is_capturing():
+        update.found_inf = runtime.instance_of(LateCheck).note(on_device)
+
+
+class LateCheck:
+    """Checks norms on an accelerator without waiting for it.
+
+    A flag there stays 1 from the first bad norm on, and torch's fused kernels then leave the weights alone. The host
+    reads a copy, which arrives when it may.
+    """
+
+    def __init__(self) -> None:
+        self._flag: Tensor | None = None
+        self._copy: Tensor | None = None
+        self._unsent = 0
+
+    def note(self, norms: list[Tensor]) -> Tensor:
+        """Raise if an earlier update's flag has arrived. Else return the flag with these norms in it."""
+        self._raise_if(self._copy)
+        flag = torch.zeros((), dtype=torch.float32, device=norms[0].device) if self._flag is None else self._flag
+        total = norms[0] if len(norms) == 1 else torch.stack([norm.to(flag.device) for norm in norms]).max()
+        self._flag = flag = torch.where((total < math.inf).to(flag.device), flag, 1.0)
+        self._unsent += 1
+        if self._unsent == _SEND_EVERY:
+            if self._copy is None:
+                self._copy = torch.zeros((), dtype=torch.float32, device="cpu")
+                self._copy = self._copy.pin_memory() if flag.is_cuda else self._copy  # or the copy would wait
+            self._copy.copy_(flag, non_blocking=True)
+            self._unsent = 0
+        return flag
+
+    def wait(self) -> None:
+        """Raise if any update so far had a bad norm."""
+        self._raise_if(self._flag)
+
+    def _raise_if(self, flag: Tensor | None) -> None:
+        if flag is not None and flag.item():
+            self._flag = self._copy = None
+            raise FloatingPointError(
+                "The gradients of one of the last steps held inf or NaN. Since then torch's fused kernels have left "
+                f"the weights as they were, and any other update has spoilt them: go back to a checkpoint. {_REMEDY}"
+            )
+
+
+@torch.no_grad()
+def _what_is_wrong(update: Update) -> str:
+    engine, names = update.runtime.engine, []
+    for name, param, grad in zip(
+        *(joined([*update.slices, *update.waiting], key) for key in ("names", "params", "grads"))
+    ):
+        # Times 0, only an inf or a NaN leaves a trace.
+        if engine.norm([param], [None if grad is None else grad * 0], NormMeter()).isnan():
+            names.append(name)
+    # A NaN spreads from where it begins towards the input, so the last tensor that has one is nearest to the cause.
+    order, clock = update.runtime.model.order, update.runtime.clock
+    names = sorted(update.runtime.peers.join_names(names), key=lambda name: -order.get(name, len(order)))
+    when = f"In step {max(update.step, clock.updates - 1)}"  # the scheduler may never be stepped
+    if not names:
+        return f"{when}, the norm of the gradients overflows"
+    hint = " (the first of them is the last in the model)" if len(names) > 1 else ""
+    return f"{when}, the gradients of {some(names)} hold inf or NaN{hint}"
+
+
+# `max_grad_norm`: clips as `clip_grad_norm_` does, bit for bit where that works.
+
+
+class Clipping(Stage):
+    key = "max_grad_norm"
+    needs = (Need.ALL_GRADIENTS,)
+
+    @torch.no_grad()
+    def before(self, update: Update) -> None:
+        check_before_clipping(update, [norm for _, norm, _ in measure(update)])
+        for scope, norm, grads in measure(update):
+            if not scope.max_norm:
+                continue
+            factor = torch.clamp(scope.max_norm / (norm + 1e-6), max=1.0)
+            if factor.is_cpu and not is_fake(factor) and factor == 1:  # on an accelerator, asking would stall the queue
+                continue
+            present = [grad for grad in grads if grad is not None]
+            if (
+                scope.meter.were_uniform
+                and not update.deferred_factors
+                and present
+                and present[0].device == factor.device
+            ):
+                foreach_mul_(present, factor)
+            else:
+                update.multiply(present, factor)
+
+    def tolerates_inf(self) -> bool:
+        return True
+
+    def why_not_captured(self, infos: list[GroupInfo], step: int) -> None:
+        return None
+
+
+# `max_grad_norm: {each: ...}`: clips each tensor's gradient by its own norm.
+
+
+class ClippingEach(Stage):
+    key = "max_grad_norm_each"
+    needs = (Need.MODEL_TENSORS,)
+
+    @torch.no_grad()
+    def before(self, update: Update) -> None:
+        limited = [(part, limit) for part in update.slices if (limit := part.info.configured.get(self.key))]
+        measured = [batch for part, limit in limited for batch in _measure_each(update, part, limit)]
+        if not update.runtime.peers.stage_keys:  # the stages of a pipeline do not share these norms
+            check_before_clipping(update, [norms.max() for _, _, norms in measured])
+        for grads, limit, norms in measured:
+            factors = torch.clamp(limit / (norms + 1e-6), max=1.0).unbind()
+            update.multiply_each([pair for pair in zip(grads, factors) if pair[0] is not None])
+
+    def tolerates_inf(self) -> bool:
+        return True
+
+    def why_not_captured(self, infos: list[GroupInfo], step: int) -> None:
+        return None
+
+
+def _measure_each(update: Update, part: Slice, limit: float) -> Iterator[tuple[list[Any], float, Tensor]]:
+    """Yield gradients, their limit and a vector of their norms. Whole, dense ones on one device come together."""
+    engine, whole = update.runtime.engine, dict[Any, list[Tensor]]()
+    for param, grad in zip(part.params, part.grads):
+        if engine.shows_shapes and type(grad) is Tensor and not grad.is_sparse:
+            whole.setdefault((grad.device, grad.dtype), []).append(grad)
+        elif grad is not None or not engine.shows_shapes:  # other processes may have a piece of it
+            yield [grad], limit, engine.norm([param], [update.true_gradient(grad)], NormMeter(in_float32=True))[None]
+    for grads in whole.values():
+        yield grads, limit, torch.stack(float32_norms(list(map(update.true_gradient, grads))))

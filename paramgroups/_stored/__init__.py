@@ -1,0 +1,1 @@
+"""The format of our pickles, and all that opens what earlier releases stored."""

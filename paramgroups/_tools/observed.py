@@ -1,0 +1,323 @@
+"""Reads any optimizers, a plan or a factory into one form: the settings of each torch group."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._config import trials
+from .._config.keys import CONTROLS
+from .._config.optimizers import OptimizerSettings
+from .._config.schedules import SCHEDULE_KEYS
+from .._config.settings import IMPLEMENTATION, LABELS, Group
+from .._config.traits import INNER_KEYS, traits_of
+from .._config.typed import REQUIRED, signature_of
+from .._engines.choice import engine_for
+from .._errors import quiet
+from .._helpers import by_class
+from .._planning.data import Layout, unique_name
+from .._runtime.accumulation import CALLS
+from .._runtime.build import Builder
+from .._runtime.groups import GroupInfo, TorchGroup, base_rates, is_builtin, key_of, plain
+from .._runtime.inner import maker_for, with_wrapped
+from .._runtime.runtime import Runtime, runtime_of
+from .._traverser import Tree
+from .._wrappers import optimizers_in
+
+# Reads one torch group of any optimizer into the settings that a config would give it.
+
+
+# What schedulers keep in a group.
+SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "lr_scale")
+_NO_OPTIONS = {"params", "lr", "weight_decay", *LABELS, *IMPLEMENTATION, *INNER_KEYS, "defaults"}
+_ABSENT = object()
+
+
+@dataclass(eq=False, kw_only=True)
+class Held:
+    """One torch group of any optimizer."""
+
+    settings: Group  # with the values before any schedule. Its `path` is where the user finds the group.
+    options: dict[str, Any]  # all that its classes read, also what has its default
+    derived: dict[str, Any]  # keys that the constructor has put into the group, and does not name
+    unread: dict[str, Any]
+    default_lr: Any  # what the constructor got
+    group: TorchGroup
+    instance: Any
+    info: GroupInfo | None  # in an optimizer of ours
+    name: str = ""
+    runtime: Runtime | None = None
+    unit: object = None  # the same for groups that can only be stepped together
+    rows: list[int] = field(default_factory=list)  # of its tensors that train
+    unknown: list[str] = field(default_factory=list)  # its tensors that the model does not have
+
+    @property
+    def classes(self) -> tuple[type, ...]:
+        """Its optimizer class, and then each one that is wrapped inside."""
+        return tuple(link.cls for link in self.settings.optimizer.chain)
+
+
+def _written_keys(settings: Group) -> set[str]:
+    """Return the keys of its groups that a class assigns to while it trains, such as a count or a running rate."""
+    kind = repr([(link.cls, link.options) for link in settings.optimizer.chain])
+    if kind not in (known := _known_keys(settings.optimizer.cls)):
+        known[kind] = trials.keys_written(maker_for(settings))
+    return known[kind]
+
+
+def _read_keys(settings: Group, values: dict[Any, Any]) -> set[str]:
+    """Return those of a group's further keys that its class reads. One that fails the trial may read any."""
+    values = {key: value for key, value in values.items() if isinstance(key, str)}
+    if not values or all(link.traits.is_torch for link in settings.optimizer.chain):
+        return set()
+
+    def make_with(watched: dict[str, Any]) -> trials.Make:
+        return maker_for(dataclasses.replace(settings, group_options=tuple(watched.items())))
+
+    # Numbers, which may differ from group to group, do not choose between algorithms.
+    choices = {key: None if isinstance(value, float) else value for key, value in values.items()}
+    kind = repr([choices, *((link.cls, link.options) for link in settings.optimizer.chain)])
+    if kind not in (known := _known_keys(settings.optimizer.cls)):
+        read = trials.keys_looked_up(make_with, copy.deepcopy(values))
+        known[kind] = values.keys() - {"lr_scale"} if read is None else read
+    return known[kind]
+
+
+@by_class
+def _known_keys(cls: type) -> dict[str, set[str]]:
+    return {}
+
+
+def number(value: Any) -> Any:
+    """Turn tensors and numpy values into Python's, without the digits that float32 has added."""
+    if isinstance(value, Tensor) and value.numel() == 1 and value.dtype == torch.float32:
+        return float(f"{value.item():.7g}")
+    if isinstance(value, (list, tuple)):
+        return tuple(map(number, value))
+    return value.item() if type(value).__module__ == "numpy" and not value.ndim else plain(value)
+
+
+def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any, info: GroupInfo | None) -> Held:
+    """Read what an optimizer does to one torch group. `cls` is the user's class, without our subclass."""
+    holders = with_wrapped(instance)
+    classes = [cls, *map(type, holders[1:])]
+    if not inner_key(cls):
+        holders, classes = holders[:1], classes[:1]  # it has made the other one itself
+    defaults = {key: value for holder in reversed(holders) for key, value in getattr(holder, "defaults", {}).items()}
+    values = dict(group)
+    at_start = [_options(link, holder, defaults) for link, holder in zip(classes, holders)]
+    trial = _settings(place, _optimizer(classes, at_start, place), number(defaults.get("lr")), {})
+    written = set() if traits_of(cls).is_torch else _written_keys(trial)
+    if "max_momentum" in group:  # a scheduler cycles it
+        written = {*written, key_of(group, "momentum")}
+    if instance.state or "max_momentum" in group:  # these have moved, and the defaults still have their start
+        values |= {key: defaults[key] for key in written & defaults.keys() - {"weight_decay"}}
+    given = [_options(link, holder, values) for link, holder in zip(classes, holders)]
+
+    named = _NO_OPTIONS.union(*(signature_of(link).defaults for link in classes))
+    further = {key: value for key, value in values.items() if key not in {*named, *written, *SCHEDULERS_KEYS[:-1]}}
+    read = _read_keys(trial, further)
+    own, derived, unread = dict[str, Any](), dict[str, Any](), dict[str, Any]()
+    for key, value in ((key, number(value)) for key, value in values.items() if key not in named | written):
+        if key in defaults and (key in read or not traits_of(cls).ignores_unknown_options):
+            (derived if same(value, number(defaults[key])) else own)[key] = value
+        elif key in read:
+            own[key] = value
+        elif key not in SCHEDULERS_KEYS:
+            unread[key] = value
+    decay = values.get("weight_decay", getattr(holders[-1], "weight_decay", 0))
+    settings = dataclasses.replace(
+        _settings(place, _optimizer(classes, given, place), number(lr), info.configured if info else {}),
+        weight_decay=number(decay) or 0.0,
+        group_options=tuple(own.items()),
+    )
+    return Held(
+        settings=settings,
+        options={**derived, **{key: value for options in given for key, value in options.items()}, **own},
+        derived=derived,
+        unread=unread,
+        default_lr=number(defaults.get("lr")),
+        group=info.group if info else group,
+        instance=instance,
+        info=info,
+    )
+
+
+def _settings(place: str, optimizer: OptimizerSettings, lr: Any, controls: dict[str, Any]) -> Group:
+    fields = {field.name for field in dataclasses.fields(Group)}
+    optional = {name: controls.get(name, key.default) for name, key in CONTROLS.items() if name in fields}
+    optional |= dict.fromkeys(("match", "exclude", "frozen", "lr_like", "weight_decay"))
+    return Group(
+        **optional,
+        name="",
+        path=place,
+        optional=True,
+        multipliers={},
+        lr=lr,
+        optimizer=optimizer,
+        schedules={},
+        sources={key: f"{place}.{key}" for key in ("lr", "weight_decay", "optimizer")},
+    )
+
+
+def _optimizer(classes: list[Any], given: list[dict[str, Any]], place: str) -> OptimizerSettings:
+    """Return the block for the first class around the others, with the options that differ from its defaults."""
+    cls, is_wrapper = classes[0], len(classes) > 1
+    options = {
+        key: value for key, value in given[0].items() if not same(value, number(signature_of(cls).defaults[key]))
+    }
+    return OptimizerSettings(
+        cls=cls,
+        options=options,
+        paths=dict.fromkeys(options, place),
+        signature=signature_of(cls),
+        inner=_optimizer(classes[1:], given[1:], place) if is_wrapper else None,
+        inner_key=inner_key(cls) if is_wrapper else "",
+    )
+
+
+def _options(cls: type, holder: Any, group: TorchGroup) -> dict[str, Any]:
+    """Read a class's options from the group, or else from attributes. One that is in neither has its default."""
+    found = {}
+    for key, default in signature_of(cls).defaults.items():
+        if key not in _NO_OPTIONS:
+            kept = [number(vars(holder).get(name, _ABSENT)) for name in (key, f"_{key}")]
+            value = number(group[key]) if key in group else next(filter(is_builtin, kept), number(default))
+            if value is not REQUIRED:
+                found[key] = value
+    return found
+
+
+def same(a: Any, b: Any) -> bool:
+    """Return whether two values are equal, but for the rounding that another order of multiplying gives."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, (int, float)) and isinstance(b, (int, float)):
+        return a == b or abs(a - b) <= 1e-9 * max(abs(a), abs(b))
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
+    return a is b or bool(a == b)
+
+
+def inner_key(cls: type) -> str:
+    """Return the argument through which the class takes another optimizer, or "" if it has none."""
+    return next((key for key in INNER_KEYS if key in signature_of(cls).defaults or key == signature_of(cls).first), "")
+
+
+# Reads any optimizers, a plan or a factory into one form: the torch groups, by the model's rows.
+
+
+@dataclass
+class Reading:
+    tree: Tree
+    groups: list[Held]
+
+    def __post_init__(self) -> None:
+        self.holders: dict[int, list[Held]] = {}  # by the first row of each tensor that trains
+        for held in self.groups:
+            for row in held.rows:
+                self.holders.setdefault(row, []).append(held)
+
+    def refuse_if_empty(self) -> None:
+        if not self.holders:
+            raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
+
+
+def read_optimizers(tree: Tree, given: Any) -> Reading:
+    optimizers, groups = optimizers_in(given), list[Held]()
+    row_of = tree.rows_by_id()
+    taken: set[str] = set()
+    for number, optimizer in enumerate(optimizers):
+        runtime = runtime_of(optimizer)
+        owner = f"optimizer {number}'s " if len(optimizers) > 1 else ""
+        for held in _ours(optimizer, runtime, owner) if runtime else _theirs(optimizer, owner):
+            held.unit = number
+            held.name = unique_name(str(held.group.get("name", f"group{len(groups)}")), taken)
+            taken.add(held.name)
+            for index, param in enumerate(held.group["params"]):
+                if not param.requires_grad:
+                    continue
+                if id(param) in row_of:
+                    held.rows.append(row_of[id(param)])
+                else:
+                    held.unknown.append(f"{held.name}[{index}]")
+            groups.append(held)
+    return Reading(tree, groups)
+
+
+def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
+    """Read what a layout gives by building it on aliases of the tensors, since a constructor may change values."""
+    trained = {rows[row] for row in layout.subgroup_of}
+    twins: list[Tensor] = [nn.Parameter(t.detach()) if row in trained else t for row, t in enumerate(tree.tensors)]
+    with quiet():  # warnings would be about a run, which there will not be
+        builder = Builder(layout, tree, rows, engine_for(tree), twins)
+        runtimes = {part: builder.build(None, part).runtime for part in builder.parts or [None]}
+    row_of = {id(tensor): int(tree.first_rows[row]) for row, tensor in enumerate(twins)}
+    groups = []
+    for part, runtime in runtimes.items():
+        for held in _ours(None, runtime):
+            held.rows, held.unit = [row_of[id(param)] for param in held.group["params"]], part or held.group["group"]
+            groups.append(held)
+    return Reading(tree, groups)
+
+
+def _theirs(optimizer: Optimizer, owner: str) -> list[Held]:
+    def read(*, scaled: bool) -> list[Held]:
+        rates = base_rates(optimizer.param_groups, getattr(optimizer, "defaults", {}), scaled=scaled)
+        return [
+            read_group(f"{owner}param_groups[{index}]", type(optimizer), optimizer, group, lr, None)
+            for index, (group, lr) in enumerate(zip(optimizer.param_groups, rates))
+        ]
+
+    found = read(scaled=True)
+    is_applied_by_the_class = any("lr_scale" in held.options for held in found)
+    return read(scaled=False) if is_applied_by_the_class else found
+
+
+def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[Held]:
+    infos = runtime.table.sync_groups(optimizer.param_groups) if optimizer else runtime.table.infos
+    for index, info in enumerate(infos):
+        group, child, configured = dict(info.group), runtime.children[info.optimizer], info.configured
+        rate_moves = configured["schedule"] or info.frozen_until or configured.get("frozen_after")
+        for what in (*SCHEDULE_KEYS, *dict(configured.get("option_schedules", ()))):
+            is_moved = configured.get(SCHEDULE_KEYS.get(what, "option_schedules")) or (
+                what != "weight_decay" and rate_moves
+            )
+            if is_moved and key_of(group, what) in configured["values"]:
+                group[key_of(group, what)] = configured["values"][key_of(group, what)]
+        group.pop(CALLS, None)
+        (lr,) = base_rates([group], {}, scaled=False)
+        held = read_group(f"{owner}param_groups[{index}]", child.cls, child.within(optimizer), group, lr, info)
+        held.name, held.runtime = info.name, runtime
+        yield held
+
+
+# Numbers as a person would have written them.
+
+
+def digits(value: float, tolerance: float = 1e-12) -> int:
+    """Return how many significant digits the value needs."""
+    return next(n for n in range(1, 18) if abs(float(f"{value:.{n}g}") - value) <= tolerance * abs(value))
+
+
+def tidy(value: float, tolerance: float = 1e-12) -> float:
+    """Round off the last digits that arithmetic has left."""
+    return float(f"{value:.{digits(value, tolerance)}g}")
+
+
+def merged(values: Iterable[float]) -> dict[float, float]:
+    """Map each value to the shortest among those that differ from it only by rounding."""
+    runs: list[list[float]] = []
+    for value in sorted(set(values)):
+        if runs and value - runs[-1][0] <= 1e-10 * abs(value):
+            runs[-1].append(value)
+        else:
+            runs.append([value])
+    return {value: best for run in runs for best in [tidy(min(run, key=digits))] for value in run}

@@ -1,1 +1,0 @@
-"""`tune`: finds each group's rate from short runs."""

@@ -1,0 +1,253 @@
+"""Puts targets in the place of the parameters, in the groups and the state of a class's instance."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from .._config import trials
+from .._config.settings import Group
+from .._runtime.groups import GroupInfo, TorchGroup, is_builtin, is_stage_key, plain, take_stage_state
+from .._runtime.inner import Child, Request, construct, maker_for, new_state, shallow_copy, with_wrapped
+from .._runtime.runtime import Runtime
+from .._torch import point_lbfgs_at_its_group, unhooked_step
+from .precision import Scratch, widen_moments
+from .tensors import Places, Targets, TargetsWithValues
+from .view import Form, forms_in
+
+
+def places_in(instance: Any) -> Places:
+    """Return the state of an instance, and those of the optimizers inside it."""
+    states = {id(holder.state): holder.state for holder in with_wrapped(instance)}
+    return [(state, state) for state in states.values()]
+
+
+@contextmanager
+def targets_in_groups(instance: Any, groups: Sequence[TorchGroup], targets: dict[Tensor, Any]) -> Iterator[None]:
+    if not targets:
+        yield
+        return
+    places, opened = places_in(instance), []
+    lists = [group["params"] for group in groups]
+    try:
+        for own in targets.values():
+            own.open(places)
+            opened.append(own)
+        for group, params in zip(groups, lists):
+            group["params"] = [tensor for p in params for tensor in (targets[p].tensors if p in targets else [p])]
+        yield
+    finally:
+        for group, params in zip(groups, lists):
+            group["params"] = params
+        places = places_in(instance)  # a class's load replaces its state
+        for own in opened:
+            own.close(places)
+
+
+@contextmanager
+def in_forms(
+    runtime: Runtime, child: Child, instance: Any, infos: list[GroupInfo], *, with_values: bool = True
+) -> Iterator[dict[Tensor, Any]]:
+    """Show the instance its tensors in their forms, without the stages' state. Yield the `Targets` by parameter."""
+    forms, targets = forms_in(runtime.model.cuts, infos), dict[Tensor, Any]()
+    is_resident = bool(forms) and stepping_of(runtime, infos[0].optimizer) == RESIDENT
+    for param, form in forms.items():
+        resident = runtime.resident.setdefault(form.name, []) if is_resident else None
+        targets[param] = (
+            TargetsWithValues(form, param, child.traits, resident) if with_values else Targets(form, param, resident)
+        )
+        if form.precision == "stochastic":
+            targets[param].count = runtime.clock.count()
+            targets[param].kept_by_class = kept_in_halves(runtime, infos[0].optimizer)
+    for param in _with_stage_state(instance.state, infos):
+        targets.setdefault(param, TargetsWithValues(Form(), param, child.traits))
+    with targets_in_groups(instance, [info.group for info in infos], targets):
+        if forms and child.traits.joint_state:
+            point_lbfgs_at_its_group(instance)
+        yield targets
+
+
+@contextmanager
+def without_stage_state(state: Any, infos: list[GroupInfo]) -> Iterator[None]:
+    """Hide the stages' keys. torch's classes create their state only in an empty entry."""
+    hidden = {param: take_stage_state(state[param]) for param in _with_stage_state(state, infos)}
+    try:
+        yield
+    finally:
+        for param, own in hidden.items():
+            state[param].update(own)
+
+
+def _with_stage_state(state: Any, infos: list[GroupInfo]) -> list[Tensor]:
+    """Return the tensors for which a stage keeps something although they have no form."""
+    params = [param for info in infos if info.configured.get("update_every") for param in info.group["params"]]
+    return [param for param in params if any(map(is_stage_key, state.get(param, ())))]
+
+
+# Constructs a class on targets, so that it checks those and makes its first state for them.
+
+
+def construct_in_forms(
+    defaults: Group, requests: Sequence[Request], forms: Mapping[Tensor, Form], resident: dict[str, list[Tensor]] | None
+) -> Optimizer:
+    """Do as `construct`, and return an instance whose groups and state go by the parameters."""
+    traits, targets = defaults.optimizer.traits, {}
+    for param in [param for request in requests for param in request.params if param in forms]:
+        # torch's classes make no state here, except Adagrad. Float32 values of the whole model would be wasted.
+        if (
+            traits.is_elementwise
+            and not forms[param].cut
+            and (forms[param].is_default or not traits.initial_value_option)
+        ):
+            continue
+        kept = None if resident is None else resident.setdefault(forms[param].name, [])
+        targets[param] = TargetsWithValues(forms[param], param, traits, kept)
+        targets[param].writes_back = False
+        targets[param].open([])
+    param_of = {id(tensor): param for param, own in targets.items() for tensor in own.tensors}
+    shown = [
+        [tensor for param in request.params for tensor in (targets[param].tensors if param in targets else [param])]
+        for request in requests
+    ]
+    instance = construct(defaults, [dataclasses.replace(request, params=own) for request, own in zip(requests, shown)])
+    for group in instance.param_groups:  # in the class's order, since some sort their tensors
+        group["params"] = list(dict.fromkeys(param_of.get(id(tensor), tensor) for tensor in group["params"]))
+    for own in targets.values():
+        own.close(places_in(instance))
+    return instance
+
+
+# Finds out by trial how a class can be given tensors that exist only during a step.
+
+
+APART = "apart"  # a few new tensors at a time. That needs the least memory.
+TOGETHER = "together"  # new tensors, all in one call, as for a class that counts its calls or takes one norm
+RESIDENT = "resident"  # the same tensors in every call, so they are kept
+_Step = Callable[[Any, trials.Groups], list[Tensor]]
+
+
+def stepping_of(runtime: Runtime, label: str) -> str:
+    """Return the way for one of an optimizer's classes. It is tried at the build, or else when it is first needed."""
+    if label not in runtime.stepping:
+        runtime.stepping[label] = try_stepping([runtime.children[label].settings_for_trial(runtime.defaults)])
+    return runtime.stepping[label]
+
+
+class _KeptInHalves(dict[str, frozenset[Any]]):
+    """By the label of each class."""
+
+
+def kept_in_halves(runtime: Runtime, label: str) -> frozenset[Any]:
+    """Return the keys of the state that a class keeps in bfloat16 even for float32 weights."""
+    known, child = runtime.instance_of(_KeptInHalves), runtime.children[label]
+    if label not in known:
+        known[label] = frozenset()
+        if not child.traits.is_torch:
+            with trials.attempt():
+                states = [
+                    own.state for own in with_wrapped(_train(child.settings_for_trial(runtime.defaults), None)[2])
+                ]
+                found = [widen_moments(dict(state), {}, Scratch()) for state in states]
+                known[label] = frozenset(key for narrow in found for _, key in narrow)
+    return known[label]
+
+
+def try_stepping(groups: Iterable[Group]) -> str:
+    """Return the first way that gives exactly the class's plain result, under the settings of each of `groups`."""
+    kinds = {repr((group.optimizer.given, group.group_options)): group for group in groups}
+    return max(map(_try, kinds.values()), key=(APART, TOGETHER, RESIDENT).index)
+
+
+def _try(settings: Group) -> str:
+    chain = [link.traits for link in settings.optimizer.chain]
+    if any(traits.needs_closure or traits.joint_state for traits in chain):
+        return RESIDENT
+    if chain[0].is_torch:
+        return APART
+    with trials.attempt():
+        expected, counts_calls, _ = _train(settings, None)
+        for way, step in ((APART, _step_apart), (TOGETHER, _step_together)):
+            with suppress(Exception):
+                if not (way == APART and counts_calls) and torch.equal(_train(settings, step)[0], expected):
+                    return way
+    return RESIDENT
+
+
+def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool, Any]:
+    """Return the last weights, whether the class keeps running values, and the instance. Raise if it keeps a tensor."""
+    params, gradients = trials.trial_data()
+    used: list[weakref.ref[Tensor]] = []
+    running: list[str] = []  # after each step
+
+    def make(params: trials.Groups) -> Any:
+        made = trials.as_parameters(params) if step else params
+        optimizer = maker_for(settings)(made)
+        _exchange(optimizer, made, params)
+        used.extend(weakref.ref(tensor) for group in made for tensor in group if step)
+        return optimizer
+
+    def take_step(optimizer: Any) -> None:
+        if step:
+            used.extend(map(weakref.ref, step(optimizer, params)))
+        else:
+            unhooked_step(settings.optimizer.cls)(optimizer)
+        running.append(_running_values(optimizer))
+
+    optimizer = trials.trial(make, params, gradients, take_step)
+    if any(reference() is not None for reference in used):
+        raise LookupError("The class holds on to its tensors.")
+    # A flag that the first step sets is no running value.
+    return trials.flattened(params), running[0] != running[-1] or len(with_wrapped(optimizer)) > 1, optimizer
+
+
+def _running_values(optimizer: Any) -> str:
+    shared = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+    holders = [vars(optimizer), *optimizer.param_groups]
+    values = [{key: plain(value) for key, value in holder.items()} for holder in holders]
+    return repr([shared, *({key: value for key, value in own.items() if is_builtin(value)} for own in values)])
+
+
+def _copy_of(param: Tensor) -> Tensor:
+    copy = Parameter(param.detach().clone())
+    copy.grad = param.grad
+    return copy
+
+
+def _exchange(optimizer: Any, old: trials.Groups, new: trials.Groups) -> None:
+    """Put `new` in the place of `old`, with their values and their state."""
+    for group, before, after in zip(optimizer.param_groups, old, new):
+        for one, other in zip(before, after):
+            other.detach().copy_(one.detach())
+            for holder in with_wrapped(optimizer):
+                if one in holder.state:
+                    holder.state[other] = holder.state.pop(one)
+        group["params"] = list(after)
+
+
+def _step_together(optimizer: Any, params: trials.Groups) -> list[Tensor]:
+    copies = [list(map(_copy_of, own)) for own in params]
+    _exchange(optimizer, params, copies)
+    unhooked_step(type(optimizer))(optimizer)
+    _exchange(optimizer, copies, params)
+    return [copy for own in copies for copy in own]
+
+
+def _step_apart(optimizer: Any, params: trials.Groups) -> list[Tensor]:
+    copies = []
+    for group, own in zip(optimizer.param_groups, params):
+        for param in own:
+            copies.append(copy := _copy_of(param))
+            state = new_state({copy: optimizer.state[param]} if param in optimizer.state else {})
+            twin = shallow_copy(optimizer, type(optimizer), param_groups=[{**group, "params": [copy]}], state=state)
+            unhooked_step(type(optimizer))(twin)
+            optimizer.state[param] = state[copy]
+            param.detach().copy_(copy.detach())
+    return copies

@@ -1,0 +1,127 @@
+"""`Form`: how the class sees one tensor."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._helpers import is_wrapper
+from .._planning.limits import HALVES
+from .._planning.pieces import Cut
+from .._runtime.groups import GroupInfo, entry_key, is_stage_key
+from .._torch import is_dtensor, local_shard
+
+_text_of = functools.cache(str)
+_HALVES, _DTYPE = frozenset(HALVES), attrgetter("dtype")
+
+
+class Form(NamedTuple):
+    precision: str | None = None  # "master" or "stochastic"
+    cut: Cut | None = None
+    name: str = ""
+    is_default: bool = False  # the config leaves `precision` out, and so nothing is added to the state
+
+    @property
+    def stores_draws(self) -> bool:
+        return self.precision == "stochastic" and not self.is_default
+
+    @property
+    def target_count(self) -> int:
+        """The number of its targets."""
+        return len(self.cut.piece_shapes) if self.cut else 1
+
+
+def precision_for(setting: str | bool | None, rounds_by_default: bool, param: Tensor) -> str | None:
+    """Return what a group's `precision`, or the default, means for one tensor."""
+    if rounds_by_default:  # but a tensor that is made of others, such as a quantised one, rounds by itself
+        is_ours = param.dtype == torch.bfloat16 and not is_wrapper(local_shard(param) if is_dtensor(param) else param)
+        return "stochastic" if is_ours else None
+    if not isinstance(setting, str) or param.dtype not in HALVES:
+        return None
+    return setting if param.dtype == torch.bfloat16 else "master"  # it may have become float16 after the build
+
+
+def precision_in(info: GroupInfo, param: Tensor) -> str | None:
+    return precision_for(info.configured.get("precision"), info.rounds_by_default, param)
+
+
+def has_halves(params: Iterable[Tensor]) -> bool:
+    return not _HALVES.isdisjoint(map(_DTYPE, params))
+
+
+def dtypes_seen(info: GroupInfo) -> list[str]:
+    """Return, as text, the dtype in which the class sees each tensor of a group."""
+    dtypes = map(_DTYPE, info.group["params"])
+    if info.configured.get("precision"):
+        return [_text_of(torch.float32 if dtype in HALVES else dtype) for dtype in dtypes]
+    return list(map(_text_of, dtypes))
+
+
+def form_of(cuts: Mapping[str, Cut], info: GroupInfo, name: str, param: Tensor) -> Form | None:
+    """Return None for a tensor that the class sees as it is."""
+    precision, cut = precision_in(info, param), cuts.get(name)
+    if cut and cut.shape != param.shape:
+        raise RuntimeError(
+            f"{name} has the shape {tuple(param.shape)}, but the plan has {cut.text}. "
+            "After such a change of the model, call factory.refresh."
+        )
+    return Form(precision, cut, name, info.rounds_by_default) if precision or cut else None
+
+
+def has_forms(cuts: Mapping[str, Cut], info: GroupInfo) -> bool:
+    if cuts and not cuts.keys().isdisjoint(info.names):
+        return True
+    return bool(info.rounds_by_default or info.configured.get("precision")) and has_halves(info.group["params"])
+
+
+def forms_in(cuts: Mapping[str, Cut], infos: Iterable[GroupInfo]) -> dict[Tensor, Form]:
+    forms = {}
+    for info in infos:
+        if has_forms(cuts, info):
+            for name, param in zip(info.names, info.group["params"]):
+                if form := form_of(cuts, info, name, param):
+                    forms[param] = form
+    return forms
+
+
+# One parameter's entry in the state, which holds the entries of all its targets and the stages' own keys.
+
+
+Entry = dict[Any, Any]
+_OF_PIECE = re.compile(r"piece (\d+):")
+CUT = entry_key("cut", "text")  # says which rows and pieces the state is for
+
+
+def split_entry(entry: Entry, count: int) -> tuple[Entry, list[Entry]]:
+    """Return the stages' keys, and the class's entry for each of `count` targets."""
+    own, pieces = {}, [Entry() for _ in range(count)]
+    for key, value in entry.items():
+        if is_stage_key(key):
+            own[key] = value
+        elif count > 1 and isinstance(key, str) and (found := _OF_PIECE.match(key)):
+            pieces[int(found[1])][key[found.end() :]] = value
+        elif count > 1 and isinstance(key, tuple):
+            pieces[key[0]][key[1]] = value
+        else:
+            pieces[0][key] = value
+    return own, pieces
+
+
+def join_entries(form: Form, own: Entry, pieces: Sequence[Entry]) -> Entry:
+    """Return one flat dict, because distributed checkpoints take no other.
+
+    The first target's keys stay as they are, since torch's classes look for `step` when they are unpickled.
+    """
+    entry = dict(pieces[0])
+    for index, piece in enumerate(pieces[1:], 1):
+        entry.update({f"piece {index}:{key}" if isinstance(key, str) else (index, key): piece[key] for key in piece})
+    entry.update(own)
+    if form.cut and entry:
+        entry[CUT] = form.cut.text
+    return entry
