@@ -20,7 +20,7 @@ M = TypeVar("M", bound=nn.Module)
 class Tag(NamedTuple):
     """One annotation, over one chain of farther ones. Repeated blocks share their tags."""
 
-    farther: int  # the index of the next annotation outward; 0 for none
+    outer: int  # the index of the next annotation outward; 0 for none
     names: tuple[str, ...]
     source: str  # `Detector.param_groups`; empty for a key of a mapping that is the model
     key: str
@@ -31,12 +31,12 @@ class Tag(NamedTuple):
 
 class Annotations(NamedTuple):
     tags: list[Tag]  # the first is a blank, and every tag comes after its farther one
-    nearest: Ints  # for each row, the index of its nearest tag
+    nearest: Ints  # for each index, the index of its nearest tag
 
     def chain(self, index: int) -> Iterator[Tag]:
         while index:
             yield self.tags[index]
-            index = self.tags[index].farther
+            index = self.tags[index].outer
 
 
 def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
@@ -66,7 +66,7 @@ def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
 
 def read_annotations(tree: Tree, problems: Problems) -> Annotations:
     node_of: dict[str, int] = {}
-    rows_of: dict[int, dict[str, list[int]]] = {}
+    indices_of: dict[int, dict[str, list[int]]] = {}
     known: dict[type, dict[str, tuple[str, tuple[str, ...]]]] = {}
     placed = []  # (is for a parameter, target, source node, ends in .self, names, source, key)
     for node, module in tree.annotated:
@@ -78,8 +78,8 @@ def read_annotations(tree: Tree, problems: Problems) -> Annotations:
             target = node if key == "self" and source else node_of.get(f"{prefix}{key}.")
             if target is not None:
                 placed.append((False, target, node, False, names, source, key))
-            elif rows := _parameter_rows(tree, node_of, node, key, rows_of):
-                placed += [(True, row, node, False, names, source, key) for row in rows]
+            elif indices := _parameter_indices(tree, node_of, node, key, indices_of):
+                placed += [(True, index, node, False, names, source, key) for index in indices]
             elif key.endswith(".self") and (target := node_of.get(prefix + key[:-4])) is not None:
                 placed.append((False, target, node, True, names, source, key))
             else:
@@ -88,12 +88,12 @@ def read_annotations(tree: Tree, problems: Problems) -> Annotations:
 
     # Outermost first. So each slice is uniform when its turn comes, and what it held is the next annotation outward.
     placed.sort(key=lambda item: item[:4])
-    indices: dict[tuple[Any, ...], int] = {(0, (), "", ""): 0}
+    positions: dict[tuple[Any, ...], int] = {(0, (), "", ""): 0}
     nearest = np.zeros(len(tree) + 1, np.int64)
     for is_parameter, target, _, _, names, source, key in placed:
-        where = slice(target, target + 1) if is_parameter else tree.rows(target)
-        nearest[where] = indices.setdefault((nearest.item(where.start), names, source, key), len(indices))
-    return Annotations([Tag(*fields) for fields in indices], nearest[:-1])
+        where = slice(target, target + 1) if is_parameter else tree.indices(target)
+        nearest[where] = positions.setdefault((nearest.item(where.start), names, source, key), len(positions))
+    return Annotations([Tag(*fields) for fields in positions], nearest[:-1])
 
 
 def _entries_of(
@@ -144,16 +144,16 @@ def _checked(mapping: Any, source: str, problems: Problems) -> dict[str, tuple[s
     return entries
 
 
-def _parameter_rows(
+def _parameter_indices(
     tree: Tree, node_of: dict[str, int], node: int, key: str, known: dict[int, dict[str, list[int]]]
 ) -> list[int]:
-    """Return the rows of the parameter that a key names. `known` caches each module's rows by name."""
+    """Return the indices of the parameter that a key names. `known` caches each module's indices by name."""
     name = tree.prefixes[node] + key
     owner = node_of.get(name[: name.rfind(".") + 1], node)
     if owner not in known:
         known[owner] = {}
-        for row in tree.own_rows(owner):
-            known[owner].setdefault(tree.names[row], []).append(row)
+        for index in tree.own_indices(owner):
+            known[owner].setdefault(tree.names[index], []).append(index)
     return known[owner].get(name, [])
 
 
@@ -173,6 +173,6 @@ def _report_unless_none(
     if getattr(module, part, True) is not None:
         start = len(tree.prefixes[node])
         children = [tree.prefixes[child][start:-1] for child in tree.children(node)]
-        children += [tree.names[row][start:] for row in tree.own_rows(node)]
+        children += [tree.names[index][start:] for index in tree.own_indices(node)]
         text = f'{class_of(module).__name__} has no module or parameter "{part}". {suggest(part, [*children, "self"])}'
         problems.add_if_strict(f'{source}["{key}"]', text)

@@ -23,8 +23,8 @@ from ._engines.fsdp import tree_to_train
 from ._errors import Problems, warn
 from ._parts import GroupOptimizers, pairs_of
 from ._plan import Plan, build_pair, build_parts, log_plan, refuse_cut_groups
-from ._planner import make_layout
-from ._planning.data import Layout
+from ._planner import make_plan
+from ._planning.data import PlanData
 from ._refresh import refresh_pair, refresh_parts, with_earlier_example
 from ._roles.example import Example, observed
 from ._roles.scaling import with_plain_shapes
@@ -125,12 +125,12 @@ class OptimizerFactory:
             norm_group: the process group of a pipeline's stages, which then clip and check for NaN as one.
         """
         tree = observed(tree_to_train(model), example)
-        layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
+        data = self._data(tree, total_steps, steps_per_epoch, tokens_per_step)
         if only is not None:
-            refuse_cut_groups(layout, only)
-        peers = peers_for(norm_group, layout)
+            refuse_cut_groups(data, only)
+        peers = peers_for(norm_group, data)
         pair = build_pair(
-            layout,
+            data,
             tree,
             range(len(tree)),
             only=only,
@@ -138,7 +138,7 @@ class OptimizerFactory:
             zero_redundancy=zero_redundancy,
             peers=peers,
         )
-        log_plan(layout)
+        log_plan(data)
         return pair
 
     def plan(
@@ -159,7 +159,7 @@ class OptimizerFactory:
             tokens_per_step: as for calling the factory.
             example: as for calling the factory.
         """
-        return Plan(self._layout(observed(Tree(model), example), total_steps, steps_per_epoch, tokens_per_step))
+        return Plan(self._data(observed(Tree(model), example), total_steps, steps_per_epoch, tokens_per_step))
 
     def per_group(
         self,
@@ -180,8 +180,8 @@ class OptimizerFactory:
             example: as for calling the factory.
         """
         tree = observed(tree_to_train(model), example)
-        layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
-        return build_parts(layout, tree, range(len(tree)), by_part=False)
+        data = self._data(tree, total_steps, steps_per_epoch, tokens_per_step)
+        return build_parts(data, tree, range(len(tree)), by_part=False)
 
     def per_part(
         self,
@@ -209,8 +209,8 @@ class OptimizerFactory:
         GroupOptimizers(policy: Adam, value: Adam)
         """
         tree = observed(tree_to_train(model), example)
-        layout = self._layout(tree, total_steps, steps_per_epoch, tokens_per_step)
-        return build_parts(layout, tree, range(len(tree)), by_part=True)
+        data = self._data(tree, total_steps, steps_per_epoch, tokens_per_step)
+        return build_parts(data, tree, range(len(tree)), by_part=True)
 
     def refresh(
         self,
@@ -251,20 +251,20 @@ class OptimizerFactory:
         if total_tokens := scheduling_of(ours).schedules.sizes.total_tokens:
             known["total_steps"] = f"{total_tokens} tokens"
         sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
-        layout = self._layout(tree, *sizes, freezes=False)
-        layout = dataclasses.replace(layout, sizes=layout.sizes.counting_as(scheduling_of(ours).schedules.sizes))
-        if earlier and layout.observation:
-            layout = dataclasses.replace(layout, observation=earlier)
+        data = self._data(tree, *sizes, freezes=False)
+        data = dataclasses.replace(data, sizes=data.sizes.counting_as(scheduling_of(ours).schedules.sizes))
+        if earlier and data.observation:
+            data = dataclasses.replace(data, observation=earlier)
         if isinstance(inner, GroupOptimizers):
-            return refresh_parts(layout, tree, pairs_of(inner), rows or {})
-        return refresh_pair(layout, tree, (inner, ours), rows or {})
+            return refresh_parts(data, tree, pairs_of(inner), rows or {})
+        return refresh_pair(data, tree, (inner, ours), rows or {})
 
-    def _layout(self, tree: Tree, *sizes: Any, freezes: bool = True) -> Layout:
+    def _data(self, tree: Tree, *sizes: Any, freezes: bool = True) -> PlanData:
         """Plan the model, and give the plan's warnings. `sizes` are in the order of `SIZES`."""
-        layout = make_layout(self._settings, tree, dict(zip(SIZES, sizes)), freezes=freezes)
-        for message in layout.warnings:
+        data = make_plan(self._settings, tree, dict(zip(SIZES, sizes)), freezes=freezes)
+        for message in data.warnings:
             warn(message, callers=1)
-        return dataclasses.replace(layout, to_config=self.to_config if "_config" in vars(self) else None)
+        return dataclasses.replace(data, to_config=self.to_config if "_config" in vars(self) else None)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key not in ("_config", "_settings")}

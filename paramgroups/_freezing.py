@@ -10,62 +10,60 @@ from torch import nn
 
 from ._errors import Problems, some
 from ._peft import save_trained_tensors_too
-from ._planning.data import Layout
+from ._planning.data import PlanData
 from ._traverser import Tree
 
 FROZEN_STATS_METHODS = ("train", "reset_running_stats", "reset_parameters")  # which a layer then has of its own
 
 
-def bind(layout: Layout, tree: Tree) -> list[int]:
-    """Return the tree's row for each row of the layout. Raise if this is not the model that was planned."""
+def bind(data: PlanData, tree: Tree) -> list[int]:
+    """Return the tree's index for each index of the plan. Raise if this is not the model that was planned."""
     problems = Problems()
 
     def fault(names: list[str], text: str, remedy: str = "Call factory.plan(model) again.") -> None:
         if names:
             problems.add("model", f"{text}: {some(names)}. {remedy}")
 
-    row_of = {name: row for row, name in enumerate(tree.stored_names)}
-    fault([name for name in layout.names if name not in row_of], "the plan has tensors that this model lacks")
-    layers = set(tree.prefixes) if layout.frozen_stats else set()
+    index_of = {name: index for index, name in enumerate(tree.stored_names)}
+    fault([name for name in data.names if name not in index_of], "the plan has tensors that this model lacks")
+    layers = set(tree.prefixes) if data.frozen_stats else set()
+    fault([name for name, _ in data.frozen_stats if name and f"{name}." not in layers], "this model lacks norm layers")
+    planned = set(data.names)
     fault(
-        [name for name, _ in layout.frozen_stats if name and f"{name}." not in layers], "this model lacks norm layers"
-    )
-    planned = set(layout.names)
-    fault(
-        [name for name, row in row_of.items() if name not in planned and tree.requires_grad[row]],
+        [name for name, index in index_of.items() if name not in planned and tree.requires_grad[index]],
         "this model has trainable tensors that the plan lacks",
     )
     problems.raise_any()
 
-    rows = [row_of[name] for name in layout.names]
-    names = np.array(layout.names, object)
+    indices = [index_of[name] for name in data.names]
+    names = np.array(data.names, object)
     fault(
-        [name for name, shape, row in zip(layout.names, layout.shapes, rows) if tree.shapes[row] != shape],
+        [name for name, shape, index in zip(data.names, data.shapes, indices) if tree.shapes[index] != shape],
         "shapes have changed",
     )
-    planned_ties = {frozenset(rows[row] for row in tied) for tied in layout.ties.values()}
+    planned_ties = {frozenset(indices[index] for index in tied) for tied in data.ties.values()}
     fault(
         [
-            " = ".join(tree.names[row] for row in sorted(tied))
+            " = ".join(tree.names[index] for index in sorted(tied))
             for tied in planned_ties ^ set(map(frozenset, tree.ties.values()))
         ],
         "tensors have been tied or untied",
         "Tie them again (to_empty unties), or call factory.plan(model) again.",
     )
-    now = tree.requires_grad[rows]
-    fault(list(names[(now != layout.trainable) & (now != layout.arrived_trainable)]), "requires_grad has changed")
+    now = tree.requires_grad[indices]
+    fault(list(names[(now != data.trainable) & (now != data.arrived_trainable)]), "requires_grad has changed")
     problems.raise_any()
-    return rows
+    return indices
 
 
-def rows_to_toggle(layout: Layout, tree: Tree, rows: Sequence[int]) -> list[int]:
-    """Return the tree's rows whose `requires_grad` is not yet as planned. Raise if it is too late to change that."""
-    index = np.array(rows)
-    toggled = index[tree.requires_grad[index] != layout.trainable]
+def indices_to_toggle(data: PlanData, tree: Tree, indices: Sequence[int]) -> list[int]:
+    """Return the tree's indices whose `requires_grad` is not yet as planned. Raise if it is too late to change that."""
+    position = np.array(indices)
+    toggled = position[tree.requires_grad[position] != data.trainable]
     wrapped = tree.nothing()
     for node in tree.distributed:
-        wrapped[tree.rows(node)] = True
-    if late := [tree.names[row] for row in toggled[wrapped[toggled]]]:
+        wrapped[tree.indices(node)] = True
+    if late := [tree.names[index] for index in toggled[wrapped[toggled]]]:
         problems = Problems()
         problems.add(
             "frozen",
@@ -76,20 +74,20 @@ def rows_to_toggle(layout: Layout, tree: Tree, rows: Sequence[int]) -> list[int]
     return list(toggled.tolist())
 
 
-def freeze(layout: Layout, tree: Tree, toggled: list[int]) -> None:
-    for row in toggled:
-        tensor = tree.tensors[row]
-        tensor.requires_grad_(not tree.requires_grad[row])
+def freeze(data: PlanData, tree: Tree, toggled: list[int]) -> None:
+    for index in toggled:
+        tensor = tree.tensors[index]
+        tensor.requires_grad_(not tree.requires_grad[index])
         if not tensor.requires_grad:
             tensor.grad = None  # or nothing would ever clear it
-    _freeze_statistics(layout, tree)
+    _freeze_statistics(data, tree)
     save_trained_tensors_too(tree)
 
 
-def _freeze_statistics(layout: Layout, tree: Tree) -> None:
+def _freeze_statistics(data: PlanData, tree: Tree) -> None:
     """Give each `frozen_stats` layer its own `train` method, so that `model.train()` leaves it in evaluation mode."""
-    nodes = {prefix[:-1]: node for node, prefix in enumerate(tree.prefixes)} if layout.frozen_stats else {}
-    for name, entry in layout.frozen_stats:
+    nodes = {prefix[:-1]: node for node, prefix in enumerate(tree.prefixes)} if data.frozen_stats else {}
+    for name, entry in data.frozen_stats:
         layer = tree.modules[nodes[name]]
         if entry.frozen_stats:
             vars(layer)["train"] = functools.partial(train_with_frozen_stats, layer)

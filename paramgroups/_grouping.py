@@ -70,10 +70,10 @@ class Claims:
     Attributes:
         groups: those of the config, each followed by the forms of it that tags have amended.
         claims: each outcome that occurs.
-        winner: for each row, its index in `claims`. It is the same for all names of a tensor.
+        winner: for each index, its index in `claims`. It is the same for all names of a tensor.
         contests: each set of bids that occurs.
-        contest_of: for each row, its index in `contests`.
-        conflicts: by its first row, the problem of a tied tensor that two groups claim under different names.
+        contest_of: for each index, its index in `contests`.
+        conflicts: by its first index, the problem of a tied tensor that two groups claim under different names.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class Claims:
 
         outcomes: dict[Bid, int] = {}
         outcome_of = np.zeros(len(self.contests), np.int64)
-        is_untied = np.bincount(self._tree.first_rows, minlength=len(self._tree))[self._tree.first_rows] == 1
+        is_untied = np.bincount(self._tree.first_indices, minlength=len(self._tree))[self._tree.first_indices] == 1
         for index in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():
             outcome_of[index] = outcomes.setdefault(self._decide(self.contests[index]), len(outcomes))
         self.winner = outcome_of[self.contest_of]
@@ -102,7 +102,7 @@ class Claims:
 
     @property
     def group_of(self) -> Ints:
-        """For each row, its index in `groups`."""
+        """For each index, its index in `groups`."""
         return np.array([claim.group for claim in self.claims], np.int64)[self.winner]
 
     def cut_out(self, trainable: Mask) -> tuple[CutOut, ...]:
@@ -120,22 +120,22 @@ class Claims:
         self.contests = [Contest()]  # at first, one for each tag
         for tag in annotations.tags[1:]:
             own = [Bid(groups[name], f'{tag} names "{name}"') for name in tag.names if name in groups]
-            self.contests.append(Contest(tags=(*own[:1], *self.contests[tag.farther].tags)))
+            self.contests.append(Contest(tags=(*own[:1], *self.contests[tag.outer].tags)))
         self.contest_of = annotations.nearest.copy()
         for group in groups.values():
             if group.match is not None:
                 bid = Bid(group, f"{group.path}.match: {describe(group.match)}")
-                self._change(selection.rows(group.match, group), _with_match, bid)
+                self._change(selection.indices(group.match, group), _with_match, bid)
         for group in [group for group in groups.values() if group.exclude]:
             excluded = selection.excluded(group)
             has_bid = np.array([any(bid.group is group for bid in contest.bids) for contest in self.contests])
             selection.taken_back[group.name] = self._tree.under_any_name(excluded & has_bid[self.contest_of])
             self._change(excluded, _without_group, Bid(group, ""))
 
-    def _change(self, rows: Mask, change: Callable[[Contest, Bid], Contest], bid: Bid) -> None:
-        """Change the contests of these rows. Rows that shared one go on sharing one, so there are few."""
-        old, new_of_row = np.unique(self.contest_of[rows], return_inverse=True)
-        self.contest_of[rows] = len(self.contests) + new_of_row
+    def _change(self, indices: Mask, change: Callable[[Contest, Bid], Contest], bid: Bid) -> None:
+        """Change the contests of these indices. Indices that shared one go on sharing one, so there are few."""
+        old, new_of_index = np.unique(self.contest_of[indices], return_inverse=True)
+        self.contest_of[indices] = len(self.contests) + new_of_index
         self.contests += [change(self.contests[index], bid) for index in old.tolist()]
 
     def _decide(self, contest: Contest) -> Bid:
@@ -164,30 +164,30 @@ class Claims:
             self._amended[layers] = group
         return self._amended[layers]
 
-    def _joined(self, rows: list[int]) -> Contest:
+    def _joined(self, indices: list[int]) -> Contest:
         """Return one contest for all names of a tied tensor."""
-        contests = {row: self.contests[self.contest_of[row]] for row in rows}
-        by_match, conflict = self._strongest({row: contest.matches for row, contest in contests.items()})
+        contests = {index: self.contests[self.contest_of[index]] for index in indices}
+        by_match, conflict = self._strongest({index: contest.matches for index, contest in contests.items()})
         if (*contests[by_match].matches, self._nobody)[0].group.keep_tags:
-            by_tag, between_tags = self._strongest({row: contest.tags for row, contest in contests.items()})
+            by_tag, between_tags = self._strongest({index: contest.tags for index, contest in contests.items()})
             conflict = conflict or between_tags
         else:
-            by_match, conflict = self._strongest({row: contest.bids for row, contest in contests.items()})
+            by_match, conflict = self._strongest({index: contest.bids for index, contest in contests.items()})
             by_tag = by_match
         if conflict:
-            self.conflicts[rows[0]] = conflict
+            self.conflicts[indices[0]] = conflict
         return Contest(contests[by_match].matches, contests[by_tag].tags)
 
     def _strongest(self, bids: dict[int, tuple[Bid, ...]]) -> tuple[int, tuple[str, str] | None]:
-        """Return the row whose first group beats each other's under a name that both bid for, or else a problem."""
-        first: dict[Group, int] = {}  # for each group that wins under some name, that name's row
-        for row, own in bids.items():
+        """Return the index whose first group beats each other's under a name that both bid for, or else a problem."""
+        first: dict[Group, int] = {}  # for each group that wins under some name, that name's index
+        for index, own in bids.items():
             if own and own[0].group.name != DEFAULT:
-                first.setdefault(own[0].group, row)
+                first.setdefault(own[0].group, index)
         beats = {(own[0].group, other.group) for own in bids.values() for other in own[1:]}
-        for group, row in first.items():
+        for group, index in first.items():
             if all((group, other) in beats and (other, group) not in beats for other in first.keys() - {group}):
-                return row, None
+                return index, None
         return (next(iter(first.values())), self._conflict(first)) if first else (next(iter(bids)), None)
 
     def _conflict(self, first: dict[Group, int]) -> tuple[str, str]:
@@ -206,14 +206,14 @@ def _without_group(contest: Contest, bid: Bid) -> Contest:
     return Contest(*(tuple(other for other in bids if other.group is not bid.group) for bids in contest))
 
 
-# Which rows each group and each rule has, and whether one has too few.
+# Which indices each group and each rule has, and whether one has too few.
 
 
 class Membership:
-    """The rows of each group and each rule.
+    """The indices of each group and each rule.
 
     Attributes:
-        rows: those that get an entry's settings. A tensor is in one of these groups, which may be an amended one.
+        indices: those that get an entry's settings. A tensor is in one of these groups, which may be an amended one.
         named: for the config's own entries, those that answer to its name. So `hidden/encoder` counts for both.
         ruled: those of each rule, by its name.
     """
@@ -229,37 +229,42 @@ class Membership:
             self.selection.replace_roles()
         self.claims = Claims(settings, self.selection, self.annotations, sizes, problems)
         self.group_of = self.claims.group_of
-        self.rows: dict[Entry, Mask] = {group: self.group_of == i for i, group in enumerate(self.claims.groups)}
-        self.named: dict[Entry, Mask] = {group: self.rows[group] for group in settings.groups.values()}
+        self.indices: dict[Entry, Mask] = {group: self.group_of == i for i, group in enumerate(self.claims.groups)}
+        self.named: dict[Entry, Mask] = {group: self.indices[group] for group in settings.groups.values()}
         for group in self.claims.groups:
             for origin in group.made_of:
-                self.named[origin] = self.named[origin] | self.rows[group]
-        self.selection.rows_of_group = {group.name: rows for group, rows in self.named.items()}
+                self.named[origin] = self.named[origin] | self.indices[group]
+        self.selection.indices_of_group = {group.name: indices for group, indices in self.named.items()}
         self.ruled = {name: self._reach(rule) for name, rule in settings.rules.items()}
-        for by_entry in (self.rows, self.named):
-            by_entry.update({settings.rules[name]: rows for name, rows in self.ruled.items()})
+        for by_entry in (self.indices, self.named):
+            by_entry.update({settings.rules[name]: indices for name, indices in self.ruled.items()})
 
     def _reach(self, rule: Rule) -> Mask:
-        """Return the rows that a rule applies to. They are the same for all names of a tensor."""
+        """Return the indices that a rule applies to. They are the same for all names of a tensor."""
         tree, selection = self._tree, self.selection
         named: list[bool] = []
         for tag in self.annotations.tags:
-            named.append((bool(tag.source) and rule.name in tag.names) or (tag.farther > 0 and named[tag.farther]))
-        rows = selection.rows(rule.match, rule) | np.array(named)[self.annotations.nearest]
+            named.append((bool(tag.source) and rule.name in tag.names) or (tag.outer > 0 and named[tag.outer]))
+        indices = selection.indices(rule.match, rule) | np.array(named)[self.annotations.nearest]
         if rule.match is None and not any(named):
             if rule.layer_decay:
-                rows = ~tree.nothing()
+                indices = ~tree.nothing()
             elif not rule.optional:
                 text = f"has no match, and no annotation names it. {self._annotation_hint(rule.name)}Add a match."
                 self._problems.add_if_strict(rule.path, text)
-        rows = tree.under_any_name(rows)
+        indices = tree.under_any_name(indices)
         if rule.exclude:
-            selection.taken_back[rule.name] = rows & selection.excluded(rule)
-            rows = rows & ~selection.taken_back[rule.name]
+            selection.taken_back[rule.name] = indices & selection.excluded(rule)
+            indices = indices & ~selection.taken_back[rule.name]
         spelt = any(test.kind in SPELT for test in tests_of(rule.match))
-        if (spelt or rule.layer_decay) and not rows.any() and not rule.optional and rule.name not in selection.reported:
+        if (
+            (spelt or rule.layer_decay)
+            and not indices.any()
+            and not rule.optional
+            and rule.name not in selection.reported
+        ):
             self._problems.warn(rule.path, "selects no parameter, so it does nothing. Loosen its match or exclude.")
-        return rows
+        return indices
 
     def _annotation_hint(self, name: str) -> str:
         near = nearest(name, sorted(named_by_annotations(self.annotations) - {name}))
@@ -268,20 +273,24 @@ class Membership:
 
     @property
     def frozen(self) -> Mask:
-        """The rows for which the config says `frozen: true`."""
-        rows: Mask = np.logical_or.reduce([self._tree.nothing(), *(own for e, own in self.rows.items() if e.frozen)])
-        return rows
+        """The indices for which the config says `frozen: true`."""
+        indices: Mask = np.logical_or.reduce(
+            [self._tree.nothing(), *(own for e, own in self.indices.items() if e.frozen)]
+        )
+        return indices
 
     def check_groups(self, trainable: Mask) -> None:
         frozen = self.frozen
         for group in self._settings.groups.values():
-            rows = self.named[group]
+            indices = self.named[group]
             if group.name in self.selection.reported:
                 continue
-            if not rows.any():
+            if not indices.any():
                 if not group.optional and not self._yields_to_tags(group):
                     self._report_empty(group)
-            elif not trainable[rows].any() and not frozen[rows].all() and self._is_meant_to_train(group, trainable):
+            elif (
+                not trainable[indices].any() and not frozen[indices].all() and self._is_meant_to_train(group, trainable)
+            ):
                 remedy = "Set frozen to false to train them, or to true if that is meant."
                 self._problems.warn(group.path, f"all its parameters are frozen, so its settings do nothing. {remedy}")
 
@@ -291,7 +300,9 @@ class Membership:
         # Its settings are the top level's. Those may be there for other groups, or for the adapters of a frozen base.
         source = self._settings.top.sources.get("lr")
         heirs = (other for other in self.claims.groups if other.sources.get("lr") == source)
-        return bool(source) and not self._tree.adapted and not any(trainable[self.rows[heir]].any() for heir in heirs)
+        return (
+            bool(source) and not self._tree.adapted and not any(trainable[self.indices[heir]].any() for heir in heirs)
+        )
 
     def _yields_to_tags(self, group: Group) -> bool:
         """Return whether a group would have tensors but for tags that keep theirs to themselves."""

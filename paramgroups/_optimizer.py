@@ -26,7 +26,7 @@ from ._runtime.build import Built
 from ._runtime.capture import DeviceRates
 from ._runtime.compiled import suits_compiler
 from ._runtime.groups import is_only_of_stages
-from ._runtime.inner import Child, new_state, shallow_copy, with_wrapped
+from ._runtime.inner import InnerOptimizer, new_state, shallow_copy, with_wrapped
 from ._runtime.resuming import Position
 from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, pack_runtime, runtime_of, unpack_runtime
 from ._runtime.scheduler import GroupScheduler, scheduling_of
@@ -34,8 +34,8 @@ from ._runtime.snapshot import all_or_nothing
 from ._runtime.step import take_compiled_step, take_half_step, take_step
 from ._stored.old_pickles import optimizer_state
 from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, set_handles_scaling, unhooked_step
-from ._views.showing import in_forms
-from ._views.view import forms_in
+from ._views.showing import in_views
+from ._views.view import views_in
 from ._wrappers import innermost
 
 
@@ -79,7 +79,7 @@ class _Methods(Optimizer):
         if not runtime:
             return self._plain_class.add_param_group(self, param_group)
         add_group(optimizer, runtime, param_group)
-        _upgrade_children(runtime)
+        _upgrade_inner_optimizers(runtime)
         if needs_gradient_hooks(runtime):
             sync_gradient_hooks(optimizer)
 
@@ -111,7 +111,7 @@ class _Methods(Optimizer):
         self.state.update(aside)
         if packed:
             vars(self)[ATTRIBUTE] = runtime = unpack_runtime(packed, self.param_groups)
-            _upgrade_children(runtime)
+            _upgrade_inner_optimizers(runtime)
             if needs_gradient_hooks(runtime):
                 sync_gradient_hooks(self)
 
@@ -191,10 +191,10 @@ def _check_first_step_or_prime(optimizer: Optimizer, runtime: Runtime) -> bool:
 def _pass_on(wrapped: Any, method: str) -> None:
     optimizer, runtime = _with_runtime(wrapped)
     assert runtime
-    for child, infos in runtime.by_child(runtime.table.sync_groups(optimizer.param_groups)).items():
-        if callable(getattr(child.instance, method, None)):
-            with at_work(child, optimizer, infos) as instance, in_forms(runtime, child, instance, infos):
-                getattr(child.cls, method)(instance)
+    for inner, infos in runtime.by_inner(runtime.table.sync_groups(optimizer.param_groups)).items():
+        if callable(getattr(inner.instance, method, None)):
+            with at_work(inner, optimizer, infos) as instance, in_views(runtime, inner, instance, infos):
+                getattr(inner.cls, method)(instance)
 
 
 def _mode_switch(cls: Any, method: str) -> Callable[..., Any]:
@@ -205,8 +205,8 @@ def _mode_switch(cls: Any, method: str) -> Callable[..., Any]:
         optimizer, runtime = _with_runtime(self)
         if not runtime or runtime.class_is_stepping:
             return getattr(cls, method)(self, *args, **kwargs)
-        (child,) = runtime.children.values()
-        with in_forms(runtime, child, optimizer, runtime.table.sync_tensors(optimizer.param_groups)):
+        (inner,) = runtime.inner_optimizers.values()
+        with in_views(runtime, inner, optimizer, runtime.table.sync_tensors(optimizer.param_groups)):
             runtime.class_is_stepping = True  # since one of the two may call the other
             try:
                 return getattr(cls, method)(optimizer, *args, **kwargs)
@@ -249,21 +249,21 @@ def _upgrade(instance: Any, cls: type) -> None:
     enable_hooks(instance)
 
 
-def _upgrade_children(runtime: Runtime) -> None:
-    """Give each child our subclass, because torch's `__getstate__` drops extra attributes."""
-    for child in runtime.children.values():
-        if not child.is_the_optimizer:
-            _upgrade(child.instance, child.cls)
+def _upgrade_inner_optimizers(runtime: Runtime) -> None:
+    """Give each inner optimizer our subclass, because torch's `__getstate__` drops extra attributes."""
+    for inner in runtime.inner_optimizers.values():
+        if not inner.is_the_optimizer:
+            _upgrade(inner.instance, inner.cls)
 
 
 def assemble(built: Built, start_step: int | None = None) -> tuple[Optimizer, GroupScheduler]:
     runtime = built.runtime
-    first, *others = runtime.children.values()
+    first, *others = runtime.inner_optimizers.values()
     optimizer: Any = empty_optimizer(CombinedOptimizer) if others else first.instance
     if others:
         vars(optimizer).update(state=new_state(), param_groups=runtime.table.groups)
     vars(optimizer)[ATTRIBUTE] = runtime
-    give_children(optimizer, runtime, runtime.children)
+    give_inner_optimizers(optimizer, runtime, runtime.inner_optimizers)
     scheduler = GroupScheduler(optimizer, built.schedules)
     scheduling_of(scheduler).go_to(Position(start_step or 0, [], {}), places=start_step is not None)
     runtime.instance_of(DeviceRates).put_on_device(runtime)
@@ -276,32 +276,32 @@ def _handles_scaling(runtime: Runtime) -> bool:
     """Return whether a GradScaler should leave unscaling and skipping to the step."""
     if runtime.options.get("in_backward"):  # so that the step learns of the scaler, and can refuse it
         return True
-    if forms := forms_in(runtime.model.cuts, runtime.table.infos):  # the scaler itself refuses float16 gradients
-        return any(form.precision and param.dtype == torch.float16 for param, form in forms.items())
-    has_kernels = all(child.traits.has_kernels for child in runtime.children.values())
+    if views := views_in(runtime.model.cuts, runtime.table.infos):  # the scaler itself refuses float16 gradients
+        return any(view.precision and param.dtype == torch.float16 for param, view in views.items())
+    has_kernels = all(inner.traits.has_kernels for inner in runtime.inner_optimizers.values())
     return has_kernels and all(info.group.get("fused") for info in runtime.table.infos)
 
 
-def give_children(optimizer: Any, runtime: Runtime, children: dict[str, Child]) -> None:
+def give_inner_optimizers(optimizer: Any, runtime: Runtime, inner_optimizers: dict[str, InnerOptimizer]) -> None:
     """Change what does the work inside `optimizer`, which the caller and its trainer hold by identity."""
-    (label, first), *others = children.items()
+    (label, first), *others = inner_optimizers.items()
     if not others and not isinstance(optimizer, CombinedOptimizer) and _root(first.cls) is _root(type(optimizer)):
         if first.instance is not optimizer:
             kept = ("state", "param_groups", *HOOKS.values())
             vars(optimizer).update({key: value for key, value in vars(first.instance).items() if key not in kept})
         _upgrade(optimizer, first.cls)
-        runtime.children = {label: Child(first.cls, None, first.settings)}
+        runtime.inner_optimizers = {label: InnerOptimizer(first.cls, None, first.settings)}
         return
-    runtime.children = dict(children)
-    for label, child in children.items():
-        if child.instance is optimizer:
-            runtime.children[label] = Child(child.cls, _detached(optimizer, child.cls), child.settings)
-    _upgrade_children(runtime)
+    runtime.inner_optimizers = dict(inner_optimizers)
+    for label, inner in inner_optimizers.items():
+        if inner.instance is optimizer:
+            runtime.inner_optimizers[label] = InnerOptimizer(inner.cls, _detached(optimizer, inner.cls), inner.settings)
+    _upgrade_inner_optimizers(runtime)
     optimizer.__class__ = _combined_class(_root(type(optimizer)))
     enable_hooks(optimizer)
-    optimizer.defaults = _common_defaults([child.instance.defaults for child in runtime.children.values()])
-    for child in runtime.children.values():
-        child.take_back(optimizer)
+    optimizer.defaults = _common_defaults([inner.instance.defaults for inner in runtime.inner_optimizers.values()])
+    for inner in runtime.inner_optimizers.values():
+        inner.take_back(optimizer)
 
 
 def _detached(optimizer: Any, cls: type) -> Any:

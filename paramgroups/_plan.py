@@ -1,4 +1,4 @@
-"""`Plan`: a layout, with the reports on it and the way to build it."""
+"""`Plan`: a plan, with the reports on it and the way to build it."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ._config import values as parse
 from ._engines.choice import engine_for, peers_for, refuse_replicas, zero_redundancy_for
 from ._engines.fsdp import leave_frozen_out_of_clipping, tree_to_train
 from ._errors import LOGGER, Problems, config_error, is_logging, some, warn
-from ._freezing import bind, freeze, reset_with_frozen_stats, rows_to_toggle, train_with_frozen_stats
+from ._freezing import bind, freeze, indices_to_toggle, reset_with_frozen_stats, train_with_frozen_stats
 from ._optimizer import assemble
 from ._parts import GroupOptimizers
 from ._peft import save_with_trained
-from ._planning.data import Layout
+from ._planning.data import PlanData
 from ._planning.parts import on_no_stage, part_for_stage
 from ._report.data import to_dict
 from ._report.page import notebook_table
@@ -42,19 +42,19 @@ class Plan:
     {'default': {'lr': 0.75, 'weight_decay': 0.0, 'momentum': 0.0}}
     """
 
-    __slots__ = ("_layout",)
+    __slots__ = ("_data",)
     train_with_frozen_stats = staticmethod(train_with_frozen_stats)
     reset_with_frozen_stats = staticmethod(reset_with_frozen_stats)
     save_with_trained = staticmethod(save_with_trained)
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, data: PlanData) -> None:
+        self._data = data
 
     def __repr__(self) -> str:
-        return table(self._layout)
+        return table(self._data)
 
     def _repr_html_(self) -> str:
-        return notebook_table(self._layout)
+        return notebook_table(self._data)
 
     def why(self, name: str) -> str:
         """Say which annotation or key decided each value of one parameter.
@@ -62,7 +62,7 @@ class Plan:
         Args:
             name: the parameter's, as in `named_parameters()` of the model without its wrappers.
         """
-        return why(self._layout, name)
+        return why(self._data, name)
 
     def values_at(self, step: int) -> dict[str, dict[str, float]]:
         """Return the `lr`, the `weight_decay` and any `momentum` that are in force in each torch group.
@@ -73,11 +73,11 @@ class Plan:
         problems = Problems()
         step = parse.Block({"step": step}, "", problems).get("step", parse.whole) or 0
         problems.raise_any()
-        return next(self._layout.values_over([step]))
+        return next(self._data.values_over([step]))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole plan, with every tensor by its full name, in types that JSON can hold."""
-        return to_dict(self._layout)
+        return to_dict(self._data)
 
     def freeze(self, model: Model) -> None:
         """Apply the `frozen` and `frozen_stats` keys. Call it before DDP or FSDP wraps the model.
@@ -86,7 +86,7 @@ class Plan:
             model: the model that was planned.
         """
         tree = Tree(model)
-        freeze(self._layout, tree, rows_to_toggle(self._layout, tree, bind(self._layout, tree)))
+        freeze(self._data, tree, indices_to_toggle(self._data, tree, bind(self._data, tree)))
 
     def build(
         self,
@@ -106,41 +106,41 @@ class Plan:
             zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
             norm_group: the process group of the pipeline's stages. `model` may then be one stage of the planned model.
         """
-        layout, tree, peers = self._layout, tree_to_train(model), peers_for(norm_group, self._layout)
+        data, tree, peers = self._data, tree_to_train(model), peers_for(norm_group, self._data)
         if only is not None:
-            refuse_cut_groups(layout, only)
+            refuse_cut_groups(data, only)
         if norm_group is not None:
-            if lost := on_no_stage(layout, set(peers.join_names(tree.stored_names))):
+            if lost := on_no_stage(data, set(peers.join_names(tree.stored_names))):
                 text = f"no stage has {some(lost)}. Keep the tensors' names when you split the model."
                 raise config_error([("model", text)])
-            layout = part_for_stage(layout, tree)
+            data = part_for_stage(data, tree)
         pair = build_pair(
-            layout,
+            data,
             tree,
-            bind(layout, tree),
+            bind(data, tree),
             only=only,
             start_step=start_step,
             zero_redundancy=zero_redundancy,
             peers=peers,
         )
-        log_plan(self._layout)
+        log_plan(self._data)
         return pair
 
     def __getstate__(self) -> dict[str, Any]:
-        return versioned(layout=pack(self._layout))
+        return versioned(layout=pack(self._data))
 
     def __setstate__(self, state: Any) -> None:
-        self._layout = unpack(plan_state(state)["layout"])
+        self._data = unpack(plan_state(state)["layout"])
 
 
-def layout_of(plan: Plan) -> Layout:
-    return plan._layout  # noqa: SLF001
+def data_of(plan: Plan) -> PlanData:
+    return plan._data  # noqa: SLF001
 
 
 def build_pair(
-    layout: Layout,
+    data: PlanData,
     tree: Tree,
-    rows: Sequence[int],
+    indices: Sequence[int],
     *,
     only: str | Sequence[str] | None = None,
     start_step: int | None = None,
@@ -149,62 +149,62 @@ def build_pair(
     awaits_sharding: bool = False,
     gets_masters: bool = False,
 ) -> tuple[Optimizer, GroupScheduler]:
-    """Freeze, and build one optimizer and its scheduler. `rows` has the tree's row for each of the layout's.
+    """Freeze, and build one optimizer and its scheduler. `indices` has the tree's index for each of the plan's.
 
     The last two flags are for an engine that takes the optimizer afterwards. With `awaits_sharding` it swaps the
     tensors, which may be on the meta device until then. With `gets_masters` it keeps float32 masters of its own.
     """
     problems = Problems()
     start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole)
-    if shared := layout.in_several_parts:
+    if shared := data.in_several_parts:
         text = f"{some(shared, 4)} are in several, each with its own state, which one optimizer cannot have."
         problems.add("parts", f"{text} Call factory.per_part, or in Lightning use manual optimization.")
     problems.raise_any()
-    toggled = rows_to_toggle(layout, tree, rows)
-    if layout.settings.in_backward and not awaits_sharding:
+    toggled = indices_to_toggle(data, tree, indices)
+    if data.settings.in_backward and not awaits_sharding:
         refuse_replicas(tree)
     engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
-    builder = Builder(layout, tree, rows, engine, gets_masters=gets_masters)
+    builder = Builder(data, tree, indices, engine, gets_masters=gets_masters)
     if not awaits_sharding:  # which may cast the tensors
         builder.require_precision()
     optimizer, scheduler = assemble(builder.build(only), start)
     scheduling_of(scheduler).runtime.peers = peers or Peers()
-    engine.warn_of(scheduling_of(scheduler).runtime.table.infos, scheduling_of(scheduler).runtime.children)
+    engine.warn_of(scheduling_of(scheduler).runtime.table.infos, scheduling_of(scheduler).runtime.inner_optimizers)
     if not awaits_sharding:
         _warn_of_meta_tensors([scheduler])
     if wrap:
         optimizer = scheduler.optimizer = wrap(optimizer)
-    leave_frozen_out_of_clipping(layout, tree)
-    freeze(layout, tree, toggled)  # last, so that an error leaves the model as it was
+    leave_frozen_out_of_clipping(data, tree)
+    freeze(data, tree, toggled)  # last, so that an error leaves the model as it was
     return optimizer, scheduler
 
 
-def build_parts(layout: Layout, tree: Tree, rows: Sequence[int], *, by_part: bool) -> GroupOptimizers:
+def build_parts(data: PlanData, tree: Tree, indices: Sequence[int], *, by_part: bool) -> GroupOptimizers:
     """Build a pair for each of the config's parts, or else for each group."""
-    if by_part and not layout.parts:
+    if by_part and not data.parts:
         raise config_error([("parts", "is missing. Name what steps together, or call per_group.")])
-    toggled, builder = rows_to_toggle(layout, tree, rows), Builder(layout, tree, rows, engine_for(tree))
+    toggled, builder = indices_to_toggle(data, tree, indices), Builder(data, tree, indices, engine_for(tree))
     builder.require_precision()
     if by_part:
         pairs = {name: assemble(builder.build(None, name)) for name in builder.parts}
     else:
-        refuse_cut_groups(layout, None)
-        pairs = {name: assemble(builder.build(name)) for name in builder.subgroups}
+        refuse_cut_groups(data, None)
+        pairs = {name: assemble(builder.build(name)) for name in builder.planned_groups}
     _warn_of_meta_tensors([scheduler for _, scheduler in pairs.values()])
-    leave_frozen_out_of_clipping(layout, tree)
-    freeze(layout, tree, toggled)
-    log_plan(layout)
+    leave_frozen_out_of_clipping(data, tree)
+    freeze(data, tree, toggled)
+    log_plan(data)
     return GroupOptimizers(pairs)
 
 
-def refuse_cut_groups(layout: Layout, only: str | Sequence[str] | None) -> None:
+def refuse_cut_groups(data: PlanData, only: str | Sequence[str] | None) -> None:
     """Raise if a loop that steps a group would miss tensors which a `match` has taken from it. None is `per_group`."""
     names = [only] if isinstance(only, str) else only
     problems = Problems()
-    for taker, loser in layout.cut_out:
+    for taker, loser in data.cut_out:
         if names is None or (loser in names and taker not in names):
             problems.add(
-                layout.settings.groups[taker].path_of("match"),
+                data.settings.groups[taker].path_of("match"),
                 f'takes tensors from the group "{loser}", so a loop that steps that would leave them out. Say what '
                 f"steps together in parts, and call per_part. If they are to step apart, add them to the exclude of "
                 f'"{loser}".',
@@ -220,10 +220,10 @@ def _warn_of_meta_tensors(schedulers: list[GroupScheduler]) -> None:
         )
 
 
-def log_plan(layout: Layout) -> None:
+def log_plan(data: PlanData) -> None:
     """Give the plan's table to the logger, in one process of a distributed run."""
     distributed = torch.distributed
     is_running = distributed.is_available() and distributed.is_initialized()
     # A launcher sets RANK before the program has joined its process group.
     if is_logging() and not (distributed.get_rank() if is_running else int(os.environ.get("RANK", 0))):
-        LOGGER.info("%s", table(layout))
+        LOGGER.info("%s", table(data))

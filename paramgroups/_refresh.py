@@ -22,36 +22,36 @@ from ._engines.choice import engine_for
 from ._errors import config_error, some, suggest
 from ._freezing import freeze
 from ._helpers import map_inside, map_tensors, plain_tensors
-from ._optimizer import assemble, give_children
-from ._planning.data import Layout
-from ._planning.pieces import Cut
+from ._optimizer import assemble, give_inner_optimizers
+from ._planning.data import PlanData
+from ._planning.pieces import Pieces
 from ._runtime.accumulation import CALLS
 from ._runtime.backward import sync_gradient_hooks
 from ._runtime.build import Builder, Built
-from ._runtime.groups import GroupInfo, is_stage_key
-from ._runtime.inner import Child, State, place_groups, with_wrapped
+from ._runtime.groups import LiveGroup, is_stage_key
+from ._runtime.inner import InnerOptimizer, State, place_groups, with_wrapped
 from ._runtime.resuming import position_of_new_part
 from ._runtime.runtime import Runtime
 from ._runtime.scheduler import GroupScheduler, Scheduling, scheduling_of
 from ._runtime.table import GroupTable
 from ._torch import has_torch_scheduler, point_lbfgs_at_its_group
 from ._traverser import Observation, Tree
-from ._views.view import Form, dtypes_seen, forms_in
+from ._views.view import View, dtypes_seen, views_in
 
 Pair = tuple[Optimizer, GroupScheduler]
 
 
-def refresh_pair(layout: Layout, tree: Tree, pair: Pair, rows: Mapping[str, Any]) -> LoadReport:
-    builder, schedules = Builder(layout, tree, range(len(tree)), engine_for(tree)), scheduling_of(pair[1]).schedules
+def refresh_pair(data: PlanData, tree: Tree, pair: Pair, rows: Mapping[str, Any]) -> LoadReport:
+    builder, schedules = Builder(data, tree, range(len(tree)), engine_for(tree)), scheduling_of(pair[1]).schedules
     built = {"": builder.build(schedules.only, schedules.part)}
-    return _refresh(layout, tree, {"": pair}, built, _read({"": pair}), rows)
+    return _refresh(data, tree, {"": pair}, built, _read({"": pair}), rows)
 
 
-def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair], rows: Mapping[str, Any]) -> LoadReport:
+def refresh_parts(data: PlanData, tree: Tree, parts: dict[str, Pair], rows: Mapping[str, Any]) -> LoadReport:
     """Refresh all parts. One with nothing left to train leaves them, and one that has something now joins them."""
-    builder, saved = Builder(layout, tree, range(len(tree)), engine_for(tree)), _read(parts)
+    builder, saved = Builder(data, tree, range(len(tree)), engine_for(tree)), _read(parts)
     by_part = scheduling_of(next(iter(parts.values()))[1]).schedules.part is not None
-    names, model_ids = builder.parts if by_part else builder.subgroups, set(map(id, tree.tensors))
+    names, model_ids = builder.parts if by_part else builder.planned_groups, set(map(id, tree.tensors))
     for name, (_, scheduler) in parts.items():
         if name not in names and kept_by_hand(scheduling_of(scheduler).runtime, model_ids, set()):
             raise ValueError(f'Part "{name}" has only groups from add_param_group left. Unfreeze one of its tensors.')
@@ -61,7 +61,7 @@ def refresh_parts(layout: Layout, tree: Tree, parts: dict[str, Pair], rows: Mapp
 
     positions = [scheduling_of(scheduler).position for _, scheduler in parts.values()]
     pairs = {name: parts.get(name) or assemble(build(name)) for name in names}
-    report = _refresh(layout, tree, pairs, {name: build(name) for name in names}, saved, rows)
+    report = _refresh(data, tree, pairs, {name: build(name) for name in names}, saved, rows)
     for name in pairs.keys() - parts.keys():
         scheduling_of(pairs[name][1]).go_to(position_of_new_part(positions), places=True)
     parts.clear()
@@ -79,21 +79,21 @@ def with_earlier_example(tree: Tree, observation: Observation) -> Tree:
     return tree
 
 
-def _checked_rows(rows: Mapping[str, Any], layout: Layout) -> dict[str, torch.Tensor]:
+def _checked_rows(rows: Mapping[str, Any], data: PlanData) -> dict[str, torch.Tensor]:
     """Return the indices as tensors, each under the first name of its parameter."""
-    first_of = {layout.names[row]: first for first, tied in layout.ties.items() for row in tied}
-    row_of, indices = dict(zip(layout.names, range(len(layout.names)))) | first_of if rows else {}, {}
+    first_of = {data.names[row]: first for first, tied in data.ties.items() for row in tied}
+    row_of, indices = dict(zip(data.names, range(len(data.names)))) | first_of if rows else {}, {}
     for name, given in rows.items():
         if name not in row_of:
-            raise ValueError(f'rows: the model has no parameter "{name}". {suggest(name, layout.names)}')
-        index, shape = torch.as_tensor(given, device="cpu"), layout.shapes[row_of[name]]
-        count = shape[row_of[name] in layout.rows_in_columns] if shape else 0
+            raise ValueError(f'rows: the model has no parameter "{name}". {suggest(name, data.names)}')
+        index, shape = torch.as_tensor(given, device="cpu"), data.shapes[row_of[name]]
+        count = shape[row_of[name] in data.rows_in_columns] if shape else 0
         if index.shape != (count,) or index.dtype not in (torch.int32, torch.int64) or (index < -1).any():
             raise ValueError(
                 f"rows: {name} {tuple(shape)} needs {count} whole numbers, each an old row or -1, and not "
                 f"{index.dtype} of the shape {tuple(index.shape)}. For a mask, pass mask.nonzero().flatten()."
             )
-        indices[layout.names[row_of[name]]] = index.long()
+        indices[data.names[row_of[name]]] = index.long()
     return indices
 
 
@@ -107,7 +107,7 @@ def _read(pairs: Mapping[str, Pair]) -> dict[str, SavedState]:
 
 @torch.inference_mode(False)  # or the state that it makes could not be updated outside that mode
 def _refresh(
-    layout: Layout,
+    data: PlanData,
     tree: Tree,
     pairs: Mapping[str, Pair],
     built: Mapping[str, Built],
@@ -115,7 +115,7 @@ def _refresh(
     rows: Mapping[str, Any],
 ) -> LoadReport:
     """Refresh the pairs, which are given by the name of their part. Nothing changes until all are known to work."""
-    model_ids, model_names, indices = set(map(id, tree.tensors)), set(layout.names), _checked_rows(rows, layout)
+    model_ids, model_names, indices = set(map(id, tree.tensors)), set(data.names), _checked_rows(rows, data)
     present = {part: {name for info in own.runtime.table.infos for name in info.names} for part, own in built.items()}
     all_parts = movable(saved, present)
     assert all_parts
@@ -127,10 +127,10 @@ def _refresh(
             optimizer, scheduling_of(scheduler), built[name], added, own, all_parts, model_ids, indices
         )
     for (optimizer, scheduler), refresh in prepared.items():
-        give_children(optimizer, scheduling_of(scheduler).runtime, refresh.children)
+        give_inner_optimizers(optimizer, scheduling_of(scheduler).runtime, refresh.inner_optimizers)
         refresh.commit()
         sync_gradient_hooks(optimizer)
-    freeze(layout, tree, [])
+    freeze(data, tree, [])
     matches = [refresh.match for refresh in prepared.values()]
     found = set().union(*(match.found for match in matches))
     gone = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found]
@@ -144,11 +144,11 @@ def _refresh(
 @dataclass(frozen=True)
 class Refresh:
     match: Match
-    children: dict[str, Child]  # each with an instance of its own, which may be the optimizer itself
-    commit: Callable[[], None]  # to be called once the optimizer has been given `children`
+    inner_optimizers: dict[str, InnerOptimizer]  # each with an instance of its own, which may be the optimizer itself
+    commit: Callable[[], None]  # to be called once the optimizer has been given `inner_optimizers`
 
 
-def kept_by_hand(runtime: Runtime, model_ids: set[int], model_names: set[str]) -> list[GroupInfo]:
+def kept_by_hand(runtime: Runtime, model_ids: set[int], model_names: set[str]) -> list[LiveGroup]:
     """Return the groups that the user added, less any tensors of the model: the plan knows nothing of the rest."""
     infos = []
     for info in (info for info in runtime.table.infos if info.added):
@@ -166,7 +166,7 @@ def prepare_refresh(
     optimizer: Optimizer,
     scheduling: Scheduling,
     built: Built,
-    added: list[GroupInfo],
+    added: list[LiveGroup],
     saved: SavedState,
     all_parts: SavedState,
     live_ids: set[int],
@@ -178,28 +178,40 @@ def prepare_refresh(
     if clash := {info.name for info in added} & {info.name for info in planned}:
         raise config_error([(f"groups.{min(clash)}", "a group from add_param_group has this name. Rename one.")])
     # The instances stay, with whatever a class keeps in its attributes.
-    old = {child.cls: Child(child.cls, child.within(optimizer), child.settings) for child in runtime.children.values()}
-    children = {info.optimizer: old[runtime.children[info.optimizer].cls] for info in added}
-    children = {**{label: old.get(child.cls, child) for label, child in new.children.items()}, **children}
-    if len(children) > 1 and (alone := [m.cls.__name__ for m in children.values() if m.traits.needs_closure]):
+    old = {
+        inner.cls: InnerOptimizer(inner.cls, inner.within(optimizer), inner.settings)
+        for inner in runtime.inner_optimizers.values()
+    }
+    inner_optimizers = {info.optimizer: old[runtime.inner_optimizers[info.optimizer].cls] for info in added}
+    inner_optimizers = {
+        **{label: old.get(inner.cls, inner) for label, inner in new.inner_optimizers.items()},
+        **inner_optimizers,
+    }
+    if len(inner_optimizers) > 1 and (
+        alone := [m.cls.__name__ for m in inner_optimizers.values() if m.traits.needs_closure]
+    ):
         raise config_error([("optimizer", f"{alone[0]} cannot be combined with the groups from add_param_group.")])
 
     infos = [*planned, *added]
-    classes = {label: child.cls for label, child in children.items()}
-    resizer = Resizer(new.model, {**children, **new.children}, new.defaults, rows)
+    classes = {label: inner.cls for label, inner in inner_optimizers.items()}
+    resizer = Resizer(new.model, {**inner_optimizers, **new.inner_optimizers}, new.defaults, rows)
     match = match_state(
         infos, classes, saved, new.model.other_names, all_parts=all_parts, live_ids=live_ids, resizer=resizer
     )
     values = {info: converted_values(match, info, classes[info.optimizer]) for info in planned}
-    state = _carried(match, children, new.model.cuts, lambda saved: saved.entry)
+    state = _carried(match, inner_optimizers, new.model.cuts, lambda saved: saved.entry)
     # A wrapped optimizer may have a state of its own beside its wrapper's.
     inner_states = [
-        (holder, fresh, _carried(match, {label: children[label]}, new.model.cuts, _reader_of(holder.state)))
-        for label, child in new.children.items()
-        for holder, fresh in zip(with_wrapped(children[label].instance)[1:], with_wrapped(child.instance)[1:])
-        if holder is not fresh and holder.state is not children[label].instance.state
+        (holder, fresh, _carried(match, {label: inner_optimizers[label]}, new.model.cuts, _reader_of(holder.state)))
+        for label, inner in new.inner_optimizers.items()
+        for holder, fresh in zip(with_wrapped(inner_optimizers[label].instance)[1:], with_wrapped(inner.instance)[1:])
+        if holder is not fresh and holder.state is not inner_optimizers[label].instance.state
     ]
-    made = {key: entry for child in new.children.values() for key, entry in _of_tensors(child.instance.state).items()}
+    made = {
+        key: entry
+        for inner in new.inner_optimizers.values()
+        for key, entry in _of_tensors(inner.instance.state).items()
+    }
     before = [info.name for info in runtime.table.infos]
     is_driven = has_torch_scheduler(optimizer) or is_driven_by_position(
         [g for g in saved.groups if g.name in before[:1]]
@@ -213,7 +225,7 @@ def prepare_refresh(
 
     def commit() -> None:
         install_values(new.table, match, values)
-        _gather_in_step(new.table, match, runtime.table.infos)
+        _accumulate_in_step(new.table, match, runtime.table.infos)
         runtime.planned_order = [info.name for info in planned]
         runtime.table.replace(infos, new.table)
         runtime.model, runtime.defaults, runtime.options = new.model, new.defaults, new.options
@@ -223,7 +235,7 @@ def prepare_refresh(
         install_state(optimizer, runtime, {**made, **state})
         for holder, fresh, carried in inner_states:
             replace_entries(holder.state, {**_of_tensors(fresh.state), **carried})
-        if any(child.traits.joint_state for child in runtime.children.values()):
+        if any(inner.traits.joint_state for inner in runtime.inner_optimizers.values()):
             point_lbfgs_at_its_group(optimizer)
         earlier = scheduling.schedules
         kept = {info.split_from or info.name: earlier.of(info) for info in added}
@@ -233,10 +245,10 @@ def prepare_refresh(
         scheduling.follow_renamed_groups()
         scheduling.write()
 
-    return Refresh(match, children, commit)
+    return Refresh(match, inner_optimizers, commit)
 
 
-def _gather_in_step(table: GroupTable, match: Match, before: list[GroupInfo]) -> None:
+def _accumulate_in_step(table: GroupTable, match: Match, before: list[LiveGroup]) -> None:
     """Under `update_every`, have a new torch group update in the same steps as the others of its group."""
     calls = {(info.owner, info.configured.get("update_every")): info.group.get(CALLS) for info in before}
     for info in table.infos:
@@ -245,24 +257,27 @@ def _gather_in_step(table: GroupTable, match: Match, before: list[GroupInfo]) ->
 
 
 def _carried(
-    match: Match, children: dict[str, Child], cuts: Mapping[str, Cut], entry_of: Callable[[Any], Any]
+    match: Match,
+    inner_optimizers: dict[str, InnerOptimizer],
+    cuts: Mapping[str, Pieces],
+    entry_of: Callable[[Any], Any],
 ) -> State:
     converter, state = StateConverter(), {}
     for info, found in match.saved.items():
-        if info.optimizer not in children:
+        if info.optimizer not in inner_optimizers:
             continue
-        traits, forms = children[info.optimizer].traits, forms_in(cuts, [info])
+        traits, views = inner_optimizers[info.optimizer].traits, views_in(cuts, [info])
         for param, dtype, saved in zip(info.group["params"], dtypes_seen(info), found):
             if not saved or not (entry := entry_of(saved)):
                 continue
-            form, is_own = forms.get(param) if forms else None, saved.tensor is param
-            has_same_keys = all(is_wanted(key, info, form or Form(), param) for key in filter(is_stage_key, entry))
+            view, is_own = views.get(param) if views else None, saved.tensor is param
+            has_same_keys = all(is_wanted(key, info, view or View(), param) for key in filter(is_stage_key, entry))
             if is_own and not traits.is_torch and saved.dtype == dtype and has_same_keys and _is_on(entry, param):
                 state[param] = entry  # it may hold objects that others refer to
                 continue
             if not is_own:  # where a tie was undone, each tensor needs state of its own
                 entry = map_tensors(entry, lambda tensor, _: map_inside(tensor, Tensor.clone))
-            state[param] = converted_entry(converter, info, form, param, entry, traits, saved.dtype)
+            state[param] = converted_entry(converter, info, view, param, entry, traits, saved.dtype)
     return state
 
 

@@ -1,7 +1,7 @@
 """The traverser: one pass over a model, into columns.
 
-A *row* is one name of one tensor, in the order of `named_parameters()`; a tied tensor has several rows. A *node* is
-one name of one module, parents first. The rows of a node and all below it are consecutive, so "everything below"
+A *index* is one name of one tensor, in the order of `named_parameters()`; a tied tensor has several indices. A *node* is
+one name of one module, parents first. The indices of a node and all below it are consecutive, so "everything below"
 is a slice. Columns, and not an object for each tensor, keep this about as fast as `named_parameters()` itself.
 """
 
@@ -45,35 +45,35 @@ class Component(NamedTuple):
     """A module's child, or one of its own tensors."""
 
     name: str
-    rows: slice
+    indices: slice
     node: int | None  # None for a tensor
 
     def __hash__(self) -> int:
-        return hash((self.rows.start, self.node))
+        return hash((self.indices.start, self.node))
 
 
 class Observation(NamedTuple):
     """What one forward pass has shown."""
 
-    names: list[str]  # the stored name of each row
+    names: list[str]  # the stored name of each index
     reached: Mask  # the tensors that count in its outputs
     weights: Mask  # of linear maps
     head: Mask
     attending: Mask  # the weights whose results are multiplied with each other
-    # By the first row of each tensor, in the order of use: the bits of the tensors that it depends on, and its own.
+    # By the first index of each tensor, in the order of use: the bits of the tensors that it depends on, and its own.
     upstream: dict[int, int]
-    feeders: dict[int, int] | None = None  # by the row of each weight, the weights whose results it gets directly
+    feeders: dict[int, int] | None = None  # by the index of each weight, the weights whose results it gets directly
 
     def for_names(self, names: list[str]) -> Observation:
         """Return the same for a model that has changed since. The pass has not reached a tensor with a new name."""
         if names == self.names:
             return self
-        row_of = dict(zip(self.names, range(len(self.names))))
-        old_rows = np.array([row_of.get(name, -1) for name in names], np.int64)
-        new_row = dict(zip(old_rows.tolist(), range(len(names))))
+        index_of = dict(zip(self.names, range(len(self.names))))
+        old_indices = np.array([index_of.get(name, -1) for name in names], np.int64)
+        new_index = dict(zip(old_indices.tolist(), range(len(names))))
 
         def moved(mask: Any) -> Mask:
-            found: Mask = np.asarray(mask, bool)[old_rows] & (old_rows >= 0)
+            found: Mask = np.asarray(mask, bool)[old_indices] & (old_indices >= 0)
             return found
 
         def moved_bits(bits: int) -> int:
@@ -83,8 +83,8 @@ class Observation(NamedTuple):
 
         reached, weights, head, attending = map(moved, (self.reached, self.weights, self.head, self.attending))
         upstream, feeders = (
-            {new_row[row]: moved_bits(bits) for row, bits in by_row.items() if row in new_row}
-            for by_row in (self.upstream, self.feeders or {})
+            {new_index[index]: moved_bits(bits) for index, bits in by_index.items() if index in new_index}
+            for by_index in (self.upstream, self.feeders or {})
         )
         return Observation(names, reached, weights, head, attending, upstream, feeders)
 
@@ -93,7 +93,7 @@ class Tree:
     def __init__(self, model: Model) -> None:
         self.observation: Observation | None = None  # of the user's example
         self.own_passes: dict[int, Observation | str] = {}  # by the node that we have run: the result, or why not
-        # By row. Names are those that selectors see; `suffixes` tells apart tensors that stand for one.
+        # By index. Names are those that selectors see; `suffixes` tells apart tensors that stand for one.
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []
         self.suffixes: dict[int, str] = {}
@@ -175,9 +175,9 @@ class Tree:
 
     def _add_wrapped(self, module: Any, node: int) -> dict[str, Any]:
         copies = module if isinstance(module, wrappers.Copies) else wrappers.Copies([(module, "")])
-        view = wrappers.view(copies)
+        unwrapped = wrappers.unwrapped(copies)
         self.modules[node] = wrappers.unwrap(copies[0][0])
-        for layer in view.layers:
+        for layer in unwrapped.layers:
             self.annotated.append((node, layer))
             lineage = wrappers.lineage(type(layer))
             if lineage & wrappers.DISTRIBUTED:
@@ -189,12 +189,12 @@ class Tree:
                     text = "FSDP hides the parameters in one flat tensor. Wrap with use_orig_params=True."
                     raise config_error([("model", text)])
                 self.fsdp1.append(layer)
-        for (name, suffix), tensor in view.parameters.items():
+        for (name, suffix), tensor in unwrapped.parameters.items():
             if suffix:
                 self.suffixes[len(self.names)] = suffix
             self.names.append(self.prefixes[node] + name)
             self.tensors.append(tensor)
-        return {name: kin[0][0] if len(kin) == 1 and not kin[0][1] else kin for name, kin in view.children.items()}
+        return {name: kin[0][0] if len(kin) == 1 and not kin[0][1] else kin for name, kin in unwrapped.children.items()}
 
     def _check_repeats(self) -> int:
         """Raise if shared modules have too many names, which can grow exponentially. Return when to check again."""
@@ -204,7 +204,7 @@ class Tree:
         return len(self.modules) + MAX_REPEATS // 4
 
     def with_weights(self, weights: dict[int, torch.Tensor]) -> Tree:
-        """Return a copy in which these nodes, which have no rows, have one called `weight`."""
+        """Return a copy in which these nodes, which have no indices, have one called `weight`."""
         other = copy.copy(self)
         for name, value in vars(Tree).items():
             if isinstance(value, cached_property):
@@ -214,7 +214,7 @@ class Tree:
             other.names.insert(self.starts[node], f"{self.prefixes[node]}weight")
             other.tensors.insert(self.starts[node], weights[node])
         other.starts = [start + bisect_left(nodes, node) for node, start in enumerate(self.starts)]
-        other.suffixes = {row + bisect_left(nodes, self.owners[row]): text for row, text in self.suffixes.items()}
+        other.suffixes = {index + bisect_left(nodes, self.owners[index]): text for index, text in self.suffixes.items()}
         other.ties = _find_ties(other.tensors)
         other.observation = self.observation and self.observation.for_names(other.stored_names)
         return other
@@ -222,11 +222,11 @@ class Tree:
     def __len__(self) -> int:
         return len(self.names)
 
-    def rows(self, node: int) -> slice:
-        """Return the rows of a node and of all below it."""
+    def indices(self, node: int) -> slice:
+        """Return the indices of a node and of all below it."""
         return slice(self.starts[node], self.starts[self.after.get(node, node + 1)])
 
-    def own_rows(self, node: int) -> range:
+    def own_indices(self, node: int) -> range:
         return range(self.starts[node], self.starts[node + 1])
 
     def children(self, node: int) -> Iterator[int]:
@@ -245,28 +245,30 @@ class Tree:
         return next((part for part in reversed(parts) if numbers or not part.isdecimal()), "")
 
     def component(self, node: int) -> Component:
-        return Component(self.component_name(node), self.rows(node), node)
+        return Component(self.component_name(node), self.indices(node), node)
 
     def components(self, node: int) -> list[Component]:
         """Return a module's own tensors and those of its children that hold tensors, in model order."""
         start = len(self.prefixes[node])
-        own = [Component(self.names[row][start:], slice(row, row + 1), None) for row in self.own_rows(node)]
-        children = [Component(self.prefixes[child][start:-1], self.rows(child), child) for child in self.children(node)]
-        return own + [child for child in children if child.rows.start < child.rows.stop]
+        own = [Component(self.names[index][start:], slice(index, index + 1), None) for index in self.own_indices(node)]
+        children = [
+            Component(self.prefixes[child][start:-1], self.indices(child), child) for child in self.children(node)
+        ]
+        return own + [child for child in children if child.indices.start < child.indices.stop]
 
     def path(self, component: Component) -> str:
-        return self.names[component.rows.start] if component.node is None else self.prefixes[component.node][:-1]
+        return self.names[component.indices.start] if component.node is None else self.prefixes[component.node][:-1]
 
     def nodes_of(self, test: Callable[[type], bool]) -> list[int]:
         """Return the nodes whose class passes the test, in model order."""
         return sorted(node for cls, nodes in self.nodes_by_class.items() if test(cls) for node in nodes)
 
-    def rows_by_id(self) -> dict[int, int]:
-        """Map each tensor's id to its first row."""
-        return dict(zip(map(id, self.tensors), self.first_rows.tolist()))
+    def indices_by_id(self) -> dict[int, int]:
+        """Map each tensor's id to its first index."""
+        return dict(zip(map(id, self.tensors), self.first_indices.tolist()))
 
     def names_by_id(self) -> dict[int, str]:
-        return {key: self.stored_names[row] for key, row in self.rows_by_id().items()}
+        return {key: self.stored_names[index] for key, index in self.indices_by_id().items()}
 
     @property
     def model_name(self) -> str:
@@ -279,30 +281,30 @@ class Tree:
         return np.fromiter(flags, bool, len(self))
 
     def under_any_name(self, mask: Mask) -> Mask:
-        """Return `mask`, with all the rows of a tied tensor set where one is."""
+        """Return `mask`, with all the indices of a tied tensor set where one is."""
         if not self.ties:
             return mask
         hit = self.nothing()
-        hit[self.first_rows[mask]] = True
-        return hit[self.first_rows]
+        hit[self.first_indices[mask]] = True
+        return hit[self.first_indices]
 
     @cached_property
-    def first_rows(self) -> Ints:
-        """For each row, the first row of its tensor."""
+    def first_indices(self) -> Ints:
+        """For each index, the first index of its tensor."""
         first = np.arange(len(self))
-        for row, rows in self.ties.items():
-            first[rows] = row
+        for index, indices in self.ties.items():
+            first[indices] = index
         return first
 
     @cached_property
     def is_first(self) -> Mask:
-        return self.first_rows == np.arange(len(self))
+        return self.first_indices == np.arange(len(self))
 
     @cached_property
     def stored_names(self) -> list[str]:
         names = self.names.copy()
-        for row, suffix in self.suffixes.items():
-            names[row] += suffix
+        for index, suffix in self.suffixes.items():
+            names[index] += suffix
         return names
 
     @cached_property
@@ -314,9 +316,9 @@ class Tree:
         """FSDP1 makes every tensor look flat. By id: the real shape, and the processes that share the tensor."""
         return {id(tensor): (shape, group) for layer in self.fsdp1 for tensor, shape, group in fsdp1_parameters(layer)}
 
-    def shard_group(self, row: int) -> Any:
-        """Return the process group over which FSDP1 has spread a row's tensor, if it has."""
-        return self._fsdp1_parameters.get(id(self.tensors[row]), (None, None))[1]
+    def shard_group(self, index: int) -> Any:
+        """Return the process group over which FSDP1 has spread an index's tensor, if it has."""
+        return self._fsdp1_parameters.get(id(self.tensors[index]), (None, None))[1]
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -341,7 +343,7 @@ class Tree:
 
     @cached_property
     def owners(self) -> Ints:
-        """For each row, the node that holds it."""
+        """For each index, the node that holds it."""
         return np.repeat(np.arange(len(self.modules)), np.diff(self.starts))
 
     @cached_property
@@ -370,14 +372,14 @@ def _too_deep(prefix: str, ancestor: str | None) -> Exception:
 
 
 def _find_ties(tensors: list[torch.Tensor]) -> dict[int, list[int]]:
-    """Map the first row of each tensor with several names to all its rows."""
+    """Map the first index of each tensor with several names to all its indices."""
     # By id, because every tensor on the meta device has the same data pointer.
     ids = np.fromiter(map(id, tensors), np.uint64, len(tensors))
     ordered = np.sort(ids)
-    rows: dict[int, list[int]] = {}
-    for row in np.flatnonzero(np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
-        rows.setdefault(id(tensors[row]), []).append(row)
-    return {tied[0]: tied for tied in rows.values()}
+    indices: dict[int, list[int]] = {}
+    for index in np.flatnonzero(np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
+        indices.setdefault(id(tensors[index]), []).append(index)
+    return {tied[0]: tied for tied in indices.values()}
 
 
 # Lets a mapping of modules, parameters and lists stand where a module does.

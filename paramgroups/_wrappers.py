@@ -57,7 +57,7 @@ def _inner_name(module: nn.Module) -> str | None:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Return whether modules of this class are neither wrappers nor parametrized, so that they can skip `view`."""
+    """Return whether modules of this class are neither wrappers nor parametrized, so that they can skip `unwrapped`."""
     special = lineage(type(module)) & {*_INNER, *DISTRIBUTED, ("torch", "ScriptModule")}
     return not special and not parametrize.is_parametrized(module)
 
@@ -98,7 +98,7 @@ class Copies(list[tuple[nn.Module, str]]):
 
 
 @dataclass
-class View:
+class Unwrapped:
     """A module and all its wrappers, as one."""
 
     layers: list[nn.Module] = field(default_factory=list)  # outermost first
@@ -106,14 +106,14 @@ class View:
     children: dict[str, Copies] = field(default_factory=dict)
 
 
-def view(copies: Copies) -> View:
-    result = View()
+def unwrapped(copies: Copies) -> Unwrapped:
+    result = Unwrapped()
     for module, suffix in copies:
         _add(result, module, suffix)
     return result
 
 
-def _add(result: View, module: nn.Module, suffix: str) -> None:
+def _add(result: Unwrapped, module: nn.Module, suffix: str) -> None:
     result.layers.append(module)
     for name, part, tensor in _own_parameters(module):
         key = (name, part + suffix)

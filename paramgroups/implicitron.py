@@ -18,8 +18,8 @@ from ._config.read import read_settings
 from ._errors import Problems, config_error, suggest, warn
 from ._factory import OptimizerFactory
 from ._plan import Plan
-from ._planner import make_layout
-from ._planning.data import Layout
+from ._planner import make_plan
+from ._planning.data import PlanData
 from ._runtime.scheduler import GroupScheduler
 from ._traverser import Tree
 from ._wrappers import unwrap
@@ -98,13 +98,15 @@ class ImplicitronOptimizerFactory:
             tensors, config["groups"], names = _translate(own_groups(self.lr, wd=self.weight_decay), Tree(model))
             optimizer, scheduler = OptimizerFactory(**config)(tensors, start_step=last_epoch)
         else:
-            layout = make_layout(read_settings(config), Tree(model), {})
-            _require_rates(layout)
-            for message in layout.warnings:
+            data = make_plan(read_settings(config), Tree(model), {})
+            _require_rates(data)
+            for message in data.warnings:
                 warn(message)
-            subgroups = sorted(layout.subgroups, key=lambda subgroup: subgroup.rows[0])  # in order of first appearance
-            names = [[layout.names[row] for row in subgroup.rows] for subgroup in subgroups]
-            optimizer, scheduler = Plan(layout).build(model, start_step=last_epoch)
+            planned_groups = sorted(
+                data.planned_groups, key=lambda planned_group: planned_group.indices[0]
+            )  # in order of first appearance
+            names = [[data.names[index] for index in planned_group.indices] for planned_group in planned_groups]
+            optimizer, scheduler = Plan(data).build(model, start_step=last_epoch)
         if checkpoint:
             _resume(optimizer, checkpoint, names)
             scheduler.load_state_dict(scheduler.state_dict())  # the schedule sets the rates, not the checkpoint
@@ -112,12 +114,12 @@ class ImplicitronOptimizerFactory:
         return optimizer, scheduler
 
 
-def _require_rates(layout: Layout) -> None:
+def _require_rates(data: PlanData) -> None:
     """Raise for an annotated group without a rate, as the original does. `strict: false` would only warn."""
     problems = Problems()
-    for index in np.unique(layout.annotations.nearest[layout.trainable]):
-        tag = layout.annotations.tags[index]
-        for name in set(tag.names) - layout.settings.groups.keys():
+    for index in np.unique(data.annotations.nearest[data.trainable]):
+        tag = data.annotations.tags[index]
+        for name in set(tag.names) - data.settings.groups.keys():
             problems.add(str(tag), f'names the group "{name}", which has no rate. Add it to group_learning_rates.')
     problems.raise_any()
 

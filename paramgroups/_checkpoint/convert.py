@@ -20,14 +20,14 @@ from .._config.typed import signature_of
 from .._helpers import by_class, is_wrapper, map_inside, map_tensors, plain_tensors
 from .._planning.kernels import is_narrow_moment
 from .._runtime.backward import STEP_HOOK
-from .._runtime.groups import GroupInfo, TorchGroup, entry_key, is_builtin, is_stage_key, key_of, plain
+from .._runtime.groups import LiveGroup, TorchGroup, entry_key, is_builtin, is_stage_key, key_of, plain
 from .._runtime.runtime import Runtime
 from .._schedules.descriptions import same_description
 from .._torch import is_dtensor, local_shard, shares_storage
 from .._views import precision
 from .._views.precision import Scratch
 from .._views.tensors import sharded_like
-from .._views.view import CUT, Entry, Form, join_entries, split_entry
+from .._views.view import CUT, Entry, View, join_entries, split_entry
 from .match import Match
 from .saved import SavedGroup
 
@@ -164,8 +164,8 @@ def without_torchs_cast(given: Any, loaded: Any, param: Tensor) -> Any:
 
 def converted_entry(
     converter: StateConverter,
-    info: GroupInfo,
-    form: Form | None,
+    info: LiveGroup,
+    view: View | None,
     param: Tensor,
     entry: Entry,
     traits: Traits,
@@ -173,36 +173,36 @@ def converted_entry(
 ) -> Entry:
     """Convert one tensor's saved state for its present form. `dtype` is what the class saw when it was saved."""
     group = info.with_kernel()
-    if form and form.is_default and traits.is_elementwise and not form.cut:
-        form = None  # its state is that of a plain bfloat16 tensor, and needs no copy
-    if form is None and not any(map(is_stage_key, entry)):
+    if view and view.is_default and traits.is_elementwise and not view.cut:
+        view = None  # its state is that of a plain bfloat16 tensor, and needs no copy
+    if view is None and not any(map(is_stage_key, entry)):
         return converter.entry(entry, param, group, traits, dtype)
-    form = form or Form()
-    own, pieces = split_entry(entry, form.target_count)
+    view = view or View()
+    own, pieces = split_entry(entry, view.target_count)
     for index, piece in enumerate(pieces):
-        like = _like_target(form, param, index)
-        if precision.NARROW in own or (form.precision == "master" and own.keys().isdisjoint(precision.KEYS)):
+        like = _like_target(view, param, index)
+        if precision.NARROW in own or (view.precision == "master" and own.keys().isdisjoint(precision.KEYS)):
             precision.widen_moments(piece := _with_own_dicts(piece), own, Scratch())
         pieces[index] = converter.entry(piece, like, group, traits, dtype, owner=param)
-        if form.precision == "stochastic":
+        if view.precision == "stochastic":
             for holder, key in precision.averages_in(pieces[index], like.shape, traits):
                 holder[key] = holder[key].bfloat16()
-                if form.stores_draws:
+                if view.stores_draws:
                     precision.note_narrow(own, key)
-    if form.precision == "stochastic":
+    if view.precision == "stochastic":
         converter.forget()  # its float32 moments
-    own = {key: value for key, value in own.items() if is_wanted(key, info, form, param)}
-    has_rows = form.cut and form.cut.rows is not None
+    own = {key: value for key, value in own.items() if is_wanted(key, info, view, param)}
+    has_rows = view.cut and view.cut.rows is not None
     like = torch.empty(0, device=param.device) if has_rows else param
-    return join_entries(form, converter.entry(own, like, {}, Traits(), None, owner=param), pieces)
+    return join_entries(view, converter.entry(own, like, {}, Traits(), None, owner=param), pieces)
 
 
-def is_wanted(key: str, info: GroupInfo, form: Form, param: Tensor) -> bool:
+def is_wanted(key: str, info: LiveGroup, view: View, param: Tensor) -> bool:
     """Return whether today's config still has a use for one of the stages' keys."""
     if key == precision.NARROW:
-        return form.stores_draws
+        return view.stores_draws
     if key in precision.KEYS:
-        return key == precision.key_for(form, param.dtype)
+        return key == precision.key_for(view, param.dtype)
     return key == CUT or any(value and key.startswith(entry_key(name, "")) for name, value in info.configured.items())
 
 
@@ -210,13 +210,13 @@ def _with_own_dicts(entry: Entry) -> Entry:
     return {key: _with_own_dicts(value) if type(value) is dict else value for key, value in entry.items()}
 
 
-def _like_target(form: Form, param: Tensor, index: int) -> Tensor:
+def _like_target(view: View, param: Tensor, index: int) -> Tensor:
     """Return a tensor with a target's shape, dtype and layout, and without values."""
-    dtype = torch.float32 if form.precision else param.dtype
-    if not form.cut:
-        return torch.empty_like(param, dtype=dtype) if form.precision else param
-    piece = torch.empty(form.cut.piece_shapes[index], dtype=dtype, device=param.device)
-    return sharded_like(piece, param) if form.cut.rows is None else piece
+    dtype = torch.float32 if view.precision else param.dtype
+    if not view.cut:
+        return torch.empty_like(param, dtype=dtype) if view.precision else param
+    piece = torch.empty(view.cut.piece_shapes[index], dtype=dtype, device=param.device)
+    return sharded_like(piece, param) if view.cut.rows is None else piece
 
 
 # Takes tensors over from a state dict without a second copy, and yet never writes into memory that its owner sees.
@@ -277,7 +277,7 @@ _REPORTED = [name for name, key in CONTROLS.items() if key.is_reported]
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
-def converted_values(match: Match, info: GroupInfo, cls: type) -> dict[str, Any]:
+def converted_values(match: Match, info: LiveGroup, cls: type) -> dict[str, Any]:
     """Return the saved values that a group takes, and note in the report those that it does not."""
     sources, options = match.sources[info], _options_of(cls)
     offers = [_values_from(match, info, source, options) for source in sources]
@@ -311,7 +311,7 @@ def _are_close(a: Any, b: Any, tolerance: float = 1e-6) -> bool:
     return math.isclose(a, b, rel_tol=tolerance) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
 
 
-def _values_from(match: Match, info: GroupInfo, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
+def _values_from(match: Match, info: LiveGroup, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
     live, stored, now = info.group, source.values, info.configured
     then = stored.get("configured") or _guess_configured(stored, info, options)
     before, after = then["values"], now["values"]
@@ -353,13 +353,13 @@ def _values_from(match: Match, info: GroupInfo, source: SavedGroup, options: Con
     return values
 
 
-def stored_base(info: GroupInfo, source: SavedGroup) -> float | None:
+def stored_base(info: LiveGroup, source: SavedGroup) -> float | None:
     """Return the base value that an added group takes from a checkpoint, or None if it keeps its own."""
     base: float | None = plain(source.values.get("initial_lr")) if info.takes_stored_lr else None
     return base
 
 
-def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: GroupInfo) -> bool:
+def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: LiveGroup) -> bool:
     """Return whether a setting has changed since the save. Another batch size is no change if tokens were counted."""
     before = then.get(key, now[key])
     return not any(
@@ -367,7 +367,7 @@ def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: Grou
     )
 
 
-def _guess_configured(stored: TorchGroup, info: GroupInfo, options: Container[str]) -> dict[str, Any]:
+def _guess_configured(stored: TorchGroup, info: LiveGroup, options: Container[str]) -> dict[str, Any]:
     """Guess which values a plain torch checkpoint was configured with. It holds only those in force."""
     values = {**stored, "lr": plain(stored.get("initial_lr", stored.get("lr")))}
     is_cut = "initial_lr" not in stored and info.follows_metric

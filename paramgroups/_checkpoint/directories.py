@@ -16,7 +16,7 @@ from .._config.settings import IMPLEMENTATION
 from .._config.traits import traits_of
 from .._errors import some
 from .._runtime.engine import Need
-from .._runtime.groups import GroupInfo, configured_as
+from .._runtime.groups import LiveGroup, configured_as
 from .._runtime.inner import with_wrapped
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
@@ -241,10 +241,10 @@ def _flat_part(entry: dict[Any, Any]) -> dict[Any, Any]:
     return {key: value if isinstance(value, (Tensor, int, float)) else None for key, value in entry.items()}
 
 
-def _plain_info(number: int, group: Mapping[str, Any]) -> GroupInfo:
+def _plain_info(number: int, group: Mapping[str, Any]) -> LiveGroup:
     names = group.get("param_names") or [f"tensor {index} of group {number}" for index in range(len(group["params"]))]
     fields: dict[str, Any] = {"group": group, "names": list(names), "configured": configured_as({})}
-    return GroupInfo(name=f"group {number}", owner="", optimizer="", **fields)
+    return LiveGroup(name=f"group {number}", owner="", optimizer="", **fields)
 
 
 def _without_classes(saved: SavedState) -> SavedState:

@@ -11,19 +11,19 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._runtime.groups import GroupInfo, is_stage_key
-from .._runtime.inner import Child, State, complete_state, place_groups, tensors_of, with_wrapped
+from .._runtime.groups import LiveGroup, is_stage_key
+from .._runtime.inner import InnerOptimizer, State, complete_state, place_groups, tensors_of, with_wrapped
 from .._runtime.runtime import Runtime, at_work
 from .._runtime.table import GroupTable
 from .._torch import hooks, without_hooks
-from .._views.showing import in_forms
-from .._views.view import forms_in, has_forms
+from .._views.showing import in_views
+from .._views.view import has_views, views_in
 from .convert import without_torchs_cast
 from .match import Match
 from .saved import SavedState
 
 
-def install_values(table: GroupTable, match: Match, values: dict[GroupInfo, dict[str, Any]]) -> None:
+def install_values(table: GroupTable, match: Match, values: dict[LiveGroup, dict[str, Any]]) -> None:
     for info, taken in values.items():
         sources = match.sources[info]
         former_names = [name for source in sources for name in (source.name, source.values.get("group")) if name]
@@ -33,16 +33,16 @@ def install_values(table: GroupTable, match: Match, values: dict[GroupInfo, dict
 def install_state(optimizer: Optimizer, runtime: Runtime, entries: State, loaded: SavedState | None = None) -> None:
     """Replace the state of all tensors by `entries`. Where they come from a checkpoint, each class loads its part."""
     table = runtime.table
-    by_child = runtime.by_child(table.infos)
+    by_inner = runtime.by_inner(table.infos)
     if loaded is None:
         replace_entries(optimizer.state, entries)
     else:
-        for child, infos in by_child.items():
-            _let_class_load(optimizer, runtime, child, infos, entries, loaded)
-    for child, infos in by_child.items():
-        if child.traits.is_torch:
-            for info in [info for info in infos if not has_forms(runtime.model.cuts, info)]:
-                complete_state(child.traits, info.with_kernel(), optimizer.state)
+        for inner, infos in by_inner.items():
+            _let_class_load(optimizer, runtime, inner, infos, entries, loaded)
+    for inner, infos in by_inner.items():
+        if inner.traits.is_torch:
+            for info in [info for info in infos if not has_views(runtime.model.cuts, info)]:
+                complete_state(inner.traits, info.with_kernel(), optimizer.state)
 
 
 def replace_entries(state: State, entries: State) -> None:
@@ -52,7 +52,12 @@ def replace_entries(state: State, entries: State) -> None:
 
 
 def _let_class_load(
-    optimizer: Optimizer, runtime: Runtime, child: Child, infos: list[GroupInfo], entries: State, loaded: SavedState
+    optimizer: Optimizer,
+    runtime: Runtime,
+    inner: InnerOptimizer,
+    infos: list[LiveGroup],
+    entries: State,
+    loaded: SavedState,
 ) -> None:
     """Put one class's state into `optimizer.state`. With a single class, `instance` is the optimizer itself."""
     label = infos[0].optimizer
@@ -60,55 +65,55 @@ def _let_class_load(
     own = {param: entries[param] for param in params if param in entries}
     is_new_class = not own and not any(group.optimizer in (None, label) for group in loaded.groups)
     extras, shared = loaded.beside_tensors(label)
-    if not child.is_the_optimizer and child.traits.is_torch:
+    if not inner.is_the_optimizer and inner.traits.is_torch:
         shared = {}
-    with at_work(child, optimizer, infos) as instance:
+    with at_work(inner, optimizer, infos) as instance:
         # What the constructor has made serves where the checkpoint has nothing.
         initial_state = {
             key: entry
             for key, entry in instance.state.items()
             if runtime.clock.is_fresh or (is_new_class and not isinstance(key, Tensor))
         }
-        if not child.is_the_optimizer:
+        if not inner.is_the_optimizer:
             for param in params:
                 optimizer.state.pop(param, None)
         state = {**initial_state, **copy.deepcopy(shared), **own}
-        forms = forms_in(runtime.model.cuts, infos)
-        with_our_keys = [param for param, entry in own.items() if any(map(is_stage_key, entry))] + list(forms)
-        if with_our_keys and not is_new_class and child.cls.load_state_dict is not Optimizer.load_state_dict:
+        views = views_in(runtime.model.cuts, infos)
+        with_our_keys = [param for param, entry in own.items() if any(map(is_stage_key, entry))] + list(views)
+        if with_our_keys and not is_new_class and inner.cls.load_state_dict is not Optimizer.load_state_dict:
             # The class has its own `load_state_dict`, which must see the float32 values or pieces that it steps.
             # Closing the targets rewrites their entries in place, and the old ones must stay whole if the load fails.
             for holder in with_wrapped(instance)[1:]:
                 holder.state.update({param: dict(holder.state[param]) for param in params if param in holder.state})
             copies = {key: dict(entry) if isinstance(key, Tensor) else entry for key, entry in state.items()}
-            _set_state(child, instance, copies, calls_setstate=False)
-            with in_forms(runtime, child, instance, infos, with_values=False):
+            _set_state(inner, instance, copies, calls_setstate=False)
+            with in_views(runtime, inner, instance, infos, with_values=False):
                 by_target = dict(instance.state)
                 replace_entries(instance.state, {})
-                _load_as_class_does(runtime.table, child, instance, infos, by_target, extras, loaded)
+                _load_as_class_does(runtime.table, inner, instance, infos, by_target, extras, loaded)
             return
         aside = {
             param: state.pop(param) for param in with_our_keys if param in state
         }  # the class does not know their keys
         if is_new_class:
-            _set_state(child, instance, state, calls_setstate=child.traits.is_torch)
+            _set_state(inner, instance, state, calls_setstate=inner.traits.is_torch)
         else:
-            _load_as_class_does(runtime.table, child, instance, infos, state, extras, loaded)
+            _load_as_class_does(runtime.table, inner, instance, infos, state, extras, loaded)
         instance.state.update(aside)
 
 
-def _set_state(child: Child, instance: Any, state: State, *, calls_setstate: bool) -> None:
+def _set_state(inner: InnerOptimizer, instance: Any, state: State, *, calls_setstate: bool) -> None:
     instance.state.clear()
     instance.state.update(state)
     if calls_setstate:  # there torch's classes upgrade state from older versions of torch
-        child.cls.__setstate__(instance, {"state": instance.state, "param_groups": instance.param_groups})
+        inner.cls.__setstate__(instance, {"state": instance.state, "param_groups": instance.param_groups})
 
 
 def _load_as_class_does(
     table: GroupTable,
-    child: Child,
+    inner: InnerOptimizer,
     instance: Any,
-    infos: list[GroupInfo],
+    infos: list[LiveGroup],
     state: State,
     extras: dict[str, Any],
     loaded: SavedState,
@@ -126,15 +131,15 @@ def _load_as_class_does(
         },
         "param_groups": [{**group, "params": [index[param] for param in group["params"]]} for group in groups],
     }
-    runs_hooks = not child.is_the_optimizer  # those of a single optimizer run around the whole load
+    runs_hooks = not inner.is_the_optimizer  # those of a single optimizer run around the whole load
     if runs_hooks:
         for hook in hooks(instance, "load_state_dict_pre"):
             state_dict = hook(instance, state_dict) or state_dict
-    if child.cls.load_state_dict is Optimizer.load_state_dict:
-        _set_state(child, instance, state, calls_setstate=True)
+    if inner.cls.load_state_dict is Optimizer.load_state_dict:
+        _set_state(inner, instance, state, calls_setstate=True)
     else:
         with without_hooks(instance):
-            child.cls.load_state_dict(instance, state_dict)
+            inner.cls.load_state_dict(instance, state_dict)
         for info, group in zip(infos, instance.param_groups):
             table.set_values(info, {key: value for key, value in group.items() if key not in info.group})
         place_groups(instance, groups)

@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 
 from .._config.traits import Traits, traits_of
 from .._errors import some, warn
-from .._planning.pieces import Cut
-from .._runtime.groups import GroupInfo, includes_scale, plain
-from .._runtime.inner import Child, State, moment_keys, with_wrapped
+from .._planning.pieces import Pieces
+from .._runtime.groups import LiveGroup, includes_scale, plain
+from .._runtime.inner import InnerOptimizer, State, moment_keys, with_wrapped
 from .._runtime.resuming import Resume, position_of_new_part, read_position
 from .._runtime.runtime import Runtime, runtime_of
 from .._runtime.scheduler import scheduling_of
 from .._schedules.timeline import is_frozen
 from .._torch import has_torch_scheduler, hooks
-from .._views.view import forms_in
+from .._views.view import views_in
 from .convert import Borrower, StateConverter, converted_entry, converted_values, is_driven_by_position, stored_base
 from .install import install_state, install_values
 from .match import Match, has_saved_layout, match_state
@@ -77,7 +77,9 @@ def _count_lr_scale(saved: SavedState, optimizer: Optimizer) -> None:
 def without_pickles(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
     """Remove what a class would unpickle, so that a state file runs no code. It stays as the constructor set it."""
     runtime = runtime_of(optimizer)
-    for instance in [child.within(optimizer) for child in runtime.children.values()] if runtime else [optimizer]:
+    for instance in (
+        [inner.within(optimizer) for inner in runtime.inner_optimizers.values()] if runtime else [optimizer]
+    ):
         for path in filter(None, (traits_of(type(holder)).pickled for holder in with_wrapped(instance))):
             _remove(state_dict, *path)
     return state_dict
@@ -105,17 +107,17 @@ def prepare_load(
     `all_parts` has the state of the tensors that have moved from one to another.
     """
     infos, model, engine = runtime.table.sync_groups(optimizer.param_groups), runtime.model, runtime.engine
-    children = runtime.by_child(infos)
-    classes = {label: child.cls for label, child in runtime.children.items()}
+    inner_optimizers = runtime.by_inner(infos)
+    classes = {label: inner.cls for label, inner in runtime.inner_optimizers.items()}
     aliases = {name for names in model.other_names.values() for name in names}
     names = [name for name in model.order if name not in aliases] if saved.by_name is None else list(model.order)
-    resizer = Resizer(model, runtime.children, runtime.defaults)
+    resizer = Resizer(model, runtime.inner_optimizers, runtime.defaults)
     match = match_state(
         infos, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
     )
     if not all_parts:
         _refuse_other_names(match, saved)
-    _refuse_misfits(optimizer, match, children, saved)
+    _refuse_misfits(optimizer, match, inner_optimizers, saved)
     if not all_parts and saved.by_name is not None:
         match.report.dropped.extend(match.unclaimed(saved, model.order))
     _note_lost_state(runtime, match)
@@ -131,12 +133,12 @@ def prepare_load(
 
     borrower = Borrower()
     converter, entries, values = StateConverter(borrower if caller_keeps_state else None, optimizer.state), State(), {}
-    for child, own in children.items():
+    for inner, own in inner_optimizers.items():
         for info in own:
             pairs = zip(info.group["params"], match.saved[info])
             match.saved[info] = [found if engine.keeps_state_of(param) else None for param, found in pairs]
-            values[info] = converted_values(match, info, child.cls)
-            entries.update(converted_entries(converter, info, match, child.traits, model.cuts))
+            values[info] = converted_values(match, info, inner.cls)
+            entries.update(converted_entries(converter, info, match, inner.traits, model.cuts))
     _note_jumps(runtime, match, saved)
     if caller_keeps_state:
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
@@ -165,7 +167,7 @@ def prepare_load(
     return Load(match.report, commit), match
 
 
-def _tell_scheduler(runtime: Runtime, match: Match, saved: SavedState, values: dict[GroupInfo, dict[str, Any]]) -> None:
+def _tell_scheduler(runtime: Runtime, match: Match, saved: SavedState, values: dict[LiveGroup, dict[str, Any]]) -> None:
     clock, resume, scheduling = runtime.clock, runtime.instance_of(Resume), runtime.live_scheduling()
     clock.note_load(saved.step, saved.counted_updates)
     if runtime.engine.loads_scheduler:
@@ -184,12 +186,12 @@ def _tell_scheduler(runtime: Runtime, match: Match, saved: SavedState, values: d
 
 
 def converted_entries(
-    converter: StateConverter, info: GroupInfo, match: Match, traits: Traits, cuts: Mapping[str, Cut]
+    converter: StateConverter, info: LiveGroup, match: Match, traits: Traits, cuts: Mapping[str, Pieces]
 ) -> State:
-    forms = forms_in(cuts, [info])
+    views = views_in(cuts, [info])
     return {
         param: converted_entry(
-            converter, info, forms.get(param) if forms else None, param, saved.entry, traits, saved.dtype
+            converter, info, views.get(param) if views else None, param, saved.entry, traits, saved.dtype
         )
         for param, saved in zip(info.group["params"], match.saved[info])
         if saved and saved.entry
@@ -208,13 +210,13 @@ def _refuse_other_names(match: Match, saved: SavedState) -> None:
 
 
 def _refuse_misfits(
-    optimizer: Optimizer, match: Match, children: dict[Child, list[GroupInfo]], saved: SavedState
+    optimizer: Optimizer, match: Match, inner_optimizers: dict[InnerOptimizer, list[LiveGroup]], saved: SavedState
 ) -> None:
-    for child, infos in children.items():
+    for inner, infos in inner_optimizers.items():
         groups = [group for group in saved.groups if group.optimizer in (None, infos[0].optimizer)]
         has_more = groups and any(saved.beside_tensors(infos[0].optimizer))
-        if has_more and len(with_wrapped(child.within(optimizer))) > 1 and not has_saved_layout(match, infos, groups):
-            match.faults.append(f"{child.cls.__name__} stores its state by position, and its groups have changed")
+        if has_more and len(with_wrapped(inner.within(optimizer))) > 1 and not has_saved_layout(match, infos, groups):
+            match.faults.append(f"{inner.cls.__name__} stores its state by position, and its groups have changed")
     if match.faults:
         remedy = "Restore the model as it was saved, load, change the model and call factory.refresh."
         if match.has_other_shapes:
@@ -248,9 +250,9 @@ def _note_lost_state(runtime: Runtime, match: Match) -> None:
         match.report.new.extend(name for name, saved in empty if _keeps_state(runtime, info, saved.group.values))
 
 
-def _keeps_state(runtime: Runtime, info: GroupInfo, values: dict[str, Any]) -> bool:
+def _keeps_state(runtime: Runtime, info: LiveGroup, values: dict[str, Any]) -> bool:
     """Return whether each tensor of the group has state once it has been updated under these values."""
-    traits = runtime.children[info.optimizer].traits
+    traits = runtime.inner_optimizers[info.optimizer].traits
     if not traits.is_torch:
         # A fresh optimizer asked for all keys of its class, so an empty entry means that the class keeps none.
         return not runtime.clock.is_fresh
@@ -291,13 +293,15 @@ def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, 
             continue
         # Without these two causes, a group lacks state only if it has had no gradient or the user has reset it.
         may_be_lost = (frozen_until or saved.called_by_dcp) and not any(map(optimizer.state.get, info.group["params"]))
-        is_stateless = runtime.children[info.optimizer].traits.is_torch and not _keeps_state(runtime, info, values)
+        is_stateless = runtime.inner_optimizers[info.optimizer].traits.is_torch and not _keeps_state(
+            runtime, info, values
+        )
         if may_be_lost and not is_stateless:
             lost.append(info.name)
     return lost
 
 
-def _check_order(optimizer: Optimizer, match: Match, infos: list[GroupInfo], saved: SavedState) -> None:
+def _check_order(optimizer: Optimizer, match: Match, infos: list[LiveGroup], saved: SavedState) -> None:
     if has_torch_scheduler(optimizer) or is_driven_by_position(saved.groups):
         now = [next(iter(match.sources[info]), None) for info in infos]
         if now != saved.groups and saved.groups and saved.by_name is not None:

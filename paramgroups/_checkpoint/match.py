@@ -12,7 +12,7 @@ from .._config.settings import IMPLEMENTATION
 from .._config.traits import Traits, traits_of
 from .._errors import some
 from .._runtime.accumulation import SUM
-from .._runtime.groups import GroupInfo, is_only_of_stages
+from .._runtime.groups import LiveGroup, is_only_of_stages
 from .._views.view import CUT
 from .positions import Pairing, by_position, follow_new_names
 from .report import LoadReport
@@ -22,8 +22,8 @@ from .saved import Saved, SavedGroup, SavedState
 
 @dataclass
 class Match:
-    saved: dict[GroupInfo, list[Saved | None]] = field(default_factory=dict)  # for each tensor, the state that it takes
-    sources: dict[GroupInfo, list[SavedGroup]] = field(default_factory=dict)  # where a group's tensors were
+    saved: dict[LiveGroup, list[Saved | None]] = field(default_factory=dict)  # for each tensor, the state that it takes
+    sources: dict[LiveGroup, list[SavedGroup]] = field(default_factory=dict)  # where a group's tensors were
     found: set[int] = field(default_factory=set)  # the ids of the `Saved` that belong to some live tensor
     faults: list[str] = field(default_factory=list)  # a load refuses these, and a refresh drops the state
     has_other_shapes: bool = False  # among those faults
@@ -44,7 +44,7 @@ class Match:
 
 
 def match_state(
-    infos: list[GroupInfo],
+    infos: list[LiveGroup],
     classes: Mapping[str, type],
     state: SavedState,
     other_names: Mapping[str, list[str]],
@@ -98,7 +98,7 @@ def _find(
     return None
 
 
-def _record_group(match: Match, info: GroupInfo, cls: type, found: list[Saved | None], resizer: Resizer | None) -> None:
+def _record_group(match: Match, info: LiveGroup, cls: type, found: list[Saved | None], resizer: Resizer | None) -> None:
     """Record which saved state each tensor takes, which saved groups it comes from, and what does not fit."""
     traits = traits_of(cls)
     sources: dict[SavedGroup, None] = {}
@@ -139,7 +139,7 @@ def _record_group(match: Match, info: GroupInfo, cls: type, found: list[Saved | 
 
 
 def _fitted(
-    match: Match, info: GroupInfo, name: str, param: Tensor, saved: Saved, traits: Traits, resizer: Resizer | None
+    match: Match, info: LiveGroup, name: str, param: Tensor, saved: Saved, traits: Traits, resizer: Resizer | None
 ) -> Saved | None:
     """Return the state for the tensor's present rows and pieces, or None if the tensor starts afresh."""
     cut = resizer and resizer.model.cuts.get(name)
@@ -197,19 +197,19 @@ def other_shape(saved: Saved, param: Tensor, traits: Traits) -> tuple[int, ...] 
     return tuple(saved.shape)
 
 
-def _is_as_saved(info: GroupInfo, taken: list[Saved | None]) -> bool:
+def _is_as_saved(info: LiveGroup, taken: list[Saved | None]) -> bool:
     """Return whether the group has the tensors of one saved group, in their order."""
     first = taken[0]
     return first is not None and list(map(id, taken)) == list(map(id, first.group.tensors))
 
 
-def has_saved_layout(match: Match, infos: list[GroupInfo], groups: list[SavedGroup]) -> bool:
+def has_saved_layout(match: Match, infos: list[LiveGroup], groups: list[SavedGroup]) -> bool:
     """Return whether `infos` are `groups`, tensor for tensor."""
     ours = [list(map(id, match.saved[info])) for info in infos]
     return ours == [list(map(id, group.tensors)) for group in groups]
 
 
-def _other_class(info: GroupInfo, source: SavedGroup, cls: type) -> list[str]:
+def _other_class(info: LiveGroup, source: SavedGroup, cls: type) -> list[str]:
     """Report a plain checkpoint whose options show that it comes from another class."""
     if source.optimizer or not traits_of(cls).is_torch or source.values.keys() == {"params"}:
         return []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._errors import some
-from .._runtime.groups import GroupInfo, plain
+from .._runtime.groups import LiveGroup, plain
 from .saved import Saved, SavedState
 
 # Pairs saved state with live tensors where the checkpoint has no names.
@@ -20,7 +20,7 @@ WAY_OUT = (
     "Load it into the optimizer that saved it, and then load named_state_dict(model, that optimizer), "
     "which works under any grouping."
 )
-Pairing = dict[GroupInfo, list[Saved | None]]
+Pairing = dict[LiveGroup, list[Saved | None]]
 
 
 class Placed(NamedTuple):
@@ -29,7 +29,7 @@ class Placed(NamedTuple):
     doubtful: list[str]  # tensors whose state may be another's
 
 
-def by_position(infos: list[GroupInfo], state: SavedState, model_names: list[str]) -> Placed:
+def by_position(infos: list[LiveGroup], state: SavedState, model_names: list[str]) -> Placed:
     """Pair state without names with tensors by position. `model_names` follow `model.parameters()`."""
     groups = [list(group.tensors) for group in state.groups if group.tensors]
     ours = [info for info in infos if info.names]
@@ -54,7 +54,7 @@ def by_position(infos: list[GroupInfo], state: SavedState, model_names: list[str
     )
 
 
-def _pairings(infos: list[GroupInfo], groups: list[list[Saved]], model_names: list[str]) -> Iterator[Pairing]:
+def _pairings(infos: list[LiveGroup], groups: list[list[Saved]], model_names: list[str]) -> Iterator[Pairing]:
     sizes = [len(info.names) for info in infos]
     if list(map(len, groups)) == sizes:
         yield {info: list(group) for info, group in zip(infos, groups)}
@@ -96,7 +96,7 @@ def _by_shape(pairing: Pairing) -> Pairing | None:
 
 def _told_apart_by_values(pairing: Pairing) -> Pairing:
     """Pair groups whose tensors have the same shapes by their names or their values, since any order would fit."""
-    alike: dict[Any, list[GroupInfo]] = {}
+    alike: dict[Any, list[LiveGroup]] = {}
     for info, found in pairing.items():
         if all(found) and len({id(saved.group) for saved in found if saved}) == 1:
             alike.setdefault(tuple(param.shape for param in info.group["params"]), []).append(info)
@@ -137,7 +137,7 @@ def _in_proportion(ours: list[tuple[float, float]], theirs: list[tuple[float, fl
     )
 
 
-def _doubtful(pairing: Mapping[GroupInfo, list[Saved | None]]) -> list[str]:
+def _doubtful(pairing: Mapping[LiveGroup, list[Saved | None]]) -> list[str]:
     """Return the tensors that share their shape with another of their group."""
     places = [
         (name, (info, param.shape), saved)
@@ -153,7 +153,7 @@ def _doubtful(pairing: Mapping[GroupInfo, list[Saved | None]]) -> list[str]:
 
 class _Place(NamedTuple):
     name: str
-    info: GroupInfo
+    info: LiveGroup
     position: int
 
 

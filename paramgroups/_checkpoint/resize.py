@@ -13,8 +13,8 @@ from torch import Tensor
 from .._config import trials
 from .._config.settings import Group
 from .._helpers import is_wrapper, map_tensors, plain_tensors
-from .._runtime.groups import GroupInfo, is_builtin
-from .._runtime.inner import Child, maker_for
+from .._runtime.groups import LiveGroup, is_builtin
+from .._runtime.inner import InnerOptimizer, maker_for
 from .._runtime.runtime import ModelFacts
 from .._torch import is_dtensor
 from .._views.tensors import gathered
@@ -30,20 +30,20 @@ class Resizer:
     def __init__(
         self,
         model: ModelFacts,
-        children: Mapping[str, Child],
+        inner_optimizers: Mapping[str, InnerOptimizer],
         defaults: Group,
         rows: Mapping[str, Tensor] | None = None,
     ) -> None:
         """Prepare for one load or refresh. `rows` has, for some tensors, the old row of each new one, or -1."""
         self.model, self.rows = model, rows or {}
-        self._children, self._defaults = children, defaults
-        self.state_keys = StateKeys(children, defaults)
+        self._inner_optimizers, self._defaults = inner_optimizers, defaults
+        self.state_keys = StateKeys(inner_optimizers, defaults)
         self._starts_at_zero: dict[str, bool] = {}
 
     def dim_of(self, name: str) -> int:
         return int(name in self.model.rows_in_columns)
 
-    def resized(self, info: GroupInfo, name: str, param: Tensor, entry: Any, old_shape: tuple[int, ...]) -> Any:
+    def resized(self, info: LiveGroup, name: str, param: Tensor, entry: Any, old_shape: tuple[int, ...]) -> Any:
         """Return the entry for the tensor's present rows, or None if its state does not go by rows."""
         dim = self.dim_of(name)
         if self._settings(info).optimizer.inner:  # part of the state is the inner optimizer's
@@ -70,10 +70,10 @@ class Resizer:
                 return map_tensors(entry, take)
         return None
 
-    def _settings(self, info: GroupInfo) -> Group:
-        return self._children[info.optimizer].settings_for_trial(self._defaults)
+    def _settings(self, info: LiveGroup) -> Group:
+        return self._inner_optimizers[info.optimizer].settings_for_trial(self._defaults)
 
-    def _has_zeros_at_first(self, info: GroupInfo) -> bool:
+    def _has_zeros_at_first(self, info: LiveGroup) -> bool:
         """Return whether zeros are the class's state for a row that has had no gradient. Rprop's step sizes are not."""
         if info.optimizer not in self._starts_at_zero:
             self._starts_at_zero[info.optimizer] = False
@@ -107,11 +107,11 @@ def _holds_only_values(value: Any) -> bool:
 class StateKeys:
     """Checkpoints hold only the name of a class. Its options and the keys of its state tell the rest."""
 
-    def __init__(self, children: Mapping[str, Child], defaults: Group) -> None:
-        self._children, self._defaults = children, defaults
+    def __init__(self, inner_optimizers: Mapping[str, InnerOptimizer], defaults: Group) -> None:
+        self._inner_optimizers, self._defaults = inner_optimizers, defaults
         self._found: dict[str, set[Any]] = {}
 
-    def are_of_another_class(self, info: GroupInfo, saved: Saved) -> bool:
+    def are_of_another_class(self, info: LiveGroup, saved: Saved) -> bool:
         options = saved.group.values.get("configured", {}).get("values")
         if not saved.entry or not options or options.keys() == info.configured["values"].keys():
             return False
@@ -121,13 +121,13 @@ class StateKeys:
 
     def _keys_of(self, label: str) -> set[Any]:
         if label not in self._found:
-            child = self._children[label]
-            traits, self._found[label] = child.traits, set()
+            inner = self._inner_optimizers[label]
+            traits, self._found[label] = inner.traits, set()
             if traits.is_torch:
                 self._found[label] = {*traits.moments, *traits.optional_moments.values(), *traits.factored}
             else:
                 for shape in [(4, 4), (4,)]:
-                    self._found[label] |= keys_after_a_step(child.settings_for_trial(self._defaults), shape)[0]
+                    self._found[label] |= keys_after_a_step(inner.settings_for_trial(self._defaults), shape)[0]
         return self._found[label]
 
 

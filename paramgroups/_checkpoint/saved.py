@@ -31,7 +31,7 @@ class SavedGroup:
     values: TorchGroup
     name: str | None
     optimizer: str | None  # None unless an optimizer of ours saved it
-    scaled_by: float | None = None  # as in `GroupInfo`; None for a checkpoint
+    scaled_by: float | None = None  # as in `LiveGroup`; None for a checkpoint
     tensors: list[Saved] = field(default_factory=list)
 
 

@@ -13,14 +13,14 @@ from .._config.keys import CONTROLS
 from .._config.values import Stored
 from .._runtime.capture import DeviceRates
 from .._runtime.clipping import LateCheck
-from .._runtime.groups import GroupInfo, key_of
-from .._runtime.inner import Child
+from .._runtime.groups import LiveGroup, key_of
+from .._runtime.inner import InnerOptimizer
 from .._runtime.runtime import Runtime, at_work
 from .._schedules.timeline import is_frozen
 from .._torch import hooks, without_hooks
-from .._views.showing import in_forms
-from .._views.tensors import Targets
-from .._views.view import Form, join_entries
+from .._views.showing import in_views
+from .._views.tensors import ViewTensors
+from .._views.view import View, join_entries
 from .saved import for_distributed, with_reachable_values
 
 
@@ -29,9 +29,9 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
     clock, engine = runtime.clock, runtime.engine
     runtime.instance_of(LateCheck).wait()
     infos = engine.groups_to_store(optimizer, runtime.table, clock)
-    child = next(iter(runtime.children.values()))
-    is_one = child.is_the_optimizer
-    state_dict = _by_parameter(runtime, child, optimizer, infos) if is_one else _of_several(optimizer, runtime)
+    inner = next(iter(runtime.inner_optimizers.values()))
+    is_one = inner.is_the_optimizer
+    state_dict = _by_parameter(runtime, inner, optimizer, infos) if is_one else _of_several(optimizer, runtime)
     # A distributed load asks the checkpoint for every key that is here, and not every checkpoint has shapes.
     has_shapes = engine.shows_shapes and not is_distributed and not clock.is_fresh
     for info, stored in zip(infos, state_dict["param_groups"]):
@@ -41,16 +41,16 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
             if not is_distributed:
                 stored["scheduler_tokens"] = clock.tokens
         if is_distributed:
-            _leave_out_later_keys(info, stored, clock.reading)
+            _leave_out_later_keys(info, stored, clock.step_in_force)
             # A number in place of a bool tells it from a checkpoint of release 0.1. No key can be added for that.
             stored["configured"]["clips_alone"] = int(info.configured["clips_alone"])
-        stored.update(optimizer=info.optimizer, param_names=list(info.names), scheduler_step=clock.reading)
+        stored.update(optimizer=info.optimizer, param_names=list(info.names), scheduler_step=clock.step_in_force)
         if stored.get("capturable"):
             stored["lr"] = runtime.instance_of(DeviceRates).as_configured(stored["lr"])
         if has_shapes:
             stored["param_shapes"] = [list(param.shape) for param in info.group["params"]]
             stored["param_dtypes"] = list(info.dtypes)
-        has_thawed = info.frozen_until and not is_frozen(info.frozen_until, clock.reading - 1)
+        has_thawed = info.frozen_until and not is_frozen(info.frozen_until, clock.step_in_force - 1)
         if (
             engine.shows_shapes
             and not is_distributed
@@ -73,14 +73,14 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
     return state_dict
 
 
-def _put_in_planned_order(state_dict: dict[str, Any], infos: list[GroupInfo], names: list[str]) -> None:
+def _put_in_planned_order(state_dict: dict[str, Any], infos: list[LiveGroup], names: list[str]) -> None:
     """List the groups as a new build has them, since a distributed load asks for each one's keys by its position."""
     place = {name: index for index, name in enumerate(names)}
     groups = sorted(zip(infos, state_dict["param_groups"]), key=lambda pair: place.get(pair[0].name, len(place)))
     state_dict["param_groups"] = [group for _, group in groups]
 
 
-def _leave_out_later_keys(info: GroupInfo, stored: dict[str, Any], step: int) -> None:
+def _leave_out_later_keys(info: LiveGroup, stored: dict[str, Any], step: int) -> None:
     """Store the base values where those keys have moved them. A run that resumes without the key would keep them."""
     moved = [key_of(info.group, what) for what, _ in info.configured.get("option_schedules", ())]
     if info.configured.get("frozen_after") and info.is_frozen_at(step):
@@ -93,21 +93,21 @@ def _leave_out_later_keys(info: GroupInfo, stored: dict[str, Any], step: int) ->
             stored["configured"].pop(name, None)
 
 
-def _by_parameter(runtime: Runtime, child: Child, instance: Any, infos: list[GroupInfo]) -> dict[str, Any]:
+def _by_parameter(runtime: Runtime, inner: InnerOptimizer, instance: Any, infos: list[LiveGroup]) -> dict[str, Any]:
     """Return the class's state dict. One that makes its own sees its targets, whose entries are then joined."""
-    if child.cls.state_dict is Optimizer.state_dict:
-        return _of_instance(child.cls, instance)
-    with in_forms(runtime, child, instance, infos, with_values=False) as targets:
-        state_dict = _of_instance(child.cls, instance)
+    if inner.cls.state_dict is Optimizer.state_dict:
+        return _of_instance(inner.cls, instance)
+    with in_views(runtime, inner, instance, infos, with_values=False) as targets:
+        state_dict = _of_instance(inner.cls, instance)
     if not targets:
         return state_dict
     state, joined, groups, indices = dict(state_dict["state"]), {}, [], count()
     for info, stored in zip(infos, state_dict["param_groups"]):
         keys, own_indices = iter(stored["params"]), [next(indices) for _ in info.group["params"]]
         for index, param in zip(own_indices, info.group["params"]):
-            own = targets.get(param) or Targets(Form(), param)
-            pieces = [state.pop(next(keys), {}) for _ in range(own.form.target_count)]
-            if entry := join_entries(own.form, own.own, pieces):
+            own = targets.get(param) or ViewTensors(View(), param)
+            pieces = [state.pop(next(keys), {}) for _ in range(own.view.target_count)]
+            if entry := join_entries(own.view, own.own, pieces):
                 joined[index] = entry
         groups.append({**stored, "params": own_indices})
     return {**state_dict, "state": {**state, **joined}, "param_groups": groups}
@@ -135,11 +135,11 @@ def _of_several(optimizer: Optimizer, runtime: Runtime) -> dict[str, Any]:
     with without_hooks(optimizer):
         state_dict = Optimizer.state_dict(optimizer)
     stored = dict(zip(runtime.table.infos, state_dict["param_groups"]))
-    for child, infos in runtime.by_child(runtime.table.infos).items():
-        if child.traits.is_torch:
+    for inner, infos in runtime.by_inner(runtime.table.infos).items():
+        if inner.traits.is_torch:
             continue
-        with at_work(child, optimizer, infos) as instance:
-            own = dict(_by_parameter(runtime, child, instance, infos))
+        with at_work(inner, optimizer, infos) as instance:
+            own = dict(_by_parameter(runtime, inner, instance, infos))
         entries = dict(own.pop("state"))
         for info, group in zip(infos, own.pop("param_groups")):
             indices = stored[info]["params"]

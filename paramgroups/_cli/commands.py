@@ -39,18 +39,18 @@ def explain(args: argparse.Namespace) -> None:
 
 
 def show(plan: Plan, args: argparse.Namespace) -> None:
-    from .._plan import layout_of
+    from .._plan import data_of
 
     text = plan.why(args.why) if args.why else json.dumps(plan.to_dict(), indent=2) if args.json else str(plan)
     try:
         if args.plot:
             from .._report.plot import save_plot
 
-            save_plot(layout_of(plan), args.plot)
+            save_plot(data_of(plan), args.plot)
         if args.html:
             from .._report.page import page
 
-            args.html.write_text(page(layout_of(plan)), encoding="utf-8")
+            args.html.write_text(page(data_of(plan)), encoding="utf-8")
     except ImportError:
         raise Mistake("--plot needs matplotlib. Install it, or paramgroups' plot extra.") from None
     except ValueError as error:  # an unknown file ending, or a schedule function that fails late
@@ -69,17 +69,17 @@ def diff(args: argparse.Namespace) -> None:
     planned = [_plan(args.config, first, args), _plan(other, second, args)]
     _print_warnings(*(plan for _, plan in planned))
 
-    from .._plan import layout_of
+    from .._plan import data_of
     from .._traverser import Tree
     from .diff import Side, diff_text
 
-    print(diff_text(*(Side(Tree(model), layout_of(plan)) for model, plan in planned)))
+    print(diff_text(*(Side(Tree(model), data_of(plan)) for model, plan in planned)))
 
 
 def _print_warnings(*plans: Plan) -> None:
-    from .._plan import layout_of
+    from .._plan import data_of
 
-    for warning in dict.fromkeys(text for plan in plans for text in layout_of(plan).warnings):
+    for warning in dict.fromkeys(text for plan in plans for text in data_of(plan).warnings):
         print(f"paramgroups: warning: {printable(warning)}", file=sys.stderr)
 
 

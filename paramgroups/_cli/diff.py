@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 
 from .._config.keys import OPTIMIZER_KEYS
 from .._freezing import bind
-from .._planning.data import Layout
+from .._planning.data import PlanData
 from .._report.text import fold, plural, shown, wrap
 from .._tools.compare import Difference, common_tensors, differences
-from .._tools.observed import read_layout
+from .._tools.observed import read_plan
 from .._traverser import Tree
 
 
 class Side(NamedTuple):
     tree: Tree
-    layout: Layout
+    data: PlanData
 
 
 def diff_text(a: Side, b: Side) -> str:
     """Describe what changes from one side to the other. Tensors that change alike are listed together."""
-    readings = [read_layout(tree, layout, bind(layout, tree)) for tree, layout in (a, b)]
-    sizes = [(key, value, b.layout.sizes.named[key]) for key, value in a.layout.sizes.named.items()]
+    readings = [read_plan(tree, data, bind(data, tree)) for tree, data in (a, b)]
+    sizes = [(key, value, b.data.sizes.named[key]) for key, value in a.data.sizes.named.items()]
     general = dict.fromkeys(_line(*item) for item in sizes if item[1] != item[2])
     changes: dict[str, list[str]] = {}
     for name, key, *values in (*_of_plans(a, b), *differences(*readings)):
@@ -30,7 +30,7 @@ def diff_text(a: Side, b: Side) -> str:
             general[_line(key, *values)] = None
         else:
             changes.setdefault(name, []).append(_line(key, *values))
-    first, second = ({name for name, is_first in zip(s.layout.names, s.layout.is_first) if is_first} for s in (a, b))
+    first, second = ({name for name, is_first in zip(s.data.names, s.data.is_first) if is_first} for s in (a, b))
     changes |= {name: ["only in the first model"] for name in sorted(first - second)}
     changes |= {name: ["only in the second model"] for name in sorted(second - first)}
 
@@ -49,11 +49,11 @@ def _line(key: str, a: Any, b: Any) -> str:
 
 
 def _of_plans(a: Side, b: Side) -> Iterator[Difference]:
-    for name, *rows in common_tensors(a.tree, b.tree):
-        first, second = map(_place, (a.layout, b.layout), rows)
+    for name, *indices in common_tensors(a.tree, b.tree):
+        first, second = map(_place, (a.data, b.data), indices)
         yield from (Difference(name, key, first[key], second[key]) for key in first if first[key] != second[key])
 
 
-def _place(layout: Layout, row: int) -> dict[str, Any]:
-    group, parts = layout.group_of(row), [name for name, rows in layout.parts.items() if rows[row]]
-    return {"shape": list(layout.shapes[row]), "group": group.name, "group_by": group.group_by, "parts": parts}
+def _place(data: PlanData, index: int) -> dict[str, Any]:
+    group, parts = data.group_of(index), [name for name, indices in data.parts.items() if indices[index]]
+    return {"shape": list(data.shapes[index]), "group": group.name, "group_by": group.group_by, "parts": parts}

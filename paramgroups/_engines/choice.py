@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .._config.settings import Settings
 from .._errors import Problems, config_error
-from .._planning.data import Layout
+from .._planning.data import PlanData
 from .._runtime.backward import IN_REPLICAS, has_other_processes
 from .._runtime.build import check_class, check_stages
 from .._runtime.clipping import scope_key
@@ -41,8 +41,8 @@ def refuse_replicas(tree: Tree) -> None:
         raise config_error([("in_backward", IN_REPLICAS.removeprefix("in_backward "))])
 
 
-def peers_for(norm_group: Any, layout: Layout) -> Peers:
-    return Peers() if norm_group is None else PipelineStages(norm_group, layout.settings)
+def peers_for(norm_group: Any, data: PlanData) -> Peers:
+    return Peers() if norm_group is None else PipelineStages(norm_group, data.settings)
 
 
 def zero_redundancy_for(tree: Tree) -> tuple[Engine, Callable[[Optimizer], Optimizer]]:
@@ -72,8 +72,8 @@ def detect_engine(optimizer: Optimizer, runtime: Runtime) -> None:
             return  # the marks are from `zero.Init` or from an earlier run
     engine, problems = DeepSpeedByHand(), Problems()
     check_stages(engine, stages_set_in(runtime), problems)
-    for child in runtime.children.values():
-        check_class(engine, child.settings_for_trial(runtime.defaults), problems)
+    for inner in runtime.inner_optimizers.values():
+        check_class(engine, inner.settings_for_trial(runtime.defaults), problems)
     problems.raise_any()
     runtime.engine = engine
 
@@ -110,7 +110,7 @@ class PipelineStages(Peers):
         self.stage_keys = [
             stage.key for stage in stages_set_by(settings, groups) if _MUST_AGREE.intersection(stage.needs)
         ]
-        self.gathers = any(group.update_every for group in groups)
+        self.accumulates = any(group.update_every for group in groups)
 
     def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
         zero = torch.zeros((), dtype=torch.float64, device=like.device)

@@ -19,10 +19,10 @@ from torch.optim import Optimizer
 from torch.torch_version import TorchVersion
 
 from .._errors import some, warn
-from .._planning.data import Layout, unique_name
+from .._planning.data import PlanData, unique_name
 from .._runtime.clock import Clock
 from .._runtime.engine import Engine, Need
-from .._runtime.groups import GroupInfo, plain
+from .._runtime.groups import LiveGroup, plain
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.table import GroupTable
 from .._wrappers import innermost
@@ -76,18 +76,18 @@ class DeepSpeed(DeepSpeedClips):
     shows_shapes = False
     loads_scheduler = True
 
-    def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[GroupInfo], int]:
+    def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[LiveGroup], int]:
         restore_groups(optimizer, table, clock)
         shown = set(map(id, optimizer.param_groups))
         infos = [info for info in table.infos if id(info.group) in shown and info.group["params"]]
         clock.note_use()
         return infos, clock.step
 
-    def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:
+    def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[LiveGroup]:
         restore_groups(optimizer, table, clock)
         return table.sync_groups(optimizer.param_groups)
 
-    def before_load(self, state_dict: Any, infos: list[GroupInfo]) -> Any:
+    def before_load(self, state_dict: Any, infos: list[LiveGroup]) -> Any:
         """Refuse a checkpoint of other groups, and name each shard after the tensor of its position in the group."""
         stored = state_dict["param_groups"]
         theirs = [(group.get("optimizer"), list(group.get("param_names", ()))) for group in stored]
@@ -113,12 +113,12 @@ class DeepSpeedByHand(DeepSpeed):
 class _ZeroWhileFrozen:
     """A gradient hook that keeps a tensor which does not train yet out of the norm by which the engine clips."""
 
-    def __init__(self, info: GroupInfo, clock: Clock) -> None:
+    def __init__(self, info: LiveGroup, clock: Clock) -> None:
         self._info, self._clock = weakref.ref(info), clock  # weak, so that the hook ends with its optimizer
 
     def __call__(self, grad: Tensor) -> Tensor | None:
         info = self._info()
-        return torch.zeros_like(grad) if info and info.is_frozen_at(self._clock.reading) else None
+        return torch.zeros_like(grad) if info and info.is_frozen_at(self._clock.step_in_force) else None
 
 
 # Tensors that differ between DeepSpeed's processes: experts, and the shards of tensor parallelism.
@@ -139,18 +139,20 @@ def differ_between_processes(tensors: Iterable[Tensor]) -> bool:
     return False
 
 
-def with_experts_apart(layout: Layout, tensors: Sequence[Tensor]) -> Layout:
-    """Return the layout with experts in torch groups of their own, as ZeRO demands. `tensors` go by its rows."""
-    taken, subgroups = {subgroup.name for subgroup in layout.subgroups}, []
-    for subgroup in layout.subgroups:
+def with_experts_apart(data: PlanData, tensors: Sequence[Tensor]) -> PlanData:
+    """Return the plan with experts in torch groups of their own, as ZeRO demands. `tensors` go by its indices."""
+    taken, planned_groups = {planned_group.name for planned_group in data.planned_groups}, []
+    for planned_group in data.planned_groups:
         by_kind: dict[str | None, list[int]] = {}
-        for index, row in enumerate(subgroup.rows.tolist()):
-            by_kind.setdefault(expert_group_of(tensors[row]), []).append(index)
+        for position, index in enumerate(planned_group.indices.tolist()):
+            by_kind.setdefault(expert_group_of(tensors[index]), []).append(position)
         for kind, indices in by_kind.items():
-            name = unique_name(f"{subgroup.name}/experts", taken) if kind and len(by_kind) > 1 else subgroup.name
+            name = (
+                unique_name(f"{planned_group.name}/experts", taken) if kind and len(by_kind) > 1 else planned_group.name
+            )
             taken.add(name)
-            subgroups.append(dataclasses.replace(subgroup, name=name, rows=subgroup.rows[indices]))
-    return dataclasses.replace(layout, subgroups=tuple(subgroups))
+            planned_groups.append(dataclasses.replace(planned_group, name=name, indices=planned_group.indices[indices]))
+    return dataclasses.replace(data, planned_groups=tuple(planned_groups))
 
 
 def mark_experts(table: GroupTable) -> None:

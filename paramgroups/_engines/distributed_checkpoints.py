@@ -23,14 +23,14 @@ from .._checkpoint.state_dicts import state_dict_of
 from .._config import trials
 from .._config.traits import Traits
 from .._runtime.accumulation import COUNT, SUM, first_state
-from .._runtime.groups import GroupInfo, is_stage_key
-from .._runtime.inner import Child, State, maker_for, moment_keys
+from .._runtime.groups import LiveGroup, is_stage_key
+from .._runtime.inner import InnerOptimizer, State, maker_for, moment_keys
 from .._runtime.runtime import Runtime
 from .._runtime.table import GroupTable
 from .._torch import WithoutCollectives, is_dtensor, unhooked_step
 from .._views.precision import DRAWS, key_for, local
-from .._views.tensors import TargetsWithValues
-from .._views.view import CUT, Form, forms_in, precision_in
+from .._views.tensors import ViewTensorsWithValues
+from .._views.view import CUT, View, precision_in, views_in
 
 _PACKAGES = (
     "torch.distributed.checkpoint",
@@ -95,55 +95,55 @@ def _put_in(blanks: Blanks, state: dict[Any, Any], table: GroupTable) -> Callabl
 # Works out what the state of tensors that have none will look like, by one step of a new optimizer.
 
 
-Tensors = dict[GroupInfo, list[Tensor]]
+Tensors = dict[LiveGroup, list[Tensor]]
 
 
 @dataclass
 class Blanks:
     entries: State = field(default_factory=dict)
-    values: dict[GroupInfo, dict[str, Any]] = field(default_factory=dict)  # keys that a first step adds to a group
+    values: dict[LiveGroup, dict[str, Any]] = field(default_factory=dict)  # keys that a first step adds to a group
 
 
 def make_blanks(optimizer: Optimizer, runtime: Runtime, *, all_processes: bool) -> Blanks:
     """Return blanks for the tensors without state. With `all_processes`, every process is known to be calling."""
     blanks, state, engine = Blanks(), optimizer.state, runtime.engine
     infos = engine.groups_to_store(optimizer, runtime.table, runtime.clock)
-    for child, own in runtime.by_child(infos).items():
+    for inner, own in runtime.by_inner(infos).items():
         stateless: Tensors = {}
         for info in own:
             params = [p for p in info.group["params"] if p.requires_grad and _lacks_state(state.get(p), info, p)]
             if params := list(filter(engine.keeps_state_of, params)):
                 stateless[info] = params
-        if not stateless or child.traits.joint_state:
+        if not stateless or inner.traits.joint_state:
             continue
-        if child.traits.is_torch:
-            _add_blanks(blanks, stateless, child, runtime, one_each=False)
+        if inner.traits.is_torch:
+            _add_blanks(blanks, stateless, inner, runtime, one_each=False)
             continue
         # One process may ask for a state dict by itself, unless the state is sharded.
         may_wait = all_processes or any(is_dtensor(params[0]) for params in stateless.values())
         # Where the trial fails, the tensors have no state, as by hand.
         with suppress(Exception), nullcontext() if may_wait else WithoutCollectives():
-            _add_blanks(blanks, stateless, child, runtime, one_each=all_processes)
+            _add_blanks(blanks, stateless, inner, runtime, one_each=all_processes)
     return blanks
 
 
-def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runtime, *, one_each: bool) -> None:
+def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runtime: Runtime, *, one_each: bool) -> None:
     """Find the keys of blank state by a trial step. Without `one_each`, tensors of one kind share a stand-in."""
-    traits, settings = child.traits, child.settings_for_trial(runtime.defaults)
-    stand_in_of: dict[Tensor, TargetsWithValues] = {}
-    tensors, forms = [], forms_in(runtime.model.cuts, stateless)
+    traits, settings = inner.traits, inner.settings_for_trial(runtime.defaults)
+    stand_in_of: dict[Tensor, ViewTensorsWithValues] = {}
+    tensors, views = [], views_in(runtime.model.cuts, stateless)
     for params in stateless.values():
-        made: dict[Any, TargetsWithValues] = {}
+        made: dict[Any, ViewTensorsWithValues] = {}
         for param in params:
-            form = forms.get(param, Form())._replace(name="")
+            view = views.get(param, View())._replace(name="")
             kind: Any = (
                 id(param)
                 if one_each
-                else (param.shape, param.dtype, param.device, getattr(param, "placements", 0), form)
+                else (param.shape, param.dtype, param.device, getattr(param, "placements", 0), view)
             )
             kind = kind if traits.is_torch else (kind, bool(local(param.detach()).any()))  # see `_stand_in`
             if kind not in made:
-                made[kind] = _stand_in(param, form, traits)
+                made[kind] = _stand_in(param, view, traits)
             stand_in_of[param] = made[kind]
         tensors.append([tensor for targets in made.values() for tensor in targets.tensors])
 
@@ -152,13 +152,13 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
     def make(params: trials.Groups) -> Any:
         optimizer = maker_for(settings)(params)
         for info, group in zip(stateless, optimizer.param_groups):
-            group.update(_values_for_trial(info, child))
+            group.update(_values_for_trial(info, inner))
             keys_before.append(set(group))
         return optimizer
 
     def step(optimizer: Any) -> None:
         if traits.counts_steps or any(moment_keys(traits, group) for group in optimizer.param_groups):
-            unhooked_step(child.cls)(optimizer)
+            unhooked_step(inner.cls)(optimizer)
 
     devices = list({param.device for param in stand_in_of if param.is_cuda and not traits.is_torch})
     trial = trials.trial(make, tensors, [[]], step, devices)  # the stand-ins have their gradients
@@ -168,7 +168,7 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
         for param in params:
             entry = trial.state.get(stand_in_of[param].param, {})
             if info.configured.get("update_every"):
-                entry = {**entry, **first_state(_zero_gradient(param, stand_in_of[param].form))}
+                entry = {**entry, **first_state(_zero_gradient(param, stand_in_of[param].view))}
             entry = _blank_entry(entry)
             # Other state of the class could not be told from real state later. That of the stages does no harm.
             if all(map(is_stage_key, entry)) or is_blank(entry):
@@ -177,12 +177,12 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, child: Child, runtime: Runti
         blanks.values[info] = {key: blanked(group[key]) for key in group.keys() - before - info.group.keys()}
 
 
-def _stand_in(param: Tensor, form: Form, traits: Traits) -> TargetsWithValues:
+def _stand_in(param: Tensor, view: View, traits: Traits) -> ViewTensorsWithValues:
     """Return the targets of a copy of `param`, with gradients of zeros. Prodigy keeps other state for zero weights."""
     twin = torch.nn.Parameter(param.detach().clone())
-    targets = TargetsWithValues(form, twin, traits)
+    targets = ViewTensorsWithValues(view, twin, traits)
     targets.open([])
-    grad = _zero_gradient(param, form)
+    grad = _zero_gradient(param, view)
     grad = grad.to_sparse(1) if traits.sparse == "only" else grad
     if targets.tensors[0] is twin:
         twin.grad = grad
@@ -190,17 +190,17 @@ def _stand_in(param: Tensor, form: Form, traits: Traits) -> TargetsWithValues:
     return targets
 
 
-def _zero_gradient(param: Tensor, form: Form) -> Tensor:
-    if form.cut and form.cut.rows is not None:
-        return torch.zeros(form.cut.chosen_shape, dtype=param.dtype, device=param.device)
+def _zero_gradient(param: Tensor, view: View) -> Tensor:
+    if view.cut and view.cut.rows is not None:
+        return torch.zeros(view.cut.chosen_shape, dtype=param.dtype, device=param.device)
     return torch.zeros_like(param)
 
 
-def _lacks_state(entry: dict[Any, Any] | None, info: GroupInfo, param: Tensor) -> bool:
+def _lacks_state(entry: dict[Any, Any] | None, info: LiveGroup, param: Tensor) -> bool:
     """Return whether the class or a stage has none yet. Either may be the first to have some."""
     if not entry or entry.keys() <= {SUM, COUNT, CUT}:
         return True
-    rounding = key_for(Form(precision_in(info, param), is_default=info.rounds_by_default), param.dtype)
+    rounding = key_for(View(precision_in(info, param), is_default=info.rounds_by_default), param.dtype)
     return any(key and key not in entry for key in (rounding, info.configured.get("update_every") and SUM))
 
 
@@ -209,11 +209,11 @@ def _blank_entry(entry: dict[Any, Any]) -> dict[Any, Any]:
     return {**blank, DRAWS: 0} if DRAWS in blank else blank
 
 
-def _values_for_trial(info: GroupInfo, child: Child) -> dict[str, Any]:
+def _values_for_trial(info: LiveGroup, inner: InnerOptimizer) -> dict[str, Any]:
     """Return the group's options as they were at the start, since a class may have counted in them since."""
     values = {key: value for key, value in info.configured["values"].items() if key != "lr"}
-    if child.traits.is_torch:
+    if inner.traits.is_torch:
         # An option that a schedule holds at 0 for now has its state later.
-        values.update({option: info.group[option] or values.get(option) for option in child.traits.optional_moments})
+        values.update({option: info.group[option] or values.get(option) for option in inner.traits.optional_moments})
         values.update({key: None for key in ("fused", "foreach") if key in info.group})
     return values

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .._checkpoint.codec import SHARDED
 from .._errors import some, warn
-from .._planning.data import Layout
+from .._planning.data import PlanData
 from .._runtime.backward import zero_frozen_gradients
 from .._runtime.engine import Engine, Need
-from .._runtime.groups import GroupInfo
-from .._runtime.inner import Child, moment_keys
+from .._runtime.groups import LiveGroup
+from .._runtime.inner import InnerOptimizer, moment_keys
 from .._runtime.norms import NormMeter
 from .._torch import fsdp1_parameters, summed_over
 from .._traverser import Model, Tree
@@ -36,12 +36,12 @@ def tree_to_train(model: Model) -> Tree:
     return Tree(model) if sharded else tree
 
 
-def leave_frozen_out_of_clipping(layout: Layout, tree: Tree) -> None:
+def leave_frozen_out_of_clipping(data: PlanData, tree: Tree) -> None:
     """Have FullyShardedDataParallel's `clip_grad_norm_` zero the frozen tensors' gradients first.
 
     Our hooks do that elsewhere, but here autograd sees only the flattened parameters.
     """
-    if not any(group.frozen_until or group.frozen_after for group in layout.groups):
+    if not any(group.frozen_until or group.frozen_after for group in data.groups):
         return
     for wrapper in tree.fsdp1:
         wrapper.clip_grad_norm_ = functools.partial(_clip_without_frozen, weakref.ref(wrapper))
@@ -59,7 +59,7 @@ class Fsdp1(Engine):
     shows_shapes = False
 
     def __init__(self, tree: Tree) -> None:
-        groups = {tensor: tree.shard_group(row) for row, tensor in enumerate(tree.tensors)}
+        groups = {tensor: tree.shard_group(index) for index, tensor in enumerate(tree.tensors)}
         self._process_groups = {tensor: group for tensor, group in groups.items() if group}
         units = [list(fsdp1_parameters(wrapper)) for wrapper in tree.fsdp1]
         self._units = [{id(tensor) for tensor, _, group in unit if group and group.size() > 1} for unit in units]
@@ -70,7 +70,7 @@ class Fsdp1(Engine):
             **({Need.WHOLE_STATE: SHARDED} if self._process_groups else {}),
         }
 
-    def warn_of(self, infos: list[GroupInfo], children: Mapping[str, Child]) -> None:
+    def warn_of(self, infos: list[LiveGroup], children: Mapping[str, InnerOptimizer]) -> None:
         for unit in self._units:
             kinds: dict[Any, str] = {}
             for info in infos:
@@ -84,7 +84,7 @@ class Fsdp1(Engine):
                     "FullyShardedDataParallel unit, whose state torch then cannot save. Wrap their modules apart."
                 )
 
-    def before_load(self, state_dict: Any, infos: list[GroupInfo]) -> Any:
+    def before_load(self, state_dict: Any, infos: list[LiveGroup]) -> Any:
         """Put the names in the order of the indices, where `optim_state_dict_to_load` has replaced and sorted those."""
         names = [name for info in infos for name in info.names]
         groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None

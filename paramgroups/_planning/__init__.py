@@ -1,1 +1,1 @@
-"""Settings and a model -> the layout behind a Plan: the precedence rule. Holds no tensors."""
+"""Settings and a model -> the plan behind a Plan: the precedence rule. Holds no tensors."""

@@ -29,27 +29,27 @@ from .._traverser import Mask
 
 def check_overlaps(claims: Claims, selection: Selection, trainable: Mask, problems: Problems) -> None:
     tree, losses = selection.tree, dict[tuple[Group, Group, bool], list[int]]()
-    for index in np.flatnonzero(np.bincount(claims.contest_of)).tolist():
-        for taker, loser, is_tag in _takings(claims.contests[index]):
+    for position in np.flatnonzero(np.bincount(claims.contest_of)).tolist():
+        for taker, loser, is_tag in _takings(claims.contests[position]):
             if loser.written and not taker.frozen:
-                losses.setdefault((taker, loser, is_tag), []).append(index)
+                losses.setdefault((taker, loser, is_tag), []).append(position)
 
     @functools.cache
     def on_purpose(taker: Group, sets_the_same: bool) -> Mask:
-        """Return the rows that the match selects in a way that leaves no doubt."""
-        rows = tree.nothing()
+        """Return the indices that the match selects in a way that leaves no doubt."""
+        indices = tree.nothing()
         for alternative in taker.match or ():
             kinds = {test.kind for tests in alternative for test in tests}
             if kinds & set(BLOCK_COUNTS) or (sets_the_same and kinds & {"name", "regex"}):
-                rows |= selection.rows((alternative,), taker)
+                indices |= selection.indices((alternative,), taker)
             elif kinds == {"name"}:
-                rows |= np.logical_or.reduce([_in_one_place(selection, test) for test in alternative[0]])
-        return rows
+                indices |= np.logical_or.reduce([_in_one_place(selection, test) for test in alternative[0]])
+        return indices
 
     for (taker, loser, is_tag), contests in losses.items():
-        rows = np.isin(claims.contest_of, contests) & (trainable | (loser.frozen is False))
-        if rows.any() and (rows := rows & ~on_purpose(taker, loser.written <= taker.written)).any():
-            names = [tree.stored_names[row] for row in np.flatnonzero(rows)]
+        indices = np.isin(claims.contest_of, contests) & (trainable | (loser.frozen is False))
+        if indices.any() and (indices := indices & ~on_purpose(taker, loser.written <= taker.written)).any():
+            names = [tree.stored_names[index] for index in np.flatnonzero(indices)]
             problems.add(f"{taker.path}.match", _message(taker, loser, is_tag, names))
 
 
@@ -65,7 +65,7 @@ def _takings(contest: Contest) -> Iterator[tuple[Group, Group, bool]]:
 
 
 def _in_one_place(selection: Selection, test: Test) -> Mask:
-    """Return the rows below the modules that a glob matches, if those are one module or the children of one."""
+    """Return the indices below the modules that a glob matches, if those are one module or the children of one."""
     tree = selection.tree
     hits = np.flatnonzero(Names([prefix[:-1] for prefix in tree.prefixes]).matching(test.value)).tolist()
     matched = {tree.prefixes[node][:-1] for node in hits}
@@ -90,7 +90,7 @@ def check_roles(membership: Membership, trainable: Mask, problems: Problems) -> 
     used, roles = membership.selection.roles_used, membership.selection.roles
     if "hidden" in used:
         _check_experts(membership, trainable, problems)
-    if "head" in used and not roles.given("head").any() and any(entry.frozen for entry in membership.rows):
+    if "head" in used and not roles.given("head").any() and any(entry.frozen for entry in membership.indices):
         _check_frozen_head_layers(membership, trainable, problems)
 
 
@@ -99,14 +99,14 @@ def _check_experts(membership: Membership, trainable: Mask, problems: Problems) 
     tree, trained = roles.tree, trainable & roles.tree.is_first
     takers = [
         entry
-        for entry in membership.rows
+        for entry in membership.indices
         if entry.name not in membership.ruled
         and any(test.kind == "role" and test.value == "hidden" for test in tests_of(entry.match))
     ]
-    left = roles.expert & trained & membership.selection.rows_of_group[DEFAULT]
+    left = roles.expert & trained & membership.selection.indices_of_group[DEFAULT]
     if takers and left.any():
         sizes = np.array([math.prod(shape) for shape in tree.shapes], float)
-        names = some([tree.names[row] for row in np.flatnonzero(left)], 2)
+        names = some([tree.names[index] for index in np.flatnonzero(left)], 2)
         problems.warn(
             takers[0].path,
             f"the role hidden has no 3-D experts, so {100 * sizes[left].sum() / sizes[trained].sum():.1f}% of the "
@@ -120,12 +120,12 @@ def _check_frozen_head_layers(membership: Membership, trainable: Mask, problems:
     tree, frozen = roles.tree, roles.tree.nothing()
     in_blocks = roles.below([node for stack in roles.stacks if not stack.is_simple for node in stack.blocks])
     for node in set(tree.owners[roles.head & trainable].tolist()):
-        while tree.parent(node) and not in_blocks[tree.rows(tree.parent(node))].any():
+        while tree.parent(node) and not in_blocks[tree.indices(tree.parent(node))].any():
             node = tree.parent(node)
-        if not roles.head[tree.rows(node)].all() and layer_weights(tree)[: tree.starts[node]].any():
-            frozen[tree.rows(node)] = True
+        if not roles.head[tree.indices(node)].all() and layer_weights(tree)[: tree.starts[node]].any():
+            frozen[tree.indices(node)] = True
         for beside in tree.children(tree.parent(node)) if in_blocks.any() else ():
-            frozen[tree.own_rows(beside)] |= not in_blocks[tree.starts[beside] :].any()
+            frozen[tree.own_indices(beside)] |= not in_blocks[tree.starts[beside] :].any()
     frozen &= layer_weights(tree) & (tree.ndims == 2) & tree.requires_grad & ~trainable
     if layers := globs_for(tree, roles.below(tree.owners[frozen].tolist())):
         problems.warn(

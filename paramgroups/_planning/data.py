@@ -20,7 +20,7 @@ from .._roles.scaling import Fans
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline, values_at
 from .._traverser import Ints, Mask, Observation
-from .pieces import Cut
+from .pieces import Pieces
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Factor:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Subgroup:
+class PlannedGroup:
     """The tensors of a group that are treated alike. They become one torch group."""
 
     name: str
@@ -39,7 +39,7 @@ class Subgroup:
     rules: tuple[str, ...]
     depths: dict[str, int]  # by layer-decay rule
     factors: tuple[Factor, ...]
-    rows: Ints
+    indices: Ints
 
     @cached_property
     def multipliers(self) -> dict[str, float]:
@@ -55,8 +55,8 @@ class Subgroup:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Layout:
-    """The columns go by row, as in `Tree`."""
+class PlanData:
+    """The columns go by index, as in `Tree`."""
 
     settings: Settings
     sizes: Sizes
@@ -74,13 +74,13 @@ class Layout:
     ruled: dict[str, Mask]  # what each rule applies to
     excluded: dict[str, Mask]  # for each group or rule, what its exclude took back
     blocks: dict[str, list[str]]  # for each layer-decay rule, its blocks' names
-    subgroups: tuple[Subgroup, ...]
+    planned_groups: tuple[PlannedGroup, ...]
     warnings: tuple[str, ...]
     inferences: tuple[Inference, ...] = ()
     frozen_stats: tuple[tuple[str, Entry], ...] = ()  # a norm layer's name, and the entry that decides
     notes: tuple[str, ...] = ()
     fans: Fans | None = None  # where a scaling law reads them
-    cuts: dict[int, Cut] = field(default_factory=dict)
+    cuts: dict[int, Pieces] = field(default_factory=dict)
     dtypes: list[torch.dtype] | None = None  # a plan that release 0.2 pickled has none
     rows_in_columns: frozenset[int] = frozenset()  # the tensors whose outputs lie along dimension 1
     block_powers: dict[str, list[int]] = field(default_factory=dict)  # of the rate, for each of `blocks`
@@ -92,11 +92,13 @@ class Layout:
     frozen_by_config: tuple[str, ...] = ()  # the names
 
     @cached_property
-    def subgroup_of(self) -> dict[int, Subgroup]:
-        return {row: subgroup for subgroup in self.subgroups for row in subgroup.rows.tolist()}
+    def planned_group_of(self) -> dict[int, PlannedGroup]:
+        return {
+            index: planned_group for planned_group in self.planned_groups for index in planned_group.indices.tolist()
+        }
 
     @cached_property
-    def frozen_rows(self) -> list[int]:
+    def frozen_indices(self) -> list[int]:
         return list(np.flatnonzero(self.is_first & ~self.trainable).tolist())
 
     @property
@@ -104,21 +106,21 @@ class Layout:
         if len(self.parts) < 2:
             return []
         counts = np.sum(list(self.parts.values()), axis=0)
-        return [self.names[row] for row in self.subgroup_of if counts[row] > 1]
+        return [self.names[index] for index in self.planned_group_of if counts[index] > 1]
 
-    def group_of(self, row: int) -> Group:
-        return list(self.settings.groups.values())[self.claims[self.winner[row]].group]
+    def group_of(self, index: int) -> Group:
+        return list(self.settings.groups.values())[self.claims[self.winner[index]].group]
 
-    def rules_of(self, row: int) -> list[str]:
-        return [name for name, rows in self.ruled.items() if rows[row]]
+    def rules_of(self, index: int) -> list[str]:
+        return [name for name, indices in self.ruled.items() if indices[index]]
 
-    def other_names(self, row: int) -> list[str]:
-        return [self.names[other] for other in self.ties.get(row, ())[1:]]
+    def other_names(self, index: int) -> list[str]:
+        return [self.names[other] for other in self.ties.get(index, ())[1:]]
 
     @property
     def groups(self) -> list[Group]:
         """The groups that have something to train."""
-        return list(dict.fromkeys(subgroup.group for subgroup in self.subgroups))
+        return list(dict.fromkeys(planned_group.group for planned_group in self.planned_groups))
 
     def timelines(self) -> dict[str, Timeline]:
         """Return a new timeline for each group.
@@ -132,22 +134,22 @@ class Layout:
         of_group = self.timelines()
         named = [
             (own.name, track)
-            for own in self.subgroups
+            for own in self.planned_groups
             for track in of_group[own.group.name].times(own.multipliers).listed()
         ]
         for step in steps:
-            values = {subgroup.name: _base_values(subgroup) for subgroup in self.subgroups}
+            values = {planned_group.name: _base_values(planned_group) for planned_group in self.planned_groups}
             for (name, track), value in zip(named, values_at([track for _, track in named], step)):
                 values[name][track.what] = value
             yield values
 
 
-def _base_values(subgroup: Subgroup) -> dict[str, float]:
-    values = {"lr": subgroup.base("lr") or 0.0, "weight_decay": subgroup.base("weight_decay") or 0.0}
-    if (momentum := subgroup.base("momentum")) is not None:
+def _base_values(planned_group: PlannedGroup) -> dict[str, float]:
+    values = {"lr": planned_group.base("lr") or 0.0, "weight_decay": planned_group.base("weight_decay") or 0.0}
+    if (momentum := planned_group.base("momentum")) is not None:
         values["momentum"] = momentum
-    options = [what for what in subgroup.group.schedules if what not in values]
-    return values | {what: base for what in options if (base := subgroup.base(what)) is not None}
+    options = [what for what in planned_group.group.schedules if what not in values]
+    return values | {what: base for what in options if (base := planned_group.base(what)) is not None}
 
 
 def unique_name(name: str, taken: Container[str]) -> str:

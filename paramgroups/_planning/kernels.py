@@ -13,7 +13,7 @@ from .._config.traits import Traits
 from .._errors import some
 from .._torch import is_dtensor
 from .._traverser import Mask, Tree
-from .data import Subgroup, unique_name
+from .data import PlannedGroup, unique_name
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _HALVES = (torch.float16, torch.bfloat16)
@@ -65,36 +65,37 @@ def are_alike(tensors: list[Tensor]) -> bool:
     return len(set(map(_KIND, tensors))) == 1 and all(map(Tensor.is_contiguous, tensors))
 
 
-def split_by_kernel(subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask) -> tuple[Subgroup, ...]:
+def split_by_kernel(planned_groups: tuple[PlannedGroup, ...], tree: Tree, sparse: Mask) -> tuple[PlannedGroup, ...]:
     if not tree.sparse_tables and are_alike(tree.tensors):
-        return subgroups
-    taken = {subgroup.name for subgroup in subgroups}
+        return planned_groups
+    taken = {planned_group.name for planned_group in planned_groups}
     result = []
-    for subgroup in subgroups:
-        settings, kinds = subgroup.group.optimizer, dict[tuple[bool, bool], list[int]]()
+    for planned_group in planned_groups:
+        settings, kinds = planned_group.group.optimizer, dict[tuple[bool, bool], list[int]]()
         traits, may_fuse = settings.traits, leaves_kernel_to_us(settings)
         if not _is_split(settings):
-            result.append(subgroup)
+            result.append(planned_group)
             continue
-        for index, row in enumerate(subgroup.rows.tolist()):
-            tensor = tree.tensors[row]
+        for position, index in enumerate(planned_group.indices.tolist()):
+            tensor = tree.tensors[index]
             # No kernel takes DTensors together with plain tensors.
-            kind = may_fuse and can_fuse(traits, tensor, sparse.item(row)), is_dtensor(tensor)
-            kinds.setdefault(kind, []).append(index)
+            kind = may_fuse and can_fuse(traits, tensor, sparse.item(index)), is_dtensor(tensor)
+            kinds.setdefault(kind, []).append(position)
         for number, (_, indices) in enumerate(sorted(kinds.items(), reverse=True)):
-            taken.add(name := unique_name(subgroup.name, taken) if number else subgroup.name)
-            result.append(dataclasses.replace(subgroup, name=name, rows=subgroup.rows[indices]))
+            taken.add(name := unique_name(planned_group.name, taken) if number else planned_group.name)
+            result.append(dataclasses.replace(planned_group, name=name, indices=planned_group.indices[indices]))
     return tuple(result)
 
 
-def notes_on_layout(subgroups: tuple[Subgroup, ...], tree: Tree) -> list[str]:
+def notes_on_layout(planned_groups: tuple[PlannedGroup, ...], tree: Tree) -> list[str]:
     """Return a note if `split_by_kernel` makes the torch groups depend on how the model is sharded."""
     if set(map(type, tree.tensors)) <= PLAIN_TYPES:
         return []
     mixed = [
-        subgroup.name
-        for subgroup in subgroups
-        if _is_split(subgroup.group.optimizer) and len({is_dtensor(tree.tensors[row]) for row in subgroup.rows}) > 1
+        planned_group.name
+        for planned_group in planned_groups
+        if _is_split(planned_group.group.optimizer)
+        and len({is_dtensor(tree.tensors[index]) for index in planned_group.indices}) > 1
     ]
     if not mixed:
         return []

@@ -15,8 +15,8 @@ from .._config.settings import Group
 from .._config.traits import Traits
 from .._errors import Problems, some
 from .._traverser import Mask, Tree
-from .data import Subgroup
-from .pieces import Cut
+from .data import PlannedGroup
+from .pieces import Pieces
 
 # Where half-precision weights are rounded at random by default, and where the config has to choose.
 
@@ -53,28 +53,32 @@ def require_key(optimizer: OptimizerSettings, halves: Mapping[str, torch.dtype],
         problems.add("precision", f"is missing. {text} {remedy}")
 
 
-def check_precision(subgroups: tuple[Subgroup, ...], tree: Tree, dtypes: list[torch.dtype], problems: Problems) -> None:
-    for subgroup in subgroups:
-        if subgroup.group.precision != "stochastic":
+def check_precision(
+    planned_groups: tuple[PlannedGroup, ...], tree: Tree, dtypes: list[torch.dtype], problems: Problems
+) -> None:
+    for planned_group in planned_groups:
+        if planned_group.group.precision != "stochastic":
             continue
-        optimizer, rows = subgroup.group.optimizer, subgroup.rows.tolist()
-        if any(link.traits.reads_weight_changes for link in optimizer.chain) and any(dtypes[r] in HALVES for r in rows):
+        optimizer, indices = planned_group.group.optimizer, planned_group.indices.tolist()
+        if any(link.traits.reads_weight_changes for link in optimizer.chain) and any(
+            dtypes[r] in HALVES for r in indices
+        ):
             text = f"{optimizer.title} learns from how the weights move, and random rounding misleads it. Write master."
-            problems.add(subgroup.group.sources["precision"], text)
-        if unfit := [tree.stored_names[row] for row in rows if dtypes[row] == torch.float16]:
+            problems.add(planned_group.group.sources["precision"], text)
+        if unfit := [tree.stored_names[index] for index in indices if dtypes[index] == torch.float16]:
             text = f"stochastic is for bfloat16, and {some(unfit, 4)} are float16. Write master for those."
-            problems.add(subgroup.group.sources["precision"], text)
+            problems.add(planned_group.group.sources["precision"], text)
 
 
-def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype]) -> Iterator[str]:
+def notes_on_rounding(planned_groups: tuple[PlannedGroup, ...], dtypes: list[torch.dtype]) -> Iterator[str]:
     if set(dtypes).isdisjoint(HALVES):
-        if any(subgroup.group.precision for subgroup in subgroups):
+        if any(planned_group.group.precision for planned_group in planned_groups):
             yield (
                 "precision does nothing while no weight is bfloat16 or float16. Under autocast, and under FSDP's mixed "
                 "precision, the float32 weights are the masters already."
             )
         return
-    left = {dtypes[row] for own in subgroups if rounds_by_default(own.group) for row in own.rows.tolist()}
+    left = {dtypes[index] for own in planned_groups if rounds_by_default(own.group) for index in own.indices.tolist()}
     if torch.bfloat16 in left:
         yield "bfloat16 weights are rounded at random, so that small updates are not lost. precision chooses otherwise."
     if torch.float16 in left:
@@ -85,60 +89,64 @@ def notes_on_rounding(subgroups: tuple[Subgroup, ...], dtypes: list[torch.dtype]
 
 
 def check_limits(
-    subgroups: tuple[Subgroup, ...], tree: Tree, sparse: Mask, cuts: dict[int, Cut], problems: Problems
+    planned_groups: tuple[PlannedGroup, ...], tree: Tree, sparse: Mask, cuts: dict[int, Pieces], problems: Problems
 ) -> None:
-    for group, parts in groupby(subgroups, attrgetter("group")):
+    for group, parts in groupby(planned_groups, attrgetter("group")):
         traits = group.optimizer.chain[-1].traits
         is_choosy = traits.matrices_only or traits.needs_graph or traits.sparse == "only" or tree.sparse_tables
         if is_choosy or group.base("eps") is None:
-            for subgroup in parts:
-                _check_tensors(subgroup, tree, sparse, cuts, problems)
-                _check_eps(subgroup, problems)
-    for subgroup in [subgroup for subgroup in subgroups if subgroup.group.update_every]:
-        _check_gathering(subgroup, tree, sparse, problems)
-    if any(group.lr is None or not group.optimizer.takes("lr") for group in {own.group for own in subgroups}):
-        _check_rates_are_read(subgroups, problems)
+            for planned_group in parts:
+                _check_tensors(planned_group, tree, sparse, cuts, problems)
+                _check_eps(planned_group, problems)
+    for planned_group in [planned_group for planned_group in planned_groups if planned_group.group.update_every]:
+        _check_gathering(planned_group, tree, sparse, problems)
+    if any(group.lr is None or not group.optimizer.takes("lr") for group in {own.group for own in planned_groups}):
+        _check_rates_are_read(planned_groups, problems)
 
 
-def _check_gathering(subgroup: Subgroup, tree: Tree, sparse: Mask, problems: Problems) -> None:
-    optimizer, path = subgroup.group.optimizer, subgroup.group.path_of("update_every")
+def _check_gathering(planned_group: PlannedGroup, tree: Tree, sparse: Mask, problems: Problems) -> None:
+    optimizer, path = planned_group.group.optimizer, planned_group.group.path_of("update_every")
     if any(link.traits.needs_closure or link.traits.needs_graph for link in optimizer.chain):
         problems.add(
             path, f"{optimizer.title} works out further gradients in its step, so it takes no mean. Remove it."
         )
-    if names := [tree.stored_names[row] for row in subgroup.rows.tolist() if sparse[row]]:
+    if names := [tree.stored_names[index] for index in planned_group.indices.tolist() if sparse[index]]:
         problems.add(path, f"cannot gather the sparse gradients of {some(names, 4)}. Set sparse=False, or remove it.")
 
 
-def _check_eps(subgroup: Subgroup, problems: Problems) -> None:
-    group = subgroup.group
+def _check_eps(planned_group: PlannedGroup, problems: Problems) -> None:
+    group = planned_group.group
     if group.base("eps") is None:
-        for factor in subgroup.factors:
+        for factor in planned_group.factors:
             if factor.what == "eps":
                 remedy = f"Set eps in its block if it takes one number, or exclude the group {group.name}."
                 problems.add(factor.source, f"{group.optimizer.title} has no single eps to multiply. {remedy}")
 
 
-def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, cuts: dict[int, Cut], problems: Problems) -> None:
-    optimizer = subgroup.group.optimizer.chain[-1]
+def _check_tensors(
+    planned_group: PlannedGroup, tree: Tree, sparse: Mask, cuts: dict[int, Pieces], problems: Problems
+) -> None:
+    optimizer = planned_group.group.optimizer.chain[-1]
     traits, name = optimizer.traits, optimizer.cls.__name__
 
     def refuse(test: Callable[[int], object], text: str, remedy: str) -> None:
-        if unfit := [f"{tree.stored_names[row]} {tuple(tree.shapes[row])}" for row in subgroup.rows if test(row)]:
-            problems.add(subgroup.group.path_of("optimizer"), f"{name} {text}: {some(unfit, 4)}. {remedy}")
+        if unfit := [
+            f"{tree.stored_names[index]} {tuple(tree.shapes[index])}" for index in planned_group.indices if test(index)
+        ]:
+            problems.add(planned_group.group.path_of("optimizer"), f"{name} {text}: {some(unfit, 4)}. {remedy}")
 
     if traits.needs_graph:
-        has_master = subgroup.group.precision
+        has_master = planned_group.group.precision
         refuse(
-            lambda row: row in cuts or (has_master and tree.tensors[row].dtype in HALVES),
+            lambda index: index in cuts or (has_master and tree.tensors[index].dtype in HALVES),
             "differentiates the gradient by its own tensors, so it cannot be given copies or pieces of",
             "Remove precision, rows, split and as_matrices.",
         )
     if traits.matrices_only:
         refuse(
-            lambda row: (
-                len(cuts[row].piece_shapes[0] if row in cuts else tree.shapes[row]) != 2
-                or tree.tensors[row].is_complex()
+            lambda index: (
+                len(cuts[index].piece_shapes[0] if index in cuts else tree.shapes[index]) != 2
+                or tree.tensors[index].is_complex()
             ),
             "takes real 2-D tensors only, and cannot take",
             "Select with match: {role: hidden}, or add them to exclude. For kernels and experts, set as_matrices.",
@@ -146,7 +154,7 @@ def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, cuts: dict[int,
     if traits.sparse == "only":
         # A layer that is not torch's may well produce sparse gradients through the functional API.
         refuse(
-            lambda row: not sparse[row] and _is_torch_layer(tree.modules[tree.owners[row]]),
+            lambda index: not sparse[index] and _is_torch_layer(tree.modules[tree.owners[index]]),
             "takes sparse gradients only, and these get dense ones",
             "Give them another optimizer, or build the table with sparse=True.",
         )
@@ -154,7 +162,7 @@ def _check_tensors(subgroup: Subgroup, tree: Tree, sparse: Mask, cuts: dict[int,
         if not traits.sparse:
             remedy = "Put them in a group with optimizer: SparseAdam and weight_decay: 0, or set sparse=False."
             refuse(sparse.item, "cannot take the sparse gradients of", remedy)
-        elif subgroup.base("weight_decay"):
+        elif planned_group.base("weight_decay"):
             remedy = "Put them in a group with weight_decay: 0."
             refuse(sparse.item, "cannot add weight decay to the sparse gradients of", remedy)
 
@@ -164,14 +172,14 @@ def _is_torch_layer(module: torch.nn.Module) -> bool:
     return package.startswith("torch.nn.modules.") and not package.endswith((".module", ".container"))
 
 
-def _check_rates_are_read(subgroups: tuple[Subgroup, ...], problems: Problems) -> None:
+def _check_rates_are_read(planned_groups: tuple[PlannedGroup, ...], problems: Problems) -> None:
     """Report each key that is about the rate, and that acts in none of the torch groups that it reaches."""
     idle: dict[str, str] = {}
     acting: set[str] = set()
-    for subgroup in subgroups:
-        group, title = subgroup.group, subgroup.group.optimizer.title
+    for planned_group in planned_groups:
+        group, title = planned_group.group, planned_group.group.optimizer.title
         schedule = group.schedules.get("lr")
-        paths = [factor.source.partition(" ")[0] for factor in subgroup.factors if factor.what == "lr"]
+        paths = [factor.source.partition(" ")[0] for factor in planned_group.factors if factor.what == "lr"]
         paths += [schedule.path] if schedule and not schedule.is_flat else []
         if group.lr is None and not group.optimizer.needs_lr:
             text = f"does nothing for {group.path}, where {title} has no lr. Give it one, or remove this."

@@ -11,80 +11,86 @@ from .._config.settings import Settings
 from .._errors import Problems, some
 from .._roles.selection import Selection
 from .._traverser import Mask, Tree
-from .data import Layout, Subgroup, unique_name
-from .pieces import Cut
+from .data import PlanData, PlannedGroup, unique_name
+from .pieces import Pieces
 
 # `parts`, which says what steps together, and `group_by`, which splits torch groups by shape.
 
 
 def find_parts(settings: Settings, selection: Selection, trained: Mask, problems: Problems) -> dict[str, Mask]:
     tree = selection.tree
-    parts = {name: tree.under_any_name(selection.rows(selector, None)) for name, selector in settings.parts}
+    parts = {name: tree.under_any_name(selection.indices(selector, None)) for name, selector in settings.parts}
     if parts and (left := np.flatnonzero(trained & ~np.logical_or.reduce(list(parts.values()))).tolist()):
-        names = some([tree.stored_names[row] for row in left])
+        names = some([tree.stored_names[index] for index in left])
         problems.add("parts", f"no part has {names}, which would never train. Add them to one, or freeze them.")
     return parts
 
 
-def in_part(subgroups: tuple[Subgroup, ...], rows: Mask) -> list[Subgroup]:
-    """Return the subgroups that have some of a part's tensors, with only those."""
-    kept = [(subgroup, subgroup.rows[rows[subgroup.rows]]) for subgroup in subgroups]
-    return [dataclasses.replace(subgroup, rows=own) for subgroup, own in kept if len(own)]
+def in_part(planned_groups: tuple[PlannedGroup, ...], indices: Mask) -> list[PlannedGroup]:
+    """Return the planned groups that have some of a part's tensors, with only those."""
+    kept = [(planned_group, planned_group.indices[indices[planned_group.indices]]) for planned_group in planned_groups]
+    return [dataclasses.replace(planned_group, indices=own) for planned_group, own in kept if len(own)]
 
 
-def split_by_shape(subgroups: tuple[Subgroup, ...], tree: Tree, cuts: Mapping[int, Cut]) -> tuple[Subgroup, ...]:
-    if not any(subgroup.group.group_by for subgroup in subgroups):
-        return subgroups
-    taken, result = {subgroup.name for subgroup in subgroups}, []
-    for subgroup in subgroups:
-        if not subgroup.group.group_by:
-            result.append(subgroup)
+def split_by_shape(
+    planned_groups: tuple[PlannedGroup, ...], tree: Tree, cuts: Mapping[int, Pieces]
+) -> tuple[PlannedGroup, ...]:
+    if not any(planned_group.group.group_by for planned_group in planned_groups):
+        return planned_groups
+    taken, result = {planned_group.name for planned_group in planned_groups}, []
+    for planned_group in planned_groups:
+        if not planned_group.group.group_by:
+            result.append(planned_group)
             continue
         by_shape: dict[tuple[int, ...], list[int]] = {}
-        for row in subgroup.rows.tolist():
-            by_shape.setdefault(cuts[row].piece_shapes[0] if row in cuts else tuple(tree.shapes[row]), []).append(row)
-        for shape, rows in by_shape.items():
-            taken.add(name := unique_name(f"{subgroup.name}/{'x'.join(map(str, shape)) or 'scalar'}", taken))
-            result.append(dataclasses.replace(subgroup, name=name, rows=np.array(rows)))
+        for index in planned_group.indices.tolist():
+            by_shape.setdefault(cuts[index].piece_shapes[0] if index in cuts else tuple(tree.shapes[index]), []).append(
+                index
+            )
+        for shape, indices in by_shape.items():
+            taken.add(name := unique_name(f"{planned_group.name}/{'x'.join(map(str, shape)) or 'scalar'}", taken))
+            result.append(dataclasses.replace(planned_group, name=name, indices=np.array(indices)))
     return tuple(result)
 
 
 # Cuts the plan of a whole model down to one pipeline stage, so that roles and depths stay those of the whole.
 
 
-def part_for_stage(layout: Layout, stage: Tree) -> Layout:
-    """Return what a build needs of `layout` for the tensors whose names the stage has. It is not for reports."""
+def part_for_stage(data: PlanData, stage: Tree) -> PlanData:
+    """Return what a build needs of `data` for the tensors whose names the stage has. It is not for reports."""
     present = set(stage.stored_names)
-    kept = [row for row, name in enumerate(layout.names) if name in present]
-    new_row = {row: index for index, row in enumerate(kept)}
+    kept = [index for index, name in enumerate(data.names) if name in present]
+    new_index = {index: position for position, index in enumerate(kept)}
     # A tied tensor may be here under its second name alone.
-    tied = {first: [new_row[row] for row in rows if row in new_row] for first, rows in layout.ties.items()}
-    first_here = new_row | {first: rows[0] for first, rows in tied.items() if rows}
-    subgroups = []
-    for subgroup in layout.subgroups:
-        if rows := sorted(first_here[row] for row in subgroup.rows.tolist() if row in first_here):
-            subgroups.append(dataclasses.replace(subgroup, rows=np.array(rows)))
+    tied = {
+        first: [new_index[index] for index in indices if index in new_index] for first, indices in data.ties.items()
+    }
+    first_here = new_index | {first: indices[0] for first, indices in tied.items() if indices}
+    planned_groups = []
+    for planned_group in data.planned_groups:
+        if indices := sorted(first_here[index] for index in planned_group.indices.tolist() if index in first_here):
+            planned_groups.append(dataclasses.replace(planned_group, indices=np.array(indices)))
     layers = set(stage.prefixes)
     return dataclasses.replace(
-        layout,
-        names=[layout.names[row] for row in kept],
-        shapes=[layout.shapes[row] for row in kept],
-        ties={rows[0]: rows for rows in tied.values() if len(rows) > 1},
-        arrived_trainable=layout.arrived_trainable[kept],
-        trainable=layout.trainable[kept],
-        sparse=layout.sparse[kept],
-        subgroups=tuple(subgroups),
-        parts={name: rows[kept] for name, rows in layout.parts.items()},
-        cuts={first_here[row]: cut for row, cut in layout.cuts.items() if row in first_here},
-        rows_in_columns=frozenset(new_row[row] for row in layout.rows_in_columns if row in new_row),
-        frozen_stats=tuple((name, entry) for name, entry in layout.frozen_stats if f"{name}." in layers),
+        data,
+        names=[data.names[index] for index in kept],
+        shapes=[data.shapes[index] for index in kept],
+        ties={indices[0]: indices for indices in tied.values() if len(indices) > 1},
+        arrived_trainable=data.arrived_trainable[kept],
+        trainable=data.trainable[kept],
+        sparse=data.sparse[kept],
+        planned_groups=tuple(planned_groups),
+        parts={name: indices[kept] for name, indices in data.parts.items()},
+        cuts={first_here[index]: cut for index, cut in data.cuts.items() if index in first_here},
+        rows_in_columns=frozenset(new_index[index] for index in data.rows_in_columns if index in new_index),
+        frozen_stats=tuple((name, entry) for name, entry in data.frozen_stats if f"{name}." in layers),
     )
 
 
-def on_no_stage(layout: Layout, present: set[str]) -> list[str]:
+def on_no_stage(data: PlanData, present: set[str]) -> list[str]:
     """Return the tensors that should train, and that have none of their names in `present`."""
-    return [layout.names[row] for row in layout.subgroup_of if present.isdisjoint(_names_of(layout, row))]
+    return [data.names[index] for index in data.planned_group_of if present.isdisjoint(_names_of(data, index))]
 
 
-def _names_of(layout: Layout, row: int) -> list[str]:
-    return [layout.names[row], *layout.other_names(row)]
+def _names_of(data: PlanData, index: int) -> list[str]:
+    return [data.names[index], *data.other_names(index)]

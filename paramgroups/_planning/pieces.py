@@ -20,11 +20,11 @@ from .._roles.maps import Outputs, outputs_of
 from .._roles.scaling import Fans
 from .._traverser import Mask, Tree
 
-# `Cut`: which part of a tensor trains, and in what pieces the optimizer class sees it.
+# `Pieces`: which part of a tensor trains, and in what pieces the optimizer class sees it.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cut:
+class Pieces:
     """First the rows are taken, then they are seen as matrices, and then each of those is split."""
 
     shape: tuple[int, ...]  # of the whole tensor
@@ -79,51 +79,51 @@ def _times(shape: tuple[int, ...]) -> str:
 # Fits the keys `rows`, `split` and `as_matrices` to each tensor that they apply to.
 
 
-def find_cuts(rows_of: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems: Problems) -> dict[int, Cut]:
+def find_cuts(indices_of: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems: Problems) -> dict[int, Pieces]:
     given: dict[int, dict[str, tuple[Any, str]]] = {}  # for each tensor and key, the value and where it stands
-    for entry, rows in rows_of.items():
+    for entry, indices in indices_of.items():
         for key, value in entry.cut_keys:
-            for row in np.flatnonzero(rows & trained).tolist():
-                earlier, path = given.setdefault(row, {}).setdefault(key, (value, entry.path_of(key)))
+            for index in np.flatnonzero(indices & trained).tolist():
+                earlier, path = given.setdefault(index, {}).setdefault(key, (value, entry.path_of(key)))
                 if earlier != value:
-                    text = f"{_title(tree, row)} has another value from {path}. Exclude it from one of the two."
+                    text = f"{_title(tree, index)} has another value from {path}. Exclude it from one of the two."
                     problems.add(entry.path_of(key), text)
     cuts = {}
-    for row, keys in given.items():
-        if cut := _cut(tree, row, keys, problems):
-            cuts[row] = cut
-            entries = [origin for entry, rows in rows_of.items() if rows[row] for origin in entry.origins]
-            _check_laws(cut, entries, _title(tree, row), problems)
+    for index, keys in given.items():
+        if cut := _cut(tree, index, keys, problems):
+            cuts[index] = cut
+            entries = [origin for entry, indices in indices_of.items() if indices[index] for origin in entry.origins]
+            _check_laws(cut, entries, _title(tree, index), problems)
     return cuts
 
 
-def _title(tree: Tree, row: int) -> str:
-    return f"{tree.stored_names[row]} {tuple(tree.shapes[row])}"
+def _title(tree: Tree, index: int) -> str:
+    return f"{tree.stored_names[index]} {tuple(tree.shapes[index])}"
 
 
-def _cut(tree: Tree, row: int, keys: dict[str, tuple[Any, str]], problems: Problems) -> Cut | None:
+def _cut(tree: Tree, index: int, keys: dict[str, tuple[Any, str]], problems: Problems) -> Pieces | None:
     """Return None where the keys leave the tensor as it is, or do not fit it."""
-    values, outputs = {key: value for key, (value, _) in keys.items()}, outputs_of(tree, row)
-    cut = Cut(shape=tuple(tree.shapes[row]), dim=outputs.rows_dim)
+    values, outputs = {key: value for key, (value, _) in keys.items()}, outputs_of(tree, index)
+    cut = Pieces(shape=tuple(tree.shapes[index]), dim=outputs.rows_dim)
     if values.get("as_matrices") and math.prod(cut.shape):
         cut = dataclasses.replace(cut, matrices=outputs.kind)
     if "split_dim" in values and "split" not in values:
-        problems.add(keys["split_dim"][1], f"does nothing for {_title(tree, row)} without split. Add that.")
+        problems.add(keys["split_dim"][1], f"does nothing for {_title(tree, index)} without split. Add that.")
     for key in [key for key in ("rows", "split") if key in values]:
         try:
             if not cut.shape:
                 raise Invalid("is a single number. Exclude it.")
             cut = _with_rows(cut, values[key]) if key == "rows" else _with_split(cut, values, outputs)
         except Invalid as error:
-            problems.add(keys[key][1], f"{_title(tree, row)} {error}")
+            problems.add(keys[key][1], f"{_title(tree, index)} {error}")
             return None
-    if len(cut.sizes or ()) == 3 and ".query_key_value." in f".{tree.names[row]}":
+    if len(cut.sizes or ()) == 3 and ".query_key_value." in f".{tree.names[index]}":
         text = "may hold Q, K and V head by head, as in GPT-NeoX, Falcon and BLOOM, and not in three blocks."
-        problems.warn(keys["split"][1], f"{tree.names[row]} {text} If so, write {{size: N}} with the size of a head.")
+        problems.warn(keys["split"][1], f"{tree.names[index]} {text} If so, write {{size: N}} with the size of a head.")
     return cut if cut.rows is not None or cut.matrices or cut.sizes else None
 
 
-def _with_rows(cut: Cut, value: str | tuple[int, ...]) -> Cut:
+def _with_rows(cut: Pieces, value: str | tuple[int, ...]) -> Pieces:
     count = cut.shape[cut.dim]
     rows: range | tuple[int, ...]
     if isinstance(value, str):
@@ -142,7 +142,7 @@ def _with_rows(cut: Cut, value: str | tuple[int, ...]) -> Cut:
     return dataclasses.replace(cut, rows=rows)
 
 
-def _with_split(cut: Cut, values: dict[str, Any], outputs: Outputs) -> Cut:
+def _with_split(cut: Pieces, values: dict[str, Any], outputs: Outputs) -> Pieces:
     dim, shape = outputs.split_dim, cut.unsplit_shapes[0]
     if cut.matrices == "kernel":
         dim = 0
@@ -166,7 +166,7 @@ def _with_split(cut: Cut, values: dict[str, Any], outputs: Outputs) -> Cut:
     return dataclasses.replace(cut, sizes=sizes, split_dim=dim, is_interleaved=is_interleaved)
 
 
-def _check_laws(cut: Cut, entries: list[Entry], title: str, problems: Problems) -> None:
+def _check_laws(cut: Pieces, entries: list[Entry], title: str, problems: Problems) -> None:
     if len(set(cut.sizes or ())) < 2:
         return
     for entry in entries:
@@ -177,16 +177,16 @@ def _check_laws(cut: Cut, entries: list[Entry], title: str, problems: Problems) 
                 problems.add(f"{entry.path}.{what}_mult", text)
 
 
-def fans_of_pieces(fans: Fans, cuts: dict[int, Cut], tree: Tree) -> Fans:
+def fans_of_pieces(fans: Fans, cuts: dict[int, Pieces], tree: Tree) -> Fans:
     """Return the fans with each cut tensor's first piece in its place, also in the base model."""
     shapes, base_shapes, transposed = list(fans.shapes), dict(fans.base_shapes), set(fans.transposed)
-    for row, cut in cuts.items():
-        shapes[row] = cut.piece_shapes[0]
-        if cut.matrices == "stack" and outputs_of(tree, row).split_dim == -1:
-            transposed.add(row)
-        if row in base_shapes:
-            base = list(dataclasses.replace(cut, shape=base_shapes[row], sizes=None).unsplit_shapes[0])
+    for index, cut in cuts.items():
+        shapes[index] = cut.piece_shapes[0]
+        if cut.matrices == "stack" and outputs_of(tree, index).split_dim == -1:
+            transposed.add(index)
+        if index in base_shapes:
+            base = list(dataclasses.replace(cut, shape=base_shapes[index], sizes=None).unsplit_shapes[0])
             if cut.sizes:  # the base has as many pieces
                 base[cut.split_dim] = max(base[cut.split_dim] * cut.sizes[0] // sum(cut.sizes), 1)
-            base_shapes[row] = tuple(base)
+            base_shapes[index] = tuple(base)
     return Fans(shapes, base_shapes, frozenset(transposed))

@@ -22,30 +22,32 @@ def select_layers(settings: Settings, tree: Tree, sizes: Sizes, problems: Proble
         return {}
     layers = layers_with_statistics(tree)
     # Selectors see tensors, so a layer without parameters gets a stand-in for its weight.
-    padded = tree.with_weights({n: tree.modules[n].get_buffer("running_mean") for n in layers if not tree.own_rows(n)})
+    padded = tree.with_weights(
+        {n: tree.modules[n].get_buffer("running_mean") for n in layers if not tree.own_indices(n)}
+    )
     membership = Membership(settings, padded, sizes, problems)
     in_head = _before_the_head(layers, tree, membership) if "head" in membership.selection.roles_used else {}
 
-    def selects(entry: Entry, rows: Mask, node: int) -> bool:
+    def selects(entry: Entry, indices: Mask, node: int) -> bool:
         return bool(
-            rows[in_head[node] if node in in_head and isinstance(entry, Group) else padded.own_rows(node)].any()
+            indices[in_head[node] if node in in_head and isinstance(entry, Group) else padded.own_indices(node)].any()
         )
 
     return {
-        entry: [node for node in layers if selects(entry, rows, node)]
-        for entry, rows in membership.rows.items()
+        entry: [node for node in layers if selects(entry, indices, node)]
+        for entry, indices in membership.indices.items()
         if entry.frozen_stats is not None
     }
 
 
 def _before_the_head(layers: list[int], tree: Tree, padded: Membership) -> dict[int, int]:
-    """Return the head's first row for each layer without weights that stands right before it, and that no group names.
+    """Return the head's first index for each layer without weights right before it that no group names.
 
     Such a layer has no pretrained statistics. It goes with the head, as in a linear probe.
     """
-    head, default = padded.selection.roles.head, padded.selection.rows_of_group[DEFAULT]
-    rows = {node: padded.selection.tree.own_rows(node).start for node in layers if not tree.own_rows(node)}
-    return {node: row + 1 for node, row in rows.items() if default[row] and head[row + 1 : row + 2].any()}
+    head, default = padded.selection.roles.head, padded.selection.indices_of_group[DEFAULT]
+    indices = {node: padded.selection.tree.own_indices(node).start for node in layers if not tree.own_indices(node)}
+    return {node: index + 1 for node, index in indices.items() if default[index] and head[index + 1 : index + 2].any()}
 
 
 def switches(selected: dict[Entry, list[int]], tree: Tree) -> dict[str, Entry]:
@@ -76,7 +78,7 @@ def notes_on_statistics(tree: Tree, trainable: Mask, decided: dict[str, Entry]) 
 
 
 def _around(tree: Tree, node: int) -> slice:
-    """Return a layer's rows, or those of the nearest module around it that has some."""
-    while node and (rows := tree.rows(node)).start == rows.stop:
+    """Return a layer's indices, or those of the nearest module around it that has some."""
+    while node and (indices := tree.indices(node)).start == indices.stop:
         node = tree.parent(node)
-    return tree.rows(node)
+    return tree.indices(node)

@@ -18,7 +18,7 @@ from .._config.settings import IMPLEMENTATION, Group
 from .._config.values import Amount, Duration
 from .._errors import Problems
 from .._helpers import plain_tensors
-from .._planning.data import Layout, Subgroup
+from .._planning.data import PlanData, PlannedGroup
 from .._planning.limits import rounds_by_default
 from .._runtime.groups import plain
 from .._runtime.inner import maker_for, with_wrapped
@@ -29,15 +29,15 @@ from .._views.view import precision_for
 from .text import plural
 
 
-def elements(layout: Layout, rows: Any) -> int:
+def elements(data: PlanData, indices: Any) -> int:
     """Return the number of elements. Of a tensor with `rows`, only those count."""
-    cuts = layout.cuts
-    return sum(math.prod(cuts[row].chosen_shape if row in cuts else layout.shapes[row]) for row in rows)
+    cuts = data.cuts
+    return sum(math.prod(cuts[index].chosen_shape if index in cuts else data.shapes[index]) for index in indices)
 
 
-def block_factors(layout: Layout, rule: str) -> dict[str, float]:
-    blocks, rate = layout.blocks[rule], layout.settings.rules[rule].layer_decay or 1
-    powers = layout.block_powers.get(rule) or range(len(blocks), 0, -1)  # a plan of release 0.2 has one chain
+def block_factors(data: PlanData, rule: str) -> dict[str, float]:
+    blocks, rate = data.blocks[rule], data.settings.rules[rule].layer_decay or 1
+    powers = data.block_powers.get(rule) or range(len(blocks), 0, -1)  # a plan of release 0.2 has one chain
     return {block: rate**power for block, power in zip(blocks, powers)}
 
 
@@ -48,28 +48,28 @@ def _json(value: Any) -> Any:
     return value if isinstance(value, (int, float, str, type(None))) else str(value)
 
 
-def _dtype(layout: Layout, row: int) -> str:
-    return str(layout.dtypes[row]).removeprefix("torch.") if layout.dtypes else ""
+def _dtype(data: PlanData, index: int) -> str:
+    return str(data.dtypes[index]).removeprefix("torch.") if data.dtypes else ""
 
 
-def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
-    timelines, meter = layout.timelines(), Meter(layout)
-    durations = {group: group_durations(group, layout.sizes) for group in layout.groups}
+def torch_groups(data: PlanData) -> dict[str, dict[str, Any]]:
+    timelines, meter = data.timelines(), Meter(data)
+    durations = {group: group_durations(group, data.sizes) for group in data.groups}
 
-    def describe(subgroup: Subgroup) -> dict[str, Any]:
-        group = subgroup.group
+    def describe(planned_group: PlannedGroup) -> dict[str, Any]:
+        group = planned_group.group
         hidden = {"lr", "weight_decay", *IMPLEMENTATION} - group.optimizer.given.keys()
         wrapped = {link.inner_key: link.inner.cls.__name__ for link in group.optimizer.chain if link.inner}
         options = {**wrapped, **group.optimizer.values, **dict(group.group_options)}
-        if "eps" in subgroup.multipliers:
-            options["eps"] = float(f"{subgroup.base('eps'):.15g}")
+        if "eps" in planned_group.multipliers:
+            options["eps"] = float(f"{planned_group.base('eps'):.15g}")
         return {
             "group": group.name,
-            "rules": list(subgroup.rules),
+            "rules": list(planned_group.rules),
             "optimizer": group.optimizer.cls.__name__,
             "options": {key: _json(value) for key, value in options.items() if key not in hidden},
-            "lr": subgroup.base("lr"),
-            "weight_decay": subgroup.base("weight_decay") or 0.0,
+            "lr": planned_group.base("lr"),
+            "weight_decay": planned_group.base("weight_decay") or 0.0,
             **{
                 key: str(group.schedules[what]) if what in group.schedules else None
                 for what, key in SCHEDULE_KEYS.items()
@@ -85,46 +85,51 @@ def torch_groups(layout: Layout) -> dict[str, dict[str, Any]]:
             },
             "update_every": group.update_every or 1,
             "group_by": group.group_by,
-            "dtypes": sorted({_dtype(layout, row) for row in subgroup.rows.tolist()} - {""}),
-            "bytes": meter.bytes_of(subgroup),
-            "tensors": len(subgroup.rows),
-            "elements": elements(layout, subgroup.rows),
+            "dtypes": sorted({_dtype(data, index) for index in planned_group.indices.tolist()} - {""}),
+            "bytes": meter.bytes_of(planned_group),
+            "tensors": len(planned_group.indices),
+            "elements": elements(data, planned_group.indices),
         }
 
-    return {subgroup.name: describe(subgroup) for subgroup in layout.subgroups}
+    return {planned_group.name: describe(planned_group) for planned_group in data.planned_groups}
 
 
-def to_dict(layout: Layout) -> dict[str, Any]:
-    groups = torch_groups(layout)
+def to_dict(data: PlanData) -> dict[str, Any]:
+    groups = torch_groups(data)
     tensors = {}
-    for row in np.flatnonzero(layout.is_first).tolist():
-        subgroup = layout.subgroup_of.get(row)
-        tensors[layout.names[row]] = {
-            "shape": list(layout.shapes[row]),
-            "group": layout.group_of(row).name,
-            "rules": layout.rules_of(row),
-            "torch_group": subgroup and subgroup.name,
-            **{key: subgroup and groups[subgroup.name][key] for key in ("optimizer", "lr", "weight_decay")},
-            "frozen": subgroup is None,
-            "tied": layout.other_names(row),
-            "cut": layout.cuts[row].text if row in layout.cuts else None,
-            "parts": [name for name, rows in layout.parts.items() if rows[row]] if subgroup else [],
+    for index in np.flatnonzero(data.is_first).tolist():
+        planned_group = data.planned_group_of.get(index)
+        tensors[data.names[index]] = {
+            "shape": list(data.shapes[index]),
+            "group": data.group_of(index).name,
+            "rules": data.rules_of(index),
+            "torch_group": planned_group and planned_group.name,
+            **{key: planned_group and groups[planned_group.name][key] for key in ("optimizer", "lr", "weight_decay")},
+            "frozen": planned_group is None,
+            "tied": data.other_names(index),
+            "cut": data.cuts[index].text if index in data.cuts else None,
+            "parts": [name for name, indices in data.parts.items() if indices[index]] if planned_group else [],
         }
     return {
-        "model": layout.model_name,
-        **layout.sizes.named,
-        **{name: layout.settings.options.get(name, key.default) for name, key in OPTIMIZER_KEYS.items()},
+        "model": data.model_name,
+        **data.sizes.named,
+        **{name: data.settings.options.get(name, key.default) for name, key in OPTIMIZER_KEYS.items()},
         "torch_groups": groups,
         "tensors": tensors,
-        "tags": tags_of(layout),
-        "layer_decay": {rule: block_factors(layout, rule) for rule in layout.blocks},
+        "tags": tags_of(data),
+        "layer_decay": {rule: block_factors(data, rule) for rule in data.blocks},
         "inferred": [
-            {"what": what, "tensors": [layout.names[row] for row in rows], "evidence": evidence, "override": override}
-            for what, rows, evidence, override in layout.inferences
+            {
+                "what": what,
+                "tensors": [data.names[index] for index in indices],
+                "evidence": evidence,
+                "override": override,
+            }
+            for what, indices, evidence, override in data.inferences
         ],
-        "frozen_stats": [name for name, entry in layout.frozen_stats if entry.frozen_stats],
-        "notes": list(layout.notes),
-        "warnings": list(layout.warnings),
+        "frozen_stats": [name for name, entry in data.frozen_stats if entry.frozen_stats],
+        "notes": list(data.notes),
+        "warnings": list(data.warnings),
     }
 
 
@@ -136,11 +141,11 @@ class Unit(NamedTuple):
     per_step: float
 
 
-def units(layout: Layout) -> list[Unit]:
+def units(data: PlanData) -> list[Unit]:
     """Return the units that the config counts in, with that of `total_steps` first."""
-    groups, sizes = layout.groups, layout.sizes
+    groups, sizes = data.groups, data.sizes
     written = [
-        layout.settings.total_steps,
+        data.settings.total_steps,
         *(value for group in groups for value in (group.frozen_until, group.frozen_after)),
     ]
     written += [value for group in groups for own in group.schedules.values() for _, value in own.durations()]
@@ -149,16 +154,16 @@ def units(layout: Layout) -> list[Unit]:
     return [Unit(name, size) for name in used if (size := known.get(name))]
 
 
-def run_length(layout: Layout) -> str:
+def run_length(data: PlanData) -> str:
     """Describe the length of the run, for the end of the headline."""
-    sizes, total = layout.sizes, layout.sizes.total_steps
+    sizes, total = data.sizes, data.sizes.total_steps
     rates = {
         "epoch": f"{plural(sizes.steps_per_epoch or 0, 'step')} per epoch",
         "token": f"{plural(sizes.tokens_per_step or 0, 'token')} per step",
     }
     if not total:
-        return "".join(f", {rates[unit.name]}" for unit in units(layout))
-    others = [f" = {sizes.in_units(total, unit.name)} at {rates[unit.name]}" for unit in units(layout)]
+        return "".join(f", {rates[unit.name]}" for unit in units(data))
+    others = [f" = {sizes.in_units(total, unit.name)} at {rates[unit.name]}" for unit in units(data)]
     return f", {plural(total, 'step')}{''.join(others)}"
 
 
@@ -195,34 +200,34 @@ def moment(duration: Duration, sizes: Sizes) -> str:
 # What became of a model's tags: what each covers, and what it lost to whom.
 
 
-def tags_of(layout: Layout) -> dict[str, dict[str, Any]]:
+def tags_of(data: PlanData) -> dict[str, dict[str, Any]]:
     """Describe each name that an annotation gives. A mapping's key counts only if a group has its name."""
-    annotations, settings = layout.annotations, layout.settings
-    groups, first_of = list(settings.groups.values()), np.arange(len(layout.names))
-    for first, tied in layout.ties.items():
+    annotations, settings = data.annotations, data.settings
+    groups, first_of = list(settings.groups.values()), np.arange(len(data.names))
+    for first, tied in data.ties.items():
         first_of[tied] = first
     found: dict[str, dict[str, Any]] = {}
     covered: dict[str, set[int]] = {}
-    for index in np.unique(annotations.nearest).tolist():
-        rows = first_of[annotations.nearest == index].tolist()
-        for tag in reversed(list(annotations.chain(index))):
+    for position in np.unique(annotations.nearest).tolist():
+        indices = first_of[annotations.nearest == position].tolist()
+        for tag in reversed(list(annotations.chain(position))):
             for name in [name for name in tag.names if tag.source or name in settings.groups]:
                 kind = "group" if name in settings.groups else "rule" if name in settings.rules else None
                 found.setdefault(name, {"names": kind, "annotations": {}})["annotations"][str(tag)] = None
-                covered.setdefault(name, set()).update(rows)
+                covered.setdefault(name, set()).update(indices)
     for name, about in found.items():
-        rows, is_group = sorted(covered[name]), about["names"] == "group"
-        counts = Counter(groups[layout.claims[claim].group] for claim in layout.winner[rows].tolist())
+        indices, is_group = sorted(covered[name]), about["names"] == "group"
+        counts = Counter(groups[data.claims[claim].group] for claim in data.winner[indices].tolist())
         lost = {group: n for group, n in counts.items() if is_group and settings.groups[name] not in group.origins}
         about["annotations"] = list(about["annotations"])
-        about["tensors"] = [layout.names[row] for row in rows]
+        about["tensors"] = [data.names[index] for index in indices]
         about["groups"] = {group.name: n for group, n in counts.items() if group not in lost}
         about["lost_to"] = {group.name: n for group, n in lost.items()}
     return found
 
 
-def tag_lines(layout: Layout) -> Iterator[str]:
-    for name, about in tags_of(layout).items():
+def tag_lines(data: PlanData) -> Iterator[str]:
+    for name, about in tags_of(data).items():
         text = f"{name}: {plural(len(about['tensors']), 'tensor')}, by {' and '.join(about['annotations'][:3])}"
         if about["names"] == "group":
             places = [f"{count:,} in {group}" for group, count in about["groups"].items()]
@@ -232,10 +237,10 @@ def tag_lines(layout: Layout) -> Iterator[str]:
             yield f"{text}: {'a rule' if about['names'] else 'passed over, as the config does not name it'}"
 
 
-def tag_reasons(layout: Layout, row: int, group: Group) -> Iterator[str]:
+def tag_reasons(data: PlanData, index: int, group: Group) -> Iterator[str]:
     """Say what became of each tag over one tensor, unless it is simply the tensor's group."""
-    annotations, settings = layout.annotations, layout.settings
-    over = (tag for name in layout.ties.get(row, [row]) for tag in annotations.chain(annotations.nearest[name]))
+    annotations, settings = data.annotations, data.settings
+    over = (tag for name in data.ties.get(index, [index]) for tag in annotations.chain(annotations.nearest[name]))
     for tag in dict.fromkeys(over):
         for name in tag.names:
             if name in settings.groups and settings.groups[name] not in group.origins:
@@ -265,29 +270,29 @@ class _State(NamedTuple):
 class Meter:
     """Keeps what it has found out about each class, since a model repeats its shapes."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, data: PlanData) -> None:
+        self._data = data
         self._states: dict[tuple[Group, Shape, torch.dtype], _State | None] = {}
         self._is_resident: dict[Group, bool] = {}
 
-    def bytes_of(self, subgroup: Subgroup) -> dict[str, int | None] | None:
+    def bytes_of(self, planned_group: PlannedGroup) -> dict[str, int | None] | None:
         """Return those of `weights`, `gradients` and `state`. The last is None where a class's cannot be told."""
-        layout, rows = self._layout, subgroup.rows.tolist()
-        if layout.dtypes is None:
+        data, indices = self._data, planned_group.indices.tolist()
+        if data.dtypes is None:
             return None
-        weights = [math.prod(layout.shapes[row]) * layout.dtypes[row].itemsize for row in rows]
-        dense = sum(size for size, row in zip(weights, rows) if not layout.sparse[row])
-        states: list[Any] = [self._state(subgroup.group, row, layout.dtypes[row]) for row in rows]
+        weights = [math.prod(data.shapes[index]) * data.dtypes[index].itemsize for index in indices]
+        dense = sum(size for size, index in zip(weights, indices) if not data.sparse[index])
+        states: list[Any] = [self._state(planned_group.group, index, data.dtypes[index]) for index in indices]
         return {
             "weights": sum(weights),
-            "gradients": 0 if layout.settings.in_backward else dense,
+            "gradients": 0 if data.settings.in_backward else dense,
             "state": None if None in states else sum(states),
         }
 
-    def _state(self, group: Group, row: int, dtype: torch.dtype) -> int | None:
-        cut = self._layout.cuts.get(row)
+    def _state(self, group: Group, index: int, dtype: torch.dtype) -> int | None:
+        cut = self._data.cuts.get(index)
         precision = precision_for(group.precision, rounds_by_default(group), torch.empty(0, dtype=dtype, device="meta"))
-        shapes = cut.piece_shapes if cut else [tuple(self._layout.shapes[row])]
+        shapes = cut.piece_shapes if cut else [tuple(self._data.shapes[index])]
         seen, total = torch.float32 if precision else dtype, 0
         for shape in shapes:
             if (group, shape, seen) not in self._states:

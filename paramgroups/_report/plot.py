@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
 
-from .._planning.data import Layout
+from .._planning.data import PlanData
 from .data import block_factors, units
 from .page import colours, sample
 from .text import printable
@@ -20,15 +20,15 @@ from .text import printable
 # A plan as a picture. Needs the `plot` extra.
 
 
-def save_plot(layout: Layout, path: Path) -> None:
-    curves, colour = sample(layout), colours(layout)
+def save_plot(data: PlanData, path: Path) -> None:
+    curves, colour = sample(data), colours(data)
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        panels = len(curves.values) + bool(layout.blocks)
-        figure = Figure(figsize=(4.4 * panels, 3.8), layout="constrained")
+        panels = len(curves.values) + bool(data.blocks)
+        figure = Figure(figsize=(4.4 * panels, 3.8), data="constrained")
         axes = figure.subplots(1, panels, squeeze=False)[0]
         legend = {}
         for ax, (what, lines) in zip(axes, curves.values.items()):
-            distinct = {(subgroup.group.name, tuple(values)): None for subgroup, values in lines.items()}
+            distinct = {(planned_group.group.name, tuple(values)): None for planned_group, values in lines.items()}
             names = list(dict.fromkeys(name for name, _ in distinct))
             for name, values in distinct:
                 # Dashes of different lengths keep groups with one curve from hiding each other.
@@ -36,20 +36,20 @@ def save_plot(layout: Layout, path: Path) -> None:
                 (legend[name],) = ax.plot(curves.steps, values, color=colour[name], linewidth=1.4, dashes=dashes)
             ax.set(title=what.replace("_", " "), xlabel="step")
             ax.grid(alpha=0.25)
-            for name, size in units(layout)[:1]:
+            for name, size in units(data)[:1]:
                 scales = functools.partial(np.multiply, size), functools.partial(np.multiply, 1 / size)
                 ax.secondary_xaxis("top", functions=scales).set_xlabel(name)
-        for rule, blocks in layout.blocks.items():
-            factors = list(block_factors(layout, rule).values())
+        for rule, blocks in data.blocks.items():
+            factors = list(block_factors(data, rule).values())
             axes[-1].plot(range(len(blocks) + 2), [factors[0] * factors[-1], *factors, 1], "o-", label=printable(rule))
             axes[-1].set(title="lr factor by depth", xlabel="depth", ylim=(0, None))
             axes[-1].xaxis.get_major_locator().set_params(integer=True)
             axes[-1].grid(alpha=0.25)
-        if layout.blocks:
-            axes[-1].legend(axes[-1].get_lines(), map(printable, layout.blocks), frameon=False)
+        if data.blocks:
+            axes[-1].legend(axes[-1].get_lines(), map(printable, data.blocks), frameon=False)
         figure.legend(
             legend.values(),
-            [_label(layout, name) for name in legend],
+            [_label(data, name) for name in legend],
             loc="outside lower center",
             ncols=6,
             frameon=False,
@@ -57,8 +57,8 @@ def save_plot(layout: Layout, path: Path) -> None:
         figure.savefig(path, dpi=130)
 
 
-def _label(layout: Layout, name: str) -> str:
-    every = layout.settings.groups[name].update_every
+def _label(data: PlanData, name: str) -> str:
+    every = data.settings.groups[name].update_every
     return printable(name) + (f", once in {every} steps" if every else "")
 
 
@@ -73,7 +73,7 @@ def plot_search(
 ) -> None:
     """Draw one panel for each group. `ended` has the rates and the score of each trial that did not diverge."""
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(max(6.4, 3.8 * len(rates)), 3.8), layout="constrained")
+        figure = Figure(figsize=(max(6.4, 3.8 * len(rates)), 3.8), data="constrained")
         axes = figure.subplots(1, len(rates), squeeze=False, sharey=True)[0]
         for ax, (name, best) in zip(axes, rates.items()):
             tried, scores = [own[name] for own, _ in ended], [score for _, score in ended]

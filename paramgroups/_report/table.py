@@ -13,7 +13,7 @@ from .._config.schedules import SCHEDULE_KEYS, schedule_key
 from .._config.selectors import describe
 from .._config.settings import Group
 from .._errors import config_error, some, suggest
-from .._planning.data import Layout, Subgroup
+from .._planning.data import PlanData, PlannedGroup
 from .._roles.depth import Inference
 from .._schedules.sizes import Sizes
 from .data import block_factors, elements, group_durations, moment, run_length, tag_lines, tag_reasons, torch_groups
@@ -27,39 +27,43 @@ _DEPTH = re.compile(r"\blayer(\d+)\b")
 _MOST_NAMES = 24  # in one list; `to_dict` has them all
 
 
-def headline(layout: Layout) -> str:
-    rows = [row for subgroup in layout.subgroups for row in subgroup.rows.tolist()]
-    text = f"{layout.model_name}: {plural(elements(layout, rows), 'element')} to train in {plural(len(rows), 'tensor')}"
-    if frozen := layout.frozen_rows:
-        text += f", {elements(layout, frozen):,} frozen in {len(frozen):,}"
-    return text + run_length(layout)
+def headline(data: PlanData) -> str:
+    indices = [index for planned_group in data.planned_groups for index in planned_group.indices.tolist()]
+    text = (
+        f"{data.model_name}: {plural(elements(data, indices), 'element')} to train in {plural(len(indices), 'tensor')}"
+    )
+    if frozen := data.frozen_indices:
+        text += f", {elements(data, frozen):,} frozen in {len(frozen):,}"
+    return text + run_length(data)
 
 
-def summary_rows(layout: Layout, groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
-    """Return the table's rows. Torch groups that differ only in depth share one, with the range of their rates."""
+def summary_rows(data: PlanData, groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
+    """Return the table's indices. Torch groups that differ only in depth share one, with the range of their rates."""
     alike: dict[tuple[Any, ...], list[str]] = {}
-    for subgroup in layout.subgroups:
-        parts = subgroup.name.split("/")
-        place = max((i for i, part in enumerate(parts) if subgroup.depths and _DEPTH.fullmatch(part)), default=None)
-        others = [factor for factor in subgroup.factors if ".layer_decay" not in factor.source]
-        key = (subgroup.name,) if place is None else (*parts[:place], None, *parts[place + 1 :], *others)
-        alike.setdefault(key, []).append(subgroup.name)
-    rows = []
+    for planned_group in data.planned_groups:
+        parts = planned_group.name.split("/")
+        place = max(
+            (i for i, part in enumerate(parts) if planned_group.depths and _DEPTH.fullmatch(part)), default=None
+        )
+        others = [factor for factor in planned_group.factors if ".layer_decay" not in factor.source]
+        key = (planned_group.name,) if place is None else (*parts[:place], None, *parts[place + 1 :], *others)
+        alike.setdefault(key, []).append(planned_group.name)
+    indices = []
     for names in alike.values():
         own = [groups[name] for name in names]
         rates = dict.fromkeys(figure(group["lr"]) for group in (own[0], own[-1]))
         (title,) = fold(_DEPTH.sub(r"layer.\1.", name) for name in names) if len(names) > 1 else names
         counts = [f"{sum(group[key] for group in own):,}" for key in ("tensors", "elements")]
         title = re.sub(r"layer\.\{([^/]*)\}\.", r"layer\1", title)
-        rows.append((title, *counts, own[0]["optimizer"], "..".join(rates), figure(own[0]["weight_decay"])))
-    return rows
+        indices.append((title, *counts, own[0]["optimizer"], "..".join(rates), figure(own[0]["weight_decay"])))
+    return indices
 
 
-def inferred(layout: Layout) -> list[str]:
+def inferred(data: PlanData) -> list[str]:
     """Return one line for each inference."""
     lines = []
-    for inference in layout.inferences:
-        names = some(fold(_module_or_tensor(layout.names[row] for row in inference.rows)), 3) or "nothing"
+    for inference in data.inferences:
+        names = some(fold(_module_or_tensor(data.names[index] for index in inference.indices)), 3) or "nothing"
         lines.append(f"{inference.subject}: {names}{grounds(inference)}")
     return lines
 
@@ -72,69 +76,71 @@ def _module_or_tensor(names: Iterable[str]) -> Iterable[str]:
     return dict.fromkeys(re.sub(r"\.(weight|bias)$", "", name) for name in names)
 
 
-def table(layout: Layout) -> str:
-    groups = torch_groups(layout)
-    summary = summary_rows(layout, groups)
+def table(data: PlanData) -> str:
+    groups = torch_groups(data)
+    summary = summary_rows(data, groups)
     fits = sum(max(map(len, column)) + 2 for column in zip(HEADER, *summary)) <= WIDTH + 2
-    sections = [wrap(headline(layout)), columns(HEADER if fits else (*HEADER[:-1], "decay"), summary, left=(0, 3))]
+    sections = [wrap(headline(data)), columns(HEADER if fits else (*HEADER[:-1], "decay"), summary, left=(0, 3))]
     alike: dict[tuple[str, ...], dict[str, None]] = {}
-    for subgroup in layout.subgroups:
+    for planned_group in data.planned_groups:
         # With an eps of its own, a torch group differs from the others of its group.
-        name = subgroup.name if "eps" in subgroup.multipliers else subgroup.group.name
-        alike.setdefault(tuple(_settings(subgroup.group, groups[subgroup.name], layout.sizes)), {})[name] = None
+        name = planned_group.name if "eps" in planned_group.multipliers else planned_group.group.name
+        alike.setdefault(tuple(_settings(planned_group.group, groups[planned_group.name], data.sizes)), {})[name] = None
     sections += [_section(f"Settings of {some(list(names), _MOST_NAMES)}", lines) for lines, names in alike.items()]
-    if layout.settings.on_nonfinite is not None:
-        sections.append(f"on_nonfinite: {layout.settings.on_nonfinite or 'false'}")
-    if layout.settings.in_backward:
+    if data.settings.on_nonfinite is not None:
+        sections.append(f"on_nonfinite: {data.settings.on_nonfinite or 'false'}")
+    if data.settings.in_backward:
         sections.append("in_backward: each tensor is updated as soon as its gradient is whole")
-    sections += [_section("Rows and pieces", _first(_cuts(layout))), _memory(layout, groups)]
-    sections += [_layer_decay(layout, rule) for rule in layout.blocks]
-    sections += [_section("Tags", _first(list(tag_lines(layout)))), _section("Inferred", inferred(layout))]
+    sections += [_section("Rows and pieces", _first(_cuts(data))), _memory(data, groups)]
+    sections += [_layer_decay(data, rule) for rule in data.blocks]
+    sections += [_section("Tags", _first(list(tag_lines(data)))), _section("Inferred", inferred(data))]
 
-    rows_by_group: dict[str, list[int]] = {}
-    for subgroup in layout.subgroups:  # without the depth, so that the blocks fold
-        name = "/".join([subgroup.group.name, *(rule for rule in subgroup.rules if rule not in subgroup.depths)])
-        rows_by_group.setdefault(name, []).extend(subgroup.rows.tolist())
-    for title, rows in [
-        *((f"In {name}", rows) for name, rows in rows_by_group.items()),
-        ("Frozen", layout.frozen_rows),
-    ]:
-        sections.append(_section(title, _first(fold(layout.names[row] for row in sorted(rows)))))
-    for part, mask in layout.parts.items():
-        sections.append(
-            _section(f"In part {part}", _first(fold(layout.names[r] for r in sorted(layout.subgroup_of) if mask[r])))
+    indices_by_group: dict[str, list[int]] = {}
+    for planned_group in data.planned_groups:  # without the depth, so that the blocks fold
+        name = "/".join(
+            [planned_group.group.name, *(rule for rule in planned_group.rules if rule not in planned_group.depths)]
         )
-    tied = [f"{layout.names[row]} = {some(fold(layout.other_names(row)), 4)}" for row in layout.ties]
-    kept = fold(name for name, entry in layout.frozen_stats if entry.frozen_stats)
+        indices_by_group.setdefault(name, []).extend(planned_group.indices.tolist())
+    for title, indices in [
+        *((f"In {name}", indices) for name, indices in indices_by_group.items()),
+        ("Frozen", data.frozen_indices),
+    ]:
+        sections.append(_section(title, _first(fold(data.names[index] for index in sorted(indices)))))
+    for part, mask in data.parts.items():
+        sections.append(
+            _section(f"In part {part}", _first(fold(data.names[r] for r in sorted(data.planned_group_of) if mask[r])))
+        )
+    tied = [f"{data.names[index]} = {some(fold(data.other_names(index)), 4)}" for index in data.ties]
+    kept = fold(name for name, entry in data.frozen_stats if entry.frozen_stats)
     sections += [_section("Frozen statistics", _first(kept)), _section("Tied", _first(tied))]
-    sections += [_section("Notes", layout.notes), _section("Warnings", layout.warnings)]
+    sections += [_section("Notes", data.notes), _section("Warnings", data.warnings)]
     return "\n\n".join(filter(None, sections))
 
 
-def _cuts(layout: Layout) -> list[str]:
+def _cuts(data: PlanData) -> list[str]:
     alike: dict[str, list[str]] = {}
-    for row, cut in sorted(layout.cuts.items()):
-        alike.setdefault(cut.text, []).append(layout.names[row])
+    for index, cut in sorted(data.cuts.items()):
+        alike.setdefault(cut.text, []).append(data.names[index])
     return [f"{some(fold(names), 4)}: {text}" for text, names in alike.items()]
 
 
-def _memory(layout: Layout, groups: dict[str, dict[str, Any]]) -> str:
-    """Return a table with a row for each group of the config."""
-    if layout.dtypes is None:
+def _memory(data: PlanData, groups: dict[str, dict[str, Any]]) -> str:
+    """Return a table with an index for each group of the config."""
+    if data.dtypes is None:
         return ""
     owned: dict[str, list[dict[str, Any]]] = {}
     for group in groups.values():
         owned.setdefault(group["group"], []).append(group)
     if len(owned) > 1:
         owned["all together"] = list(groups.values())
-    rows = []
+    indices = []
     for name, own in owned.items():
         sizes = [[group["bytes"][key] for group in own] for key in ("weights", "gradients", "state")]
         dtypes = ", ".join(sorted({dtype for group in own for dtype in group["dtypes"]}))
-        rows.append((name, dtypes, *("unknown" if None in size else _bytes(sum(size)) for size in sizes)))
-    if frozen := sum(elements(layout, [row]) * layout.dtypes[row].itemsize for row in layout.frozen_rows):
-        rows.append(("frozen tensors", "", _bytes(frozen), "", ""))
-    return columns(("memory of", "dtype", "weights", "gradients", "state"), rows, left=(0, 1))
+        indices.append((name, dtypes, *("unknown" if None in size else _bytes(sum(size)) for size in sizes)))
+    if frozen := sum(elements(data, [index]) * data.dtypes[index].itemsize for index in data.frozen_indices):
+        indices.append(("frozen tensors", "", _bytes(frozen), "", ""))
+    return columns(("memory of", "dtype", "weights", "gradients", "state"), indices, left=(0, 1))
 
 
 def _bytes(count: int) -> str:
@@ -192,13 +198,13 @@ def _when(duration: Any, sizes: Any) -> str:
     return f"step {text}" if isinstance(duration, int) else text
 
 
-def _layer_decay(layout: Layout, rule: str) -> str:
-    factors = block_factors(layout, rule)
-    rate = layout.settings.rules[rule].layer_decay or 1
-    powers = layout.block_powers.get(rule) or list(range(len(factors), 0, -1))
+def _layer_decay(data: PlanData, rule: str) -> str:
+    factors = block_factors(data, rule)
+    rate = data.settings.rules[rule].layer_decay or 1
+    powers = data.block_powers.get(rule) or list(range(len(factors), 0, -1))
     last = max(powers) + 1
-    rows = [("before the blocks", last), *zip(factors, powers), ("after the blocks", 0)]
-    cells = [(f"layer{last - power}", block, figure(rate**power)) for block, power in rows]
+    indices = [("before the blocks", last), *zip(factors, powers), ("after the blocks", 0)]
+    cells = [(f"layer{last - power}", block, figure(rate**power)) for block, power in indices]
     return (
         f"{wrap(f'Layer decay {rate:g} of rule {rule}')}\n{columns(('depth', 'block', 'factor'), cells, left=(0, 1))}"
     )
@@ -207,32 +213,32 @@ def _layer_decay(layout: Layout, rule: str) -> str:
 # Which annotation or key decided each value of one tensor.
 
 
-def why(layout: Layout, name: str) -> str:
+def why(data: PlanData, name: str) -> str:
     # Several tensors may stand for one name: `weight:g` and `weight:v`.
-    rows = [row for row, stored in enumerate(layout.names) if stored == name or stored.startswith(f"{name}:")]
-    if not rows:
-        below = [stored for stored in layout.names if stored.startswith(f"{name}.")]
-        remedy = f"It is a module: ask about one of {some(below, 4)}." if below else suggest(name, layout.names)
+    indices = [index for index, stored in enumerate(data.names) if stored == name or stored.startswith(f"{name}:")]
+    if not indices:
+        below = [stored for stored in data.names if stored.startswith(f"{name}.")]
+        remedy = f"It is a module: ask about one of {some(below, 4)}." if below else suggest(name, data.names)
         raise config_error([(str(name), f"the plan has no parameter of this name. {remedy}")])
-    first_of = {row: first for first, tied in layout.ties.items() for row in tied}
-    return "\n\n".join(explain(layout, first_of.get(row, row)) for row in rows)
+    first_of = {index: first for first, tied in data.ties.items() for index in tied}
+    return "\n\n".join(explain(data, first_of.get(index, index)) for index in indices)
 
 
-def explain(layout: Layout, row: int) -> str:
-    title = f"{layout.names[row]} {tuple(layout.shapes[row])}"
-    return "\n".join([wrap(title), *(wrap(line, 2) for line in reasons(layout, row))])
+def explain(data: PlanData, index: int) -> str:
+    title = f"{data.names[index]} {tuple(data.shapes[index])}"
+    return "\n".join([wrap(title), *(wrap(line, 2) for line in reasons(data, index))])
 
 
-def reasons(layout: Layout, row: int) -> Iterator[str]:
-    group, rules = layout.group_of(row), [layout.settings.rules[name] for name in layout.rules_of(row)]
-    if others := layout.other_names(row):
+def reasons(data: PlanData, index: int) -> Iterator[str]:
+    group, rules = data.group_of(index), [data.settings.rules[name] for name in data.rules_of(index)]
+    if others := data.other_names(index):
         yield f"tied to: {some(others)}"
-    yield f"group: {group.name}, as {layout.claims[layout.winner[row]].reason}"
-    yield from tag_reasons(layout, row, group)
-    annotations = layout.annotations
-    tags = [tag for name in layout.ties.get(row, [row]) for tag in annotations.chain(annotations.nearest[name])]
-    for name, rows in layout.excluded.items():
-        if rows[row] and (entry := layout.settings.groups.get(name) or layout.settings.rules[name]).exclude:
+    yield f"group: {group.name}, as {data.claims[data.winner[index]].reason}"
+    yield from tag_reasons(data, index, group)
+    annotations = data.annotations
+    tags = [tag for name in data.ties.get(index, [index]) for tag in annotations.chain(annotations.nearest[name])]
+    for name, indices in data.excluded.items():
+        if indices[index] and (entry := data.settings.groups.get(name) or data.settings.rules[name]).exclude:
             yield f"not in {name}: {entry.path}.exclude: {describe(entry.exclude)}"
     for rule in rules:
         if tag := next((tag for tag in tags if tag.source and rule.name in tag.names), None):
@@ -241,81 +247,83 @@ def reasons(layout: Layout, row: int) -> Iterator[str]:
             reason = f"{rule.path}.match: {describe(rule.match)}" if rule.match else "it applies everywhere"
             yield f"rule: {rule.name}, as {reason}"
     yield from (
-        f"inferred: {inference.subject}{grounds(inference)}" for inference in layout.inferences if row in inference.rows
+        f"inferred: {inference.subject}{grounds(inference)}"
+        for inference in data.inferences
+        if index in inference.indices
     )
-    for layer, deciding in layout.frozen_stats:
-        if deciding.frozen_stats and layer == layout.names[row].rpartition(".")[0]:
+    for layer, deciding in data.frozen_stats:
+        if deciding.frozen_stats and layer == data.names[index].rpartition(".")[0]:
             yield f"running statistics: frozen, by {deciding.path_of('frozen_stats')}"
-    subgroup = layout.subgroup_of.get(row)
-    switches = [entry.path_of("frozen") for entry in (group, *rules) if entry.frozen is (subgroup is None)]
+    planned_group = data.planned_group_of.get(index)
+    switches = [entry.path_of("frozen") for entry in (group, *rules) if entry.frozen is (planned_group is None)]
     if group.frozen and not any(origin.frozen for origin in group.origins):
         switches[0] = "a frozen_after that comes no later than frozen_until"
-    if subgroup is None:
-        cause = "no optimizer has it" if layout.arrived_trainable[row] else "it arrived with requires_grad=False"
+    if planned_group is None:
+        cause = "no optimizer has it" if data.arrived_trainable[index] else "it arrived with requires_grad=False"
         yield f"frozen: {'by ' + ' and '.join(switches) if switches else cause}"
         return
-    if not layout.arrived_trainable[row]:
+    if not data.arrived_trainable[index]:
         yield f"unfrozen: by {' and '.join(switches)}"
-    yield from _values(layout, subgroup, row)
+    yield from _values(data, planned_group, index)
 
 
-def _values(layout: Layout, subgroup: Subgroup, row: int) -> Iterator[str]:
-    group, sources = subgroup.group, subgroup.group.sources
+def _values(data: PlanData, planned_group: PlannedGroup, index: int) -> Iterator[str]:
+    group, sources = planned_group.group, planned_group.group.sources
     name = group.optimizer.title
 
     def origin(key: str) -> str:
         return sources[key] if "." in sources[key] else f"top-level {key}"
 
-    yield f"torch group: {subgroup.name}"
+    yield f"torch group: {planned_group.name}"
     yield f"optimizer: {name}, {'from ' + origin('optimizer') if 'optimizer' in sources else 'the default'}"
     for link in group.optimizer.chain:
         yield from (f"{key}: {value}, from {link.paths[key]}" for key, value in link.options.items())
     yield from (f"{key}: {value}, from group_options" for key, value in group.group_options)
-    entries = [*group.origins, *map(layout.settings.rules.__getitem__, subgroup.rules)]
-    for what in subgroup.multipliers:
+    entries = [*group.origins, *map(data.settings.rules.__getitem__, planned_group.rules)]
+    for what in planned_group.multipliers:
         if group.base(what) is None:
             continue
         base = f"from {origin(what)}" if what in sources else f"the default of {name}"
         base = (
             "given above" if what == "eps" and what in {**group.optimizer.given, **dict(group.group_options)} else base
         )
-        factors = "".join(f" x {figure(f.value)} ({f.source})" for f in subgroup.factors if f.what == what)
+        factors = "".join(f" x {figure(f.value)} ({f.source})" for f in planned_group.factors if f.what == what)
         text = f" = {figure(group.base(what))} ({base}){factors}" if factors else f", {base}"
-        coupled = "; coupled L2" if what == "weight_decay" and subgroup.base(what) and is_coupled(group) else ""
-        yield f"{what}: {figure(subgroup.base(what))}{text}{coupled}"
+        coupled = "; coupled L2" if what == "weight_decay" and planned_group.base(what) and is_coupled(group) else ""
+        yield f"{what}: {figure(planned_group.base(what))}{text}{coupled}"
         for entry in entries:
             if any(isinstance(term, Law) for term in terms(entry.multipliers.get(what, 1.0))):
-                yield f"{entry.path}.{what}_mult: {_filled_in(layout, entry.multipliers[what], row)}"
+                yield f"{entry.path}.{what}_mult: {_filled_in(data, entry.multipliers[what], index)}"
     for what, schedule in group.schedules.items():
         if what in SCHEDULE_KEYS or group.base(what) is not None:
             yield f"{schedule_key(what)}: {schedule}, from {origin(schedule_key(what))}"
-    yield from group_durations(group, layout.sizes)
+    yield from group_durations(group, data.sizes)
     for key in [key for key in (*CONTROLS, "group_by") if key in GROUP_KEYS and hasattr(group, key)]:
         if key in sources or getattr(group, key):
-            yield f"{key}: {_control(layout, group, key)}, from {origin(key) if key in sources else group.path_of(key)}"
-    for key, value in layout.settings.options.items():
+            yield f"{key}: {_control(data, group, key)}, from {origin(key) if key in sources else group.path_of(key)}"
+    for key, value in data.settings.options.items():
         yield f"{key}: {shown(value)}, from top-level {key}"
-    if cut := layout.cuts.get(row):
+    if cut := data.cuts.get(index):
         keys = [f"{entry.path}.{key}" for entry in entries for key, _ in entry.cut_keys]
         yield f"the class sees {cut.text}, by {' and '.join(keys)}" if keys else f"the class sees {cut.text}"
-    if parts := [part for part, rows in layout.parts.items() if rows[row]]:
+    if parts := [part for part, indices in data.parts.items() if indices[index]]:
         yield f"parts: {', '.join(parts)}"
 
 
-def _control(layout: Layout, group: Group, key: str) -> str:
+def _control(data: PlanData, group: Group, key: str) -> str:
     value = getattr(group, key)
     if GROUP_KEYS[key].kind in (parse.duration, parse.length):
-        return moment(value, layout.sizes)
+        return moment(value, data.sizes)
     if key == "max_grad_norm" and group.max_grad_norm_each:
         return f"{group.max_grad_norm_each} for each tensor"
     return shown(value)
 
 
-def _filled_in(layout: Layout, multiplier: Multiplier, row: int) -> str:
+def _filled_in(data: PlanData, multiplier: Multiplier, index: int) -> str:
     def text(term: Term) -> str:
         if not isinstance(term, Law):
             return "a function" if callable(term) else figure(term)
-        of, base = layout.fans.numbers(term, row) if layout.fans else (term.of, term.base)
+        of, base = data.fans.numbers(term, index) if data.fans else (term.of, term.base)
         labels = [f"{key} " if isinstance(key, str) else "" for key in (term.of, term.base)]
         return f"({labels[0]}{of:.10g} / {labels[1]}{base:.10g}) ^ {term.power:g}"
 

@@ -33,7 +33,7 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
     layers = flow.is_layer & selected & ~tree.under_any_name(seen.head)
     # A frozen network behind those that train, such as a perceptual loss, adds no depth.
     in_turn = list(seen.upstream)
-    if trained := [turn for turn, row in enumerate(in_turn) if trainable[row] and selected[row]]:
+    if trained := [turn for turn, index in enumerate(in_turn) if trainable[index] and selected[index]]:
         layers[in_turn[trained[-1] + 1 :]] = False
 
     for eligible, needs_a_run in _kinds_of_units(flow):
@@ -41,11 +41,11 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
         if needs_a_run and not finder.members:
             continue
         fine, coarse = (counted(tree, finder.blocks(share), selected) for share in _SHARES)
-        if 2 * sum(layers[tree.rows(node)].sum() for node in fine) <= layers.sum():
+        if 2 * sum(layers[tree.indices(node)].sum() for node in fine) <= layers.sum():
             continue
         if unclear := [tree.prefixes[node][:-1] for node in sorted(set(coarse) - set(fine))]:
             return f"{some(unclear, 3)} could be one block each, or hold several"
-        kinds = {finder.kind(node) for node in fine if trainable[tree.rows(node)].any()}
+        kinds = {finder.kind(node) for node in fine if trainable[tree.indices(node)].any()}
         last = max((flow.places(node)[-1:] for node in fine if finder.kind(node) in kinds), default=[len(tree)])
         return _with_heights(flow, [node for node in fine if flow.places(node)[:1] <= last])
 
@@ -81,7 +81,7 @@ class _Finder:
         self._count = Counter(map(self.kind, units))
         self._shapes: dict[Hashable, set[Hashable]] = {}
         for node in units:
-            self._shapes.setdefault(self.kind(node), set()).add(tuple(flow.tree.shapes[flow.tree.rows(node)]))
+            self._shapes.setdefault(self.kind(node), set()).add(tuple(flow.tree.shapes[flow.tree.indices(node)]))
         self._residual = {self.kind(node) for node in units if flow.is_bypassed(node)}
         self._merging = {self.kind(node) for node in units if flow.merges(node)}
         self.members = self._find_members(units)
@@ -146,7 +146,7 @@ class _Finder:
         return [node for node in units if not self._has_head(node) or self.kind(node) in bodies or self._units_in(node)]
 
     def _has_head(self, node: int) -> bool:
-        return bool(self._flow.seen.head[self._tree.rows(node)].any())
+        return bool(self._flow.seen.head[self._tree.indices(node)].any())
 
     def _name(self, node: int) -> str:
         return class_of(self._tree.modules[node]).__name__.removeprefix("FSDP").removeprefix("Parametrized")
@@ -291,7 +291,7 @@ def _in_pairs(flow: Flow, blocks: list[Block]) -> list[Block]:
         return blocks
     for period in (2, 3):  # with cross-attention there are three
         pattern = [*[True] * (period - 1), False] * (len(blocks) // period)
-        is_alternating = [bool(flow.seen.attending[block.rows].any()) for block in blocks] == pattern
+        is_alternating = [bool(flow.seen.attending[block.indices].any()) for block in blocks] == pattern
         if is_alternating and all(_has_only_attention(flow, block) for block in blocks[::period]):
             parts = [blocks[start : start + period] for start in range(0, len(blocks), period)]
             return [flow.block([node for block in own for node in block.nodes]) for own in parts]
@@ -309,7 +309,7 @@ def _has_only_attention(flow: Flow, block: Block) -> bool:
 @dataclass(eq=False)
 class Block:
     nodes: list[int]
-    rows: list[int]  # the first row of each tensor
+    indices: list[int]  # the first index of each tensor
     bits: Bits
     upstream: Bits  # all tensors that it depends on, and its own
     turn: int  # in the pass. It is -1 for a block that did not run.
@@ -325,38 +325,40 @@ class Flow:
 
     def __init__(self, tree: Tree, seen: Observation) -> None:
         self.tree, self.seen = tree, seen
-        self._turns = {row: turn for turn, row in enumerate(seen.upstream)}
+        self._turns = {index: turn for turn, index in enumerate(seen.upstream)}
         self.is_layer = seen.weights & (tree.ndims > 1) & tree.is_first
-        self.is_layer[[row for row, suffix in tree.suffixes.items() if suffix.startswith(":g")]] = False
+        self.is_layer[[index for index, suffix in tree.suffixes.items() if suffix.startswith(":g")]] = False
         for node in (*tree.adapted, *tree.nodes_of(lambda cls: issubclass(cls, (nn.RNNBase, nn.RNNCellBase)))):
-            self.is_layer[tree.starts[node] + 1 : tree.rows(node).stop] = False
-        uses = {upstream: row for row, upstream in seen.upstream.items() if self.is_layer[row]}
+            self.is_layer[tree.starts[node] + 1 : tree.indices(node).stop] = False
+        uses = {upstream: index for index, upstream in seen.upstream.items() if self.is_layer[index]}
         # Weights that are multiplied into one before their use are one layer.
-        self.is_layer[[row for row, upstream in seen.upstream.items() if uses.get(upstream, row) != row]] = False
+        self.is_layer[[index for index, upstream in seen.upstream.items() if uses.get(upstream, index) != index]] = (
+            False
+        )
         self._layers_before = np.concatenate([[0], np.cumsum(self.is_layer)]).tolist()
-        self._in_turn = [row for row in seen.upstream if self.is_layer[row]]
-        self._place = {row: place for place, row in enumerate(self._in_turn)}
-        bits = union(1 << row for row in self._in_turn)
-        self._feeders = [(seen.feeders or {}).get(row, 0) & bits for row in self._in_turn]
+        self._in_turn = [index for index in seen.upstream if self.is_layer[index]]
+        self._place = {index: place for place, index in enumerate(self._in_turn)}
+        bits = union(1 << index for index in self._in_turn)
+        self._feeders = [(seen.feeders or {}).get(index, 0) & bits for index in self._in_turn]
         self.places = functools.cache(self._places)
 
     def layers_in(self, node: int) -> int:
-        rows = self.tree.rows(node)
-        return int(self._layers_before[rows.stop] - self._layers_before[rows.start])
+        indices = self.tree.indices(node)
+        return int(self._layers_before[indices.stop] - self._layers_before[indices.start])
 
     def _places(self, node: int) -> list[int]:
         """Return the places of a module's layers among all that have run, in rising order."""
-        rows = self.tree.first_rows[self.tree.rows(node)].tolist()
-        return sorted({self._place[row] for row in rows if row in self._place})
+        indices = self.tree.first_indices[self.tree.indices(node)].tolist()
+        return sorted({self._place[index] for index in indices if index in self._place})
 
     def block(self, nodes: list[int]) -> Block:
-        firsts = self.tree.first_rows
-        rows = list(dict.fromkeys(row for node in nodes for row in firsts[self.tree.rows(node)].tolist()))
-        ran = [row for row in rows if row in self._turns]
+        firsts = self.tree.first_indices
+        indices = list(dict.fromkeys(index for node in nodes for index in firsts[self.tree.indices(node)].tolist()))
+        ran = [index for index in indices if index in self._turns]
         # A tensor that all blocks share, such as a table of positions, says nothing of their order.
-        own = [row for row in ran if row not in self.tree.ties] or ran
+        own = [index for index in ran if index not in self.tree.ties] or ran
         upstream, turn = union(map(self.seen.upstream.get, ran)), min(map(self._turns.__getitem__, own), default=-1)
-        return Block(nodes, rows, union(1 << row for row in own), upstream, turn)
+        return Block(nodes, indices, union(1 << index for index in own), upstream, turn)
 
     def is_bypassed(self, node: int) -> bool:
         """Return whether the next layer gets a module's input as well as its result, as after a residual block."""
@@ -366,8 +368,8 @@ class Flow:
     def merges(self, node: int) -> bool:
         """Return whether data takes more than one way through a module or around it."""
         places = self.places(node)
-        rows = [self._in_turn[place] for place in places]
-        is_chain = all(self._feeders[place] == 1 << row for place, row in zip(places[1:], rows))
+        indices = [self._in_turn[place] for place in places]
+        is_chain = all(self._feeders[place] == 1 << index for place, index in zip(places[1:], indices))
         return not is_chain or self.is_bypassed(node)
 
     def runs_at_once(self, node: int) -> bool:

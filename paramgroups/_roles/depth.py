@@ -16,7 +16,7 @@ from .._config.settings import Rule, Settings
 from .._errors import Problems, some
 from .._traverser import Component, Ints, Mask, Observation, Tree
 from .blocks import find_blocks
-from .example import rows_in, union
+from .example import indices_in, union
 from .globs import Names, as_yaml, exact_glob, globs_for, nearest_glob, parts_within
 from .maps import layer_weights, matrices
 from .refusing import unknown_order, unknown_place
@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
 
 class Depths(NamedTuple):
-    powers: Ints  # by row: N + 1 before the first of N blocks, and 0 after the last
+    powers: Ints  # by index: N + 1 before the first of N blocks, and 0 after the last
     blocks: list[Block]
     evidence: list[tuple[Mask, str]]  # for the tensors that no key of the config has placed
 
@@ -42,10 +42,10 @@ class Depths(NamedTuple):
         return max(block.power for block in self.blocks)
 
     def in_blocks(self, tree: Tree) -> Mask:
-        rows = tree.nothing()
+        indices = tree.nothing()
         for part in (part for block in self.blocks for part in block.parts):
-            rows[part.rows] = True
-        return rows
+            indices[part.indices] = True
+        return indices
 
 
 def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> Depths | None:
@@ -62,16 +62,16 @@ def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, probl
     powers, evidence = np.full(len(tree), _UNKNOWN), []
     before = max(block.power for block in blocks) + 1
 
-    def place(rows: Mask, power: int | Ints, why: str = "") -> Mask:
-        """Place those of the rows that have no place yet. Return those that still need one."""
-        rows = rows & (powers == _UNKNOWN) & (power != _UNKNOWN)
-        np.copyto(powers, power, where=rows)
-        evidence.extend([(rows & wanted, why)] if why else [])
+    def place(indices: Mask, power: int | Ints, why: str = "") -> Mask:
+        """Place those of the indices that have no place yet. Return those that still need one."""
+        indices = indices & (powers == _UNKNOWN) & (power != _UNKNOWN)
+        np.copyto(powers, power, where=indices)
+        evidence.extend([(indices & wanted, why)] if why else [])
         return wanted & ~tree.under_any_name(powers != _UNKNOWN)
 
     for block in blocks:
         for part in block.parts:
-            powers[part.rows] = block.power
+            powers[part.indices] = block.power
     place(_named(rule.before, "before", rule, tree, problems), before)
     place(_named(rule.after, "after", rule, tree, problems), 0)
     left = place(roles.given("embedding"), before)
@@ -83,7 +83,7 @@ def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, probl
         place(~tree.nothing(), _as_seen(tree, seen, blocks, is_one_chain=rule.layers is not None), _where(tree))
         place(roles.embedding, before, "an embedding table")
         left = place(~tree.nothing(), _as_their_neighbours(tree, powers, left), "as the tensors beside it")
-    if left.any() and roles.found_head.rows is not None:
+    if left.any() and roles.found_head.indices is not None:
         left = place(roles.head, 0, "the head")
     if left.any():
         reason = seen if isinstance(seen, str) else "the forward pass does not use them"
@@ -102,7 +102,7 @@ def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, prob
     tree, seen = roles.tree, roles.seen(selected)
     blocks = seen if isinstance(seen, str) else find_blocks(tree, seen, selected, trainable)
     if isinstance(blocks, str):
-        stacks = [stack for stack in roles.stacks if any(selected[tree.rows(node)].any() for node in stack.blocks)]
+        stacks = [stack for stack in roles.stacks if any(selected[tree.indices(node)].any() for node in stack.blocks)]
         problems.add(*unknown_order(tree, rule.path, stacks, blocks))
         return []
     return [Block([tree.component(node) for node in block.nodes], block.height) for block in blocks]
@@ -110,31 +110,31 @@ def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, prob
 
 def _as_seen(tree: Tree, seen: Observation, blocks: list[Block], *, is_one_chain: bool) -> Ints:
     """Return the power of each tensor that has run: that of the next block, or one more if no block comes before it."""
-    feeds: dict[int, int] = {}  # by row, the power of the highest block that depends on it
+    feeds: dict[int, int] = {}  # by index, the power of the highest block that depends on it
     in_blocks = found = 0
     for block in sorted(blocks, key=lambda block: -block.power):
-        rows = [row for part in block.parts for row in tree.first_rows[part.rows].tolist()]
-        upstream = union(seen.upstream.get(row, 0) for row in rows)
-        feeds.update(dict.fromkeys(rows_in(upstream & ~found), block.power))
+        indices = [index for part in block.parts for index in tree.first_indices[part.indices].tolist()]
+        upstream = union(seen.upstream.get(index, 0) for index in indices)
+        feeds.update(dict.fromkeys(indices_in(upstream & ~found), block.power))
         found |= upstream
         # A tensor that the blocks share with others, such as a table of positions, says nothing of the order.
-        in_blocks |= union(1 << row for row in [row for row in rows if row not in tree.ties] or rows)
+        in_blocks |= union(1 << index for index in [index for index in indices if index not in tree.ties] or indices)
     powers, count = np.full(len(tree), _UNKNOWN), max(block.power for block in blocks)
     powers[seen.reached & ~seen.weights & (tree.ndims == 0)] = 0  # returned for the loss, as a temperature is
-    for row, upstream in seen.upstream.items():
-        powers[row] = feeds.get(row, 0)
-        if powers[row] and not upstream & in_blocks & ~(1 << row):
-            powers[row] = count + 1 if is_one_chain else powers[row] + 1
-    return powers[tree.first_rows]
+    for index, upstream in seen.upstream.items():
+        powers[index] = feeds.get(index, 0)
+        if powers[index] and not upstream & in_blocks & ~(1 << index):
+            powers[index] = count + 1 if is_one_chain else powers[index] + 1
+    return powers[tree.first_indices]
 
 
-def _as_their_neighbours(tree: Tree, powers: Ints, rows: Mask) -> Ints:
+def _as_their_neighbours(tree: Tree, powers: Ints, indices: Mask) -> Ints:
     """Return, for a tensor that has not run, the one power of its module's other tensors. A mask token is such."""
     found = np.full(len(tree), _UNKNOWN)
-    for node in set(tree.owners[rows].tolist()):
-        own, below = (set(powers[part].tolist()) - {_UNKNOWN} for part in (tree.own_rows(node), tree.rows(node)))
+    for node in set(tree.owners[indices].tolist()):
+        own, below = (set(powers[part].tolist()) - {_UNKNOWN} for part in (tree.own_indices(node), tree.indices(node)))
         if len(known := own or below) == 1:
-            found[tree.own_rows(node)] = known.pop()
+            found[tree.own_indices(node)] = known.pop()
     return found
 
 
@@ -142,13 +142,13 @@ def _as_their_neighbours(tree: Tree, powers: Ints, rows: Mask) -> Ints:
 
 
 def _named(globs: tuple[str, ...], key: str, rule: Rule, tree: Tree, problems: Problems) -> Mask:
-    rows = tree.nothing()
+    indices = tree.nothing()
     for glob in globs:
         found = Names(tree.stored_names if ":" in glob else tree.names).matching(glob)
         if not found.any() and not rule.optional:
             problems.add(f"{rule.path}.layers.{key}", f'"{glob}" matches no parameter. {_hint(glob, tree)}Correct it.')
-        rows |= found
-    return rows
+        indices |= found
+    return indices
 
 
 def _hint(glob: str, tree: Tree) -> str:
@@ -173,7 +173,7 @@ def _given_blocks(rule: Rule, tree: Tree, selected: Mask, problems: Problems) ->
     for item in [item for item in items if isinstance(item, tuple)]:
         levels.append((place[item], list(parts_within(tree, _named(item, "blocks", rule, tree, problems)))))
     levels = [(index, parts) for index, parts in levels if parts]
-    levels.sort(key=lambda level: level[1][0].rows.start if do_interleave else level[0])
+    levels.sort(key=lambda level: level[1][0].indices.start if do_interleave else level[0])
     return [Block(parts, len(levels) - index) for index, (_, parts) in enumerate(levels)]
 
 
@@ -193,18 +193,18 @@ def _outermost_matches(globs: list[str], tree: Tree, rule: Rule, problems: Probl
         problems.add(f"{rule.path}.layers", text)
 
 
-def as_layers(depths: Depths, rows: Mask, roles: Roles, *, head: Mask) -> Any:
-    """Return the value of `layers` that gives these rows the same depths without a pass. `head` is in `roles.head`."""
+def as_layers(depths: Depths, indices: Mask, roles: Roles, *, head: Mask) -> Any:
+    """Return the value of `layers` that gives the same depths without a pass. `head` is in `roles.head`."""
     tree, powers = roles.tree, depths.powers
     alone = {block.power: block.parts[0] for block in depths.blocks if len(block.parts) == 1}
     inside = depths.in_blocks(tree)
     levels: list[Component | list[str]] = []
     for power in range(depths.levels, 0, -1):
-        level, part = (powers == power) & (rows | inside), alone.get(power)
-        is_one_module = part and level[part.rows].sum() == level.sum() and rows[part.rows].any()
+        level, part = (powers == power) & (indices | inside), alone.get(power)
+        is_one_module = part and level[part.indices].sum() == level.sum() and indices[part.indices].any()
         levels.append(part if part and is_one_module else globs_for(tree, level))
     blocks = list(_with_whole_lists(tree, levels))
-    outside = rows & ~inside & tree.is_first
+    outside = indices & ~inside & tree.is_first
     before = outside & (powers > depths.levels) & ~roles.embedding
     after = outside & (powers == 0) & ~(head & ~roles.embedding)
     sides = {"before": globs_for(tree, before), "blocks": blocks, "after": globs_for(tree, after)}
@@ -230,7 +230,7 @@ def _with_whole_lists(tree: Tree, levels: list[Component | list[str]]) -> Iterat
 
 class Inference(NamedTuple):
     subject: str  # `role head`, `before the blocks of depth`
-    rows: Ints
+    indices: Ints
     evidence: str
     override: str  # the key that replaces it
 
@@ -255,9 +255,9 @@ def explain_depths(rule: Rule, depths: Depths, roles: Roles) -> Iterator[Inferen
         yield Inference(f"the blocks of {rule.name}", np.flatnonzero(inside), evidence, key)
     is_before, is_after = depths.powers > depths.levels, depths.powers == 0
     for where, side in (("before", is_before), ("between", ~is_before & ~is_after), ("after", is_after)):
-        for rows, evidence in depths.evidence:
-            if (rows & side).any():
-                yield Inference(f"{where} the blocks of {rule.name}", np.flatnonzero(rows & side), evidence, key)
+        for indices, evidence in depths.evidence:
+            if (indices & side).any():
+                yield Inference(f"{where} the blocks of {rule.name}", np.flatnonzero(indices & side), evidence, key)
 
 
 def keys_in_place_of_example(
@@ -285,7 +285,7 @@ def notes_on_example(roles: Roles, trainable: Mask, keys: dict[str, Any]) -> Ite
     if not (tree.observation and keys):
         return
     if names := [
-        tree.stored_names[row] for row in np.flatnonzero(trainable & tree.is_first & ~tree.observation.reached)
+        tree.stored_names[index] for index in np.flatnonzero(trainable & tree.is_first & ~tree.observation.reached)
     ]:
         yield f"the example does not reach {some(names, 4)}, so they are neither head nor hidden."
     yield "to do without the example, write " + "; ".join(f"{path}: {as_yaml(value)}" for path, value in keys.items())

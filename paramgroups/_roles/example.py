@@ -23,7 +23,7 @@ from .maps import TABLES, layer_weights, output_width
 # Follows the data through one forward pass, operator by operator. It needs no gradients and no values.
 
 
-Bits = int  # a set of the model's tensors, with one bit for the first row of each
+Bits = int  # a set of the model's tensors, with one bit for the first index of each
 
 # For each kind of linear map, the positions of the operands that may be its weight, the likeliest first.
 _MAPS = {
@@ -51,7 +51,7 @@ class Value:
     feeding: Bits = 0  # those of them that no `detach` has cut off
     direct: Bits = 0  # those of them whose results have only been reshaped, joined or given a bias
     is_data: bool = False
-    is_looked_up: bool = False  # rows of a 2-D table, such as relative positions, which are no linear map
+    is_looked_up: bool = False  # indices of a 2-D table, such as relative positions, which are no linear map
     is_the_models: bool = False
     is_empty: bool = False  # no operator has written to it yet
     has_gap: bool = False  # something has read such a tensor, so code that we cannot see has filled it
@@ -70,7 +70,7 @@ class Tracer(TorchDispatchMode):
         self.opaque: Bits = 0  # bare tensors that went into an operator from outside torch
         self.attending: Bits = 0  # weights whose results are multiplied with each other
         self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
-        self.upstream: dict[int, Bits] = {}  # by row: all that had been used when the tensor first met the data
+        self.upstream: dict[int, Bits] = {}  # by index: all that had been used when the tensor first met the data
         self._of_layers, self._kept = of_layers, kept
         self._known = WeakIdKeyDictionary()
         for tensor in kept.buffers:
@@ -156,8 +156,8 @@ class Tracer(TorchDispatchMode):
         if value.is_data:
             meets_data = any(operand.is_data for operand in operands)  # else a learned constant is the input
             for operand in operands:
-                for row in rows_in(operand.fresh):
-                    self.upstream.setdefault(row, value.made_of if meets_data else operand.made_of)
+                for index in indices_in(operand.fresh):
+                    self.upstream.setdefault(index, value.made_of if meets_data else operand.made_of)
             value.fresh = 0
         return value
 
@@ -175,13 +175,13 @@ def union(sets: Any) -> Bits:
     return found
 
 
-def rows_in(bits: Bits) -> list[int]:
+def indices_in(bits: Bits) -> list[int]:
     """Return the positions of the set bits, in rising order."""
-    rows = []
+    indices = []
     while bits:
-        rows.append(row := bits.bit_length() - 1)
-        bits ^= 1 << row
-    return rows[::-1]
+        indices.append(index := bits.bit_length() - 1)
+        bits ^= 1 << index
+    return indices[::-1]
 
 
 Example = Callable[[], Any]
@@ -219,7 +219,7 @@ def observe(tree: Tree, example: Example) -> Observation:
     reached, weights = _mask(tree, used & ~(tracer.opaque & ~tracer.weights)), _mask(tree, tracer.weights & used)
     head = _head(tree, tracer, last, direct, feeding)
     _fill_in_twins(tree, reached, weights, head)
-    feeders = {row: before for weight, before in tracer.fed_by.items() for row in rows_in(weight)}
+    feeders = {index: before for weight, before in tracer.fed_by.items() for index in indices_in(weight)}
     attending = _mask(tree, tracer.attending)
     return Observation(tree.stored_names, reached, weights, head, attending, tracer.upstream, feeders)
 
@@ -227,7 +227,7 @@ def observe(tree: Tree, example: Example) -> Observation:
 def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
     modules = {inner for module in tree.modules for inner in module.modules()}
     kept = Snapshot(modules, tree.tensors, with_weights=False)
-    bits = {tensor: 1 << row for tensor, row in zip(tree.tensors, tree.first_rows.tolist())}
+    bits = {tensor: 1 << index for tensor, index in zip(tree.tensors, tree.first_indices.tolist())}
     tracer = Tracer(bits, kept, union(map(bits.__getitem__, compress(tree.tensors, layer_weights(tree)))))
     depth = 0
 
@@ -284,24 +284,24 @@ def _tensors_in(value: Any, depth: int = 0, seen: dict[int, Any] | None = None) 
 
 def _mask(tree: Tree, bits: Bits) -> Mask:
     mask = tree.nothing()
-    mask[list(rows_in(bits))] = True
-    return mask[tree.first_rows]
+    mask[list(indices_in(bits))] = True
+    return mask[tree.first_indices]
 
 
 def _head(tree: Tree, tracer: Tracer, last: Bits, direct: Bits, feeding: Bits) -> Mask:
     """Return the layers that reach an output and feed no other layer, and those whose output such a layer refines."""
     # The last of a series that all add to one stream, as a Transformer's blocks do, is no head.
-    series = {_pattern(tree, row) for row in rows_in(last & feeding & ~direct)}
-    rows = [row for row in rows_in(last & ~feeding) if _pattern(tree, row) not in series]
-    widths = {output_width(tree, row) for row in rows}
-    rows += [row for row in rows_in(direct & feeding) if output_width(tree, row) in widths]
+    series = {_pattern(tree, index) for index in indices_in(last & feeding & ~direct)}
+    indices = [index for index in indices_in(last & ~feeding) if _pattern(tree, index) not in series]
+    widths = {output_width(tree, index) for index in indices}
+    indices += [index for index in indices_in(direct & feeding) if output_width(tree, index) in widths]
     # A network in which nothing trains, beside one that does, is a teacher.
-    trainable = union(1 << row for row in tree.first_rows[tree.requires_grad].tolist())
-    rows = [row for row in rows if tracer.upstream.get(row, 0) & trainable] or rows
+    trainable = union(1 << index for index in tree.first_indices[tree.requires_grad].tolist())
+    indices = [index for index in indices if tracer.upstream.get(index, 0) & trainable] or indices
     mask = tree.nothing()
-    for row in rows:
+    for index in indices:
         # A head that is tied to an embedding goes by the name of its own layer.
-        names = tree.ties.get(row, [row])
+        names = tree.ties.get(index, [index])
         for name in [name for name in names if not isinstance(tree.modules[tree.owners[name]], TABLES)] or names:
             mask[_layer_of(tree, name)] = True
     return mask
@@ -313,24 +313,24 @@ def _fill_in_twins(tree: Tree, reached: Mask, weights: Mask, head: Mask) -> None
     Twins have the same shape, and names that differ only in their numbers.
     """
     twins: dict[tuple[str, tuple[int, ...]], list[int]] = {}
-    for row in range(len(tree)) if not reached.all() else ():
-        twins.setdefault((_pattern(tree, row), tree.shapes[row]), []).append(row)
-    for rows in twins.values():
-        verdicts = {(weights[row], head[row]) for row in rows if reached[row]}
+    for index in range(len(tree)) if not reached.all() else ():
+        twins.setdefault((_pattern(tree, index), tree.shapes[index]), []).append(index)
+    for indices in twins.values():
+        verdicts = {(weights[index], head[index]) for index in indices if reached[index]}
         if len(verdicts) == 1:
-            reached[rows], (weights[rows], head[rows]) = True, verdicts.pop()
+            reached[indices], (weights[indices], head[indices]) = True, verdicts.pop()
 
 
-def _pattern(tree: Tree, row: int) -> str:
-    return re.sub(r"\d+", "", tree.names[row])
+def _pattern(tree: Tree, index: int) -> str:
+    return re.sub(r"\d+", "", tree.names[index])
 
 
-def _layer_of(tree: Tree, row: int) -> slice:
-    """Return the rows of a weight's layer, with its bias and its adapters. A bare matrix is a layer by itself."""
-    node = int(tree.owners[row])
+def _layer_of(tree: Tree, index: int) -> slice:
+    """Return the indices of a weight's layer, with its bias and its adapters. A bare matrix is a layer by itself."""
+    node = int(tree.owners[index])
     adapted = [other for other in tree.adapted if other <= node < tree.after.get(other, other + 1)]
-    own = tree.own_rows(node)
+    own = tree.own_indices(node)
     if adapted:
-        return tree.rows(min(adapted))
-    is_one_layer = tree.names[row].rpartition(".")[2] == "weight"
-    return slice(own.start, own.stop) if is_one_layer else slice(row, row + 1)
+        return tree.indices(min(adapted))
+    is_one_layer = tree.names[index].rpartition(".")[2] == "weight"
+    return slice(own.start, own.stop) if is_one_layer else slice(index, index + 1)

@@ -41,8 +41,8 @@ class Names:
         mask = np.fromiter(map(contains, self._dotted, repeat(text)), bool, len(self.names))
         if pattern != f"*{text}*":
             match = re.compile(fnmatch.translate(pattern)).match
-            rows = np.flatnonzero(mask)
-            mask[rows] = list(map(bool, map(match, map(self._dotted.__getitem__, rows.tolist()))))
+            indices = np.flatnonzero(mask)
+            mask[indices] = list(map(bool, map(match, map(self._dotted.__getitem__, indices.tolist()))))
         return mask
 
 
@@ -82,31 +82,31 @@ def safe_glob(text: str) -> str:
 
 
 def exact_glob(tree: Tree, part: Component) -> str:
-    return glob.escape(tree.stored_names[part.rows.start] if part.node is None else tree.path(part))
+    return glob.escape(tree.stored_names[part.indices.start] if part.node is None else tree.path(part))
 
 
-def parts_within(tree: Tree, rows: Mask) -> Iterator[Component]:
-    """Yield the largest modules, and else the tensors, that lie wholly among these rows. They come in model order."""
-    before = np.concatenate([[0], np.cumsum(rows)]).tolist()
+def parts_within(tree: Tree, indices: Mask) -> Iterator[Component]:
+    """Yield the largest modules, and else the tensors, that lie wholly among these indices, in model order."""
+    before = np.concatenate([[0], np.cumsum(indices)]).tolist()
     pending = tree.components(0)[::-1]
     while pending:
         part = pending.pop()
-        count = before[part.rows.stop] - before[part.rows.start]
-        if count == part.rows.stop - part.rows.start:
+        count = before[part.indices.stop] - before[part.indices.start]
+        if count == part.indices.stop - part.indices.start:
             yield part
         elif count and part.node is not None:
             pending += tree.components(part.node)[::-1]
 
 
-def globs_for(tree: Tree, rows: Mask) -> list[str]:
-    """Return few globs that select just these rows. Names that differ only in indices share one if they can."""
+def globs_for(tree: Tree, indices: Mask) -> list[str]:
+    """Return few globs that select just these indices. Names that differ only in indices share one if they can."""
     alike: dict[str, list[str]] = {}
-    for part in parts_within(tree, rows):
+    for part in parts_within(tree, indices):
         exact = exact_glob(tree, part)
         alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", exact), []).append(exact)
     names, found = Names(tree.names), []
     for pattern, exact_ones in alike.items():
-        is_safe = len(exact_ones) > 1 and ":" not in pattern and not (names.matching(pattern) & ~rows).any()
+        is_safe = len(exact_ones) > 1 and ":" not in pattern and not (names.matching(pattern) & ~indices).any()
         found += [pattern] if is_safe else exact_ones
     return found
 

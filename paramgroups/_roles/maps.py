@@ -63,8 +63,8 @@ def layer_weights(tree: Tree) -> Mask:
     """Return the weights of Linears, convolutions and torch's other linear maps."""
     mask = tree.nothing()
     for node in tree.nodes_of(is_map_class):
-        for row in tree.own_rows(node):
-            mask[row] = "weight" in tree.names[row].rpartition(".")[2]
+        for index in tree.own_indices(node):
+            mask[index] = "weight" in tree.names[index].rpartition(".")[2]
     return mask & (tree.ndims >= 2)
 
 
@@ -74,33 +74,33 @@ def matrices(tree: Tree) -> Mask:
     return tree.mask(map(is_matrix.__getitem__, tree.shapes)) | layer_weights(tree)
 
 
-def output_width(tree: Tree, row: int) -> int:
+def output_width(tree: Tree, index: int) -> int:
     """Return how many features or channels a weight gives."""
-    module, shape = tree.modules[tree.owners[row]], tree.shapes[row]
+    module, shape = tree.modules[tree.owners[index]], tree.shapes[index]
     if isinstance(module, CONVOLUTION):
         return module.out_channels
-    is_bare = not tree.names[row].endswith("weight")  # and so most often used as `x @ matrix`
+    is_bare = not tree.names[index].endswith("weight")  # and so most often used as `x @ matrix`
     return shape[-1] if is_bare or is_transposed(type(module)) else shape[0]
 
 
 def experts(tree: Tree) -> Mask:
     """Return the 3-D tensors outside convolutions that are called experts, or have a router with one output each."""
     mask = tree.nothing()
-    for row in np.flatnonzero(tree.ndims == 3).tolist():
-        cls, parts = class_of(tree.modules[tree.owners[row]]), tree.names[row].split(".")
-        if min(tree.shapes[row]) > 1 and not is_map_class(cls) and parts[-1] not in _ADDED:
-            mask[row] = f"{'.'.join(parts[-3:])} {cls.__name__}" in _EXPERTS or _has_router(tree, row)
+    for index in np.flatnonzero(tree.ndims == 3).tolist():
+        cls, parts = class_of(tree.modules[tree.owners[index]]), tree.names[index].split(".")
+        if min(tree.shapes[index]) > 1 and not is_map_class(cls) and parts[-1] not in _ADDED:
+            mask[index] = f"{'.'.join(parts[-3:])} {cls.__name__}" in _EXPERTS or _has_router(tree, index)
     return mask
 
 
-def _has_router(tree: Tree, row: int) -> bool:
-    around = ".".join(tree.names[row].split(".")[:-2])
+def _has_router(tree: Tree, index: int) -> bool:
+    around = ".".join(tree.names[index].split(".")[:-2])
     return any(
         tree.names[other].startswith(around)
         and tree.ndims[other] == 2
-        and tree.shapes[row][0] in tree.shapes[other]
+        and tree.shapes[index][0] in tree.shapes[other]
         and not {"gate", "router", "gating"}.isdisjoint(tree.names[other][len(around) :].replace("_", ".").split("."))
-        for other in range(max(row - 8, 0), min(row + 9, len(tree)))
+        for other in range(max(index - 8, 0), min(index + 9, len(tree)))
     )
 
 
@@ -113,8 +113,8 @@ class Outputs(NamedTuple):
     is_interleaved: bool = False  # a gate's outputs and the values' take turns
 
 
-def outputs_of(tree: Tree, row: int) -> Outputs:
-    module, ndim = tree.modules[tree.owners[row]], len(tree.shapes[row])
+def outputs_of(tree: Tree, index: int) -> Outputs:
+    module, ndim = tree.modules[tree.owners[index]], len(tree.shapes[index])
     bases, attributes = lineage(type(module)), vars(module)
     if ndim > 3 or (ndim == 3 and (isinstance(module, CONVOLUTION) or "kernel_size" in attributes)):
         dim = int(attributes.get("transposed") is True)
@@ -122,16 +122,16 @@ def outputs_of(tree: Tree, row: int) -> Outputs:
     # transformers marks its fused experts with these two attributes.
     is_inputs_first = True if bases & _INPUTS_FIRST else attributes.get("is_transposed")
     takes_turns = bool(bases & _INTERLEAVED) or attributes.get("is_concatenated") is False
-    is_interleaved = takes_turns and "gate_up" in tree.names[row].rpartition(".")[2]
+    is_interleaved = takes_turns and "gate_up" in tree.names[index].rpartition(".")[2]
     if ndim == 3:
         return Outputs("stack", 0, {True: -1, False: -2}.get(is_inputs_first), is_interleaved)
-    if ndim == 2 and is_inputs_first is not None and tree.names[row].endswith("bias"):  # one row for each expert
+    if ndim == 2 and is_inputs_first is not None and tree.names[index].endswith("bias"):  # one index for each expert
         return Outputs(None, 0, 1, is_interleaved)
     dim = int(ndim == 2 and is_transposed(type(module)))
     return Outputs(None, dim, dim)
 
 
 def with_rows_in_columns(tree: Tree) -> frozenset[int]:
-    """Return the tree's rows whose tensors have their outputs in dimension 1."""
+    """Return the tree's indices whose tensors have their outputs in dimension 1."""
     nodes = tree.nodes_of(lambda cls: is_transposed(cls) or issubclass(cls, CONVOLUTION))
-    return frozenset(row for node in nodes for row in tree.own_rows(node) if outputs_of(tree, row).rows_dim)
+    return frozenset(index for node in nodes for index in tree.own_indices(node) if outputs_of(tree, index).rows_dim)

@@ -51,13 +51,13 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-def own_pass(tree: Tree, rows: Mask) -> Observation | str:
-    """Return what a pass shows of a module that has all these rows, or else why there is none.
+def own_pass(tree: Tree, indices: Mask) -> Observation | str:
+    """Return what a pass shows of a module that has all these indices, or else why there is none.
 
     The whole model is tried first, and then each holder further in.
     """
     failures = []
-    for node in holders_of(tree, rows):
+    for node in holders_of(tree, indices):
         if node not in tree.own_passes:
             tree.own_passes[node] = _try_inputs(tree, node)
         if isinstance(found := tree.own_passes[node], Observation):
@@ -66,13 +66,13 @@ def own_pass(tree: Tree, rows: Mask) -> Observation | str:
     return next(filter(None, failures), "it has no forward method")
 
 
-def holders_of(tree: Tree, rows: Mask) -> Iterator[int]:
-    """Yield the modules that have all these rows, from the model inward."""
-    wanted, node = np.flatnonzero(rows & tree.is_first), 0
+def holders_of(tree: Tree, indices: Mask) -> Iterator[int]:
+    """Yield the modules that have all these indices, from the model inward."""
+    wanted, node = np.flatnonzero(indices & tree.is_first), 0
     while len(wanted):
         yield node
         inner = [child for child in tree.children(node) if tree.starts[child] <= wanted[0]]
-        if not inner or tree.rows(inner[-1]).stop <= wanted[-1]:
+        if not inner or tree.indices(inner[-1]).stop <= wanted[-1]:
             return
         node = inner[-1]
 
@@ -104,7 +104,9 @@ def _try_inputs(tree: Tree, node: int) -> Observation | str:
 def _missed(tree: Tree, node: int, seen: Observation) -> list[str]:
     missed = matrices(tree) & ~tree.under_any_name(seen.reached)
     # PEFT keeps the layer that it has replaced by a copy.
-    return [name for name in np.array(seen.names)[tree.rows(node)][missed[tree.rows(node)]] if ":original" not in name]
+    return [
+        name for name in np.array(seen.names)[tree.indices(node)][missed[tree.indices(node)]] if ":original" not in name
+    ]
 
 
 def _run(tree: Tree, node: int, call: Call, is_training: bool) -> Observation:

@@ -47,7 +47,7 @@ def is_norm_class(cls: type) -> bool:
 
 
 class Roles:
-    """One mask over the tree's rows for each role, worked out when it is first asked for."""
+    """One mask over the tree's indices for each role, worked out when it is first asked for."""
 
     def __init__(self, tree: Tree, given: dict[str, Mask] | None = None, *, may_unfreeze: bool = False) -> None:
         """The roles in `given` are taken as they are, and the others build on them."""
@@ -56,9 +56,9 @@ class Roles:
         self._given, self._may_unfreeze = given or {}, may_unfreeze
         vars(self).update(self._given)
 
-    def seen(self, rows: Mask) -> Observation | str:
-        """Return what the example shows, or else our own pass over these rows, or else why there is no pass."""
-        return self.tree.observation or own_pass(self.tree, rows)
+    def seen(self, indices: Mask) -> Observation | str:
+        """Return what the example shows, or else our own pass over these indices, or else why there is no pass."""
+        return self.tree.observation or own_pass(self.tree, indices)
 
     def given(self, *roles: str) -> Mask:
         return np.logical_or.reduce([self._given.get(role, self.tree.nothing()) for role in roles])
@@ -72,7 +72,7 @@ class Roles:
         mask = self._own(nodes)
         for node in nodes:
             if node in self.tree.after:
-                mask[self.tree.rows(node)] = True
+                mask[self.tree.indices(node)] = True
         return mask
 
     def of_type(self, test: Callable[[type], bool]) -> Mask:
@@ -90,17 +90,17 @@ class Roles:
         last_names = [name.rpartition(".")[2] for name in self.tree.names]
         biases = set(filter(_BIAS.search, set(last_names)))
         mask = self.tree.mask(map(biases.__contains__, last_names))
-        for row in np.flatnonzero(mask & (self.tree.ndims > 1)).tolist():
-            mask[row] = self._is_shaped_to_broadcast(row) or self._has_a_row_for_each_expert(row)
+        for index in np.flatnonzero(mask & (self.tree.ndims > 1)).tolist():
+            mask[index] = self._is_shaped_to_broadcast(index) or self._has_a_index_for_each_expert(index)
         return mask
 
-    def _is_shaped_to_broadcast(self, row: int) -> bool:
-        return sum(size > 1 for size in self.tree.shapes[row]) <= 1
+    def _is_shaped_to_broadcast(self, index: int) -> bool:
+        return sum(size > 1 for size in self.tree.shapes[index]) <= 1
 
-    def _has_a_row_for_each_expert(self, row: int) -> bool:
+    def _has_a_index_for_each_expert(self, index: int) -> bool:
         tree = self.tree
-        beside = [tuple(tree.shapes[own]) for own in tree.own_rows(tree.owners[row])]
-        return any(len(other) == 3 and tuple(tree.shapes[row]) in (other[:2], other[::2]) for other in beside)
+        beside = [tuple(tree.shapes[own]) for own in tree.own_indices(tree.owners[index])]
+        return any(len(other) == 3 and tuple(tree.shapes[index]) in (other[:2], other[::2]) for other in beside)
 
     @cached_property
     def norm(self) -> Mask:
@@ -113,8 +113,8 @@ class Roles:
     def tables(self, nodes: list[int]) -> Mask:
         mask = self.tree.nothing()
         for node in nodes:
-            for row in self.tree.own_rows(node):
-                mask[row] = self.tree.names[row] == self.tree.prefixes[node] + "weight"
+            for index in self.tree.own_indices(node):
+                mask[index] = self.tree.names[index] == self.tree.prefixes[node] + "weight"
         return mask
 
     @cached_property
@@ -123,9 +123,9 @@ class Roles:
 
     @cached_property
     def head(self) -> Mask:
-        if self.found_head.rows is None:
+        if self.found_head.indices is None:
             raise unknown_head(self.tree, self.found_head.evidence)
-        return self.found_head.rows
+        return self.found_head.indices
 
     @cached_property
     def hidden(self) -> Mask:
@@ -149,11 +149,11 @@ class Roles:
     @cached_property
     def no_decay(self) -> Mask:
         mask: Mask = (self.tree.ndims <= 1) | self.norm | self.declared_no_decay | self.bias
-        for row in np.flatnonzero(~mask).tolist():
-            name = f".{self.tree.names[row]}"
+        for index in np.flatnonzero(~mask).tolist():
+            name = f".{self.tree.names[index]}"
             if not name.endswith(".weight"):
-                is_gain = self._is_shaped_to_broadcast(row) and _GAINS.intersection(words(name.rpartition(".")[2]))
-                mask[row] = bool(is_gain) or name.endswith(_STATE_MATRICES)
+                is_gain = self._is_shaped_to_broadcast(index) and _GAINS.intersection(words(name.rpartition(".")[2]))
+                mask[index] = bool(is_gain) or name.endswith(_STATE_MATRICES)
         return mask
 
     @cached_property
@@ -161,17 +161,17 @@ class Roles:
         tree, mask = self.tree, self.with_attribute("_no_weight_decay")
         for method in ("no_weight_decay", "no_weight_decay_keywords"):
             for node in self._declaring(method):
-                rows, start = tree.rows(node), len(tree.prefixes[node])
-                names = [name[start:] for name in tree.names[rows]]
+                indices, start = tree.indices(node), len(tree.prefixes[node])
+                names = [name[start:] for name in tree.names[indices]]
                 declared = getattr(tree.modules[node], method)
                 declared = declared() if callable(declared) else declared
                 if not isinstance(declared, Iterable):  # an option of that name
                     continue
                 for item in [declared] if isinstance(declared, str) else declared:
                     if method == "no_weight_decay":
-                        mask[rows] |= Names(names).matching(item)
+                        mask[indices] |= Names(names).matching(item)
                     else:
-                        mask[rows] |= np.array([item in name for name in names], bool)
+                        mask[indices] |= np.array([item in name for name in names], bool)
         return mask
 
     def _declaring(self, method: str) -> list[int]:
@@ -189,7 +189,7 @@ _TRAINED_HEADS = WeakIdKeyDictionary()
 
 
 class Head(NamedTuple):
-    rows: Mask | None  # None if it is not known
+    indices: Mask | None  # None if it is not known
     evidence: str  # or else why it is not
 
 
@@ -197,15 +197,17 @@ def find_head(tree: Tree) -> Head:
     if not matrices(tree).any():
         return Head(tree.nothing(), "the model has no layers")
     head = _seen(tree, tree.observation, "the example") if tree.observation else Head(None, "")
-    if head.rows is None:
+    if head.indices is None:
         head = _declared(tree) or head
-    if head.rows is None and not tree.observation:
+    if head.indices is None and not tree.observation:
         seen = own_pass(tree, ~tree.nothing())
         head = Head(None, seen) if isinstance(seen, str) else _seen(tree, seen, "a pass on the meta device")
-    if head.rows is None:
+    if head.indices is None:
         head = _tagged(tree) or head
-    if head.rows is not None:
-        _TRAINED_HEADS.update({tree.tensors[row]: True for row in np.flatnonzero(head.rows & tree.requires_grad)})
+    if head.indices is not None:
+        _TRAINED_HEADS.update(
+            {tree.tensors[index]: True for index in np.flatnonzero(head.indices & tree.requires_grad)}
+        )
     return head
 
 
@@ -218,9 +220,11 @@ def _seen(tree: Tree, seen: Observation, where: str) -> Head:
 def _frozen_behind_trained(tree: Tree, head: Mask) -> list[str]:
     if tree.adapted or not tree.requires_grad.any():  # all was frozen at one stroke
         return []
-    rows = np.flatnonzero(head & matrices(tree) & ~tree.requires_grad).tolist()
-    rows = [row for row in rows if not tree.suffixes.get(row, "").startswith(":g")]  # as DINO fixes a magnitude
-    return [tree.stored_names[row] for row in rows if tree.tensors[row] not in _TRAINED_HEADS]
+    indices = np.flatnonzero(head & matrices(tree) & ~tree.requires_grad).tolist()
+    indices = [
+        index for index in indices if not tree.suffixes.get(index, "").startswith(":g")
+    ]  # as DINO fixes a magnitude
+    return [tree.stored_names[index] for index in indices if tree.tensors[index] not in _TRAINED_HEADS]
 
 
 def _declared(tree: Tree) -> Head | None:
@@ -230,10 +234,12 @@ def _declared(tree: Tree) -> Head | None:
             (_classifiers, "get_classifier() gives it"),
         ):
             if layers := find(tree, node):
-                return Head(_rows_of(tree, layers), evidence)
+                return Head(_indices_of(tree, layers), evidence)
         if layers := _last_in_sequence(tree, node):
-            rows = _rows_of(tree, layers)
-            return None if _frozen_behind_trained(tree, rows) else Head(rows, "it is the last layer of a Sequential")
+            indices = _indices_of(tree, layers)
+            return (
+                None if _frozen_behind_trained(tree, indices) else Head(indices, "it is the last layer of a Sequential")
+            )
     return None
 
 
@@ -241,7 +247,7 @@ def _outside_base_model(tree: Tree, node: int) -> list[int]:
     """Return the layer that a model of transformers has beside its body, if it has just one."""
     model: Any = tree.modules[node]
     body = getattr(model, "base_model_prefix", None)
-    if body not in own_children(model) or matrices(tree)[tree.own_rows(node)].any():
+    if body not in own_children(model) or matrices(tree)[tree.own_indices(node)].any():
         return []
     beside = [
         child for child in tree.children(node) if tree.component_name(child) in own_children(model).keys() - {body}
@@ -263,9 +269,10 @@ def _classifiers(tree: Tree, node: int) -> list[int]:
     if not found or any(len(layers) != 1 or not _is_linear(tree, layers[0]) for layers in found):
         return []
     layers, weights = [layers[0] for layers in found], layer_weights(tree)
-    is_theirs = _rows_of(tree, layers)
+    is_theirs = _indices_of(tree, layers)
     theirs, others = (
-        {output_width(tree, row) for row in np.flatnonzero(weights & own).tolist()} for own in (is_theirs, ~is_theirs)
+        {output_width(tree, index) for index in np.flatnonzero(weights & own).tolist()}
+        for own in (is_theirs, ~is_theirs)
     )
     return [] if theirs & others else layers
 
@@ -281,7 +288,7 @@ def _layers_in(tree: Tree, node: int) -> list[int]:
     """Return the modules in or below one that have a matrix. An adapter counts with its layer."""
     if node in tree.adapted:
         return [node]
-    has_matrix = any(sum(size > 1 for size in tree.shapes[row]) > 1 for row in tree.own_rows(node))
+    has_matrix = any(sum(size > 1 for size in tree.shapes[index]) > 1 for index in tree.own_indices(node))
     own = [node] if has_matrix or isinstance(tree.modules[node], (nn.Linear, CONVOLUTION, *TABLES)) else []
     return own + [layer for child in tree.children(node) for layer in _layers_in(tree, child)]
 
@@ -290,11 +297,11 @@ def _is_linear(tree: Tree, node: int) -> bool:
     return isinstance(module := tree.modules[node], (nn.Linear, CONVOLUTION)) or is_transposed(type(module))
 
 
-def _rows_of(tree: Tree, layers: list[int]) -> Mask:
-    rows = tree.nothing()
+def _indices_of(tree: Tree, layers: list[int]) -> Mask:
+    indices = tree.nothing()
     for layer in layers:
-        rows[tree.rows(layer) if layer in tree.adapted else tree.own_rows(layer)] = True
-    return rows
+        indices[tree.indices(layer) if layer in tree.adapted else tree.own_indices(layer)] = True
+    return indices
 
 
 def _tagged(tree: Tree) -> Head | None:

@@ -20,32 +20,32 @@ from .maps import is_transposed
 
 @dataclass(frozen=True, eq=False)
 class Fans:
-    """By row, as in `Tree`."""
+    """By index, as in `Tree`."""
 
     shapes: list[tuple[int, ...]]
     base_shapes: dict[int, tuple[int, ...]]
     transposed: frozenset[int]
 
-    def numbers(self, law: Law, row: int) -> tuple[float, float]:
+    def numbers(self, law: Law, index: int) -> tuple[float, float]:
         """Return the law's `of` and `base` for one tensor."""
-        of = self._fan(law.of, self.shapes[row], row) if isinstance(law.of, str) else law.of
-        return of, self._fan(str(law.of), self.base_shapes[row], row) if isinstance(law.base, str) else law.base
+        of = self._fan(law.of, self.shapes[index], index) if isinstance(law.of, str) else law.of
+        return of, self._fan(str(law.of), self.base_shapes[index], index) if isinstance(law.base, str) else law.base
 
-    def _fan(self, which: str, shape: tuple[int, ...], row: int) -> int:
+    def _fan(self, which: str, shape: tuple[int, ...], index: int) -> int:
         if len(shape) < 2:
             fan_in, fan_out = 1, math.prod(shape)
         else:
             fan_in, fan_out = (size * math.prod(shape[2:]) for size in shape[1::-1])
-        if row in self.transposed:
+        if index in self.transposed:
             fan_in, fan_out = fan_out, fan_in
         # A tensor without elements has no rate that matters.
         return max({"fan_in": fan_in, "fan_out": fan_out}.get(which, max(fan_in, fan_out)), 1)
 
     def growth(self) -> np.ndarray:
-        """Count, for each row, the dimensions that differ from the base shape. Give -1 where there is no base shape."""
+        """Count, for each index, the dimensions that differ from the base shape. Give -1 where there is none."""
         counts = np.full(len(self.shapes), -1)
-        for row, base in self.base_shapes.items():
-            counts[row] = sum(size != other for size, other in zip(self.shapes[row], base))
+        for index, base in self.base_shapes.items():
+            counts[index] = sum(size != other for size, other in zip(self.shapes[index], base))
         return counts
 
 
@@ -60,25 +60,25 @@ def find_fans(settings: Settings, tree: Tree, problems: Problems) -> Fans:
     given = dict(settings.base_shapes)
     base_shapes: dict[int, tuple[int, ...]] = {}
     if given:
-        for row, name in enumerate(tree.stored_names):
-            shape, base = tree.shapes[row], given.pop(name, None)
+        for index, name in enumerate(tree.stored_names):
+            shape, base = tree.shapes[index], given.pop(name, None)
             if base is not None and len(base) != len(shape):
                 text = (
                     f"is {list(base)}, but the tensor's shape is {list(shape)}. Take it from a model of the same kind."
                 )
                 problems.add(f"{BASE_SHAPES}.{name}", text)
             elif base is not None:
-                base_shapes[row] = _filled(base, shape)
+                base_shapes[index] = _filled(base, shape)
     if base_shapes:
         for tied in tree.ties.values():
-            base_shapes |= {row: base_shapes[known] for known in tied if known in base_shapes for row in tied}
+            base_shapes |= {index: base_shapes[known] for known in tied if known in base_shapes for index in tied}
     buffers = {name for name, _ in tree.modules[0].named_buffers()} if given else set()  # a state dict lists them
     if spare := [name for name in given if name not in buffers]:
         near = nearest(spare[0], tree.stored_names)
         remedy = f'Did you mean "{near}"?' if near and near not in dict(settings.base_shapes) else "Remove them."
         problems.warn(BASE_SHAPES, f"the model has no parameter called {some(spare, 4)}. {remedy}")
     nodes = tree.nodes_of(is_transposed)
-    transposed = frozenset(row for node in nodes for row in tree.own_rows(node) if len(tree.shapes[row]) == 2)
+    transposed = frozenset(index for node in nodes for index in tree.own_indices(node) if len(tree.shapes[index]) == 2)
     return Fans(tree.shapes, base_shapes, transposed)
 
 
@@ -86,8 +86,10 @@ def _filled(base: Shape, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size if given is None else given for given, size in zip(base, shape))
 
 
-def has_base_shapes(fans: Fans, tree: Tree, rows: Mask, path: str, problems: Problems) -> bool:
-    if lacking := [tree.stored_names[row] for row in np.flatnonzero(rows).tolist() if row not in fans.base_shapes]:
+def has_base_shapes(fans: Fans, tree: Tree, indices: Mask, path: str, problems: Problems) -> bool:
+    if lacking := [
+        tree.stored_names[index] for index in np.flatnonzero(indices).tolist() if index not in fans.base_shapes
+    ]:
         remedy = "Give a model of the same depth, or their shapes."
         problems.add(BASE_SHAPES, f"has no shape for {some(lacking, 4)}, which {path} needs. {remedy}")
     return not lacking

@@ -29,7 +29,7 @@ class Selection:
         self._may_unfreeze = any(own.frozen is False for own in (*settings.groups.values(), *settings.rules.values()))
         self.roles = Roles(tree, may_unfreeze=self._may_unfreeze)
         self.problems = problems
-        self.rows_of_group: dict[str, Mask] = {}  # known once the groups are settled, in time for the rules
+        self.indices_of_group: dict[str, Mask] = {}  # known once the groups are settled, in time for the rules
         self.taken_back: dict[str, Mask] = {}  # by group or rule, for `why`
         self.reported: set[str] = set(excused)  # entries whose emptiness needs no further word
         self.roles_used: set[str] = set()
@@ -46,11 +46,11 @@ class Selection:
 
     def replace_roles(self) -> None:
         """Apply the key `roles`. Inside it a role is the inferred one, so that `[{role: head}, extra]` adds to it."""
-        given = {role: self.rows(selector, None) for role, selector in self._settings.roles}
+        given = {role: self.indices(selector, None) for role, selector in self._settings.roles}
         self.roles, self.roles_used = Roles(self.tree, given, may_unfreeze=self._may_unfreeze), set()
 
-    def rows(self, selector: Selector | None, entry: Entry | None) -> Mask:
-        """Return the rows that `selector` selects. A tied tensor may be selected under only some of its names."""
+    def indices(self, selector: Selector | None, entry: Entry | None) -> Mask:
+        """Return the indices that `selector` selects. A tied tensor may be selected under only some of its names."""
         selected = self.tree.nothing()
         for entries in selector or ():
             counts = [tests[0] for tests in entries if tests and tests[0].kind in BLOCK_COUNTS]
@@ -65,7 +65,7 @@ class Selection:
         return selected
 
     def excluded(self, entry: Entry) -> Mask:
-        return self.tree.under_any_name(self.rows(entry.exclude, entry))
+        return self.tree.under_any_name(self.indices(entry.exclude, entry))
 
     def _checked(self, test: Test, entry: Entry | None) -> Mask:
         mask = self._evaluate(test)
@@ -77,7 +77,7 @@ class Selection:
         return mask
 
     def _blocks(self, test: Test, among: Mask, entry: Entry | None) -> Mask:
-        """Return the rows of the first or last blocks among some rows."""
+        """Return the indices of the first or last blocks among some indices."""
         tree, seen = self.tree, self.roles.seen(among) if test.value else ""
         stacks = stacks_among(tree, self.roles.stacks, among)
         if isinstance(seen, str):
@@ -117,7 +117,7 @@ class Selection:
         if test.kind == "attr":
             return self.roles.with_attribute(value)
         if test.kind == "group":
-            return self.rows_of_group[value]
+            return self.indices_of_group[value]
         if test.kind == "role":
             self.roles_used.add(value)
             try:

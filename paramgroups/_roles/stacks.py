@@ -57,16 +57,16 @@ def _is_simple(tree: Tree, node: int) -> bool:
 
 
 def _shapes(tree: Tree, node: int) -> tuple[Any, ...]:
-    rows = tree.own_rows(node) if node in tree.adapted else tree.rows(node)
-    return tuple(tree.shapes[rows.start : rows.stop])
+    indices = tree.own_indices(node) if node in tree.adapted else tree.indices(node)
+    return tuple(tree.shapes[indices.start : indices.stop])
 
 
 def _series(tree: Tree, node: int) -> dict[str, list[int]]:
     """Return the numbered children that hold tensors, by what stands before the number."""
     series = defaultdict(list)
     for child in tree.children(node):
-        rows = tree.rows(child)
-        if rows.start < rows.stop and (match := _NUMBERED.fullmatch(_name(tree, node, child))):
+        indices = tree.indices(child)
+        if indices.start < indices.stop and (match := _NUMBERED.fullmatch(_name(tree, node, child))):
             series[match[1]].append(child)
     return series
 
@@ -165,9 +165,9 @@ def _are_stages(tree: Tree, inner: dict[int, tuple[str, list[int]]]) -> bool:
     return not path and len(blocks) > 1 and len({_shapes(tree, block) for block in blocks}) == 1
 
 
-def stacks_among(tree: Tree, stacks: list[Stack], rows: Mask) -> list[Stack]:
-    """Return the stacks that hold some of the rows, without lists of single layers if there are others."""
-    stacks = [stack for stack in stacks if _holding(tree, stack.blocks, rows)]
+def stacks_among(tree: Tree, stacks: list[Stack], indices: Mask) -> list[Stack]:
+    """Return the stacks that hold some of the indices, without lists of single layers if there are others."""
+    stacks = [stack for stack in stacks if _holding(tree, stack.blocks, indices)]
     return [stack for stack in stacks if not stack.is_simple] or stacks
 
 
@@ -184,7 +184,7 @@ def listed(stacks: list[Stack]) -> str:
 
 def _holding(tree: Tree, nodes: list[int], mask: Mask) -> list[int]:
     before = np.concatenate([[0], np.cumsum(mask)])
-    return [node for node in nodes if before[(rows := tree.rows(node)).stop] > before[rows.start]]
+    return [node for node in nodes if before[(indices := tree.indices(node)).stop] > before[indices.start]]
 
 
 def _parent(tree: Tree, node: int) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._views.view import CUT, precision_in
 from .clipping import forget_norms
 from .engine import Need, Slice
-from .groups import GroupInfo, entry_key
+from .groups import LiveGroup, entry_key
 from .update import Stage, Update
 
 CALLS = "gathered_steps"  # a key of the group: the steps since its last update
@@ -19,7 +19,7 @@ SUM, COUNT = entry_key("update_every", "sum"), entry_key("update_every", "count"
 _SHARED = "gradients that other parts need"
 
 
-class Gathering(Stage):
+class Accumulation(Stage):
     key = "update_every"
     needs = (Need.LATER_UPDATE,)
 
@@ -106,5 +106,5 @@ def has_gathered(entry: dict[Any, Any]) -> bool:
     return bool(entry.get(COUNT))
 
 
-def is_gathering(infos: list[GroupInfo]) -> bool:
-    return any(info.configured.get(Gathering.key) for info in infos)
+def is_accumulating(infos: list[LiveGroup]) -> bool:
+    return any(info.configured.get(Accumulation.key) for info in infos)

@@ -19,10 +19,10 @@ from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
 from .._planning.data import unique_name
 from .._planning.limits import rounds_by_default
-from .._views.view import has_forms
+from .._views.view import has_views
 from .engine import Need
-from .groups import GroupInfo, TorchGroup, configured_as
-from .inner import Child, Request, complete_state, construct, filled_in, place_groups, tensor_lr, with_wrapped
+from .groups import LiveGroup, TorchGroup, configured_as
+from .inner import InnerOptimizer, Request, complete_state, construct, filled_in, place_groups, tensor_lr, with_wrapped
 from .runtime import Runtime, at_work
 from .scheduler import Scheduling
 from .schedules import scale_of
@@ -50,13 +50,16 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
 
     runtime.do_deferred()
     scheduling = runtime.live_scheduling()
-    instances = [optimizer, *(child.instance for child in runtime.children.values() if not child.is_the_optimizer)]
+    instances = [
+        optimizer,
+        *(inner.instance for inner in runtime.inner_optimizers.values() if not inner.is_the_optimizer),
+    ]
     with undone_on_error([remember_optimizer(own) for instance in instances for own in with_wrapped(instance)]):
-        child, group = _fill_in(optimizer, runtime.children.get(label), settings, params, values)
+        inner, group = _fill_in(optimizer, runtime.inner_optimizers.get(label), settings, params, values)
         if defaults.lr_like and not isinstance(group["lr"], Tensor):
             group["lr"] = tensor_lr(group["lr"], defaults.lr_like)
         name_of = dict(zip(params, names))
-        info = GroupInfo(
+        info = LiveGroup(
             group=group,
             name=name,
             owner=given.get("group") or (defaults.name if defaults.clips_alone and defaults.path else name),
@@ -68,9 +71,9 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
         )
         if scheduling:
             scheduling.admit(info)
-    runtime.children = {**runtime.children, label: child}
-    if child.traits.is_torch and not has_forms({}, info):
-        complete_state(child.traits, group, optimizer.state)
+    runtime.inner_optimizers = {**runtime.inner_optimizers, label: inner}
+    if inner.traits.is_torch and not has_views({}, info):
+        complete_state(inner.traits, group, optimizer.state)
     table.add(info)
     place_groups(optimizer, table.groups)
     if scheduling:
@@ -80,19 +83,21 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
 
 
 def _fill_in(
-    optimizer: Optimizer, child: Child | None, settings: Group, params: list[Tensor], values: dict[str, Any]
-) -> tuple[Child, TorchGroup]:
-    """Return the group as its class completes it, and its child, which is new for a class that was not in use."""
-    if child:
-        with at_work(child, optimizer, []) as instance:
-            return child, filled_in(instance, child.cls, {**dict(settings.group_options), **values, "params": params})
+    optimizer: Optimizer, inner: InnerOptimizer | None, settings: Group, params: list[Tensor], values: dict[str, Any]
+) -> tuple[InnerOptimizer, TorchGroup]:
+    """Return the group as its class completes it, and its inner optimizer, which may be new."""
+    if inner:
+        with at_work(inner, optimizer, []) as instance:
+            return inner, filled_in(instance, inner.cls, {**dict(settings.group_options), **values, "params": params})
     instance = construct(settings, [Request(settings, params, extra=values)])
-    child = Child(settings.optimizer.cls, instance, dataclasses.replace(settings, group_options=tuple(values.items())))
-    child.take_back(optimizer)
-    return child, instance.param_groups[0]
+    inner = InnerOptimizer(
+        settings.optimizer.cls, instance, dataclasses.replace(settings, group_options=tuple(values.items()))
+    )
+    inner.take_back(optimizer)
+    return inner, instance.param_groups[0]
 
 
-def _take_as_rate_in_force(scheduling: Scheduling, info: GroupInfo) -> None:
+def _take_as_rate_in_force(scheduling: Scheduling, info: LiveGroup) -> None:
     """Give the group the base value from which its schedule and the scales lead to its `lr` now.
 
     At step 0 `lr` is the base value, as for a group that a torch scheduler finds.
@@ -137,15 +142,19 @@ def _named_params(
 
 def _class_of(runtime: Runtime, named: Any, values: dict[str, Any], problems: Problems) -> tuple[str, Group]:
     """Return the group's `optimizer` key and its settings, with its values checked."""
-    children, defaults = runtime.children, runtime.defaults
+    inner_optimizers, defaults = runtime.inner_optimizers, runtime.defaults
     block = parse.Block({**values, "optimizer": named}, "", problems)
     cls = (
-        children[named].cls if named in children else block.get("optimizer", optimizer_class) or defaults.optimizer.cls
+        inner_optimizers[named].cls
+        if named in inner_optimizers
+        else block.get("optimizer", optimizer_class) or defaults.optimizer.cls
     )
-    label = next((key for key, child in children.items() if child.cls is cls), None)
-    if label is None and any(child.is_the_optimizer for child in children.values()):
+    label = next((key for key, inner in inner_optimizers.items() if inner.cls is cls), None)
+    if label is None and any(inner.is_the_optimizer for inner in inner_optimizers.values()):
         remedy = "Put the tensors in the model, name the class in the config and call factory.refresh."
-        problems.add("optimizer", f"this optimizer is one {', '.join(children)}, and has no {cls.__name__}. {remedy}")
+        problems.add(
+            "optimizer", f"this optimizer is one {', '.join(inner_optimizers)}, and has no {cls.__name__}. {remedy}"
+        )
     elif traits_of(cls).joint_state:
         problems.add("optimizer", f"{cls.__name__} takes one group only. Build a second optimizer.")
     elif label is None and traits_of(cls).needs_closure:
@@ -168,5 +177,5 @@ def _class_of(runtime: Runtime, named: Any, values: dict[str, Any], problems: Pr
         for key in values.keys() - {*known, "initial_lr", *dict(defaults.group_options)}:
             if near := nearest(key, known):  # any other key is a label of the user's
                 warn(f'{cls.__name__} does not read the group key "{key}". Did you mean "{near}"?')
-    label = label or (dotted_name(cls) if cls.__name__ in children else cls.__name__)
+    label = label or (dotted_name(cls) if cls.__name__ in inner_optimizers else cls.__name__)
     return label, dataclasses.replace(defaults, optimizer=settings, lr=values.get("lr", defaults.lr), lr_like=None)

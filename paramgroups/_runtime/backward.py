@@ -15,7 +15,7 @@ from .._torch import HOOKS_COME_EARLY, gradient_hooks, is_dtensor, never_compile
 from .._views.tensors import is_offloaded, without_other_rows
 from .._wrappers import innermost
 from .engine import Need
-from .groups import GroupInfo
+from .groups import LiveGroup
 from .runtime import Runtime, runtime_of
 from .stages import InBackward
 from .step import take_step_of_one
@@ -32,7 +32,7 @@ class Hooks:
 
     def __init__(self) -> None:
         self._installed_for: object = None
-        self._places: dict[int, tuple[GroupInfo, str]] = {}
+        self._places: dict[int, tuple[LiveGroup, str]] = {}
         self._may_be_replica = False
         self._optimizer: weakref.ref[Optimizer] | None = None
         # The other optimizers that have been looked through, with the sizes that their groups had.
@@ -75,7 +75,7 @@ class Hooks:
         take_off_hooks(params, keep=lambda other: other is not runtime)
 
     def is_frozen(self, runtime: Runtime, param: Tensor) -> bool:
-        return id(param) in self._places and self._places[id(param)][0].is_frozen_at(runtime.clock.reading)
+        return id(param) in self._places and self._places[id(param)][0].is_frozen_at(runtime.clock.step_in_force)
 
     def on_gradient(self, optimizer: Optimizer, runtime: Runtime, param: Tensor) -> None:
         stage = runtime.instance_of(InBackward) if runtime.options.get("in_backward") else None

@@ -1,4 +1,4 @@
-"""Builds the optimizers and the table that a layout describes."""
+"""Builds the optimizers and the table that a plan describes."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from .._config.traits import traits_of
 from .._config.trials import Groups, gives_the_same_in_parts
 from .._config.typed import dotted_name
 from .._errors import Problems, config_error, some, suggest
-from .._planning.data import Layout, Subgroup
+from .._planning.data import PlanData, PlannedGroup
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
 from .._planning.limits import HALVES, require_key, rounds_by_default
 from .._planning.parts import in_part
 from .._schedules.descriptions import describe, describe_in_tokens, spelt_defaults
 from .._schedules.timeline import Timeline
 from .._traverser import Tree
-from .._views.showing import APART, RESIDENT, construct_in_forms, try_stepping
-from .._views.view import Form, has_halves, precision_for
+from .._views.showing import APART, RESIDENT, construct_in_views, try_stepping
+from .._views.view import View, has_halves, precision_for
 from .accumulation import CALLS
 from .engine import Engine, Need
-from .groups import GroupInfo, configured_as, get_value
-from .inner import Child, Request, construct, derived_factor, without_selectors
+from .groups import LiveGroup, configured_as, get_value
+from .inner import InnerOptimizer, Request, construct, derived_factor, without_selectors
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
 from .stages import stages_set_by
@@ -42,20 +42,20 @@ _SMALL = 2048
 
 
 class Built(NamedTuple):
-    """The parts of one optimizer and its scheduler. Each child still holds its own instance."""
+    """The parts of one optimizer and its scheduler. Each inner optimizer still holds its own instance."""
 
     runtime: Runtime
     schedules: Schedules
 
 
 class Builder:
-    """Builds any number of optimizers from one layout, and does what they have in common once."""
+    """Builds any number of optimizers from one plan, and does what they have in common once."""
 
     def __init__(
         self,
-        layout: Layout,
+        data: PlanData,
         tree: Tree,
-        rows: Sequence[int],
+        indices: Sequence[int],
         engine: Engine,
         tensors: Sequence[Tensor] = (),
         *,
@@ -63,150 +63,152 @@ class Builder:
     ) -> None:
         """Prepare a build, and change nothing.
 
-        `rows` has the tree's row for the layout's. `tensors` replace the tree's. `gets_masters` says that an
+        `indices` has the tree's index for the plan's. `tensors` replace the tree's. `gets_masters` says that an
         engine will keep float32 masters of its own.
         """
-        self._layout, self._engine, self._gets_masters = layout, engine, gets_masters
-        self._tensors = [(tensors or tree.tensors)[row] for row in rows]
-        self._timelines = layout.timelines()
+        self._data, self._engine, self._gets_masters = data, engine, gets_masters
+        self._tensors = [(tensors or tree.tensors)[index] for index in indices]
+        self._timelines = data.timelines()
         self._descriptions = {
             name: (
-                describe(group, self._timelines[name], layout.sizes),
-                describe_in_tokens(group, self._timelines[name], layout.sizes)
-                if layout.sizes.counted == "token"
-                else {},
+                describe(group, self._timelines[name], data.sizes),
+                describe_in_tokens(group, self._timelines[name], data.sizes) if data.sizes.counted == "token" else {},
                 spelt_defaults(group),
             )
-            for name, group in layout.settings.groups.items()
+            for name, group in data.settings.groups.items()
             if name in self._timelines
         }
-        waiting = [own for own in layout.subgroups if own.group.frozen_until or own.group.frozen_after]
-        timed = [layout.names[row] for own in waiting for row in own.rows.tolist()]
+        waiting = [own for own in data.planned_groups if own.group.frozen_until or own.group.frozen_after]
+        timed = [data.names[index] for own in waiting for index in own.indices.tolist()]
         self._facts = ModelFacts(
-            order=dict(zip(layout.names, range(len(rows)))),
-            other_names={layout.names[row]: layout.other_names(row) for row in layout.ties},
-            cuts={layout.names[row]: cut for row, cut in layout.cuts.items()},
-            rows_in_columns=frozenset(map(layout.names.__getitem__, layout.rows_in_columns)),
+            order=dict(zip(data.names, range(len(indices)))),
+            other_names={data.names[index]: data.other_names(index) for index in data.ties},
+            cuts={data.names[index]: cut for index, cut in data.cuts.items()},
+            rows_in_columns=frozenset(map(data.names.__getitem__, data.rows_in_columns)),
             frozen_at_times=frozenset(timed),
-            in_several_parts=frozenset(layout.in_several_parts),
-            observation=layout.observation,
-            frozen_stats=frozenset(name for name, entry in layout.frozen_stats if entry.frozen_stats),
-            to_config=layout.to_config,
-            sizes=layout.sizes,
+            in_several_parts=frozenset(data.in_several_parts),
+            observation=data.observation,
+            frozen_stats=frozenset(name for name, entry in data.frozen_stats if entry.frozen_stats),
+            to_config=data.to_config,
+            sizes=data.sizes,
         )
         self._identities = identities_of(self._tensors)
         trainable = tree.nothing()
-        trainable[list(rows)] = layout.trainable
+        trainable[list(indices)] = data.trainable
         frozen = [
-            tree.tensors[rows[self._facts.order[name]]] for name in layout.frozen_by_config if name in self._facts.order
+            tree.tensors[indices[self._facts.order[name]]]
+            for name in data.frozen_by_config
+            if name in self._facts.order
         ]
         self._watched = WatchedModel(tree, trainable, frozen)
 
     @cached_property
-    def subgroups(self) -> dict[str, list[Subgroup]]:
+    def planned_groups(self) -> dict[str, list[PlannedGroup]]:
         """The planned torch groups of each group that has something to train."""
-        found: dict[str, list[Subgroup]] = {name: [] for name in self._layout.settings.groups}
-        for subgroup in self._layout.subgroups:
-            found[subgroup.group.steps_with].append(subgroup)
-        return {name: subgroups for name, subgroups in found.items() if subgroups}
+        found: dict[str, list[PlannedGroup]] = {name: [] for name in self._data.settings.groups}
+        for planned_group in self._data.planned_groups:
+            found[planned_group.group.steps_with].append(planned_group)
+        return {name: planned_groups for name, planned_groups in found.items() if planned_groups}
 
     @cached_property
-    def parts(self) -> dict[str, list[Subgroup]]:
+    def parts(self) -> dict[str, list[PlannedGroup]]:
         """The planned torch groups of each part that has something to train."""
-        found = {name: in_part(self._layout.subgroups, rows) for name, rows in self._layout.parts.items()}
-        return {name: subgroups for name, subgroups in found.items() if subgroups}
+        found = {name: in_part(self._data.planned_groups, indices) for name, indices in self._data.parts.items()}
+        return {name: planned_groups for name, planned_groups in found.items() if planned_groups}
 
     def build(self, only: str | Sequence[str] | None, part: str | None = None) -> Built:
         """Build one optimizer: for all groups, for those in `only`, or for one of the config's parts."""
-        layout, problems = self._layout, Problems()
+        data, problems = self._data, Problems()
         names = None if only is None else (only,) if isinstance(only, str) else tuple(only)
-        subgroups = self._chosen(names, problems) if part is None else self.parts[part]
-        requests = {subgroup: self._request(subgroup, problems) for subgroup in subgroups}
-        by_class: dict[type, list[Subgroup]] = {}
-        for subgroup in subgroups:
-            by_class.setdefault(subgroup.group.optimizer.cls, []).append(subgroup)
+        planned_groups = self._chosen(names, problems) if part is None else self.parts[part]
+        requests = {planned_group: self._request(planned_group, problems) for planned_group in planned_groups}
+        by_class: dict[type, list[PlannedGroup]] = {}
+        for planned_group in planned_groups:
+            by_class.setdefault(planned_group.group.optimizer.cls, []).append(planned_group)
         for own in by_class.values():
             self._check_class(own, len(by_class) > 1, problems)
             check_one_rate(own, problems)
-        configured = list(dict.fromkeys(subgroup.group for subgroup in subgroups))
+        configured = list(dict.fromkeys(planned_group.group for planned_group in planned_groups))
         for settings in configured:
             check_class(self._engine, settings, problems)
-        stages = stages_set_by(layout.settings, configured)
+        stages = stages_set_by(data.settings, configured)
         check_stages(self._engine, stages, problems)
-        forms = self._forms(subgroups, problems)
+        views = self._views(planned_groups, problems)
         stepping = {}
         for cls, own in by_class.items():
-            if layout.settings.in_backward or any(
-                param in forms for sub in own for param in requests[sub].params if forms
+            if data.settings.in_backward or any(
+                param in views for sub in own for param in requests[sub].params if views
             ):
-                stepping[cls] = try_stepping(subgroup.group for subgroup in own)
-        if layout.settings.in_backward:
-            check_in_backward(stages, configured, stepping, names is not None or bool(layout.parts), problems)
+                stepping[cls] = try_stepping(planned_group.group for planned_group in own)
+        if data.settings.in_backward:
+            check_in_backward(stages, configured, stepping, names is not None or bool(data.parts), problems)
         problems.raise_any()
 
         # Groups that the user adds take these settings.
-        defaults = layout.settings.groups[names[0]] if names and len(names) == 1 else layout.settings.top
-        if len(by_class) == 1 and _classes_in(defaults.optimizer) != _classes_in(subgroups[0].group.optimizer):
-            defaults = dataclasses.replace(defaults, optimizer=subgroups[0].group.optimizer)
+        defaults = data.settings.groups[names[0]] if names and len(names) == 1 else data.settings.top
+        if len(by_class) == 1 and _classes_in(defaults.optimizer) != _classes_in(planned_groups[0].group.optimizer):
+            defaults = dataclasses.replace(defaults, optimizer=planned_groups[0].group.optimizer)
         labels = _labels(list(by_class))
-        children, infos, timelines, resident = {}, {}, {}, dict[str, list[Tensor]]()
+        inner_optimizers, infos, timelines, resident = {}, {}, {}, dict[str, list[Tensor]]()
         for cls, own in sorted(by_class.items(), key=lambda item: item[0] is not defaults.optimizer.cls):
             is_default = _classes_in(defaults.optimizer) == _classes_in(own[0].group.optimizer)
-            arguments = defaults if is_default else own[0].group, [requests[subgroup] for subgroup in own]
+            arguments = defaults if is_default else own[0].group, [requests[planned_group] for planned_group in own]
             kept = resident if stepping.get(cls) == RESIDENT else None
-            instance = construct_in_forms(*arguments, forms, kept) if forms else construct(*arguments)
-            children[labels[cls]] = Child(
+            instance = construct_in_views(*arguments, views, kept) if views else construct(*arguments)
+            inner_optimizers[labels[cls]] = InnerOptimizer(
                 cls, instance, dataclasses.replace(without_selectors(own[0].group), schedules={})
             )
-            for subgroup, group in zip(own, instance.param_groups):
-                timelines[subgroup.name] = self._timeline(subgroup, group)
-                infos[subgroup] = self._info(subgroup, requests[subgroup], group, labels[cls])
+            for planned_group, group in zip(own, instance.param_groups):
+                timelines[planned_group.name] = self._timeline(planned_group, group)
+                infos[planned_group] = self._info(planned_group, requests[planned_group], group, labels[cls])
 
         defaults = without_selectors(defaults)
         runtime = Runtime(
-            table=GroupTable([infos[subgroup] for subgroup in subgroups], TensorNames(self._identities, layout.names)),
-            children=children,
+            table=GroupTable(
+                [infos[planned_group] for planned_group in planned_groups], TensorNames(self._identities, data.names)
+            ),
+            inner_optimizers=inner_optimizers,
             model=self._facts,
             defaults=dataclasses.replace(defaults, schedules={}),
-            options=layout.settings.options,
+            options=data.settings.options,
             stepping={labels[cls]: way for cls, way in stepping.items()},
             resident=resident,
             engine=self._engine,
             watched=self._watched,
         )
-        return Built(runtime, Schedules(timelines, defaults, layout.sizes, names, part))
+        return Built(runtime, Schedules(timelines, defaults, data.sizes, names, part))
 
-    def _chosen(self, names: tuple[str, ...] | None, problems: Problems) -> list[Subgroup]:
-        known = self._layout.settings.written_groups
+    def _chosen(self, names: tuple[str, ...] | None, problems: Problems) -> list[PlannedGroup]:
+        known = self._data.settings.written_groups
         for name in names or ():
             if name not in known:
                 problems.add("only", f'there is no group "{name}". {suggest(name, known)}')
         if names is None:
-            return list(self._layout.subgroups)
+            return list(self._data.planned_groups)
         chosen = names if len(names) == 1 else [name for name in known if name in names]
-        subgroups = [subgroup for name in chosen for subgroup in self.subgroups.get(name, ())]
-        if not subgroups and not problems.errors:
+        planned_groups = [planned_group for name in chosen for planned_group in self.planned_groups.get(name, ())]
+        if not planned_groups and not problems.errors:
             text = f"nothing is left to train in {list(names)}. Name a group with trainable tensors."
             problems.add("only", text)
-        return subgroups
+        return planned_groups
 
-    def _forms(self, subgroups: list[Subgroup], problems: Problems) -> dict[Tensor, Form]:
-        layout, forms = self._layout, {}
-        for subgroup in subgroups:
-            group, rows = subgroup.group, subgroup.rows.tolist()
+    def _views(self, planned_groups: list[PlannedGroup], problems: Problems) -> dict[Tensor, View]:
+        data, views = self._data, {}
+        for planned_group in planned_groups:
+            group, indices = planned_group.group, planned_group.indices.tolist()
             setting = None if "precision" in self._engine.does_itself else group.precision
             is_default = self._rounds_by_default(group)
-            if layout.cuts or ((setting or is_default) and has_halves(map(self._tensors.__getitem__, rows))):
-                for row in rows:
-                    precision = precision_for(setting, is_default, self._tensors[row])
-                    form = Form(precision, layout.cuts.get(row), layout.names[row], is_default)
+            if data.cuts or ((setting or is_default) and has_halves(map(self._tensors.__getitem__, indices))):
+                for index in indices:
+                    precision = precision_for(setting, is_default, self._tensors[index])
+                    view = View(precision, data.cuts.get(index), data.names[index], is_default)
                     if precision and setting and (text := self._engine.refusal("precision", [Need.MODEL_SHAPES])):
                         problems.add(
                             group.sources["precision"], f"{text} Without the key, bfloat16 is rounded at random."
                         )
-                    if form.precision or form.cut:
-                        forms[self._tensors[row]] = form
-        return forms
+                    if view.precision or view.cut:
+                        views[self._tensors[index]] = view
+        return views
 
     def _rounds_by_default(self, group: Group) -> bool:
         return not self._gets_masters and rounds_by_default(group)
@@ -216,78 +218,82 @@ class Builder:
         if not has_halves(self._tensors):
             return
         halves, problems = dict[Group, dict[str, torch.dtype]](), Problems()
-        for subgroup in [own for own in self._layout.subgroups if self._rounds_by_default(own.group)]:
-            dtypes = {self._layout.names[row]: self._tensors[row].dtype for row in subgroup.rows.tolist()}
-            halves.setdefault(subgroup.group, {}).update({name: own for name, own in dtypes.items() if own in HALVES})
+        for planned_group in [own for own in self._data.planned_groups if self._rounds_by_default(own.group)]:
+            dtypes = {self._data.names[index]: self._tensors[index].dtype for index in planned_group.indices.tolist()}
+            halves.setdefault(planned_group.group, {}).update(
+                {name: own for name, own in dtypes.items() if own in HALVES}
+            )
         for group, dtypes in halves.items():
             require_key(group.optimizer, dtypes, problems)
         problems.raise_any()
 
-    def _request(self, subgroup: Subgroup, problems: Problems) -> Request:
-        settings, rows = subgroup.group.optimizer, subgroup.rows.tolist()
-        tensors, sparse = [self._tensors[row] for row in rows], self._layout.sparse[subgroup.rows].tolist()
+    def _request(self, planned_group: PlannedGroup, problems: Problems) -> Request:
+        settings, indices = planned_group.group.optimizer, planned_group.indices.tolist()
+        tensors, sparse = [self._tensors[index] for index in indices], self._data.sparse[planned_group.indices].tolist()
         if settings.traits.is_torch and settings.options.get("fused"):
             reasons = [why_not_fused(settings.traits, tensor, flag) for tensor, flag in zip(tensors, sparse)]
-            if subgroup.group.precision or self._rounds_by_default(subgroup.group):  # the kernel gets float32 values
+            if planned_group.group.precision or self._rounds_by_default(
+                planned_group.group
+            ):  # the kernel gets float32 values
                 reasons = [None if tensor.dtype in HALVES else reason for tensor, reason in zip(tensors, reasons)]
-            if unfit := [f"{self._layout.names[row]} {reason}" for row, reason in zip(rows, reasons) if reason]:
+            if unfit := [f"{self._data.names[index]} {reason}" for index, reason in zip(indices, reasons) if reason]:
                 text = f"the fused kernel would fail or be wrong: {some(unfit, 4)}. Leave fused out."
                 problems.add(settings.paths["fused"], text)
-        return Request(subgroup.group, tensors, subgroup.multipliers)
+        return Request(planned_group.group, tensors, planned_group.multipliers)
 
-    def _check_class(self, subgroups: list[Subgroup], combined: bool, problems: Problems) -> None:
-        """Report what one class cannot do in this optimizer. `subgroups` are all those of that class."""
-        settings, path = subgroups[0].group.optimizer, f"{subgroups[0].group.path}.optimizer"
+    def _check_class(self, planned_groups: list[PlannedGroup], combined: bool, problems: Problems) -> None:
+        """Report what one class cannot do in this optimizer. `planned_groups` are all those of that class."""
+        settings, path = planned_groups[0].group.optimizer, f"{planned_groups[0].group.path}.optimizer"
         name, chain = settings.title, [link.traits for link in settings.chain]
         if any(traits.needs_closure for traits in chain):
             if combined:
                 remedy = "Step it apart, with only= or factory.per_group."
                 problems.add(path, f"{name} runs the closure itself, and cannot be combined with others. {remedy}")
-            if self._layout.settings.on_nonfinite == "skip":
+            if self._data.settings.on_nonfinite == "skip":
                 text = f"{name} runs the closure in the middle of its step, when it is too late to skip. Write error."
                 problems.add("on_nonfinite", text)
-        if any(traits.joint_state for traits in chain) and len(subgroups) > 1 and not combined:
-            found = some([subgroup.name for subgroup in subgroups])
+        if any(traits.joint_state for traits in chain) and len(planned_groups) > 1 and not combined:
+            found = some([planned_group.name for planned_group in planned_groups])
             remedy = "Remove groups or rules, or use only=."
             problems.add(path, f"{name} takes one torch group, but would get {found}. {remedy}")
-        for group in (subgroup.group for subgroup in subgroups):
+        for group in (planned_group.group for planned_group in planned_groups):
             if _classes_in(group.optimizer) != _classes_in(settings):
                 text = f"is {group.optimizer.title}, but another group has {name}. Step them apart, with per_group."
                 problems.add(f"{group.path}.optimizer", text)
 
-    def _timeline(self, subgroup: Subgroup, group: dict[str, Any]) -> Timeline:
+    def _timeline(self, planned_group: PlannedGroup, group: dict[str, Any]) -> Timeline:
         """Return the torch group's schedules. What the constructor has multiplied a value by is kept."""
-        timeline = self._timelines[subgroup.group.name]
+        timeline = self._timelines[planned_group.group.name]
         if not timeline.tracks:
             return timeline
         for what in [what for what in timeline.tracks if get_value(group, what) is None]:
-            self._require_another_follower(subgroup.group, what)
+            self._require_another_follower(planned_group.group, what)
             tracks = {key: track for key, track in timeline.tracks.items() if key != what}
             timeline = dataclasses.replace(timeline, tracks=tracks)
-        derived = {what: derived_factor(group, what, subgroup.base(what)) for what in timeline.tracks}
-        return timeline.times(subgroup.multipliers).times(derived)
+        derived = {what: derived_factor(group, what, planned_group.base(what)) for what in timeline.tracks}
+        return timeline.times(planned_group.multipliers).times(derived)
 
     def _require_another_follower(self, group: Group, what: str) -> None:
         """Raise unless the schedule, which this group's class cannot follow, is also that of another class."""
         path = group.sources.get(schedule_key(what)) or group.schedules["lr"].path
-        others = [other for other in self._layout.groups if other.optimizer.cls is not group.optimizer.cls]
+        others = [other for other in self._data.groups if other.optimizer.cls is not group.optimizer.cls]
         heirs = [other for other in others if other.sources.get(schedule_key(what)) == path]
         if not any(what in self._timelines[heir.name].tracks for heir in heirs):
             text = f"{group.optimizer.title} keeps no {what} in its groups, so no schedule can move it. Remove this."
             raise config_error([(path, text)])
 
-    def _info(self, subgroup: Subgroup, request: Request, group: dict[str, Any], label: str) -> GroupInfo:
-        layout, settings = self._layout, subgroup.group
+    def _info(self, planned_group: PlannedGroup, request: Request, group: dict[str, Any], label: str) -> LiveGroup:
+        data, settings = self._data, planned_group.group
         described, in_tokens, defaults = self._descriptions[settings.name]
         # By id, because some classes sort their tensors.
-        name_of = dict(zip(map(id, request.params), map(layout.names.__getitem__, subgroup.rows.tolist())))
-        we_choose = leaves_kernel_to_us(settings.optimizer) and not layout.sparse[subgroup.rows].any()
+        name_of = dict(zip(map(id, request.params), map(data.names.__getitem__, planned_group.indices.tolist())))
+        we_choose = leaves_kernel_to_us(settings.optimizer) and not data.sparse[planned_group.indices].any()
         configured = configured_as(group, {**settings.controls, **described})
         if settings.update_every:
             group[CALLS] = 0
-        return GroupInfo(
+        return LiveGroup(
             group=group,
-            name=subgroup.name,
+            name=planned_group.name,
             owner=settings.label,
             other_owners=tuple(group.name for group in (*settings.made_of, settings) if group.name != settings.label),
             clipped_with=settings.origin_of("max_grad_norm").name if settings.made_of else None,
@@ -296,7 +302,7 @@ class Builder:
             configured=configured,
             defaults=defaults,
             in_tokens=in_tokens,
-            follows_metric=bool(self._timelines[settings.name].listeners),
+            follows_metric=bool(self._timelines[settings.name].plateau_schedulers),
             rounds_by_default=(is_default := self._rounds_by_default(settings)),
             kernel=_kernel(settings, request.params, is_default) if we_choose else None,
         )
@@ -360,16 +366,16 @@ def check_in_backward(
         problems.add("in_backward", "would update a part in every backward pass, also in those of others. Remove it.")
 
 
-def check_one_rate(subgroups: list[Subgroup], problems: Problems) -> None:
-    """Refuse different rates under a class that reads only one. `subgroups` are all those of that class."""
-    first = subgroups[0].group
+def check_one_rate(planned_groups: list[PlannedGroup], problems: Problems) -> None:
+    """Refuse different rates under a class that reads only one. `planned_groups` are all those of that class."""
+    first = planned_groups[0].group
     chain = [link.traits for link in first.optimizer.chain]
     if not any(traits.one_rate for traits in chain):
         return
-    moving = [own for own in subgroups if own.base("lr") != 0 or not any(traits.rests_at_zero for traits in chain)]
+    moving = [own for own in planned_groups if own.base("lr") != 0 or not any(traits.rests_at_zero for traits in chain)]
     rates = {(own.base("lr"), str(own.group.schedules.get("lr"))): own for own in moving}
     if len(rates) > 1:
-        listed = some([f"{subgroup.name} ({lr})" for (lr, _), subgroup in rates.items()], 4)
+        listed = some([f"{planned_group.name} ({lr})" for (lr, _), planned_group in rates.items()], 4)
         problems.add(
             f"{first.path}.optimizer",
             f"{first.optimizer.title} steps all its groups at one rate, but these differ in lr or schedule: {listed}. "

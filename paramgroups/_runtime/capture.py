@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._config.schedules import schedule_key
 from .._errors import some
-from .groups import GroupInfo, get_value
+from .groups import LiveGroup, get_value
 from .inner import moment_keys
 from .runtime import Runtime
 from .stages import ActiveStages
@@ -33,7 +33,7 @@ class DeviceRates:
             if not (group.get("capturable") and group["params"] and not isinstance(group.get("lr"), Tensor)):
                 continue
             device = group["params"][0].device
-            if runtime.children[info.optimizer].traits.is_torch and device.type not in ("cpu", "meta"):
+            if runtime.inner_optimizers[info.optimizer].traits.is_torch and device.type not in ("cpu", "meta"):
                 lr = torch.full((), group["lr"], dtype=torch.float32, device=device)
                 self._made[id(lr)] = lr
                 runtime.table.hold_lr_as_tensor(info, lr)
@@ -43,10 +43,10 @@ class DeviceRates:
         return lr.item() if id(lr) in self._made else lr
 
 
-def check_capture(runtime: Runtime, infos: list[GroupInfo], state: dict[Any, Any]) -> None:
+def check_capture(runtime: Runtime, infos: list[LiveGroup], state: dict[Any, Any]) -> None:
     """Raise if a replay of this step would not do what the config says."""
     reasons = [
-        stage.why_not_captured(infos, runtime.clock.reading)
+        stage.why_not_captured(infos, runtime.clock.step_in_force)
         for stage in runtime.instance_of(ActiveStages).stages_for(runtime, has_halves=True)
     ]
     reasons = list(filter(None, [*reasons, *_fixed_values(runtime, infos)])) or [*_missing_state(runtime, infos, state)]
@@ -55,7 +55,7 @@ def check_capture(runtime: Runtime, infos: list[GroupInfo], state: dict[Any, Any
         raise RuntimeError(f"This step cannot be captured in a CUDA graph, and nothing was updated:{lines}")
 
 
-def _fixed_values(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[str]:
+def _fixed_values(runtime: Runtime, infos: list[LiveGroup]) -> Iterator[str]:
     """Yield a line for each kind of value that has a schedule, and that the graph would keep as it is now."""
     scheduling, fixed = runtime.live_scheduling(), dict[str, list[str]]()
     for info in infos:
@@ -72,10 +72,10 @@ def _fixed_values(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[str]:
         yield f"{schedule_key(what)}: every replay would use the present {what} of {some(names)}. {remedy}"
 
 
-def _missing_state(runtime: Runtime, infos: list[GroupInfo], state: dict[Any, Any]) -> Iterator[str]:
+def _missing_state(runtime: Runtime, infos: list[LiveGroup], state: dict[Any, Any]) -> Iterator[str]:
     names = []
     for info in infos:
-        traits = runtime.children[info.optimizer].traits
+        traits = runtime.inner_optimizers[info.optimizer].traits
         if traits.is_torch and (traits.counts_steps or moment_keys(traits, info.group)):
             pairs = zip(info.names, info.group["params"])
             names += [name for name, param in pairs if param.grad is not None and not state.get(param)]

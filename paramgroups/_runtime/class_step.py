@@ -10,10 +10,10 @@ import torch
 
 from .._config.traits import traits_of
 from .._torch import unhooked_step
-from .._views.showing import in_forms
+from .._views.showing import in_views
 from .engine import Slice, joined
-from .groups import GroupInfo, get_value
-from .inner import Child, with_wrapped
+from .groups import LiveGroup, get_value
+from .inner import InnerOptimizer, with_wrapped
 from .runtime import Runtime, at_work
 from .update import Update
 
@@ -41,27 +41,29 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
         return closure()
 
 
-def slices_by_child(runtime: Runtime, slices: list[Slice]) -> dict[Child, list[Slice]]:
-    if len(runtime.children) == 1 and slices:
-        return {next(iter(runtime.children.values())): slices}
+def slices_by_inner(runtime: Runtime, slices: list[Slice]) -> dict[InnerOptimizer, list[Slice]]:
+    if len(runtime.inner_optimizers) == 1 and slices:
+        return {next(iter(runtime.inner_optimizers.values())): slices}
     slice_of = {part.info: part for part in slices}
-    return {child: list(map(slice_of.__getitem__, own)) for child, own in runtime.by_child(list(slice_of)).items()}
+    return {inner: list(map(slice_of.__getitem__, own)) for inner, own in runtime.by_inner(list(slice_of)).items()}
 
 
-def step_class(update: Update, child: Child, slices: list[Slice], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with class_at_work(update, child, slices) as instance:
-        return unhooked_step(child.cls)(instance, *args, **kwargs)
+def step_class(
+    update: Update, inner: InnerOptimizer, slices: list[Slice], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    with class_at_work(update, inner, slices) as instance:
+        return unhooked_step(inner.cls)(instance, *args, **kwargs)
 
 
 def call_method(
     method: str, args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]
 ) -> Apply:
     """Prepare a call of another method than `step`, on an optimizer of one class."""
-    (child,) = update.runtime.children.values()
+    (inner,) = update.runtime.inner_optimizers.values()
 
     def apply() -> Any:
-        with class_at_work(update, child, slices) as instance:
-            return getattr(child.cls, method)(instance, *args, **kwargs)
+        with class_at_work(update, inner, slices) as instance:
+            return getattr(inner.cls, method)(instance, *args, **kwargs)
 
     return apply
 
@@ -70,7 +72,7 @@ def around_closure(
     closure: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]
 ) -> Apply:
     """Prepare the step of a class that may call the closure at any time and repeatedly, as LBFGS and SAM do."""
-    (child,) = update.runtime.children.values()
+    (inner,) = update.runtime.inner_optimizers.values()
     view, losses = ExitStack(), []
 
     def closure_with_stages() -> Any:
@@ -81,7 +83,7 @@ def around_closure(
         update.before()
         if update.skipped:
             raise _Skipped
-        view.enter_context(class_at_work(update, child, chosen))
+        view.enter_context(class_at_work(update, inner, chosen))
         return losses[-1]
 
     def apply() -> Any:
@@ -90,13 +92,13 @@ def around_closure(
             return evaluate(closure)
         try:
             with view:
-                instance = view.enter_context(class_at_work(update, child, slices))
-                result = unhooked_step(child.cls)(instance, closure_with_stages, *args, **kwargs)
+                instance = view.enter_context(class_at_work(update, inner, slices))
+                result = unhooked_step(inner.cls)(instance, closure_with_stages, *args, **kwargs)
                 update.has_gradients = True  # also if the class has not called the closure
             return result
         except _Skipped:
             if len(losses) > 1:
-                text = f"{child.cls.__name__} met inf or NaN in the middle of its step, when it was too late to skip."
+                text = f"{inner.cls.__name__} met inf or NaN in the middle of its step, when it was too late to skip."
                 raise FloatingPointError(f"{text} The weights may have moved: go back to a checkpoint.") from None
             return losses[0]
 
@@ -104,16 +106,16 @@ def around_closure(
 
 
 @contextmanager
-def class_at_work(update: Update, child: Child, slices: list[Slice]) -> Iterator[Any]:
-    """Yield the child's instance with all its groups, in which only `slices` show gradients."""
+def class_at_work(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> Iterator[Any]:
+    """Yield the inner optimizer's instance with all its groups, in which only `slices` show gradients."""
     runtime = update.runtime
-    infos = runtime.by_child(update.infos).get(child, [])
+    infos = runtime.by_inner(update.infos).get(inner, [])
     with (
-        _one_rate_in_all_groups(update, child, infos, slices),
+        _one_rate_in_all_groups(update, inner, infos, slices),
         _own_writes_noted(runtime, infos),
         only_these_gradients(infos, slices),
-        at_work(child, update.optimizer, infos) as instance,
-        in_forms(runtime, child, instance, infos) as targets,
+        at_work(inner, update.optimizer, infos) as instance,
+        in_views(runtime, inner, instance, infos) as targets,
     ):
         if targets:
             for param, grad in zip(joined(slices, "params"), joined(slices, "grads")):
@@ -130,11 +132,11 @@ def class_at_work(update: Update, child: Child, slices: list[Slice]) -> Iterator
 
 @contextmanager
 def _one_rate_in_all_groups(
-    update: Update, child: Child, infos: list[GroupInfo], slices: list[Slice]
+    update: Update, inner: InnerOptimizer, infos: list[LiveGroup], slices: list[Slice]
 ) -> Iterator[None]:
     """Give the groups that are left out the others' rate. A class with one rate may read it from any group."""
     table, rates = update.runtime.table, {}
-    has_one_rate = any(traits_of(type(holder)).one_rate for holder in with_wrapped(child.within(update.optimizer)))
+    has_one_rate = any(traits_of(type(holder)).one_rate for holder in with_wrapped(inner.within(update.optimizer)))
     if has_one_rate and slices:
         active = {part.info for part in slices}
         rates = {info: info.group["lr"] for info in infos if info not in active}
@@ -148,7 +150,7 @@ def _one_rate_in_all_groups(
 
 
 @contextmanager
-def _own_writes_noted(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[None]:
+def _own_writes_noted(runtime: Runtime, infos: list[LiveGroup]) -> Iterator[None]:
     """Keep what a class writes into its groups from counting as an edit by the user."""
     before = [(info, what, get_value(info.group, what)) for info in infos for what in info.seen]
     try:
@@ -163,7 +165,7 @@ def _own_writes_noted(runtime: Runtime, infos: list[GroupInfo]) -> Iterator[None
 
 
 @contextmanager
-def only_these_gradients(infos: list[GroupInfo], slices: list[Slice]) -> Iterator[None]:
+def only_these_gradients(infos: list[LiveGroup], slices: list[Slice]) -> Iterator[None]:
     """Hide the gradients that the groups have and the slices do not.
 
     The groups themselves stay, since a class such as Prodigy keeps running values in every group.

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import some, warn
 from .._torch import foreach_mul_, is_capturing, is_fake
 from .engine import Need, ScopeKey, Slice, joined
-from .groups import GroupInfo
+from .groups import LiveGroup
 from .norms import NormMeter, float32_norms
 from .update import Stage, Update
 
@@ -149,7 +149,7 @@ class NonFinite(Stage):
     def before(self, update: Update) -> None:
         # The norms are the same on all ranks, so all decide alike.
         norms = [measured.norm for measured in measure(update)]
-        if update.waiting or update.runtime.peers.gathers:
+        if update.waiting or update.runtime.peers.accumulates:
             norms.append(norm_of_waiting(update))
         if all(is_fake(norm) or norm.isfinite() for norm in norms):
             self._in_a_row = 0
@@ -274,7 +274,7 @@ class Clipping(Stage):
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[GroupInfo], step: int) -> None:
+    def why_not_captured(self, infos: list[LiveGroup], step: int) -> None:
         return None
 
 
@@ -298,7 +298,7 @@ class ClippingEach(Stage):
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[GroupInfo], step: int) -> None:
+    def why_not_captured(self, infos: list[LiveGroup], step: int) -> None:
         return None
 
 

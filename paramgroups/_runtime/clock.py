@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._errors import some, warn
-from .groups import GroupInfo
+from .groups import LiveGroup
 
 # Updates with no scheduler step between them, after which the scheduler counts as standing still.
 _PATIENCE = 3
@@ -38,13 +38,13 @@ class Clock:
         return self.loaded_step
 
     @property
-    def reading(self) -> int:
+    def step_in_force(self) -> int:
         """The step that holds for the next update."""
         return self.step + self.missed_steps if self.loaded_step else self.step
 
     def count(self, ahead: int = 0) -> int:
         """Return a number that differs for each update. A resume gets it back, if the scheduler moves after each."""
-        return self.reading + _PER_UPDATE * (self.updates_since_move + ahead)
+        return self.step_in_force + _PER_UPDATE * (self.updates_since_move + ahead)
 
     # What the scheduler does
 
@@ -80,7 +80,7 @@ class Clock:
         """Note that the optimizer has got state in some other way than by a load or an update that can be counted."""
         self.is_fresh, self.loaded_step = False, 0
 
-    def count_update(self, infos: list[GroupInfo], has_torch_scheduler: bool) -> int:
+    def count_update(self, infos: list[LiveGroup], has_torch_scheduler: bool) -> int:
         """Count an update, report mistakes that show only now, and return the step that holds for the update."""
         if has_torch_scheduler and self.updates_since_move >= max(_PATIENCE - 1, 2 * self.updates_per_move):
             self._refuse_to_stand_still(infos)
@@ -91,7 +91,7 @@ class Clock:
             self._warn_if_stuck(infos, has_torch_scheduler)
         return self.step
 
-    def _refuse_to_stand_still(self, infos: list[GroupInfo]) -> None:
+    def _refuse_to_stand_still(self, infos: list[LiveGroup]) -> None:
         """Raise if another scheduler has taken the place of ours, and a group should have thawed or stopped by now."""
         due = self.step + self.updates_since_move
         if late := [info.name for info in infos if info.is_frozen_at(self.step) != info.is_frozen_at(due)]:
@@ -101,8 +101,8 @@ class Clock:
                 "Step it after every update too. For a count of epochs, write a duration such as 2 epochs."
             )
 
-    def _warn_if_stuck(self, infos: list[GroupInfo], has_torch_scheduler: bool) -> None:
-        def is_stuck(info: GroupInfo) -> bool:
+    def _warn_if_stuck(self, infos: list[LiveGroup], has_torch_scheduler: bool) -> None:
+        def is_stuck(info: LiveGroup) -> bool:
             if info.frozen_until:
                 return not has_torch_scheduler  # then it is an error, once the thaw is due
             return bool(info.configured["schedule"] and not info.group["lr"] and info.configured["values"]["lr"])

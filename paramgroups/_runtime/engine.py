@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from .._torch import has_torch_scheduler
 from .clock import Clock
-from .groups import GroupInfo
-from .inner import Child
+from .groups import LiveGroup
+from .inner import InnerOptimizer
 from .norms import NormMeter
 from .table import GroupTable
 
@@ -56,7 +56,7 @@ class Engine:
         if text := self.refusal(what, needs):
             raise ValueError(text)
 
-    def warn_of(self, infos: list[GroupInfo], children: Mapping[str, Child]) -> None:
+    def warn_of(self, infos: list[LiveGroup], inner_optimizers: Mapping[str, InnerOptimizer]) -> None:
         """Warn of what will go wrong later with the groups that have just been built."""
 
     def outermost(self, optimizer: Optimizer) -> Optimizer:
@@ -65,7 +65,7 @@ class Engine:
 
     # The step
 
-    def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[GroupInfo], int]:
+    def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[LiveGroup], int]:
         """Return the groups that this call of `step` is for, and the clock's reading for it."""
         infos = table.sync_tensors(optimizer.param_groups)
         if clock.is_fresh and not optimizer.state:  # the model may have been cast since the build
@@ -86,7 +86,7 @@ class Engine:
 
     # State
 
-    def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[GroupInfo]:
+    def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[LiveGroup]:
         """Return all groups, for a save or a load."""
         return table.sync_names(optimizer.param_groups)
 
@@ -94,7 +94,7 @@ class Engine:
         """Return the state dict with the state that other processes keep."""
         return state_dict
 
-    def before_load(self, state_dict: Any, infos: list[GroupInfo]) -> Any:
+    def before_load(self, state_dict: Any, infos: list[LiveGroup]) -> Any:
         """Return the state dict with the right name at each index. What is given is not yet known to be one."""
         return state_dict
 
@@ -115,7 +115,7 @@ class Peers:
     """None at all. `_engines.pipeline` has the real ones."""
 
     stage_keys: Collection[str] = ()  # of stages that must run here too if any process has them
-    gathers = False  # some process may have a group with `update_every`
+    accumulates = False  # some process may have a group with `update_every`
 
     def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
         """Return the norms over all processes, on the device of `like`. They may be more than this one has."""
@@ -150,13 +150,13 @@ _GRAD = attrgetter("grad")
 class Slice:
     """Some tensors of one torch group. The lists are parallel. A stage replaces them, and never edits them."""
 
-    info: GroupInfo
+    info: LiveGroup
     names: list[str]
     params: list[Tensor]
     grads: list[Any]  # of the rows that train, or None for a tensor that is left out of the update
 
 
-def whole_groups(infos: list[GroupInfo]) -> list[Slice]:
+def whole_groups(infos: list[LiveGroup]) -> list[Slice]:
     """Return a slice with all tensors for each group, with the gradients that they have now."""
     slices = []
     for info in infos:

@@ -66,7 +66,7 @@ _ALWAYS_THERE = {name: key.default for name, key in CONTROLS.items() if key.stor
 
 
 @dataclass(kw_only=True, eq=False)
-class GroupInfo:
+class LiveGroup:
     """It is kept apart from the group's dict, because users and trainers edit and replace that."""
 
     group: TorchGroup = field(default_factory=dict)  # the dict in `param_groups`
@@ -74,7 +74,7 @@ class GroupInfo:
     owner: str  # the config's group
     other_owners: tuple[str, ...] = ()  # where tags have amended that group, all further names that it answers to
     clipped_with: str | None = None  # which of those has the `max_grad_norm`, if it is not the owner
-    optimizer: str  # the key of the child that steps it
+    optimizer: str  # the key of the inner optimizer that steps it
     names: list[str]
     configured: dict[str, Any]  # what the config set, so that a resumed run can tell what has changed
     defaults: tuple[str, ...] = ()  # entries of the schedules in `configured` that are as good as left out

@@ -24,14 +24,14 @@ from .._errors import Problems, config_error, warn
 from .._torch import set_handles_scaling
 from .groups import TorchGroup, get_value
 
-# The children of an optimizer: for each optimizer class in use, the instance that does the work.
+# The inner optimizers of an optimizer: for each optimizer class in use, the instance that does the work.
 
 
 State = dict[Any, Any]
 
 
 @dataclass(eq=False)
-class Child:
+class InnerOptimizer:
     cls: Any
     # Inside a CombinedOptimizer, the instance. None where the optimizer that the user holds is itself the instance.
     instance: Any = None
@@ -62,8 +62,8 @@ class Child:
     def hand_over(self, optimizer: Optimizer, groups: list[TorchGroup]) -> Any:
         """Return the instance, with `groups` and their state in it. Call `take_back` after using it.
 
-        A CombinedOptimizer owns all groups and all state. Its children have their part only while they work, so that
-        no class sees another's state and no copy goes stale.
+        A CombinedOptimizer owns all groups and all state. Its inner optimizers have their part only while they work,
+        so that no class sees another's state and no copy goes stale.
         """
         if self.instance is None:
             return optimizer

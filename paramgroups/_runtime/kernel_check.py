@@ -21,7 +21,7 @@ from .._config.traits import Traits
 from .._planning.kernels import PLAIN_TYPES, can_fuse, is_narrow_moment, why_not_fused
 from .._torch import has_layout_test, is_dtensor, layout_test, local_shard
 from .engine import Slice, joined
-from .groups import GroupInfo
+from .groups import LiveGroup
 from .inner import State
 
 Column = Sequence[Any]
@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
 class SameVerdict(NamedTuple):
     """Tensors of one group that have the same verdict."""
 
-    info: GroupInfo
+    info: LiveGroup
     verdict: Verdict
     where: slice | list[int]  # in the columns
 
@@ -119,7 +119,7 @@ def _layout_of(value: Any) -> Any:
 
 
 class KernelCheck:
-    """Checks those of a child's groups that have one kernel, and keep state under the same keys."""
+    """Checks those of an inner optimizer's groups that have one kernel, and keep state under the same keys."""
 
     def __init__(self, traits: Traits, keys: tuple[str, ...], calls_directly: bool, is_asked_for: bool) -> None:
         """Prepare to check one class's tensors. `is_asked_for` says that the user has set `fused`, and not we."""

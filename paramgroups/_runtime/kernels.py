@@ -28,7 +28,7 @@ from .._views.blocks import Piece
 from .._views.showing import without_stage_state
 from .engine import Slice
 from .groups import TorchGroup
-from .inner import Child, complete_state, moment_keys, shallow_copy
+from .inner import InnerOptimizer, complete_state, moment_keys, shallow_copy
 from .kernel_check import Checked, Column, KernelCheck, SameVerdict
 from .update import Update
 
@@ -48,9 +48,9 @@ class KernelStep:
     for the class's step. A tensor without state goes to the class, which creates it. `run` updates both kinds.
     """
 
-    def __init__(self, update: Update, child: Child, slices: list[Slice]) -> None:
-        self._update, self._child, self._slices = update, child, slices
-        self._instance, self._state = child.within(update.optimizer), update.optimizer.state
+    def __init__(self, update: Update, inner: InnerOptimizer, slices: list[Slice]) -> None:
+        self._update, self._inner, self._slices = update, inner, slices
+        self._instance, self._state = inner.within(update.optimizer), update.optimizer.state
         self._groups = groups = list(map(attrgetter("info.group"), slices))
         self._direct: list[tuple[Checked, list[SameVerdict]]] = []  # for our own calls of the kernel
         self._by_class: list[TorchGroup] = []  # for the class's own step
@@ -58,7 +58,7 @@ class KernelStep:
         self._needs_counts_on_host: list[Tensor] = []
         self.is_all_fused = True  # every tensor goes to a fused kernel, and has state already
 
-        traits, checks = child.traits, update.runtime.instance_of(_Checks)
+        traits, checks = inner.traits, update.runtime.instance_of(_Checks)
         # For Adagrad, or under an option such as amsgrad, add the state that torch would lack.
         if traits.initial_value_option or any(
             any(map(itemgetter(option), groups)) for option in traits.optional_moments
@@ -67,18 +67,18 @@ class KernelStep:
                 complete_state(traits, part.info.with_kernel(), self._state)
         for (kernel, keys, is_asked_for), own in self._to_check().items():
             calls_directly = kernel == "fused" and self._may_call_directly()
-            if (name := (child.cls, kernel, keys, calls_directly, is_asked_for)) not in checks:
+            if (name := (inner.cls, kernel, keys, calls_directly, is_asked_for)) not in checks:
                 all_keys = (*keys, "step") if traits.counts_steps else keys
                 checks[name] = KernelCheck(traits, all_keys, calls_directly, is_asked_for)
             self._assign(checks[name].check(own, self._state), kernel, calls_directly)
 
     def _may_call_directly(self) -> bool:
         # Only the class's step passes a scaler's values on to the kernel.
-        return may_call_directly(self._child.cls, self._groups) and not scaler_is_on_device(self._update.optimizer)
+        return may_call_directly(self._inner.cls, self._groups) and not scaler_is_on_device(self._update.optimizer)
 
     def _to_check(self) -> dict[tuple[str, tuple[str, ...], bool], list[Slice]]:
         """Sort the slices by kernel, keys of moments and whether the user set `fused`. The rest go to `_by_class`."""
-        traits, slices, groups = self._child.traits, self._slices, self._groups
+        traits, slices, groups = self._inner.traits, self._slices, self._groups
         deciding = [
             map(attrgetter("info.kernel"), slices),
             *(map(dict.get, groups, repeat(key)) for key in ("fused", "foreach", "differentiable")),
@@ -115,7 +115,7 @@ class KernelStep:
                 self._needs_version_bump.append(params)
                 choice["fused"] = True
             elif kernel == "foreach" and verdict.foreach:
-                takes_lr = self._child.traits.foreach_takes_tensor_lr or not isinstance(group["lr"], Tensor)
+                takes_lr = self._inner.traits.foreach_takes_tensor_lr or not isinstance(group["lr"], Tensor)
                 choice["foreach"] = takes_lr or None
             elif verdict.counts_on_device and verdict.device.type == "cuda" and "capturable" in group:
                 choice["capturable"] = True  # or torch would wait for each count, twice in every step
@@ -131,7 +131,7 @@ class KernelStep:
         if self._by_class:
             with without_stage_state(self._state, [part.info for part in self._slices]):
                 _counts_to_host(list(map(self._state.get, self._needs_counts_on_host)))
-                step_twin(self._update, self._child, self._copy_with_groups(self._by_class))
+                step_twin(self._update, self._inner, self._copy_with_groups(self._by_class))
         for checked, parts in self._direct:
             with torch.no_grad():
                 self._call_kernel(checked, parts)
@@ -141,7 +141,7 @@ class KernelStep:
             torch.autograd.graph.increment_version(params)
 
     def _call_kernel(self, checked: Checked, parts: list[SameVerdict]) -> None:
-        traits, columns = self._child.traits, checked.columns
+        traits, columns = self._inner.traits, checked.columns
         if traits.counts_steps:
             columns = [*columns[:-1], _advance_steps(checked, parts)]
         kernel = KERNELS[traits.direct_kernel]
@@ -151,20 +151,20 @@ class KernelStep:
 
     def _copy_with_groups(self, groups: list[TorchGroup]) -> Any:
         scaling = {key: vars(self._update.optimizer).get(key) for key in ("grad_scale", "found_inf")}
-        twin = shallow_copy(self._instance, self._child.cls, param_groups=groups, state=self._state, **scaling)
+        twin = shallow_copy(self._instance, self._inner.cls, param_groups=groups, state=self._state, **scaling)
         silence_capturable_warning(twin)
         return twin
 
 
-def step_twin(update: Update, child: Child, twin: Any) -> None:
+def step_twin(update: Update, inner: InnerOptimizer, twin: Any) -> None:
     """Call the class's step on a copy of the optimizer. The fused groups get the update's flag, which others refuse."""
     groups, flag = twin.param_groups, update.found_inf
-    if flag is not None and child.traits.direct_kernel:
+    if flag is not None and inner.traits.direct_kernel:
         takes = [bool(g["fused"] and g["params"]) and g["params"][0].device.type == flag.device.type for g in groups]
         twin.param_groups, twin.found_inf = list(compress(groups, takes)), flag
-        unhooked_step(child.cls)(twin)
+        unhooked_step(inner.cls)(twin)
         twin.param_groups, twin.found_inf = [group for group, took in zip(groups, takes) if not took], None
-    unhooked_step(child.cls)(twin)
+    unhooked_step(inner.cls)(twin)
 
 
 def scaler_is_on_device(optimizer: Any) -> bool:

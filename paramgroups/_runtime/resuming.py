@@ -107,7 +107,7 @@ def catch_up(scheduling: Any) -> None:
         )
     tokens = None if resume.tokens is None else resume.tokens + (clock.tokens or 0)
     clock.expect_updates(0)
-    scheduling.load(scheduling.position._replace(step=clock.reading, tokens=tokens))
+    scheduling.load(scheduling.position._replace(step=clock.step_in_force, tokens=tokens))
 
 
 def _why_not_by_step(scheduling: Any, resume: Resume, step: int) -> str | None:

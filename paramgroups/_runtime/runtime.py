@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config.settings import Group
-from .._planning.pieces import Cut
+from .._planning.pieces import Pieces
 from .._schedules.sizes import Sizes
 from .._stored.records import pack, unpack, versioned
 from .._traverser import Observation
 from .clock import Clock
 from .engine import Engine, LostPeers, Peers
-from .groups import GroupInfo, TorchGroup, configured_as
-from .inner import Child
+from .groups import LiveGroup, TorchGroup, configured_as
+from .inner import InnerOptimizer
 from .table import GroupTable
 from .untrained import WatchedModel
 
@@ -33,11 +33,11 @@ class ModelFacts:
 
     order: dict[str, int]  # each name's place in the model
     other_names: dict[str, list[str]]  # of tied tensors
-    cuts: dict[str, Cut] = field(default_factory=dict)
+    cuts: dict[str, Pieces] = field(default_factory=dict)
     rows_in_columns: frozenset[str] = frozenset()  # the tensors whose outputs lie along dimension 1
     frozen_at_times: frozenset[str] = frozenset()  # those under `frozen_until` or `frozen_after`
     in_several_parts: frozenset[str] = frozenset()
-    observation: Observation | None = None  # as in `Layout`, for a refresh
+    observation: Observation | None = None  # as in `PlanData`, for a refresh
     frozen_stats: frozenset[str] = frozenset()  # the names of the layers that keep their statistics
     # For `infer_config`. A pickle loses them.
     to_config: Callable[[], dict[str, Any]] | None = None
@@ -47,12 +47,12 @@ class ModelFacts:
 @dataclass(kw_only=True, eq=False)
 class Runtime:
     table: GroupTable
-    children: dict[str, Child]  # by the groups' `optimizer`
+    inner_optimizers: dict[str, InnerOptimizer]  # by the groups' `optimizer`
     model: ModelFacts
     defaults: Group  # for groups that the user adds; without schedules or selectors, so that it pickles
     options: dict[str, Any]  # the stages' keys that hold for the whole optimizer, such as `on_nonfinite`
     clock: Clock = field(default_factory=Clock)
-    stepping: dict[str, str] = field(default_factory=dict)  # for some of the children; see `forms.stepping`
+    stepping: dict[str, str] = field(default_factory=dict)  # for some of the inner optimizers; see `views.stepping`
     resident: dict[str, list[Tensor]] = field(default_factory=dict)  # by name, the targets that a class holds on to
 
     # The rest is not pickled.
@@ -85,18 +85,18 @@ class Runtime:
         for work in pending:
             work()
 
-    def by_child(self, infos: list[GroupInfo]) -> dict[Child, list[GroupInfo]]:
-        """Return `infos` by the child that steps them."""
-        if len(self.children) == 1 and (only := next(iter(self.children.values()))).instance is None:
+    def by_inner(self, infos: list[LiveGroup]) -> dict[InnerOptimizer, list[LiveGroup]]:
+        """Return `infos` by the inner optimizer that steps them."""
+        if len(self.inner_optimizers) == 1 and (only := next(iter(self.inner_optimizers.values()))).instance is None:
             return {only: infos} if infos else {}
-        found: dict[Child, list[GroupInfo]] = {}
+        found: dict[InnerOptimizer, list[LiveGroup]] = {}
         for info in infos:
-            if info.optimizer not in self.children:
+            if info.optimizer not in self.inner_optimizers:
                 raise ValueError(
                     f"Group {info.name!r} has the optimizer {info.optimizer!r}, which is none of "
-                    f"{', '.join(self.children)}. Add groups with add_param_group."
+                    f"{', '.join(self.inner_optimizers)}. Add groups with add_param_group."
                 )
-            found.setdefault(self.children[info.optimizer], []).append(info)
+            found.setdefault(self.inner_optimizers[info.optimizer], []).append(info)
         return found
 
 
@@ -107,18 +107,18 @@ def runtime_of(optimizer: Any) -> Runtime | None:
 
 
 @contextmanager
-def at_work(child: Child, optimizer: Optimizer, infos: list[GroupInfo]) -> Iterator[Any]:
-    """Yield the child's instance, ready for a call of one of its class's methods on these groups."""
+def at_work(inner: InnerOptimizer, optimizer: Optimizer, infos: list[LiveGroup]) -> Iterator[Any]:
+    """Yield the inner optimizer's instance, ready for a call of one of its class's methods on these groups."""
     try:
-        yield child.hand_over(optimizer, [info.group for info in infos])
+        yield inner.hand_over(optimizer, [info.group for info in infos])
     finally:
-        child.take_back(optimizer)
+        inner.take_back(optimizer)
 
 
 def has_modes(optimizer: Any) -> bool:
     """Return whether a class exchanges the weights in `train` and `eval`, as the schedule-free ones do."""
     runtime = runtime_of(optimizer)
-    classes = [child.cls for child in runtime.children.values()] if runtime else []
+    classes = [inner.cls for inner in runtime.inner_optimizers.values()] if runtime else []
     return any(callable(getattr(cls, "train", None)) and callable(getattr(cls, "eval", None)) for cls in classes)
 
 
@@ -126,10 +126,10 @@ def has_modes(optimizer: Any) -> bool:
 
 
 def pack_runtime(runtime: Runtime) -> dict[str, Any]:
-    children = runtime.children.items()
+    inner_optimizers = runtime.inner_optimizers.items()
     return versioned(
         groups=pack(runtime.table.infos),
-        classes={label: (child.cls, child.instance, pack(child.settings)) for label, child in children},
+        classes={label: (inner.cls, inner.instance, pack(inner.settings)) for label, inner in inner_optimizers},
         # Not copied, so that the parts of one model go on sharing them in the pickle.
         order=runtime.model.order,
         other_names=runtime.model.other_names,
@@ -155,7 +155,9 @@ def unpack_runtime(data: dict[str, Any], groups: list[TorchGroup]) -> Runtime:
     classes = data["classes"].items()
     return Runtime(
         table=GroupTable(infos),
-        children={label: Child(cls, instance, unpack(settings)) for label, (cls, instance, settings) in classes},
+        inner_optimizers={
+            label: InnerOptimizer(cls, instance, unpack(settings)) for label, (cls, instance, settings) in classes
+        },
         model=ModelFacts(
             order=data["order"],
             other_names=data["other_names"],

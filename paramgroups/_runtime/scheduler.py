@@ -21,7 +21,7 @@ from .._stored.old_pickles import scheduler_state
 from .._stored.records import pack, unpack, versioned
 from .._torch import SequenceMember
 from .._wrappers import innermost
-from .groups import GroupInfo, TorchGroup
+from .groups import LiveGroup, TorchGroup
 from .resuming import Position, convert_epochs, plateau_of, read_position, refuse_other_unit, stored_metric
 from .runtime import Runtime, runtime_of
 from .schedules import (
@@ -173,10 +173,10 @@ class _Followed(NamedTuple):
     """What the scheduler writes at each step, as of one version of the table."""
 
     version: int
-    targets: list[tuple[GroupInfo, str]]
+    targets: list[tuple[LiveGroup, str]]
     tracks: list[Track]  # for each target
-    gated: list[GroupInfo]  # their lr has no schedule, and is 0 while they are frozen
-    pasted: list[GroupInfo]  # their lr comes from a pasted scheduler
+    gated: list[LiveGroup]  # their lr has no schedule, and is 0 while they are frozen
+    pasted: list[LiveGroup]  # their lr comes from a pasted scheduler
     groups: list[TorchGroup]  # those with an `initial_lr` of ours
     initial_rates: list[float]  # for each of those
 
@@ -203,13 +203,13 @@ class Scheduling:
         self.runtime: Runtime = runtime
         runtime.scheduling = weakref.ref(self)
         schedules.share_sources(earlier)
-        self.schedules, self.listeners = schedules, schedules.listeners
+        self.schedules, self.plateau_schedulers = schedules, schedules.plateau_schedulers
         self._followed = _Followed(-1, [], [], [], [], [], [])
         self._checks_scales = False  # at the next step, because they were loaded
 
     @property
     def takes_metric(self) -> bool:
-        return bool(self.listeners)
+        return bool(self.plateau_schedulers)
 
     @property
     def last_epoch(self) -> int:
@@ -283,7 +283,9 @@ class Scheduling:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         position = read_position(state_dict, may_wait=self.is_in_sequence)
         if self.takes_metric and "metrics" not in state_dict:
-            bases = [info.configured["values"]["lr"] for info in self.infos() if self.schedules.of(info).listeners]
+            bases = [
+                info.configured["values"]["lr"] for info in self.infos() if self.schedules.of(info).plateau_schedulers
+            ]
             position.metrics.extend(plateau_of(state_dict, max(bases)))
         self.load(position)
         self.has_foreign_step = "metrics" not in state_dict
@@ -332,10 +334,10 @@ class Scheduling:
         if self.has_foreign_step and self.schedules.counts_epochs:
             convert_epochs(self, self.schedules.sizes.steps_per_epoch)
 
-    def infos(self) -> list[GroupInfo]:
+    def infos(self) -> list[LiveGroup]:
         return self.runtime.table.sync_groups(self.optimizer.param_groups)
 
-    def _base_rates(self, infos: list[GroupInfo]) -> list[Any]:
+    def _base_rates(self, infos: list[LiveGroup]) -> list[Any]:
         return [base_rate(info, self.schedules, self.scales) for info in infos]
 
     def set_base_lrs(self, rates: list[Any]) -> None:
@@ -386,7 +388,7 @@ class Scheduling:
         self.write()
 
     def _note_metric(self, metric: float | Tensor, step: int) -> None:
-        is_timed = any(replay.is_selective for replay in self.listeners)
+        is_timed = any(replay.is_selective for replay in self.plateau_schedulers)
         step += self.runtime.clock.epochs_ahead
         self.metrics.append((step, float(metric)) if is_timed else float(metric))
 
@@ -395,19 +397,19 @@ class Scheduling:
         last = self.metrics[-1] if self.metrics else None
         # A run that starts late, or from a state without steps, has had no chance to give one.
         given_at = max(last[0] if isinstance(last, tuple) else 0, self.started_at)
-        is_missed = any(replay.misses_metric(self.last_epoch + 1, given_at) for replay in self.listeners)
+        is_missed = any(replay.misses_metric(self.last_epoch + 1, given_at) for replay in self.plateau_schedulers)
         return is_missed and not self.metric_comes_apart
 
     def observe(self, metric: float | Tensor, *, is_chosen: bool = False) -> None:
         """Take a trainer's metric. With `is_chosen` the trainer keeps the interval, so that each one counts."""
         self._take_edits()
-        if is_chosen and not any(replay.ignores_until for replay in self.listeners):
+        if is_chosen and not any(replay.ignores_until for replay in self.plateau_schedulers):
             self.metrics.append(float(metric))
         else:
             self._note_metric(metric, self.last_epoch)
         self.write()
 
-    def admit(self, info: GroupInfo) -> None:
+    def admit(self, info: LiveGroup) -> None:
         """Give a group that the user is adding the top-level schedules. Raises if they do not suit it."""
         values = info.configured["values"]
         if "lr" in self.schedules.defaults.schedules and "initial_lr" in values:  # as torch's schedulers read it
@@ -415,17 +417,17 @@ class Scheduling:
         timeline, description = self.schedules.for_added_group(values)
         info.configured.update(description)
         info.defaults = spelt_defaults(self.schedules.defaults)
-        listeners = self.schedules.add(info.name, timeline).listeners
-        self.listeners = list(dict.fromkeys([*self.listeners, *listeners]))
+        plateau_schedulers = self.schedules.add(info.name, timeline).plateau_schedulers
+        self.plateau_schedulers = list(dict.fromkeys([*self.plateau_schedulers, *plateau_schedulers]))
 
-    def _admit_restored(self, infos: list[GroupInfo]) -> None:
+    def _admit_restored(self, infos: list[LiveGroup]) -> None:
         """Schedule the groups that were added in an earlier run, which a trainer has put back into `param_groups`."""
         for info in infos:
             is_scheduled = any(map(info.configured.get, (*SCHEDULE_KEYS.values(), "option_schedules")))
             if info.added and is_scheduled and not info.split_from and info.name not in self.schedules.timelines:
                 self.admit(info)
 
-    def set_base_of_added(self, info: GroupInfo, base: float) -> None:
+    def set_base_of_added(self, info: LiveGroup, base: float) -> None:
         """Draw the schedule of a group that the user has added from another base value."""
         info.configured["values"]["lr"] = base
         self.admit(info)
@@ -435,7 +437,7 @@ class Scheduling:
     def steps_for(self, tokens: int | None) -> float | None:
         return None if tokens is None else self.schedules.sizes.steps_for(tokens)
 
-    def rate_at(self, info: GroupInfo, step: int, by_tokens: float | None = None) -> float | None:
+    def rate_at(self, info: LiveGroup, step: int, by_tokens: float | None = None) -> float | None:
         tracks = self.schedules.of(info).listed()
         rates = values_at([track for track in tracks if track.what == "lr"], step, self.metrics, by_tokens)
         return rates[0] * scale_of(self.scales, info) if rates else None
@@ -465,17 +467,17 @@ class Scheduling:
         if self.scales or not warns:
             self._scale_unscheduled(infos)
 
-    def _hold_by_tokens(self, infos: list[GroupInfo]) -> None:
+    def _hold_by_tokens(self, infos: list[LiveGroup]) -> None:
         by_tokens, step = self.by_tokens, self.runtime.clock.step
         for info in infos:
             if any((timeline := self.schedules.of(info)).freezes_by_tokens):
                 self.runtime.table.hold(info, None if by_tokens is None else timeline.is_frozen_at(step, by_tokens))
 
-    def write_only(self, info: GroupInfo) -> None:
+    def write_only(self, info: LiveGroup) -> None:
         self._set(self._follow([info]))
         self._scale_unscheduled([info])
 
-    def _set(self, followed: _Followed) -> list[tuple[GroupInfo, str]]:
+    def _set(self, followed: _Followed) -> list[tuple[LiveGroup, str]]:
         """Set each target to its track's value, and return those that somebody else had edited."""
         values = values_at(followed.tracks, self.runtime.clock.step, self.metrics, self.by_tokens)
         if self.scales:
@@ -485,7 +487,7 @@ class Scheduling:
             self._gate(info)
         return self.runtime.table.set_scheduled(followed.targets, values)
 
-    def _gate(self, info: GroupInfo) -> None:
+    def _gate(self, info: LiveGroup) -> None:
         """Hold a rate without a schedule at 0 while its group is frozen. At other times it is the user's."""
         timeline, table = self.schedules.of(info), self.runtime.table
         was_at_zero = not info.group["lr"] if info.is_at_zero is None else info.is_at_zero
@@ -497,7 +499,7 @@ class Scheduling:
             if not info.group["lr"]:  # else another scheduler has just set it
                 table.set_values(info, {"lr": timeline.tracks["lr"][1] * info.scaled_by})
 
-    def _follow(self, infos: list[GroupInfo]) -> _Followed:
+    def _follow(self, infos: list[LiveGroup]) -> _Followed:
         followed = _Followed(self.runtime.table.version, [], [], [], [], [], [])
         for info in infos:
             timeline = self.schedules.of(info)
@@ -528,7 +530,7 @@ class Scheduling:
                 self.scales = scaled_alone(self.scales, self.infos(), info.name, factor)
                 self.runtime.table.mark_seen(info, ["lr"])
 
-    def _scale_unscheduled(self, infos: list[GroupInfo]) -> None:
+    def _scale_unscheduled(self, infos: list[LiveGroup]) -> None:
         """Scale the rates that have no schedule. They are multiplied once, so that other edits of them last."""
         for info in infos:
             lr, wanted = info.group.get("lr"), scale_of(self.scales, info)
@@ -558,7 +560,7 @@ class PastTheEnd:
     def __init__(self) -> None:
         self._seen = 0
 
-    def check(self, scheduling: Scheduling, infos: list[GroupInfo]) -> None:
+    def check(self, scheduling: Scheduling, infos: list[LiveGroup]) -> None:
         clock, schedules = scheduling.runtime.clock, scheduling.schedules
         total = schedules.sizes.total_steps or math.inf
         if clock.step < total or self._seen >= _PATIENCE:

@@ -16,7 +16,7 @@ from .._schedules.descriptions import describe
 from .._schedules.replay import Replay
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline
-from .groups import GroupInfo, plain
+from .groups import LiveGroup, plain
 
 # The schedules of one optimizer's torch groups.
 
@@ -47,14 +47,14 @@ class Schedules:
         self.timelines[name] = timeline.sharing(self.sources)
         return self.timelines[name]
 
-    def of(self, info: GroupInfo) -> Timeline:
+    def of(self, info: LiveGroup) -> Timeline:
         return self.timelines.get(info.split_from or info.name, _UNSCHEDULED)
 
-    def drives_lr(self, info: GroupInfo) -> bool:
+    def drives_lr(self, info: LiveGroup) -> bool:
         """Return whether the group's lr has a schedule. Else it is only held at 0 while the group is frozen."""
         return bool(info.configured["schedule"]) and "lr" in self.of(info).tracks
 
-    def follow_late_options(self, infos: list[GroupInfo]) -> bool:
+    def follow_late_options(self, infos: list[LiveGroup]) -> bool:
         """Add the options that pasted schedulers have begun to set, and return whether there were any."""
         late = [info for info in infos if (own := self.of(info)).replay and own.replay.written - own.tracks.keys()]
         for info in late:
@@ -62,9 +62,11 @@ class Schedules:
         return bool(late)
 
     @property
-    def listeners(self) -> list[Replay]:
+    def plateau_schedulers(self) -> list[Replay]:
         """The schedulers that take a metric."""
-        return list(dict.fromkeys(replay for timeline in self.timelines.values() for replay in timeline.listeners))
+        return list(
+            dict.fromkeys(replay for timeline in self.timelines.values() for replay in timeline.plateau_schedulers)
+        )
 
     @property
     def counts_epochs(self) -> bool:
@@ -118,23 +120,23 @@ class Schedules:
 Scales = dict[str | None, float]  # by the name of a group or a torch group, and None for all
 
 
-def scale_of(scales: Scales, info: GroupInfo) -> float:
+def scale_of(scales: Scales, info: LiveGroup) -> float:
     keys = keys_of(info)
     return math.prod(factor for key, factor in scales.items() if key in keys)
 
 
-def scaled_alone(scales: Scales, infos: list[GroupInfo], name: str, factor: float) -> Scales:
+def scaled_alone(scales: Scales, infos: list[LiveGroup], name: str, factor: float) -> Scales:
     """Return `scales` with a factor for one torch group. Its name may also be that of the group that it is from."""
     others = {info.name: 1 / factor for info in infos if name in keys_of(info) and info.name != name and factor}
     return {**scales, **{key: scales.get(key, 1.0) * value for key, value in {name: factor, **others}.items()}}
 
 
-def unused_keys(scales: Scales, infos: list[GroupInfo]) -> list[str]:
+def unused_keys(scales: Scales, infos: list[LiveGroup]) -> list[str]:
     used = {key for info in infos for key in keys_of(info)}
     return [key for key in scales if key is not None and key not in used]
 
 
-def follow_renamed_groups(scales: Scales, infos: list[GroupInfo]) -> Scales:
+def follow_renamed_groups(scales: Scales, infos: list[LiveGroup]) -> Scales:
     """Return `scales` with each name that no group has any more replaced by those of the groups that loaded from it."""
     if not scales:
         return scales
@@ -151,7 +153,7 @@ def follow_renamed_groups(scales: Scales, infos: list[GroupInfo]) -> Scales:
     return renamed
 
 
-def keys_of(info: GroupInfo) -> tuple[str | None, ...]:
+def keys_of(info: LiveGroup) -> tuple[str | None, ...]:
     """Return each key of `Scales` that reaches a torch group."""
     return None, info.owner, info.name, info.split_from, *info.other_owners
 
@@ -179,7 +181,7 @@ class BaseRates(list[Any]):
         return list, (list(self),)
 
 
-def factors_between(infos: list[GroupInfo], old: list[Any], new: list[Any]) -> dict[str, float]:
+def factors_between(infos: list[LiveGroup], old: list[Any], new: list[Any]) -> dict[str, float]:
     """Return the factor for each torch group whose base rate differs. Raise unless all can be had."""
     if len(new) != len(old):
         raise ValueError(f"base_lrs needs one rate for each of the {len(old)} groups, and not {len(new)}.")
@@ -193,7 +195,7 @@ def factors_between(infos: list[GroupInfo], old: list[Any], new: list[Any]) -> d
     return factors
 
 
-def base_rate(info: GroupInfo, schedules: Schedules, scales: Scales) -> Any:
+def base_rate(info: LiveGroup, schedules: Schedules, scales: Scales) -> Any:
     if "lr" in schedules.of(info).tracks:
         return info.configured["values"]["lr"] * scale_of(scales, info)
     lr = info.group.get("initial_lr", info.group.get("lr"))
@@ -202,7 +204,7 @@ def base_rate(info: GroupInfo, schedules: Schedules, scales: Scales) -> Any:
     return lr * scale_of(scales, info) / info.scaled_by  # an edit reaches the group only at the next step
 
 
-def warn_of_edited_initial_lr(infos: list[GroupInfo], schedules: Schedules, scales: Scales) -> bool:
+def warn_of_edited_initial_lr(infos: list[LiveGroup], schedules: Schedules, scales: Scales) -> bool:
     """Return whether there was such an edit."""
     names = []
     for info in infos:
@@ -216,7 +218,7 @@ def warn_of_edited_initial_lr(infos: list[GroupInfo], schedules: Schedules, scal
     return bool(names)
 
 
-def warn_of_stored_base_lrs(stored: Any, infos: list[GroupInfo], schedules: Schedules, scales: Scales) -> None:
+def warn_of_stored_base_lrs(stored: Any, infos: list[LiveGroup], schedules: Schedules, scales: Scales) -> None:
     if not isinstance(stored, list):
         return
     # OneCycleLR and CyclicLR keep the lowest rate there.

@@ -38,8 +38,10 @@ def undone_on_error(restorers: list[Callable[[], None]]) -> Iterator[None]:
 
 def _remember(optimizer: Optimizer, scheduler: Any) -> Iterator[Callable[[], None]]:
     runtime = runtime_of(optimizer)
-    children = [child.instance for child in runtime.children.values() if child.instance] if runtime else []
-    for instance in (optimizer, *children):
+    inner_optimizers = (
+        [inner.instance for inner in runtime.inner_optimizers.values() if inner.instance] if runtime else []
+    )
+    for instance in (optimizer, *inner_optimizers):
         yield from map(remember_optimizer, with_wrapped(instance))
     if scheduler is not None:
         yield remember_attributes(scheduling_of(scheduler) if isinstance(scheduler, GroupScheduler) else scheduler)

@@ -17,10 +17,10 @@ from .._schedules.timeline import has_stopped, is_frozen
 from .._torch import before_clipping
 from .._views.tensors import take_rows
 from .._views.view import precision_in
-from .accumulation import Gathering
+from .accumulation import Accumulation
 from .clipping import Clipping, ClippingEach, NonFinite
 from .engine import Need, Slice, joined, whole_groups
-from .groups import GroupInfo
+from .groups import LiveGroup
 from .runtime import Runtime
 from .update import Stage, Update
 
@@ -82,7 +82,7 @@ class Freezing(Stage):
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[GroupInfo], step: int) -> str | None:
+    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
         if waiting := [info.name for info in infos if is_frozen(info.frozen_until, step)]:
             return f"frozen_until: no replay would ever update {some(waiting)}. Capture after the last thaw."
         return None
@@ -91,7 +91,7 @@ class Freezing(Stage):
 class Stopping(Freezing):
     key = "frozen_after"
 
-    def why_not_captured(self, infos: list[GroupInfo], step: int) -> str | None:
+    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
         ends = {info.name: end for info in infos if (end := info.configured.get(self.key))}
         if going := [name for name, end in ends.items() if not has_stopped(end, step)]:
             return f"frozen_after: the replays would never stop updating {some(going)}. Capture after that."
@@ -104,7 +104,7 @@ class Stopping(Freezing):
 class Rows(Stage):
     key = "rows, split or as_matrices"
     needs = (Need.MODEL_SHAPES,)
-    changes_forms = True
+    changes_views = True
 
     @torch.no_grad()
     def select(self, update: Update) -> None:
@@ -118,18 +118,18 @@ class Rows(Stage):
                     grads[place] = take_rows(cut, grads[place])
             update.slices[index] = dataclasses.replace(part, grads=grads)
 
-    def why_not_captured(self, infos: list[GroupInfo], step: int) -> None:
+    def why_not_captured(self, infos: list[LiveGroup], step: int) -> None:
         return None
 
 
-# `precision`: the class updates float32 values of half-precision tensors. `forms.precision` makes those.
+# `precision`: the class updates float32 values of half-precision tensors. `views.precision` makes those.
 
 
 class Precision(Stage):
     """It also takes part without its key, wherever a tensor is in half precision."""
 
     key = "precision"
-    changes_forms = True
+    changes_views = True
 
     def select(self, update: Update) -> None:
         for part in update.slices:
@@ -142,7 +142,7 @@ class Precision(Stage):
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[GroupInfo], step: int) -> str | None:
+    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
         for info in infos:
             counts_on_device = info.rounds_by_default and info.group.get("capturable")
             if not counts_on_device and any(precision_in(info, p) == "stochastic" for p in info.group["params"]):
@@ -153,7 +153,7 @@ class Precision(Stage):
 def _check_default(update: Update, part: Slice) -> None:
     """Raise as the build does, for a model that was cast after it."""
     runtime = update.runtime
-    settings = runtime.children[part.info.optimizer].settings_for_trial(runtime.defaults).optimizer
+    settings = runtime.inner_optimizers[part.info.optimizer].settings_for_trial(runtime.defaults).optimizer
     dtypes: dict[str, torch.dtype] = {name: p.dtype for name, p in zip(part.names, part.params) if p.dtype in HALVES}
     require_key(settings, dtypes, problems := Problems())
     problems.raise_any()
@@ -211,7 +211,7 @@ STAGES: list[type[Stage]] = [
     Rows,
     Precision,
     NonFinite,
-    Gathering,
+    Accumulation,
     Clipping,
     ClippingEach,
 ]

@@ -19,14 +19,14 @@ from .._torch import is_capturing, never_compiled, not_traced
 from .._views.apart import step_apart
 from .._views.halves import step_halves
 from .._views.showing import APART, stepping_of
-from .._views.view import has_forms, has_halves
+from .._views.view import has_halves, has_views
 from . import class_step, compiled
-from .accumulation import is_gathering
+from .accumulation import is_accumulating
 from .capture import DeviceRates, check_capture
-from .class_step import Apply, Backend, evaluate, slices_by_child, step_class
+from .class_step import Apply, Backend, evaluate, slices_by_inner, step_class
 from .engine import Slice
-from .groups import GroupInfo
-from .inner import Child
+from .groups import LiveGroup
+from .inner import InnerOptimizer
 from .kernels import KernelStep, scaler_is_on_device
 from .resuming import catch_up
 from .runtime import Runtime
@@ -71,7 +71,7 @@ def take_step(
     optimizer: Optimizer, runtime: Runtime, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Do what `optimizer.step(closure, *args, **kwargs)` asks for."""
-    first = next(iter(runtime.children.values()))
+    first = next(iter(runtime.inner_optimizers.values()))
     if (
         closure is not None
         and first.is_the_optimizer
@@ -88,12 +88,12 @@ def take_step(
 
 def _needs_gradients_first(runtime: Runtime) -> bool:
     """Return whether the class may be called several times in a step, or not at all."""
-    return APART in runtime.stepping.values() or is_gathering(runtime.table.infos)
+    return APART in runtime.stepping.values() or is_accumulating(runtime.table.infos)
 
 
-def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: GroupInfo, name: str, param: Tensor) -> None:
+def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: LiveGroup, name: str, param: Tensor) -> None:
     """Update one tensor from its backward hook. The `step` that follows counts the update."""
-    update = _new_update(optimizer, runtime, [info], runtime.clock.reading, [param])
+    update = _new_update(optimizer, runtime, [info], runtime.clock.step_in_force, [param])
     update.only = Slice(info, [name], [param], [param.grad])
     run(update, functools.partial(prepare, (), {}))
 
@@ -109,13 +109,13 @@ def take_compiled_step(optimizer: Optimizer, runtime: Runtime, closure: Closure 
 @never_compiled
 def take_half_step(optimizer: Optimizer, runtime: Runtime, method: str, *args: Any, **kwargs: Any) -> Any:
     """Call SAM's `first_step` or `second_step`, which people use in place of `step`. The second is the update."""
-    (child,) = runtime.children.values()
+    (inner,) = runtime.inner_optimizers.values()
     if runtime.class_is_stepping:  # called by the class's own step
-        return getattr(child.cls, method)(optimizer, *args, **kwargs)
+        return getattr(inner.cls, method)(optimizer, *args, **kwargs)
     if method == "first_step":
         runtime.do_deferred()
         infos = runtime.table.sync_tensors(optimizer.param_groups)
-        update = _new_update(optimizer, runtime, infos, runtime.clock.reading)
+        update = _new_update(optimizer, runtime, infos, runtime.clock.step_in_force)
         update.has_gradients = False
     else:
         update = _next_update(optimizer, runtime)
@@ -137,13 +137,13 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
     if step and (scheduling := runtime.live_scheduling()):
         runtime.instance_of(PastTheEnd).check(scheduling, infos)
-    if len(runtime.children) > 1:
+    if len(runtime.inner_optimizers) > 1:
         runtime.table.pass_on_cycled_momentum()
     return _new_update(optimizer, runtime, infos, step)
 
 
 def _new_update(
-    optimizer: Optimizer, runtime: Runtime, infos: list[GroupInfo], step: int, params: list[Tensor] | None = None
+    optimizer: Optimizer, runtime: Runtime, infos: list[LiveGroup], step: int, params: list[Tensor] | None = None
 ) -> Update:
     if runtime.table.has_meta_tensors:
         raise RuntimeError(
@@ -165,39 +165,39 @@ def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slice
     steps: list[Apply] = []
     update.kernel_reads_scaler = scaler_is_on_device(update.optimizer)
     has_arguments = bool(args or kwargs)
-    for child, own in slices_by_child(update.runtime, slices).items():
-        apart = [] if has_arguments else _to_step_apart(update, child, own)
+    for inner, own in slices_by_inner(update.runtime, slices).items():
+        apart = [] if has_arguments else _to_step_apart(update, inner, own)
         if apart:
-            step = step_halves if child.traits.is_elementwise and update.has_forms else step_apart
-            steps.append(functools.partial(step, update, child, apart))
+            step = step_halves if inner.traits.is_elementwise and update.has_views else step_apart
+            steps.append(functools.partial(step, update, inner, apart))
             update.kernel_reads_scaler = False
             taken = set(apart)
             own = [part for part in own if part not in taken]
             if not own:
                 continue
-        if child.traits.has_kernels and not has_arguments:
-            steps.append((kernel_step := KernelStep(update, child, own)).run)
+        if inner.traits.has_kernels and not has_arguments:
+            steps.append((kernel_step := KernelStep(update, inner, own)).run)
             update.kernel_reads_scaler &= kernel_step.is_all_fused
         else:
             update.kernel_reads_scaler = False
-            steps.append(functools.partial(step_class, update, child, own, args, kwargs))
+            steps.append(functools.partial(step_class, update, inner, own, args, kwargs))
 
     def apply() -> Any:
         results = [step() for step in steps]
-        return results[0] if results and len(update.runtime.children) == 1 else None
+        return results[0] if results and len(update.runtime.inner_optimizers) == 1 else None
 
     return apply
 
 
-def _to_step_apart(update: Update, child: Child, slices: list[Slice]) -> list[Slice]:
+def _to_step_apart(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> list[Slice]:
     """Return the slices whose tensors the class gets a few at a time."""
     runtime = update.runtime
     if update.only or runtime.options.get("in_backward"):
         return slices
-    if not update.has_forms:
+    if not update.has_views:
         return []
-    formed = {info for info in runtime.by_child(update.infos)[child] if has_forms(runtime.model.cuts, info)}
+    formed = {info for info in runtime.by_inner(update.infos)[inner] if has_views(runtime.model.cuts, info)}
     if not formed or stepping_of(runtime, slices[0].info.optimizer) != APART:
         return []
     # Our own calls of a kernel can leave groups out. A class's step would meet their tensors without their forms.
-    return [part for part in slices if part.info in formed] if child.traits.has_kernels else slices
+    return [part for part in slices if part.info in formed] if inner.traits.has_kernels else slices

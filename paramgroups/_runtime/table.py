@@ -15,7 +15,7 @@ from .._errors import warn
 from .._planning.data import unique_name
 from .._torch import write_count
 from .._views.view import dtypes_seen
-from .groups import GroupInfo, TorchGroup, configured_as, get_value, is_builtin, key_of, plain, set_value
+from .groups import LiveGroup, TorchGroup, configured_as, get_value, is_builtin, key_of, plain, set_value
 
 _ALWAYS_FLOAT = ("lr", "weight_decay")
 _WATCHED = ("lr", "weight_decay", "momentum")
@@ -24,11 +24,11 @@ _WATCHED = ("lr", "weight_decay", "momentum")
 class GroupTable:
     """Anybody may edit `param_groups` at any time, so each use begins with `sync_groups` or `sync_tensors`."""
 
-    def __init__(self, infos: Iterable[GroupInfo], names: TensorNames | None = None) -> None:
-        self.infos: list[GroupInfo] = []
+    def __init__(self, infos: Iterable[LiveGroup], names: TensorNames | None = None) -> None:
+        self.infos: list[LiveGroup] = []
         self.version = 0  # rises whenever the groups or their tensors change
         self._names = names or TensorNames()
-        self._absent: list[GroupInfo] = []  # taken out of `param_groups`, perhaps to be put back
+        self._absent: list[LiveGroup] = []  # taken out of `param_groups`, perhaps to be put back
         self._groups: list[TorchGroup] = []
         self._ids: tuple[list[int], list[int]] = ([], [])  # each group's length, and the ids of all tensors
         self._distinct_ids: set[int] = set()
@@ -51,20 +51,20 @@ class GroupTable:
 
     # Keeping up with edits
 
-    def sync_groups(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+    def sync_groups(self, groups: list[TorchGroup]) -> list[LiveGroup]:
         """Return the info of each of `groups`, whose dicts may have been reordered, replaced, added or removed."""
         if len(groups) != len(self._groups) or not all(map(is_, groups, self._groups)):
             self._find_infos(groups)
         return self.infos
 
-    def sync_tensors(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+    def sync_tensors(self, groups: list[TorchGroup]) -> list[LiveGroup]:
         """Do as `sync_groups`, and name the tensors that were put into a group by hand."""
         infos = self.sync_groups(groups)
         if _ids_in(groups) != self._ids:
             self._find_names()
         return infos
 
-    def sync_names(self, groups: list[TorchGroup]) -> list[GroupInfo]:
+    def sync_names(self, groups: list[TorchGroup]) -> list[LiveGroup]:
         """Do as `sync_tensors`, and take over edits of `param_names` too."""
         self.sync_groups(groups)
         self._find_names()
@@ -95,14 +95,14 @@ class GroupTable:
         self._ids = [], []  # so that the names are looked at again
         self.version += 1
 
-    def _new_info(self, group: TorchGroup, sources: list[GroupInfo], taken: set[str]) -> GroupInfo:
+    def _new_info(self, group: TorchGroup, sources: list[LiveGroup], taken: set[str]) -> LiveGroup:
         """Describe a dict that was put straight into `param_groups`. `sources` are where its tensors have been."""
         whole = next((source for source in sources if _is_cut_from(group, source)), None)
         name = unique_name(str(group.get("name", whole.name if whole else "added")), taken)
         taken.add(name)
         return self._split_off(group, whole, name) if whole else self._adopt(group, name)
 
-    def _split_off(self, group: TorchGroup, whole: GroupInfo, name: str) -> GroupInfo:
+    def _split_off(self, group: TorchGroup, whole: LiveGroup, name: str) -> LiveGroup:
         origin = whole.split_from or whole.name
         info = dataclasses.replace(
             whole, group=group, name=name, split_from=origin, names=[], identities=[], seen=dict(whole.seen)
@@ -112,7 +112,7 @@ class GroupTable:
             self.mark_seen(info, ["lr"])
         return info
 
-    def _adopt(self, group: TorchGroup, name: str) -> GroupInfo:
+    def _adopt(self, group: TorchGroup, name: str) -> LiveGroup:
         """Describe a group of the user's own making, which is stepped as it stands."""
         classes = {info.optimizer for info in (*self.infos, *self._absent)}
         optimizer = classes.pop() if len(classes) == 1 else str(group.get("optimizer"))
@@ -123,7 +123,7 @@ class GroupTable:
                 warn(
                     f'Group "{name}" is back in the optimizer, but its tensors are frozen. Unfreeze them to train them.'
                 )
-        info = GroupInfo(
+        info = LiveGroup(
             group=group, name=name, owner=name, optimizer=optimizer, names=[], configured=configured, added=True
         )
         like_it = (own for own in self.infos if own.optimizer == optimizer)
@@ -148,7 +148,7 @@ class GroupTable:
     def groups(self) -> list[TorchGroup]:
         return list(self._groups)
 
-    def add(self, info: GroupInfo) -> None:
+    def add(self, info: LiveGroup) -> None:
         self._enter(info)
         self.infos, self._groups = [*self.infos, info], [*self._groups, info.group]
         ids = list(map(id, info.group["params"]))
@@ -158,7 +158,7 @@ class GroupTable:
         self._is_real = False
         self.version += 1
 
-    def replace(self, infos: Sequence[GroupInfo], newer: GroupTable) -> None:
+    def replace(self, infos: Sequence[LiveGroup], newer: GroupTable) -> None:
         """Switch to `infos`, which are `newer`'s or ours. A group that remains keeps its dict and its position."""
         old = {info.name: (position, info) for position, info in enumerate(self.infos)}
         for info in infos:
@@ -169,13 +169,13 @@ class GroupTable:
         self._names, self._absent = newer._names, []
         self._take(sorted(infos, key=lambda info: old.get(info.name, (len(old),))[0]))
 
-    def _take(self, infos: list[GroupInfo]) -> None:
+    def _take(self, infos: list[LiveGroup]) -> None:
         for info in infos:
             self._enter(info)
         self.infos, self._groups = infos, [info.group for info in infos]
         self._note_tensors()
 
-    def _enter(self, info: GroupInfo) -> None:
+    def _enter(self, info: LiveGroup) -> None:
         group = info.group
         group.update(param_names=list(info.names), optimizer=info.optimizer, configured=info.configured)
         self._label(info, group)
@@ -184,14 +184,14 @@ class GroupTable:
             self.record_shapes_and_dtypes(info)
         self.mark_seen(info)
 
-    def _label(self, info: GroupInfo, group: TorchGroup) -> None:
+    def _label(self, info: LiveGroup, group: TorchGroup) -> None:
         info.group = group
         for key, value in zip(LABELS, (info.name, info.owner, info.optimizer, info.names, info.configured)):
             group.setdefault(key, list(value) if key == "param_names" else value)
 
     # Changing values
 
-    def set_scheduled(self, targets: list[tuple[GroupInfo, str]], values: list[float]) -> list[tuple[GroupInfo, str]]:
+    def set_scheduled(self, targets: list[tuple[LiveGroup, str]], values: list[float]) -> list[tuple[LiveGroup, str]]:
         """Set each target's `lr` or other option. Return those that somebody else had edited."""
         edited = []
         for (info, what), value in zip(targets, values):
@@ -209,7 +209,7 @@ class GroupTable:
             self.mark_seen(info, [what])
         return edited
 
-    def set_values(self, info: GroupInfo, values: Mapping[str, Any]) -> None:
+    def set_values(self, info: LiveGroup, values: Mapping[str, Any]) -> None:
         """Set keys of the group as they stand in another group or in a checkpoint."""
         group = info.group
         for key, value in values.items():
@@ -222,7 +222,7 @@ class GroupTable:
         self.mark_seen(info)
 
     def set_loaded_values(
-        self, info: GroupInfo, values: Mapping[str, Any], former_names: Iterable[str], scaled_by: float | None
+        self, info: LiveGroup, values: Mapping[str, Any], former_names: Iterable[str], scaled_by: float | None
     ) -> None:
         """Set values from other groups. Their lr has the factor `scaled_by`, or with None that of its own run."""
         self.set_values(info, values)
@@ -230,20 +230,20 @@ class GroupTable:
         if "lr" in values:
             info.scaled_by, info.is_at_zero = scaled_by, None
 
-    def add_keys(self, info: GroupInfo, values: Mapping[str, Any]) -> None:
+    def add_keys(self, info: LiveGroup, values: Mapping[str, Any]) -> None:
         """Set keys that we do not watch for edits."""
         info.group.update(values)
 
-    def remove_keys(self, info: GroupInfo, keys: Iterable[str]) -> None:
+    def remove_keys(self, info: LiveGroup, keys: Iterable[str]) -> None:
         for key in keys:
             info.group.pop(key, None)
 
-    def restore(self, info: GroupInfo, values: TorchGroup) -> None:
+    def restore(self, info: LiveGroup, values: TorchGroup) -> None:
         """Make the group equal to a copy that was taken earlier."""
         self.remove_keys(info, info.group.keys() - values.keys())
         self.set_values(info, values)
 
-    def undo_writes(self, info: GroupInfo) -> None:
+    def undo_writes(self, info: LiveGroup) -> None:
         """Put back the labels and the config's values, and the watched values as we last left them."""
         seen = {what: value[0] if type(value) is tuple else value for what, value in info.seen.items()}
         self.remove_keys(info, LABELS)
@@ -262,26 +262,26 @@ class GroupTable:
             if "max_momentum" in group and "betas" in group and "momentum" in group:
                 set_value(group, "momentum", group["momentum"])
 
-    def hold(self, info: GroupInfo, is_held: bool | None) -> None:
+    def hold(self, info: LiveGroup, is_held: bool | None) -> None:
         """Say whether a group is frozen, where that goes by tokens and the step cannot tell."""
         info.is_held = is_held
 
-    def hold_lr_as_tensor(self, info: GroupInfo, lr: Tensor) -> None:
+    def hold_lr_as_tensor(self, info: LiveGroup, lr: Tensor) -> None:
         edited = info.was_edited("lr")
         info.group["lr"] = lr
         if not edited:
             self.mark_seen(info, ["lr"])
 
-    def set_unwatched(self, info: GroupInfo, what: str, value: Any) -> None:
+    def set_unwatched(self, info: LiveGroup, what: str, value: Any) -> None:
         """Set one value, and leave an edit that was made before to show as one."""
         set_value(info.group, what, value)
 
-    def mark_seen(self, info: GroupInfo, watched: Iterable[str] | None = None) -> None:
+    def mark_seen(self, info: LiveGroup, watched: Iterable[str] | None = None) -> None:
         for what in (info.seen.keys() | _WATCHED) if watched is None else watched:
             value = get_value(info.group, what)
             info.seen[what] = (value, write_count(value)) if isinstance(value, Tensor) else value
 
-    def record_shapes_and_dtypes(self, info: GroupInfo) -> None:
+    def record_shapes_and_dtypes(self, info: LiveGroup) -> None:
         params = info.group["params"]
         info.shapes = list(map(attrgetter("shape"), params))
         info.dtypes = dtypes_seen(info)
@@ -292,7 +292,7 @@ def _ids_in(groups: list[TorchGroup]) -> tuple[list[int], list[int]]:
     return list(map(len, lists)), list(map(id, chain.from_iterable(lists)))
 
 
-def _is_cut_from(group: TorchGroup, whole: GroupInfo) -> bool:
+def _is_cut_from(group: TorchGroup, whole: LiveGroup) -> bool:
     """Return whether a dict with some of a group's tensors is a copy of it: it has its labels, or else its rate."""
     if "configured" in group:
         return bool(group["configured"] == whole.configured)
@@ -339,7 +339,7 @@ class TensorNames:
         self._model = model_identities, model_names  # with the tensors that are frozen, or in another optimizer
         self._removed: dict[int, _Known] = {}  # taken out of the groups, perhaps to be put back
 
-    def update(self, infos: list[GroupInfo], absent: list[GroupInfo]) -> None:
+    def update(self, infos: list[LiveGroup], absent: list[LiveGroup]) -> None:
         """Bring the names of `infos` up to date. `absent` are the groups that have left the optimizer."""
         old_names = {tuple(info.names) for info in (*infos, *absent)}
         now = {info: identities_of(info.group["params"]) for info in infos}
@@ -352,7 +352,7 @@ class TensorNames:
                 info.names = list(given)
 
     def _follow_tensors(
-        self, changed: dict[GroupInfo, list[Identity]], now: dict[GroupInfo, list[Identity]], absent: list[GroupInfo]
+        self, changed: dict[LiveGroup, list[Identity]], now: dict[LiveGroup, list[Identity]], absent: list[LiveGroup]
     ) -> None:
         before = {info: _known_in(info) for info in (*absent, *now)}
         known = self._removed | {id(item.identity): item for own in before.values() for item in own}
@@ -387,7 +387,7 @@ def _are_same(first: list[Identity], second: list[Identity]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
-def _known_in(info: GroupInfo) -> list[_Known]:
+def _known_in(info: LiveGroup) -> list[_Known]:
     return list(map(_Known, info.identities, info.names, info.shapes, info.dtypes))
 
 

@@ -27,10 +27,10 @@ class WatchedModel:
     """The model of one build. It keeps no module alive, and lets go of frozen tensors when the model changes."""
 
     def __init__(self, tree: Tree, trainable: Mask, frozen_by_config: list[Tensor]) -> None:
-        """Remember the model as it is built. `trainable` goes by the tree's rows."""
+        """Remember the model as it is built. `trainable` goes by the tree's indices."""
         self._roots = list(_roots(tree.modules[0], ""))
         # Tensors go by identity: torch cannot swap one to which there is a weak reference.
-        self._excused = _by_identity([tree.tensors[row] for row in np.flatnonzero(trainable).tolist()])
+        self._excused = _by_identity([tree.tensors[index] for index in np.flatnonzero(trainable).tolist()])
         self._frozen_by_config = _by_identity(frozen_by_config)
         self._outside: list[Tensor] | None = None  # those that nobody is known to train. None if that may be stale.
         self._watchers: list[weakref.ref[nn.Module]] = []  # for their callbacks

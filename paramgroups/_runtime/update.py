@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from .._torch import foreach_mul_
 from .engine import Need, Slice, whole_groups
-from .groups import GroupInfo
+from .groups import LiveGroup
 from .norms import multiply_all
 from .runtime import Runtime
 
@@ -25,7 +25,7 @@ class Stage:
 
     key = ""
     needs: tuple[Need, ...] = ()
-    changes_forms = False  # it shows the class other tensors than the model's; see `forms`
+    changes_views = False  # it shows the class other tensors than the model's; see `views`
 
     def select(self, update: Update) -> None:
         """Choose what is updated, by replacing `update.slices`. The gradients may not be there yet."""
@@ -40,7 +40,7 @@ class Stage:
         """Return whether the stage may run on an update that the kernel then skips, without the host knowing."""
         return False
 
-    def why_not_captured(self, infos: list[GroupInfo], step: int) -> str | None:
+    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
         """Return why the replays of a CUDA graph could not do the stage's work, with a remedy. None if they can."""
         return f"{self.key} decides anew at each step, which a replay cannot. Remove it, or step outside the graph."
 
@@ -50,7 +50,7 @@ class Update:
     optimizer: Optimizer
     runtime: Runtime
     stages: list[Stage]
-    infos: list[GroupInfo]  # all groups that the call is for. The class sees them, also those without a slice.
+    infos: list[LiveGroup]  # all groups that the call is for. The class sees them, also those without a slice.
     step: int  # the clock's reading
     # False until a class has called its closure, and in the first of SAM's two half steps.
     has_gradients: bool = True
@@ -81,8 +81,8 @@ class Update:
             stage.after(self)
 
     @property
-    def has_forms(self) -> bool:
-        return any(stage.changes_forms for stage in self.stages)
+    def has_views(self) -> bool:
+        return any(stage.changes_views for stage in self.stages)
 
     @property
     def count(self) -> int:

@@ -44,7 +44,7 @@ class Timeline:
         return any(self.freezes_by_tokens) or any(source.token_clock for source, _ in self.tracks.values())
 
     @property
-    def listeners(self) -> list[Replay]:
+    def plateau_schedulers(self) -> list[Replay]:
         """The schedulers that take a metric."""
         curves = [source.curve for source, _ in self.tracks.values()]
         return [curve for curve in curves if isinstance(curve, Replay) and curve.takes_metric]

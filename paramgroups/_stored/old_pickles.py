@@ -66,7 +66,8 @@ def plan_of_version_1(state: tuple[None, dict[str, Any]]) -> dict[str, Any]:
     fields = dict(vars(state[1]["_layout"]))
     for cached in ("unit_of", "frozen_rows"):
         fields.pop(cached, None)
-    fields["subgroups"], fields["sizes"] = fields.pop("units"), Sizes(fields.pop("total_steps"))
+    fields["subgroups"] = tuple({KIND: "subgroup", **vars(unit)} for unit in fields.pop("units"))
+    fields["sizes"] = Sizes(fields.pop("total_steps"))
     return versioned(layout={KIND: "layout", **fields})
 
 
@@ -242,7 +243,7 @@ _GONE = f"{__name__}:Attributes"
 _MODULES = {
     "_layout.claims": {"Claim": "claim"},
     "_layout.curves": {"Curve": _GONE},
-    "_layout.layout": {"Factor": "factor", "Layout": _GONE, "Unit": "subgroup"},
+    "_layout.layout": {"Factor": "factor", "Layout": _GONE, "Unit": _GONE},
     "_layout.replay": {"CycledMomentum": "cycled momentum", "Function": "function", "Replay": _GONE},
     "_model.annotations": {"Annotations": "annotations", "Tag": "tag"},
     "_optim.book": {"Book": _GONE},

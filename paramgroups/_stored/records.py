@@ -30,9 +30,9 @@ RECORDS = {
     "amount": ("_config.values:Amount", "count unit"),
     "percent": ("_config.values:Percent", "share"),
     "annotations": ("_annotations:Annotations", "tags nearest"),
-    "tag": ("_annotations:Tag", "farther names source key"),
+    "tag": ("_annotations:Tag", "farther=outer names source key"),
     "observation": ("_traverser:Observation", "names reached weights head attending upstream feeders"),
-    "guess": ("_roles.depth:Inference", "subject rows evidence override"),
+    "guess": ("_roles.depth:Inference", "subject rows=indices evidence override"),
     "curve": (
         "_schedules.curves:Curve",
         "type steps decay final_factor cycles power gamma every staircase timescale milestones",
@@ -54,14 +54,15 @@ RECORDS = {
     "timeline": ("_schedules.timeline:Timeline", "tracks frozen_until counts_epochs frozen_after freezes_by_tokens"),
     "token clock": ("_schedules.sizes:TokenClock", "ends_in_tokens handover"),
     "claim": ("_grouping:Claim", "group reason"),
-    "cut": ("_planning.pieces:Cut", "shape dim rows matrices sizes split_dim is_interleaved"),
+    "cut": ("_planning.pieces:Pieces", "shape dim rows matrices sizes split_dim is_interleaved"),
     "fans": ("_roles.scaling:Fans", "shapes base_shapes transposed"),
     "factor": ("_planning.data:Factor", "what value source"),
-    "subgroup": ("_planning.data:Subgroup", "name group rules depths factors rows"),
+    "subgroup": ("_planning.data:PlannedGroup", "name group rules depths factors rows=indices"),
     "layout": (
-        "_planning.data:Layout",
+        "_planning.data:PlanData",
         "settings sizes model_name names shapes ties is_first arrived_trainable trainable sparse annotations claims "
-        "winner ruled excluded blocks subgroups warnings guesses=inferences frozen_stats notes fans cuts dtypes "
+        "winner ruled excluded blocks subgroups=planned_groups "
+        "warnings guesses=inferences frozen_stats notes fans cuts dtypes "
         "rows_in_columns parts block_powers observation cut_out frozen_by_config",
     ),
     "clock": (
@@ -71,7 +72,7 @@ RECORDS = {
     ),
     "schedules": ("_runtime.schedules:Schedules", "timelines defaults sizes only part"),
     "torch group": (
-        "_runtime.groups:GroupInfo",
+        "_runtime.groups:LiveGroup",
         "name owner optimizer names configured defaults added kernel split_from scaled_by shapes dtypes "
         "in_tokens is_held other_owners clipped_with takes_stored_lr rounds_by_default follows_metric",
     ),

@@ -18,8 +18,8 @@ from .._config.typed import dotted_name
 from .._errors import some, warn
 from .._factory import OptimizerFactory, settings_of
 from .._freezing import bind
-from .._plan import Plan, layout_of
-from .._planner import make_layout
+from .._plan import Plan, data_of
+from .._planner import make_plan
 from .._runtime.inner import maker_for
 from .._runtime.runtime import runtime_of
 from .._schedules.descriptions import same_description
@@ -27,7 +27,7 @@ from .._schedules.sizes import Sizes
 from .._traverser import Model, Tree
 from .._views.view import precision_for
 from .._wrappers import Optimizers, optimizers_in
-from .observed import Held, Reading, read_layout, read_optimizers, same
+from .observed import ObservedGroup, ObservedOptimizer, read_optimizers, read_plan, same
 
 _FOR_EACH_TENSOR = ("precision", "update_every")  # these count against a hand-built optimizer too
 # For a factory that leaves its sizes to the call, where the other side has none either.
@@ -85,31 +85,31 @@ def compare(
     return differences(first, second)
 
 
-def _read(tree: Tree, given: Any, other: Any) -> Reading:
+def _read(tree: Tree, given: Any, other: Any) -> ObservedOptimizer:
     if isinstance(given, Plan):
-        return read_layout(tree, layout_of(given), bind(layout_of(given), tree))
+        return read_plan(tree, data_of(given), bind(data_of(given), tree))
     if isinstance(given, OptimizerFactory):
         settings, known = settings_of(given), (_sizes_of(other) or Sizes()).named
-        layout = make_layout(settings, tree, {key: known[key] or size for key, size in ANY_SIZES.named.items()})
+        data = make_plan(settings, tree, {key: known[key] or size for key, size in ANY_SIZES.named.items()})
         made_up = frozenset(key for key in known if not known[key] and not getattr(settings, key))
-        return read_layout(tree, replace(layout, sizes=replace(layout.sizes, made_up=made_up)), range(len(tree)))
+        return read_plan(tree, replace(data, sizes=replace(data.sizes, made_up=made_up)), range(len(tree)))
     return read_optimizers(tree, given)
 
 
 def _sizes_of(given: Any) -> Sizes | None:
     if isinstance(given, (Plan, OptimizerFactory)):
-        return layout_of(given).sizes if isinstance(given, Plan) else None
+        return data_of(given).sizes if isinstance(given, Plan) else None
     if not (runtime := runtime_of(optimizers_in(given)[0])):
         return None
     return scheduling.schedules.sizes if (scheduling := runtime.live_scheduling()) else runtime.model.sizes
 
 
-def differences(a: Reading, b: Reading, *, only_lost_controls: bool = False) -> list[Difference]:
+def differences(a: ObservedOptimizer, b: ObservedOptimizer, *, only_lost_controls: bool = False) -> list[Difference]:
     """List them all. With `only_lost_controls`, `b` may have schedules and the like which `a` gets from elsewhere."""
     found = []
-    known: dict[tuple[Held, Held], list[tuple[str, Any, Any]]] = {}
-    for name, row_a, row_b in common_tensors(a.tree, b.tree):
-        first, second = a.holders.get(row_a, []), b.holders.get(row_b, [])
+    known: dict[tuple[ObservedGroup, ObservedGroup], list[tuple[str, Any, Any]]] = {}
+    for name, index_a, index_b in common_tensors(a.tree, b.tree):
+        first, second = a.holders.get(index_a, []), b.holders.get(index_b, [])
         if bool(first) != bool(second):
             found.append(Difference(name, "frozen", not first, not second))
         elif len(first) != len(second):
@@ -119,7 +119,7 @@ def differences(a: Reading, b: Reading, *, only_lost_controls: bool = False) -> 
                 controls = [own for own in _of_controls(*pair) if own[1] or not only_lost_controls]
                 known[pair] = [*_of_groups(*pair), *controls]
             found += [Difference(name, *rest) for rest in known[pair]]
-            mine, theirs = _features_of(a, *pair, row_a), _features_of(b, *pair[::-1], row_b)
+            mine, theirs = _features_of(a, *pair, index_a), _features_of(b, *pair[::-1], index_b)
             keys = [key for key in {**mine, **theirs} if mine.get(key) != theirs.get(key)]
             found += [Difference(name, key, mine.get(key), theirs.get(key)) for key in keys]
     if a.tree.stored_names == b.tree.stored_names:
@@ -133,13 +133,13 @@ def differences(a: Reading, b: Reading, *, only_lost_controls: bool = False) -> 
 
 
 def common_tensors(a: Tree, b: Tree) -> list[tuple[str, int, int]]:
-    """Return the name of each tensor that both models have, and its row in each."""
-    in_b = dict(zip(b.stored_names, b.first_rows.tolist()))
-    rows = np.flatnonzero(a.is_first).tolist()
-    return [(name, row, in_b[name]) for row in rows if (name := a.stored_names[row]) in in_b]
+    """Return the name of each tensor that both models have, and its index in each."""
+    in_b = dict(zip(b.stored_names, b.first_indices.tolist()))
+    indices = np.flatnonzero(a.is_first).tolist()
+    return [(name, index, in_b[name]) for index in indices if (name := a.stored_names[index]) in in_b]
 
 
-def _of_groups(a: Held, b: Held) -> Iterator[tuple[str, Any, Any]]:
+def _of_groups(a: ObservedGroup, b: ObservedGroup) -> Iterator[tuple[str, Any, Any]]:
     if a.classes != b.classes:
         names = [" around ".join(cls.__name__ for cls in side.classes) for side in (a, b)]
         if names[0] == names[1]:
@@ -154,7 +154,7 @@ def _of_groups(a: Held, b: Held) -> Iterator[tuple[str, Any, Any]]:
             yield key, left.get(key), right.get(key)
 
 
-def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
+def _of_controls(first: ObservedGroup, second: ObservedGroup) -> Iterator[tuple[str, Any, Any]]:
     if first.info and second.info:
         for key in [key for key in CONTROLS if key not in _FOR_EACH_TENSOR]:
             a, b = first.info.configured.get(key), second.info.configured.get(key)
@@ -170,7 +170,7 @@ def _of_controls(first: Held, second: Held) -> Iterator[tuple[str, Any, Any]]:
                 yield key, a, b
 
 
-def _of_statistics(a: Reading, b: Reading) -> list[Difference]:
+def _of_statistics(a: ObservedOptimizer, b: ObservedOptimizer) -> list[Difference]:
     """Return the layers whose statistics only one side keeps, if both are ours."""
     first, second = (next((held.runtime for held in side.groups), None) for side in (a, b))
     if not first or not second:
@@ -182,15 +182,15 @@ def _of_statistics(a: Reading, b: Reading) -> list[Difference]:
     ]
 
 
-def _features_of(reading: Reading, held: Held, other: Held, row: int) -> dict[str, Any]:
+def _features_of(reading: ObservedOptimizer, held: ObservedGroup, other: ObservedGroup, index: int) -> dict[str, Any]:
     """Return the keys that change one tensor's update, and that a hand-built optimizer lacks."""
     if not held.info or not held.runtime:
         return {}
-    cut = held.runtime.model.cuts.get(reading.tree.stored_names[row])
+    cut = held.runtime.model.cuts.get(reading.tree.stored_names[index])
     # Against a hand-built optimizer, the default's rounding is the same update, only more exact.
     is_default = held.info.rounds_by_default and other.runtime is not None
     features = {
-        "precision": precision_for(held.info.configured.get("precision"), is_default, reading.tree.tensors[row]),
+        "precision": precision_for(held.info.configured.get("precision"), is_default, reading.tree.tensors[index]),
         "rows and pieces": cut and cut.text,
         "update_every": held.info.configured.get("update_every"),
     }
@@ -204,12 +204,12 @@ ONE_SHAPE = "one shape"  # it stacks a group's tensors
 MEMBERS = "members"  # each tensor's update depends on the others in its group
 
 
-def needs_of(reading: Reading) -> dict[Held, str]:
+def needs_of(reading: ObservedOptimizer) -> dict[ObservedGroup, str]:
     """Return what each group needs of its tensors, for the groups that need anything."""
     found: dict[str, str | None] = {}
     needs = {}
     for held in reading.groups:
-        if not held.rows or traits_of(held.classes[0]).is_torch:
+        if not held.indices or traits_of(held.classes[0]).is_torch:
             continue
         # Numbers, which may differ from group to group, do not choose between algorithms.
         kind = repr((held.classes, [item for item in held.options.items() if not isinstance(item[1], float)]))
@@ -220,7 +220,7 @@ def needs_of(reading: Reading) -> dict[Held, str]:
     return needs
 
 
-def _tried(held: Held) -> str | None:
+def _tried(held: ObservedGroup) -> str | None:
     together, apart = _change(held, [[(8, 4), (8, 4)]]), _change(held, [[(8, 4)], [(8, 4)]])
     if together is None or apart is None:
         return None
@@ -229,7 +229,7 @@ def _tried(held: Held) -> str | None:
     return ONE_SHAPE if _change(held, [[(8, 4), (4, 6)]]) is None else None
 
 
-def _change(held: Held, shapes: Sequence[Sequence[trials.Shape]]) -> torch.Tensor | None:
+def _change(held: ObservedGroup, shapes: Sequence[Sequence[trials.Shape]]) -> torch.Tensor | None:
     """Return the change of the weights, or None if the class cannot train groups of these shapes."""
     with trials.attempt(), trials.isolated():
         torch.manual_seed(0)
@@ -242,19 +242,23 @@ def _change(held: Held, shapes: Sequence[Sequence[trials.Shape]]) -> torch.Tenso
     return None
 
 
-def differences_in_company(a: Reading, b: Reading) -> Iterator[tuple[str, str, Any, Any]]:
+def differences_in_company(a: ObservedOptimizer, b: ObservedOptimizer) -> Iterator[tuple[str, str, Any, Any]]:
     """Yield a tensor's name, a key and the two sides, where the update differs because the groups do."""
     tree = a.tree
     for side, other in ((a, b), (b, a)):
         for held, need in needs_of(side).items():
-            for theirs in dict.fromkeys(own[0] for row in held.rows if (own := other.holders.get(row))):
-                if theirs.classes != held.classes or set(theirs.rows) == set(held.rows):
+            for theirs in dict.fromkeys(own[0] for index in held.indices if (own := other.holders.get(index))):
+                if theirs.classes != held.classes or set(theirs.indices) == set(held.indices):
                     continue
                 pair = (held, theirs) if side is a else (theirs, held)
-                name = tree.stored_names[min(set(held.rows) & set(theirs.rows))]
-                shapes = [len({tuple(tree.shapes[row]) for row in own.rows}) for own in pair]
+                name = tree.stored_names[min(set(held.indices) & set(theirs.indices))]
+                shapes = [len({tuple(tree.shapes[index]) for index in own.indices}) for own in pair]
                 if need == MEMBERS:
-                    yield name, "tensors in its group", *([tree.stored_names[row] for row in own.rows] for own in pair)  # type: ignore[misc]
+                    yield (
+                        name,
+                        "tensors in its group",
+                        *([tree.stored_names[index] for index in own.indices] for own in pair),
+                    )  # type: ignore[misc]
                 elif shapes[0] != shapes[1]:
                     yield name, "shapes in its group", shapes[0], shapes[1]
 
@@ -265,37 +269,37 @@ def differences_in_company(a: Reading, b: Reading) -> Iterator[tuple[str, str, A
 _ADDRESSED = 8  # with more groups than this, no loop goes by their positions
 
 
-def stepped_apart(reading: Reading) -> list[set[int]]:
-    """Return the rows of each optimizer, if two have one class. Optimizers of different classes just share the work."""
-    rows: dict[object, set[int]] = {}
+def stepped_apart(reading: ObservedOptimizer) -> list[set[int]]:
+    """Return the indices of each optimizer, if two have one class. Those of different classes just share the work."""
+    indices: dict[object, set[int]] = {}
     classes: dict[object, tuple[type, ...]] = {}
-    for held in [held for held in reading.groups if held.rows]:
-        rows.setdefault(held.unit, set()).update(held.rows)
+    for held in [held for held in reading.groups if held.indices]:
+        indices.setdefault(held.unit, set()).update(held.indices)
         classes[held.unit] = held.classes
-    return list(rows.values()) if max(Counter(classes.values()).values(), default=0) > 1 else []
+    return list(indices.values()) if max(Counter(classes.values()).values(), default=0) > 1 else []
 
 
-def loop_warnings(old: Reading, new: Reading, *, has_scheduler: bool = False) -> list[str]:
+def loop_warnings(old: ObservedOptimizer, new: ObservedOptimizer, *, has_scheduler: bool = False) -> list[str]:
     """Return warnings about what only a training loop could notice: merged optimizers, lost keys and moved groups."""
     if any(held.info for held in old.groups) or not all(held.info for held in new.groups):
         return []
     return [text for text in (_merged(old, new), _gone(old, new, has_scheduler), _moved(old, new)) if text]
 
 
-def _merged(old: Reading, new: Reading) -> str | None:
+def _merged(old: ObservedOptimizer, new: ObservedOptimizer) -> str | None:
     apart, units = stepped_apart(old), dict[object, set[int]]()
     for held in new.groups:
-        units.setdefault(held.unit, set()).update(held.rows)
-    if apart and any(not any(rows & set().union(*apart) <= own for own in apart) for rows in units.values()):
+        units.setdefault(held.unit, set()).update(held.indices)
+    if apart and any(not any(indices & set().union(*apart) <= own for own in apart) for indices in units.values()):
         return "The optimizers can be stepped apart, and in the config they cannot. Write parts, and call per_part."
     return None
 
 
-def _gone(old: Reading, new: Reading, has_scheduler: bool) -> str | None:
+def _gone(old: ObservedOptimizer, new: ObservedOptimizer, has_scheduler: bool) -> str | None:
     keys: dict[str, None] = {}
     tried: dict[str, set[str]] = {}  # one trial serves all groups with the same classes and options
     for held in old.groups:
-        heirs = [own[0].group for row in held.rows if (own := new.holders.get(row))]
+        heirs = [own[0].group for index in held.indices if (own := new.holders.get(index))]
         unread = dict(held.unread)
         if unread and not traits_of(held.classes[0]).is_torch:
             # Some classes keep running values in their groups through helper functions, which only a trial shows.
@@ -325,15 +329,15 @@ def _has(group: dict[str, object], key: str, value: object) -> bool:
     return key in group and (group[key] is value or (isinstance(value, (str, int, float)) and group[key] == value))
 
 
-def _moved(old: Reading, new: Reading) -> str | None:
+def _moved(old: ObservedOptimizer, new: ObservedOptimizer) -> str | None:
     if not 1 < len(old.groups) <= _ADDRESSED or len({held.unit for held in old.groups}) > 1:
         return None
     moves = []
     for index, held in enumerate(old.groups):
-        places = [place for place, own in enumerate(new.groups) if not set(own.rows).isdisjoint(held.rows)]
+        places = [place for place, own in enumerate(new.groups) if not set(own.indices).isdisjoint(held.indices)]
         if len(places) > 1:
             moves.append(f"[{index}] is spread over {places}")
-        elif places and set(new.groups[places[0]].rows) != set(held.rows):
+        elif places and set(new.groups[places[0]].indices) != set(held.indices):
             moves.append(f"[{index}] is a part of {places}")
         elif places and places != [index]:
             moves.append(f"[{index}] is {places}")

@@ -10,8 +10,8 @@ from typing import Any
 from .._config import values as parse
 from .._config.read import read_settings
 from .._errors import ConfigError, Problems, some, warn
-from .._planner import make_layout
-from .._planning.data import Layout
+from .._planner import make_plan
+from .._planning.data import PlanData
 from .._roles.example import Example, observed
 from .._roles.globs import with_safe_globs
 from .._runtime.groups import is_builtin
@@ -21,7 +21,7 @@ from .._wrappers import Optimizers, optimizers_in
 from .compare import MEMBERS, ONE_SHAPE, Difference, differences, loop_warnings, needs_of, stepped_apart
 from .infer_groups import Kind, Values, drafts
 from .infer_schedules import differences_in_time, find_schedules
-from .observed import Held, Reading, number, read_layout, read_optimizers, same
+from .observed import ObservedGroup, ObservedOptimizer, number, read_optimizers, read_plan, same
 
 _MOST_LABELS = 8  # values of one key, each of which needs a group
 
@@ -64,7 +64,7 @@ def infer_config(
         return own
     schedules, total_steps = find_schedules(reading, scheduler, total_steps)
     wanted, by_shape = _wanted(reading, schedules)
-    seen = Reading(observed(Tree(model), example), reading.groups) if example else reading
+    seen = ObservedOptimizer(observed(Tree(model), example), reading.groups) if example else reading
     faults, warned = list[str](), None
     for config in drafts(seen.tree, wanted, stepped_apart(reading)):
         try:
@@ -89,22 +89,22 @@ def _without_need_of_example(config: dict[str, Any], seen: Tree, unseen: Tree) -
     if not seen.observation:
         return config
     settings = read_settings({**config, "strict": False, "schedule": None, "total_steps": 10**6})
-    layout = make_layout(settings, seen, {})
+    data = make_plan(settings, seen, {})
     with contextlib.suppress(ConfigError):
-        if _torch_groups(make_layout(settings, unseen, {})) == _torch_groups(layout):
+        if _torch_groups(make_plan(settings, unseen, {})) == _torch_groups(data):
             return config
     config = copy.deepcopy(config)
-    for path, value in layout.keys_in_place_of_example.items():
+    for path, value in data.keys_in_place_of_example.items():
         *outer, key = path.split(".")
         functools.reduce(lambda block, name: block.setdefault(name, {}), outer, config)[key] = value
     return with_safe_globs(config)
 
 
-def _torch_groups(layout: Layout) -> dict[str, list[int]]:
-    return {subgroup.name: subgroup.rows.tolist() for subgroup in layout.subgroups}
+def _torch_groups(data: PlanData) -> dict[str, list[int]]:
+    return {planned_group.name: planned_group.indices.tolist() for planned_group in data.planned_groups}
 
 
-def _config_of_the_build(reading: Reading) -> dict[str, Any] | None:
+def _config_of_the_build(reading: ObservedOptimizer) -> dict[str, Any] | None:
     """Return the factory's own config, for an optimizer of ours that still does what that says."""
     runtime = reading.groups[0].runtime
     if not runtime or not runtime.model.to_config:
@@ -113,31 +113,35 @@ def _config_of_the_build(reading: Reading) -> dict[str, Any] | None:
     tree.observation = runtime.model.observation and runtime.model.observation.for_names(tree.stored_names)
     sizes = {key: size for key, size in runtime.model.sizes.named.items() if size and not config.get(key)}
     try:
-        layout = make_layout(read_settings(config), tree, sizes)
+        data = make_plan(read_settings(config), tree, sizes)
     except ConfigError:  # the model has changed
         return None
-    for key in [key for key in sizes if key in sizes_used_by(layout.groups)]:
+    for key in [key for key in sizes if key in sizes_used_by(data.groups)]:
         config = _with(config, key, sizes[key])
-    return None if differences(reading, read_layout(tree, layout, range(len(tree)))) else config
+    return None if differences(reading, read_plan(tree, data, range(len(tree)))) else config
 
 
-def _refuse_misfits(reading: Reading) -> None:
+def _refuse_misfits(reading: ObservedOptimizer) -> None:
     if unknown := [name for held in reading.groups for name in held.unknown]:
         raise ValueError(
             f"The optimizer has tensors that the model lacks: {some(unknown, 4)}. "
             'Pass a mapping that has them all, such as {"model": model, "loss": loss}.'
         )
-    listed = {row: [held.unit for held in holders] for row, holders in reading.holders.items()}
+    listed = {index: [held.unit for held in holders] for index, holders in reading.holders.items()}
     may_share = bool(stepped_apart(reading))
     if twice := [
-        reading.tree.stored_names[row] for row, own in listed.items() if len(own) > (len({*own}) if may_share else 1)
+        reading.tree.stored_names[index]
+        for index, own in listed.items()
+        if len(own) > (len({*own}) if may_share else 1)
     ]:
         raise ValueError(f"The optimizer lists {some(twice, 4)} twice, and updates them as often. List each once.")
     reading.refuse_if_empty()
 
 
-def _wanted(reading: Reading, schedules: dict[Held, dict[str, Any]]) -> tuple[dict[int, Values], set[int]]:
-    """Return each tensor's values, and the rows whose group must say `group_by: shape`."""
+def _wanted(
+    reading: ObservedOptimizer, schedules: dict[ObservedGroup, dict[str, Any]]
+) -> tuple[dict[int, Values], set[int]]:
+    """Return each tensor's values, and the indices whose group must say `group_by: shape`."""
     kinds: dict[str, Kind] = {}
     wanted: dict[int, Values] = {}
     by_shape: set[int] = set()
@@ -153,16 +157,16 @@ def _wanted(reading: Reading, schedules: dict[Held, dict[str, Any]]) -> tuple[di
             key: f"{value:.11g}" if isinstance(value, float) else value for key, value in (held.options | own).items()
         }
         has_one_shape = needs.get(held) == ONE_SHAPE
-        members = held.rows if needs.get(held) == MEMBERS else None
+        members = held.indices if needs.get(held) == MEMBERS else None
         kind = kinds.setdefault(
             repr((held.classes, options, rounded, has_one_shape, members)), Kind(held, group_options, schedule)
         )
-        wanted |= dict.fromkeys(held.rows, Values(kind, held.settings.lr, held.settings.weight_decay or 0.0))
-        by_shape.update(held.rows if has_one_shape else ())
+        wanted |= dict.fromkeys(held.indices, Values(kind, held.settings.lr, held.settings.weight_decay or 0.0))
+        by_shape.update(held.indices if has_one_shape else ())
     return wanted, by_shape
 
 
-def _labels(reading: Reading) -> list[str]:
+def _labels(reading: ObservedOptimizer) -> list[str]:
     """Return the keys that the class does not read, and by whose few words a loop may tell the groups apart."""
     values: dict[Any, list[Any]] = {}
     for held in reading.groups:
@@ -179,10 +183,10 @@ def _is_a_word(value: Any) -> bool:
 def _checked(
     config: dict[str, Any],
     by_shape: set[int],
-    reading: Reading,
-    schedules: dict[Held, dict[str, Any]],
+    reading: ObservedOptimizer,
+    schedules: dict[ObservedGroup, dict[str, Any]],
     total_steps: int | None,
-) -> tuple[dict[str, Any], Reading, tuple[str, ...], list[str]]:
+) -> tuple[dict[str, Any], ObservedOptimizer, tuple[str, ...], list[str]]:
     """Return the config with what it turns out to need, what it builds, its warnings, and its differences."""
     tree = reading.tree
     settings = read_settings(config)
@@ -194,20 +198,20 @@ def _checked(
         config = _with(config, "total_steps", total_steps)
         settings = read_settings(config)
     try:
-        layout = make_layout(settings, tree, {})
+        data = make_plan(settings, tree, {})
     except ConfigError:
         if not tree.annotated:
             raise
         config = _with(config, "strict", False)  # an annotation's key may name nothing
-        layout = make_layout(read_settings(config), tree, {})
-    if names := [own.group.name for own in layout.subgroups if not by_shape.isdisjoint(own.rows.tolist())]:
+        data = make_plan(read_settings(config), tree, {})
+    if names := [own.group.name for own in data.planned_groups if not by_shape.isdisjoint(own.indices.tolist())]:
         groups = config.get("groups", {})
         config = {**config, "groups": groups | {name: {**groups.get(name, {}), "group_by": "shape"} for name in names}}
-        layout = make_layout(read_settings(config), tree, {})
-    built = read_layout(tree, layout, range(len(tree)))
+        data = make_plan(read_settings(config), tree, {})
+    built = read_plan(tree, data, range(len(tree)))
     found = [*differences(reading, built, only_lost_controls=True), *_in_attributes(reading, built)]
-    found += differences_in_time(reading, layout, schedules, total_steps)
-    return config, built, layout.warnings, list(map(str, found))
+    found += differences_in_time(reading, data, schedules, total_steps)
+    return config, built, data.warnings, list(map(str, found))
 
 
 def _with(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
@@ -216,15 +220,15 @@ def _with(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     return {**first, key: value, **config}
 
 
-def _in_attributes(reading: Reading, built: Reading) -> list[Difference]:
+def _in_attributes(reading: ObservedOptimizer, built: ObservedOptimizer) -> list[Difference]:
     """Compare the options that a class keeps as attributes. That works only before its first step."""
     pairs = {
-        (id(a[0].instance), id(b[0].instance)): (row, a[0], b[0])
-        for row, a in reading.holders.items()
-        if (b := built.holders.get(row))
+        (id(a[0].instance), id(b[0].instance)): (index, a[0], b[0])
+        for index, a in reading.holders.items()
+        if (b := built.holders.get(index))
     }
     found = []
-    for row, theirs, ours in pairs.values():
+    for index, theirs, ours in pairs.values():
         if not theirs.instance.state and not theirs.info and theirs.classes == ours.classes:
             for key, value in vars(ours.instance).items():
                 given = number(vars(theirs.instance).get(key, value))
@@ -232,7 +236,7 @@ def _in_attributes(reading: Reading, built: Reading) -> list[Difference]:
                     ("lr", "weight_decay", "step_supports")
                 )
                 if is_option and is_builtin(given) and not same(given, value):
-                    found.append(Difference(reading.tree.stored_names[row], key, given, value))
+                    found.append(Difference(reading.tree.stored_names[index], key, given, value))
     return found
 
 

@@ -19,7 +19,7 @@ from .._config.traits import TORCH_OPTIMIZERS
 from .._config.typed import dotted_name, signature_of
 from .._errors import Problems
 from .._grouping import named_by_annotations
-from .._roles.example import rows_in
+from .._roles.example import indices_in
 from .._roles.roles import Roles
 from .._traverser import Tree
 from .infer_selectors import (
@@ -36,7 +36,7 @@ from .infer_selectors import (
     spelt,
     vocabulary,
 )
-from .observed import Held, digits, merged, tidy
+from .observed import ObservedGroup, digits, merged, tidy
 
 _ENTRY = 1.5  # what one more group or rule costs, beside its selectors
 _TOPS_TRIED = 4
@@ -79,7 +79,7 @@ class Grouper:
         self._annotated = sorted(named_by_annotations(self._annotations))
 
     def best(self) -> dict[str, Any]:
-        rates = {row: values.lr for row, values in self._wanted.items() if values.lr is not None}
+        rates = {index: values.lr for index, values in self._wanted.items() if values.lr is not None}
         decays, left = find_layer_decay(self._roles, rates, self._coverer)
         options = [self._draft(decays, left)] if decays else []
         if not decays or len(set(rates.values())) <= 8:  # a few blocks with rates of their own may look like a decay
@@ -100,7 +100,7 @@ class Grouper:
         top: dict[str, Any] = {**values_of(*first), "group_options": {}}
         groups = {
             f"group{number}": {
-                "match": [exact_name(self._tree, row) for row in rows_in(bits)],
+                "match": [exact_name(self._tree, index) for index in indices_in(bits)],
                 **in_a_group(values_of(*values, literal=True), top, literal=True),
             }
             for number, (values, bits) in enumerate(cells.items())
@@ -110,19 +110,19 @@ class Grouper:
 
     def _draft(self, decays: list[dict[str, Any]], rates: Rates) -> Draft:
         rules: list[tuple[str, dict[str, Any]]] = [("depth", rule) for rule in decays]
-        wanted = {row: values._replace(lr=rates.get(row)) for row, values in self._wanted.items()}
+        wanted = {index: values._replace(lr=rates.get(index)) for index, values in self._wanted.items()}
         kinds = [term for term in self._terms if term.cost < CLASS][:64]
-        while found := find_factor(rates, {row: values.kind for row, values in wanted.items()}, kinds):
+        while found := find_factor(rates, {index: values.kind for index, values in wanted.items()}, kinds):
             term, ratio, rates = found
             rules.append((_name([term]), {"match": term.selector, "lr_mult": ratio}))
-            wanted = {row: values._replace(lr=rates.get(row)) for row, values in wanted.items()}
+            wanted = {index: values._replace(lr=rates.get(index)) for index, values in wanted.items()}
         wanted = _merged(wanted)
         cost = (_ENTRY + 1) * len(rules)
         plain = self._with_groups(wanted, rules, cost)
         spared, filled = self._without_spared(wanted)
         if not spared:
             return plain
-        cover = self._coverer.cover(spared, bits_at(row for row, values in wanted.items() if values.weight_decay))
+        cover = self._coverer.cover(spared, bits_at(index for index, values in wanted.items() if values.weight_decay))
         rules = [*rules, ("no_decay", {**cover.keys(), "weight_decay_mult": 0})]
         # A rule goes on holding when somebody adds a group, so it is worth a little more.
         ruled = self._with_groups(filled, rules, cost + _ENTRY + cover.cost - 0.5)
@@ -136,19 +136,19 @@ class Grouper:
                 for key in (values[:2], values[:1]):
                     counts.setdefault(key, Counter())[values.weight_decay] += 1
         filled = {}
-        with_matrices = {values[:2] for row, values in wanted.items() if not self._roles.no_decay[row]}
-        for row, values in wanted.items():
+        with_matrices = {values[:2] for index, values in wanted.items() if not self._roles.no_decay[index]}
+        for index, values in wanted.items():
             # Biases at a rate of their own have no neighbour with a decay, and are spared all the same.
             keys = (values[:2],) if values[:2] in with_matrices else (values[:1],)
             if not values.weight_decay and (found := next(filter(None, map(counts.get, keys)), None)):
-                filled[row] = values._replace(weight_decay=found.most_common(1)[0][0])
+                filled[index] = values._replace(weight_decay=found.most_common(1)[0][0])
         return bits_at(filled), wanted | filled
 
     def _cells(self, wanted: dict[int, Values]) -> dict[Values, Bits]:
         """Sort the tensors into sets with equal values, the largest first."""
         cells: dict[Values, Bits] = {}
-        for row in sorted(wanted):
-            cells[wanted[row]] = cells.get(wanted[row], 0) | 1 << row
+        for index in sorted(wanted):
+            cells[wanted[index]] = cells.get(wanted[index], 0) | 1 << index
         return dict(sorted(cells.items(), key=lambda item: -item[1].bit_count()))
 
     def _with_groups(self, wanted: dict[int, Values], rules: list[tuple[str, dict[str, Any]]], cost: float) -> Draft:
@@ -194,14 +194,14 @@ class Grouper:
 
     def _claimed_by_annotations(self, cells: dict[Values, Bits]) -> dict[str, tuple[Values, Bits]]:
         """Return the model's own groups, if the tensors of each get the same."""
-        tags, rows = self._annotations.tags, dict[str, list[int]]()
+        tags, indices = self._annotations.tags, dict[str, list[int]]()
         if not self._annotated or any(len(tag.names) > 1 for tag in tags):
             return {}
-        for row in rows_in(self._trained):
-            tag = tags[self._annotations.nearest[row]]
+        for index in indices_in(self._trained):
+            tag = tags[self._annotations.nearest[index]]
             if tag.source and tag.names[0] in self._annotated:
-                rows.setdefault(tag.names[0], []).append(row)
-        found = {name: bits_at(own) for name, own in rows.items()}
+                indices.setdefault(tag.names[0], []).append(index)
+        found = {name: bits_at(own) for name, own in indices.items()}
         claimed = {
             name: (values, own) for name, own in found.items() for values, bits in cells.items() if not own & ~bits
         }
@@ -217,7 +217,7 @@ class Grouper:
 def _merged(wanted: dict[int, Values]) -> dict[int, Values]:
     rates = merged(values.lr for values in wanted.values() if values.lr is not None)
     decays = merged(values.weight_decay for values in wanted.values())
-    return {row: Values(kind, lr and rates[lr], decays[decay]) for row, (kind, lr, decay) in wanted.items()}
+    return {index: Values(kind, lr and rates[lr], decays[decay]) for index, (kind, lr, decay) in wanted.items()}
 
 
 def _name(terms: list[Term]) -> str:
@@ -257,7 +257,7 @@ _EITHER = {"final_factor": "final_value", "warmup_from": "warmup_from_value"}
 class Kind:
     """All that a tensor gets but its lr and its weight decay."""
 
-    held: Held  # the first torch group of this kind
+    held: ObservedGroup  # the first torch group of this kind
     group_options: dict[str, Any]  # with the labels that a loop may read
     schedule: dict[str, Any] | None
 

@@ -22,7 +22,7 @@ from .._config.schedules import arguments_of
 from .._config.typed import REQUIRED, dotted_name
 from .._config.values import Block
 from .._errors import Problems, warn
-from .._planning.data import Layout
+from .._planning.data import PlanData
 from .._runtime.groups import base_rate, get_value, is_builtin
 from .._runtime.inner import shallow_copy
 from .._runtime.scheduler import GroupScheduler, scheduling_of
@@ -34,13 +34,15 @@ from .._torch import scheduler_arguments
 from .._wrappers import innermost
 from .compare import Difference
 from .infer_groups import ABSOLUTE, public_name
-from .observed import Held, Reading, number, same, tidy
+from .observed import ObservedGroup, ObservedOptimizer, number, same, tidy
 
 _WITHOUT_END = 1000  # the steps that are checked where nobody says how long the run is
 _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class can give the rest
 
 
-def find_schedules(reading: Reading, given: Any, total_steps: int | None) -> tuple[dict[Held, Keys], int | None]:
+def find_schedules(
+    reading: ObservedOptimizer, given: Any, total_steps: int | None
+) -> tuple[dict[ObservedGroup, Keys], int | None]:
     """Return a block for each group whose rate moves, and the length of the run."""
     schedulers = [
         innermost(item) for item in (given if isinstance(given, (list, tuple)) else [given]) if item is not None
@@ -53,7 +55,7 @@ def find_schedules(reading: Reading, given: Any, total_steps: int | None) -> tup
             by_optimizer.setdefault(id(innermost(scheduler.optimizer)), []).append(scheduler)
         total_steps = total_steps or length_of(scheduler)
     held_by = {id(held.group): held for held in reading.groups}
-    blocks: dict[Held, Keys] = {}
+    blocks: dict[ObservedGroup, Keys] = {}
     for own in by_optimizer.values():
         groups = [held_by.get(id(group)) for group in innermost(own[0].optimizer).param_groups]
         if not all(groups):
@@ -63,12 +65,12 @@ def find_schedules(reading: Reading, given: Any, total_steps: int | None) -> tup
 
 
 def differences_in_time(
-    reading: Reading, layout: Layout, schedules: dict[Held, Keys], total_steps: int | None
+    reading: ObservedOptimizer, data: PlanData, schedules: dict[ObservedGroup, Keys], total_steps: int | None
 ) -> list[Difference]:
     """Check at some steps that each tensor has got the right schedule. Each schedule itself was checked before."""
     end = total_steps or _WITHOUT_END
     steps = sorted({*range(3), *np.linspace(0, end - 1, 32).astype(int).tolist()} & {*range(end)}) if schedules else []
-    ours = list(layout.values_over(steps))
+    ours = list(data.values_over(steps))
     curves: dict[str, list[float]] = {}
     found = []
     for held in reading.groups:
@@ -76,19 +78,21 @@ def differences_in_time(
         if repr(block) not in curves:
             source = block and (sources_of(block, total_steps, {"momentum": 0.9}) or {}).get("lr")
             curves[repr(block)] = [source.at(step) if source else 1.0 for step in steps]
-        for name, row in {layout.subgroup_of[row].name: row for row in held.rows if row in layout.subgroup_of}.items():
+        for name, index in {
+            data.planned_group_of[index].name: index for index in held.indices if index in data.planned_group_of
+        }.items():
             pairs = zip(steps, curves[repr(block)], (values[name]["lr"] for values in ours))
             wrong = [
                 (step, lr * factor, value) for step, factor, value in pairs if lr and not close(factor, value / lr)
             ]
-            found += [Difference(layout.names[row], f"lr at step {step}", a, b) for step, a, b in wrong[:1]]
+            found += [Difference(data.names[index], f"lr at step {step}", a, b) for step, a, b in wrong[:1]]
     return found
 
 
 class _Driver:
     """The schedulers of one optimizer."""
 
-    def __init__(self, schedulers: list[Any], groups: list[Held], total_steps: int | None) -> None:
+    def __init__(self, schedulers: list[Any], groups: list[ObservedGroup], total_steps: int | None) -> None:
         self._schedulers, self._groups, self._total = schedulers, groups, total_steps
         self._first, self._title = schedulers[0], " and ".join(type(item).__name__ for item in schedulers)
         self._start = position(self._first)
@@ -96,13 +100,15 @@ class _Driver:
         self._known: dict[str, list[tuple[dict[str, Curve], Keys]]] = {}  # by the scheduler's own block
         self._has_warned = False
 
-    def blocks(self) -> dict[Held, Keys]:
+    def blocks(self) -> dict[ObservedGroup, Keys]:
         found = {
-            held: self._block(index, held) for index, held in enumerate(self._groups) if held.rows and held.settings.lr
+            held: self._block(index, held)
+            for index, held in enumerate(self._groups)
+            if held.indices and held.settings.lr
         }
         return {held: block for held, block in found.items() if block != {"type": "constant"}}
 
-    def _block(self, index: int, held: Held) -> Keys:
+    def _block(self, index: int, held: ObservedGroup) -> Keys:
         base = float(number(base_rate(held.group, getattr(held.instance, "defaults", {}))))
         blocks = [own_block(scheduler, index, base) for scheduler in self._schedulers]
         own = None if None in blocks else blocks[0]
@@ -120,7 +126,7 @@ class _Driver:
         alike.append((seen, block := self._checked(own, seen, index, held, base)))
         return block
 
-    def _rates_of(self, index: int, held: Held, base: float, *, whole: bool) -> dict[str, Curve]:
+    def _rates_of(self, index: int, held: ObservedGroup, base: float, *, whole: bool) -> dict[str, Curve]:
         """Return a group's values from the scheduler's present step on, with the lr as a multiple of the base."""
         steps = max((self._total or self._start + _WITHOUT_END) + 1 - self._start, 2)
         steps = steps if whole else min(steps, max(_MOST_VALUES // len(self._groups), _WITHOUT_END))
@@ -134,7 +140,7 @@ class _Driver:
             warn(f"{self._title} does not apply the groups' lr_scale, but the config does, as a part of the rate.")
         return {"lr": rates, **({"momentum": self._seen["momentum"][:, index]} if "max_momentum" in held.group else {})}
 
-    def _checked(self, own: Keys | None, seen: dict[str, Curve], index: int, held: Held, base: float) -> Keys:
+    def _checked(self, own: Keys | None, seen: dict[str, Curve], index: int, held: ObservedGroup, base: float) -> Keys:
         defaults = {key: value for key, value in held.options.items() if key in ("betas", "momentum")}
         sources = own and sources_of(own, self._total, defaults)
         steps = range(self._start, self._start + len(seen["lr"]))
@@ -197,7 +203,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
     )
     rates = {id(lr): number(lr) for scheduler in schedulers for lr in getattr(scheduler, "base_lrs", ())}  # no tensors
     copies = copy.deepcopy(schedulers, {id(optimizer): twin, **rates})
-    rows = []
+    indices = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the order of the calls
         for step in range(steps):
@@ -210,7 +216,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
                         scheduler.step()
             except ValueError:  # OneCycleLR, past its end
                 break
-            rows.append([[float(get_value(g, what) or 0) for g in twin.param_groups] for what in ("lr", "momentum")])
+            indices.append([[float(get_value(g, what) or 0) for g in twin.param_groups] for what in ("lr", "momentum")])
     for before, after in zip(groups, twin.param_groups):
         moved = [
             key
@@ -219,7 +225,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
         ]
         if moved:
             raise ValueError(f"The scheduler also moves {moved[0]}. Leave it out, and write the schedules by hand.")
-    return dict(zip(("lr", "momentum"), np.array(rows).transpose(1, 0, 2)))
+    return dict(zip(("lr", "momentum"), np.array(indices).transpose(1, 0, 2)))
 
 
 def own_block(scheduler: Any, index: int, base: float) -> dict[str, Any] | None:

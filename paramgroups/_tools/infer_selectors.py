@@ -16,7 +16,7 @@ import numpy as np
 from .._config.read import read_settings
 from .._errors import ConfigError, Problems
 from .._roles.depth import Depths, find_depths
-from .._roles.example import rows_in
+from .._roles.example import indices_in
 from .._roles.globs import globs_for
 from .._roles.roles import Roles
 from .._roles.stacks import Stack, counted, stacks_among
@@ -28,7 +28,7 @@ from .observed import digits, merged, tidy
 # The selectors that a person might write for a model, each with the tensors that it selects.
 
 
-Bits = int  # a set of tensors: one bit for the first row of each
+Bits = int  # a set of tensors: one bit for the first index of each
 
 # What a reader has to take in, and how likely it is to fail on a deeper model.
 ROLE, NAME, PATTERN, CLASS, BLOCKS, INDEXED = 1.0, 1.05, 1.2, 1.5, 1.6, 3.0
@@ -40,17 +40,19 @@ class Term(NamedTuple):
     cost: float
 
 
-def bits_of(tree: Tree, rows: Mask) -> Bits:
-    return int.from_bytes(np.packbits(tree.under_any_name(rows) & tree.is_first, bitorder="little").tobytes(), "little")
+def bits_of(tree: Tree, indices: Mask) -> Bits:
+    return int.from_bytes(
+        np.packbits(tree.under_any_name(indices) & tree.is_first, bitorder="little").tobytes(), "little"
+    )
 
 
-def bits_at(rows: Iterable[int]) -> Bits:
-    return sum(1 << row for row in set(rows))
+def bits_at(indices: Iterable[int]) -> Bits:
+    return sum(1 << index for index in set(indices))
 
 
-def exact_name(tree: Tree, row: int) -> str:
+def exact_name(tree: Tree, index: int) -> str:
     """Return the name, with what tells it from other tensors under that name, as `:g` does in a weight norm."""
-    return glob.escape(tree.stored_names[row])
+    return glob.escape(tree.stored_names[index])
 
 
 def vocabulary(roles: Roles, *, with_heads: bool) -> list[Term]:
@@ -87,9 +89,9 @@ def _kinds(roles: Roles, with_heads: bool) -> Iterator[Term]:
 def _names(roles: Roles) -> list[Term]:
     """Return globs for the beginnings of names, with or without indices, and for runs of words within names."""
     tree, names = roles.tree, roles.names
-    beginnings: dict[str, Bits] = {"*": bits_at(tree.first_rows.tolist())}
+    beginnings: dict[str, Bits] = {"*": bits_at(tree.first_indices.tolist())}
     patterns: set[str] = set()
-    for name, first in zip(tree.names, tree.first_rows.tolist()):
+    for name, first in zip(tree.names, tree.first_indices.tolist()):
         parts = [glob.escape(part) for part in name.split(".")]
         starred = ["*" if part.isdecimal() else part for part in parts]
         for end in range(1, len(parts) + 1):
@@ -101,14 +103,14 @@ def _names(roles: Roles) -> list[Term]:
             for start in range(max(end - 3, 1), end):
                 if not parts[start].isdecimal() and parts[start] != "default":  # which is PEFT's name for any adapter
                     patterns.add("*." + ".".join(parts[start:end]))
-            if (index := starred.index("*") if "*" in starred[: end - 1] else -1) >= 0:
-                patterns.add(".".join([*starred[: index + 1], *parts[index + 1 : end]]))
+            if (position := starred.index("*") if "*" in starred[: end - 1] else -1) >= 0:
+                patterns.add(".".join([*starred[: position + 1], *parts[position + 1 : end]]))
         for part in parts:
             if found := re.match(r"(lora|adapter|prompt)_|.*?(norm|gamma|bias|embed|token|scale)", part):
                 patterns.add(f"*.{found[0]}*" if found[1] else f"*{found[2]}*")
     terms = [Term(text, bits, _cost(text, NAME)) for text, bits in beginnings.items()]
-    if magnitudes := [row for row, name in enumerate(tree.stored_names) if name.endswith(":g")]:
-        terms.append(Term("*:g", bits_at(tree.first_rows[magnitudes].tolist()), PATTERN))
+    if magnitudes := [index for index, name in enumerate(tree.stored_names) if name.endswith(":g")]:
+        terms.append(Term("*:g", bits_at(tree.first_indices[magnitudes].tolist()), PATTERN))
     return terms + [Term(text, bits_of(tree, names.matching(text)), _cost(text, PATTERN)) for text in sorted(patterns)]
 
 
@@ -121,8 +123,8 @@ def _cost(text: str, least: float) -> float:
 
 def _classes(roles: Roles) -> Iterator[Term]:
     for name in sorted({class_of(module).__name__ for module in roles.tree.modules[1:]}):
-        rows = roles.of_type(lambda cls, name=name: any(base.__name__ == name for base in cls.__mro__))  # type: ignore[misc]
-        yield Term({"type": name}, bits_of(roles.tree, rows), CLASS)
+        indices = roles.of_type(lambda cls, name=name: any(base.__name__ == name for base in cls.__mro__))  # type: ignore[misc]
+        yield Term({"type": name}, bits_of(roles.tree, indices), CLASS)
 
 
 def _blocks(roles: Roles) -> Iterator[Term]:
@@ -133,11 +135,11 @@ def _blocks(roles: Roles) -> Iterator[Term]:
         stacks = stacks_among(tree, roles.stacks, among)
         blocks = counted(tree, stacks[0].blocks, among) if len(stacks) == 1 else []
         for key, order in (("first_blocks", blocks), ("last_blocks", blocks[::-1])):
-            rows = tree.nothing()
+            indices = tree.nothing()
             for count, block in enumerate(order[:-1], 1):
-                rows[tree.rows(block)] = True
+                indices[tree.indices(block)] = True
                 selector = {**({"name": path} if path else {}), key: count}
-                yield Term(selector, bits_of(tree, rows & among), BLOCKS + 0.1 * bool(path))
+                yield Term(selector, bits_of(tree, indices & among), BLOCKS + 0.1 * bool(path))
 
 
 def _path(tree: Tree, node: int) -> str:
@@ -203,17 +205,17 @@ class Coverer:
         """Choose terms greedily until all `wanted` tensors are covered. Then drop the needless ones."""
         terms = [term for term in among or self._terms if term.bits & wanted and not term.bits & unwanted]
         # A term's gain only ever falls, so one that is still the best after a recount is the best.
-        queue = [(-_gain(term, wanted), index) for index, term in enumerate(terms)]
+        queue = [(-_gain(term, wanted), position) for position, term in enumerate(terms)]
         heapq.heapify(queue)
         chosen, left = [], wanted
         while left and queue:
-            index = heapq.heappop(queue)[1]
-            if (gain := _gain(terms[index], left)) and queue and (-gain, index) > queue[0]:
-                heapq.heappush(queue, (-gain, index))
+            position = heapq.heappop(queue)[1]
+            if (gain := _gain(terms[position], left)) and queue and (-gain, position) > queue[0]:
+                heapq.heappush(queue, (-gain, position))
             elif gain:
-                chosen.append(terms[index])
-                left &= ~terms[index].bits
-        chosen += [Term(exact_name(self._tree, row), 1 << row, 2 * INDEXED) for row in rows_in(left)]
+                chosen.append(terms[position])
+                left &= ~terms[position].bits
+        chosen += [Term(exact_name(self._tree, index), 1 << index, 2 * INDEXED) for index in indices_in(left)]
         if len(chosen) < 32:
             for term in sorted(chosen, key=lambda term: -term.cost):
                 others = 0
@@ -232,7 +234,7 @@ def _gain(term: Term, wanted: Bits) -> float:
 # Finds the rules that multiply: layer decay, and one factor for all tensors of a kind.
 
 
-Rates = dict[int, float]  # by the first row of each tensor
+Rates = dict[int, float]  # by the first index of each tensor
 
 
 class Decay(NamedTuple):
@@ -254,7 +256,7 @@ def find_layer_decay(roles: Roles, rates: Rates, coverer: Coverer) -> tuple[list
         if fitting := [decay for decay in tried if decay and not decay.reach & taken and _is_one_chain(roles, decay)]:
             best = min(fitting, key=lambda decay: (*_clutter(decay.rates), len(decay.rule)))
             # Another tower may still have all the rates that this rule has explained.
-            before, after = ({row: own[row] for row in rows_in(best.reach)} for own in (rates, best.rates))
+            before, after = ({index: own[index] for index in indices_in(best.reach)} for own in (rates, best.rates))
             is_plainer = _clutter(best.rates) < _clutter(rates) or _clutter(best.rates)[0] == 1
             if is_plainer or (len(decaying) > 1 and _clutter(after) < _clutter(before)):
                 rules.append(best.rule)
@@ -271,9 +273,9 @@ def _rate(roles: Roles, stack: Stack, rates: Rates) -> float | None:
     """Return the ratio between the same tensors of neighbouring blocks, if most have one and the same."""
     tree, by_name = roles.tree, dict[str, list[tuple[int, float]]]()
     for depth, block in enumerate(stack.blocks):
-        for row in range(len(tree))[tree.rows(block)]:
-            if rates.get(row):
-                by_name.setdefault(tree.names[row][len(tree.prefixes[block]) :], []).append((depth, rates[row]))
+        for index in range(len(tree))[tree.indices(block)]:
+            if rates.get(index):
+                by_name.setdefault(tree.names[index][len(tree.prefixes[block]) :], []).append((depth, rates[index]))
     ratios = [(a / b) ** (1 / (j - i)) for found in by_name.values() for (i, a), (j, b) in pairwise(found)]
     counts = Counter(map(merged(ratios).__getitem__, ratios)).most_common(1)
     return counts[0][0] if counts and counts[0][0] != 1 and 2 * counts[0][1] > len(ratios) else None
@@ -286,8 +288,10 @@ def _is_one_chain(roles: Roles, decay: Decay) -> bool:
     if not isinstance(layers, list):
         return True
     stacks = [stack for stack in roles.stacks if stack.glob in layers]
-    rows = [[row for row in range(len(tree))[tree.rows(stack.blocks[0])] if row in decay.rates] for stack in stacks]
-    found = [{f"{decay.rates[row]:.8g}" for row in own} for own in rows if own]
+    indices = [
+        [index for index in range(len(tree))[tree.indices(stack.blocks[0])] if index in decay.rates] for stack in stacks
+    ]
+    found = [{f"{decay.rates[index]:.8g}" for index in own} for own in indices if own]
     return not found or bool(set.intersection(*found))
 
 
@@ -297,14 +301,16 @@ def _takes_from_others(roles: Roles, decay: Decay, stack: Stack, decaying: list[
     Where two towers are equally deep, as in CLIP ViT-B-32, either's rule fits the other's tables by coincidence.
     """
     tree = roles.tree
-    outside = [other for other in decaying if not decay.reach & bits_at(range(len(tree))[tree.rows(other.blocks[0])])]
+    outside = [
+        other for other in decaying if not decay.reach & bits_at(range(len(tree))[tree.indices(other.blocks[0])])
+    ]
     inside = [other for other in decaying if other not in outside] or [stack]
 
     def nearness(name: str, other: Stack) -> tuple[int, int]:
         path = other.glob.split(".")
         return len(list(takewhile(bool, map(str.__eq__, name.split("."), path)))), -len(path)
 
-    names = [tree.names[row] for row in rows_in(decay.reach)] if outside else []
+    names = [tree.names[index] for index in indices_in(decay.reach)] if outside else []
     return any(
         max(nearness(name, own) for own in outside) > max(nearness(name, own) for own in inside) for name in names
     )
@@ -341,24 +347,24 @@ def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> 
         depths = _depths(roles, rule, selected, trained)
     if depths is None:
         return None
-    powers = {row: int(depths.powers[row]) for row in rates if selected[row]}
-    factors = {row: rule["layer_decay"] ** power for row, power in powers.items() if power}
+    powers = {index: int(depths.powers[index]) for index in rates if selected[index]}
+    factors = {index: rule["layer_decay"] ** power for index, power in powers.items() if power}
     if not all(1e-300 < factor < 1e300 for factor in factors.values()):
         return None
-    left = {row: rate / factors.get(row, 1) for row, rate in rates.items()}
+    left = {index: rate / factors.get(index, 1) for index, rate in rates.items()}
     # Some recipes leave the embeddings alone. To undo the decay by a factor would fit this depth only.
     inside = set(np.flatnonzero(depths.in_blocks(tree)).tolist())
-    common = {f"{left[row]:.10g}" for row in left if row in inside or row not in factors}
+    common = {f"{left[index]:.10g}" for index in left if index in inside or index not in factors}
 
     def oddness(rate: float) -> int:
         return 0 if f"{rate:.10g}" in common else digits(rate, 1e-10)
 
-    spared = [row for row in factors if row not in inside and oddness(rates[row]) < oddness(left[row])]
+    spared = [index for index in factors if index not in inside and oddness(rates[index]) < oddness(left[index])]
     reach = bits_at(factors) & ~bits_at(spared)
     if spared:
         terms = [*(Term(tower, 0, 0) for tower in excluded), *coverer.union(bits_at(spared), reach)]
         rule = {**rule, "exclude": spelt(terms)}
-    return Decay(rule, left | {row: rates[row] for row in spared}, reach)
+    return Decay(rule, left | {index: rates[index] for index in spared}, reach)
 
 
 def _depths(roles: Roles, rule: dict[str, Any], selected: Mask, trained: Mask) -> Depths | None:
@@ -379,8 +385,8 @@ def _with_sides(roles: Roles, rule: dict[str, Any], rates: Rates, selected: Mask
         return rule
     outside, before = selected & trained & ~depths.in_blocks(tree), tree.nothing()
     factor = rule["layer_decay"] ** (depths.levels + 1)
-    for row in [row for row in rates if outside[row] and 1e-300 < factor < 1e300]:
-        before[row] = digits(rates[row] / factor, 1e-10) < digits(rates[row], 1e-10)
+    for index in [index for index in rates if outside[index] and 1e-300 < factor < 1e300]:
+        before[index] = digits(rates[index] / factor, 1e-10) < digits(rates[index], 1e-10)
     sides = {
         "before": globs_for(tree, before & ~roles.embedding),
         "blocks": rule["layers"],
@@ -396,7 +402,7 @@ def find_factor(values: Rates, others: dict[int, Any], terms: list[Term]) -> tup
     """
 
     def count(found: Rates) -> int:
-        return len({(others[row], f"{value:.10g}") for row, value in found.items()})
+        return len({(others[index], f"{value:.10g}") for index, value in found.items()})
 
     distinct, most = set(merged(values.values()).values()) - {0}, count(values) - 2
     if most < 2 or len(distinct) > 16:
@@ -404,13 +410,13 @@ def find_factor(values: Rates, others: dict[int, Any], terms: list[Term]) -> tup
     best = None
     ratios = sorted({tidy(a / b) for a, b in permutations(distinct, 2)}, key=digits)
     for term in terms:
-        rows = set(rows_in(term.bits))
-        inside = {(others[row], value) for row, value in values.items() if row in rows}
-        outside = {(others[row], f"{value:.10g}") for row, value in values.items() if row not in rows}
+        indices = set(indices_in(term.bits))
+        inside = {(others[index], value) for index, value in values.items() if index in indices}
+        outside = {(others[index], f"{value:.10g}") for index, value in values.items() if index not in indices}
         for ratio in ratios:
             if (size := len(outside | {(other, f"{value / ratio:.10g}") for other, value in inside})) <= most:
-                best, most = (term, ratio, rows), size - 1
+                best, most = (term, ratio, indices), size - 1
     if best is None:
         return None
-    term, ratio, rows = best
-    return term, ratio, {row: value / ratio if row in rows else value for row, value in values.items()}
+    term, ratio, indices = best
+    return term, ratio, {index: value / ratio if index in indices else value for index, value in values.items()}

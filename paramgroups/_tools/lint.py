@@ -22,7 +22,7 @@ from .._config.traits import traits_of
 from .._errors import Problems
 from .._grouping import Claim
 from .._plan import Plan
-from .._planning.data import Layout, Subgroup, unique_name
+from .._planning.data import PlanData, PlannedGroup, unique_name
 from .._planning.limits import HALVES, has_own_remedy
 from .._roles.example import Example, observed
 from .._roles.roles import Roles
@@ -34,7 +34,7 @@ from .._schedules.sizes import Sizes
 from .._torch import incoming_gradient_hooks
 from .._traverser import Mask, Model, Tree
 from .._wrappers import Optimizers, named_groups, optimizers_in
-from .observed import Held, Reading, read_optimizers
+from .observed import ObservedGroup, ObservedOptimizer, read_optimizers
 
 # Holds any torch optimizer against the model that it is meant to train.
 
@@ -118,7 +118,7 @@ def _resized(optimizer: Optimizer) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
         if not (entry := optimizer.state.get(param)):
             continue
         if runtime and saved:
-            traits = runtime.children[str(saved.by_id[id(param)].group.optimizer)].traits
+            traits = runtime.inner_optimizers[str(saved.by_id[id(param)].group.optimizer)].traits
             shape = other_shape(saved.by_id[id(param)], param, traits)
         else:
             shape = shape_in_state(entry, param, traits_of(type(optimizer)))
@@ -162,11 +162,11 @@ def lint(model: Model, optimizer: Optimizers, *, example: Example | None = None)
     return findings(read_optimizers(observed(Tree(model), example), optimizer), optimizer)
 
 
-def findings(reading: Reading, optimizer: Any) -> list[Finding]:
+def findings(reading: ObservedOptimizer, optimizer: Any) -> list[Finding]:
     tree, roles = reading.tree, Roles(reading.tree)
     trained, decayed = tree.nothing(), tree.nothing()
-    for row, holders in reading.holders.items():
-        trained[row], decayed[row] = True, any(held.settings.weight_decay for held in holders)
+    for index, holders in reading.holders.items():
+        trained[index], decayed[index] = True, any(held.settings.weight_decay for held in holders)
     declared = tree.under_any_name(roles.declared_no_decay) & decayed
     text = "is decayed, but the model declares it free of decay. Put it in a group with weight_decay=0."
     return [
@@ -181,46 +181,46 @@ def findings(reading: Reading, optimizer: Any) -> list[Finding]:
     ]
 
 
-def _without_target_networks(reading: Reading, found: list[Finding]) -> list[Finding]:
+def _without_target_networks(reading: ObservedOptimizer, found: list[Finding]) -> list[Finding]:
     """Leave out the tensors of a network that follows a trained one by averaging. No optimizer should have them."""
     tree = reading.tree
     kinds = {name: (name.rpartition(".")[2], tuple(shape)) for name, shape in zip(tree.stored_names, tree.shapes)}
-    trained = {kinds[tree.stored_names[row]] for row in reading.holders}
+    trained = {kinds[tree.stored_names[index]] for index in reading.holders}
     followers = {name for name, kind in kinds.items() if kind in trained and _FOLLOWER.search(name)}
     return [finding for finding in found if finding.kind != "missing" or finding.name not in followers]
 
 
-def _names(tree: Tree, rows: Mask) -> list[str]:
-    return [tree.stored_names[row] for row in np.flatnonzero(rows).tolist()]
+def _names(tree: Tree, indices: Mask) -> list[str]:
+    return [tree.stored_names[index] for index in np.flatnonzero(indices).tolist()]
 
 
 def _decayed_unlike_others(roles: Roles, spared: Mask, suspects: Mask, decayed: Mask) -> Iterator[Finding]:
     tree, matrices = roles.tree, (spared | decayed) & (roles.tree.ndims >= 2) & ~roles.norm
 
-    def is_singled_out(row: int) -> bool:
+    def is_singled_out(index: int) -> bool:
         """Return whether the nearest module with matrices decays them, so that sparing this tensor was a choice."""
-        node = int(tree.owners[row])
-        while node and not matrices[tree.rows(node)].any():
+        node = int(tree.owners[index])
+        while node and not matrices[tree.indices(node)].any():
             node = tree.parent(node)
-        return bool((matrices & decayed)[tree.rows(node)].any())
+        return bool((matrices & decayed)[tree.indices(node)].any())
 
     kinds = {
         "norm weight": roles.norm & ~roles.bias,
         "norm bias": roles.norm & roles.bias,
         "bias": roles.bias & ~roles.norm,
     }
-    for kind, rows in kinds.items():
-        if (rows & suspects).any():
-            example = next(filter(is_singled_out, np.flatnonzero(rows & spared).tolist()), None)
+    for kind, indices in kinds.items():
+        if (indices & suspects).any():
+            example = next(filter(is_singled_out, np.flatnonzero(indices & spared).tolist()), None)
             if example is not None:
-                for name in _names(tree, rows & suspects):
+                for name in _names(tree, indices & suspects):
                     text = f"{name} is decayed, but another {kind}, {tree.stored_names[example or 0]}, is not."
                     yield Finding(
                         "decayed", name, f"{text} Spare them by their type and not by name, as role: no_decay does."
                     )
 
 
-def _misspelt(reading: Reading) -> Iterator[Finding]:
+def _misspelt(reading: ObservedOptimizer) -> Iterator[Finding]:
     for held in reading.groups:
         read = ["lr", "weight_decay", *held.options]
         for key in (key for key in held.unread if isinstance(key, str) and not _DELIBERATE.search(key)):
@@ -231,7 +231,7 @@ def _misspelt(reading: Reading) -> Iterator[Finding]:
                 yield Finding("misspelt", held.name, f'{text} Rename it to "{near[0]}".')
 
 
-def _unapplied_scale(reading: Reading, optimizer: Any) -> Iterator[Finding]:
+def _unapplied_scale(reading: ObservedOptimizer, optimizer: Any) -> Iterator[Finding]:
     groups = optimizer.param_groups
     unscaled = groups[0].get("initial_lr", getattr(optimizer, "defaults", {}).get("lr")) if groups else None
     if includes_scale([group.get("lr") for group in groups], groups, unscaled):
@@ -239,27 +239,27 @@ def _unapplied_scale(reading: Reading, optimizer: Any) -> Iterator[Finding]:
     own = set(map(id, groups))
     for held in reading.groups:
         is_read = "lr_scale" in held.options
-        if id(held.group) in own and held.group.get("lr_scale", 1) != 1 and held.rows and not is_read:
+        if id(held.group) in own and held.group.get("lr_scale", 1) != 1 and held.indices and not is_read:
             text = (
                 f"{held.settings.path} has the lr_scale {float(held.group['lr_scale']):.4g}, which nothing has applied."
             )
             yield Finding("lr_scale", held.name, f"{text} Only timm's schedulers read that key: multiply the lr by it.")
 
 
-def _on_muon(reading: Reading, roles: Roles) -> Iterator[Finding]:
+def _on_muon(reading: ObservedOptimizer, roles: Roles) -> Iterator[Finding]:
     tree = reading.tree
     for held in reading.groups:
         if not _is_under_muon(held):
             continue
-        known_head = tree.nothing() if roles.found_head.rows is None else roles.head
+        known_head = tree.nothing() if roles.found_head.indices is None else roles.head
         embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(known_head)
-        for row in (row for row in held.rows if (embedding | head)[row] and tree.ndims[row] > 1):
-            what = "is an embedding table" if embedding[row] else "is the model's head"
-            name = tree.stored_names[row]
+        for index in (index for index in held.indices if (embedding | head)[index] and tree.ndims[index] > 1):
+            what = "is an embedding table" if embedding[index] else "is the model's head"
+            name = tree.stored_names[index]
             yield Finding("muon", name, f"{name} {what}, and Muon is for hidden matrices. Train it with AdamW.")
 
 
-def _is_under_muon(held: Held) -> bool:
+def _is_under_muon(held: ObservedGroup) -> bool:
     """Return whether Muon updates this group. A class with two kinds of update tells by a flag or a word."""
     options = {**held.unread, **held.options}
     flags = {str(key).lower(): value for key, value in options.items() if isinstance(value, bool)}
@@ -270,30 +270,30 @@ def _is_under_muon(held: Held) -> bool:
     return "muon" in held.classes[-1].__name__.lower() and not is_off and not any(map(_OTHER_UPDATE.match, words))
 
 
-def _masked(reading: Reading, roles: Roles) -> Iterator[Finding]:
+def _masked(reading: ObservedOptimizer, roles: Roles) -> Iterator[Finding]:
     """Find decayed tables with a hook on their gradient. It is not called, since it may record what it gets."""
     tree = reading.tree
-    hooked = [row for row in reading.holders if incoming_gradient_hooks(tree.tensors[row])]
+    hooked = [index for index in reading.holders if incoming_gradient_hooks(tree.tensors[index])]
     if len(hooked) == len(reading.holders) > 1:  # a logger's
         return
-    tables = {tuple(tree.shapes[row]) for row in np.flatnonzero(roles.embedding)}  # a head has the same rows
-    for row in hooked:
-        if reading.holders[row][0].settings.weight_decay and tuple(tree.shapes[row]) in tables:
-            name = tree.stored_names[row]
+    tables = {tuple(tree.shapes[index]) for index in np.flatnonzero(roles.embedding)}  # a head has the same indices
+    for index in hooked:
+        if reading.holders[index][0].settings.weight_decay and tuple(tree.shapes[index]) in tables:
+            name = tree.stored_names[index]
             text = f"{name} has a hook on its gradient. If that zeroes rows, weight decay still shrinks them."
             yield Finding("masked", name, f"{text} Select the others with the key rows.")
 
 
-def _rounded_away(reading: Reading) -> Iterator[Finding]:
+def _rounded_away(reading: ObservedOptimizer) -> Iterator[Finding]:
     tree = reading.tree
-    for row, (held, *_) in reading.holders.items():
-        tensor, lr = tree.tensors[row], held.settings.lr
+    for index, (held, *_) in reading.holders.items():
+        tensor, lr = tree.tensors[index], held.settings.lr
         if tensor.dtype not in HALVES or not lr or not _BY_LR.search(held.classes[-1].__name__):
             continue
         is_settled = held.info and ("precision" in held.info.configured or held.info.rounds_by_default)
         if is_settled or has_own_remedy(map(traits_of, held.classes), held.options):
             continue
-        name, limit = tree.stored_names[row], 4 * lr / torch.finfo(tensor.dtype).eps
+        name, limit = tree.stored_names[index], 4 * lr / torch.finfo(tensor.dtype).eps
         if (share := _share_unmoved(tensor, lr)) is None:
             share = float(limit < _TYPICAL_WEIGHT)
             effect = f"leaves every weight above {limit:.2g} unchanged"
@@ -336,26 +336,26 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
     """
     reading = read_optimizers(tree := Tree(model), optimizer)
     reading.refuse_if_empty()
-    first = next(held for held in reading.groups if held.rows)
+    first = next(held for held in reading.groups if held.indices)
     groups: dict[str, Group] = {}
-    subgroups, claims, winner = [], list[Claim](), np.full(len(tree), -1)
+    planned_groups, claims, winner = [], list[Claim](), np.full(len(tree), -1)
     for held in reading.groups:
-        rows = [row for row in dict.fromkeys(held.rows) if reading.holders[row][0] is held]
-        if rows:
-            winner[rows] = len(claims)
+        indices = [index for index in dict.fromkeys(held.indices) if reading.holders[index][0] is held]
+        if indices:
+            winner[indices] = len(claims)
             claims.append(Claim(len(groups), f"{held.settings.path} lists it"))
             name = unique_name(held.info.owner if held.info else re.sub(r"[./:@]", "_", held.name), groups)
             group = groups[name] = replace(held.settings, name=name)
-            subgroups.append(
-                Subgroup(name=held.name, group=group, rules=(), depths={}, factors=(), rows=np.array(rows))
+            planned_groups.append(
+                PlannedGroup(name=held.name, group=group, rules=(), depths={}, factors=(), indices=np.array(indices))
             )
-    winner = winner[tree.first_rows]
+    winner = winner[tree.first_indices]
     trainable = winner >= 0
     winner[~trainable] = len(claims)
     claims.append(Claim(len(groups), "the optimizer does not update it"))
     name = unique_name(_NOT_HELD, groups)
     groups[name] = replace(first.settings, name=name)
-    layout = Layout(
+    data = PlanData(
         settings=Settings(
             top=replace(first.settings, name=DEFAULT),
             groups=groups,
@@ -380,22 +380,24 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
         ruled={},
         excluded={},
         blocks={},
-        subgroups=tuple(subgroups),
+        planned_groups=tuple(planned_groups),
         warnings=tuple(map(str, findings(reading, optimizer))),
         cuts={
-            row: cut for row, (held, *_) in reading.holders.items() if (cut := _cut_of(held, tree.stored_names[row]))
+            index: cut
+            for index, (held, *_) in reading.holders.items()
+            if (cut := _cut_of(held, tree.stored_names[index]))
         },
         dtypes=[tensor.dtype for tensor in tree.tensors],
         notes=tuple(dict.fromkeys(note for held in reading.groups for note in _notes(held))),
     )
-    return Plan(layout)
+    return Plan(data)
 
 
-def _cut_of(held: Held, name: str) -> Any:
+def _cut_of(held: ObservedGroup, name: str) -> Any:
     return held.runtime and held.runtime.model.cuts.get(name)
 
 
-def _notes(held: Held) -> list[str]:
+def _notes(held: ObservedGroup) -> list[str]:
     notes = []
     if held.info:
         notes += [

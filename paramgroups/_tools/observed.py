@@ -22,10 +22,10 @@ from .._config.typed import REQUIRED, signature_of
 from .._engines.choice import engine_for
 from .._errors import quiet
 from .._helpers import by_class
-from .._planning.data import Layout, unique_name
+from .._planning.data import PlanData, unique_name
 from .._runtime.accumulation import CALLS
 from .._runtime.build import Builder
-from .._runtime.groups import GroupInfo, TorchGroup, base_rates, is_builtin, key_of, plain
+from .._runtime.groups import LiveGroup, TorchGroup, base_rates, is_builtin, key_of, plain
 from .._runtime.inner import maker_for, with_wrapped
 from .._runtime.runtime import Runtime, runtime_of
 from .._traverser import Tree
@@ -41,7 +41,7 @@ _ABSENT = object()
 
 
 @dataclass(eq=False, kw_only=True)
-class Held:
+class ObservedGroup:
     """One torch group of any optimizer."""
 
     settings: Group  # with the values before any schedule. Its `path` is where the user finds the group.
@@ -51,11 +51,11 @@ class Held:
     default_lr: Any  # what the constructor got
     group: TorchGroup
     instance: Any
-    info: GroupInfo | None  # in an optimizer of ours
+    info: LiveGroup | None  # in an optimizer of ours
     name: str = ""
     runtime: Runtime | None = None
     unit: object = None  # the same for groups that can only be stepped together
-    rows: list[int] = field(default_factory=list)  # of its tensors that train
+    indices: list[int] = field(default_factory=list)  # of its tensors that train
     unknown: list[str] = field(default_factory=list)  # its tensors that the model does not have
 
     @property
@@ -104,7 +104,9 @@ def number(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" and not value.ndim else plain(value)
 
 
-def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any, info: GroupInfo | None) -> Held:
+def read_group(
+    place: str, cls: type, instance: Any, group: TorchGroup, lr: Any, info: LiveGroup | None
+) -> ObservedGroup:
     """Read what an optimizer does to one torch group. `cls` is the user's class, without our subclass."""
     holders = with_wrapped(instance)
     classes = [cls, *map(type, holders[1:])]
@@ -138,7 +140,7 @@ def read_group(place: str, cls: type, instance: Any, group: TorchGroup, lr: Any,
         weight_decay=number(decay) or 0.0,
         group_options=tuple(own.items()),
     )
-    return Held(
+    return ObservedGroup(
         settings=settings,
         options={**derived, **{key: value for options in given for key, value in options.items()}, **own},
         derived=derived,
@@ -211,28 +213,28 @@ def inner_key(cls: type) -> str:
     return next((key for key in INNER_KEYS if key in signature_of(cls).defaults or key == signature_of(cls).first), "")
 
 
-# Reads any optimizers, a plan or a factory into one form: the torch groups, by the model's rows.
+# Reads any optimizers, a plan or a factory into one form: the torch groups, by the model's indices.
 
 
 @dataclass
-class Reading:
+class ObservedOptimizer:
     tree: Tree
-    groups: list[Held]
+    groups: list[ObservedGroup]
 
     def __post_init__(self) -> None:
-        self.holders: dict[int, list[Held]] = {}  # by the first row of each tensor that trains
+        self.holders: dict[int, list[ObservedGroup]] = {}  # by the first index of each tensor that trains
         for held in self.groups:
-            for row in held.rows:
-                self.holders.setdefault(row, []).append(held)
+            for index in held.indices:
+                self.holders.setdefault(index, []).append(held)
 
     def refuse_if_empty(self) -> None:
         if not self.holders:
             raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
 
 
-def read_optimizers(tree: Tree, given: Any) -> Reading:
-    optimizers, groups = optimizers_in(given), list[Held]()
-    row_of = tree.rows_by_id()
+def read_optimizers(tree: Tree, given: Any) -> ObservedOptimizer:
+    optimizers, groups = optimizers_in(given), list[ObservedGroup]()
+    index_of = tree.indices_by_id()
     taken: set[str] = set()
     for number, optimizer in enumerate(optimizers):
         runtime = runtime_of(optimizer)
@@ -244,32 +246,35 @@ def read_optimizers(tree: Tree, given: Any) -> Reading:
             for index, param in enumerate(held.group["params"]):
                 if not param.requires_grad:
                     continue
-                if id(param) in row_of:
-                    held.rows.append(row_of[id(param)])
+                if id(param) in index_of:
+                    held.indices.append(index_of[id(param)])
                 else:
                     held.unknown.append(f"{held.name}[{index}]")
             groups.append(held)
-    return Reading(tree, groups)
+    return ObservedOptimizer(tree, groups)
 
 
-def read_layout(tree: Tree, layout: Layout, rows: Any) -> Reading:
-    """Read what a layout gives by building it on aliases of the tensors, since a constructor may change values."""
-    trained = {rows[row] for row in layout.subgroup_of}
-    twins: list[Tensor] = [nn.Parameter(t.detach()) if row in trained else t for row, t in enumerate(tree.tensors)]
+def read_plan(tree: Tree, data: PlanData, indices: Any) -> ObservedOptimizer:
+    """Read what a plan gives by building it on aliases of the tensors, since a constructor may change values."""
+    trained = {indices[index] for index in data.planned_group_of}
+    twins: list[Tensor] = [nn.Parameter(t.detach()) if index in trained else t for index, t in enumerate(tree.tensors)]
     with quiet():  # warnings would be about a run, which there will not be
-        builder = Builder(layout, tree, rows, engine_for(tree), twins)
+        builder = Builder(data, tree, indices, engine_for(tree), twins)
         runtimes = {part: builder.build(None, part).runtime for part in builder.parts or [None]}
-    row_of = {id(tensor): int(tree.first_rows[row]) for row, tensor in enumerate(twins)}
+    index_of = {id(tensor): int(tree.first_indices[index]) for index, tensor in enumerate(twins)}
     groups = []
     for part, runtime in runtimes.items():
         for held in _ours(None, runtime):
-            held.rows, held.unit = [row_of[id(param)] for param in held.group["params"]], part or held.group["group"]
+            held.indices, held.unit = (
+                [index_of[id(param)] for param in held.group["params"]],
+                part or held.group["group"],
+            )
             groups.append(held)
-    return Reading(tree, groups)
+    return ObservedOptimizer(tree, groups)
 
 
-def _theirs(optimizer: Optimizer, owner: str) -> list[Held]:
-    def read(*, scaled: bool) -> list[Held]:
+def _theirs(optimizer: Optimizer, owner: str) -> list[ObservedGroup]:
+    def read(*, scaled: bool) -> list[ObservedGroup]:
         rates = base_rates(optimizer.param_groups, getattr(optimizer, "defaults", {}), scaled=scaled)
         return [
             read_group(f"{owner}param_groups[{index}]", type(optimizer), optimizer, group, lr, None)
@@ -281,10 +286,10 @@ def _theirs(optimizer: Optimizer, owner: str) -> list[Held]:
     return read(scaled=False) if is_applied_by_the_class else found
 
 
-def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[Held]:
+def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[ObservedGroup]:
     infos = runtime.table.sync_groups(optimizer.param_groups) if optimizer else runtime.table.infos
     for index, info in enumerate(infos):
-        group, child, configured = dict(info.group), runtime.children[info.optimizer], info.configured
+        group, inner, configured = dict(info.group), runtime.inner_optimizers[info.optimizer], info.configured
         rate_moves = configured["schedule"] or info.frozen_until or configured.get("frozen_after")
         for what in (*SCHEDULE_KEYS, *dict(configured.get("option_schedules", ()))):
             is_moved = configured.get(SCHEDULE_KEYS.get(what, "option_schedules")) or (
@@ -294,7 +299,7 @@ def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[Held]:
                 group[key_of(group, what)] = configured["values"][key_of(group, what)]
         group.pop(CALLS, None)
         (lr,) = base_rates([group], {}, scaled=False)
-        held = read_group(f"{owner}param_groups[{index}]", child.cls, child.within(optimizer), group, lr, info)
+        held = read_group(f"{owner}param_groups[{index}]", inner.cls, inner.within(optimizer), group, lr, info)
         held.name, held.runtime = info.name, runtime
         yield held
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._engines.fsdp import tree_to_train
 from .._errors import config_error
 from .._plan import build_pair
-from .._planning.data import Layout
+from .._planning.data import PlanData
 from .._roles.keeping import Snapshot, holding_off_ctrl_c
 from .._runtime.backward import has_other_processes, put_back_hooks, take_off_hooks
 from .._runtime.runtime import has_modes
@@ -195,13 +195,13 @@ class Runner:
             self._untrained = self._scored([])
         return self._untrained
 
-    def run(self, layout: Layout, steps: Sequence[int]) -> tuple[float, int]:
+    def run(self, data: PlanData, steps: Sequence[int]) -> tuple[float, int]:
         """Return the score, which is inf if the run diverged, and the number of steps that it took."""
         if self.calls_left < len(steps):
             raise Stop
         self._go_to_start()
-        optimizer, scheduler = build_pair(layout, self._tree, range(len(self._tree)), start_step=0)
-        needs_closure = any(link.traits.needs_closure for group in layout.groups for link in group.optimizer.chain)
+        optimizer, scheduler = build_pair(data, self._tree, range(len(self._tree)), start_step=0)
+        needs_closure = any(link.traits.needs_closure for group in data.groups for link in group.optimizer.chain)
         losses: list[float] = []
         _set_mode(optimizer, "train")
         for index, step in enumerate(steps):

@@ -27,8 +27,8 @@ from .._config.settings import Group
 from .._engines.fsdp import tree_to_train
 from .._errors import ConfigError, Problems, config_error, quiet, suggest, warn
 from .._factory import OptimizerFactory, settings_of
-from .._planner import make_layout
-from .._planning.data import Layout
+from .._planner import make_plan
+from .._planning.data import PlanData
 from .._report.text import columns, figure, plural, printable, wrap
 from .._roles.example import Example, observed
 from .._traverser import Model, Tree
@@ -80,17 +80,17 @@ def tune(
     """
     budget = _check_arguments(factory, loss, score, budget)
     tree = observed(tree_to_train(model), example)
-    layout = factory._layout(tree, total_steps, steps_per_epoch, tokens_per_step)  # noqa: SLF001
-    whole = _length_of_run(layout, tree)
+    data = factory._data(tree, total_steps, steps_per_epoch, tokens_per_step)  # noqa: SLF001
+    whole = _length_of_run(data, tree)
     config, sizes = factory.to_config(), dict(zip(parse.SIZES, (total_steps, steps_per_epoch, tokens_per_step)))
 
-    def plan(rates: dict[str, float]) -> Layout:
-        settings = read_settings(with_rates(config, layout.settings.groups, rates))
+    def plan(rates: dict[str, float]) -> PlanData:
+        settings = read_settings(with_rates(config, data.settings.groups, rates))
         if settings.on_nonfinite != "skip":  # a trial may diverge
             settings = dataclasses.replace(settings, on_nonfinite=False)
-        return make_layout(settings, tree, sizes)
+        return make_plan(settings, tree, sizes)
 
-    configured, left_out = choose_groups(layout, groups, spread_over(whole, min(whole, 64)), plan)
+    configured, left_out = choose_groups(data, groups, spread_over(whole, min(whole, 64)), plan)
     most_calls = int(budget * whole)
     steps = spread_over(whole, _length_of_trial(most_calls, whole, len(configured)))
     runner, trials = Runner(model, tree, loss, score, most_calls), list[Trial]()
@@ -151,7 +151,7 @@ def tune(
             f"Each trial had {len(steps):,} of the run's {whole:,} steps. Short runs can favour other rates than long "
             f"ones, mostly higher ones{lowered}. Watch the real run."
         )
-    tuned = type(factory).from_config(with_rates(config, layout.settings.groups, rates))
+    tuned = type(factory).from_config(with_rates(config, data.settings.groups, rates))
     return TuneResult(rates, tuned, trials, best, lines, notes)
 
 
@@ -172,14 +172,14 @@ def _check_arguments(factory: Any, loss: Any, score: Any, budget: Any) -> float:
     return number
 
 
-def _length_of_run(layout: Layout, tree: Tree) -> int:
+def _length_of_run(data: PlanData, tree: Tree) -> int:
     problems = Problems()
-    if not layout.sizes.total_steps:
+    if not data.sizes.total_steps:
         problems.add("total_steps", "is missing. Pass the length of the real run, by which the budget is counted.")
     if any(tensor.is_meta for tensor in tree.tensors):
         problems.add("model", "has tensors on the meta device, which cannot train. Give it real weights first.")
     problems.raise_any()
-    return layout.sizes.total_steps or 0
+    return data.sizes.total_steps or 0
 
 
 def _length_of_trial(most_calls: int, whole: int, groups: int) -> int:
@@ -248,14 +248,14 @@ def with_rates(config: Mapping[str, Any], groups: Mapping[str, Group], rates: Ma
 
 
 def choose_groups(
-    layout: Layout, asked: str | Sequence[str] | None, steps: list[int], plan: Callable[[dict[str, float]], Layout]
+    data: PlanData, asked: str | Sequence[str] | None, steps: list[int], plan: Callable[[dict[str, float]], PlanData]
 ) -> tuple[dict[str, float], dict[str, str]]:
     """Return the configured rate of each group to search, and for the groups that cannot be searched, why not.
 
     `plan` gives the layout under other rates, and `steps` are some at which to compare the two.
     """
-    known, problems = layout.settings.written_groups, Problems()
-    origins = {origin.name for group in layout.groups for origin in group.origins}
+    known, problems = data.settings.written_groups, Problems()
+    origins = {origin.name for group in data.groups for origin in group.origins}
     trained = [name for name in known if name in origins]
     names = trained if asked is None else [asked] if isinstance(asked, str) else list(asked)
     rates, left_out = {}, {}
@@ -266,12 +266,12 @@ def choose_groups(
             left_out[name] = "it has nothing to train"
         elif not (rate := known[name].lr):
             left_out[name] = "it has no rate above 0 to start from"
-        elif _has_effect(layout, plan, {name: rate}, steps):
+        elif _has_effect(data, plan, {name: rate}, steps):
             left_out[name] = "it has no lr of its own, and its tensors take theirs from other groups"
         else:
             rates[name] = rate
     for name, rate in list(rates.items()):  # together, since a tag's lr replaces that of the group which it amends
-        if not _has_effect(layout, plan, {**rates, name: rate / 2}, steps):
+        if not _has_effect(data, plan, {**rates, name: rate / 2}, steps):
             left_out[name] = "its schedule or a tag, and not its lr, decides its rate"
             del rates[name]
     if asked is not None or not rates:
@@ -284,10 +284,10 @@ def choose_groups(
 
 
 def _has_effect(
-    layout: Layout, plan: Callable[[dict[str, float]], Layout], rates: dict[str, float], steps: list[int]
+    data: PlanData, plan: Callable[[dict[str, float]], PlanData], rates: dict[str, float], steps: list[int]
 ) -> bool:
     try:
-        return list(plan(rates).values_over(steps)) != list(layout.values_over(steps))
+        return list(plan(rates).values_over(steps)) != list(data.values_over(steps))
     except ConfigError:  # the schedule names a rate of its own, which the new one contradicts
         return False
 

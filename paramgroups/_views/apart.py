@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .._runtime.engine import Slice
-from .._runtime.groups import GroupInfo, TorchGroup
-from .._runtime.inner import Child, State, complete_state, moment_keys, new_state, shallow_copy
+from .._runtime.groups import LiveGroup, TorchGroup
+from .._runtime.inner import InnerOptimizer, State, complete_state, moment_keys, new_state, shallow_copy
 from .._runtime.kernel_check import judge
 from .._runtime.kernels import step_twin
 from .._runtime.update import Update
@@ -27,36 +27,36 @@ from .._torch import (
 )
 from .precision import Scratch
 from .showing import kept_in_halves
-from .tensors import TargetsWithValues
-from .view import Form, form_of
+from .tensors import ViewTensorsWithValues
+from .view import View, view_of
 
 # Elements in one call. On the CPU they should stay in the cache, and on a GPU each call should be worth its launch.
 _ON_CPU, _ELSEWHERE = 2**19, 2**24
 
 
 class _Item(NamedTuple):
-    info: GroupInfo
-    form: Form
+    info: LiveGroup
+    view: View
     param: Tensor
     grad: Tensor
 
 
-def step_apart(update: Update, child: Child, slices: list[Slice]) -> None:
-    scratch = Scratch(reuses=child.traits.is_torch)  # another class might keep a gradient without copying it
+def step_apart(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> None:
+    scratch = Scratch(reuses=inner.traits.is_torch)  # another class might keep a gradient without copying it
     for chunk in _chunks(update, slices):
         scratch.release()
         state, opened = new_state(), []
-        places, tensors = [(update.optimizer.state, state)], dict[GroupInfo, list[Tensor]]()
+        places, tensors = [(update.optimizer.state, state)], dict[LiveGroup, list[Tensor]]()
         try:
-            for info, form, param, grad in chunk:
-                targets = TargetsWithValues(form, param, child.traits, scratch=scratch)
-                if form.precision == "stochastic":
+            for info, view, param, grad in chunk:
+                targets = ViewTensorsWithValues(view, param, inner.traits, scratch=scratch)
+                if view.precision == "stochastic":
                     targets.count, targets.kept_by_class = update.count, kept_in_halves(update.runtime, info.optimizer)
                 targets.open(places)
                 opened.append(targets)
                 targets.set_gradient(grad, update.deferred_factors.get(id(grad)))
                 tensors.setdefault(info, []).extend(targets.tensors)
-            step_targets(update, child, tensors, state)
+            step_targets(update, inner, tensors, state)
         finally:
             for targets in opened:
                 targets.close(places)
@@ -69,8 +69,8 @@ def _chunks(update: Update, slices: list[Slice]) -> Iterator[list[_Item]]:
         for name, param, grad in zip(part.names, part.params, part.grads):
             if grad is None:
                 continue
-            form = form_of(update.runtime.model.cuts, part.info, name, param) or Form(name=name)
-            chunk.append(_Item(part.info, form, param, grad))
+            view = view_of(update.runtime.model.cuts, part.info, name, param) or View(name=name)
+            chunk.append(_Item(part.info, view, param, grad))
             size += grad.numel()
             if size >= (_ON_CPU if param.is_cpu else _ELSEWHERE):
                 yield chunk
@@ -79,21 +79,21 @@ def _chunks(update: Update, slices: list[Slice]) -> Iterator[list[_Item]]:
         yield chunk
 
 
-def step_targets(update: Update, child: Child, tensors: dict[GroupInfo, list[Tensor]], state: State) -> None:
+def step_targets(update: Update, inner: InnerOptimizer, tensors: dict[LiveGroup, list[Tensor]], state: State) -> None:
     """Have the class step these tensors, with the options of their groups and with this state."""
-    groups = [group for info, own in tensors.items() for group in _groups(child, info, own, state)]
-    if child.cls is torch.optim.Muon:
+    groups = [group for info, own in tensors.items() for group in _groups(inner, info, own, state)]
+    if inner.cls is torch.optim.Muon:
         groups = step_in_batches(groups, state)
     if groups:
-        instance = child.within(update.optimizer)
-        twin = shallow_copy(instance, child.cls, param_groups=groups, state=state, grad_scale=None, found_inf=None)
+        instance = inner.within(update.optimizer)
+        twin = shallow_copy(instance, inner.cls, param_groups=groups, state=state, grad_scale=None, found_inf=None)
         silence_capturable_warning(twin)
-        step_twin(update, child, twin)
+        step_twin(update, inner, twin)
 
 
-def _groups(child: Child, info: GroupInfo, tensors: list[Tensor], state: State) -> list[TorchGroup]:
+def _groups(inner: InnerOptimizer, info: LiveGroup, tensors: list[Tensor], state: State) -> list[TorchGroup]:
     """Return copies of the group, each with tensors that one kernel can take together."""
-    traits, kernel = child.traits, info.kernel_in_use
+    traits, kernel = inner.traits, info.kernel_in_use
     if not traits.is_torch:
         return [{**info.group, "params": tensors}]
     complete_state(traits, {**info.with_kernel(), "params": tensors}, state)

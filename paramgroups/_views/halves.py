@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._planning.kernels import PLAIN_TYPES, is_dense
 from .._runtime.engine import Slice
-from .._runtime.groups import GroupInfo, is_stage_key
-from .._runtime.inner import Child, moment_keys, new_state
+from .._runtime.groups import LiveGroup, is_stage_key
+from .._runtime.inner import InnerOptimizer, moment_keys, new_state
 from .._runtime.kernel_check import is_counter, lie_alike
 from .._runtime.kernels import may_call_directly, suits_call, update_block
 from .._runtime.update import Update
@@ -22,13 +22,13 @@ from . import precision as draws
 from .apart import step_apart, step_targets
 from .blocks import Columns, Flat, Piece, block_size, step_in_blocks
 from .one_kernel import has_compiler, step_compiled
-from .view import Form, form_of
+from .view import View, view_of
 
 
 class _Kind(NamedTuple):
     """Tensors of one kind can share a block."""
 
-    info: GroupInfo
+    info: LiveGroup
     precision: str | None
     dtype: torch.dtype
     grad_dtype: torch.dtype
@@ -38,36 +38,36 @@ class _Kind(NamedTuple):
 
 
 class _Item(NamedTuple):
-    form: Form
+    view: View
     param: Any
     grad: Tensor
 
 
-def step_halves(update: Update, child: Child, slices: list[Slice]) -> None:
+def step_halves(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> None:
     """Update the slices of a class that works element by element. What cannot be stepped flat is stepped apart."""
     alike, others = dict[_Kind, list[_Item]](), []
     for part in slices:
-        keys, grads = moment_keys(child.traits, part.info.group), list(part.grads)
+        keys, grads = moment_keys(inner.traits, part.info.group), list(part.grads)
         for place, (name, param, grad) in enumerate(zip(part.names, part.params, part.grads)):
-            form = None if grad is None else form_of(update.runtime.model.cuts, part.info, name, param)
-            if form and not form.cut and (kind := _kind(update, child, part.info, keys, _Item(form, param, grad))):
-                alike.setdefault(kind, []).append(_Item(form, param, grad))
+            view = None if grad is None else view_of(update.runtime.model.cuts, part.info, name, param)
+            if view and not view.cut and (kind := _kind(update, inner, part.info, keys, _Item(view, param, grad))):
+                alike.setdefault(kind, []).append(_Item(view, param, grad))
                 grads[place] = None
         others.append(dataclasses.replace(part, grads=grads))
     elements = sum(precision.local(item.param).numel() for items in alike.values() for item in items)
     for kind, items in alike.items():
-        _step_alike(update, child, kind, items, block_size(kind.device, elements, kind.precision == "master"))
-    step_apart(update, child, others)
+        _step_alike(update, inner, kind, items, block_size(kind.device, elements, kind.precision == "master"))
+    step_apart(update, inner, others)
 
 
-def _kind(update: Update, child: Child, info: GroupInfo, keys: tuple[str, ...], item: _Item) -> _Kind | None:
+def _kind(update: Update, inner: InnerOptimizer, info: LiveGroup, keys: tuple[str, ...], item: _Item) -> _Kind | None:
     """Return None unless the tensor, its gradient and its state are dense, and lie alike in memory."""
-    (form, param, grad), entry = item, update.optimizer.state.get(item.param, {})
+    (view, param, grad), entry = item, update.optimizer.state.get(item.param, {})
     moments = [entry[key] for key in keys if key in entry]
-    has_state = len(moments) == len(keys) and ("step" in entry or not child.traits.counts_steps)
+    has_state = len(moments) == len(keys) and ("step" in entry or not inner.traits.counts_steps)
     if not has_state and not all(map(is_stage_key, entry)):
         return None
-    wide = torch.float32 if form.precision == "master" else torch.bfloat16
+    wide = torch.float32 if view.precision == "master" else torch.bfloat16
     if not all(isinstance(moment, Tensor) and moment.dtype == wide for moment in moments):
         return None
     tensors: list[Any] = [grad, *moments, *(entry[key] for key in (precision.LOW, precision.MASTER) if key in entry)]
@@ -79,20 +79,20 @@ def _kind(update: Update, child: Child, info: GroupInfo, keys: tuple[str, ...], 
         return None
     if not all(type(own) is Tensor and own.layout == torch.strided and lie_alike(param, own) for own in tensors):
         return None
-    suits = has_state and param.device.type in child.traits.fused_on and is_counter(entry.get("step"), param)
-    return _Kind(info, form.precision, param.dtype, grad.dtype, param.device, has_state, suits)
+    suits = has_state and param.device.type in inner.traits.fused_on and is_counter(entry.get("step"), param)
+    return _Kind(info, view.precision, param.dtype, grad.dtype, param.device, has_state, suits)
 
 
-def _step_alike(update: Update, child: Child, kind: _Kind, items: list[_Item], size: int) -> None:
+def _step_alike(update: Update, inner: InnerOptimizer, kind: _Kind, items: list[_Item], size: int) -> None:
     group, state = kind.info.group, update.optimizer.state
-    keys, wide = moment_keys(child.traits, group), torch.float32 if kind.precision == "master" else torch.bfloat16
+    keys, wide = moment_keys(inner.traits, group), torch.float32 if kind.precision == "master" else torch.bfloat16
     with torch.no_grad():
         entries = [
             state.get(param, {}) if kind.has_state else {key: torch.empty_like(param, dtype=wide) for key in keys}
             for _, param, _ in items
         ]
-        flats = [_flat(update, child, item, entry, keys) for item, entry in zip(items, entries)]
-    if (name := child.traits.direct_kernel) and _may_call_directly(child, kind):
+        flats = [_flat(update, inner, item, entry, keys) for item, entry in zip(items, entries)]
+    if (name := inner.traits.direct_kernel) and _may_call_directly(inner, kind):
         flag = update.found_inf_on(kind.device)
         is_numbers = not isinstance(group["lr"], Tensor)
         if kind.dtype == torch.bfloat16 and is_numbers and has_compiler(kind.device):
@@ -100,22 +100,22 @@ def _step_alike(update: Update, child: Child, kind: _Kind, items: list[_Item], s
         if flats:
             step_in_blocks(flats, functools.partial(update_block, name, group, flag), size)
     else:
-        step_in_blocks(flats, functools.partial(_update_by_class, update, child, kind), size)
-    for (form, param, _), entry in zip(items, entries):
+        step_in_blocks(flats, functools.partial(_update_by_class, update, inner, kind), size)
+    for (view, param, _), entry in zip(items, entries):
         if not kind.has_state:  # only now, so that an error leaves no half-filled moments
             state[param].update(entry)
-        if form.stores_draws and not kind.has_state:
+        if view.stores_draws and not kind.has_state:
             for key in keys:
                 precision.note_narrow(state[param], key)
     torch.autograd.graph.increment_version([item.param for item in items])
 
 
-def _flat(update: Update, child: Child, item: _Item, entry: dict[Any, Any], keys: tuple[str, ...]) -> Flat:
-    (form, param, grad), state, rest = item, update.optimizer.state, None
-    count: draws.Count | None = draws.count_in(entry) if "step" in entry else 0 if child.traits.counts_steps else None
-    if form.precision == "master":
+def _flat(update: Update, inner: InnerOptimizer, item: _Item, entry: dict[Any, Any], keys: tuple[str, ...]) -> Flat:
+    (view, param, grad), state, rest = item, update.optimizer.state, None
+    count: draws.Count | None = draws.count_in(entry) if "step" in entry else 0 if inner.traits.counts_steps else None
+    if view.precision == "master":
         rest = _flattened(precision.rest_of(param, state[param]))
-    elif form.stores_draws:
+    elif view.stores_draws:
         count = state[param].get(precision.DRAWS, 0)
         state[param][precision.DRAWS] = count + 1
     return Flat(
@@ -125,7 +125,7 @@ def _flat(update: Update, child: Child, item: _Item, entry: dict[Any, Any], keys
         rest=rest,
         factor=update.deferred_factors.get(id(grad)),
         entry=entry,
-        seed=draws.seed_of(form.name),
+        seed=draws.seed_of(view.name),
         count=update.count - 1 if count is None else count,
     )
 
@@ -136,23 +136,23 @@ def _flattened(tensor: Tensor) -> Tensor:
     return local.as_strided((local.numel(),), (1,)).detach()
 
 
-def _may_call_directly(child: Child, kind: _Kind) -> bool:
+def _may_call_directly(inner: InnerOptimizer, kind: _Kind) -> bool:
     if not kind.suits_fused_kernel or kind.info.kernel_in_use != "fused":
         return False
     if is_capturing():  # the class checks whether it may be captured
         return False
-    return may_call_directly(child.cls, [kind.info.group]) and suits_call(kind.info.group, kind.device)
+    return may_call_directly(inner.cls, [kind.info.group]) and suits_call(kind.info.group, kind.device)
 
 
-def _update_by_class(update: Update, child: Child, kind: _Kind, block: list[Piece], columns: Columns) -> None:
+def _update_by_class(update: Update, inner: InnerOptimizer, kind: _Kind, block: list[Piece], columns: Columns) -> None:
     """Have the class step the pieces as tensors of their own. That of a tensor's last piece advances its counts."""
-    keys, state = moment_keys(child.traits, kind.info.group), new_state()
+    keys, state = moment_keys(inner.traits, kind.info.group), new_state()
     for piece, weight, grad, *moments in zip(block, *columns):
         weight.grad = grad
         if kind.has_state:
             counts = {key: own for key, own in piece.flat.entry.items() if key not in keys and not is_stage_key(key)}
             state[weight] = {**(counts if piece.is_last else _copies(counts)), **dict(zip(keys, moments))}
-    step_targets(update, child, {kind.info: columns[0]}, state)
+    step_targets(update, inner, {kind.info: columns[0]}, state)
     made, places = [], []
     for piece, weight, _, *moments in zip(block, *columns):
         entry, weight.grad = state.get(weight, {}), None

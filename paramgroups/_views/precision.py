@@ -17,7 +17,7 @@ from .._config.traits import Traits
 from .._helpers import is_wrapper
 from .._runtime.groups import entry_key
 from .._torch import foreach_add_, is_dtensor, is_fake, local_shard, on_real_tensors
-from .view import Entry, Form
+from .view import Entry, View
 
 # A bfloat16 is the upper half of a float32, so its master needs only the difference, in units of the last place.
 LOW = entry_key("precision", "low")
@@ -34,11 +34,11 @@ TIE = 32767
 _BLOCK = 2**17  # elements for each thread
 
 
-def key_for(form: Form, dtype: torch.dtype) -> str | None:
+def key_for(view: View, dtype: torch.dtype) -> str | None:
     """Return the one of `KEYS` that a tensor of this form has."""
-    if form.precision == "master":
+    if view.precision == "master":
         return LOW if dtype == torch.bfloat16 else MASTER
-    return DRAWS if form.stores_draws else None
+    return DRAWS if view.stores_draws else None
 
 
 def local(tensor: Any) -> Tensor:

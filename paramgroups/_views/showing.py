@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 
 from .._config import trials
 from .._config.settings import Group
-from .._runtime.groups import GroupInfo, TorchGroup, is_builtin, is_stage_key, plain, take_stage_state
-from .._runtime.inner import Child, Request, construct, maker_for, new_state, shallow_copy, with_wrapped
+from .._runtime.groups import LiveGroup, TorchGroup, is_builtin, is_stage_key, plain, take_stage_state
+from .._runtime.inner import InnerOptimizer, Request, construct, maker_for, new_state, shallow_copy, with_wrapped
 from .._runtime.runtime import Runtime
 from .._torch import point_lbfgs_at_its_group, unhooked_step
 from .precision import Scratch, widen_moments
-from .tensors import Places, Targets, TargetsWithValues
-from .view import Form, forms_in
+from .tensors import Places, ViewTensors, ViewTensorsWithValues
+from .view import View, views_in
 
 
 def places_in(instance: Any) -> Places:
@@ -53,30 +53,32 @@ def targets_in_groups(instance: Any, groups: Sequence[TorchGroup], targets: dict
 
 
 @contextmanager
-def in_forms(
-    runtime: Runtime, child: Child, instance: Any, infos: list[GroupInfo], *, with_values: bool = True
+def in_views(
+    runtime: Runtime, inner: InnerOptimizer, instance: Any, infos: list[LiveGroup], *, with_values: bool = True
 ) -> Iterator[dict[Tensor, Any]]:
-    """Show the instance its tensors in their forms, without the stages' state. Yield the `Targets` by parameter."""
-    forms, targets = forms_in(runtime.model.cuts, infos), dict[Tensor, Any]()
-    is_resident = bool(forms) and stepping_of(runtime, infos[0].optimizer) == RESIDENT
-    for param, form in forms.items():
-        resident = runtime.resident.setdefault(form.name, []) if is_resident else None
+    """Show the instance its tensors in their forms, without the stages' state. Yield the `ViewTensors` by parameter."""
+    views, targets = views_in(runtime.model.cuts, infos), dict[Tensor, Any]()
+    is_resident = bool(views) and stepping_of(runtime, infos[0].optimizer) == RESIDENT
+    for param, view in views.items():
+        resident = runtime.resident.setdefault(view.name, []) if is_resident else None
         targets[param] = (
-            TargetsWithValues(form, param, child.traits, resident) if with_values else Targets(form, param, resident)
+            ViewTensorsWithValues(view, param, inner.traits, resident)
+            if with_values
+            else ViewTensors(view, param, resident)
         )
-        if form.precision == "stochastic":
+        if view.precision == "stochastic":
             targets[param].count = runtime.clock.count()
             targets[param].kept_by_class = kept_in_halves(runtime, infos[0].optimizer)
     for param in _with_stage_state(instance.state, infos):
-        targets.setdefault(param, TargetsWithValues(Form(), param, child.traits))
+        targets.setdefault(param, ViewTensorsWithValues(View(), param, inner.traits))
     with targets_in_groups(instance, [info.group for info in infos], targets):
-        if forms and child.traits.joint_state:
+        if views and inner.traits.joint_state:
             point_lbfgs_at_its_group(instance)
         yield targets
 
 
 @contextmanager
-def without_stage_state(state: Any, infos: list[GroupInfo]) -> Iterator[None]:
+def without_stage_state(state: Any, infos: list[LiveGroup]) -> Iterator[None]:
     """Hide the stages' keys. torch's classes create their state only in an empty entry."""
     hidden = {param: take_stage_state(state[param]) for param in _with_stage_state(state, infos)}
     try:
@@ -86,7 +88,7 @@ def without_stage_state(state: Any, infos: list[GroupInfo]) -> Iterator[None]:
             state[param].update(own)
 
 
-def _with_stage_state(state: Any, infos: list[GroupInfo]) -> list[Tensor]:
+def _with_stage_state(state: Any, infos: list[LiveGroup]) -> list[Tensor]:
     """Return the tensors for which a stage keeps something although they have no form."""
     params = [param for info in infos if info.configured.get("update_every") for param in info.group["params"]]
     return [param for param in params if any(map(is_stage_key, state.get(param, ())))]
@@ -95,21 +97,21 @@ def _with_stage_state(state: Any, infos: list[GroupInfo]) -> list[Tensor]:
 # Constructs a class on targets, so that it checks those and makes its first state for them.
 
 
-def construct_in_forms(
-    defaults: Group, requests: Sequence[Request], forms: Mapping[Tensor, Form], resident: dict[str, list[Tensor]] | None
+def construct_in_views(
+    defaults: Group, requests: Sequence[Request], views: Mapping[Tensor, View], resident: dict[str, list[Tensor]] | None
 ) -> Optimizer:
     """Do as `construct`, and return an instance whose groups and state go by the parameters."""
     traits, targets = defaults.optimizer.traits, {}
-    for param in [param for request in requests for param in request.params if param in forms]:
+    for param in [param for request in requests for param in request.params if param in views]:
         # torch's classes make no state here, except Adagrad. Float32 values of the whole model would be wasted.
         if (
             traits.is_elementwise
-            and not forms[param].cut
-            and (forms[param].is_default or not traits.initial_value_option)
+            and not views[param].cut
+            and (views[param].is_default or not traits.initial_value_option)
         ):
             continue
-        kept = None if resident is None else resident.setdefault(forms[param].name, [])
-        targets[param] = TargetsWithValues(forms[param], param, traits, kept)
+        kept = None if resident is None else resident.setdefault(views[param].name, [])
+        targets[param] = ViewTensorsWithValues(views[param], param, traits, kept)
         targets[param].writes_back = False
         targets[param].open([])
     param_of = {id(tensor): param for param, own in targets.items() for tensor in own.tensors}
@@ -137,7 +139,7 @@ _Step = Callable[[Any, trials.Groups], list[Tensor]]
 def stepping_of(runtime: Runtime, label: str) -> str:
     """Return the way for one of an optimizer's classes. It is tried at the build, or else when it is first needed."""
     if label not in runtime.stepping:
-        runtime.stepping[label] = try_stepping([runtime.children[label].settings_for_trial(runtime.defaults)])
+        runtime.stepping[label] = try_stepping([runtime.inner_optimizers[label].settings_for_trial(runtime.defaults)])
     return runtime.stepping[label]
 
 
@@ -147,13 +149,13 @@ class _KeptInHalves(dict[str, frozenset[Any]]):
 
 def kept_in_halves(runtime: Runtime, label: str) -> frozenset[Any]:
     """Return the keys of the state that a class keeps in bfloat16 even for float32 weights."""
-    known, child = runtime.instance_of(_KeptInHalves), runtime.children[label]
+    known, inner = runtime.instance_of(_KeptInHalves), runtime.inner_optimizers[label]
     if label not in known:
         known[label] = frozenset()
-        if not child.traits.is_torch:
+        if not inner.traits.is_torch:
             with trials.attempt():
                 states = [
-                    own.state for own in with_wrapped(_train(child.settings_for_trial(runtime.defaults), None)[2])
+                    own.state for own in with_wrapped(_train(inner.settings_for_trial(runtime.defaults), None)[2])
                 ]
                 found = [widen_moments(dict(state), {}, Scratch()) for state in states]
                 known[label] = frozenset(key for narrow in found for _, key in narrow)

@@ -11,36 +11,36 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._config.traits import Traits
-from .._planning.pieces import Cut
+from .._planning.pieces import Pieces
 from .._runtime.inner import State
 from .._torch import is_dtensor, local_shard
 from . import precision
 from .precision import Count, Scratch, count_in
-from .view import Entry, Form, join_entries, split_entry
+from .view import Entry, View, join_entries, split_entry
 
 # Where the parameter's entry is, and where the class looks for its targets'. The first is the optimizer's own state.
 Places = Sequence[tuple[State, State]]
 
 
-class Targets:
+class ViewTensors:
     """Targets without values, which is enough to save and load. A tensor without a form is its own target."""
 
     # The first target gets the parameter's very dict. LBFGS holds on to it while its closure runs.
     _keeps_dict = False
 
-    def __init__(self, form: Form, param: Tensor, resident: list[Tensor] | None = None) -> None:
+    def __init__(self, view: View, param: Tensor, resident: list[Tensor] | None = None) -> None:
         """Prepare one parameter.
 
         `resident` is for a class that holds on to its tensors: it is filled once, and reused.
         """
-        self.form, self.param, self._resident = form, param, resident
+        self.view, self.param, self._resident = view, param, resident
         self.own: Entry = {}  # the stages' keys
         self.tensors: list[Tensor] = []
         self._entries: list[Entry] = []  # the parameter's, which others may refer to
 
     def open(self, places: Places) -> None:
         self._entries = [source.get(self.param, {}) for source, _ in places]
-        split = [split_entry(entry, self.form.target_count) for entry in self._entries]
+        split = [split_entry(entry, self.view.target_count) for entry in self._entries]
         self.own = split[0][0] if split else {}
         self.tensors = self._make_tensors()
         for (source, shown), whole, (_, entries) in zip(places, self._entries, split):
@@ -57,7 +57,7 @@ class Targets:
         for found in entries:
             self._finish(found)
         for index, (source, _) in enumerate(places):
-            joined = join_entries(self.form, self.own if index == 0 else {}, entries[index])
+            joined = join_entries(self.view, self.own if index == 0 else {}, entries[index])
             entry = entries[index][0] if self._keeps_dict else self._entries[index]
             entry.clear()
             entry.update(joined)
@@ -67,7 +67,7 @@ class Targets:
                 source.pop(self.param, None)
 
     def _make_tensors(self) -> list[Tensor]:
-        param, kind, cut = self.param, self.form.precision, self.form.cut
+        param, kind, cut = self.param, self.view.precision, self.view.cut
         if self._resident or not (kind or cut):
             return self._resident or [param]
         one = torch.empty((), dtype=torch.float32 if kind else param.dtype, device=param.device)
@@ -77,20 +77,20 @@ class Targets:
         pass
 
 
-class TargetsWithValues(Targets):
+class ViewTensorsWithValues(ViewTensors):
     """Targets that the class can update."""
 
     _keeps_dict = True
 
     def __init__(
         self,
-        form: Form,
+        view: View,
         param: Tensor,
         traits: Traits,
         resident: list[Tensor] | None = None,
         scratch: Scratch | None = None,
     ) -> None:
-        super().__init__(form, param, resident)
+        super().__init__(view, param, resident)
         self._traits, self._scratch = traits, scratch or Scratch()
         self._has_gradient = self._sees_whole_pieces = False
         self._narrow: dict[tuple[int, Any], Tensor] = {}  # the bfloat16 moments, by the id of their dict and their key
@@ -109,7 +109,7 @@ class TargetsWithValues(Targets):
             sharded = [(entry, key) for entry in entries for key in entry if is_dtensor(entry[key])]
             for (entry, key), whole in zip(sharded, all_gathered([entry[key] for entry, key in sharded])):
                 entry[key] = whole
-        if self.form.precision != "stochastic":
+        if self.view.precision != "stochastic":
             return
         self._counts = self._counts_in(places)
         for _, shown in places:
@@ -127,11 +127,11 @@ class TargetsWithValues(Targets):
         self._has_gradient = grad is not None
         if grad is None or self.tensors[0] is self.param:
             return
-        if self.form.precision:
+        if self.view.precision:
             grad = self._scratch.as_float(grad)
             grad = grad if factor is None else grad.mul_(factor.to(grad.device))
         grads = [grad]
-        if cut := self.form.cut:
+        if cut := self.view.cut:
             grads = list(map(self._as_target, pieces_of(cut, arranged(cut, gathered(grad)))))
         for tensor, own in zip(self.tensors, grads):
             tensor.grad = own
@@ -148,7 +148,7 @@ class TargetsWithValues(Targets):
         super().close(places)
 
     def _make_tensors(self) -> list[Tensor]:
-        param, kind, cut = self.param, self.form.precision, self.form.cut
+        param, kind, cut = self.param, self.view.precision, self.view.cut
         if not (kind or cut):
             return [param]
         self._rows = take_rows(cut, param.detach()) if cut else param.detach()
@@ -178,14 +178,14 @@ class TargetsWithValues(Targets):
         return piece.contiguous() if self._sees_whole_pieces else sharded_like(piece.contiguous(), self._rows)
 
     def _write_back(self, places: Places) -> None:
-        kind, cut, value = self.form.precision, self.form.cut, self._value
+        kind, cut, value = self.view.precision, self.view.cut, self._value
         for view, tensor in zip(self._views, all_gathered(self.tensors) if cut else self.tensors):
             view.copy_(tensor)  # which costs nothing where the two are one
         if cut:
             value = placed_like(unarranged(cut, value), self._rows)
         # A tensor that has never been updated gets no state from us either.
-        has_state = self.form.is_default and any(shown.get(self.tensors[0]) for _, shown in places)
-        is_in_use = self._has_gradient or has_state or precision.key_for(self.form, self.param.dtype) in self.own
+        has_state = self.view.is_default and any(shown.get(self.tensors[0]) for _, shown in places)
+        is_in_use = self._has_gradient or has_state or precision.key_for(self.view, self.param.dtype) in self.own
         if kind == "master" and is_in_use:
             precision.store_master(value, self._rows, self.own)
         elif kind == "stochastic" and is_in_use:
@@ -204,16 +204,16 @@ class TargetsWithValues(Targets):
         """Only updates are counted, so that a resume does not depend on other uses of the tensors."""
         is_update = self._has_gradient and self.is_update
         count: Count = self.count
-        if self.form.stores_draws:
+        if self.view.stores_draws:
             count = self.own[precision.DRAWS] = self.own.get(precision.DRAWS, 0) + is_update
         else:
             pairs = zip(self._counts, self._counts_in(places))
             count = next((now for old, now in pairs if isinstance(now, Tensor) or now not in (None, old)), count)
-        return precision.RandomRounding(self.form.name + ("" if is_update else " and after"), count)
+        return precision.RandomRounding(self.view.name + ("" if is_update else " and after"), count)
 
     def _finish(self, entries: list[Entry]) -> None:
         for tensor, found in zip(self.tensors, entries):
-            if self.form.precision == "stochastic":
+            if self.view.precision == "stochastic":
                 self._narrow_averages(tensor, found)
             for key, value in found.items() if self._sees_whole_pieces else ():
                 if isinstance(value, Tensor) and value.shape == tensor.shape:
@@ -221,7 +221,7 @@ class TargetsWithValues(Targets):
 
     def _narrow_averages(self, tensor: Tensor, found: Entry) -> None:
         for entry, key in precision.averages_in(found, tensor.shape, self._traits):
-            if self.form.stores_draws:
+            if self.view.stores_draws:
                 precision.note_narrow(self.own, key)
             wide, narrow = entry[key], self._narrow.get((id(entry), key))
             if narrow is None:
@@ -242,7 +242,7 @@ def _index(rows: range | tuple[int, ...], device: torch.device) -> Tensor:
         return torch.tensor(rows, dtype=torch.int64, device=device)
 
 
-def take_rows(cut: Cut, whole: Tensor) -> Tensor:
+def take_rows(cut: Pieces, whole: Tensor) -> Tensor:
     """Return the rows that train: a view where they are a slice of a dense tensor, and else a copy.
 
     Of a DTensor, every process gets all of these rows, and no others travel.
@@ -259,7 +259,7 @@ def take_rows(cut: Cut, whole: Tensor) -> Tensor:
     return whole.index_select(cut.dim, _index(cut.rows, whole.device))
 
 
-def put_rows(cut: Cut, whole: Tensor, rows: Tensor) -> None:
+def put_rows(cut: Pieces, whole: Tensor, rows: Tensor) -> None:
     """Write back what `take_rows` has copied."""
     if is_dtensor(whole):
         here, places = _own_rows(cut, whole)
@@ -269,7 +269,7 @@ def put_rows(cut: Cut, whole: Tensor, rows: Tensor) -> None:
         whole.index_copy_(cut.dim, _index(cut.rows, whole.device), rows)
 
 
-def without_other_rows(cut: Cut, grad: Any) -> Tensor:
+def without_other_rows(cut: Pieces, grad: Any) -> Tensor:
     """Return the gradient with zeros in the rows that do not train. A dense one is changed in place."""
     assert cut.rows is not None
     if grad.is_sparse:
@@ -287,29 +287,29 @@ def without_other_rows(cut: Cut, grad: Any) -> Tensor:
     return result
 
 
-def _own_rows(cut: Cut, tensor: Any) -> tuple[Tensor, Tensor]:
+def _own_rows(cut: Pieces, tensor: Any) -> tuple[Tensor, Tensor]:
     """Return where this process's shard has rows that train, and their places among all that do."""
     return _found_rows(cut, tensor.device_mesh, tensor.placements, local_shard(tensor).device)
 
 
 @functools.lru_cache(maxsize=256)
-def _found_rows(cut: Cut, mesh: Any, placements: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def _found_rows(cut: Pieces, mesh: Any, placements: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     place_of = {row: place for place, row in enumerate(cut.rows or ())}
     own = own_indices(cut.shape, cut.dim, mesh, placements)
     here = tuple(index for index, row in enumerate(own) if row in place_of)
     return _index(here, device), _index(tuple(place_of[own[index]] for index in here), device)
 
 
-def arranged(cut: Cut, rows: Tensor) -> Tensor:
+def arranged(cut: Pieces, rows: Tensor) -> Tensor:
     """Return the rows in a layout of which `pieces_of` gives views. `unarranged` gives a view in the old shape."""
     return rows.movedim(cut.dim, 0).contiguous() if cut.matrices == "kernel" else rows
 
 
-def unarranged(cut: Cut, tensor: Tensor) -> Tensor:
+def unarranged(cut: Pieces, tensor: Tensor) -> Tensor:
     return tensor.movedim(0, cut.dim) if cut.matrices == "kernel" else tensor
 
 
-def pieces_of(cut: Cut, tensor: Tensor) -> list[Tensor]:
+def pieces_of(cut: Pieces, tensor: Tensor) -> list[Tensor]:
     wholes = [tensor.flatten(1)] if cut.matrices == "kernel" else list(tensor) if cut.matrices else [tensor]
     if not cut.sizes:
         return wholes

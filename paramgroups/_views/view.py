@@ -1,4 +1,4 @@
-"""`Form`: how the class sees one tensor."""
+"""`View`: how the class sees one tensor."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from torch import Tensor
 
 from .._helpers import is_wrapper
 from .._planning.limits import HALVES
-from .._planning.pieces import Cut
-from .._runtime.groups import GroupInfo, entry_key, is_stage_key
+from .._planning.pieces import Pieces
+from .._runtime.groups import LiveGroup, entry_key, is_stage_key
 from .._torch import is_dtensor, local_shard
 
 _text_of = functools.cache(str)
 _HALVES, _DTYPE = frozenset(HALVES), attrgetter("dtype")
 
 
-class Form(NamedTuple):
+class View(NamedTuple):
     precision: str | None = None  # "master" or "stochastic"
-    cut: Cut | None = None
+    cut: Pieces | None = None
     name: str = ""
     is_default: bool = False  # the config leaves `precision` out, and so nothing is added to the state
 
@@ -47,7 +47,7 @@ def precision_for(setting: str | bool | None, rounds_by_default: bool, param: Te
     return setting if param.dtype == torch.bfloat16 else "master"  # it may have become float16 after the build
 
 
-def precision_in(info: GroupInfo, param: Tensor) -> str | None:
+def precision_in(info: LiveGroup, param: Tensor) -> str | None:
     return precision_for(info.configured.get("precision"), info.rounds_by_default, param)
 
 
@@ -55,7 +55,7 @@ def has_halves(params: Iterable[Tensor]) -> bool:
     return not _HALVES.isdisjoint(map(_DTYPE, params))
 
 
-def dtypes_seen(info: GroupInfo) -> list[str]:
+def dtypes_seen(info: LiveGroup) -> list[str]:
     """Return, as text, the dtype in which the class sees each tensor of a group."""
     dtypes = map(_DTYPE, info.group["params"])
     if info.configured.get("precision"):
@@ -63,7 +63,7 @@ def dtypes_seen(info: GroupInfo) -> list[str]:
     return list(map(_text_of, dtypes))
 
 
-def form_of(cuts: Mapping[str, Cut], info: GroupInfo, name: str, param: Tensor) -> Form | None:
+def view_of(cuts: Mapping[str, Pieces], info: LiveGroup, name: str, param: Tensor) -> View | None:
     """Return None for a tensor that the class sees as it is."""
     precision, cut = precision_in(info, param), cuts.get(name)
     if cut and cut.shape != param.shape:
@@ -71,23 +71,23 @@ def form_of(cuts: Mapping[str, Cut], info: GroupInfo, name: str, param: Tensor) 
             f"{name} has the shape {tuple(param.shape)}, but the plan has {cut.text}. "
             "After such a change of the model, call factory.refresh."
         )
-    return Form(precision, cut, name, info.rounds_by_default) if precision or cut else None
+    return View(precision, cut, name, info.rounds_by_default) if precision or cut else None
 
 
-def has_forms(cuts: Mapping[str, Cut], info: GroupInfo) -> bool:
+def has_views(cuts: Mapping[str, Pieces], info: LiveGroup) -> bool:
     if cuts and not cuts.keys().isdisjoint(info.names):
         return True
     return bool(info.rounds_by_default or info.configured.get("precision")) and has_halves(info.group["params"])
 
 
-def forms_in(cuts: Mapping[str, Cut], infos: Iterable[GroupInfo]) -> dict[Tensor, Form]:
-    forms = {}
+def views_in(cuts: Mapping[str, Pieces], infos: Iterable[LiveGroup]) -> dict[Tensor, View]:
+    views = {}
     for info in infos:
-        if has_forms(cuts, info):
+        if has_views(cuts, info):
             for name, param in zip(info.names, info.group["params"]):
-                if form := form_of(cuts, info, name, param):
-                    forms[param] = form
-    return forms
+                if view := view_of(cuts, info, name, param):
+                    views[param] = view
+    return views
 
 
 # One parameter's entry in the state, which holds the entries of all its targets and the stages' own keys.
@@ -113,7 +113,7 @@ def split_entry(entry: Entry, count: int) -> tuple[Entry, list[Entry]]:
     return own, pieces
 
 
-def join_entries(form: Form, own: Entry, pieces: Sequence[Entry]) -> Entry:
+def join_entries(view: View, own: Entry, pieces: Sequence[Entry]) -> Entry:
     """Return one flat dict, because distributed checkpoints take no other.
 
     The first target's keys stay as they are, since torch's classes look for `step` when they are unpickled.
@@ -122,6 +122,6 @@ def join_entries(form: Form, own: Entry, pieces: Sequence[Entry]) -> Entry:
     for index, piece in enumerate(pieces[1:], 1):
         entry.update({f"piece {index}:{key}" if isinstance(key, str) else (index, key): piece[key] for key in piece})
     entry.update(own)
-    if form.cut and entry:
-        entry[CUT] = form.cut.text
+    if view.cut and entry:
+        entry[CUT] = view.cut.text
     return entry

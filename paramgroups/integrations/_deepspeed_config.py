@@ -16,7 +16,7 @@ from .._engines.deepspeed import (
 )
 from .._errors import Problems, warn
 from .._freezing import bind
-from .._plan import Plan, layout_of
+from .._plan import Plan, data_of
 from .._runtime.build import check_class, check_stages
 from .._runtime.engine import Need
 from .._runtime.scheduler import GroupScheduler, scheduling_of
@@ -51,7 +51,7 @@ def reconcile(
     plan: Plan, config: dict[str, Any], engine: DeepSpeedClips | None, *, expected_clipping: Any = None
 ) -> None:
     """Raise for what cannot work, and else edit `config`. `expected_clipping` is a value that needs no warning."""
-    problems, groups = Problems(), layout_of(plan).groups
+    problems, groups = Problems(), data_of(plan).groups
     for key in (key for key in _OURS if key in config):
         problems.add(_OURS[key], f'DeepSpeed\'s config has its own "{key}", and only one can hold. Remove that one.')
     zero = config.get("zero_optimization")
@@ -64,7 +64,7 @@ def reconcile(
     if is_offloaded and ((offload or {}).get("ratio", 1) != 1 or has_half_masters):
         text = "DeepSpeed offloads in part, or with half-precision masters, only for an optimizer that it has built."
         problems.add("optimizer", f"{text} Remove ratio and master_weights_and_grads from its config.")
-    if layout_of(plan).settings.in_backward:
+    if data_of(plan).settings.in_backward:
         problems.add("in_backward", str(DeepSpeed().refusal("in_backward", [Need.FINAL_GRADIENTS])))
     if engine:
         _check_engine(plan, engine, problems)
@@ -79,8 +79,8 @@ def reconcile(
 
 
 def _check_engine(plan: Plan, engine: DeepSpeedClips, problems: Problems) -> None:
-    groups = layout_of(plan).groups
-    check_stages(engine, stages_set_by(layout_of(plan).settings, groups), problems)
+    groups = data_of(plan).groups
+    check_stages(engine, stages_set_by(data_of(plan).settings, groups), problems)
     for group in groups:
         check_class(engine, group, problems)
         if engine.divides and issubclass(group.optimizer.cls, Adagrad):
@@ -97,7 +97,7 @@ def build(
     splits_experts = _stage(config) in (1, 2)
     if splits_experts:
         tree = Tree(model)
-        plan = Plan(with_experts_apart(layout_of(plan), [tree.tensors[row] for row in bind(layout_of(plan), tree)]))
+        plan = Plan(with_experts_apart(data_of(plan), [tree.tensors[index] for index in bind(data_of(plan), tree)]))
     optimizer, scheduler = (
         build_for_engine(plan, model, gets_masters=True) if isinstance(engine, DeepSpeed) else plan.build(model)
     )

@@ -16,7 +16,7 @@ from .._engines.fsdp import tree_to_train
 from .._errors import config_error
 from .._factory import OptimizerFactory, settings_of
 from .._freezing import bind
-from .._plan import Plan, build_pair, build_parts, layout_of, log_plan
+from .._plan import Plan, build_pair, build_parts, data_of, log_plan
 from .._runtime.backward import has_other_processes, sync_gradient_hooks
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler, scheduling_of
@@ -25,26 +25,26 @@ from .._schedules.descriptions import sizes_used
 
 def build_for_engine(plan: Plan, model: Any, **flags: Any) -> tuple[Optimizer, GroupScheduler]:
     """Do as `plan.build`, with the flags of `build_pair`."""
-    layout, tree = layout_of(plan), tree_to_train(model)
-    pair = build_pair(layout, tree, bind(layout, tree), **flags)
-    log_plan(layout)
+    data, tree = data_of(plan), tree_to_train(model)
+    pair = build_pair(data, tree, bind(data, tree), **flags)
+    log_plan(data)
     return pair
 
 
 def build_several(plan: Plan, model: Any, groups: Any) -> list[tuple[Optimizer, GroupScheduler]]:
     """Build a pair for each item of `groups`. With None, build one for each part, or else for each group."""
-    layout, tree = layout_of(plan), tree_to_train(model)
-    rows = bind(layout, tree)
+    data, tree = data_of(plan), tree_to_train(model)
+    indices = bind(data, tree)
     if groups is None:
-        return list(build_parts(layout, tree, rows, by_part=bool(layout.parts)).values())
-    pairs = [build_pair(layout, tree, rows, only=only) for only in groups]
-    log_plan(layout)
+        return list(build_parts(data, tree, indices, by_part=bool(data.parts)).values())
+    pairs = [build_pair(data, tree, indices, only=only) for only in groups]
+    log_plan(data)
     return pairs
 
 
 def decides_clipping(plan: Plan) -> bool:
     """Return whether some group has `max_grad_norm`, if only as `false`."""
-    return any("max_grad_norm" in group.sources for group in layout_of(plan).groups)
+    return any("max_grad_norm" in group.sources for group in data_of(plan).groups)
 
 
 def may_need_epochs(factory: OptimizerFactory) -> bool:
@@ -68,7 +68,7 @@ def ends_by_tokens(factory: OptimizerFactory) -> bool:
 
 def pasted_from_lightning(plan: Plan) -> dict[str, str]:
     """Return the `monitor`, `name`, `unit` and `frequency` beside the scheduler in a block of Lightning's form."""
-    schedules = [schedule for group in layout_of(plan).groups for schedule in group.schedules.values()]
+    schedules = [schedule for group in data_of(plan).groups for schedule in group.schedules.values()]
     pairs = dict.fromkeys(pair for schedule in schedules for pair in schedule.for_lightning)
     if len(monitors := [value for key, value in pairs if key == "monitor"]) > 1:
         raise config_error(
@@ -96,7 +96,7 @@ def follow_swapped_tensors(optimizer: Optimizer, model: Any) -> None:
 
 def refuse_under_in_backward(plan: Plan, settings: Mapping[str, Any]) -> None:
     """Raise for each of a trainer's settings that is on, and that needs the gradients to outlast `backward`."""
-    if layout_of(plan).settings.in_backward and any(settings.values()):
+    if data_of(plan).settings.in_backward and any(settings.values()):
         text = "updates each tensor during backward, which is too early for {}. Turn one of the two off."
         raise config_error([("in_backward", text.format(name)) for name, is_on in settings.items() if is_on])
 

@@ -112,7 +112,8 @@ def prepare(
     scheduler.split_batches = True  # otherwise it steps once for each process
     # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.
     scheduler.step_with_optimizer = (
-        any(replay.is_selective for replay in scheduling_of(inner).listeners) or not scheduling_of(inner).takes_metric
+        any(replay.is_selective for replay in scheduling_of(inner).plateau_schedulers)
+        or not scheduling_of(inner).takes_metric
     )
     return model, optimizer, scheduler
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._errors import config_error
 from .._factory import OptimizerFactory
-from .._plan import layout_of
+from .._plan import data_of
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from ._deepspeed_config import build, engine_for, reconcile
@@ -66,7 +66,7 @@ def initialize(
             tokens_per_step=tokens_per_step,
             example=example,
         )
-    if any(timeline.listeners for timeline in layout_of(plan).timelines().values()):
+    if any(timeline.plateau_schedulers for timeline in data_of(plan).timelines().values()):
         text = "DeepSpeed steps the scheduler itself, without a metric. Use another type, or Accelerate's prepare."
         raise config_error([("schedule", text)])
     engine = engine_for(own, model, kwargs.get("mpu"))

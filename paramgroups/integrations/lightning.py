@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import Problems, config_error, quiet, suggest, warn
 from .._factory import OptimizerFactory, settings_of
-from .._plan import Plan, layout_of
+from .._plan import Plan, data_of
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from .._runtime.runtime import has_modes
@@ -109,15 +109,15 @@ def configure_optimizers(
     }
     refuse_under_in_backward(plan, needs_gradients)
     config = deepspeed_config_of(trainer.strategy)
-    if _callbacks(trainer, "StochasticWeightAveraging") and layout_of(plan).frozen_stats:
+    if _callbacks(trainer, "StochasticWeightAveraging") and data_of(plan).frozen_stats:
         add_callback(trainer, KeepStatistics)
     if not module.automatic_optimization:
         pairs = _manual_pairs(plan, model, optimizers, trainer)
         _add_callbacks(trainer, [scheduler for _, scheduler in pairs], count_tokens)
         return [{"optimizer": optimizer, "lr_scheduler": scheduler} for optimizer, scheduler in pairs]
 
-    has_tokens = count_tokens and layout_of(plan).sizes.tokens_per_step
-    if not has_tokens and not layout_of(plan).settings.steps_per_epoch:
+    has_tokens = count_tokens and data_of(plan).sizes.tokens_per_step
+    if not has_tokens and not data_of(plan).settings.steps_per_epoch:
         plan = _counting_epochs(plan, trainer, by_updates)
     optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
     if trainer.gradient_clip_val and decides_clipping(plan) and config is None:
@@ -134,7 +134,7 @@ def configure_optimizers(
     ends_with_epochs = (
         schedules.sizes.counted == "epoch" and schedules.sizes.steps_per_epoch and schedules.counts_tokens
     )
-    if (schedules.counts_epochs or ends_with_epochs) and not layout_of(plan).settings.steps_per_epoch:
+    if (schedules.counts_epochs or ends_with_epochs) and not data_of(plan).settings.steps_per_epoch:
         add_callback(trainer, FollowEpochs, scheduler)
     add_callback(trainer, KeepTime, scheduler)
     _add_callbacks(trainer, [scheduler], count_tokens)
@@ -159,20 +159,20 @@ def _extract_momentum(monitor: Any, param_group: dict[str, Any], name: str, use_
 
 def _counting_epochs(plan: Plan, trainer: Any, by_updates: bool) -> Plan:
     """Return the plan with its durations in epochs bound to the trainer's count of epochs."""
-    layout = layout_of(plan)
-    length = layout.settings.total_steps
-    is_by_trainer = trainer.max_steps != layout.sizes.total_steps and not by_updates
+    data = data_of(plan)
+    length = data.settings.total_steps
+    is_by_trainer = trainer.max_steps != data.sizes.total_steps and not by_updates
     is_in_epochs = size_for(length) == "steps_per_epoch" if length else is_by_trainer
-    sizes = dataclasses.replace(layout.sizes, counted="epoch", ends_by_epochs=is_in_epochs)
-    return Plan(dataclasses.replace(layout, sizes=sizes))
+    sizes = dataclasses.replace(data.sizes, counted="epoch", ends_by_epochs=is_in_epochs)
+    return Plan(dataclasses.replace(data, sizes=sizes))
 
 
 def _refuse_shared_steps(plan: Plan, trainer: Any, count: int) -> None:
     """Raise if the schedule takes its length from a run that `max_steps` may end, which counts `count` optimizers."""
-    layout = layout_of(plan)
-    if count < 2 or layout.settings.total_steps or not 0 < trainer.max_steps < count * (layout.sizes.total_steps or 0):
+    data = data_of(plan)
+    if count < 2 or data.settings.total_steps or not 0 < trainer.max_steps < count * (data.sizes.total_steps or 0):
         return
-    if "total_steps" in sizes_used_by(layout.groups):
+    if "total_steps" in sizes_used_by(data.groups):
         text = (
             f"is missing. max_steps counts the steps of all {count} optimizers together, so it is not the length of "
             "their schedules. Set this to the number of times that each scheduler is stepped."
@@ -181,7 +181,7 @@ def _refuse_shared_steps(plan: Plan, trainer: Any, count: int) -> None:
 
 
 def _manual_pairs(plan: Plan, model: Any, optimizers: Any, trainer: Any) -> list[Any]:
-    count = len(optimizers or layout_of(plan).parts or {group.steps_with for group in layout_of(plan).groups})
+    count = len(optimizers or data_of(plan).parts or {group.steps_with for group in data_of(plan).groups})
     _refuse_shared_steps(plan, trainer, count)
     if (config := deepspeed_config_of(trainer.strategy)) is not None:
         if count > 1:
@@ -213,7 +213,7 @@ def _callbacks(trainer: Any, name: str) -> list[Any]:
 
 
 def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[str]]) -> None:
-    problems, known = Problems(), layout_of(plan).settings.written_groups
+    problems, known = Problems(), data_of(plan).settings.written_groups
     named = [name for item in optimizers for name in ([item] if isinstance(item, str) else item)]
     if module.automatic_optimization:
         problems.add("optimizers", "is for manual optimisation. Set automatic_optimization = False, or leave it out.")
@@ -222,7 +222,7 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
             problems.add("optimizers", f'there is no group "{name}". {suggest(name, known)}')
         elif named.count(name) > 1:
             problems.add("optimizers", f'names the group "{name}" twice. Keep it in one optimizer.')
-    for name in dict.fromkeys(group.steps_with for group in layout_of(plan).groups):
+    for name in dict.fromkeys(group.steps_with for group in data_of(plan).groups):
         if name not in named:
             problems.add("optimizers", f'leaves out the group "{name}", which would never train. Add it, or freeze it.')
     problems.raise_any()
@@ -230,13 +230,13 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
 
 def _mind_the_finder(module: Any, plan: Plan) -> None:
     """Raise if Lightning's lr finder has left a rate in an attribute, which the factory does not read."""
-    layout = layout_of(plan)
+    data = data_of(plan)
     if not _callbacks(module.trainer, "LearningRateFinder"):
-        _refuse_found_rate(module, _BEFORE_FINDER.pop(module, {}), [group.lr for group in layout.groups])
+        _refuse_found_rate(module, _BEFORE_FINDER.pop(module, {}), [group.lr for group in data.groups])
         return
     _BEFORE_FINDER[module] = before = _rates_of(module)
     # As a callback of the run, it writes its rate into every torch group. That is right for one without a schedule.
-    if len(layout.subgroups) > 1 or any(timeline.tracks for timeline in layout.timelines().values()):
+    if len(data.planned_groups) > 1 or any(timeline.tracks for timeline in data.timelines().values()):
         add_callback(module.trainer, AtTrainStart, lambda module: _refuse_found_rate(module, before, []))
 
 

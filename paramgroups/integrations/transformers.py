@@ -17,7 +17,7 @@ from transformers.trainer_utils import has_length
 from .._errors import config_error, warn
 from .._factory import OptimizerFactory, settings_of
 from .._peft import trained_beside_adapters
-from .._plan import Plan, layout_of
+from .._plan import Plan, data_of
 from .._report.monitor import learning_rates
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
@@ -158,7 +158,7 @@ class _WithFactory(_Mixin):
         if trained is not self.model:
             self.add_callback(LossTensors(trained.loss))
         if self.args.max_grad_norm and decides_clipping(self._plan):
-            ours = {group.max_grad_norm for group in layout_of(self._plan).groups}
+            ours = {group.max_grad_norm for group in data_of(self._plan).groups}
             if (theirs := self.args.max_grad_norm) not in (transformers.TrainingArguments.max_grad_norm, *ours):
                 warn(f"Using the config's max_grad_norm, and ignoring the Trainer's max_grad_norm={theirs}.")
             self.args = copy.copy(self.args)  # the caller may use them for another trainer
@@ -176,7 +176,7 @@ class _WithFactory(_Mixin):
                 self.optimizer is not None and self._scheduler and not self.is_deepspeed_enabled
             ):  # as the base class: the old state, a new schedule
                 assert self._plan
-                scheduling_of(self._scheduler).schedules.sizes = layout_of(self._plan).sizes
+                scheduling_of(self._scheduler).schedules.sizes = data_of(self._plan).sizes
                 self.optimizer_factory.refresh(
                     with_loss(self.model, self), self.optimizer, self._scheduler, example=self._example
                 )
