@@ -1,8 +1,15 @@
-"""Reads `param_groups` annotations, and works out which of them lie over each tensor."""
+"""What modules declare: `param_groups = {"backbone": "slow"}` tags all tensors of `self.backbone` as `slow`.
+
+Each entry of such a mapping is a *tag*. Tags nest as modules do, and the one nearest to a tensor wins.
+`read_annotations` finds that one for each tensor. What the name `slow` means is up to the config, in `_grouping`.
+
+A tensor is known by its index in a `Tree`, which `_traverser` explains.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,11 +25,11 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Tag(NamedTuple):
-    """One annotation, over one chain of farther ones. Repeated blocks share their tags."""
+    """One entry of a module's `param_groups`. Repeated blocks share their tags."""
 
-    outer: int  # the index of the next annotation outward; 0 for none
-    names: tuple[str, ...]
-    source: str  # `Detector.param_groups`; empty for a key of a mapping that is the model
+    outer: int  # the number of the tag that encloses this one, or 0
+    names: tuple[str, ...]  # of groups and rules
+    source: str  # such as `Detector.param_groups`. It is empty for a key of a mapping that stands for the model.
     key: str
 
     def __str__(self) -> str:
@@ -30,13 +37,14 @@ class Tag(NamedTuple):
 
 
 class Annotations(NamedTuple):
-    tags: list[Tag]  # the first is a blank, and every tag comes after its farther one
-    nearest: Ints  # for each index, the index of its nearest tag
+    tags: list[Tag]  # Number 0 means "no tag". A tag comes after the one that encloses it.
+    nearest: Ints  # for each tensor, the number of its nearest tag
 
-    def chain(self, index: int) -> Iterator[Tag]:
-        while index:
-            yield self.tags[index]
-            index = self.tags[index].outer
+    def chain(self, number: int) -> Iterator[Tag]:
+        """Yield a tag, and then each one that encloses it."""
+        while number:
+            yield self.tags[number]
+            number = self.tags[number].outer
 
 
 def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
@@ -58,59 +66,79 @@ def annotate(module: M, mapping: Mapping[str, str | Sequence[str]]) -> M:
     problems = Problems()
     entries = _checked(mapping, "annotate", problems)
     problems.raise_any()
-    own = vars(unwrap(module))
+    attributes = vars(unwrap(module))
     # A new dict, as shallow copies of the module share the old one. Lists, as TorchScript can keep those.
-    own[ANNOTATED] = {**own.get(ANNOTATED, {}), **{key: list(names) for key, names in entries.items()}}
+    attributes[ANNOTATED] = {**attributes.get(ANNOTATED, {}), **{key: list(names) for key, names in entries.items()}}
     return module
 
 
 def read_annotations(tree: Tree, problems: Problems) -> Annotations:
-    node_of: dict[str, int] = {}
+    """Return a model's tags, and the nearest one for each tensor.
+
+    A tag on a parameter is nearer than one on its module, and that is nearer than one on a module around it. Of two
+    tags on one thing, the nearer is the one that the inner module has written.
+    """
+    numbers: dict[tuple[int, tuple[str, ...], str, str], int] = {(0, (), "", ""): 0}  # by the fields of each tag
+    nearest = np.zeros(len(tree) + 1, np.int64)  # the extra place is for tags that cover nothing
+    # Outer tags are written first, so that the nearest one is left standing.
+    for placed in sorted(_place_tags(tree, problems), key=_OUTERMOST_FIRST):
+        tensors = slice(placed.target, placed.target + 1) if placed.is_on_tensor else tree.indices(placed.target)
+        outer = nearest.item(tensors.start)
+        nearest[tensors] = numbers.setdefault((outer, placed.names, placed.source, placed.key), len(numbers))
+    return Annotations([Tag(*fields) for fields in numbers], nearest[:-1])
+
+
+class _Placed(NamedTuple):
+    """A tag, with the module or the tensor that its key names."""
+
+    is_on_tensor: bool
+    target: int  # the tensor's index, or the module's node
+    writer: int  # the node that has the `param_groups`
+    ends_in_self: bool  # the key is such as `backbone.self`, which counts as nearer than `backbone`
+    names: tuple[str, ...]
+    source: str
+    key: str
+
+
+_OUTERMOST_FIRST = attrgetter("is_on_tensor", "target", "writer", "ends_in_self")
+
+
+def _place_tags(tree: Tree, problems: Problems) -> Iterator[_Placed]:
+    node_of: dict[str, int] = {}  # by the prefix of its names. A model without tags needs none of these caches.
     indices_of: dict[int, dict[str, list[int]]] = {}
-    known: dict[type, dict[str, tuple[str, tuple[str, ...]]]] = {}
-    placed = []  # (is for a parameter, target, source node, ends in .self, names, source, key)
+    entries_of_class: dict[type, dict[str, tuple[str, tuple[str, ...]]]] = {}
     for node, module in tree.annotated:
-        entries = _entries_of(module, node, known, problems)
+        entries, prefix = _entries_of(module, node, entries_of_class, problems), tree.prefixes[node]
         if entries and not node_of:
             node_of = dict(zip(tree.prefixes, range(len(tree.prefixes))))
-        prefix = tree.prefixes[node]
         for key, (source, names) in entries.items():
-            target = node if key == "self" and source else node_of.get(f"{prefix}{key}.")
-            if target is not None:
-                placed.append((False, target, node, False, names, source, key))
+            child = node if key == "self" and source else node_of.get(f"{prefix}{key}.")
+            if child is not None:
+                yield _Placed(False, child, node, False, names, source, key)
             elif indices := _parameter_indices(tree, node_of, node, key, indices_of):
-                placed += [(True, index, node, False, names, source, key) for index in indices]
-            elif key.endswith(".self") and (target := node_of.get(prefix + key[:-4])) is not None:
-                placed.append((False, target, node, True, names, source, key))
+                yield from (_Placed(True, index, node, False, names, source, key) for index in indices)
+            elif key.endswith(".self") and (child := node_of.get(prefix + key.removesuffix("self"))) is not None:
+                yield _Placed(False, child, node, True, names, source, key)
             else:
                 _report_unless_none(tree, node_of, node, source, key, problems)
-                placed.append((True, len(tree), node, False, names, source, key))  # its names still get checked
-
-    # Outermost first. So each slice is uniform when its turn comes, and what it held is the next annotation outward.
-    placed.sort(key=lambda item: item[:4])
-    positions: dict[tuple[Any, ...], int] = {(0, (), "", ""): 0}
-    nearest = np.zeros(len(tree) + 1, np.int64)
-    for is_parameter, target, _, _, names, source, key in placed:
-        where = slice(target, target + 1) if is_parameter else tree.indices(target)
-        nearest[where] = positions.setdefault((nearest.item(where.start), names, source, key), len(positions))
-    return Annotations([Tag(*fields) for fields in positions], nearest[:-1])
+                yield _Placed(True, len(tree), node, False, names, source, key)  # so that its names still get checked
 
 
 def _entries_of(
     module: nn.Module, node: int, known: dict[type, Any], problems: Problems
 ) -> dict[str, tuple[str, tuple[str, ...]]]:
     """Return a module's own annotations as key -> (source, names). `known` caches those of a whole class."""
-    cls, own = type(module), vars(module)
-    if cls in known and "param_groups" not in own and ANNOTATED not in own:
+    cls, attributes = type(module), vars(module)
+    if cls in known and "param_groups" not in attributes and ANNOTATED not in attributes:
         return known[cls]
     if isinstance(module, Container):
         return {} if node else {key: ("", (key,)) for key in (*own_parameters(module), *own_children(module))}
     name = class_of(module).__name__
-    declared, added = None, own.get(ANNOTATED)
+    declared, added = None, attributes.get(ANNOTATED)
     if isinstance(module, torch.jit.ScriptModule):
         declared = getattr(module, "param_groups", getattr(class_of(module), "param_groups", None))
         added = added or getattr(module, ANNOTATED, None)
-    elif "param_groups" in own or hasattr(cls, "param_groups"):
+    elif "param_groups" in attributes or hasattr(cls, "param_groups"):
         try:
             # Not getattr: wrappers forward it, and Module.__getattr__ hides a property's own error.
             declared = object.__getattribute__(module, "param_groups")

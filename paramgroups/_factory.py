@@ -1,4 +1,9 @@
-"""`OptimizerFactory`: the way in."""
+"""`OptimizerFactory`: the way in. It reads the config once, and each call takes a model through the other six files.
+
+tree = Tree(model)                      # `_traverser`, through `_wrappers`
+data = make_plan(settings, tree, ...)   # `_planner`, which asks `_grouping`, which asks `_annotations`
+build_pair(data, tree, ...)             # `_plan`
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch.optim import Optimizer
@@ -20,20 +25,28 @@ from ._config.typed import HYDRA_KEYS
 from ._config.values import SIZES, is_config, to_plain
 from ._engines.choice import peers_for
 from ._engines.fsdp import tree_to_train
-from ._errors import Problems, warn
+from ._errors import Problems, suggest, warn
 from ._parts import GroupOptimizers, pairs_of
 from ._plan import Plan, build_pair, build_parts, log_plan, refuse_cut_groups
 from ._planner import make_plan
 from ._planning.data import PlanData
-from ._refresh import refresh_pair, refresh_parts, with_earlier_example
+from ._refresh import refresh_pair, refresh_parts, scheduling_to_refresh, with_earlier_example
 from ._roles.example import Example, observed
 from ._roles.scaling import with_plain_shapes
-from ._runtime.engine import Need
-from ._runtime.scheduler import GroupScheduler, scheduling_of
+from ._runtime.scheduler import GroupScheduler
 from ._stored.old_pickles import factory_state
 from ._stored.records import pack, unpack, versioned
 from ._traverser import Model, Tree
 from ._wrappers import innermost
+
+
+class Run(TypedDict, total=False):
+    """What a caller may know of the run. `OptimizerFactory.__call__` explains each."""
+
+    total_steps: int | str | None
+    steps_per_epoch: int | None
+    tokens_per_step: int | None
+    example: Example | None
 
 
 class OptimizerFactory:
@@ -124,8 +137,10 @@ class OptimizerFactory:
             zero_redundancy: give a ZeroRedundancyOptimizer, in which each process keeps a part of the state.
             norm_group: the process group of a pipeline's stages, which then clip and check for NaN as one.
         """
-        tree = observed(tree_to_train(model), example)
-        data = self._data(tree, total_steps, steps_per_epoch, tokens_per_step)
+        run = Run(
+            total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step, example=example
+        )
+        tree, data = plan_for(self, tree_to_train(model), **run)
         if only is not None:
             refuse_cut_groups(data, only)
         peers = peers_for(norm_group, data)
@@ -141,65 +156,31 @@ class OptimizerFactory:
         log_plan(data)
         return pair
 
-    def plan(
-        self,
-        model: Model,
-        *,
-        total_steps: int | str | None = None,
-        steps_per_epoch: int | None = None,
-        tokens_per_step: int | None = None,
-        example: Example | None = None,
-    ) -> Plan:
+    def plan(self, model: Model, **run: Unpack[Run]) -> Plan:
         """Work out what each tensor gets. It changes nothing, and works on the meta device.
 
         Args:
             model: as for calling the factory.
-            total_steps: as for calling the factory.
-            steps_per_epoch: as for calling the factory.
-            tokens_per_step: as for calling the factory.
-            example: as for calling the factory.
+            **run: `total_steps`, `steps_per_epoch`, `tokens_per_step` and `example`, as for calling the factory.
         """
-        return Plan(self._data(observed(Tree(model), example), total_steps, steps_per_epoch, tokens_per_step))
+        return Plan(plan_for(self, Tree(model), **run)[1])
 
-    def per_group(
-        self,
-        model: Model,
-        *,
-        total_steps: int | str | None = None,
-        steps_per_epoch: int | None = None,
-        tokens_per_step: int | None = None,
-        example: Example | None = None,
-    ) -> GroupOptimizers:
+    def per_group(self, model: Model, **run: Unpack[Run]) -> GroupOptimizers:
         """Build an independent optimizer and scheduler for each group that has something to train.
 
         Args:
             model: as for calling the factory.
-            total_steps: as for calling the factory.
-            steps_per_epoch: as for calling the factory.
-            tokens_per_step: as for calling the factory.
-            example: as for calling the factory.
+            **run: `total_steps`, `steps_per_epoch`, `tokens_per_step` and `example`, as for calling the factory.
         """
-        tree = observed(tree_to_train(model), example)
-        data = self._data(tree, total_steps, steps_per_epoch, tokens_per_step)
+        tree, data = plan_for(self, tree_to_train(model), **run)
         return build_parts(data, tree, range(len(tree)), by_part=False)
 
-    def per_part(
-        self,
-        model: Model,
-        *,
-        total_steps: int | str | None = None,
-        steps_per_epoch: int | None = None,
-        tokens_per_step: int | None = None,
-        example: Example | None = None,
-    ) -> GroupOptimizers:
+    def per_part(self, model: Model, **run: Unpack[Run]) -> GroupOptimizers:
         """Build an independent optimizer and scheduler for each of the config's `parts`, with its groups and rules.
 
         Args:
             model: as for calling the factory.
-            total_steps: as for calling the factory.
-            steps_per_epoch: as for calling the factory.
-            tokens_per_step: as for calling the factory.
-            example: as for calling the factory.
+            **run: `total_steps`, `steps_per_epoch`, `tokens_per_step` and `example`, as for calling the factory.
 
         >>> import torch
         >>> from paramgroups import OptimizerFactory
@@ -208,8 +189,7 @@ class OptimizerFactory:
         >>> OptimizerFactory(lr=1e-3, parts=parts).per_part(model)
         GroupOptimizers(policy: Adam, value: Adam)
         """
-        tree = observed(tree_to_train(model), example)
-        data = self._data(tree, total_steps, steps_per_epoch, tokens_per_step)
+        tree, data = plan_for(self, tree_to_train(model), **run)
         return build_parts(data, tree, range(len(tree)), by_part=True)
 
     def refresh(
@@ -234,43 +214,28 @@ class OptimizerFactory:
             example: as for calling the factory. Left out, the tensors keep the roles and depths that the build saw.
         """
         inner, ours = innermost(optimizer), innermost(scheduler)
-        if isinstance(ours, GroupScheduler):
-            scheduling_of(ours).runtime.engine.require("refresh", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
-        if isinstance(inner, GroupOptimizers) and ours is None:
-            ours = next(iter(inner.values()))[1]
-        elif not isinstance(ours, GroupScheduler) or ours.optimizer is not inner:
-            raise TypeError(
-                "refresh takes an optimizer and the scheduler that the factory returned with it, "
-                "or what per_group returned."
-            )
-        tree = observed(tree_to_train(model), example)
-        earlier = None if example else scheduling_of(ours).runtime.model.observation
+        scheduling = scheduling_to_refresh(inner, ours)
+        tree, sizes = tree_to_train(model), scheduling.schedules.sizes
+        earlier = None if example else scheduling.runtime.model.observation
         if earlier:
             tree = with_earlier_example(tree, earlier)
-        known: dict[str, Any] = scheduling_of(ours).schedules.sizes.named
-        if total_tokens := scheduling_of(ours).schedules.sizes.total_tokens:
-            known["total_steps"] = f"{total_tokens} tokens"
-        sizes = [None if getattr(self._settings, key) else known[key] for key in SIZES]
-        data = self._data(tree, *sizes, freezes=False)
-        data = dataclasses.replace(data, sizes=data.sizes.counting_as(scheduling_of(ours).schedules.sizes))
+        known: dict[str, Any] = sizes.named
+        if sizes.total_tokens:
+            known["total_steps"] = f"{sizes.total_tokens} tokens"
+        not_in_config = {key: size for key, size in known.items() if not getattr(self._settings, key)}
+        tree, data = plan_for(self, tree, freezes=False, example=example, **not_in_config)
+        data = dataclasses.replace(data, sizes=data.sizes.counting_as(sizes))
         if earlier and data.observation:
             data = dataclasses.replace(data, observation=earlier)
         if isinstance(inner, GroupOptimizers):
             return refresh_parts(data, tree, pairs_of(inner), rows or {})
         return refresh_pair(data, tree, (inner, ours), rows or {})
 
-    def _data(self, tree: Tree, *sizes: Any, freezes: bool = True) -> PlanData:
-        """Plan the model, and give the plan's warnings. `sizes` are in the order of `SIZES`."""
-        data = make_plan(self._settings, tree, dict(zip(SIZES, sizes)), freezes=freezes)
-        for message in data.warnings:
-            warn(message, callers=1)
-        return dataclasses.replace(data, to_config=self.to_config if "_config" in vars(self) else None)
-
     def __getstate__(self) -> dict[str, Any]:
-        own = {key: value for key, value in vars(self).items() if key not in ("_config", "_settings")}
+        attributes = {key: value for key, value in vars(self).items() if key not in ("_config", "_settings")}
         if "_config" in vars(self):
-            return versioned(config=with_dotted_names(self._config), attributes=own)
-        return versioned(settings=pack(self._settings), attributes=own)  # a pickle of release 0.1 has no config
+            return versioned(config=with_dotted_names(self._config), attributes=attributes)
+        return versioned(settings=pack(self._settings), attributes=attributes)  # a pickle of release 0.1 has no config
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = factory_state(state)
@@ -279,6 +244,19 @@ class OptimizerFactory:
             self._config = state["config"]
         else:
             self._settings = unpack(state["settings"])
+
+
+def plan_for(
+    factory: OptimizerFactory, tree: Tree, *, freezes: bool = True, **run: Unpack[Run]
+) -> tuple[Tree, PlanData]:
+    """Run any example, plan the model, and give the plan's warnings. Return the tree as the example has seen it."""
+    for key in run.keys() - Run.__annotations__.keys():
+        raise TypeError(f'There is no argument "{key}". {suggest(key, Run.__annotations__)}')
+    tree = observed(tree, run.get("example"))
+    data = make_plan(settings_of(factory), tree, {key: run.get(key) for key in SIZES}, freezes=freezes)
+    for message in data.warnings:
+        warn(message, callers=1)
+    return tree, dataclasses.replace(data, to_config=factory.to_config if "_config" in vars(factory) else None)
 
 
 def settings_of(factory: OptimizerFactory) -> Settings:

@@ -1,4 +1,9 @@
-"""Which one group each tensor belongs to, and which rules apply to it."""
+"""Which one group each tensor is in, and which rules apply to it. Here a model's tags meet the config.
+
+A tensor's group is the last one whose `match` selects it, or else the one that its nearest tag names, or else
+`default`. So with `groups: {slow: {lr: 0.01}}`, what is tagged `slow` is in that group. `Claims._decide` has this rule.
+Any number of rules may apply to a tensor, by their `match` or by a tag.
+"""
 
 from __future__ import annotations
 
@@ -22,205 +27,22 @@ from ._roles.selection import SPELT, Selection
 from ._schedules.sizes import Sizes
 from ._traverser import Ints, Mask, Tree
 
-# Step 1 of the precedence rule: which one group each tensor belongs to.
-
-
-class Claim(NamedTuple):
-    """The group that some tensors have ended in."""
-
-    group: int  # its place among the plan's groups; 0 is default
-    reason: str
-
-
-CutOut = tuple[str, str]  # a group whose `match` has taken tensors from another named group, and that other
-
-
-class Bid(NamedTuple):
-    """A match or an annotation that would put a tensor into a group of the config."""
-
-    group: Group
-    reason: str
-
-
-class Contest(NamedTuple):
-    """All bids for one name of a tensor, less those that an `exclude` has taken back. The strongest come first."""
-
-    matches: tuple[Bid, ...] = ()  # from the config's last on
-    tags: tuple[Bid, ...] = ()  # from the nearest on
-
-    @property
-    def bids(self) -> tuple[Bid, ...]:
-        return *self.matches, *self.tags
-
-    @property
-    def kept_tags(self) -> list[Bid]:
-        """The nearest tag, after those around it that say `keep_tags`. A tag that names `default` ends the list."""
-        kept: dict[Group, Bid] = {}
-        for bid in self.tags:
-            if bid.group.name == DEFAULT:
-                break
-            if not kept or bid.group.keep_tags:
-                kept.setdefault(bid.group, bid)
-        return list(reversed(kept.values()))
-
-
-class Claims:
-    """Puts every tensor into a group.
-
-    Attributes:
-        groups: those of the config, each followed by the forms of it that tags have amended.
-        claims: each outcome that occurs.
-        winner: for each index, its index in `claims`. It is the same for all names of a tensor.
-        contests: each set of bids that occurs.
-        contest_of: for each index, its index in `contests`.
-        conflicts: by its first index, the problem of a tied tensor that two groups claim under different names.
-    """
-
-    def __init__(
-        self, settings: Settings, selection: Selection, annotations: Annotations, sizes: Sizes, problems: Problems
-    ) -> None:
-        self._settings, self._tree, self._sizes, self._problems = settings, selection.tree, sizes, problems
-        self._nobody = Bid(settings.groups[DEFAULT], "no match or annotation claims it")
-        self._amended: dict[tuple[Group, ...], Group] = {}
-        self.conflicts: dict[int, tuple[str, str]] = {}
-        self._collect_bids(selection, annotations)
-
-        outcomes: dict[Bid, int] = {}
-        outcome_of = np.zeros(len(self.contests), np.int64)
-        is_untied = np.bincount(self._tree.first_indices, minlength=len(self._tree))[self._tree.first_indices] == 1
-        for index in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():
-            outcome_of[index] = outcomes.setdefault(self._decide(self.contests[index]), len(outcomes))
-        self.winner = outcome_of[self.contest_of]
-        for tied in self._tree.ties.values():
-            self.winner[tied] = outcomes.setdefault(self._decide(self._joined(tied)), len(outcomes))
-
-        place = {name: index for index, name in enumerate(settings.groups)}
-        found = dict.fromkeys([*settings.groups.values(), *(outcome.group for outcome in outcomes)])
-        self.groups = sorted(found, key=lambda group: [place[origin.name] for origin in group.origins])
-        index_of = {group: index for index, group in enumerate(self.groups)}
-        self.claims = [Claim(index_of[group], reason) for group, reason in outcomes]
-
-    @property
-    def group_of(self) -> Ints:
-        """For each index, its index in `groups`."""
-        return np.array([claim.group for claim in self.claims], np.int64)[self.winner]
-
-    def cut_out(self, trainable: Mask) -> tuple[CutOut, ...]:
-        """Return where tensors that train would be stepped with another group, were it not for a `match`."""
-        found = []
-        for index, claim in dict(zip(self.contest_of[trainable].tolist(), self.winner[trainable].tolist())).items():
-            contest, group = self.contests[index], self.groups[self.claims[claim].group]
-            if contest.matches and group.steps_with == contest.matches[0].group.name:
-                losers = [bid.group.name for bid in contest.bids if bid.group not in group.origins]
-                found += [(group.steps_with, name) for name in losers[:1] if name != DEFAULT]
-        return tuple(dict.fromkeys(found))
-
-    def _collect_bids(self, selection: Selection, annotations: Annotations) -> None:
-        groups = self._settings.groups
-        self.contests = [Contest()]  # at first, one for each tag
-        for tag in annotations.tags[1:]:
-            own = [Bid(groups[name], f'{tag} names "{name}"') for name in tag.names if name in groups]
-            self.contests.append(Contest(tags=(*own[:1], *self.contests[tag.outer].tags)))
-        self.contest_of = annotations.nearest.copy()
-        for group in groups.values():
-            if group.match is not None:
-                bid = Bid(group, f"{group.path}.match: {describe(group.match)}")
-                self._change(selection.indices(group.match, group), _with_match, bid)
-        for group in [group for group in groups.values() if group.exclude]:
-            excluded = selection.excluded(group)
-            has_bid = np.array([any(bid.group is group for bid in contest.bids) for contest in self.contests])
-            selection.taken_back[group.name] = self._tree.under_any_name(excluded & has_bid[self.contest_of])
-            self._change(excluded, _without_group, Bid(group, ""))
-
-    def _change(self, indices: Mask, change: Callable[[Contest, Bid], Contest], bid: Bid) -> None:
-        """Change the contests of these indices. Indices that shared one go on sharing one, so there are few."""
-        old, new_of_index = np.unique(self.contest_of[indices], return_inverse=True)
-        self.contest_of[indices] = len(self.contests) + new_of_index
-        self.contests += [change(self.contests[index], bid) for index in old.tolist()]
-
-    def _decide(self, contest: Contest) -> Bid:
-        """Return the last match, or else the nearest tag. A group that says `keep_tags` is amended by the tags."""
-        first = contest.matches[0] if contest.matches else self._nobody
-        tags = [bid for bid in contest.kept_tags if bid.group is not first.group]
-        if not tags or (contest.matches and not first.group.keep_tags):
-            return (*contest.bids, first)[0]
-        # A tag that names one of a recipe's own groups adds to that group, as its match does.
-        joins_a_match = tags[0].group.match is not None and tags[0].group.keep_tags
-        has_first = contest.matches or (first.group.keep_tags and not joins_a_match)
-        layers = [first, *tags] if has_first else tags
-        group = self._amend(tuple(bid.group for bid in layers), tags[0].group)
-        reasons = [bid.reason for bid in layers if bid.group in group.origins and bid is not self._nobody]
-        return Bid(group, ", and ".join(reasons))
-
-    def _amend(self, layers: tuple[Group, ...], outer_tag: Group) -> Group:
-        def steps_of(duration: Duration) -> int:
-            return self._sizes.steps(duration, "", Problems())  # its timeline reports a size that is missing
-
-        if layers not in self._amended:
-            group = amend(self._settings, layers[0], layers[1:], steps_of, self._problems)
-            if group.made_of:
-                steps_with = outer_tag if outer_tag in group.made_of else group.made_of[0]
-                group = self._amended.setdefault(group.made_of, replace(group, outer_tag=steps_with.name))
-            self._amended[layers] = group
-        return self._amended[layers]
-
-    def _joined(self, indices: list[int]) -> Contest:
-        """Return one contest for all names of a tied tensor."""
-        contests = {index: self.contests[self.contest_of[index]] for index in indices}
-        by_match, conflict = self._strongest({index: contest.matches for index, contest in contests.items()})
-        if (*contests[by_match].matches, self._nobody)[0].group.keep_tags:
-            by_tag, between_tags = self._strongest({index: contest.tags for index, contest in contests.items()})
-            conflict = conflict or between_tags
-        else:
-            by_match, conflict = self._strongest({index: contest.bids for index, contest in contests.items()})
-            by_tag = by_match
-        if conflict:
-            self.conflicts[indices[0]] = conflict
-        return Contest(contests[by_match].matches, contests[by_tag].tags)
-
-    def _strongest(self, bids: dict[int, tuple[Bid, ...]]) -> tuple[int, tuple[str, str] | None]:
-        """Return the index whose first group beats each other's under a name that both bid for, or else a problem."""
-        first: dict[Group, int] = {}  # for each group that wins under some name, that name's index
-        for index, own in bids.items():
-            if own and own[0].group.name != DEFAULT:
-                first.setdefault(own[0].group, index)
-        beats = {(own[0].group, other.group) for own in bids.values() for other in own[1:]}
-        for group, index in first.items():
-            if all((group, other) in beats and (other, group) not in beats for other in first.keys() - {group}):
-                return index, None
-        return (next(iter(first.values())), self._conflict(first)) if first else (next(iter(bids)), None)
-
-    def _conflict(self, first: dict[Group, int]) -> tuple[str, str]:
-        sides = [(group, self._tree.names[first[group]]) for group in self._settings.groups.values() if group in first]
-        listed = " and ".join(f'"{name}" (in group {group.name})' for group, name in sides)
-        remedy = " and ".join(f"{group.path}.exclude: {name}" for group, name in sides[1:])
-        text = f"{listed} are one tied tensor, which can be in one group only. To keep it in {sides[0][0].name}, add"
-        return sides[-1][0].path, f"{text} {remedy}"
-
-
-def _with_match(contest: Contest, bid: Bid) -> Contest:
-    return contest._replace(matches=(bid, *contest.matches))
-
-
-def _without_group(contest: Contest, bid: Bid) -> Contest:
-    return Contest(*(tuple(other for other in bids if other.group is not bid.group) for bids in contest))
-
-
-# Which indices each group and each rule has, and whether one has too few.
-
 
 class Membership:
-    """The indices of each group and each rule.
+    """The tensors of each group and each rule, as masks. An *entry* is a group or a rule of the config.
 
     Attributes:
-        indices: those that get an entry's settings. A tensor is in one of these groups, which may be an amended one.
-        named: for the config's own entries, those that answer to its name. So `hidden/encoder` counts for both.
+        indices: those that get an entry's settings. Where a tag has amended a group, as `encoder` may amend `hidden`,
+            there is a further group here, `hidden/encoder`.
+        named: those that answer to an entry's name. So the tensors of `hidden/encoder` count for both.
         ruled: those of each rule, by its name.
+        group_of: for each tensor, the number of its group in `claims.groups`.
     """
 
     def __init__(
         self, settings: Settings, tree: Tree, sizes: Sizes, problems: Problems, excused: Collection[str] = ()
     ) -> None:
+        """Work it all out. The entries named in `excused` may be empty."""
         self._settings, self._tree, self._problems = settings, tree, problems
         self.annotations = read_annotations(tree, problems)
         check_tags(settings, self.annotations, problems)
@@ -229,20 +51,23 @@ class Membership:
             self.selection.replace_roles()
         self.claims = Claims(settings, self.selection, self.annotations, sizes, problems)
         self.group_of = self.claims.group_of
-        self.indices: dict[Entry, Mask] = {group: self.group_of == i for i, group in enumerate(self.claims.groups)}
+        self.indices: dict[Entry, Mask] = {
+            group: self.group_of == number for number, group in enumerate(self.claims.groups)
+        }
         self.named: dict[Entry, Mask] = {group: self.indices[group] for group in settings.groups.values()}
         for group in self.claims.groups:
             for origin in group.made_of:
                 self.named[origin] = self.named[origin] | self.indices[group]
+        # The rules come last, since their `match` may name a group.
         self.selection.indices_of_group = {group.name: indices for group, indices in self.named.items()}
-        self.ruled = {name: self._reach(rule) for name, rule in settings.rules.items()}
+        self.ruled = {name: self._tensors_of_rule(rule) for name, rule in settings.rules.items()}
         for by_entry in (self.indices, self.named):
             by_entry.update({settings.rules[name]: indices for name, indices in self.ruled.items()})
 
-    def _reach(self, rule: Rule) -> Mask:
+    def _tensors_of_rule(self, rule: Rule) -> Mask:
         """Return the indices that a rule applies to. They are the same for all names of a tensor."""
         tree, selection = self._tree, self.selection
-        named: list[bool] = []
+        named: list[bool] = []  # for each tag, whether it or one around it names the rule
         for tag in self.annotations.tags:
             named.append((bool(tag.source) and rule.name in tag.names) or (tag.outer > 0 and named[tag.outer]))
         indices = selection.indices(rule.match, rule) | np.array(named)[self.annotations.nearest]
@@ -274,12 +99,12 @@ class Membership:
     @property
     def frozen(self) -> Mask:
         """The indices for which the config says `frozen: true`."""
-        indices: Mask = np.logical_or.reduce(
-            [self._tree.nothing(), *(own for e, own in self.indices.items() if e.frozen)]
-        )
-        return indices
+        masks = [mask for entry, mask in self.indices.items() if entry.frozen]
+        frozen: Mask = np.logical_or.reduce([self._tree.nothing(), *masks])
+        return frozen
 
     def check_groups(self, trainable: Mask) -> None:
+        """Report each group that is empty, or in which nothing trains."""
         frozen = self.frozen
         for group in self._settings.groups.values():
             indices = self.named[group]
@@ -330,6 +155,197 @@ class Membership:
         else:
             remedy = f"{self._annotation_hint(group.name)}Give it a match, name it in an annotation"
         self._problems.add_if_strict(group.path, f"no parameter is in this group. {remedy}, or set optional to true.")
+
+
+class Claim(NamedTuple):
+    """The group that some tensors have ended in."""
+
+    group: int  # its number among the plan's groups; 0 is `default`
+    reason: str
+
+
+CutOut = tuple[str, str]  # a group whose `match` has taken tensors from another named group, and that other
+
+
+class Bid(NamedTuple):
+    """A match or an annotation that would put a tensor into a group of the config."""
+
+    group: Group
+    reason: str
+
+
+class Contest(NamedTuple):
+    """All bids for one name of a tensor, less those that an `exclude` has taken back. The strongest come first."""
+
+    matches: tuple[Bid, ...] = ()  # from the config's last on
+    tags: tuple[Bid, ...] = ()  # from the nearest on
+
+    @property
+    def bids(self) -> tuple[Bid, ...]:
+        return *self.matches, *self.tags
+
+    @property
+    def kept_tags(self) -> list[Bid]:
+        """The nearest tag, after those around it that say `keep_tags`. A tag that names `default` ends the list."""
+        kept: dict[Group, Bid] = {}
+        for bid in self.tags:
+            if bid.group.name == DEFAULT:
+                break
+            if not kept or bid.group.keep_tags:
+                kept.setdefault(bid.group, bid)
+        return list(reversed(kept.values()))
+
+
+class Claims:
+    """Puts every tensor into a group. Each `match` and each tag bids for its tensors, and `_decide` picks the winner.
+
+    Most tensors get the same bids as many others, so each set of bids is decided once.
+
+    Attributes:
+        groups: those of the config, each followed by the forms of it that tags have amended.
+        claims: each outcome that occurs.
+        winner: for each tensor, the number of its claim. It is the same under all its names.
+        contests: each set of bids that occurs.
+        contest_of: for each name of a tensor, the number of its contest.
+        conflicts: by its first index, the problem of a tied tensor that two groups claim under different names.
+    """
+
+    def __init__(
+        self, settings: Settings, selection: Selection, annotations: Annotations, sizes: Sizes, problems: Problems
+    ) -> None:
+        self._settings, self._tree, self._sizes, self._problems = settings, selection.tree, sizes, problems
+        self._nobody = Bid(settings.groups[DEFAULT], "no match or annotation claims it")
+        self._amended: dict[tuple[Group, ...], Group] = {}
+        self.conflicts: dict[int, tuple[str, str]] = {}
+        self._collect_bids(selection, annotations)
+
+        outcomes: dict[Bid, int] = {}  # each winning bid, with its number
+        outcome_of_contest = np.zeros(len(self.contests), np.int64)
+        is_untied = np.bincount(self._tree.first_indices, minlength=len(self._tree))[self._tree.first_indices] == 1
+        for number in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():
+            outcome_of_contest[number] = outcomes.setdefault(self._decide(self.contests[number]), len(outcomes))
+        self.winner = outcome_of_contest[self.contest_of]
+        for tied in self._tree.ties.values():
+            self.winner[tied] = outcomes.setdefault(self._decide(self._joined(tied)), len(outcomes))
+
+        place_in_config = {name: place for place, name in enumerate(settings.groups)}
+        found = dict.fromkeys([*settings.groups.values(), *(outcome.group for outcome in outcomes)])
+        self.groups = sorted(found, key=lambda group: [place_in_config[origin.name] for origin in group.origins])
+        number_of = {group: number for number, group in enumerate(self.groups)}
+        self.claims = [Claim(number_of[group], reason) for group, reason in outcomes]
+
+    @property
+    def group_of(self) -> Ints:
+        """For each tensor, the number of its group in `groups`."""
+        return np.array([claim.group for claim in self.claims], np.int64)[self.winner]
+
+    def cut_out(self, trainable: Mask) -> tuple[CutOut, ...]:
+        """Return where tensors that train would be stepped with another group, were it not for a `match`."""
+        found = []
+        for number, claim in dict(zip(self.contest_of[trainable].tolist(), self.winner[trainable].tolist())).items():
+            contest, group = self.contests[number], self.groups[self.claims[claim].group]
+            if contest.matches and group.steps_with == contest.matches[0].group.name:
+                losers = [bid.group.name for bid in contest.bids if bid.group not in group.origins]
+                found += [(group.steps_with, name) for name in losers[:1] if name != DEFAULT]
+        return tuple(dict.fromkeys(found))
+
+    def _collect_bids(self, selection: Selection, annotations: Annotations) -> None:
+        """Begin with the bids of the tags, add those of each `match`, and take back those that an `exclude` names."""
+        groups = self._settings.groups
+        self.contests = [Contest()]  # at first, one for each tag
+        for tag in annotations.tags[1:]:
+            bids = [Bid(groups[name], f'{tag} names "{name}"') for name in tag.names if name in groups]
+            self.contests.append(Contest(tags=(*bids[:1], *self.contests[tag.outer].tags)))
+        self.contest_of = annotations.nearest.copy()
+        for group in groups.values():
+            if group.match is not None:
+                bid = Bid(group, f"{group.path}.match: {describe(group.match)}")
+                self._change(selection.indices(group.match, group), _with_match, bid)
+        for group in [group for group in groups.values() if group.exclude]:
+            excluded = selection.excluded(group)
+            has_bid = np.array([any(bid.group is group for bid in contest.bids) for contest in self.contests])
+            selection.taken_back[group.name] = self._tree.under_any_name(excluded & has_bid[self.contest_of])
+            self._change(excluded, _without_group, Bid(group, ""))
+
+    def _change(self, indices: Mask, change: Callable[[Contest, Bid], Contest], bid: Bid) -> None:
+        """Change the contests of some tensors. Those that shared one go on sharing one, so there are few."""
+        old, place_among_new = np.unique(self.contest_of[indices], return_inverse=True)
+        self.contest_of[indices] = len(self.contests) + place_among_new
+        self.contests += [change(self.contests[number], bid) for number in old.tolist()]
+
+    def _decide(self, contest: Contest) -> Bid:
+        """Return the last match, or else the nearest tag, or else `default`."""
+        first = contest.matches[0] if contest.matches else self._nobody
+        tags = [bid for bid in contest.kept_tags if bid.group is not first.group]
+        if tags and (first.group.keep_tags or not contest.matches):
+            return self._with_tags(first, tags)
+        return contest.bids[0] if contest.bids else self._nobody
+
+    def _with_tags(self, first: Bid, tags: list[Bid]) -> Bid:
+        """Return the tag's own group. Under `keep_tags`, return the outer group as the tags amend it."""
+        # A tag that names one of a recipe's own groups adds to that group, as its match does.
+        joins_a_match = tags[0].group.match is not None and tags[0].group.keep_tags
+        has_first = first is not self._nobody or (first.group.keep_tags and not joins_a_match)
+        layers = [first, *tags] if has_first else tags
+        group = self._amend(tuple(bid.group for bid in layers), tags[0].group)
+        reasons = [bid.reason for bid in layers if bid.group in group.origins and bid is not self._nobody]
+        return Bid(group, ", and ".join(reasons))
+
+    def _amend(self, layers: tuple[Group, ...], outer_tag: Group) -> Group:
+        def steps_of(duration: Duration) -> int:
+            return self._sizes.steps(duration, "", Problems())  # its timeline reports a size that is missing
+
+        if layers not in self._amended:
+            group = amend(self._settings, layers[0], layers[1:], steps_of, self._problems)
+            if group.made_of:
+                steps_with = outer_tag if outer_tag in group.made_of else group.made_of[0]
+                group = self._amended.setdefault(group.made_of, replace(group, outer_tag=steps_with.name))
+            self._amended[layers] = group
+        return self._amended[layers]
+
+    def _joined(self, indices: list[int]) -> Contest:
+        """Return one contest for all names of a tied tensor."""
+        contests = {index: self.contests[self.contest_of[index]] for index in indices}
+        by_match, conflict = self._strongest({index: contest.matches for index, contest in contests.items()})
+        if (*contests[by_match].matches, self._nobody)[0].group.keep_tags:
+            by_tag, between_tags = self._strongest({index: contest.tags for index, contest in contests.items()})
+            conflict = conflict or between_tags
+        else:
+            by_match, conflict = self._strongest({index: contest.bids for index, contest in contests.items()})
+            by_tag = by_match
+        if conflict:
+            self.conflicts[indices[0]] = conflict
+        return Contest(contests[by_match].matches, contests[by_tag].tags)
+
+    def _strongest(self, bids: dict[int, tuple[Bid, ...]]) -> tuple[int, tuple[str, str] | None]:
+        """Choose among the names of a tied tensor, each with its bids. Return the index of one, and any conflict.
+
+        That name's group must beat each other name's group under some name for which both have bid.
+        """
+        first: dict[Group, int] = {}  # for each group that wins under some name, that name's index
+        for index, ranking in bids.items():
+            if ranking and ranking[0].group.name != DEFAULT:
+                first.setdefault(ranking[0].group, index)
+        beats = {(ranking[0].group, other.group) for ranking in bids.values() for other in ranking[1:]}
+        for group, index in first.items():
+            if all((group, other) in beats and (other, group) not in beats for other in first.keys() - {group}):
+                return index, None
+        return (next(iter(first.values())), self._conflict(first)) if first else (next(iter(bids)), None)
+
+    def _conflict(self, first: dict[Group, int]) -> tuple[str, str]:
+        sides = [(group, self._tree.names[first[group]]) for group in self._settings.groups.values() if group in first]
+        listed = " and ".join(f'"{name}" (in group {group.name})' for group, name in sides)
+        remedy = " and ".join(f"{group.path}.exclude: {name}" for group, name in sides[1:])
+        text = f"{listed} are one tied tensor, which can be in one group only. To keep it in {sides[0][0].name}, add"
+        return sides[-1][0].path, f"{text} {remedy}"
+
+
+def _with_match(contest: Contest, bid: Bid) -> Contest:
+    return contest._replace(matches=(bid, *contest.matches))
+
+
+def _without_group(contest: Contest, bid: Bid) -> Contest:
+    return Contest(*(tuple(other for other in bids if other.group is not bid.group) for bids in contest))
 
 
 # Checks the names in a model's tags against the config.

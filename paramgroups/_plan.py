@@ -1,4 +1,8 @@
-"""`Plan`: a plan, with the reports on it and the way to build it."""
+"""`Plan`: what the planner has decided, for a user to read, and the way from there to an optimizer.
+
+In `build_pair`, each `PlannedGroup` becomes one dict of `optimizer.param_groups`, with the same `name`. Its `params`
+are the model's tensors at its `indices`, and its `lr` is its `base("lr")` as the schedule stands at the first step.
+"""
 
 from __future__ import annotations
 
@@ -149,7 +153,7 @@ def build_pair(
     awaits_sharding: bool = False,
     gets_masters: bool = False,
 ) -> tuple[Optimizer, GroupScheduler]:
-    """Freeze, and build one optimizer and its scheduler. `indices` has the tree's index for each of the plan's.
+    """Freeze, and build one optimizer and its scheduler. `indices` says where each tensor of the plan is in `tree`.
 
     The last two flags are for an engine that takes the optimizer afterwards. With `awaits_sharding` it swaps the
     tensors, which may be on the meta device until then. With `gets_masters` it keeps float32 masters of its own.
@@ -163,13 +167,16 @@ def build_pair(
     toggled = indices_to_toggle(data, tree, indices)
     if data.settings.in_backward and not awaits_sharding:
         refuse_replicas(tree)
+    # The engine stands for the way in which the run is distributed, if it is.
     engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
     builder = Builder(data, tree, indices, engine, gets_masters=gets_masters)
     if not awaits_sharding:  # which may cast the tensors
         builder.require_precision()
-    optimizer, scheduler = assemble(builder.build(only), start)
-    scheduling_of(scheduler).runtime.peers = peers or Peers()
-    engine.warn_of(scheduling_of(scheduler).runtime.table.infos, scheduling_of(scheduler).runtime.inner_optimizers)
+    # The builder calls each optimizer class with its groups, as hand-written code would. `assemble` adds our step.
+    built = builder.build(only)
+    optimizer, scheduler = assemble(built, start)
+    built.runtime.peers = peers or Peers()
+    engine.warn_of(built.runtime.table.infos, built.runtime.inner_optimizers)
     if not awaits_sharding:
         _warn_of_meta_tensors([scheduler])
     if wrap:

@@ -1,14 +1,19 @@
-"""Applies settings to a model's tree, and reports where the two do not fit."""
+"""Turns groups into torch groups, and checks the config against the model. The result is a `PlanData`.
+
+A torch group has one `lr`, so a group is split wherever its tensors get other rules or multipliers. If the rule
+`no_decay` selects the biases, the group `slow` becomes two `PlannedGroup`s, `slow` and `slow/no_decay`. Each holds the
+indices of its tensors, and its rate is `base("lr")`: the group's `lr` times all its factors.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import compress, pairwise, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -30,7 +35,7 @@ from ._roles.depth import Depths, explain_depths, explain_roles, find_depths, ke
 from ._roles.maps import with_rows_in_columns
 from ._roles.scaling import factor, has_base_shapes
 from ._roles.selection import Selection
-from ._schedules.sizes import read_sizes
+from ._schedules.sizes import Sizes, read_sizes
 from ._schedules.timeline import make_timeline
 from ._traverser import Ints, Mask, Tree
 
@@ -44,108 +49,72 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     """
     problems = Problems(strict=settings.strict)
     problems.warnings += settings.warnings
-    sizes = read_sizes(settings, given, problems)
-    shapes = tree.shapes
-    norms = select_layers(settings, tree, sizes, problems)
-    excused = [origin.name for entry, layers in norms.items() if layers for origin in entry.origins]
+    sizes, shapes = read_sizes(settings, given, problems), tree.shapes
+
+    # Each tensor's group and rules. An entry that only freezes the statistics of norm layers needs no tensors.
+    norm_layers = select_layers(settings, tree, sizes, problems)
+    excused = [origin.name for entry, layers in norm_layers.items() if layers for origin in entry.origins]
     membership = Membership(settings, tree, sizes, problems, excused)
-    selection, claims, ruled = membership.selection, membership.claims, membership.ruled
-    if len(claims.groups) > len(settings.groups):
+    selection, claims = membership.selection, membership.claims
+    if len(claims.groups) > len(settings.groups):  # tags have amended some
         check_groups(claims.groups, problems)
-
     trainable = _trainable(tree, membership.indices, problems) if freezes else tree.requires_grad
-    for index, conflict in claims.conflicts.items():
-        if trainable[index] or tree.requires_grad[index]:
-            problems.add(*conflict)
-    membership.check_groups(trainable)
-    check_overlaps(claims, selection, trainable, problems)
-    check_roles(membership, trainable, problems)
-    roles, used = selection.roles, selection.roles_used
+    trained = trainable & tree.is_first
+    _check_membership(membership, tree, trainable, problems)
 
-    rules = [rule for rule in settings.rules.values() if rule.layer_decay]
-    found = {rule.name: find_depths(rule, ruled[rule.name], trainable, roles, problems) for rule in rules}
-    depths = {name: own for name, own in found.items() if own}
-    cuts = find_cuts(membership.indices, tree, trainable & tree.is_first, problems)
+    # The torch groups.
+    depths = _depths_by_rule(settings, membership, trainable, problems)
+    cuts = find_cuts(membership.indices, tree, trained, problems)
     if cuts and any(entry.multipliers for entry in membership.indices):
         selection.fans = fans_of_pieces(selection.fans, cuts, tree)
-    planned_groups = make_planned_groups(settings, tree, trainable & tree.is_first, membership, depths, problems)
-    planned_groups = split_by_shape(planned_groups, tree, cuts)
-    parts = find_parts(settings, selection, trainable & tree.is_first, problems)
-    if not planned_groups:
-        cause = "every parameter is frozen. Unfreeze some" if len(tree) else "it has no parameters. Pass one that has"
-        problems.add("model", f"nothing is left to train: {cause}.")
-    timelines = {}
-    for group in dict.fromkeys(planned_group.group for planned_group in planned_groups):
-        if group.lr is None and group.optimizer.needs_lr:
-            names = [
-                tree.stored_names[index]
-                for planned_group in planned_groups
-                if planned_group.group is group
-                for index in planned_group.indices
-            ]
-            problems.add("lr", f"is missing, and no group claims {some(names, 4)}. Set it at the top level.")
-        timeline = timelines[group] = make_timeline(group, sizes, problems)
-        for what in [what for what in group.schedules if what in timeline.tracks and not timeline.plateau_schedulers]:
-            check_interval(group.schedules[what], sizes, problems)
-    check_pasted(timelines, sizes.total_steps, problems)
-    sparse = tree.nothing()
-    if tree.sparse_tables:  # a table that is tied to a dense layer gets dense gradients
-        sparse = ~tree.under_any_name(~selection.roles.tables(tree.sparse_tables))
+    planned_groups = split_by_shape(_split_groups(settings, tree, trained, membership, depths, problems), tree, cuts)
+    parts = find_parts(settings, selection, trained, problems)
+
+    # Whether those can train.
+    _check_rates(planned_groups, tree, problems)
+    _check_schedules(planned_groups, sizes, problems)
+    sparse, dtypes = _sparse_tensors(tree, selection), list(map(attrgetter("dtype"), tree.tensors))
     check_limits(planned_groups, tree, sparse, cuts, problems)
-    dtypes = list(map(attrgetter("dtype"), tree.tensors))
     check_precision(planned_groups, tree, dtypes, problems)
     problems.raise_any()
 
-    statistics = switches(norms, tree)
-    inferences = [*explain_roles(settings, roles, used), *selection.inferences]
-    inferences += [one for name, own in depths.items() for one in explain_depths(settings.rules[name], own, roles)]
-    keys = keys_in_place_of_example(settings, roles, used, depths, {name: ruled[name] & trainable for name in depths})
-    return PlanData(
+    data = PlanData(
         settings=dataclasses.replace(settings, groups={group.name: group for group in claims.groups}),
         sizes=sizes,
+        planned_groups=split_by_kernel(planned_groups, tree, sparse),
+        parts=parts,
+        cuts=cuts,
+        warnings=tuple(problems.warnings),
+        # The model, without its tensors.
         model_name=tree.model_name,
         names=tree.stored_names,
         shapes=shapes,
+        dtypes=dtypes,
         ties=tree.ties,
         is_first=tree.is_first,
+        sparse=sparse,
+        rows_in_columns=with_rows_in_columns(tree),
+        # What is frozen.
         arrived_trainable=tree.requires_grad,
         trainable=trainable,
-        sparse=sparse,
+        frozen_by_config=tuple(compress(tree.stored_names, membership.frozen.tolist())),
+        frozen_stats=tuple(switches(norm_layers, tree).items()),
+        # How each tensor got there.
         annotations=membership.annotations,
         claims=claims.claims,
         winner=claims.winner,
-        ruled=ruled,
-        excluded=selection.taken_back,
-        blocks={
-            name: [" + ".join(map(tree.path, block.parts)) for block in own.blocks] for name, own in depths.items()
-        },
-        block_powers={name: [block.power for block in own.blocks] for name, own in depths.items()},
-        planned_groups=split_by_kernel(planned_groups, tree, sparse),
-        warnings=tuple(problems.warnings),
-        inferences=tuple(inferences),
-        frozen_stats=tuple(statistics.items()),
-        notes=(
-            *notes_on_example(roles, trainable, keys),
-            *notes_on_statistics(tree, trainable, statistics),
-            *notes_on_rounding(planned_groups, dtypes),
-            *notes_on_unused_values(settings, list(timelines)),
-            *notes_on_layout(planned_groups, tree),
-        ),
-        fans=selection.fans_if_used,
-        cuts=cuts,
-        parts=parts,
-        dtypes=dtypes,
-        rows_in_columns=with_rows_in_columns(tree),
-        observation=tree.observation
-        if rules or selection.inferences or (used & _OBSERVED) - dict(settings.roles).keys()
-        else None,
-        keys_in_place_of_example=keys,
-        frozen_by_config=tuple(compress(tree.stored_names, membership.frozen.tolist())),
         cut_out=claims.cut_out(trainable),
+        ruled=membership.ruled,
+        excluded=selection.taken_back,
+        fans=selection.fans_if_used,
+        blocks={rule: found.block_names(tree) for rule, found in depths.items()},
+        block_powers={rule: [block.power for block in found.blocks] for rule, found in depths.items()},
     )
+    return _with_notes(data, settings, planned_groups, selection, depths)
 
 
 def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) -> Mask:
+    """Return what trains: `requires_grad`, as the `frozen` keys change it."""
     trainable = tree.requires_grad.copy()
     for frozen in (False, True):  # any true wins
         for entry, indices in membership.items():
@@ -160,10 +129,7 @@ def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) ->
     return trainable
 
 
-# Step 3 of the precedence rule: the multipliers, and the torch groups that they split a group into.
-
-
-def make_planned_groups(
+def _split_groups(
     settings: Settings,
     tree: Tree,
     trained: Mask,
@@ -171,60 +137,95 @@ def make_planned_groups(
     depths: dict[str, Depths],
     problems: Problems,
 ) -> tuple[PlannedGroup, ...]:
-    """Split the trained tensors into torch groups. `depths` has an entry for each layer-decay rule."""
-    groups, group_of, ruled = membership.claims.groups, membership.group_of, membership.ruled
-    computed = {
+    """Return a planned group for each set of tensors that agree in their group, rules, multipliers and depth."""
+    groups, ruled = membership.claims.groups, membership.ruled
+    # By the name of an entry and what it multiplies: the values of a multiplier that differs from tensor to tensor.
+    varying = {
         (entry.name, what): _by_tensor(entry, what, membership.selection, indices & trained, problems)
         for entry, indices in membership.named.items()
         for what, multiplier in entry.multipliers.items()
         if any(map(_is_by_tensor, terms(multiplier)))
     }
-    counts = {name: own.levels for name, own in depths.items()}
-    decayed = _decayed(settings, tree, ruled, depths)
-    columns = [group_of, *(indices for name, indices in ruled.items() if name not in depths)]
-    columns += [(own.levels + 2 - own.powers) * decayed[name] for name, own in depths.items()]
-    columns += [ruled[name] for name in depths if tree.ties]
-    columns += [np.unique(values, return_inverse=True)[1] for values in computed.values()]
-    parts, firsts = _alike(columns, np.flatnonzero(trained))
+    # By the name of a rule with layer decay: each tensor's layer, from 0 at the input, or -1 where it does not apply.
+    layers = {
+        rule: np.where(is_decayed, depths[rule].levels + 1 - depths[rule].powers, -1)
+        for rule, is_decayed in _decayed(settings, tree, ruled, depths).items()
+    }
+    columns = [membership.group_of, *(applies for rule, applies in ruled.items() if rule not in depths)]
+    columns += [layer + 1 for layer in layers.values()]
+    columns += [ruled[rule] for rule in depths if tree.ties]
+    columns += [np.unique(values, return_inverse=True)[1] for values in varying.values()]
+    sets, firsts = _alike(columns, np.flatnonzero(trained))
 
-    # Layer decay gives thousands of planned groups, which share one of these two halves or the other.
+    def for_each_set(columns: Collection[Any]) -> Iterable[tuple[Any, ...]]:
+        return zip(*(column[firsts].tolist() for column in columns)) if columns else repeat(())
+
+    # Layer decay gives thousands of planned groups, and each shares both of these results with many others.
     @functools.cache
-    def by_entries(index: int, *rest: Any) -> tuple[str, tuple[str, ...], tuple[Factor, ...]]:
-        applied, value_of = tuple(compress(ruled, rest)), dict(zip(computed, rest[len(ruled) :]))
-        factors = []
-        for entry in (*groups[index].origins, *map(settings.rules.__getitem__, applied)):
-            for what, multiplier in entry.multipliers.items():
-                value = value_of.get((entry.name, what), 1.0) * _constant(multiplier)
-                factors.append(Factor(what, value, path := f"{entry.path}.{what}_mult"))
-                if not math.isfinite(value):
-                    problems.add(path, "is too large for a number. Lower the power.")
-        return "/".join([groups[index].name, *(name for name in applied if name not in depths)]), applied, (*factors,)
+    def by_multipliers(number: int, applies: tuple[bool, ...], values: tuple[float, ...]) -> _Multiplied:
+        rules = tuple(compress(ruled, applies))
+        entries = [*groups[number].origins, *(settings.rules[rule] for rule in rules)]
+        name = "/".join([groups[number].name, *(rule for rule in rules if rule not in depths)])
+        return _Multiplied(name, rules, tuple(_factors(entries, dict(zip(varying, values)), problems)))
 
     @functools.cache
-    def by_depth(*found: int) -> tuple[str, dict[str, int], tuple[Factor, ...]]:
-        name, factors = "", []
-        depth_of = {key: depth for key, depth in zip(depths, found) if depth >= 0}
-        for key, depth in depth_of.items():
-            rule, power = settings.rules[key], counts[key] + 1 - depth
+    def by_depth(numbers: tuple[int, ...]) -> _Decayed:
+        layer_of = {rule: layer for rule, layer in zip(depths, numbers) if layer >= 0}
+        suffix, factors = "", []
+        for name, layer in layer_of.items():
+            rule, power = settings.rules[name], levels[name] + 1 - layer
             factors.append(Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"))
-            name += f"/{key}/layer{depth}" if len(depths) > 1 else f"/layer{depth}"
-        return name, depth_of, tuple(factors)
+            suffix += f"/{name}/layer{layer}" if len(depths) > 1 else f"/layer{layer}"
+        return _Decayed(suffix, layer_of, tuple(factors))
 
-    positions = group_of[firsts].tolist()
-    of_entries = map(
-        by_entries, positions, *(column[firsts].tolist() for column in (*ruled.values(), *computed.values()))
-    )
-    found = [np.where(decayed[name], own.levels + 1 - own.powers, -1)[firsts].tolist() for name, own in depths.items()]
-    of_depth = map(by_depth, *found) if found else repeat(by_depth())
-    planned_groups: dict[str, PlannedGroup] = {}
-    for indices, index, (name, applied, factors), (suffix, depth_of, more) in zip(
-        parts, positions, of_entries, of_depth
-    ):
-        name = unique_name(name + suffix, planned_groups)
-        planned_groups[name] = PlannedGroup(
-            name=name, group=groups[index], rules=applied, depths=depth_of, factors=factors + more, indices=indices
+    levels, numbers = {rule: found.levels for rule, found in depths.items()}, membership.group_of[firsts].tolist()
+    all_multiplied = map(by_multipliers, numbers, for_each_set(ruled.values()), for_each_set(varying.values()))
+    all_decayed = map(by_depth, for_each_set(layers.values()))
+    planned: dict[str, PlannedGroup] = {}
+    for indices, number, multiplied, decayed in zip(sets, numbers, all_multiplied, all_decayed):
+        name = unique_name(multiplied.name + decayed.suffix, planned)
+        planned[name] = PlannedGroup(
+            name=name,
+            group=groups[number],
+            indices=indices,
+            rules=multiplied.rules,
+            depths=decayed.layers,
+            factors=multiplied.factors + decayed.factors,
         )
-    return tuple(planned_groups.values())
+    return tuple(planned.values())
+
+
+class _Multiplied(NamedTuple):
+    name: str
+    rules: tuple[str, ...]
+    factors: tuple[Factor, ...]
+
+
+class _Decayed(NamedTuple):
+    suffix: str  # of the torch group's name
+    layers: dict[str, int]
+    factors: tuple[Factor, ...]
+
+
+def _factors(entries: list[Entry], varying: dict[tuple[str, str], float], problems: Problems) -> Iterator[Factor]:
+    """Yield a factor for each `lr_mult`, `weight_decay_mult` and `eps_mult` of a group and its rules."""
+    for entry in entries:
+        for what, multiplier in entry.multipliers.items():
+            value, path = varying.get((entry.name, what), 1.0) * _constant(multiplier), f"{entry.path}.{what}_mult"
+            if not math.isfinite(value):
+                problems.add(path, "is too large for a number. Lower the power.")
+            yield Factor(what, value, path)
+
+
+def _depths_by_rule(
+    settings: Settings, membership: Membership, trainable: Mask, problems: Problems
+) -> dict[str, Depths]:
+    found = {
+        name: find_depths(rule, membership.ruled[name], trainable, membership.selection.roles, problems)
+        for name, rule in settings.rules.items()
+        if rule.layer_decay
+    }
+    return {name: depths for name, depths in found.items() if depths}
 
 
 def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dict[str, Depths]) -> dict[str, Mask]:
@@ -232,8 +233,8 @@ def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dic
     decayed = {name: ruled[name].copy() for name in depths}
     for index in tree.ties:
         factors = {
-            name: (settings.rules[name].layer_decay or 1) ** own.powers[index]
-            for name, own in depths.items()
+            name: (settings.rules[name].layer_decay or 1) ** found.powers[index]
+            for name, found in depths.items()
             if ruled[name][index]
         }
         for name in sorted(factors, key=factors.__getitem__)[1:]:
@@ -242,7 +243,7 @@ def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dic
 
 
 def _alike(columns: list[Any], indices: Ints) -> tuple[list[Ints], Ints]:
-    """Split `indices` into sets in which every column is constant. Return the sets in order, and each one's first index."""
+    """Split tensors into sets that agree in every column. Return the sets in order, and the first index of each."""
     if not len(indices):
         return [], indices
     # Small integers, because numpy sorts those by radix, in linear time.
@@ -283,3 +284,68 @@ def _by_tensor(
                 problems.add(path, f"for {tree.names[index]}, {error}")
                 break
     return values
+
+
+def _sparse_tensors(tree: Tree, selection: Selection) -> Mask:
+    """Return those with sparse gradients. A table that is tied to a dense layer gets dense ones."""
+    return ~tree.under_any_name(~selection.roles.tables(tree.sparse_tables)) if tree.sparse_tables else tree.nothing()
+
+
+def _check_membership(membership: Membership, tree: Tree, trainable: Mask, problems: Problems) -> None:
+    for index, conflict in membership.claims.conflicts.items():
+        if trainable[index] or tree.requires_grad[index]:
+            problems.add(*conflict)
+    membership.check_groups(trainable)
+    check_overlaps(membership.claims, membership.selection, trainable, problems)
+    check_roles(membership, trainable, problems)
+
+
+def _check_rates(planned_groups: tuple[PlannedGroup, ...], tree: Tree, problems: Problems) -> None:
+    if not planned_groups:
+        cause = "every parameter is frozen. Unfreeze some" if len(tree) else "it has no parameters. Pass one that has"
+        problems.add("model", f"nothing is left to train: {cause}.")
+    lacking = [planned for planned in planned_groups if planned.group.lr is None and planned.group.optimizer.needs_lr]
+    if names := [tree.stored_names[index] for planned in lacking for index in planned.indices]:
+        problems.add("lr", f"is missing, and no group claims {some(names, 4)}. Set it at the top level.")
+
+
+def _check_schedules(planned_groups: tuple[PlannedGroup, ...], sizes: Sizes, problems: Problems) -> None:
+    groups = dict.fromkeys(planned.group for planned in planned_groups)
+    timelines = {group: make_timeline(group, sizes, problems) for group in groups}
+    for group, timeline in timelines.items():
+        for what, schedule in group.schedules.items():
+            if what in timeline.tracks and not timeline.plateau_schedulers:
+                check_interval(schedule, sizes, problems)
+    check_pasted(timelines, sizes.total_steps, problems)
+
+
+def _with_notes(
+    data: PlanData,
+    settings: Settings,
+    planned_groups: tuple[PlannedGroup, ...],
+    selection: Selection,
+    depths: dict[str, Depths],
+) -> PlanData:
+    """Add what a reader of the plan should know: what was inferred, and how, and what has no effect."""
+    tree, roles, used = selection.tree, selection.roles, selection.roles_used
+    inferences = [*explain_roles(settings, roles, used), *selection.inferences]
+    for rule, found in depths.items():
+        inferences += explain_depths(settings.rules[rule], found, roles)
+    decayed = {rule: data.ruled[rule] & data.trainable for rule in depths}
+    keys = keys_in_place_of_example(settings, roles, used, depths, decayed)
+    notes = (
+        *notes_on_example(roles, data.trainable, keys),
+        *notes_on_statistics(tree, data.trainable, dict(data.frozen_stats)),
+        *notes_on_rounding(planned_groups, data.dtypes or []),
+        *notes_on_unused_values(settings, data.groups),
+        *notes_on_layout(planned_groups, tree),
+    )
+    has_depths = selection.inferences or any(rule.layer_decay for rule in settings.rules.values())
+    needs_example = has_depths or (used & _OBSERVED) - dict(settings.roles).keys()
+    return dataclasses.replace(
+        data,
+        inferences=tuple(inferences),
+        notes=notes,
+        keys_in_place_of_example=keys,
+        observation=tree.observation if needs_example else None,
+    )

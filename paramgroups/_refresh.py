@@ -23,11 +23,13 @@ from ._errors import config_error, some, suggest
 from ._freezing import freeze
 from ._helpers import map_inside, map_tensors, plain_tensors
 from ._optimizer import assemble, give_inner_optimizers
+from ._parts import GroupOptimizers
 from ._planning.data import PlanData
 from ._planning.pieces import Pieces
 from ._runtime.accumulation import CALLS
 from ._runtime.backward import sync_gradient_hooks
 from ._runtime.build import Builder, Built
+from ._runtime.engine import Need
 from ._runtime.groups import LiveGroup, is_stage_key
 from ._runtime.inner import InnerOptimizer, State, place_groups, with_wrapped
 from ._runtime.resuming import position_of_new_part
@@ -39,6 +41,20 @@ from ._traverser import Observation, Tree
 from ._views.view import View, dtypes_seen, views_in
 
 Pair = tuple[Optimizer, GroupScheduler]
+
+
+def scheduling_to_refresh(optimizer: Any, scheduler: Any) -> Scheduling:
+    """Check the arguments of `factory.refresh`. Return what is behind the scheduler, or behind that of any part."""
+    if isinstance(scheduler, GroupScheduler):
+        scheduling_of(scheduler).runtime.engine.require("refresh", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
+    if isinstance(optimizer, GroupOptimizers) and scheduler is None:
+        return scheduling_of(next(iter(optimizer.values()))[1])
+    if not isinstance(scheduler, GroupScheduler) or scheduler.optimizer is not optimizer:
+        raise TypeError(
+            "refresh takes an optimizer and the scheduler that the factory returned with it, "
+            "or what per_group returned."
+        )
+    return scheduling_of(scheduler)
 
 
 def refresh_pair(data: PlanData, tree: Tree, pair: Pair, rows: Mapping[str, Any]) -> LoadReport:

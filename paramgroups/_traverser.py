@@ -1,8 +1,16 @@
-"""The traverser: one pass over a model, into columns.
+"""One walk over a model, which gives a `Tree`: lists with an item for each tensor, and lists with one for each module.
 
-A *index* is one name of one tensor, in the order of `named_parameters()`; a tied tensor has several indices. A *node* is
-one name of one module, parents first. The indices of a node and all below it are consecutive, so "everything below"
-is a slice. Columns, and not an object for each tensor, keep this about as fast as `named_parameters()` itself.
+For a model with two Linears, `backbone` and `head`, those are:
+
+    index  names              node  prefixes     indices(node)
+    0      backbone.weight    0     ""           0:4
+    1      backbone.bias      1     "backbone."  0:2
+    2      head.weight        2     "head."      2:4
+    3      head.bias
+
+An *index* stands for one name of a tensor, in the order of `named_parameters()`, so a tied tensor has several. A *node*
+stands for one name of a module, parents first. All tensors below a node are one slice of indices, and any other set
+of tensors is a `Mask`. Lists, in place of an object for each tensor, keep this as fast as `named_parameters()`.
 """
 
 from __future__ import annotations
@@ -39,61 +47,14 @@ ANNOTATED = "_paramgroups_annotations"  # where `annotate` keeps its entries
 Model = nn.Module | Mapping[str, Any]
 Mask = npt.NDArray[np.bool_]
 Ints = npt.NDArray[np.int64]
-
-
-class Component(NamedTuple):
-    """A module's child, or one of its own tensors."""
-
-    name: str
-    indices: slice
-    node: int | None  # None for a tensor
-
-    def __hash__(self) -> int:
-        return hash((self.indices.start, self.node))
-
-
-class Observation(NamedTuple):
-    """What one forward pass has shown."""
-
-    names: list[str]  # the stored name of each index
-    reached: Mask  # the tensors that count in its outputs
-    weights: Mask  # of linear maps
-    head: Mask
-    attending: Mask  # the weights whose results are multiplied with each other
-    # By the first index of each tensor, in the order of use: the bits of the tensors that it depends on, and its own.
-    upstream: dict[int, int]
-    feeders: dict[int, int] | None = None  # by the index of each weight, the weights whose results it gets directly
-
-    def for_names(self, names: list[str]) -> Observation:
-        """Return the same for a model that has changed since. The pass has not reached a tensor with a new name."""
-        if names == self.names:
-            return self
-        index_of = dict(zip(self.names, range(len(self.names))))
-        old_indices = np.array([index_of.get(name, -1) for name in names], np.int64)
-        new_index = dict(zip(old_indices.tolist(), range(len(names))))
-
-        def moved(mask: Any) -> Mask:
-            found: Mask = np.asarray(mask, bool)[old_indices] & (old_indices >= 0)
-            return found
-
-        def moved_bits(bits: int) -> int:
-            packed = np.frombuffer(bits.to_bytes(len(self.names) // 8 + 1, "little"), np.uint8)
-            mask = moved(np.unpackbits(packed, bitorder="little"))
-            return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
-
-        reached, weights, head, attending = map(moved, (self.reached, self.weights, self.head, self.attending))
-        upstream, feeders = (
-            {new_index[index]: moved_bits(bits) for index, bits in by_index.items() if index in new_index}
-            for by_index in (self.upstream, self.feeders or {})
-        )
-        return Observation(names, reached, weights, head, attending, upstream, feeders)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 class Tree:
+    """A model's tensors and modules, with every wrapper taken away. Making one changes nothing in the model."""
+
     def __init__(self, model: Model) -> None:
-        self.observation: Observation | None = None  # of the user's example
-        self.own_passes: dict[int, Observation | str] = {}  # by the node that we have run: the result, or why not
-        # By index. Names are those that selectors see; `suffixes` tells apart tensors that stand for one.
+        # By index. Selectors see `names`. Where several tensors have one name, `suffixes` tells them apart.
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []
         self.suffixes: dict[int, str] = {}
@@ -103,11 +64,14 @@ class Tree:
         self.starts: list[int] = []
         self.after: dict[int, int] = {}  # for a node with children, the next node that is not below it
         # The few nodes that need a second look.
-        self.annotated: list[tuple[int, nn.Module]] = []
+        self.annotated: list[tuple[int, nn.Module]] = []  # may have tags, as may each wrapper around one
         self.sparse_tables: list[int] = []
-        self.adapted: set[int] = set()
+        self.adapted: set[int] = set()  # by PEFT
         self.distributed: list[int] = []
         self.fsdp1: list[Any] = []
+        # `_roles` keeps here what forward passes have shown: the user's example, and ours by the node that ran.
+        self.observation: Observation | None = None
+        self.own_passes: dict[int, Observation | str] = {}  # text says why the pass has failed
 
         self._bare: dict[type, bool] = {}
         self._walk(as_module(model))
@@ -117,9 +81,10 @@ class Tree:
             raise config_error([("model", "two tensors get one name from the mapping's keys. Rename a key.")])
 
     def _walk(self, root: nn.Module) -> None:
+        """Fill the lists. This runs for every module, so it reads torch's dicts directly where nothing is special."""
         names, tensors, prefixes, modules, starts = self.names, self.tensors, self.prefixes, self.modules, self.starts
-        ordinary: set[type] = set()
-        above: dict[int, str] = {}
+        ordinary: set[type] = set()  # the classes that are no wrappers and have no tags
+        above: dict[int, str] = {}  # the ancestors of the module that is being visited, by id
         check_at = MAX_REPEATS
 
         def visit(components: Any, parent: str, dot: str) -> None:
@@ -131,9 +96,9 @@ class Tree:
                 prefixes.append(prefix)
                 modules.append(module)
                 starts.append(len(names))
-                own = module.__dict__
-                if type(module) in ordinary and not (own[PRE_HOOKS] or "param_groups" in own or ANNOTATED in own):
-                    parameters, children = own[PARAMETERS], own[CHILDREN]
+                state = module.__dict__
+                if type(module) in ordinary and not (state[PRE_HOOKS] or "param_groups" in state or ANNOTATED in state):
+                    parameters, children = state[PARAMETERS], state[CHILDREN]
                 else:
                     parameters, children = self._look_closer(module, ordinary)
                 for name, tensor in parameters.items():
@@ -174,6 +139,7 @@ class Tree:
         return parameters, children
 
     def _add_wrapped(self, module: Any, node: int) -> dict[str, Any]:
+        """Enter a module and its wrappers as one node, with its tensors. Return its children."""
         copies = module if isinstance(module, wrappers.Copies) else wrappers.Copies([(module, "")])
         unwrapped = wrappers.unwrapped(copies)
         self.modules[node] = wrappers.unwrap(copies[0][0])
@@ -250,11 +216,13 @@ class Tree:
     def components(self, node: int) -> list[Component]:
         """Return a module's own tensors and those of its children that hold tensors, in model order."""
         start = len(self.prefixes[node])
-        own = [Component(self.names[index][start:], slice(index, index + 1), None) for index in self.own_indices(node)]
+        tensors = [
+            Component(self.names[index][start:], slice(index, index + 1), None) for index in self.own_indices(node)
+        ]
         children = [
             Component(self.prefixes[child][start:-1], self.indices(child), child) for child in self.children(node)
         ]
-        return own + [child for child in children if child.indices.start < child.indices.stop]
+        return tensors + [child for child in children if child.indices.start < child.indices.stop]
 
     def path(self, component: Component) -> str:
         return self.names[component.indices.start] if component.node is None else self.prefixes[component.node][:-1]
@@ -275,6 +243,7 @@ class Tree:
         return "model" if isinstance(self.modules[0], Container) else type(self.modules[0]).__name__
 
     def nothing(self) -> Mask:
+        """Return a new mask without any tensor."""
         return np.zeros(len(self), bool)
 
     def mask(self, flags: Any) -> Mask:
@@ -298,10 +267,12 @@ class Tree:
 
     @cached_property
     def is_first(self) -> Mask:
+        """Each tensor once: a tied one under its first name."""
         return self.first_indices == np.arange(len(self))
 
     @cached_property
     def stored_names(self) -> list[str]:
+        """The names with their suffixes, such as `conv.weight:g`. Checkpoints go by these, as no two are equal."""
         names = self.names.copy()
         for index, suffix in self.suffixes.items():
             names[index] += suffix
@@ -357,7 +328,52 @@ class Tree:
         return nodes
 
 
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
+class Component(NamedTuple):
+    """A module's child, or one of its own tensors."""
+
+    name: str
+    indices: slice
+    node: int | None  # None for a tensor
+
+    def __hash__(self) -> int:
+        return hash((self.indices.start, self.node))
+
+
+class Observation(NamedTuple):
+    """What one forward pass has shown."""
+
+    names: list[str]  # the stored name of each index
+    reached: Mask  # the tensors that count in its outputs
+    weights: Mask  # of linear maps
+    head: Mask
+    attending: Mask  # the weights whose results are multiplied with each other
+    # By the first index of each tensor, in the order of use: the bits of the tensors that it depends on, and its own.
+    upstream: dict[int, int]
+    feeders: dict[int, int] | None = None  # by the index of each weight, the weights whose results it gets directly
+
+    def for_names(self, names: list[str]) -> Observation:
+        """Return the same for a model that has changed since. The pass has not reached a tensor with a new name."""
+        if names == self.names:
+            return self
+        index_of = dict(zip(self.names, range(len(self.names))))
+        old_indices = np.array([index_of.get(name, -1) for name in names], np.int64)
+        new_index = dict(zip(old_indices.tolist(), range(len(names))))
+
+        def moved(mask: Any) -> Mask:
+            found: Mask = np.asarray(mask, bool)[old_indices] & (old_indices >= 0)
+            return found
+
+        def moved_bits(bits: int) -> int:
+            packed = np.frombuffer(bits.to_bytes(len(self.names) // 8 + 1, "little"), np.uint8)
+            mask = moved(np.unpackbits(packed, bitorder="little"))
+            return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+
+        reached, weights, head, attending = map(moved, (self.reached, self.weights, self.head, self.attending))
+        upstream, feeders = (
+            {new_index[index]: moved_bits(bits) for index, bits in by_index.items() if index in new_index}
+            for by_index in (self.upstream, self.feeders or {})
+        )
+        return Observation(names, reached, weights, head, attending, upstream, feeders)
 
 
 def _too_deep(prefix: str, ancestor: str | None) -> Exception:

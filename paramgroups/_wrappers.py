@@ -1,4 +1,8 @@
-"""Sees through the wrappers that engines and trainers put around modules, optimizers and schedulers."""
+"""Sees through wrappers, so that a tag or a config means the same before and after DDP, FSDP, PEFT or a trainer.
+
+DDP turns `backbone.weight` into `module.backbone.weight`, and the walk in `_traverser` turns it back with `unwrapped`.
+A wrapper is told by its class, and never by the name of a child. The wrappers around optimizers follow at the end.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +20,6 @@ from torch.optim import Optimizer
 
 from ._helpers import by_class
 from ._torch import WRAPPED, own_children, own_parameters, pre_hooks, pruned_name, scripted_class
-
-# Shows a wrapped module as the bare one. Wrappers are told by their type, never by a child's name.
-
 
 # (package, class) -> the child that holds the wrapped module. By name, so that nothing has to be imported.
 _INNER = {
@@ -49,6 +50,7 @@ DISTRIBUTED = {
 
 @by_class
 def lineage(cls: type) -> frozenset[tuple[str, str]]:
+    """Return the package and the name of a class and of each of its bases."""
     return frozenset((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
 
 
@@ -63,6 +65,7 @@ def is_bare(module: nn.Module) -> bool:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside all wrappers."""
     while (name := _inner_name(module)) and (inner := own_children(module).get(name)) is not None:
         module = inner
     return module
@@ -107,6 +110,7 @@ class Unwrapped:
 
 
 def unwrapped(copies: Copies) -> Unwrapped:
+    """Return the tensors and the children of a wrapped module, under the names that they had before."""
     result = Unwrapped()
     for module, suffix in copies:
         _add(result, module, suffix)

@@ -26,6 +26,10 @@ def launcher(processes):
     return ("-m", "torch.distributed.run", *_ON_LOOPBACK, f"--nproc-per-node={processes}")
 
 
+def start_nothing():
+    """For a trainer that starts its own process group."""
+
+
 def start_gloo():
     dist.init_process_group("gloo")
 

@@ -22,6 +22,8 @@ import paramgroups
 from paramgroups._config.schedules import BUILT_IN
 from paramgroups._config.selectors import ROLES
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PRESETS = {path.stem for path in (ROOT / "configs" / "optim").glob("*.yaml") if path.stem != "base"}
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from helpers import ROOT, python, torchrun
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ROOT / "examples" / "train.py"
 SHORT = ("steps=20", "batch_size=8")
 

@@ -14,22 +14,28 @@ from helpers import ROOT, python
 
 import paramgroups
 
-# Those on one line do not import each other either.
+pytestmark = pytest.mark.slow
+
+# Those on one line may import each other. The longest name that fits a module counts.
 LAYERS = [
-    "_errors _memo _nested _pickles",
+    "_errors _helpers _stored.records",
     "_torch",
-    "_classes _model",
-    "_config _wrappers",
+    "_wrappers",
+    "_traverser",
+    "_annotations",
+    "_config",
     "_schedules",
     "_roles",
-    "_compat _peft _planning",
-    "_binding _runtime",
+    "_grouping",
+    "_planning _peft _stored",
+    "_planner _freezing",
+    "_runtime _views",
     "_checkpoint",
     "_engines",
-    "_base_shapes _optimizer _parts _report",
+    "_optimizer _parts _report",
     "_plan _refresh",
     "_factory",
-    "_adoption _tuning",
+    "_tools",
     "_cli implicitron integrations",
     "__init__ __main__",
 ]
@@ -82,11 +88,12 @@ def imports():
 
 def test_each_layer_imports_only_those_before_it():
     rank = {name: index for index, layer in enumerate(LAYERS) for name in layer.split()}
+
+    def layer(module):
+        return rank.get(module, rank[module.partition(".")[0]])
+
     for name, imported in imports().items():
-        own = name.partition(".")[0]
-        assert [
-            other for other in imported if (top := other.partition(".")[0]) != own and rank[top] >= rank[own]
-        ] == [], name
+        assert [other for other in imported if layer(other) > layer(name)] == [], name
 
 
 def test_no_modules_import_each_other():
@@ -106,7 +113,11 @@ def test_private_names_of_torch_stand_in_one_file_and_none_of_hydras_is_used():
 
 
 def test_the_core_names_no_engine():
-    paths = [path for folder in ("_runtime", "_checkpoint") for path in (ROOT / "paramgroups" / folder).rglob("*.py")]
+    paths = [
+        path
+        for folder in ("_runtime", "_views", "_checkpoint")
+        for path in (ROOT / "paramgroups" / folder).rglob("*.py")
+    ]
     engines = re.compile(r"(?i:deepspeed|fsdp|fullysharded|zero_?redundancy)|ZeRO")
     assert len(paths) > 40 and [path.name for path in paths if engines.search(path.read_text())] == []
 

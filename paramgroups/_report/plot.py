@@ -24,7 +24,7 @@ def save_plot(data: PlanData, path: Path) -> None:
     curves, colour = sample(data), colours(data)
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         panels = len(curves.values) + bool(data.blocks)
-        figure = Figure(figsize=(4.4 * panels, 3.8), data="constrained")
+        figure = Figure(figsize=(4.4 * panels, 3.8), layout="constrained")
         axes = figure.subplots(1, panels, squeeze=False)[0]
         legend = {}
         for ax, (what, lines) in zip(axes, curves.values.items()):
@@ -73,7 +73,7 @@ def plot_search(
 ) -> None:
     """Draw one panel for each group. `ended` has the rates and the score of each trial that did not diverge."""
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(max(6.4, 3.8 * len(rates)), 3.8), data="constrained")
+        figure = Figure(figsize=(max(6.4, 3.8 * len(rates)), 3.8), layout="constrained")
         axes = figure.subplots(1, len(rates), squeeze=False, sharey=True)[0]
         for ax, (name, best) in zip(axes, rates.items()):
             tried, scores = [own[name] for own, _ in ended], [score for _, score in ended]

@@ -41,6 +41,9 @@ class Depths(NamedTuple):
         """The number of levels. Blocks that run side by side share one."""
         return max(block.power for block in self.blocks)
 
+    def block_names(self, tree: Tree) -> list[str]:
+        return [" + ".join(map(tree.path, block.parts)) for block in self.blocks]
+
     def in_blocks(self, tree: Tree) -> Mask:
         indices = tree.nothing()
         for part in (part for block in self.blocks for part in block.parts):

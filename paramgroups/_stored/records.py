@@ -46,7 +46,7 @@ RECORDS = {
     ),
     "sizes": (
         "_schedules.sizes:Sizes",
-        "total_steps steps_per_epoch tokens_per_step total_tokens counted ends_by_epochs",
+        "total_steps steps_per_epoch tokens_per_step total_tokens counted ends_by_epochs made_up",
     ),
     "cycled momentum": ("_schedules.replay:WrittenOption", "replay what"),
     "function": ("_schedules.replay:Function", "schedule"),

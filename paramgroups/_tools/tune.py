@@ -26,11 +26,11 @@ from .._config.schedules import PEAKS
 from .._config.settings import Group
 from .._engines.fsdp import tree_to_train
 from .._errors import ConfigError, Problems, config_error, quiet, suggest, warn
-from .._factory import OptimizerFactory, settings_of
+from .._factory import OptimizerFactory, plan_for, settings_of
 from .._planner import make_plan
 from .._planning.data import PlanData
 from .._report.text import columns, figure, plural, printable, wrap
-from .._roles.example import Example, observed
+from .._roles.example import Example
 from .._traverser import Model, Tree
 from .search import Point, Runner, Search, Stop, spread_over, trials_needed
 
@@ -79,10 +79,10 @@ def tune(
     ['++optim.groups.default.lr=0.5']
     """
     budget = _check_arguments(factory, loss, score, budget)
-    tree = observed(tree_to_train(model), example)
-    data = factory._data(tree, total_steps, steps_per_epoch, tokens_per_step)  # noqa: SLF001
+    sizes: Any = dict(zip(parse.SIZES, (total_steps, steps_per_epoch, tokens_per_step)))
+    tree, data = plan_for(factory, tree_to_train(model), example=example, **sizes)
     whole = _length_of_run(data, tree)
-    config, sizes = factory.to_config(), dict(zip(parse.SIZES, (total_steps, steps_per_epoch, tokens_per_step)))
+    config = factory.to_config()
 
     def plan(rates: dict[str, float]) -> PlanData:
         settings = read_settings(with_rates(config, data.settings.groups, rates))

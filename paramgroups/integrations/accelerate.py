@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from typing_extensions import Unpack
 
-from .._factory import OptimizerFactory
-from .._roles.example import Example
+from .._factory import OptimizerFactory, Run
 from .._roles.refusing import example_is_passed_as
 from .._runtime.scheduler import scheduling_of
 from .._torch import set_handles_scaling
@@ -34,14 +34,7 @@ _BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 
 def prepare(
-    accelerator: Accelerator,
-    model: Model,
-    factory: OptimizerFactory,
-    *,
-    total_steps: int | str | None = None,
-    steps_per_epoch: int | None = None,
-    tokens_per_step: int | None = None,
-    example: Example | None = None,
+    accelerator: Accelerator, model: Model, factory: OptimizerFactory, **run: Unpack[Run]
 ) -> tuple[Any, Any, Any]:
     """Freeze, wrap the model, and build an optimizer and a scheduler that `accelerator.save_state` knows.
 
@@ -52,10 +45,8 @@ def prepare(
         accelerator: your `Accelerator`. Prepare the data loaders with it first.
         model: the model, not yet prepared. A mapping of models gives a mapping of the prepared ones.
         factory: the `OptimizerFactory`.
-        total_steps: the number of updates in the run, or a duration such as "90 epochs".
-        steps_per_epoch: the updates in an epoch: `ceil(len(loader) / gradient_accumulation_steps)`.
-        tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
-        example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
+        **run: `total_steps`, `steps_per_epoch`, `tokens_per_step` and `example`, as for calling the factory.
+            An epoch has `ceil(len(loader) / gradient_accumulation_steps)` updates.
 
     >>> import accelerate, torch
     >>> from paramgroups import OptimizerFactory
@@ -67,13 +58,7 @@ def prepare(
     """
     require_names("accelerate", accelerator, ["_dataloaders"])
     with example_is_passed_as("prepare(accelerator, model, factory, ..., example=lambda: model({inputs}))"):
-        plan = factory.plan(
-            model,
-            total_steps=total_steps,
-            steps_per_epoch=steps_per_epoch,
-            tokens_per_step=tokens_per_step,
-            example=example,
-        )
+        plan = factory.plan(model, **run)
     needs_gradients = {"gradient_accumulation_steps": accelerator.gradient_accumulation_steps > 1}
     refuse_under_in_backward(plan, {**needs_gradients, "the scaler of fp16": accelerator.scaler is not None})
     if uses_deepspeed := accelerator.distributed_type == "DEEPSPEED":

@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from torch import nn
+from typing_extensions import Unpack
 
-from .._factory import OptimizerFactory
-from .._roles.example import Example
+from .._factory import OptimizerFactory, Run
 from .._roles.refusing import example_is_passed_as
 from .._torch import set_handles_scaling
 from .._traverser import Model
@@ -19,16 +19,7 @@ from ._shared import deepspeed_config_of, prepare_each, refuse_under_in_backward
 __all__ = ["setup"]
 
 
-def setup(
-    fabric: Any,
-    model: Model,
-    factory: OptimizerFactory,
-    *,
-    total_steps: int | str | None = None,
-    steps_per_epoch: int | None = None,
-    tokens_per_step: int | None = None,
-    example: Example | None = None,
-) -> tuple[Any, Any, Any]:
+def setup(fabric: Any, model: Model, factory: OptimizerFactory, **run: Unpack[Run]) -> tuple[Any, Any, Any]:
     """Freeze, set the model up, and build an optimizer and a scheduler that `fabric.save` and `fabric.load` take.
 
     Call `scheduler.step()` after every `optimizer.step()`.
@@ -37,10 +28,7 @@ def setup(
         fabric: your `Fabric`.
         model: the model, not yet set up. A mapping of models gives a mapping of those that are.
         factory: the `OptimizerFactory`.
-        total_steps: the number of updates in the run, or a duration such as "90 epochs".
-        steps_per_epoch: the updates in an epoch, for durations in epochs.
-        tokens_per_step: the tokens in an update, over all processes, for durations in tokens.
-        example: a function that runs one forward pass and returns its outputs. It decides roles and depths.
+        **run: `total_steps`, `steps_per_epoch`, `tokens_per_step` and `example`, as for calling the factory.
 
     >>> import lightning, torch
     >>> from paramgroups import OptimizerFactory
@@ -51,13 +39,7 @@ def setup(
     [0.1]
     """
     with example_is_passed_as("setup(fabric, model, factory, ..., example=lambda: model({inputs}))"):
-        plan = factory.plan(
-            model,
-            total_steps=total_steps,
-            steps_per_epoch=steps_per_epoch,
-            tokens_per_step=tokens_per_step,
-            example=example,
-        )
+        plan = factory.plan(model, **run)
     refuse_under_in_backward(plan, {"the scaler of 16-mixed": getattr(fabric.strategy.precision, "scaler", None)})
     if (config := deepspeed_config_of(fabric.strategy)) is not None:
         engine = _deepspeed_config.engine_for(config, model)

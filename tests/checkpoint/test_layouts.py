@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 from paramgroups import OptimizerFactory
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 CLASSES = ("", "SGD", "Adagrad", "Adafactor", "RMSprop", "NAdam", "Adamax", "ASGD", "pytorch_optimizer.Lion")
 checks = Checks("layouts", __file__)
 

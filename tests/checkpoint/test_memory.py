@@ -14,6 +14,8 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from paramgroups import OptimizerFactory, load_state, save_state
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = {"one": {}, "several": {"groups": MUON}, "outside": {"optimizer": "pytorch_optimizer.Lion"}}
 
 

@@ -25,6 +25,8 @@ from torch import nn, optim
 
 from paramgroups import OptimizerFactory, learning_rates, load_state, save_state
 
+pytestmark = pytest.mark.slow
+
 
 def trained(steps=3, model=None, **settings):
     model = model or Net()

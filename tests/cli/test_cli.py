@@ -16,6 +16,8 @@ from torch import nn
 from paramgroups import compare, save_state
 from paramgroups._cli.main import main
 
+pytestmark = pytest.mark.slow
+
 CLEAN = """\
 optimizer: AdamW
 lr: 0.0001

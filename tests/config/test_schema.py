@@ -12,6 +12,8 @@ from jsonschema import Draft7Validator
 from paramgroups import ConfigError, OptimizerFactory
 from paramgroups._config.keys import TOP_KEYS, Keywords
 
+pytestmark = pytest.mark.slow
+
 SHIPPED = (ROOT / "paramgroups" / "schema.json").read_text()
 SCHEMA = json.loads(SHIPPED)
 

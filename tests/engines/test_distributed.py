@@ -23,6 +23,7 @@ from trainers import STEPS, TOKENS, TOLERANCE, plain_loop
 from paramgroups import ConfigError, GroupMonitor, OptimizerFactory, load_state, save_state
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("distributed"),
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
 ]

@@ -31,6 +31,8 @@ from trainers import STEPS
 
 from paramgroups import ConfigError, gradient_norms, load_state, save_state
 
+pytestmark = pytest.mark.slow
+
 checks = Checks("engines", __file__)
 in_four = Checks("in_four", __file__, processes=4)
 after_four = Checks("after_four", __file__, after=in_four)

@@ -16,6 +16,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 from paramgroups import ConfigError, OptimizerFactory, gradient_norms
 
+pytestmark = pytest.mark.slow
+
 checks = Checks("pipeline", __file__)
 ROWS = ("clipping", "own_clipping", "nonfinite", "frozen_until", "several_classes", "all")
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 from unittest import mock
 
 import engines
@@ -11,16 +10,25 @@ import torch
 import trainers
 from accelerate import Accelerator
 from accelerate.utils.dataclasses import FP8BackendType
-from helpers import Net, assert_same_weights, loss_of, python, torchrun
+from helpers import Net, assert_same_weights, loss_of
+from processes import Checks, main, start_nothing
 from trainers import STEPS, TOKENS, plain_loop
 
 from paramgroups import OptimizerFactory, learning_rates, load_state, save_state
 from paramgroups.integrations.accelerate import prepare
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("launch", [python, torchrun])
-def test_with_one_and_two_processes(tmp_path, launch):
-    assert "all checks ran" in launch(__file__, tmp_path)
+
+in_one, in_two = (Checks(f"in_{count or 1}", __file__, start_nothing, count) for count in (0, 2))
+
+
+def checks(*variants):
+    def register(function):
+        for launch in (in_one, in_two):
+            (launch.each(*variants) if variants else launch)(function)
+
+    return register
 
 
 def run(factory, updates, total_steps=STEPS, accumulation=1, load=None, save=None):
@@ -48,7 +56,8 @@ def run(factory, updates, total_steps=STEPS, accumulation=1, load=None, save=Non
     return accelerator.unwrap_model(model), rates
 
 
-def check_skipped_steps():
+@checks()
+def a_skipped_step_does_not_move_the_schedule(folder):
     accelerator = Accelerator(cpu=True)
     accelerator.scaler = torch.amp.GradScaler("cpu")  # it makes its own only on a GPU
     model, optimizer, scheduler = prepare(
@@ -65,7 +74,8 @@ def check_skipped_steps():
         assert scheduler.get_last_lr() == [pytest.approx(expected)]
 
 
-def check_transformer_engine():
+@checks()
+def transformer_engine_may_replace_the_layers(folder):
     """That library needs a GPU. Its stand-in replaces each Linear with a new one, as the real conversion does."""
 
     def convert(model):
@@ -99,22 +109,35 @@ def check_epochs(config, expected, metric=None):
     assert rates == [lr for lr in expected for _ in range(3 if accelerator.num_processes == 1 else 2)], rates
 
 
-if __name__ == "__main__":
-    for accumulation in (1, 2):
-        _, rates = run(OptimizerFactory(lr=0.1, schedule="linear"), range(4), 4, accumulation)
-        assert rates == pytest.approx([0.1, 0.075, 0.05, 0.025]), rates
-    check_skipped_steps()
+@checks(1, 2)
+def the_schedule_moves_once_an_update(accumulation, folder):
+    _, rates = run(OptimizerFactory(lr=0.1, schedule="linear"), range(4), 4, accumulation)
+    assert rates == pytest.approx([0.1, 0.075, 0.05, 0.025]), rates
+
+
+@checks()
+def schedules_by_epoch(folder):
     check_epochs(trainers.BY_EPOCH, [1, 0.75, 0.5, 0.25])
     plateau = {"type": "ReduceLROnPlateau", "patience": 0, "factor": 0.5, "interval": "epoch"}
     check_epochs({"lr": 1, "schedule": plateau}, [1, 1, 0.5, 0.25], metric=1.0)
-    for kind, tolerance in trainers.TOLERANCE.items():
-        factory = trainers.factory(kind)
-        unbroken, _ = run(factory, range(STEPS))
-        assert_same_weights(unbroken, plain_loop(kind), tolerance)
-        for stop in (2, 4):
-            run(factory, range(stop), save=(path := f"{sys.argv[1]}/{kind}{stop}"))
-            assert_same_weights(run(factory, range(stop, STEPS), load=path)[0], unbroken)
+
+
+@checks(*trainers.TOLERANCE)
+def it_trains_as_a_plain_loop_and_resumes(kind, folder):
+    factory = trainers.factory(kind)
+    unbroken, _ = run(factory, range(STEPS))
+    assert_same_weights(unbroken, plain_loop(kind), trainers.TOLERANCE[kind])
+    for stop in (2, 4):
+        run(factory, range(stop), save=(path := f"{folder}/{stop}"))
+        assert_same_weights(run(factory, range(stop, STEPS), load=path)[0], unbroken)
+
+
+@checks()
+def clipping_and_freezing_are_as_by_hand(folder):
     engines.assert_close(run(engines.factory(), range(STEPS))[0].state_dict(), engines.by_hand())
-    check_transformer_engine()
-    print("all checks ran")
-    Accelerator(cpu=True).end_training()
+
+
+test_in_one_process, test_in_two_processes = in_one.as_test(), in_two.as_test()
+
+if __name__ == "__main__":
+    main(in_one, in_two)

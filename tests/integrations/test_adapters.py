@@ -17,6 +17,8 @@ from test_with_factory import TEXTS, llama, table, tokenizer
 from paramgroups import OptimizerFactory
 from paramgroups.integrations.transformers import Trainer, with_factory
 
+pytestmark = pytest.mark.slow
+
 checks = Checks("adapters", __file__, allow_deepspeed_on_the_cpu)
 GROUPS = {
     "tokens": {"match": "*.embed_tokens", "frozen": False, "rows": "2:"},

@@ -24,6 +24,8 @@ from paramgroups import ConfigError, OptimizerFactory, learning_rates, save_stat
 from paramgroups._engines.deepspeed import DeepSpeed
 from paramgroups.integrations import _deepspeed_config
 
+pytestmark = pytest.mark.slow
+
 checks = Checks("deepspeed", __file__, start_deepspeed)
 examples = Checks("examples", __file__, start_deepspeed)
 

@@ -14,6 +14,8 @@ from trainers import STEPS
 from paramgroups import ConfigError, OptimizerFactory
 from paramgroups.integrations.deepspeed import initialize
 
+pytestmark = pytest.mark.slow
+
 experts, tensor_parallel = (Checks(name, __file__, start_deepspeed) for name in ("experts", "tensor_parallel"))
 CONFIG = {"optimizer": {"type": "AdamW", "eps": 0.01}, "lr": 0.05, "weight_decay": 0.5, "rules": NO_DECAY}
 

@@ -14,6 +14,8 @@ from paramgroups import learning_rates
 from paramgroups.integrations.accelerate import prepare
 from paramgroups.integrations.fabric import setup
 
+pytestmark = pytest.mark.slow
+
 hugging_face = Checks("hugging_face", __file__, start_deepspeed)
 lightning_and_fabric = Checks("lightning", __file__, start_deepspeed)
 

@@ -8,6 +8,8 @@ from deepspeed_runs import AT_ONCE, by_hand_in_deepspeed, start, train, zero
 from engines import assert_close, by_hand
 from processes import RANK, Checks, earlier, main, start_deepspeed
 
+pytestmark = pytest.mark.slow
+
 in_two = Checks("in_two", __file__, start_deepspeed)
 in_one = Checks("in_one", __file__, start_deepspeed, processes=1, after=in_two)
 MORE_GROUPS = {**AT_ONCE, "table": {"match": "embed"}}

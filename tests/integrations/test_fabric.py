@@ -1,16 +1,17 @@
-import sys
-from pathlib import Path
 
 import lightning
 import lightning_fabric
 import pytest
 import torch
 from engines import BATCHES, assert_close, by_hand, factory, share, whole
-from helpers import Net, loss_of, torchrun
+from helpers import Net, loss_of
+from processes import Checks, main, start_nothing
 from trainers import STEPS
 
 from paramgroups import OptimizerFactory, audit, learning_rates
 from paramgroups.integrations.fabric import setup
+
+pytestmark = pytest.mark.slow
 
 
 def check(fabric, directory, sharded=False):
@@ -42,14 +43,16 @@ def test_in_one_process(tmp_path, package):
     check(package.Fabric(accelerator="cpu"), tmp_path)
 
 
-def test_in_two_processes(tmp_path):
-    assert torchrun(__file__, tmp_path).count("all checks ran") == 2
+checks = Checks("fabric", __file__, start_nothing)
 
 
-if __name__ == "__main__":
-    (ddp := lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")).launch()
-    check(ddp, Path(sys.argv[1]))
-    print("all checks ran")
+@checks
+def ddp_trains_as_by_hand_and_resumes(folder):
+    (fabric := lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")).launch()
+    check(fabric, folder)
+
+
+test_in_two_processes = checks.as_test()
 
 
 def test_the_error_for_an_unknown_head_shows_where_the_example_goes():
@@ -57,3 +60,7 @@ def test_the_error_for_an_unknown_head_shows_where_the_example_goes():
     factory = OptimizerFactory(lr=1, groups={"top": {"match": {"role": "head"}}})
     with pytest.raises(ValueError, match=r"setup\(fabric, model, factory, ..., example=lambda: model\(batch\)\)"):
         setup(lightning.Fabric(accelerator="cpu"), model, factory)
+
+
+if __name__ == "__main__":
+    main(checks)

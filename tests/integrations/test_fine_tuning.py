@@ -4,9 +4,6 @@ Two real processes run this file as a script. The test holds their weights again
 """
 
 import copy
-import sys
-import warnings
-from pathlib import Path
 
 import peft
 import pytest
@@ -15,14 +12,16 @@ import transformers as hf
 import trl
 from deepspeed_runs import accelerator_with, forget_accelerate, weights_of, zero
 from engines import assert_close, share, whole
-from helpers import NO_DECAY, torchrun
-from processes import allow_deepspeed_on_the_cpu
+from helpers import NO_DECAY
+from processes import Checks, allow_deepspeed_on_the_cpu, earlier, main, start_nothing
 from test_fsdp import allow_fsdp_on_the_cpu
 from test_with_factory import PROCESSES, TEXTS, hand_written, llama, table, tokenizer
 
 from paramgroups import OptimizerFactory
 from paramgroups.integrations.accelerate import prepare
 from paramgroups.integrations.transformers import with_factory
+
+pytestmark = pytest.mark.slow
 
 STEPS, CLIP = 4, 0.05
 TASKS = ["sft", "lora", "dpo"]
@@ -66,27 +65,23 @@ def loop(model, optimizer, scheduler, backward):
         optimizer.zero_grad()
 
 
-@pytest.fixture
-def directory(tmp_path):
-    (model := llama(tie_word_embeddings=True)).save_pretrained(tmp_path / "model")
+reference = Checks("reference", __file__, start_nothing, processes=0)
+deepspeed, fsdp2, accelerate = (
+    Checks(name, __file__, allow_deepspeed_on_the_cpu, after=reference) for name in ("deepspeed", "fsdp2", "accelerate")
+)
+
+
+@reference
+def by_hand_in_one_process(directory):
+    torch.manual_seed(0)
+    (model := llama(tie_word_embeddings=True)).save_pretrained(directory / "model")
     lora = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
-    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "lora")
-    return tmp_path
-
-
-@pytest.mark.parametrize(("way", "engines"), [("under_deepspeed", ["zero2", "zero3"]), ("under_fsdp2", ["fsdp2"])])
-def test_trl_in_two_processes(directory, way, engines):
-    assert torchrun(__file__, way, directory).count("all checks ran") == 2
+    peft.get_peft_model(model, lora).save_pretrained(directory / "lora")
     for task in TASKS:
         (expected := trainer(directory, task, "hand", by_hand=True)).train()
         before, after = (dict(model.named_parameters()) for model in (load(directory, task), expected.model))
         assert max((after[name] - before[name]).abs().max() for name in before) > 0.01
-        for engine in engines:
-            assert_close(torch.load(directory / f"{engine}-{task}.pt"), after, 1e-5)
-
-
-def test_zero_init_through_accelerate(directory):
-    assert torchrun(__file__, "through_accelerate", directory).count("all checks ran") == 2
+        torch.save(after, directory / f"{task}.pt")
     model = load(directory).train()
 
     def backward(loss):
@@ -94,12 +89,7 @@ def test_zero_init_through_accelerate(directory):
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
 
     loop(model, *hand_written(model.named_parameters(), ["self_attn"]), backward)
-    assert_close(torch.load(directory / "accelerate.pt"), model.named_parameters(), 1e-5)
-
-
-def keep(weights, path):
-    if torch.distributed.get_rank() == 0:
-        torch.save(weights, path)
+    torch.save(dict(model.named_parameters()), directory / "loop.pt")
 
 
 def train_and_resume(directory, engine, gather, **options):
@@ -112,33 +102,32 @@ def train_and_resume(directory, engine, gather, **options):
             run.train(resume_from_checkpoint=resume)
             runs.append(gather(run.model))
         assert_close(*runs, 0)
-        keep(runs[0], directory / f"{engine}-{task}.pt")
+        assert_close(runs[0], torch.load(directory / f"{task}.pt"), 1e-5)
 
 
-def under_deepspeed(directory):
-    for stage in (2, 3):
-        config = zero(stage, train_micro_batch_size_per_gpu="auto", gradient_clipping="auto")
-        train_and_resume(directory, f"zero{stage}", weights_of, deepspeed=config)
+@deepspeed.each(2, 3)
+def trl_under_zero(stage, folder):
+    config = zero(stage, train_micro_batch_size_per_gpu="auto", gradient_clipping="auto")
+    train_and_resume(earlier(folder), f"zero{stage}", weights_of, deepspeed=config)
 
 
-def under_fsdp2(directory):
+@fsdp2
+def trl_under_fsdp2(folder):
     allow_fsdp_on_the_cpu()
     config = {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "state_dict_type": "SHARDED_STATE_DICT"}
-    train_and_resume(directory, "fsdp2", whole, fsdp=True, fsdp_config=config)
+    train_and_resume(earlier(folder), "fsdp2", whole, fsdp=True, fsdp_config=config)
 
 
-def through_accelerate(directory):
+@accelerate
+def zero_init_through_accelerate(folder):
     accelerator = accelerator_with(zero(3, train_micro_batch_size_per_gpu=2), zero3_init_flag=True)
-    model = load(directory).train()
+    model = load(earlier(folder)).train()
     assert model.lm_head.weight.shape == (0,)
-    parts = prepare(accelerator, model, FACTORY, total_steps=STEPS)
-    loop(*parts, accelerator.backward)
-    keep(weights_of(model), directory / "accelerate.pt")
+    loop(*prepare(accelerator, model, FACTORY, total_steps=STEPS), accelerator.backward)
+    assert_close(weights_of(model), torch.load(earlier(folder) / "loop.pt"), 1e-5)
 
+
+test_deepspeed, test_fsdp2, test_accelerate = (checks.as_test() for checks in (deepspeed, fsdp2, accelerate))
 
 if __name__ == "__main__":
-    allow_deepspeed_on_the_cpu()
-    warnings.filterwarnings("error", module="paramgroups")
-    globals()[sys.argv[1]](Path(sys.argv[2]))
-    print("all checks ran")
-    torch.distributed.destroy_process_group()
+    main(reference, deepspeed, fsdp2, accelerate)

@@ -1,24 +1,17 @@
 """FSDP as each trainer sets it up, in two real processes. They run this file as a script."""
 
-import sys
-import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from engines import BATCHES, assert_close, by_hand, factory, share, whole
-from helpers import Block, Net, loss_of, torchrun
+from helpers import Block, Net, loss_of
+from processes import Checks, main, start_nothing
 from torch.distributed.fsdp import fully_shard
 from trainers import STEPS, TOKENS
 
 from paramgroups import audit
 
-
-@pytest.mark.parametrize(
-    "way", ["through_hugging_face", "fsdp1_through_hugging_face", "through_lightning", "lightnings_fsdp1"]
-)
-def test_in_two_processes(tmp_path, way):
-    assert torchrun(__file__, way, tmp_path).count("all checks ran") == 2
+pytestmark = pytest.mark.slow
 
 
 def allow_fsdp_on_the_cpu():
@@ -164,8 +157,15 @@ def through_lightning(directory):
     test_fabric.check(fabric, directory, sharded=True)
 
 
+def alone(way):
+    """Each way changes its library for good, and so gets processes of its own."""
+    checks = Checks(way.__name__, __file__, start_nothing)
+    checks(way)
+    return checks
+
+
+WAYS = [*map(alone, (through_hugging_face, fsdp1_through_hugging_face, through_lightning, lightnings_fsdp1))]
+test_hf_fsdp2, test_hf_fsdp1, test_lightning_fsdp2, test_lightning_fsdp1 = (way.as_test() for way in WAYS)
+
 if __name__ == "__main__":
-    warnings.filterwarnings("error", module="paramgroups")
-    globals()[sys.argv[1]](Path(sys.argv[2]))
-    print("all checks ran")
-    torch.distributed.destroy_process_group()
+    main(*WAYS)

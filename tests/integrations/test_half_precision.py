@@ -21,6 +21,8 @@ from paramgroups.integrations.fabric import setup
 from paramgroups.integrations.lightning import configure_optimizers
 from paramgroups.integrations.transformers import Trainer
 
+pytestmark = pytest.mark.slow
+
 alone = Checks("alone", __file__, allow_deepspeed_on_the_cpu, processes=0)
 together = Checks("together", __file__, allow_deepspeed_on_the_cpu)
 STEPS, SETTINGS = 12, {"optimizer": "AdamW", "lr": 1e-5, "weight_decay": 0}

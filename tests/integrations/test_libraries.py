@@ -9,6 +9,8 @@ from test_transformers import trainer
 from paramgroups import OptimizerFactory
 from paramgroups.integrations.transformers import _OVERRIDDEN, _WithFactory
 
+pytestmark = pytest.mark.slow
+
 FACTORY = OptimizerFactory(lr=0.1, max_grad_norm=1)
 
 

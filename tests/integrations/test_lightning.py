@@ -24,7 +24,10 @@ from trainers import STEPS, TOKENS, plain_loop
 from paramgroups import ConfigError, OptimizerFactory, learning_rates
 from paramgroups.integrations.lightning import configure_optimizers
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+]
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 

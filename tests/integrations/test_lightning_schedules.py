@@ -16,7 +16,10 @@ from trainers import TOKENS
 
 from paramgroups import OptimizerFactory
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+]
 LINEAR = {"lr": 1, "schedule": "linear"}
 
 

@@ -15,6 +15,8 @@ from paramgroups import ConfigError, OptimizerFactory
 from paramgroups.integrations.accelerate import prepare
 from paramgroups.integrations.fabric import setup
 
+pytestmark = pytest.mark.slow
+
 alone, together = Checks("alone", __file__, lambda: None, processes=0), Checks("together", __file__, lambda: None)
 GROUPS = {"table": {"frozen": True}, "body": {}, "head": {"lr": 0.05}, "scale": {"lr": 0.2}}
 FACTORY = OptimizerFactory(optimizer={"type": "SGD", "momentum": 0.9}, lr=0.1, groups=GROUPS)

@@ -1,16 +1,18 @@
-import sys
 
 import engines
 import pytest
 import torch
 import trainers
-from helpers import Net, assert_same_weights, loss_of, torchrun
+from helpers import Net, assert_same_weights, loss_of
+from processes import Checks, main, start_nothing
 from torch.utils.data import SequentialSampler
 from trainers import STEPS, TOKENS, plain_loop
 from transformers import TrainingArguments
 
 from paramgroups import ConfigError, OptimizerFactory
 from paramgroups.integrations.transformers import Trainer
+
+pytestmark = pytest.mark.slow
 
 DATA = [{"tokens": token, "labels": token} for token in TOKENS]
 
@@ -119,29 +121,41 @@ def test_without_a_factory_it_is_the_ordinary_trainer(tmp_path):
     assert logged(run, "learning_rate")[0] == 5e-5 and run.state.global_step == STEPS
 
 
-def test_under_ddp(tmp_path):
-    assert "all checks ran" in torchrun(__file__, tmp_path)
+checks = Checks("ddp", __file__, start_nothing)
 
 
-if __name__ == "__main__":
-    for kind, tolerance in trainers.TOLERANCE.items():
-        options = {"per_device_train_batch_size": 4, "ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 2}
-        unbroken, resumed = (trainer(f"{sys.argv[1]}/{kind}", trainers.factory(kind), **options) for _ in range(2))
-        unbroken.train()
-        assert isinstance(unbroken.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-        assert_same_weights(unbroken.model, plain_loop(kind), tolerance)
-        torch.distributed.barrier()
-        resumed.train(resume_from_checkpoint=f"{sys.argv[1]}/{kind}/checkpoint-2")
-        assert_same_weights(resumed.model, unbroken.model)
-    (run := rates_by_epoch(sys.argv[1], ddp_backend="gloo")).train()
+@checks.each(*trainers.TOLERANCE)
+def it_trains_as_a_plain_loop_and_resumes(kind, folder):
+    options = {"per_device_train_batch_size": 4, "ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 2}
+    unbroken, resumed = (trainer(folder, trainers.factory(kind), **options) for _ in range(2))
+    unbroken.train()
+    assert isinstance(unbroken.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    assert_same_weights(unbroken.model, plain_loop(kind), trainers.TOLERANCE[kind])
+    torch.distributed.barrier()
+    resumed.train(resume_from_checkpoint=f"{folder}/checkpoint-2")
+    assert_same_weights(resumed.model, unbroken.model)
+
+
+@checks
+def epochs_are_those_of_one_process(folder):
+    (run := rates_by_epoch(folder, ddp_backend="gloo")).train()
     assert logged(run, "lr/default") == trainers.rates_by_epoch(2)
-    (run := trainer(sys.argv[1], engines.factory(), per_device_train_batch_size=4, ddp_backend="gloo")).train()
+
+
+@checks
+def clipping_and_freezing_are_as_by_hand(folder):
+    (run := trainer(folder, engines.factory(), per_device_train_batch_size=4, ddp_backend="gloo")).train()
     engines.assert_close(run.model.state_dict(), engines.by_hand())
-    print("all checks ran")
-    torch.distributed.destroy_process_group()
+
+
+test_under_ddp = checks.as_test()
 
 
 def test_the_logged_learning_rate_is_that_of_a_group_that_trains(tmp_path):
     groups = {"default": {"frozen_until": 3}, "head": {"match": "head", "lr": 0.5}}
     (run := trainer(tmp_path, OptimizerFactory(lr=0.1, groups=groups))).train()
     assert logged(run, "learning_rate") == [0.5] * 3 + [0.1] * 3
+
+
+if __name__ == "__main__":
+    main(checks)

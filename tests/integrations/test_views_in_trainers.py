@@ -12,7 +12,10 @@ from torch import optim
 from paramgroups import ConfigError, OptimizerFactory
 from paramgroups.integrations.lightning import configure_optimizers
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+]
 TOKENS = torch.cat([batch(step) for step in range(7)])
 FEATURES = {
     "master": Feature(clip=0.1, has_masters=True, has_rows=True),

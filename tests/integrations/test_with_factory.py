@@ -20,6 +20,8 @@ from test_transformers import DATA, WithLoss
 from paramgroups import OptimizerFactory
 from paramgroups.integrations.transformers import Trainer, with_factory
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["<pad>", "</s>", *"abcdefgh"]
 TEXTS = [" ".join(WORDS[2 + (row * step) % 8] for step in range(1, 5)) for row in range(16)]
 PROCESSES = int(os.environ.get("WORLD_SIZE", 1))

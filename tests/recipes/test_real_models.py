@@ -9,6 +9,8 @@ from fixed_gradients import miss, noise
 from helpers import assert_same_weights, box
 from torch import nn, optim
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
 
 

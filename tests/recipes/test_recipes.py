@@ -13,6 +13,8 @@ from torch import nn, optim
 
 from paramgroups import audit
 
+pytestmark = pytest.mark.slow
+
 
 def presets(folder):
     return sorted(path.stem for path in (ROOT / "configs" / folder).glob("*.yaml"))

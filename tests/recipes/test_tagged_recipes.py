@@ -12,6 +12,8 @@ from torch import nn
 
 from paramgroups import annotate
 
+pytestmark = pytest.mark.slow
+
 STEPS = 10
 
 

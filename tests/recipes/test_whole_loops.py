@@ -9,6 +9,8 @@ from fixed_gradients import backward, miss, run, weights
 from helpers import Net, assert_same_weights, batch, box, loss_of
 from torch import nn, optim
 
+pytestmark = pytest.mark.slow
+
 
 class Stacking(optim.Optimizer):
     """Like nanochat's class, it takes only groups, and stacks the tensors of a group of the kind "muon"."""

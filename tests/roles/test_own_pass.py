@@ -18,6 +18,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from paramgroups import ConfigError, OptimizerFactory, annotate
 
+pytestmark = pytest.mark.slow
+
 DEPTH = {"depth": {"layer_decay": 0.5}}
 
 

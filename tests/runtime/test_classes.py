@@ -29,6 +29,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 
 from paramgroups import CombinedOptimizer, ConfigError, OptimizerFactory, learning_rates, load_state, save_state
 
+pytestmark = pytest.mark.slow
+
 SOUND = dict.fromkeys(sweep.CHECKS, "equal") | {"heeds_a_second_rate": "heeded"}
 ALONE = {"combines": "refused by name"}
 ONE_RATE = {"heeds_a_second_rate": sweep.REFUSED}

@@ -8,6 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from paramgroups import GroupMonitor
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"optimizer": "AdamW", "lr": 0.01, "weight_decay": 0.1, "schedule": "cosine", "rules": NO_DECAY}
 
 

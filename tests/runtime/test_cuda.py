@@ -22,7 +22,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from paramgroups import GroupMonitor, OptimizerFactory, load_state, save_state
 
-pytestmark = gpu.needs_a_device
+pytestmark = [pytest.mark.slow, gpu.needs_a_device]
 checks = Checks("cuda", __file__, gpu.start, processes=0)
 OPTIONS = {"AdamW": {"eps": 1e-3}, "SGD": {"momentum": 0.9}, "RMSprop": {"eps": 1e-3}, "Adagrad": {"eps": 1e-3}}
 

@@ -11,7 +11,7 @@ from torch import nn, optim
 
 from paramgroups import OptimizerFactory, load_state, save_state
 
-pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint differs")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The checkpoint differs")]
 STEPS, THAW, MAX_NORM = 40, 4, 3.0
 CLASSES = [
     (optim.AdamW, {}),

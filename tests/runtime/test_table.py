@@ -9,7 +9,7 @@ import ways
 from features import FEATURES
 from processes import Checks, main, start_deepspeed
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 IN_ONE_PROCESS = ("Plain", "Closure", "Scaler", "FusedScaler", "Compiled", "SamHalves", "SamClosure", "Primed")
 # torch.compile does not run on the stand-in for CUDA.
 ON_CUDA = [way for way in (*IN_ONE_PROCESS, "Captured") if gpu.IS_REAL or way != "Compiled"]

@@ -11,6 +11,8 @@ from torch.optim import lr_scheduler
 
 from paramgroups import ConfigError, OptimizerFactory, named_state_dict
 
+pytestmark = pytest.mark.slow
+
 TWO_RATES = {"optimizer": "AdamW", "lr": 0.1, "groups": {"top": {"match": "head", "lr": 0.001}}}
 with_deepspeed = Checks("deepspeed", __file__, allow_deepspeed_on_the_cpu, processes=0)
 

@@ -14,6 +14,8 @@ from torch._inductor import metrics
 from paramgroups._views import halves, one_kernel
 from paramgroups._views import precision as draws
 
+pytestmark = pytest.mark.slow
+
 BF16 = torch.bfloat16
 CLASSES = [
     ("AdamW", {}),

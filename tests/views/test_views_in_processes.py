@@ -23,6 +23,8 @@ from torch.utils._pytree import tree_leaves
 
 from paramgroups import ConfigError
 
+pytestmark = pytest.mark.slow
+
 checks = Checks("forms", __file__)
 
 

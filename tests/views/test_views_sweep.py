@@ -6,6 +6,8 @@ import forms
 import pytest
 from optimizers import EQUAL, REFUSED
 
+pytestmark = pytest.mark.slow
+
 # One of each way of stepping: a tensor at a time, all in one call, and with tensors that the class holds on to.
 SAMPLE = [
     "torch.optim.NAdam",
