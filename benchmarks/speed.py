@@ -22,6 +22,7 @@ import torch
 from half_precision import half_bytes, half_loss, half_step
 from launches import launches
 from pieces import rows, split
+from spikes import spike_loss, spike_step
 from subjects import (
     AnnotatedBlock,
     Block,
@@ -386,7 +387,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(step, others, recipe, bandwidth, combined, checks, scheduler, plan, build, files, memory, growth),
-        *(half_bytes, half_step, launches, half_loss, split, rows),
+        *(half_bytes, half_step, launches, half_loss, split, rows, spike_step, spike_loss),
     )
 }
 

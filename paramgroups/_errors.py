@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import difflib
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -73,7 +74,13 @@ def quiet() -> Iterator[None]:
 
 
 def is_logging() -> bool:
-    return LOGGER.isEnabledFor(logging.INFO) and not _is_quiet.get()
+    """Return whether a line at INFO is wanted from this process. In a distributed run it is from the first alone."""
+    from torch import distributed  # here, as `paramgroups --help` does without torch
+
+    is_running = distributed.is_available() and distributed.is_initialized()
+    # A launcher sets RANK before the program has joined its process group.
+    rank = distributed.get_rank() if is_running else int(os.environ.get("RANK", 0))
+    return not rank and LOGGER.isEnabledFor(logging.INFO) and not _is_quiet.get()
 
 
 class Problems:

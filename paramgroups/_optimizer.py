@@ -31,6 +31,7 @@ from ._runtime.resuming import Position
 from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, pack_runtime, runtime_of, unpack_runtime
 from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._runtime.snapshot import all_or_nothing
+from ._runtime.stages import histories_of, set_histories
 from ._runtime.step import take_compiled_step, take_half_step, take_step
 from ._stored.old_pickles import optimizer_state
 from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, set_handles_scaling, unhooked_step
@@ -99,7 +100,7 @@ class _Methods(Optimizer):
         for name in HOOKS.values():  # as in torch, a copy loses the user's hooks. It keeps those of its class.
             hooks = vars(self).get(name, {}).items()
             attributes[name] = OrderedDict((key, hook) for key, hook in hooks if _is_hook_of(cls, hook))
-        return {**attributes, ATTRIBUTE: runtime and pack_runtime(runtime)}
+        return {**attributes, ATTRIBUTE: runtime and {**pack_runtime(runtime), "histories": histories_of(runtime)}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Fill an unpickled optimizer. A class's `load_state_dict` calls it too, with `state` and `param_groups`."""
@@ -111,6 +112,7 @@ class _Methods(Optimizer):
         self.state.update(aside)
         if packed:
             vars(self)[ATTRIBUTE] = runtime = unpack_runtime(packed, self.param_groups)
+            set_histories(runtime, packed.get("histories", ()))
             _upgrade_inner_optimizers(runtime)
             if needs_gradient_hooks(runtime):
                 sync_gradient_hooks(self)

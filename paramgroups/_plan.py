@@ -6,11 +6,9 @@ are the model's tensors at its `indices`, and its `lr` is its `base("lr")` as th
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from ._config import values as parse
@@ -228,9 +226,5 @@ def _warn_of_meta_tensors(schedulers: list[GroupScheduler]) -> None:
 
 
 def log_plan(data: PlanData) -> None:
-    """Give the plan's table to the logger, in one process of a distributed run."""
-    distributed = torch.distributed
-    is_running = distributed.is_available() and distributed.is_initialized()
-    # A launcher sets RANK before the program has joined its process group.
-    if is_logging() and not (distributed.get_rank() if is_running else int(os.environ.get("RANK", 0))):
+    if is_logging():
         LOGGER.info("%s", table(data))

@@ -35,6 +35,7 @@ class Feature:
     in_backward: bool = False
     has_rows: bool = False  # these, and the pieces, cross the edge between two processes' shards
     has_pieces: bool = False
+    spike_step: int = -1  # at which one process has a far higher loss
 
     def model(self):
         return Net().to(torch.bfloat16 if self.has_masters else torch.float32)
@@ -43,7 +44,8 @@ class Feature:
         # In bfloat16, the mean of two halves' gradients would not be the whole's.
         tokens = batch(step) if self.has_masters else batch(step)[rank::processes]
         loss = loss_of(model, tokens.to(device))
-        return loss * math.nan if step == self.spoilt_step and rank == processes - 1 else loss
+        factors = {self.spoilt_step: math.nan, self.spike_step: 1e4} if rank == processes - 1 else {}
+        return loss * factors[step] if step in factors else loss
 
     def scheduler_arguments(self, step):
         return {"tokens": TOKENS[step]} if self.counts_tokens else {}
@@ -58,6 +60,8 @@ class Feature:
             top["max_grad_norm"] = self.own_clip or {"each": self.each_clip}
         if self.spoilt_step >= 0:
             config["on_nonfinite"] = "skip"
+        if self.spike_step >= 0:
+            config["skip_spikes"] = {"window": 6, "sigmas": 100}
         if self.thaw:
             top["frozen_until"] = self.thaw
         if self.has_schedules:
@@ -138,7 +142,7 @@ class ByHand:
             self.backward(step)
             self.optimizers[0].first_step()
         norms = self.backward(step)
-        if step != self.feature.spoilt_step:
+        if step not in (self.feature.spoilt_step, self.feature.spike_step):
             self.gather()
             self.clip()
             for optimizer in self.optimizers:
@@ -212,6 +216,7 @@ FEATURES = {
     "nonfinite": Feature(spoilt_step=2),
     "frozen_until": Feature(clip=0.1, thaw=3),
     "schedules": Feature(has_schedules=True),
+    "spike": Feature(clip=0.1, spike_step=4, stops=(3,)),
     "monitor": Feature(clip=0.1, is_monitored=True),
     "resume": Feature(thaw=3, has_schedules=True, stops=(0, 2, 3, 5)),
     "several_classes": Feature(clip=0.1, top_class="SGD"),

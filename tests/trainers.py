@@ -15,7 +15,7 @@ COMMON = {
     "max_grad_norm": 0.1,
     "rules": RULES,
 }
-CONFIGS = {"one": {**COMMON, "groups": LATE}, "muon": {**COMMON, "groups": {**MUON, **LATE}}}
+CONFIGS = {"one": {**COMMON, "groups": LATE}, "muon": {**COMMON, "groups": {**MUON, **LATE}, "roles": {"head": "head"}}}
 # Muon rounds its update to bfloat16, so a last bit in the gradient can move it by a percent.
 TOLERANCE = {"one": 1e-5, "muon": 3e-3}
 TOKENS = torch.cat([batch(step) for step in range(STEPS)])

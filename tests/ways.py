@@ -128,6 +128,7 @@ class Captured(Plain):
     refuses_to_step = {
         **dict.fromkeys(("nonfinite", "all"), "on_nonfinite decides anew"),
         **dict.fromkeys(("schedules", "resume"), "weight_decay_schedule: every replay"),
+        "spike": "skip_spikes decides anew",
         "monitor": "GroupMonitor decides anew",
         "frozen_after": "frozen_after: the replays would never stop",
         "update_every": "update_every decides anew",
@@ -169,6 +170,7 @@ class Compiled(Plain):
 
 class SamHalves(Plain):
     refuses = {
+        "spike": "skip_spikes: SAM.* too late to skip",
         "nonfinite": "on_nonfinite: SAM.* too late to skip",
         **dict.fromkeys(("several_classes", "all", "split"), "SAM.* cannot be combined"),
         **dict.fromkeys(("update_every", "all_forms"), "update_every: SAM.* takes no mean"),
@@ -305,6 +307,7 @@ class DeepSpeed2(DeepSpeed0):
     refuses = {
         **dict.fromkeys(("own_clipping", "all"), "groups.top.max_grad_norm: DeepSpeed clips all"),
         "nonfinite": "on_nonfinite: DeepSpeed checks",
+        "spike": "skip_spikes: DeepSpeed checks",
         "monitor": "GroupMonitor needs the model's own tensors",
         "each_clipping": "max_grad_norm",
         "update_every": "update_every needs each step's gradients",
@@ -348,6 +351,8 @@ def check_cell(way, name, feature, folder):
         with pytest.warns(ParamGroupsWarning, match="inf or NaN") if warns else contextlib.nullcontext():
             run.step(step)
         if monitor and (warns or not is_spoilt):
-            assert monitor.read() == pytest.approx(samples[step], rel=1e-3, nan_ok=True)
+            sample = monitor.read()
+            assert {key: sample[key] for key in samples[step]} == pytest.approx(samples[step], rel=1e-3, nan_ok=True)
+            assert (sample["skipped_steps"], sample["clipped_steps"]) == (is_spoilt, not is_spoilt)
     found = {name: tensor.cpu() for name, tensor in run.weights().items()}
     feature.assert_same(found, weights)

@@ -18,6 +18,7 @@ from .._runtime.inner import InnerOptimizer, State, moment_keys, with_wrapped
 from .._runtime.resuming import Resume, position_of_new_part, read_position
 from .._runtime.runtime import Runtime, runtime_of
 from .._runtime.scheduler import scheduling_of
+from .._runtime.stages import set_histories
 from .._schedules.timeline import is_frozen
 from .._torch import has_torch_scheduler, hooks
 from .._views.view import views_in
@@ -160,6 +161,7 @@ def prepare_load(
         install_state(optimizer, runtime, entries, saved)
         borrower.separate_before_next_step(runtime)
         engine.after_load()
+        set_histories(runtime, saved.histories)
         _tell_scheduler(runtime, match, saved, values)
         for hook in hooks(optimizer, "load_state_dict_post"):
             hook(optimizer)

@@ -23,6 +23,7 @@ from .._torch import is_dtensor, walk_as_dict
 from .._views.precision import LOW, NARROW
 from .._views.view import CUT, Entry
 
+Histories = tuple[tuple[str, Any], ...]  # see `Stage.history`
 _COUNTS_READ = 4096  # each may be a wait for the device
 
 
@@ -62,6 +63,7 @@ class SavedState:
     shared_state: dict[Any, Any] = field(default_factory=dict)  # state that belongs to no tensor
     extras: dict[str, Any] = field(default_factory=dict)  # what a class keeps beside state and param_groups
     is_distributed: bool = False  # from distributed checkpointing, which has matched the tensors already
+    histories: Histories = ()
     called_by_dcp: bool = False  # that package or its like called the load, even if with a plain state dict
 
     @property
@@ -154,6 +156,7 @@ def read_state_dict(state_dict: Any, *, called_by_dcp: bool = False) -> SavedSta
     result = SavedState(
         groups=groups, by_name=None, shared_state=shared_state, extras=extras, called_by_dcp=called_by_dcp
     )
+    result.histories = _take_histories(groups)
     has_names = bool(groups) and all("param_names" in group or not group["params"] for group in stored)
     # Distributed checkpointing puts names in place of the indices, and leaves `param_names` in the stored order.
     # torchtitan's copy of it leaves the names out.
@@ -166,6 +169,27 @@ def read_state_dict(state_dict: Any, *, called_by_dcp: bool = False) -> SavedSta
         # Names that repeat are relative to several modules.
         result.by_name = by_name if len(by_name) == len(result.tensors) else None
     return result
+
+
+def store_histories(stored: list[TorchGroup], histories: Histories) -> None:
+    """Put them beside the value of a key that every checkpoint has.
+
+    A distributed load asks for each key that the optimizer has. Under a key of their own, they would keep a run from
+    going back to an older checkpoint with such a stage switched on, which is just what one does after a spike.
+    """
+    if histories:
+        stored[0]["configured"]["clips_alone"] = (stored[0]["configured"]["clips_alone"], histories)
+
+
+def _take_histories(groups: list[SavedGroup]) -> Histories:
+    found: Histories = ()
+    for group in groups:
+        configured = group.values.get("configured", {})
+        if isinstance(configured.get("clips_alone"), (tuple, list)):
+            _require(len(configured["clips_alone"]) == 2, "configured is damaged")
+            value, found = configured["clips_alone"]
+            group.values = {**group.values, "configured": {**configured, "clips_alone": value}}
+    return found
 
 
 def _require(condition: object, what: str) -> None:

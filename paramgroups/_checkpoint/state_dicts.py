@@ -16,12 +16,13 @@ from .._runtime.clipping import LateCheck
 from .._runtime.groups import LiveGroup, key_of
 from .._runtime.inner import InnerOptimizer
 from .._runtime.runtime import Runtime, at_work
+from .._runtime.stages import histories_of
 from .._schedules.timeline import is_frozen
 from .._torch import hooks, without_hooks
 from .._views.showing import in_views
 from .._views.tensors import ViewTensors
 from .._views.view import View, join_entries
-from .saved import for_distributed, with_reachable_values
+from .saved import for_distributed, store_histories, with_reachable_values
 
 
 def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: bool = False) -> dict[str, Any]:
@@ -62,6 +63,7 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
             # Merely reading `optimizer.state[p]` leaves an empty entry, and a load would take that for lost state.
             for key in [key for key in stored["params"] if not state_dict["state"].get(key, True)]:
                 del state_dict["state"][key]
+    store_histories(state_dict["param_groups"], histories_of(runtime))
     state_dict = engine.complete(state_dict, clock)
     if is_distributed:
         entries = state_dict["state"].items()

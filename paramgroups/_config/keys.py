@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
+from .._errors import suggest
 from . import values as parse
 from .values import SIZES, Invalid, Key, Stored, show
 
@@ -102,6 +103,32 @@ def precision(value: Any) -> str | bool:
     return parse.OneOf("master", "stochastic")(value)
 
 
+class Switch:
+    """Parses `true`, `false`, or a mapping with some of `keys`, into each key's value. `false` gives None."""
+
+    def __init__(self, **keys: Key) -> None:
+        self.keys = keys
+
+    def __call__(self, value: Any) -> dict[str, Any] | None:
+        if not isinstance(value, dict):
+            return self({}) if parse.boolean(value) else None
+        for name in value.keys() - self.keys.keys():
+            raise Invalid(f'has the unknown key "{name}". {suggest(name, self.keys)}')
+        return {name: self._value(name, value.get(name)) for name in self.keys}
+
+    def _value(self, name: str, given: Any) -> Any:
+        try:
+            return self.keys[name].default if given is None else self.keys[name](given)
+        except Invalid as error:
+            raise Invalid(f"for {name}, {error}") from None
+
+
+def window(value: Any) -> int:
+    if not 4 <= parse.count(value) <= 10_000:
+        raise Invalid(f"found {parse.show(value)}. Write a number of steps from 4 to 10000.")
+    return parse.count(value)
+
+
 # At the top level and in a group, which takes the top level's value where it has none.
 INHERITED_KEYS = {
     "lr": Key(
@@ -163,6 +190,17 @@ OPTIMIZER_KEYS = {
         on_nonfinite,
         "What a step does when a gradient holds inf or NaN: `skip`, `error`, or `false` for no check. Left out, it is "
         "`error` where the config clips.",
+    ),
+    "skip_spikes": Key(
+        Switch(
+            sigmas=Key(parse.positive, "How many standard deviations above the mean a norm may lie.", 6.0),
+            window=Key(window, "The number of earlier norms that count.", 128),
+        ),
+        "`true` skips a step whose gradient norm lies far above the last ones. In full: `{sigmas: 6, window: 128}`.",
+    ),
+    "monitor": Key(
+        Switch(every=Key(parse.count, "The steps from one sample to the next.", 100)),
+        "`true` logs each torch group's rate, norms and size of update. In full: `{every: 100}`.",
     ),
     "in_backward": Key(parse.boolean, "`true` updates each tensor during `backward()`, and frees its gradient.", False),
 }
@@ -261,6 +299,8 @@ class Keywords(TypedDict, total=False):
     steps_per_epoch: _Number | None
     tokens_per_step: _Number | None
     on_nonfinite: str | bool | None
+    skip_spikes: bool | _Block | None
+    monitor: bool | _Block | None
     in_backward: bool | None
     optional_tags: bool | None
     strict: bool | None

@@ -98,6 +98,7 @@ _VALUES: dict[Callable[[Any], Any], Schema] = {
     interval: _any(*_words(["step", "epoch", "steps", "epochs"])["anyOf"], _ref("duration")),
     start: _any(*_words([THAW])["anyOf"], _ref("duration")),
     keys.max_grad_norm: _any(*_LIMIT["anyOf"], _only("each", _LIMIT)),
+    keys.window: _ref("count"),
     keys.block: _any(_NAME, _list(_NAME)),
     keys.on_nonfinite: _any(*_words(["skip", "error"])["anyOf"], _FALSE),
     keys.precision: _any(*_words(["master", "stochastic"])["anyOf"], _FALSE),
@@ -118,6 +119,8 @@ def _value(kind: Callable[[Any], Any] | str) -> Schema:
         return _words(kind.choices)
     if isinstance(kind, parse.Each):
         return _any(_value(kind.parse), _list(_value(kind.parse)))
+    if isinstance(kind, keys.Switch):
+        return _any(_ref("boolean"), _block(kind.keys))
     return _VALUES[kind]
 
 

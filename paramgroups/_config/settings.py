@@ -144,6 +144,8 @@ class Settings:
     strict: bool
     warnings: tuple[str, ...]
     on_nonfinite: str | bool | None = None
+    skip_spikes: dict[str, Any] | None = None
+    monitor: dict[str, Any] | None = None
     in_backward: bool | None = None
     parts: tuple[tuple[str, Selector], ...] = ()
     roles: tuple[tuple[str, Selector], ...] = ()  # in place of the inferred ones

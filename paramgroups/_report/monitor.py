@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,10 +15,12 @@ from .._engines.choice import detect_engine
 from .._errors import warn
 from .._runtime.clipping import TOTAL, GradientNorms
 from .._runtime.engine import Engine
-from .._runtime.monitor import Monitor
+from .._runtime.monitor import COUNTS, Monitor, Sample
 from .._runtime.runtime import runtime_of
 from .._torch import never_compiled
 from .._wrappers import Optimizers, named_groups, optimizers_in
+
+_MOST_SAMPLES = 2000
 
 
 def learning_rates(optimizer: Optimizers) -> dict[str, float]:
@@ -67,7 +70,8 @@ def gradient_norms(optimizer: Optimizers) -> dict[str, Tensor]:
 class GroupMonitor:
     """Samples each torch group's lr, gradient norm, weight norm and update-to-weight ratio.
 
-    A sampled step holds a copy of the weights. The other steps touch no tensor's data.
+    For an optimizer from the factory, a sample also counts the `skipped_steps` and `clipped_steps` since the last one.
+    Where each step takes a norm anyway, it has the highest as `peak_grad_norm`. A sampled step copies the weights.
 
     Args:
         optimizer: any torch optimizer, or what `factory.per_group` returned.
@@ -89,26 +93,61 @@ class GroupMonitor:
             raise ValueError(f"every is {every!r}. Pass a whole number of steps above 0.")
         self._monitors: list[Monitor] = []
         self._removers: list[Callable[[], None]] = []
-        for inner in optimizers_in(optimizer):
+        self._unread: dict[int, Sample] = {}  # by the number of the optimizer
+        self._history: list[tuple[int, Sample]] = []
+        for number, inner in enumerate(optimizers_in(optimizer)):
             self._monitors.append(monitor := Monitor(functools.partial(_groups_of, inner, optimizer), every))
+            monitor.on_sample = functools.partial(_keep, self._unread, self._history, number)
             self._removers += _attach(monitor, inner)
 
     def read(self) -> dict[str, float]:
         """Return the newest sample, once: keys such as `grad_norm/backbone`. Empty if there has been none since."""
-        sample: dict[str, float] = {}
-        for monitor in self._monitors:
-            sample.update(monitor.sample)
-            monitor.sample = {}
+        sample = functools.reduce(_joined, self._unread.values(), dict[str, float]())
+        self._unread.clear()
         return sample
 
     def without_gradient(self) -> list[str]:
-        """Return the names of the tensors that have had no gradient in any step so far."""
-        return [name for monitor in self._monitors for name, _ in monitor.without_gradient]
+        """Return the names of the tensors whose gradient was missing or all zero in each step of the newest sample.
+
+        One that has had a gradient since then is left out, and so is a group that waits for its `frozen_until`.
+        """
+        return [name for monitor in self._monitors for name in monitor.idle.names()]
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw each group's rate, gradient norm and update ratio so far, with skipped steps marked.
+
+        Args:
+            path: a file that ends in .png, .svg or .pdf. Drawing needs matplotlib, which the `plot` extra installs.
+        """
+        if not self._history:
+            raise ValueError("The monitor has no sample yet. Step the optimizer first.")
+        from .plot import plot_run
+
+        plot_run(self._history, path)
 
     def close(self) -> None:
         """Stop watching the optimizer."""
         while self._removers:
             self._removers.pop()()
+
+
+def _keep(unread: dict[int, Sample], history: list[tuple[int, Sample]], number: int, step: int, sample: Sample) -> None:
+    unread[number] = sample
+    history.append((step, sample))
+    if len(history) > _MOST_SAMPLES:  # a picture could not show more
+        pairs = zip(history[::2], history[1::2])
+        history[:] = [*((later[0], _joined(earlier[1], later[1])) for earlier, later in pairs), history[-1]]
+
+
+def _joined(earlier: Sample, later: Sample) -> Sample:
+    """Return one sample for two: with the sum of their counts, the higher of their peaks, and else the later figure."""
+    joined = {**earlier, **later}
+    for key in earlier.keys() & later.keys():
+        if key in COUNTS:
+            joined[key] = earlier[key] + later[key]
+        elif key.startswith("peak_"):
+            joined[key] = max(earlier[key], later[key])
+    return joined
 
 
 def _groups_of(optimizer: Optimizer, all_optimizers: Any) -> dict[str, dict[str, Any]]:
@@ -148,4 +187,4 @@ def _before_step(monitor: Monitor, optimizer: Optimizer, args: Any, kwargs: dict
 
 @never_compiled
 def _after_step(monitor: Monitor, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    monitor.end()
+    monitor.end(monitor.steps - 1)

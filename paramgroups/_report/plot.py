@@ -1,4 +1,4 @@
-"""Pictures of a plan and of a search. Needs the `plot` extra."""
+"""Pictures of a plan, of a search and of a run. Needs the `plot` extra."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ from .._planning.data import PlanData
 from .data import block_factors, units
 from .page import colours, sample
 from .text import printable
-
-# A plan as a picture. Needs the `plot` extra.
 
 
 def save_plot(data: PlanData, path: Path) -> None:
@@ -62,9 +60,6 @@ def _label(data: PlanData, name: str) -> str:
     return printable(name) + (f", once in {every} steps" if every else "")
 
 
-# A search as a picture. Needs the `plot` extra.
-
-
 def plot_search(
     rates: Mapping[str, float],
     ended: Sequence[tuple[Mapping[str, float], float]],
@@ -90,3 +85,42 @@ def plot_search(
         axes[0].set_ylabel("score (x: diverged)")
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, dpi=130)
+
+
+_PANELS = {"lr": "learning rate", "grad_norm": "gradient norm", "update_ratio": "update over weight"}
+_MOST_IN_LEGEND = 18
+
+
+def plot_run(history: Sequence[tuple[int, Mapping[str, float]]], path: str | os.PathLike[str]) -> None:
+    """Draw a monitor's samples, each with its step."""
+    lines: dict[str, dict[int, float]] = {}
+    for step, figures in history:
+        for key, value in figures.items():
+            lines.setdefault(key, {})[step] = value
+    groups = list(dict.fromkeys(key.partition("/")[2] for key in lines if key.partition("/")[0] in _PANELS))
+    steps = sorted({step for step, _ in history})
+    skipping = {step for step, figures in history if figures.get("skipped_steps")}
+    with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(9, 7.5), layout="constrained")
+        axes, legend = figure.subplots(len(_PANELS), sharex=True), {}
+        for ax, (what, title) in zip(axes, _PANELS.items()):
+            for number, name in enumerate(groups):
+                # The peak shows what has happened between two samples.
+                line = lines.get(f"peak_{what}/{name}") or lines.get(f"{what}/{name}", {})
+                values = [value if value or what == "lr" else math.nan for value in line.values()]
+                style = {"color": f"C{number}", "linestyle": ("-", "--", ":")[number // 10 % 3], "linewidth": 1.2}
+                (legend[printable(name)],) = ax.plot(list(line), values, **style)
+            for before, step in zip([steps[0] - 1, *steps], steps):
+                if step in skipping:  # some step from the last sample to this one
+                    legend["skipped"] = ax.axvspan(before + 0.5, step + 0.5, color="black", alpha=0.15, linewidth=0.8)
+            has_peaks = any(f"peak_{what}/{name}" in lines for name in groups)
+            is_positive = any(value > 0 for name in groups for value in lines.get(f"{what}/{name}", {}).values())
+            ax.set(
+                ylabel=f"highest {title}" if has_peaks else title,
+                yscale="log" if what != "lr" and is_positive else "linear",
+            )
+            ax.grid(alpha=0.25)
+        axes[-1].set_xlabel("step")
+        shown = [*map(printable, groups[:_MOST_IN_LEGEND]), *(["skipped"] if skipping else [])]
+        figure.legend([legend[name] for name in shown], shown, loc="outside lower center", ncols=4, frameon=False)
+        figure.savefig(path, dpi=110)

@@ -32,7 +32,7 @@ from .groups import LiveGroup, configured_as, get_value
 from .inner import InnerOptimizer, Request, construct, derived_factor, without_selectors
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
-from .stages import stages_set_by
+from .stages import STAGES, stages_set_by
 from .table import GroupTable, TensorNames, identities_of
 from .untrained import WatchedModel
 from .update import Stage
@@ -249,9 +249,12 @@ class Builder:
             if combined:
                 remedy = "Step it apart, with only= or factory.per_group."
                 problems.add(path, f"{name} runs the closure itself, and cannot be combined with others. {remedy}")
-            if self._data.settings.on_nonfinite == "skip":
-                text = f"{name} runs the closure in the middle of its step, when it is too late to skip. Write error."
-                problems.add("on_nonfinite", text)
+            options = self._data.settings.options
+            for key in [stage.key for stage in STAGES if stage.key in options and stage.may_skip(options[stage.key])]:
+                remedy = "Remove this key, or use another class."
+                problems.add(
+                    key, f"{name} runs the closure in the middle of its step, when it is too late to skip. {remedy}"
+                )
         if any(traits.joint_state for traits in chain) and len(planned_groups) > 1 and not combined:
             found = some([planned_group.name for planned_group in planned_groups])
             remedy = "Remove groups or rules, or use only=."

@@ -61,13 +61,25 @@ def measure(update: Update) -> list[Measured]:
     return measured
 
 
+def measured_so_far(update: Update) -> list[Measured]:
+    """Return what `measure` has given in this update, if some stage has called it."""
+    measured: list[Measured] = update.notes.get(__name__, [])
+    return measured
+
+
+def all_norms(update: Update) -> list[Tensor]:
+    """Return norms that between them cover all gradients, also those that count in a later update."""
+    norms = [measured.norm for measured in measure(update)]
+    return [*norms, _norm_of_waiting(update)] if update.waiting or update.runtime.peers.accumulates else norms
+
+
 def forget_norms(update: Update) -> None:
     """Drop the measured norms, after a stage has changed the gradients."""
     update.notes.pop(__name__, None)
 
 
 @torch.no_grad()
-def norm_of_waiting(update: Update) -> Tensor:
+def _norm_of_waiting(update: Update) -> Tensor:
     """Return the norm of the gradients that count in a later update."""
     params, grads = joined(update.waiting, "params"), joined(update.waiting, "grads")
     norm = update.runtime.engine.norm(params, grads, NormMeter(in_float32=True))
@@ -116,7 +128,7 @@ def scope_key(owner: str, limit: float | None, clips_alone: bool) -> ScopeKey:
 
 def _find_scopes(update: Update) -> list[Scope]:
     order, start = update.runtime.model.order, 0
-    measures_all = update.runtime.options.get("on_nonfinite")
+    measures_all = any(stage.needs_every_norm for stage in update.stages)
     places: dict[ScopeKey, list[tuple[int, int]]] = {}
     for part in update.slices:
         configured = part.info.configured
@@ -141,6 +153,11 @@ _SEND_EVERY = 8  # updates after which the flag on an accelerator is copied to t
 class NonFinite(Stage):
     key = "on_nonfinite"
     needs = (Need.ALL_GRADIENTS,)
+    needs_every_norm = True
+
+    @staticmethod
+    def may_skip(value: Any) -> bool:
+        return bool(value == "skip")
 
     def __init__(self) -> None:
         self._has_warned = False
@@ -148,10 +165,7 @@ class NonFinite(Stage):
 
     def before(self, update: Update) -> None:
         # The norms are the same on all ranks, so all decide alike.
-        norms = [measured.norm for measured in measure(update)]
-        if update.waiting or update.runtime.peers.accumulates:
-            norms.append(norm_of_waiting(update))
-        if all(is_fake(norm) or norm.isfinite() for norm in norms):
+        if all(is_fake(norm) or norm.isfinite() for norm in all_norms(update)):
             self._in_a_row = 0
             return
         text = _what_is_wrong(update)
@@ -182,7 +196,7 @@ def check_before_clipping(update: Update, norms: list[Tensor]) -> None:
         elif not math.isfinite(norm.item()):
             raise FloatingPointError(f"{_what_is_wrong(update)}, and nothing was updated. {_REMEDY}")
     if on_device and not is_capturing():
-        update.found_inf = runtime.instance_of(LateCheck).note(on_device)
+        update.skip_on_device(runtime.instance_of(LateCheck).note(on_device, update.number))
 
 
 class LateCheck:
@@ -194,34 +208,45 @@ class LateCheck:
 
     def __init__(self) -> None:
         self._flag: Tensor | None = None
-        self._copy: Tensor | None = None
+        self._bad_steps: Tensor | None = None  # from the first bad one on
+        self._step = 0
+        self._copy: Tensor | None = None  # of `_report`
         self._unsent = 0
 
-    def note(self, norms: list[Tensor]) -> Tensor:
+    def note(self, norms: list[Tensor], step: int) -> Tensor:
         """Raise if an earlier update's flag has arrived. Else return the flag with these norms in it."""
         self._raise_if(self._copy)
-        flag = torch.zeros((), dtype=torch.float32, device=norms[0].device) if self._flag is None else self._flag
-        total = norms[0] if len(norms) == 1 else torch.stack([norm.to(flag.device) for norm in norms]).max()
-        self._flag = flag = torch.where((total < math.inf).to(flag.device), flag, 1.0)
+        if self._flag is None or self._bad_steps is None:
+            self._flag = torch.zeros((), dtype=torch.float32, device=norms[0].device)
+            self._bad_steps = torch.zeros_like(self._flag)
+        device, self._step = self._flag.device, step
+        total = norms[0] if len(norms) == 1 else torch.stack([norm.to(device) for norm in norms]).max()
+        self._flag = torch.where((total < math.inf).to(device), self._flag, 1.0)
+        self._bad_steps += self._flag
         self._unsent += 1
         if self._unsent == _SEND_EVERY:
             if self._copy is None:
                 self._copy = torch.zeros((), dtype=torch.float32, device="cpu")
-                self._copy = self._copy.pin_memory() if flag.is_cuda else self._copy  # or the copy would wait
-            self._copy.copy_(flag, non_blocking=True)
+                self._copy = self._copy.pin_memory() if self._flag.is_cuda else self._copy  # or the copy would wait
+            self._copy.copy_(self._report(), non_blocking=True)
             self._unsent = 0
-        return flag
+        return self._flag
 
     def wait(self) -> None:
         """Raise if any update so far had a bad norm."""
-        self._raise_if(self._flag)
+        self._raise_if(None if self._flag is None else self._report())
 
-    def _raise_if(self, flag: Tensor | None) -> None:
-        if flag is not None and flag.item():
+    def _report(self) -> Tensor:
+        """Return 0, or else 1 more than the first bad step."""
+        assert self._flag is not None and self._bad_steps is not None
+        return self._flag * (self._step + 2 - self._bad_steps).clamp(min=1)
+
+    def _raise_if(self, report: Tensor | None) -> None:
+        if report is not None and (found := int(report.item())):
             self._flag = self._copy = None
             raise FloatingPointError(
-                "The gradients of one of the last steps held inf or NaN. Since then torch's fused kernels have left "
-                f"the weights as they were, and any other update has spoilt them: go back to a checkpoint. {_REMEDY}"
+                f"In step {found - 1}, the gradients held inf or NaN. Since then torch's fused kernels have left the "
+                f"weights as they were, and any other update has spoilt them: go back to a checkpoint. {_REMEDY}"
             )
 
 
@@ -235,9 +260,9 @@ def _what_is_wrong(update: Update) -> str:
         if engine.norm([param], [None if grad is None else grad * 0], NormMeter()).isnan():
             names.append(name)
     # A NaN spreads from where it begins towards the input, so the last tensor that has one is nearest to the cause.
-    order, clock = update.runtime.model.order, update.runtime.clock
+    order = update.runtime.model.order
     names = sorted(update.runtime.peers.join_names(names), key=lambda name: -order.get(name, len(order)))
-    when = f"In step {max(update.step, clock.updates - 1)}"  # the scheduler may never be stepped
+    when = f"In step {update.number}"
     if not names:
         return f"{when}, the norm of the gradients overflows"
     hint = " (the first of them is the last in the model)" if len(names) > 1 else ""
@@ -257,6 +282,7 @@ class Clipping(Stage):
         for scope, norm, grads in measure(update):
             if not scope.max_norm:
                 continue
+            update.limits.append((norm, scope.max_norm))
             factor = torch.clamp(scope.max_norm / (norm + 1e-6), max=1.0)
             if factor.is_cpu and not is_fake(factor) and factor == 1:  # on an accelerator, asking would stall the queue
                 continue
@@ -292,6 +318,7 @@ class ClippingEach(Stage):
         if not update.runtime.peers.stage_keys:  # the stages of a pipeline do not share these norms
             check_before_clipping(update, [norms.max() for _, _, norms in measured])
         for grads, limit, norms in measured:
+            update.limits.append((norms, limit))
             factors = torch.clamp(limit / (norms + 1e-6), max=1.0).unbind()
             update.multiply_each([pair for pair in zip(grads, factors) if pair[0] is not None])
 

@@ -109,6 +109,6 @@ class Clock:
 
         if stuck := [info.name for info in infos if is_stuck(info)]:
             warn(
-                f"The optimizer keeps stepping, but its scheduler has not moved and holds the lr of {some(stuck)} "
-                "at 0. Call scheduler.step() after optimizer.step()."
+                f"The optimizer has made {self.updates_since_move} updates, but its scheduler has not moved and holds "
+                f"the lr of {some(stuck)} at 0. Call scheduler.step() after optimizer.step()."
             )

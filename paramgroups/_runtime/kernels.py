@@ -143,7 +143,7 @@ class KernelStep:
     def _call_kernel(self, checked: Checked, parts: list[SameVerdict]) -> None:
         traits, columns = self._inner.traits, checked.columns
         if traits.counts_steps:
-            columns = [*columns[:-1], _advance_steps(checked, parts)]
+            columns = [*columns[:-1], _advance_steps(checked, parts, self._update)]
         kernel = KERNELS[traits.direct_kernel]
         for part in parts:
             if (own := checked.take(part, columns))[0]:
@@ -208,13 +208,14 @@ def _by_device(checked: Checked, parts: list[SameVerdict], column: Column) -> di
     return found
 
 
-def _advance_steps(checked: Checked, parts: list[SameVerdict]) -> Column:
+def _advance_steps(checked: Checked, parts: list[SameVerdict], update: Update) -> Column:
     """Add 1 to the step counts, and return the column of counts for the kernel to read."""
     steps, counters = checked.columns[-1], checked.verdicts.counters
     if counters and len(parts) == len(checked.verdicts.ready):
         return counters.advance(steps, checked.has_grad)
-    for own in filter(None, _by_device(checked, parts, steps).values()):
-        foreach_add_(own, 1)
+    for device, counts in _by_device(checked, parts, steps).items():
+        if counts:
+            advance(counts, update.found_inf_on(device))
     return steps
 
 

@@ -76,12 +76,6 @@ def _are_uniform(tensors: list[Any]) -> bool:
     return plain and len(set(map(_KIND, tensors))) == 1 and not tensors[0].is_sparse
 
 
-def _uniform_norm(tensors: list[Tensor]) -> Tensor:
-    """Return what `get_total_norm` does, in half the time on many small tensors."""
-    total: Tensor = torch.linalg.vector_norm(torch.stack(foreach_norm(tensors)))
-    return total
-
-
 class NormMeter:
     """Takes the norm of much the same list of tensors at each step.
 
@@ -92,6 +86,7 @@ class NormMeter:
     def __init__(self, *, in_float32: bool = False) -> None:
         self.in_float32 = in_float32  # also for half-precision tensors
         self.were_uniform = False  # the last tensors were plain and dense, of one dtype, and on one device
+        self.each: Tensor | None = None  # their norms, if they were
         self._count = 0
         self._is_unchanged: Callable[..., bool] | None = None
         self._batches: list[list[int]] = []
@@ -100,6 +95,7 @@ class NormMeter:
 
     def norm(self, tensors: list[Tensor]) -> Tensor:
         """Return the norm of all their elements together."""
+        self.each = None
         if self.in_float32:
             return _mixed_norm(tensors, in_float32=True)
         self.were_uniform = True
@@ -110,17 +106,21 @@ class NormMeter:
             # Where other tensors are idle at each step, sorting them would cost more than it saves.
             is_steady, self._count, self._is_unchanged = self._count == len(tensors), len(tensors), None
             if not (is_steady and has_layout_test()):
-                return _uniform_norm(tensors)
+                return self._total(torch.stack(foreach_norm(tensors)))
             self._sort(tensors)
         if not self._batches:
-            return _uniform_norm(tensors)
+            return self._total(torch.stack(foreach_norm(tensors)))
         norms = [
             torch.linalg.vector_norm(torch.cat(list(map(tensors.__getitem__, batch))).view(len(batch), -1), dim=1)
             for batch in self._batches
         ]
         if self._rest:
             norms.append(torch.stack(foreach_norm(list(map(tensors.__getitem__, self._rest)))))
-        total: Tensor = torch.linalg.vector_norm(torch.cat(norms)[self._order])
+        return self._total(torch.cat(norms)[self._order])
+
+    def _total(self, each: Tensor) -> Tensor:
+        self.each = each
+        total: Tensor = torch.linalg.vector_norm(each)
         return total
 
     def _sort(self, tensors: list[Tensor]) -> None:

@@ -21,7 +21,7 @@ from .._stored.old_pickles import scheduler_state
 from .._stored.records import pack, unpack, versioned
 from .._torch import SequenceMember
 from .._wrappers import innermost
-from .groups import LiveGroup, TorchGroup
+from .groups import LiveGroup, TorchGroup, plain
 from .resuming import Position, convert_epochs, plateau_of, read_position, refuse_other_unit, stored_metric
 from .runtime import Runtime, runtime_of
 from .schedules import (
@@ -548,19 +548,24 @@ class Scheduling:
                 info.scaled_by = scale_of(self.scales, info)
 
 
-# Warns of updates that do nothing, because the schedule has ended at a rate of 0.
+# Warnings of a schedule that has ended, or that never moves. They never raise, since the run may be about to save.
 
 
 _PATIENCE = 3  # such updates. A loop may well take one too many.
 
 
-class PastTheEnd:
-    """It never raises, since the run may be about to save."""
-
+class ScheduleWatch:
     def __init__(self) -> None:
         self._seen = 0
+        self._has_warned_of_standstill = False
 
-    def check(self, scheduling: Scheduling, infos: list[LiveGroup]) -> None:
+    def check(self, runtime: Runtime, infos: list[LiveGroup], step: int) -> None:
+        if step and (scheduling := runtime.live_scheduling()):
+            self._check_the_end(scheduling, infos)
+        elif not step and not self._has_warned_of_standstill:
+            self._has_warned_of_standstill = _warn_if_never_moved(runtime, infos)
+
+    def _check_the_end(self, scheduling: Scheduling, infos: list[LiveGroup]) -> None:
         clock, schedules = scheduling.runtime.clock, scheduling.schedules
         total = schedules.sizes.total_steps or math.inf
         if clock.step < total or self._seen >= _PATIENCE:
@@ -575,3 +580,24 @@ class PastTheEnd:
                 f"{total}, and this optimizer has made {clock.updates} updates. Step the scheduler once for each "
                 "update, and not for each batch that you accumulate, or raise total_steps."
             )
+
+
+_LONGEST_RUN = 10**7  # updates
+
+
+def _warn_if_never_moved(runtime: Runtime, infos: list[LiveGroup]) -> bool:
+    """Warn if a scheduler that is still at step 0 cannot be waiting for the end of the first epoch. Return if so.
+
+    To step it once in each epoch is sound, and nothing tells how long an epoch is unless `steps_per_epoch` does.
+    """
+    updates, sizes = runtime.clock.updates_since_move, runtime.model.sizes
+    is_past_an_epoch = updates > (sizes.steps_per_epoch or math.inf) + _PATIENCE
+    if not is_past_an_epoch and updates * (sizes.total_steps or 0) <= _LONGEST_RUN:
+        return False
+    # For a rate of 0, the clock has given its warning.
+    if names := [info.name for info in infos if info.configured["schedule"] and plain(info.group["lr"])]:
+        warn(
+            f"The optimizer has made {updates} updates, and its scheduler is still at step 0, so the schedule of "
+            f"{some(names)} never moves. Call scheduler.step() after optimizer.step()."
+        )
+    return True

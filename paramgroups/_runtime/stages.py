@@ -21,7 +21,9 @@ from .accumulation import Accumulation
 from .clipping import Clipping, ClippingEach, NonFinite
 from .engine import Need, Slice, joined, whole_groups
 from .groups import LiveGroup
+from .monitor import LoggedMonitor
 from .runtime import Runtime
+from .spikes import SkipSpikes
 from .update import Stage, Update
 
 # `in_backward`: each tensor is updated as soon as its gradient is whole. `_runtime.backward` has the hooks.
@@ -186,6 +188,9 @@ class _Unscaling(Stage):
         if not all(stage.tolerates_inf() for stage in self._others):
             _skip_on_host(update)
 
+    def tolerates_inf(self) -> bool:
+        return True
+
 
 class _Skipping(Stage):
     """It comes last, because processes may differ in their kernels, and must all join the other stages' sums."""
@@ -194,23 +199,25 @@ class _Skipping(Stage):
         if not update.kernel_reads_scaler:
             _skip_on_host(update)
 
+    def tolerates_inf(self) -> bool:
+        return True
+
 
 def _skip_on_host(update: Update) -> None:
     optimizer: Any = update.optimizer
     update.skipped, optimizer.found_inf = bool(optimizer.found_inf), None
 
 
-# The features of the step, one in each file.
-
-
 # In the order in which they run before the update.
 STAGES: list[type[Stage]] = [
+    LoggedMonitor,
     InBackward,
     Freezing,
     Stopping,
     Rows,
     Precision,
     NonFinite,
+    SkipSpikes,
     Accumulation,
     Clipping,
     ClippingEach,
@@ -233,6 +240,17 @@ def stages_set_in(runtime: Runtime) -> list[type[Stage]]:
     if runtime.model.cuts:
         keys.add(Rows.key)
     return [stage for stage in STAGES if stage.key in keys or stage.key in runtime.peers.stage_keys]
+
+
+def histories_of(runtime: Runtime) -> tuple[tuple[str, Any], ...]:
+    """Return each stage's key and history, for a checkpoint."""
+    found = [(stage.key, runtime.instance_of(stage).history()) for stage in STAGES if runtime.options.get(stage.key)]
+    return tuple(item for item in found if item[1] is not None)
+
+
+def set_histories(runtime: Runtime, histories: tuple[tuple[str, Any], ...]) -> None:
+    for stage in [stage for stage in STAGES if runtime.options.get(stage.key)]:
+        runtime.instance_of(stage).set_history(dict(histories).get(stage.key))
 
 
 class ActiveStages:

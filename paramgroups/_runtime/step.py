@@ -30,7 +30,7 @@ from .inner import InnerOptimizer
 from .kernels import KernelStep, scaler_is_on_device
 from .resuming import catch_up
 from .runtime import Runtime
-from .scheduler import PastTheEnd
+from .scheduler import ScheduleWatch
 from .stages import ActiveStages, with_scaler
 from .untrained import Untrained
 from .update import Update
@@ -135,8 +135,7 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
         if runtime.watched and runtime.engine.shows_shapes:
             runtime.instance_of(Untrained).check(runtime.watched, runtime.table, runtime.clock.updates)
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
-    if step and (scheduling := runtime.live_scheduling()):
-        runtime.instance_of(PastTheEnd).check(scheduling, infos)
+    runtime.instance_of(ScheduleWatch).check(runtime, infos, step)
     if len(runtime.inner_optimizers) > 1:
         runtime.table.pass_on_cycled_momentum()
     return _new_update(optimizer, runtime, infos, step)
@@ -163,24 +162,27 @@ def _new_update(
 def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]) -> Apply:
     """Check the tensors, and return the function that updates them. `args` and `kwargs` go to the classes' `step`."""
     steps: list[Apply] = []
-    update.kernel_reads_scaler = scaler_is_on_device(update.optimizer)
+    is_all_fused = True
     has_arguments = bool(args or kwargs)
     for inner, own in slices_by_inner(update.runtime, slices).items():
         apart = [] if has_arguments else _to_step_apart(update, inner, own)
         if apart:
             step = step_halves if inner.traits.is_elementwise and update.has_views else step_apart
             steps.append(functools.partial(step, update, inner, apart))
-            update.kernel_reads_scaler = False
+            is_all_fused = False
             taken = set(apart)
             own = [part for part in own if part not in taken]
             if not own:
                 continue
         if inner.traits.has_kernels and not has_arguments:
             steps.append((kernel_step := KernelStep(update, inner, own)).run)
-            update.kernel_reads_scaler &= kernel_step.is_all_fused
+            is_all_fused &= kernel_step.is_all_fused
         else:
-            update.kernel_reads_scaler = False
+            is_all_fused = False
             steps.append(functools.partial(step_class, update, inner, own, args, kwargs))
+    update.kernel_reads_scaler = is_all_fused and scaler_is_on_device(update.optimizer)
+    inners = update.runtime.inner_optimizers.values()
+    update.kernels_can_skip = is_all_fused and all(inner.traits.direct_kernel for inner in inners)
 
     def apply() -> Any:
         results = [step() for step in steps]

@@ -26,6 +26,12 @@ class Stage:
     key = ""
     needs: tuple[Need, ...] = ()
     changes_views = False  # it shows the class other tensors than the model's; see `views`
+    needs_every_norm = False  # also that of the groups which are not clipped
+
+    @staticmethod
+    def may_skip(value: Any) -> bool:
+        """Return whether it can skip an update, under this value of its key."""
+        return False
 
     def select(self, update: Update) -> None:
         """Choose what is updated, by replacing `update.slices`. The gradients may not be there yet."""
@@ -35,6 +41,12 @@ class Stage:
 
     def after(self, update: Update) -> None:
         """Look at the result, or write it back. It is called for a skipped update too."""
+
+    def history(self) -> Any:
+        """Return what a checkpoint must keep beside the tensors' state, as numbers in tuples. None for nothing."""
+
+    def set_history(self, history: Any) -> None:
+        """Take what `history` gave, or None."""
 
     def tolerates_inf(self) -> bool:
         """Return whether the stage may run on an update that the kernel then skips, without the host knowing."""
@@ -57,6 +69,8 @@ class Update:
     skipped: bool = False
     kernel_reads_scaler: bool = False  # the backend unscales and skips on the device, as a GradScaler says
     found_inf: Tensor | None = None  # on an accelerator, 1 if the fused kernels are to leave the weights alone
+    kernels_can_skip: bool = False  # every tensor goes to such a kernel
+    limits: list[tuple[Tensor, float]] = field(default_factory=list)  # the norms that were clipped, each with its limit
     only: Slice | None = None  # the one tensor of a call from a backward hook
     # id(grad) -> the factor to apply after its cast to float32, or None for none yet. Empty if none will be cast.
     deferred_factors: dict[int, Tensor | None] = field(default_factory=dict)
@@ -85,9 +99,18 @@ class Update:
         return any(stage.changes_views for stage in self.stages)
 
     @property
+    def number(self) -> int:
+        """The step to name in a message or a log. The scheduler may never be stepped."""
+        return max(self.step, self.runtime.clock.updates - 1)
+
+    @property
     def count(self) -> int:
         """The clock's number for this update. One from a backward hook comes before the clock has counted it."""
         return self.runtime.clock.count(ahead=self.only is not None)
+
+    def skip_on_device(self, flag: Tensor) -> None:
+        """Have the fused kernels leave weights and state alone if `flag` is 1."""
+        self.found_inf = flag if self.found_inf is None else torch.maximum(self.found_inf, flag)
 
     def found_inf_on(self, device: torch.device) -> Tensor | None:
         flag = self.found_inf

@@ -18,6 +18,7 @@ from .._factory import OptimizerFactory, settings_of
 from .._freezing import bind
 from .._plan import Plan, build_pair, build_parts, data_of, log_plan
 from .._runtime.backward import has_other_processes, sync_gradient_hooks
+from .._runtime.monitor import LoggedMonitor
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used
@@ -40,6 +41,18 @@ def build_several(plan: Plan, model: Any, groups: Any) -> list[tuple[Optimizer, 
     pairs = [build_pair(data, tree, indices, only=only) for only in groups]
     log_plan(data)
     return pairs
+
+
+def send_samples(scheduler: GroupScheduler, send: Callable[[dict[str, float], int], bool]) -> None:
+    """Under the key `monitor`, have `send` called with each sample and its step. It returns whether it has a logger."""
+    scheduling_of(scheduler).runtime.instance_of(LoggedMonitor).send = send
+
+
+def send_to_loggers(owner: Any, sample: dict[str, float], step: int) -> bool:
+    """Log through Lightning's Trainer or Fabric."""
+    for logger in owner.loggers:
+        logger.log_metrics(sample, step=step)
+    return bool(owner.loggers)
 
 
 def decides_clipping(plan: Plan) -> bool:

@@ -23,6 +23,7 @@ from ._shared import (
     refuse_under_in_backward,
     require_names,
     require_one_module,
+    send_samples,
 )
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ def prepare(
         optimizer, inner = plan.build(model)
         optimizer, scheduler = accelerator.prepare(optimizer), accelerator.prepare(inner)
     set_handles_scaling(inner.optimizer, False)  # or Accelerate could not tell a skipped step
+    send_samples(inner, partial(_send, accelerator))
     scheduler.split_batches = True  # otherwise it steps once for each process
     # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.
     scheduler.step_with_optimizer = (
@@ -101,6 +103,11 @@ def prepare(
         or not scheduling_of(inner).takes_metric
     )
     return model, optimizer, scheduler
+
+
+def _send(accelerator: Accelerator, sample: dict[str, float], step: int) -> bool:
+    accelerator.log(sample, step=step)
+    return bool(accelerator.trackers)
 
 
 def _batch_size(accelerator: Accelerator) -> int:

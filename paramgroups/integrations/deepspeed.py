@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from .._plan import data_of
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
 from ._deepspeed_config import build, engine_for, reconcile
+from ._shared import send_samples
 
 __all__ = ["initialize"]
 
@@ -72,4 +75,13 @@ def initialize(
     engine = engine_for(own, model, kwargs.get("mpu"))
     reconcile(plan, own, engine)
     optimizer, scheduler = build(plan, model, own, engine)
-    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=own, **kwargs)
+    made = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=own, **kwargs)
+    send_samples(scheduler, functools.partial(_send, weakref.proxy(made[0])))
+    return made
+
+
+def _send(engine: Any, sample: dict[str, float], step: int) -> bool:
+    """Log through the monitors of DeepSpeed's config, which count in samples of data."""
+    if engine.monitor.enabled:
+        engine.monitor.write_events([(f"Train/{key}", value, engine.global_samples) for key, value in sample.items()])
+    return bool(engine.monitor.enabled)

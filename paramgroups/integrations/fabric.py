@@ -14,7 +14,7 @@ from .._torch import set_handles_scaling
 from .._traverser import Model
 from .._wrappers import lineage
 from . import _deepspeed_config
-from ._shared import deepspeed_config_of, prepare_each, refuse_under_in_backward
+from ._shared import deepspeed_config_of, prepare_each, refuse_under_in_backward, send_samples, send_to_loggers
 
 __all__ = ["setup"]
 
@@ -46,12 +46,14 @@ def setup(fabric: Any, model: Model, factory: OptimizerFactory, **run: Unpack[Ru
         _deepspeed_config.reconcile(plan, config, engine)
         optimizer, scheduler = _deepspeed_config.build(plan, model, config, engine)
         model, optimizer = fabric.setup(model, optimizer)
-        return model, optimizer, scheduler
-    plan.freeze(model)
-    model, _ = prepare_each(model, functools.partial(_set_up, fabric), fabric.device, fabric.world_size)
-    optimizer, scheduler = plan.build(model)
-    set_handles_scaling(optimizer, False)  # or `fabric.clip_gradients` would refuse it
-    return model, fabric.setup_optimizers(optimizer), scheduler
+    else:
+        plan.freeze(model)
+        model, _ = prepare_each(model, functools.partial(_set_up, fabric), fabric.device, fabric.world_size)
+        optimizer, scheduler = plan.build(model)
+        set_handles_scaling(optimizer, False)  # or `fabric.clip_gradients` would refuse it
+        optimizer = fabric.setup_optimizers(optimizer)
+    send_samples(scheduler, functools.partial(send_to_loggers, fabric))
+    return model, optimizer, scheduler
 
 
 def _set_up(fabric: Any, module: nn.Module) -> Any:

@@ -42,6 +42,8 @@ from ._shared import (
     may_need_epochs,
     pasted_from_lightning,
     refuse_under_in_backward,
+    send_samples,
+    send_to_loggers,
 )
 
 __all__ = ["configure_optimizers"]
@@ -143,6 +145,8 @@ def configure_optimizers(
 
 
 def _add_callbacks(trainer: Any, schedulers: list[GroupScheduler], count_tokens: Any) -> None:
+    for scheduler in schedulers:
+        send_samples(scheduler, functools.partial(send_to_loggers, weakref.proxy(trainer)))
     if count_tokens:
         counters = [TokenCounter(scheduler, trainer.strategy.root_device) for scheduler in schedulers]
         add_callback(trainer, FeedTokens, counters, count_tokens)

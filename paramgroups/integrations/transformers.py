@@ -37,6 +37,7 @@ from ._shared import (
     may_need_epochs,
     refuse_under_in_backward,
     require_names,
+    send_samples,
 )
 
 __all__ = ["Trainer", "with_factory"]
@@ -214,11 +215,16 @@ class _WithFactory(_Mixin):
                 self.optimizer, self._scheduler = build_for_engine(self._plan, trained, awaits_sharding=True)
             else:
                 self.optimizer, self._scheduler = self._plan.build(trained)
+            send_samples(self._scheduler, self._send_sample)
             set_handles_scaling(self.optimizer, False)  # or the Trainer could not tell a skipped step
             scheduling_of(self._scheduler).metric_comes_apart = True
             if scheduling_of(self._scheduler).takes_metric and self.args.eval_strategy == "no":
                 raise config_error([("schedule", "ReduceLROnPlateau needs a metric. Set the Trainer's eval_strategy.")])
         return super().create_optimizer() if model is None else super().create_optimizer(model)
+
+    def _send_sample(self, sample: dict[str, float], step: int) -> bool:
+        transformers.Trainer.log(self, dict(sample))  # a subclass's `log` would add its running means, and clear them
+        return True
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         self.lr_scheduler = self._scheduler or self.lr_scheduler

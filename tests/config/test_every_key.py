@@ -35,6 +35,8 @@ VALUES = {
     "rows": ("1:", "rows"),
     "split": ({"size": 1}, "pieces"),
     "on_nonfinite": ("skip", "on_nonfinite"),
+    "skip_spikes": (True, "skip_spikes"),
+    "monitor": ({"every": 5}, "monitor"),
     "in_backward": (True, "in_backward"),
 }
 # These need a model or a class of their own, and have their own tests.

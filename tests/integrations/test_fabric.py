@@ -1,4 +1,3 @@
-
 import lightning
 import lightning_fabric
 import pytest

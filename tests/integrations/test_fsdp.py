@@ -1,6 +1,5 @@
 """FSDP as each trainer sets it up, in two real processes. They run this file as a script."""
 
-
 import pytest
 import torch
 from engines import BATCHES, assert_close, by_hand, factory, share, whole

@@ -1,4 +1,3 @@
-
 import engines
 import pytest
 import torch

@@ -116,7 +116,7 @@ def test_the_monitors_figures(with_closure):
         samples.append(monitor.read())
     expected = {"lr/g": 0.1, "grad_norm/g": 6, "weight_norm/g": 2, "update_ratio/g": 0.05}
     assert {key: samples[0][key] for key in expected} == approx(expected, rel=1e-5)
-    assert list(map(len, samples)) == [8, 0, 0, 8] and monitor.without_gradient() == ["idle"]
+    assert list(map(len, samples)) == [12, 0, 0, 13] and monitor.without_gradient() == ["idle", "late"]
     monitor.close()
     for _ in range(3):
         optimizer.step()

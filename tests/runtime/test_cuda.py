@@ -65,7 +65,7 @@ def one_nan_under_clipping_stops_the_run_without_a_wait(name, at, precision, fol
     waits = train(model, optimizer.step, range(at))
     before = copy.deepcopy(model)
     waits += train(model, optimizer.step, [at], before=lambda: model.head.bias.grad.fill_(torch.nan))
-    with pytest.raises(FloatingPointError, match="one of the last steps held inf or NaN"):
+    with pytest.raises(FloatingPointError, match=f"In step {at}, the gradients held inf or NaN"):
         for _ in range(9):
             waits += train(model, optimizer.step, [0])
             model.head.bias.sum().item()  # as a loop that logs its loss, so that the host is not far ahead
@@ -92,6 +92,24 @@ def a_clipped_run_resumes_and_never_waits(name, folder):
     assert train(ours, optimizer.step, range(3, 6)) == [0] * 3
     train(theirs, plain.step, range(6), before=lambda: clip(theirs))
     assert_same_weights(ours, theirs, atol=1e-5)
+
+
+@checks.each(*itertools.product(("AdamW", "SGD", "RMSprop"), (False, True)))
+def a_spike_is_skipped_without_a_wait_on_fused_kernels(name, has_scaler, folder):
+    options = {"fused": True} if has_scaler and name != "RMSprop" else {}
+    settings = {"skip_spikes": {"window": 8}, "max_grad_norm": 0.1}
+    ours, optimizer, _, theirs, plain = pair(name, settings, **options)
+    scaler, waits = torch.amp.GradScaler("cuda", init_scale=256.0, enabled=has_scaler), []
+    for step in range(12):
+        backward(ours, step, lambda loss, step=step: scaler.scale(loss * (1000 if step == 9 else 1)))
+        if has_scaler and step == 7:
+            ours.head.bias.grad.fill_(torch.inf)
+        waits.append(waits_of(functools.partial(scaler.step, optimizer)))
+        scaler.update()
+    kept = [step for step in range(12) if step != 9 and (step != 7 or not has_scaler)]
+    train(theirs, plain.step, kept, before=lambda: clip(theirs))
+    assert_same_weights(ours, theirs, atol=1e-5)
+    assert any(waits[1:]) == (name == "RMSprop")
 
 
 def scaled_run(model, optimizer, before=lambda scaler: None):
