@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from subjects import small_tensors
-from timing import NewGradients, compare, report
+from subjects import NewGradients, small_tensors
+from timing import compare, report
 from torch import Tensor
 
 from paramgroups import GroupMonitor, OptimizerFactory
@@ -19,12 +19,12 @@ _BAD = {start + offset for start in (150, 300, 450, 580) for offset in range(3)}
 
 def spike_step(device: str) -> None:
     for count, rounds in ((20, 601), (2000, 201)):
-        models = [small_tensors(count, device) for _ in range(2)]
+        model = small_tensors(count, device)
         ours, theirs = (
             OptimizerFactory(optimizer="AdamW", lr=1e-3, max_grad_norm=1.0, skip_spikes=key)(model)[0]
-            for model, key in zip(models, (True, False))
+            for key in (True, False)
         )
-        measured = compare(ours.step, theirs.step, rounds, NewGradients(torch.nn.ModuleList(models)))
+        measured = compare(ours.step, theirs.step, rounds, NewGradients(model))
         report(f"clipped AdamW step with `skip_spikes`, {count:,} small tensors", "without it", measured, 1.05)
 
 

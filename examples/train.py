@@ -75,7 +75,8 @@ def main(cfg: DictConfig) -> None:
     started, end = time.perf_counter(), min(cfg.stop_after or cfg.steps, cfg.steps)
     for step in range(scheduler.last_epoch + 1, end + 1):
         torch.manual_seed(cfg.seed + step * WORLD + RANK)  # so that dropout, too, is the same after a resume
-        loss = loss_of(wrapped, windows(train, cfg.batch_size, cfg.context, cfg.seed + step)[RANK::WORLD])
+        batch = windows(train, cfg.batch_size, cfg.context, cfg.seed + step)[RANK::WORLD]
+        loss = loss_of(wrapped, torch.full_like(batch, ord("~")) if step in cfg.bad_steps else batch)
         loss.backward()
         optimizer.step()
         scheduler.step()
@@ -88,7 +89,9 @@ def main(cfg: DictConfig) -> None:
             save_state(directory, optimizer, scheduler)  # last, so a step that is listed has its weights
     say(f"held-out loss after: {held_out_loss(model, held_out, cfg):.4f} ({time.perf_counter() - started:.0f} s)")
     if idle := monitor.without_gradient():
-        say(f"never had a gradient: {', '.join(idle)}")
+        say(f"no gradient in the last steps: {', '.join(idle)}")
+    if RANK == 0 and cfg.plot:
+        monitor.plot(cfg.plot)
     if RANK == 0:
         torch.save(model.state_dict(), Path(HydraConfig.get().runtime.output_dir) / "model.pt")
     if WORLD > 1:

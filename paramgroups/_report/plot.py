@@ -119,6 +119,8 @@ def plot_run(history: Sequence[tuple[int, Mapping[str, float]]], path: str | os.
                 ylabel=f"highest {title}" if has_peaks else title,
                 yscale="log" if what != "lr" and is_positive else "linear",
             )
+            ax.yaxis.set_major_formatter("{x:g}")
+            ax.yaxis.set_minor_formatter(ticker.NullFormatter())
             ax.grid(alpha=0.25)
         axes[-1].set_xlabel("step")
         shown = [*map(printable, groups[:_MOST_IN_LEGEND]), *(["skipped"] if skipping else [])]

@@ -38,6 +38,7 @@ from .schedules import (
     warn_of_edited_initial_lr,
     warn_of_stored_base_lrs,
 )
+from .table import Target
 
 # `GroupScheduler`: torch's interface, in front of `Scheduling`.
 
@@ -173,8 +174,8 @@ class _Followed(NamedTuple):
     """What the scheduler writes at each step, as of one version of the table."""
 
     version: int
-    targets: list[tuple[LiveGroup, str]]
-    tracks: list[Track]  # for each target
+    targets: list[Target]
+    curves: list[Track]  # those that the targets follow, each once
     gated: list[LiveGroup]  # their lr has no schedule, and is 0 while they are frozen
     pasted: list[LiveGroup]  # their lr comes from a pasted scheduler
     groups: list[TorchGroup]  # those with an `initial_lr` of ours
@@ -479,13 +480,15 @@ class Scheduling:
 
     def _set(self, followed: _Followed) -> list[tuple[LiveGroup, str]]:
         """Set each target to its track's value, and return those that somebody else had edited."""
-        values = values_at(followed.tracks, self.runtime.clock.step, self.metrics, self.by_tokens)
+        targets = followed.targets
+        factors = values_at(followed.curves, self.runtime.clock.step, self.metrics, self.by_tokens)
         if self.scales:
-            factors = [scale_of(self.scales, info) if what == "lr" else 1.0 for info, what in followed.targets]
-            values = [value * factor for value, factor in zip(values, factors)]
+            scales = [scale_of(self.scales, info) if what == "lr" else 1.0 for info, what, _, _ in targets]
+            factors = [factors[curve] * base for _, _, curve, base in targets]
+            targets = [(*target[:2], number, scale) for number, (target, scale) in enumerate(zip(targets, scales))]
         for info in followed.gated:
             self._gate(info)
-        return self.runtime.table.set_scheduled(followed.targets, values)
+        return self.runtime.table.set_scheduled(targets, factors)
 
     def _gate(self, info: LiveGroup) -> None:
         """Hold a rate without a schedule at 0 while its group is frozen. At other times it is the user's."""
@@ -501,14 +504,17 @@ class Scheduling:
 
     def _follow(self, infos: list[LiveGroup]) -> _Followed:
         followed = _Followed(self.runtime.table.version, [], [], [], [], [], [])
+        numbers: dict[tuple[int, int], int] = {}
         for info in infos:
             timeline = self.schedules.of(info)
             for track in timeline.listed():
                 if track.what == "lr" and not self.schedules.drives_lr(info):
                     followed.gated.append(info)
                 else:
-                    followed.targets.append((info, track.what))
-                    followed.tracks.append(track)
+                    curve = numbers.setdefault((id(track.source), id(track.zero_in)), len(numbers))
+                    if curve == len(followed.curves):
+                        followed.curves.append(track._replace(scale=1.0))
+                    followed.targets.append((info, track.what, curve, track.scale))
                 # That is where torch's schedulers look for the base.
                 if track.what == "lr":
                     base = info.configured["values"]["lr"]

@@ -17,7 +17,9 @@ from .._torch import write_count
 from .._views.view import dtypes_seen
 from .groups import LiveGroup, TorchGroup, configured_as, get_value, is_builtin, key_of, plain, set_value
 
-_ALWAYS_FLOAT = ("lr", "weight_decay")
+Target = tuple[
+    LiveGroup, str, int, float
+]  # a group, one of its values, the number of a factor, and what that multiplies
 _WATCHED = ("lr", "weight_decay", "momentum")
 
 
@@ -191,13 +193,13 @@ class GroupTable:
 
     # Changing values
 
-    def set_scheduled(self, targets: list[tuple[LiveGroup, str]], values: list[float]) -> list[tuple[LiveGroup, str]]:
+    def set_scheduled(self, targets: list[Target], factors: list[float]) -> list[tuple[LiveGroup, str]]:
         """Set each target's `lr` or other option. Return those that somebody else had edited."""
         edited = []
-        for (info, what), value in zip(targets, values):
-            group, seen = info.group, info.seen
-            if what in _ALWAYS_FLOAT and group.get(what) is seen[what]:  # a tensor is never `seen` as itself
-                group[what] = seen[what] = value
+        for info, what, curve, base in targets:
+            group, seen, value = info.group, info.seen, factors[curve] * base
+            if what == "lr" and group["lr"] is seen["lr"]:  # the usual case. A tensor is never `seen` as itself.
+                group["lr"] = seen["lr"] = value
                 continue
             if what not in seen:
                 self.mark_seen(info, [what])

@@ -97,7 +97,7 @@ def values_at(
     """
     values, previous = [], None
     for _, source, scale, zero_in in tracks:
-        if source is not previous:  # groups that follow each other mostly have the same curve
+        if source is not previous:  # tracks that follow each other often have the same curve
             previous = source
             factor = source.at(step, metrics) if by_tokens is None else source.at_tokens(step, by_tokens, metrics)
         values.append(0.0 if zero_in and zero_in.is_frozen_at(step, by_tokens) else factor * scale)

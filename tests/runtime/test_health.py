@@ -36,25 +36,32 @@ def ours(**settings):
     return model, OptimizerFactory(**{"optimizer": "AdamW", "lr": 0.01, **settings})(model)[0]
 
 
-def spikes_by_hand(factors, steps, window=16, sigmas=6):
-    norms = [torch.cat([g.flatten() for g in gradients(step, factors.get(step, 1.0))]).norm().item() for step in steps]
-    earlier = {step: norms[max(step - window, 0) : step] for step in steps if step >= window // 2}
-    return [
-        step for step, last in earlier.items() if norms[step] > statistics.mean(last) + sigmas * statistics.stdev(last)
-    ]
-
-
 @pytest.mark.parametrize("clip", [None, 1.0])
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop", "pytorch_optimizer.Lion"])
-@pytest.mark.parametrize(
-    "factors", [{}, {3: 50, 30: 50, 50: 3}, dict.fromkeys(range(30, 60), 100)], ids=["none", "some", "a rise"]
-)
-def test_spikes_are_skipped_as_if_the_batch_had_not_come(name, clip, factors):
-    skipped = spikes_by_hand(factors, range(60))
-    assert skipped == {0: [], 3: [30, 50], 30: [30]}[len(factors)]
+@pytest.mark.parametrize(("factors", "skipped"), [({}, []), ({3: 50, 30: 1000, 36: 10, 55: 3}, [30, 36, 55])])
+def test_spikes_are_skipped_as_if_the_batch_had_not_come(name, clip, factors, skipped):
     model, plain = ours(optimizer=name)
     expected = run(model, plain, [step for step in range(60) if step not in skipped], factors, clip)
     torch.testing.assert_close(run(*ours(optimizer=name, max_grad_norm=clip, **SPIKES), range(60), factors), expected)
+
+
+@pytest.mark.parametrize(("sigmas", "is_skipped"), [(5.9, False), (6.1, True)])
+def test_the_limit_is_six_deviations_above_the_mean_of_the_window(sigmas, is_skipped):
+    norms = [100.0, *(torch.rand(128, dtype=torch.float64) + 1).tolist()]
+    norms.append(statistics.mean(norms[1:]) + sigmas * statistics.stdev(norms[1:]))
+    optimizer, _ = build(model := box(w=(1,)), optimizer="SGD", lr=1, skip_spikes=True)
+    for norm in norms:
+        before, model.w.grad = model.w.item(), torch.tensor([norm])
+        optimizer.step()
+    assert (model.w.item() == before) == is_skipped
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 100), (0, 1)])
+def test_a_lasting_rise_becomes_the_new_normal(before, after):
+    model, optimizer = ours(skip_spikes=True)
+    monitor = GroupMonitor(optimizer, every=199)
+    run(model, optimizer, range(200), {step: before if step < 150 else after for step in range(200)})
+    assert monitor.read()["skipped_steps"] < 15
 
 
 def test_equal_norms_are_no_spike_and_a_nan_spoils_no_later_verdict():
