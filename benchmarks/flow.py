@@ -1,6 +1,6 @@
 """How data flows through a model, read from the autograd graph of a real forward pass.
 
-It shares no code with the library, so that the library's guesses can be held against it.
+It shares no code with the library, so that the library's verdicts can be held against it.
 """
 
 from __future__ import annotations
