@@ -58,7 +58,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
         return [self[own] for own in names]
 
     @property
-    def _is_by_part(self) -> bool:
+    def is_by_part(self) -> bool:
         return scheduling_of(next(iter(self.values()))[1]).schedules.part is not None
 
     def _warn_of_idle_parts(self) -> None:
@@ -66,7 +66,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
 
         Under `per_group`, an override can add one that the loop does not know.
         """
-        if self._is_by_part or vars(self).get("_has_warned"):
+        if self.is_by_part or vars(self).get("_has_warned"):
             return
         updates = {name: scheduling_of(scheduler).runtime.clock.updates for name, (_, scheduler) in self.items()}
         if min(filter(None, updates.values()), default=0) < _PATIENCE:

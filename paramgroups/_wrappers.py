@@ -213,7 +213,7 @@ def named_groups(given: Any) -> dict[str, dict[str, Any]]:
     named: dict[str, dict[str, Any]] = {}
     optimizers = optimizers_in(given)
     # The config's parts have the same groups.
-    prefixes = [f"{part}/" for part in given] if getattr(given, "_is_by_part", False) else [""] * len(optimizers)
+    prefixes = [f"{part}/" for part in given] if getattr(given, "is_by_part", False) else [""] * len(optimizers)
     for prefix, optimizer in zip(prefixes, optimizers):
         for group in optimizer.param_groups:
             name = prefix + str(group.get("name", f"group{len(named)}"))

@@ -159,7 +159,7 @@ def without_torchs_cast(given: Any, loaded: Any, param: Tensor) -> Any:
     return given if isinstance(given, str) and str(loaded).startswith("<generator") else loaded
 
 
-# Converts the state of a tensor that its class sees in another form, one target at a time.
+# Converts the state of a tensor that its class sees in another view, one target at a time.
 
 
 def converted_entry(
@@ -171,7 +171,7 @@ def converted_entry(
     traits: Traits,
     dtype: Any,
 ) -> Entry:
-    """Convert one tensor's saved state for its present form. `dtype` is what the class saw when it was saved."""
+    """Convert one tensor's saved state for its present view. `dtype` is what the class saw when it was saved."""
     group = info.with_kernel()
     if view and view.is_default and traits.is_elementwise and not view.cut:
         view = None  # its state is that of a plain bfloat16 tensor, and needs no copy

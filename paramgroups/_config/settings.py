@@ -97,6 +97,12 @@ class Group(Entry):
         return self.outer_tag or self.name
 
     @property
+    def durations(self) -> list[Any]:
+        """All that the group has, in its schedules and its timed freezing. Each is a duration, or a list of them."""
+        in_schedules = [value for schedule in self.schedules.values() for _, value in schedule.durations()]
+        return [*in_schedules, self.frozen_until, self.frozen_after or 0]
+
+    @property
     def controls(self) -> dict[str, Any]:
         """Those of `CONTROLS` that are set, apart from the schedules."""
         return _those_set(self, CONTROLS)

@@ -112,7 +112,7 @@ ScopeKey = tuple[str, float | None]  # the name of some tensors that share one n
 
 
 class Peers:
-    """None at all. `_engines.pipeline` has the real ones."""
+    """None at all. `_engines.choice` has the real ones."""
 
     stage_keys: Collection[str] = ()  # of stages that must run here too if any process has them
     accumulates = False  # some process may have a group with `update_every`

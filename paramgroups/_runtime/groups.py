@@ -96,7 +96,7 @@ class LiveGroup:
     # Of the tensors, as they were when their state was last made to fit them.
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     dtypes: list[str] = field(default_factory=list)
-    identities: list[dict[str, Any]] = field(default_factory=list)  # see `names.identities_of`
+    identities: list[dict[str, Any]] = field(default_factory=list)  # see `table.identities_of`
     seen: dict[str, Any] = field(default_factory=dict)  # each watched value, as we last left it
 
     @property

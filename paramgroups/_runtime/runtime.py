@@ -52,7 +52,7 @@ class Runtime:
     defaults: Group  # for groups that the user adds; without schedules or selectors, so that it pickles
     options: dict[str, Any]  # the stages' keys that hold for the whole optimizer, such as `on_nonfinite`
     clock: Clock = field(default_factory=Clock)
-    stepping: dict[str, str] = field(default_factory=dict)  # for some of the inner optimizers; see `views.stepping`
+    stepping: dict[str, str] = field(default_factory=dict)  # for some of the inner optimizers; see `_views.showing`
     resident: dict[str, list[Tensor]] = field(default_factory=dict)  # by name, the targets that a class holds on to
 
     # The rest is not pickled.

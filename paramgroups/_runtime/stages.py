@@ -124,7 +124,7 @@ class Rows(Stage):
         return None
 
 
-# `precision`: the class updates float32 values of half-precision tensors. `views.precision` makes those.
+# `precision`: the class updates float32 values of half-precision tensors. `_views.precision` makes those.
 
 
 class Precision(Stage):

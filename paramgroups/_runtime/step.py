@@ -201,5 +201,5 @@ def _to_step_apart(update: Update, inner: InnerOptimizer, slices: list[Slice]) -
     formed = {info for info in runtime.by_inner(update.infos)[inner] if has_views(runtime.model.cuts, info)}
     if not formed or stepping_of(runtime, slices[0].info.optimizer) != APART:
         return []
-    # Our own calls of a kernel can leave groups out. A class's step would meet their tensors without their forms.
+    # Our own calls of a kernel can leave groups out. A class's step would meet their tensors without their views.
     return [part for part in slices if part.info in formed] if inner.traits.has_kernels else slices

@@ -135,8 +135,7 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
     _check_below_one(group, tracks, sizes, problems)
     if (frozen_until or frozen_after) and group.lr is not None:
         tracks.setdefault("lr", (TimedCurve(curve=Curve(type="constant")), group.lr))
-    written = [value for schedule in group.schedules.values() for _, value in schedule.durations()]
-    used = {size_for(item) for value in (*written, group.frozen_until, group.frozen_after or 0) for item in each(value)}
+    used = {size_for(item) for value in group.durations for item in each(value)}
     by_tokens = is_in_tokens(group.frozen_until, sizes), is_in_tokens(group.frozen_after, sizes)
     return Timeline(tracks, frozen_until, "steps_per_epoch" in used, frozen_after or None, by_tokens)
 

@@ -213,7 +213,7 @@ def inner_key(cls: type) -> str:
     return next((key for key in INNER_KEYS if key in signature_of(cls).defaults or key == signature_of(cls).first), "")
 
 
-# Reads any optimizers, a plan or a factory into one form: the torch groups, by the model's indices.
+# All groups of a set-up, with the indices of their tensors in the model.
 
 
 @dataclass

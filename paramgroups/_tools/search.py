@@ -167,7 +167,7 @@ def spread_over(total_steps: int, count: int) -> list[int]:
 
 
 class Runner:
-    """Trains the model from the same start and on the same batches, under one layout after another."""
+    """Trains the model from the same start and on the same batches, under one plan after another."""
 
     def __init__(
         self, model: Model, tree: Tree, loss: Callable[[int], Tensor], score: Callable[[], Any] | None, most_calls: int

@@ -35,7 +35,7 @@ _BLOCK = 2**17  # elements for each thread
 
 
 def key_for(view: View, dtype: torch.dtype) -> str | None:
-    """Return the one of `KEYS` that a tensor of this form has."""
+    """Return the one of `KEYS` that a tensor with this view has."""
     if view.precision == "master":
         return LOW if dtype == torch.bfloat16 else MASTER
     return DRAWS if view.stores_draws else None

@@ -56,7 +56,7 @@ def targets_in_groups(instance: Any, groups: Sequence[TorchGroup], targets: dict
 def in_views(
     runtime: Runtime, inner: InnerOptimizer, instance: Any, infos: list[LiveGroup], *, with_values: bool = True
 ) -> Iterator[dict[Tensor, Any]]:
-    """Show the instance its tensors in their forms, without the stages' state. Yield the `ViewTensors` by parameter."""
+    """Show the instance its tensors in their views, without the stages' state. Yield the `ViewTensors` by parameter."""
     views, targets = views_in(runtime.model.cuts, infos), dict[Tensor, Any]()
     is_resident = bool(views) and stepping_of(runtime, infos[0].optimizer) == RESIDENT
     for param, view in views.items():
@@ -89,7 +89,7 @@ def without_stage_state(state: Any, infos: list[LiveGroup]) -> Iterator[None]:
 
 
 def _with_stage_state(state: Any, infos: list[LiveGroup]) -> list[Tensor]:
-    """Return the tensors for which a stage keeps something although they have no form."""
+    """Return the tensors for which a stage keeps something although they have no view."""
     params = [param for info in infos if info.configured.get("update_every") for param in info.group["params"]]
     return [param for param in params if any(map(is_stage_key, state.get(param, ())))]
 

@@ -23,7 +23,7 @@ Places = Sequence[tuple[State, State]]
 
 
 class ViewTensors:
-    """Targets without values, which is enough to save and load. A tensor without a form is its own target."""
+    """The *targets* that a class gets in place of one tensor, without values. A tensor without a view is its own target."""
 
     # The first target gets the parameter's very dict. LBFGS holds on to it while its closure runs.
     _keeps_dict = False

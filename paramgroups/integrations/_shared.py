@@ -63,10 +63,7 @@ def decides_clipping(plan: Plan) -> bool:
 def may_need_epochs(factory: OptimizerFactory) -> bool:
     """Return whether the config counts epochs, or has a scheduler that may be written in them."""
     settings = settings_of(factory)
-    durations = [
-        settings.total_steps,
-        *(value for group in settings.groups.values() for value in (group.frozen_until, group.frozen_after)),
-    ]
+    durations = [settings.total_steps, *(value for group in settings.groups.values() for value in group.durations)]
     schedules = [schedule for group in settings.groups.values() for schedule in group.schedules.values()]
     return any(isinstance(value, Amount) and value.unit == "epoch" for value in durations) or any(
         schedule.is_scheduler or "steps_per_epoch" in sizes_used(schedule) for schedule in schedules
