@@ -24,7 +24,7 @@ def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
 # Reaches the plain tensors inside a tensor's state: in containers, and in subclasses such as torchao's.
 
 
-def is_wrapper(value: Any) -> bool:
+def is_wrapper(value: object) -> bool:
     """Return whether a value is a tensor that is made of other tensors, as a DTensor or an 8-bit moment is."""
     return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
 

@@ -163,7 +163,7 @@ def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
 
 
 @not_traced
-def _step(optimizer: Any, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
+def _step(optimizer: Optimizer, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
     runtime = vars(optimizer)[ATTRIBUTE]
     if (runtime.clock.is_fresh or not optimizer.state) and _check_first_step_or_prime(optimizer, runtime):
         return None
@@ -199,7 +199,7 @@ def _pass_on(wrapped: Any, method: str) -> None:
                 getattr(inner.cls, method)(instance)
 
 
-def _mode_switch(cls: Any, method: str) -> Callable[..., Any]:
+def _mode_switch(cls: type, method: str) -> Callable[..., Any]:
     """Return `train` or `eval` of a class that may exchange the weights in them, as the schedule-free ones do."""
 
     @functools.wraps(getattr(cls, method))
@@ -218,7 +218,7 @@ def _mode_switch(cls: Any, method: str) -> Callable[..., Any]:
     return switch
 
 
-def _half_step(cls: Any, method: str) -> Callable[..., Any]:
+def _half_step(cls: type, method: str) -> Callable[..., Any]:
     @functools.wraps(getattr(cls, method))
     def half_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer, runtime = _with_runtime(self)
@@ -245,7 +245,7 @@ def empty_optimizer(cls: type) -> Any:
     return object.__new__(cls if issubclass(cls, CombinedOptimizer) else _subclass_of(cls))
 
 
-def _upgrade(instance: Any, cls: type) -> None:
+def _upgrade(instance: Optimizer, cls: type) -> None:
     """Give the instance our subclass in place, so that its constructor has run exactly as in hand-written code."""
     instance.__class__ = _subclass_of(cls)
     enable_hooks(instance)
@@ -284,7 +284,7 @@ def _handles_scaling(runtime: Runtime) -> bool:
     return has_kernels and all(info.group.get("fused") for info in runtime.table.infos)
 
 
-def give_inner_optimizers(optimizer: Any, runtime: Runtime, inner_optimizers: dict[str, InnerOptimizer]) -> None:
+def give_inner_optimizers(optimizer: Optimizer, runtime: Runtime, inner_optimizers: dict[str, InnerOptimizer]) -> None:
     """Change what does the work inside `optimizer`, which the caller and its trainer hold by identity."""
     (label, first), *others = inner_optimizers.items()
     if not others and not isinstance(optimizer, CombinedOptimizer) and _root(first.cls) is _root(type(optimizer)):
@@ -327,7 +327,7 @@ def _detached(optimizer: Any, cls: type) -> Any:
     return instance
 
 
-def _is_hook_of(cls: type, hook: Any) -> bool:
+def _is_hook_of(cls: type, hook: object) -> bool:
     """Return whether the class has registered it, and not the user."""
     return hook is getattr(cls, getattr(hook, "__name__", ""), None)
 

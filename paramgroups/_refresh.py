@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ._checkpoint.convert import StateConverter, converted_entry, converted_values, is_driven_by_position, is_wanted
 from ._checkpoint.install import install_state, install_values, replace_entries
@@ -43,7 +44,7 @@ from ._views.view import View, dtypes_seen, views_in
 Pair = tuple[Optimizer, GroupScheduler]
 
 
-def scheduling_to_refresh(optimizer: Any, scheduler: Any) -> Scheduling:
+def scheduling_to_refresh(optimizer: Optimizer, scheduler: LRScheduler) -> Scheduling:
     """Check the arguments of `factory.refresh`. Return what is behind the scheduler, or behind that of any part."""
     if isinstance(scheduler, GroupScheduler):
         scheduling_of(scheduler).runtime.engine.require("refresh", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)

@@ -132,7 +132,7 @@ class SequenceMember(LRScheduler):
         self._take_turn(self.last_epoch + 1 if epoch is None else epoch)
 
 
-def scheduler_arguments(scheduler: Any, group: dict[str, Any], index: int) -> dict[str, Any]:
+def scheduler_arguments(scheduler: LRScheduler, group: dict[str, Any], index: int) -> dict[str, Any]:
     """Return, for one group, the arguments that one of torch's schedulers does not keep under their own names."""
     if isinstance(scheduler, SequentialLR):
         return {"schedulers": scheduler._schedulers, "milestones": scheduler._milestones}
@@ -161,7 +161,7 @@ def set_handles_scaling(optimizer: Any, handles: bool) -> None:
         optimizer._step_supports_amp_scaling = handles
 
 
-def silence_capturable_warning(optimizer: Any) -> None:
+def silence_capturable_warning(optimizer: Optimizer) -> None:
     """Keep torch from warning of a `capturable` group that steps outside a CUDA graph."""
     optimizer._warned_capturable_if_run_uncaptured = True
 
@@ -171,7 +171,7 @@ def point_lbfgs_at_its_group(optimizer: Any) -> None:
     optimizer._params, optimizer._numel_cache = optimizer.param_groups[0]["params"], None
 
 
-def check_graph_capture(optimizer: Any) -> None:
+def check_graph_capture(optimizer: Optimizer) -> None:
     """Raise if a CUDA graph is being captured and a group is not `capturable`."""
     newer = getattr(optimizer, "_accelerator_graph_capture_health_check", None)
     (newer or optimizer._cuda_graph_capture_health_check)()
@@ -215,7 +215,7 @@ def incoming_gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | 
     return list((tensor._backward_hooks or {}).values())
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     return _is_dtensor_class(type(value))
 
 
@@ -348,7 +348,7 @@ def map_operands(function: Callable[[Tensor], Tensor], operands: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, operands)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """Return the tensors among an operator's arguments or results."""
     if isinstance(value, (list, tuple, dict)):
         return [

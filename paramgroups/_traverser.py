@@ -121,7 +121,7 @@ class Tree:
         finally:
             visit = None  # type: ignore[assignment]  # it refers to itself, and would keep the tensors alive
 
-    def _look_closer(self, module: Any, ordinary: set[type]) -> tuple[Any, Any]:
+    def _look_closer(self, module: nn.Module, ordinary: set[type]) -> tuple[Any, Any]:
         """Record what is special about the newest node, and give its parameters and children."""
         node, cls = len(self.modules) - 1, type(module)
         if cls not in self._bare:
@@ -138,7 +138,7 @@ class Tree:
             self.sparse_tables.append(node)
         return parameters, children
 
-    def _add_wrapped(self, module: Any, node: int) -> dict[str, Any]:
+    def _add_wrapped(self, module: nn.Module, node: int) -> dict[str, Any]:
         """Enter a module and its wrappers as one node, with its tensors. Return its children."""
         copies = module if isinstance(module, wrappers.Copies) else wrappers.Copies([(module, "")])
         unwrapped = wrappers.unwrapped(copies)

@@ -78,7 +78,7 @@ def without_engines(module: nn.Module) -> nn.Module:
     return module
 
 
-def makes_a_weight(hook: Any) -> bool:
+def makes_a_weight(hook: object) -> bool:
     """Return whether a forward pre-hook is one of torch's that compute a weight from other tensors."""
     return isinstance(hook, (WeightNorm, SpectralNorm, prune.BasePruningMethod))
 
@@ -197,7 +197,7 @@ def innermost(wrapped: Any) -> Any:
     return wrapped
 
 
-def optimizers_in(given: Any) -> list[Optimizer]:
+def optimizers_in(given: object) -> list[Optimizer]:
     """Return the one optimizer, or those of a list, a mapping or a GroupOptimizers."""
     items = given.values() if isinstance(given, Mapping) else given if isinstance(given, (list, tuple)) else [given]
     found = [innermost(item[0] if isinstance(item, tuple) and isinstance(given, Mapping) else item) for item in items]

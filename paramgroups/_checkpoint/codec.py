@@ -27,7 +27,7 @@ _AS_IS = (str, int, bool, type(None))
 
 
 class Unsupported(TypeError):
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.kind, self.path = type(value).__name__, list[Any]()
 
 
@@ -37,7 +37,7 @@ class Encoder:
         self._stacks: dict[tuple[Any, ...], int] = {}
         self._encoded: dict[int, tuple[Tensor, Any]] = {}  # by id, which stays unique while we hold the tensor
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: object) -> Any:
         if type(value) in _AS_IS:
             return value
         if isinstance(value, Tensor):
@@ -66,7 +66,7 @@ class Encoder:
             return self.encode(value.item())
         raise Unsupported(value)
 
-    def _arguments(self, value: Any) -> list[Any]:
+    def _arguments(self, value: object) -> list[Any]:
         """Return the arguments from which the value's type makes it again."""
         if isinstance(value, (bytes, bytearray)):
             return [base64.b64encode(value).decode()]
@@ -79,7 +79,7 @@ class Encoder:
     def _items(self, items: Any) -> list[Any]:
         return [item if type(item) in _AS_IS else self._item(index, item) for index, item in enumerate(items)]
 
-    def _item(self, key: Any, value: Any) -> Any:
+    def _item(self, key: object, value: object) -> Any:
         try:
             return self.encode(value)
         except Unsupported as error:
@@ -123,7 +123,7 @@ class Encoder:
         return {"$subclass": [*_address(tensor), *self._items(parts)]}
 
 
-def _address(value: Any) -> list[str]:
+def _address(value: object) -> list[str]:
     """Return the module and the name under which a load finds the value's class."""
     module, name = type(value).__module__, type(value).__qualname__
     try:
@@ -153,7 +153,7 @@ class Decoder:
         self._tensors = tensors
         self._rows: dict[int, Sequence[Tensor]] = {}
 
-    def decode(self, value: Any) -> Any:
+    def decode(self, value: object) -> Any:
         if type(value) is list:
             return [item if type(item) in _AS_IS else self.decode(item) for item in value]
         if type(value) is not dict:

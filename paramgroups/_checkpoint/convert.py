@@ -76,7 +76,7 @@ class StateConverter:
         def taken(tensor: Tensor) -> Tensor:
             return self._borrower.take(tensor) if self._borrower and id(tensor) not in own else tensor
 
-        def carry(value: Tensor, key: Any) -> Tensor:
+        def carry(value: Tensor, key: object) -> Tensor:
             memo = (id(value), param.device)
             if memo not in self._done:
                 if key in moments and (traits.is_torch or old_dtype is None):
@@ -305,7 +305,7 @@ def _options_of(cls: type) -> set[str]:
     return {"lr", "weight_decay", "betas", "momentum", *signature_of(cls).defaults}
 
 
-def _are_close(a: Any, b: Any, tolerance: float = 1e-6) -> bool:
+def _are_close(a: object, b: object, tolerance: float = 1e-6) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         return all(_are_close(x, y, tolerance) for x, y in zip(a, b))
     return math.isclose(a, b, rel_tol=tolerance) if isinstance(a, float) and isinstance(b, float) else bool(a == b)

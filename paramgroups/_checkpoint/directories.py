@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._config.settings import IMPLEMENTATION
 from .._config.traits import traits_of
@@ -140,7 +141,7 @@ def load_state(
     return dataclasses.replace(load.report, step=step)
 
 
-def _unwrapped(optimizer: Any, scheduler: Any) -> tuple[Any, Any]:
+def _unwrapped(optimizer: Any, scheduler: LRScheduler) -> tuple[Any, Any]:
     optimizers_in(optimizer)  # checks its type
     if isinstance(optimizer, Mapping) and scheduler is not None:
         raise TypeError("GroupOptimizers holds its own schedulers. Pass no other.")
@@ -155,7 +156,7 @@ def _checked(step: Any) -> int:
     return operator.index(step)
 
 
-def _prepare(state: dict[str, Any], optimizer: Any, scheduler: Any) -> Load:
+def _prepare(state: dict[str, Any], optimizer: Optimizer, scheduler: LRScheduler) -> Load:
     if isinstance(optimizer, Mapping) != isinstance(state.get("parts"), dict):
         kinds = ["one optimizer", "what factory.per_group returns"]
         theirs, given = kinds[::-1] if "parts" in state else kinds

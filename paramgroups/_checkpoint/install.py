@@ -102,7 +102,7 @@ def _let_class_load(
         instance.state.update(aside)
 
 
-def _set_state(inner: InnerOptimizer, instance: Any, state: State, *, calls_setstate: bool) -> None:
+def _set_state(inner: InnerOptimizer, instance: Optimizer, state: State, *, calls_setstate: bool) -> None:
     instance.state.clear()
     instance.state.update(state)
     if calls_setstate:  # there torch's classes upgrade state from older versions of torch
@@ -112,7 +112,7 @@ def _set_state(inner: InnerOptimizer, instance: Any, state: State, *, calls_sets
 def _load_as_class_does(
     table: GroupTable,
     inner: InnerOptimizer,
-    instance: Any,
+    instance: Optimizer,
     infos: list[LiveGroup],
     state: State,
     extras: dict[str, Any],
@@ -150,7 +150,7 @@ def _load_as_class_does(
             hook(instance)
 
 
-def undo_casts(instance: Any, given: State) -> None:
+def undo_casts(instance: Optimizer, given: State) -> None:
     for holder in with_wrapped(instance):
         for param in given.keys() & holder.state.keys():
             without_torchs_cast(given[param], holder.state[param], param)

@@ -43,7 +43,7 @@ class Load:
 
 
 def read_for(
-    optimizer: Optimizer, state_dict: Any, *, from_file: bool = False, called_by_dcp: bool = False
+    optimizer: Optimizer, state_dict: object, *, from_file: bool = False, called_by_dcp: bool = False
 ) -> SavedState:
     """Read a state dict, after the optimizer's hooks and its engine have seen it.
 
@@ -353,7 +353,7 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
     return Load(merged([load.report for load in loads], dropped), commit)
 
 
-def _names_in(optimizer: Any) -> set[str]:
+def _names_in(optimizer: Optimizer) -> set[str]:
     runtime = runtime_of(optimizer)
     assert runtime
     return {name for info in runtime.table.sync_names(optimizer.param_groups) for name in info.names}

@@ -279,7 +279,7 @@ def restacked(group: SavedGroup, taken: list[Saved | None]) -> list[Saved | None
     if order == sorted(order):
         return taken
 
-    def in_order(value: Any) -> Any:
+    def in_order(value: object) -> Any:
         return value[order] if isinstance(value, Tensor) and value.shape[:1] == (len(order),) else value
 
     entry = {key: in_order(value) for key, value in (group.tensors[0].entry or {}).items()}

@@ -43,7 +43,7 @@ class Resizer:
     def dim_of(self, name: str) -> int:
         return int(name in self.model.rows_in_columns)
 
-    def resized(self, info: LiveGroup, name: str, param: Tensor, entry: Any, old_shape: tuple[int, ...]) -> Any:
+    def resized(self, info: LiveGroup, name: str, param: Tensor, entry: object, old_shape: tuple[int, ...]) -> Any:
         """Return the entry for the tensor's present rows, or None if its state does not go by rows."""
         dim = self.dim_of(name)
         if self._settings(info).optimizer.inner:  # part of the state is the inner optimizer's
@@ -94,7 +94,7 @@ def differ_in_rows(old: tuple[int, ...], new: tuple[int, ...], dim: int) -> bool
     return len(old) == len(new) > dim and all(a == b for index, (a, b) in enumerate(zip(old, new)) if index != dim)
 
 
-def _holds_only_values(value: Any) -> bool:
+def _holds_only_values(value: object) -> bool:
     """Return False if it has other objects, such as a projector, which may hide tensors."""
     if isinstance(value, (dict, list, tuple)):
         return all(map(_holds_only_values, value.values() if isinstance(value, dict) else value))

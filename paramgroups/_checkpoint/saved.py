@@ -245,7 +245,7 @@ def _drop_unmarked_blanks(state: SavedState) -> None:
 # every float in it is minus zero.
 
 
-def blanked(value: Any) -> Any:
+def blanked(value: object) -> Any:
     """Return a blank copy of one tensor's state, or of one value of a group."""
     if type(value) in (int, float):
         return -0.0
@@ -268,7 +268,7 @@ def without_blank(entry: dict[Any, Any]) -> dict[Any, Any] | None:
     return own if is_blank({key: value for key, value in entry.items() if key not in own}) else entry
 
 
-def is_blank_value(value: Any) -> bool:
+def is_blank_value(value: object) -> bool:
     """Return whether a group's value is a blank for what its class adds at the first step, such as a count."""
     return is_blank({"": value}) if isinstance(value, Tensor) else isinstance(value, float) and str(value) == "-0.0"
 

@@ -95,7 +95,9 @@ def _leave_out_later_keys(info: LiveGroup, stored: dict[str, Any], step: int) ->
             stored["configured"].pop(name, None)
 
 
-def _by_parameter(runtime: Runtime, inner: InnerOptimizer, instance: Any, infos: list[LiveGroup]) -> dict[str, Any]:
+def _by_parameter(
+    runtime: Runtime, inner: InnerOptimizer, instance: Optimizer, infos: list[LiveGroup]
+) -> dict[str, Any]:
     """Return the class's state dict. One that makes its own sees its targets, whose entries are then joined."""
     if inner.cls.state_dict is Optimizer.state_dict:
         return _of_instance(inner.cls, instance)

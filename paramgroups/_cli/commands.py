@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from .._errors import quiet, suggest
 from .._report.text import plural, printable
+from .._traverser import Model
 from . import Mistake, named_function
 from .compose import compose_file
 
@@ -90,7 +91,7 @@ def _plan(path: Path, overrides: list[str], args: argparse.Namespace) -> tuple[A
     from .._factory import OptimizerFactory
     from .models import example_for, with_model
 
-    def plan(model: Any) -> tuple[Any, Plan]:
+    def plan(model: Model) -> tuple[Any, Plan]:
         with quiet():  # the plan lists its warnings
             return model, factory.plan(model, example=example_for(example, model), **sizes_in(args))
 
@@ -207,7 +208,7 @@ def _check_plot(path: Path) -> None:
         raise Mistake(f"--plot {path}: name a file that ends in .png, .svg or .pdf, in a folder that exists.")
 
 
-def _get_ready(model: Any, device: str | None) -> None:
+def _get_ready(model: Model, device: str | None) -> None:
     import torch
 
     for module in model.values() if isinstance(model, Mapping) else [model]:
@@ -260,7 +261,7 @@ def describe(args: argparse.Namespace) -> None:
     show(plan, args)
 
 
-def _example(args: argparse.Namespace, model: Any) -> Any:
+def _example(args: argparse.Namespace, model: Model) -> Any:
     from .models import example_for
 
     return example_for(named_function("--example", args.example), model)

@@ -107,5 +107,5 @@ def check_interpolations(path: Path, root: Any) -> None:
         )
 
 
-def _items(value: Any) -> Any:
+def _items(value: object) -> Any:
     return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()

@@ -44,7 +44,7 @@ def diff_text(a: Side, b: Side) -> str:
     return "\n\n".join(sections)
 
 
-def _line(key: str, a: Any, b: Any) -> str:
+def _line(key: str, a: object, b: object) -> str:
     return f"{key}: {shown(a)} -> {shown(b)}"
 
 

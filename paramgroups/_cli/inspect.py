@@ -62,7 +62,7 @@ def _groups(directory: Path, step: int) -> list[tuple[str, str, int, float | Non
     except (SafetensorError, OSError, ValueError) as error:
         raise damaged(path, f"is missing, truncated or corrupt ({error})") from None
 
-    def size_of(value: Any) -> int:
+    def size_of(value: object) -> int:
         if isinstance(value, dict):
             if "$row" in value:
                 return int(sizes[value["$row"][0]] // slices[value["$row"][0]].get_shape()[0])

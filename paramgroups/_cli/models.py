@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 
 from .._errors import ConfigError
 from .._factory import OptimizerFactory
-from .._traverser import Tree
+from .._traverser import Model, Tree
 from . import Mistake
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def build_model(spec: str | None, config: DictConfig, *, with_weights: bool = Fa
     return model
 
 
-def example_for(function: Callable[[Any], Any] | None, model: Any) -> Callable[[], Any] | None:
+def example_for(function: Callable[[Any], Any] | None, model: Model) -> Callable[[], Any] | None:
     """Bind the user's function to the model. For a model on the meta device, the inputs are made there too."""
     if function is None:
         return None

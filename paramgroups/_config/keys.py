@@ -27,7 +27,7 @@ def slice_of(text: str) -> slice:
     return slice(*(None if part is None else int(part) for part in found.groups()))
 
 
-def rows(value: Any) -> str | tuple[int, ...]:
+def rows(value: object) -> str | tuple[int, ...]:
     """Return a slice as text, or indices."""
     if isinstance(value, list):
         return tuple(parse.whole(item, signed=True) for item in value)
@@ -38,7 +38,7 @@ def rows(value: Any) -> str | tuple[int, ...]:
     raise Invalid(f'found {show(value)}.{cause} Write a slice in quotes, such as "32000:", or a list such as [5, 9].')
 
 
-def split(value: Any) -> tuple[str, Any]:
+def split(value: object) -> tuple[str, Any]:
     """Return how the pieces are given, which is "count", "shares" or "size", and the value."""
     if isinstance(value, dict) and value.keys() == {"size"}:
         return "size", parse.count(value["size"])
@@ -49,7 +49,7 @@ def split(value: Any) -> tuple[str, Any]:
     raise Invalid(f"found {show(value)}. Write a number of pieces, proportions such as [4, 1, 1], or {{size: 64}}.")
 
 
-def split_dim(value: Any) -> int:
+def split_dim(value: object) -> int:
     if parse.as_float(value) not in (0, 1):
         raise Invalid(f"found {show(value)}. Write 0 to split each matrix between its rows, or 1 for its columns.")
     return parse.whole(value)
@@ -69,7 +69,7 @@ CUT_KEYS = {
 }
 
 
-def max_grad_norm(value: Any) -> tuple[float | None, float | None]:
+def max_grad_norm(value: object) -> tuple[float | None, float | None]:
     """Return the limit of the shared norm, and that of each tensor's."""
     if isinstance(value, dict):
         if value.keys() != {"each"}:
@@ -78,7 +78,7 @@ def max_grad_norm(value: Any) -> tuple[float | None, float | None]:
     return _limit(value), None
 
 
-def _limit(value: Any) -> float | None:
+def _limit(value: object) -> float | None:
     if value is False or str(value).lower() == "false":
         return None
     if parse.number(value) == 0:
@@ -86,15 +86,15 @@ def _limit(value: Any) -> float | None:
     return parse.number(value)
 
 
-def block(value: Any) -> str | tuple[str, ...]:
+def block(value: object) -> str | tuple[str, ...]:
     return tuple(map(parse.text, value)) if isinstance(value, list) else parse.text(value)
 
 
-def on_nonfinite(value: Any) -> str | bool:
+def on_nonfinite(value: object) -> str | bool:
     return False if str(value).lower() == "false" else parse.OneOf("skip", "error")(value)
 
 
-def precision(value: Any) -> str | bool:
+def precision(value: object) -> str | bool:
     if value is False or str(value).lower() == "false":
         return False
     if not isinstance(value, str) or re.search(r"\d", value):
@@ -109,21 +109,21 @@ class Switch:
     def __init__(self, **keys: Key) -> None:
         self.keys = keys
 
-    def __call__(self, value: Any) -> dict[str, Any] | None:
+    def __call__(self, value: object) -> dict[str, Any] | None:
         if not isinstance(value, dict):
             return self({}) if parse.boolean(value) else None
         for name in value.keys() - self.keys.keys():
             raise Invalid(f'has the unknown key "{name}". {suggest(name, self.keys)}')
         return {name: self._value(name, value.get(name)) for name in self.keys}
 
-    def _value(self, name: str, given: Any) -> Any:
+    def _value(self, name: str, given: object) -> Any:
         try:
             return self.keys[name].default if given is None else self.keys[name](given)
         except Invalid as error:
             raise Invalid(f"for {name}, {error}") from None
 
 
-def window(value: Any) -> int:
+def window(value: object) -> int:
     if not 4 <= parse.count(value) <= 10_000:
         raise Invalid(f"found {parse.show(value)}. Write a number of steps from 4 to 10000.")
     return parse.count(value)

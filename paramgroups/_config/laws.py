@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -42,7 +41,7 @@ def read_multiplier(block: Block, key: str) -> Multiplier | None:
     return found[0] if len(found) == 1 else tuple(found)
 
 
-def _terms(value: Any, path: str, problems: Problems) -> list[Term]:
+def _terms(value: object, path: str, problems: Problems) -> list[Term]:
     if isinstance(value, list) and value:
         return [term for index, item in enumerate(value) for term in _terms(item, f"{path}.{index}", problems)]
     if isinstance(value, dict):
@@ -54,7 +53,7 @@ def _terms(value: Any, path: str, problems: Problems) -> list[Term]:
         return []
 
 
-def _word_or_number(value: Any, words: tuple[str, ...]) -> float | str:
+def _word_or_number(value: object, words: tuple[str, ...]) -> float | str:
     if not isinstance(value, str) or not value.strip()[:1].isalpha():
         return parse.positive(value)
     if value.strip().lower() not in words:
@@ -62,11 +61,11 @@ def _word_or_number(value: Any, words: tuple[str, ...]) -> float | str:
     return value.strip().lower()
 
 
-def fan_or_number(value: Any) -> float | str:
+def fan_or_number(value: object) -> float | str:
     return _word_or_number(value, FANS)
 
 
-def base_or_number(value: Any) -> float | str:
+def base_or_number(value: object) -> float | str:
     return _word_or_number(value, (BASE_SHAPES,))
 
 
@@ -96,7 +95,7 @@ def read_base_shapes(root: Block) -> tuple[tuple[str, Shape], ...] | None:
     return tuple((str(name), shape) for name in block.entries if (shape := block.get(name, _shape)) is not None)
 
 
-def _shape(value: Any) -> Shape:
+def _shape(value: object) -> Shape:
     if not isinstance(value, list):
         raise Invalid(f"found {parse.show(value)}. Write the tensor's shape as a list, under its whole name.")
     return tuple(None if size is None else parse.whole(size) for size in value)

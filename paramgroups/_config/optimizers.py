@@ -81,7 +81,7 @@ class OptimizerSettings:
         return f"{self.cls.__name__} around {self.inner.title}" if self.inner else self.cls.__name__
 
 
-def optimizer_class(value: Any) -> type[Optimizer]:
+def optimizer_class(value: object) -> type[Optimizer]:
     cls = locate(value, TORCH_OPTIMIZERS)
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)) or cls is Optimizer:
         raise Invalid(f"found {show(value)}. Name a subclass of torch.optim.Optimizer.")

@@ -167,7 +167,7 @@ def _group_options(owner: Block) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _group_option(value: Any) -> Any:
+def _group_option(value: object) -> Any:
     """Return the value as it is, except for a number that arrived as text, as `1e-4` does from PyYAML."""
     return as_option(None, value) if isinstance(value, str) else value
 
@@ -432,7 +432,7 @@ def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
 _TYPED = ("type", "_target_", *INNER_KEYS, *SCHEDULE_KEYS.values(), "schedulers")
 
 
-def with_dotted_names(config: Any, key: Any = None) -> Any:
+def with_dotted_names(config: Any, key: object = None) -> Any:
     """Return the config with dotted paths in place of classes. `key` is the one under which `config` stands."""
     if isinstance(config, dict):
         if isinstance(partial := config.get("type"), functools.partial):
@@ -453,7 +453,7 @@ def with_dotted_names(config: Any, key: Any = None) -> Any:
     return dotted_name(config) if key in _TYPED and is_importable(config) else config
 
 
-def is_importable(value: Any) -> bool:
+def is_importable(value: object) -> bool:
     try:
         return callable(value) and pkgutil.resolve_name(dotted_name(value)) is value
     except (ImportError, AttributeError, ValueError):

@@ -31,7 +31,7 @@ LIGHTNING_KEYS = {
 }
 
 
-def schedule_block(value: Any, path: str, problems: Any, inherited: Block | None) -> Block:
+def schedule_block(value: object, path: str, problems: Any, inherited: Block | None) -> Block:
     """Bring every spelling to `{type, ...options}`. A block without a type amends `inherited`."""
     if isinstance(value, dict) and value.get("scheduler") is not None and not value.keys() & {"type", "_target_"}:
         return _from_lightning(Block(value, path, problems))
@@ -75,7 +75,7 @@ def _outer(key: str) -> tuple[str, str]:
     return "lightning", key
 
 
-def _schedule_type(value: Any) -> Any:
+def _schedule_type(value: object) -> Any:
     if isinstance(value, str) and value.lower() == "wsd":
         raise Invalid("wsd is a preset and not a type. Write {type: linear, warmup: 5%, decay: 20%}.")
     found = locate(value, _TYPES)
@@ -131,7 +131,7 @@ def read_schedule(block: Block) -> Schedule | None:
 def _check_order(milestones: Any, path: str, block: Block) -> None:
     """Refuse milestones that fall, since YAML reads [12,500, 22,500] as four numbers."""
 
-    def size(item: Any) -> tuple[str, Any]:
+    def size(item: object) -> tuple[str, Any]:
         if isinstance(item, parse.Percent):
             return "%", item.share
         return (item.unit, item.count) if isinstance(item, Amount) else ("", parse.as_float(item) or 0)
@@ -144,7 +144,7 @@ def _check_order(milestones: Any, path: str, block: Block) -> None:
         block.problems.add(path, text)
 
 
-def _common_keys(kind: Any, block: Block) -> list[str]:
+def _common_keys(kind: object, block: Block) -> list[str]:
     """Return the block's keys of `COMMON_KEYS` that the class or function does not take itself."""
     signature = arguments_of(kind)
     keys = [key for key in COMMON_KEYS if key in block.entries and key not in signature.defaults]
@@ -182,7 +182,7 @@ def _own_keys(kind: str, block: Block) -> dict[str, Any]:
     block.allow(["type", *keys], f"key of a {kind} schedule", _hints() | IN_SCHEDULES)
     interval = block.get("interval", keys["interval"]) or 1
 
-    def timed(parser: Any, value: Any) -> Any:
+    def timed(parser: Any, value: object) -> Any:
         value = parser([*map(fraction, value)] if isinstance(value, list) else fraction(value))
         if interval != 1:
             return value
@@ -214,7 +214,7 @@ def _own_keys(kind: str, block: Block) -> dict[str, Any]:
     return options
 
 
-def _fraction_of(interval: Duration, value: Any) -> Any:
+def _fraction_of(interval: Duration, value: object) -> Any:
     """Give a fraction of an interval its unit: `2.5` under `interval: epoch` becomes `2.5 epochs`."""
     number = parse.as_float(value)
     if interval == 1 or isinstance(interval, parse.Percent) or number is None or parse.number(value).is_integer():
@@ -223,7 +223,7 @@ def _fraction_of(interval: Duration, value: Any) -> Any:
     return f"{float(Fraction(str(number)) * count)} {unit}"
 
 
-def _arguments(kind: Any, block: Block) -> dict[str, Any]:
+def _arguments(kind: object, block: Block) -> dict[str, Any]:
     """Read the arguments of a scheduler, or of a function of the step."""
     owner, signature = dotted_name(kind).rpartition(".")[2], arguments_of(kind)
     is_scheduler = takes_optimizer(kind)
@@ -251,7 +251,7 @@ def _arguments(kind: Any, block: Block) -> dict[str, Any]:
     return options
 
 
-def _holds_unit(value: Any) -> bool:
+def _holds_unit(value: object) -> bool:
     return any(map(parse.has_unit, value if isinstance(value, list) else [value]))
 
 
@@ -263,11 +263,11 @@ def _drop_leftovers(block: Block, signature: Signature) -> None:
         del block.entries["verbose"]
 
 
-def _function(value: Any) -> Any:
+def _function(value: object) -> Any:
     return locate(nested_target(value) if isinstance(value, dict) else value, {})
 
 
-def _member(owner: str, item: Any, path: str, outer: Block) -> Schedule | None:
+def _member(owner: str, item: object, path: str, outer: Block) -> Schedule | None:
     inner = read_schedule(typed_block(item, path, outer.problems))
     if inner and not inner.is_scheduler:
         outer.problems.add(path, f"{owner} takes torch schedulers only. Name one.")
@@ -297,7 +297,7 @@ PHASE_KEYS = {
 }
 
 
-def read_phases(schedule: Block, until: Callable[[Any], Duration], value: Any) -> dict[str, dict[str, Any]]:
+def read_phases(schedule: Block, until: Callable[[Any], Duration], value: object) -> dict[str, dict[str, Any]]:
     """Return each phase's keys, by its name. One that is null is left out."""
     if not isinstance(value, dict) or not any(value.values()):
         raise Invalid(f"found {parse.show(value)}. Write a mapping from names to phases, such as {{rise: {{...}}}}.")

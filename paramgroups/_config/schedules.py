@@ -21,7 +21,7 @@ def schedule_key(what: str) -> str:
     return SCHEDULE_KEYS.get(what, f"option_schedules.{what}")
 
 
-def interval(value: Any) -> Duration:
+def interval(value: object) -> Duration:
     if isinstance(value, str) and value.strip().lower().removesuffix("s") in ("step", "epoch"):
         value = f"1 {value}"
     elif isinstance(value, str) and not value.strip()[:1].isdigit():
@@ -32,7 +32,7 @@ def interval(value: Any) -> Duration:
 THAW = "thaw"
 
 
-def start(value: Any) -> Duration | str:
+def start(value: object) -> Duration | str:
     if isinstance(value, str) and value.strip()[:1].isalpha():
         return parse.OneOf(THAW)(value.strip())
     return parse.duration(value)
@@ -222,13 +222,13 @@ _OPEN_ENDED = ("constant", "constant_with_warmup", "piecewise_constant", "invers
 FROM_RUN = {"total_steps": "total_steps", "num_training_steps": "total_steps", "steps_per_epoch": "steps_per_epoch"}
 
 
-def _name(value: Any) -> str:
+def _name(value: object) -> str:
     if written := getattr(value, "_written_as", None):
         return _call(*written)
     return dotted_name(value).rpartition(".")[2] if callable(value) else str(value)
 
 
-def _call(target: Any, options: dict[str, Any]) -> str:
+def _call(target: object, options: dict[str, Any]) -> str:
     listed = ", ".join(f"{key}={_name(value)}" for key, value in sorted(options.items()))
     return f"{_name(target)}({listed})" if listed else _name(target)
 

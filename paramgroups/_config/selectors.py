@@ -49,14 +49,14 @@ def describe(selector: Selector) -> str:
     return " or ".join(" and ".join(" or ".join(map(str, entry)) for entry in entries) for entries in selector)
 
 
-def regex(value: Any) -> re.Pattern[str]:
+def regex(value: object) -> re.Pattern[str]:
     try:
         return value if isinstance(value, re.Pattern) else re.compile(parse.text(value))
     except re.error as error:
         raise Invalid(f"{value!r} is not a regular expression: {error}. For a glob, write name.") from None
 
 
-def module_type(value: Any) -> type | str:
+def module_type(value: object) -> type | str:
     found = value if isinstance(value, str) and "." not in value else locate(value, {})
     if not isinstance(found, (type, str)):
         raise Invalid(f"found {parse.show(value)}. Write a module class's name or dotted path.")
@@ -87,7 +87,7 @@ def read_selector(block: Block, key: str, groups: Collection[str] | None) -> Sel
     return tuple(_alternatives(block.entries[key], block.path_of(key), block.problems, groups))
 
 
-def _alternatives(value: Any, path: str, problems: Problems, groups: Collection[str] | None) -> list[Any]:
+def _alternatives(value: object, path: str, problems: Problems, groups: Collection[str] | None) -> list[Any]:
     if isinstance(value, list):
         return [found for item in value for found in _alternatives(item, path, problems, groups)]
     if isinstance(value, (type, re.Pattern)):
@@ -102,7 +102,7 @@ def _alternatives(value: Any, path: str, problems: Problems, groups: Collection[
 
 
 def _entries(block: Block, groups: Collection[str] | None) -> tuple[tuple[Test, ...], ...]:
-    def group(value: Any) -> str:
+    def group(value: object) -> str:
         if groups is None:
             raise Invalid("only a rule can select by group. Move this entry to rules.")
         if str(value) not in groups:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._torch import on_real_tensors, unhooked_step
 
@@ -112,7 +113,7 @@ def _part(groups: Groups, rank: int, flat: bool) -> Groups:
     return [[flattened([tensors]).tensor_split([15])[rank] if flat else tensors[rank]] for tensors in groups]
 
 
-def _step_each_group(optimizer: Any) -> None:
+def _step_each_group(optimizer: Optimizer) -> None:
     groups = optimizer.param_groups
     for group in groups:
         optimizer.param_groups = [group]
@@ -185,7 +186,7 @@ class NotingGroup(dict[str, Any]):
         super().__init__(values)
         self.assigned: set[str] = set()
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         vars(self).setdefault("assigned", set()).add(key)  # a copy is filled before it has attributes
         super().__setitem__(key, value)
 

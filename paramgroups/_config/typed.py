@@ -22,7 +22,7 @@ REQUIRED = inspect.Parameter.empty
 HYDRA_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_", "_isolate_", "_execution_whitelist_")
 
 
-def typed_block(value: Any, path: str, problems: Problems, inherited: Block | None = None) -> Block:
+def typed_block(value: object, path: str, problems: Problems, inherited: Block | None = None) -> Block:
     """Bring every spelling to `{type, ...options}`. A block without a type amends `inherited`."""
     entries = dict(value) if isinstance(value, dict) else {"type": value}
     block = Block({key: item for key, item in entries.items() if key not in HYDRA_KEYS}, path, problems)
@@ -62,7 +62,7 @@ def locate(name: Any, known: Mapping[str, Any]) -> Any:
         raise Invalid(f'cannot import "{name}" ({error}). Check the path, and that it is installed.{hint}') from None
 
 
-def dotted_name(target: Any) -> str:
+def dotted_name(target: object) -> str:
     kind = target if hasattr(target, "__qualname__") else type(target)
     return f"{kind.__module__}.{kind.__qualname__}"
 
@@ -144,7 +144,7 @@ def read_options(
     return options
 
 
-def as_option(default: Any, value: Any) -> Any:
+def as_option(default: object, value: object) -> Any:
     """Parse `value` as the kind of thing that the option's default is. For None, only numbers in text are parsed."""
     if isinstance(value, torch.Tensor):
         return value

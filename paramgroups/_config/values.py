@@ -35,7 +35,7 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def is_config(value: Any) -> bool:
+def is_config(value: object) -> bool:
     """Return whether the value is a mapping, or a dataclass that is nothing but data."""
     return isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not callable(value))
 
@@ -67,7 +67,7 @@ def to_plain(config: Any, problems: Problems, root: str = "") -> Any:
             return [item(value, index, path, keys) for index in range(len(value))]
         return value
 
-    def item(container: Any, key: Any, path: str, keys: Keys) -> Any:
+    def item(container: Any, key: object, path: str, keys: Keys) -> Any:
         # A structured config of a torch class leaves these open, for the caller to pass.
         is_for_us = key in ("params", "optimizer") and bool(_within_block(keys))
         try:
@@ -115,12 +115,12 @@ class Key:
     stored: Stored | None = None  # for a key of a group that acts during the run, and so stands in `configured`
     is_reported: bool = True  # a load reports that such a key has changed
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: object) -> Any:
         assert callable(self.kind)
         return self.kind(value)
 
 
-def as_float(value: Any) -> float | None:
+def as_float(value: object) -> float | None:
     """Return the number that a value holds. Text counts, because PyYAML and `oc.env` deliver 1e-4 as text."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return float(value)
@@ -132,7 +132,7 @@ def as_float(value: Any) -> float | None:
         return None
 
 
-def number(value: Any, *, signed: bool = False) -> float:
+def number(value: object, *, signed: bool = False) -> float:
     result = as_float(value)
     if result is None:
         comma = isinstance(value, str) and re.match(r"\s*\d+,\d", value)
@@ -143,35 +143,35 @@ def number(value: Any, *, signed: bool = False) -> float:
     return result
 
 
-def signed(value: Any) -> float:
+def signed(value: object) -> float:
     return number(value, signed=True)
 
 
-def positive(value: Any) -> float:
+def positive(value: object) -> float:
     if number(value) == 0:
         raise Invalid("found 0. Write a number above 0.")
     return number(value)
 
 
-def whole(value: Any, *, signed: bool = False) -> int:
+def whole(value: object, *, signed: bool = False) -> int:
     if (as_float(value) is None and "," not in str(value)) or not number(value, signed=signed).is_integer():
         raise Invalid(f"found {show(value)}. Write a whole number.")
     return int(number(value, signed=signed))
 
 
-def count(value: Any) -> int:
+def count(value: object) -> int:
     if whole(value) == 0:
         raise Invalid("found 0. Write a whole number above 0.")
     return whole(value)
 
 
-def boolean(value: Any) -> bool:
+def boolean(value: object) -> bool:
     if isinstance(value, (bool, str)) and str(value).lower() in ("true", "false"):
         return str(value).lower() == "true"
     raise Invalid(f"found {show(value)}. Write true or false.")
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     """Parse a name or pattern. YAML reads the name of a Sequential's child as a number."""
     if isinstance(value, bool) or not isinstance(value, (str, int)) or not str(value).strip():
         raise Invalid(f"found {show(value)}. Write a name, in quotes if YAML would read it as something else.")
@@ -184,7 +184,7 @@ class OneOf:
     def __init__(self, *choices: str) -> None:
         self.choices = choices
 
-    def __call__(self, value: Any) -> str:
+    def __call__(self, value: object) -> str:
         if not isinstance(value, str) or value.lower() not in self.choices:
             raise Invalid(f"found {show(value)}. {suggest(value, self.choices)}")
         return value.lower()
@@ -196,7 +196,7 @@ class Each:
     def __init__(self, parse: Callable[[Any], Any]) -> None:
         self.parse = parse
 
-    def __call__(self, value: Any) -> tuple[Any, ...]:
+    def __call__(self, value: object) -> tuple[Any, ...]:
         return tuple(map(self.parse, value if isinstance(value, list) else [value]))
 
 
@@ -226,11 +226,11 @@ Duration = int | Percent | Amount
 _WITH_UNIT = re.compile(r"\s*(.*?\d\.?)\s*(%|step|epoch|token)s?\s*", re.IGNORECASE)
 
 
-def has_unit(value: Any) -> bool:
+def has_unit(value: object) -> bool:
     return isinstance(value, str) and bool(_WITH_UNIT.fullmatch(value))
 
 
-def duration(value: Any) -> Duration:
+def duration(value: object) -> Duration:
     if isinstance(value, str) and (found := _WITH_UNIT.fullmatch(value)):
         amount = Fraction(str(number(found[1])))
         if found[2] == "%" and amount > 100:
@@ -249,19 +249,19 @@ def is_zero(value: Duration) -> bool:
     return not (value.share if isinstance(value, Percent) else value.count if isinstance(value, Amount) else value)
 
 
-def plain_steps(value: Any) -> Any:
+def plain_steps(value: object) -> Any:
     """Turn `100 steps` into `100`, for the places where the two mean the same."""
     return math.ceil(value.count) if isinstance(value, Amount) and value.unit == "step" else value
 
 
-def length(value: Any) -> Duration:
+def length(value: object) -> Duration:
     """Parse a duration above 0."""
     if is_zero(result := duration(value)):
         raise Invalid(f"found {show(value)}. Write a duration above 0.")
     return result
 
 
-def run_length(value: Any) -> int | Amount:
+def run_length(value: object) -> int | Amount:
     if as_float(value) is None and not has_unit(value) and "," not in str(value):
         raise Invalid(f"found {show(value)}. Write a whole number of steps, or a count such as 3 epochs or 2e9 tokens.")
     if isinstance(result := length(value) if has_unit(value) else count(value), Percent):

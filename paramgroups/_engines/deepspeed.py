@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.torch_version import TorchVersion
 
 from .._errors import some, warn
@@ -203,7 +204,7 @@ def allow_groups_in_another_order() -> None:
         return
     is_known = universal_checkpoint._known_scheduler  # noqa: SLF001
 
-    def is_known_or_ours(scheduler: Any) -> bool:
+    def is_known_or_ours(scheduler: LRScheduler) -> bool:
         return isinstance(innermost(scheduler), GroupScheduler) or bool(is_known(scheduler))
 
     universal_checkpoint._known_scheduler = is_known_or_ours  # noqa: SLF001

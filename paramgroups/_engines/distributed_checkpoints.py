@@ -156,7 +156,7 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runti
             keys_before.append(set(group))
         return optimizer
 
-    def step(optimizer: Any) -> None:
+    def step(optimizer: Optimizer) -> None:
         if traits.counts_steps or any(moment_keys(traits, group) for group in optimizer.param_groups):
             unhooked_step(inner.cls)(optimizer)
 

@@ -41,7 +41,7 @@ def block_factors(data: PlanData, rule: str) -> dict[str, float]:
     return {block: rate**power for block, power in zip(blocks, powers)}
 
 
-def _json(value: Any) -> Any:
+def _json(value: object) -> Any:
     value = plain(value)
     if isinstance(value, tuple):
         return list(map(_json, value))

@@ -238,7 +238,7 @@ def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
             for tensor in _tensors_in((args, kwargs)):
                 tracer.mark_input(tensor)
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         nonlocal depth
         depth -= 1
 
@@ -260,7 +260,7 @@ def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
     return tracer, outputs
 
 
-def _tensors_in(value: Any, depth: int = 0, seen: dict[int, Any] | None = None) -> Iterator[Tensor]:
+def _tensors_in(value: object, depth: int = 0, seen: dict[int, Any] | None = None) -> Iterator[Tensor]:
     """Look into any nesting, also of dataclasses and of objects such as torch's distributions."""
     items: Any = ()
     seen = {} if seen is None else seen  # it holds them, so that no id is used again

@@ -123,7 +123,7 @@ def _is_plain(module: nn.Module) -> bool:
     return not (is_special or is_engine)
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     """A subclass from elsewhere may refuse changes, or do more in them."""
     return isinstance(value, (dict, list, set, deque)) and type(value).__module__ in ("builtins", "collections")
 

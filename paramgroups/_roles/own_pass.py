@@ -214,7 +214,7 @@ class MetaCopier:
         self._shapes = dict(zip(map(id, tree.tensors), tree.shapes))  # whole, also where the tensor is a shard
         self._copies: dict[int, tuple[Any, Any]] = {}  # by id. It holds the original, so that no id is used again.
 
-    def copy(self, value: Any, depth: int = 0) -> Any:
+    def copy(self, value: object, depth: int = 0) -> Any:
         if value is None or isinstance(value, _SHARED):
             return value
         if id(value) in self._copies:
@@ -263,7 +263,7 @@ class MetaCopier:
                 copied[key] = self.copy(items[key], depth)
         return copied
 
-    def _object(self, value: Any, depth: int) -> Any:
+    def _object(self, value: object, depth: int) -> Any:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.copy(value.__self__, depth))
         if isinstance(value, functools.partial):

@@ -111,7 +111,7 @@ def with_plain_shapes(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, BASE_SHAPES: {name: list(s) if isinstance(s, tuple) else s for name, s in shapes.items()}}
 
 
-def _is_part(value: Any) -> bool:
+def _is_part(value: object) -> bool:
     return isinstance(value, nn.Module) or (isinstance(value, list) and any(map(torch.is_tensor, value)))
 
 

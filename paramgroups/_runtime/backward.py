@@ -154,7 +154,7 @@ def has_other_processes() -> bool:
 
 
 @never_compiled
-def sync_gradient_hooks(optimizer: Any) -> None:
+def sync_gradient_hooks(optimizer: Optimizer) -> None:
     """Bring the hooks up to date after the optimizer's tensors have changed."""
     if runtime := runtime_of(optimizer):
         runtime.table.sync_tensors(optimizer.param_groups)
@@ -207,7 +207,7 @@ class _StepHook:
             self._handle = None
 
     @never_compiled
-    def _call(self, optimizer: Optimizer, *_: Any) -> None:
+    def _call(self, optimizer: Optimizer, *_: object) -> None:
         self._is_running = True
         try:
             for reference in list(self._listeners):

@@ -156,7 +156,7 @@ class NonFinite(Stage):
     needs_every_norm = True
 
     @staticmethod
-    def may_skip(value: Any) -> bool:
+    def may_skip(value: object) -> bool:
         return bool(value == "skip")
 
     def __init__(self) -> None:

@@ -94,7 +94,7 @@ class Engine:
         """Return the state dict with the state that other processes keep."""
         return state_dict
 
-    def before_load(self, state_dict: Any, infos: list[LiveGroup]) -> Any:
+    def before_load(self, state_dict: object, infos: list[LiveGroup]) -> Any:
         """Return the state dict with the right name at each index. What is given is not yet known to be one."""
         return state_dict
 

@@ -22,14 +22,14 @@ TorchGroup = dict[str, Any]
 _PLACE_IN_BETAS = {"momentum": 0, "beta1": 0, "beta2": 1, "beta3": 2}
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Return the value with numbers in place of tensors, and tuples in place of lists."""
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item()
     return tuple(map(plain, value)) if isinstance(value, (list, tuple)) else value
 
 
-def is_builtin(value: Any) -> bool:
+def is_builtin(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(is_builtin, value))
     return isinstance(value, (int, float, str, type(None)))
@@ -48,7 +48,7 @@ def get_value(group: TorchGroup, what: str) -> Any:
     return group["betas"][_PLACE_IN_BETAS[what]] if key_of(group, what) != what else group.get(what)
 
 
-def set_value(group: TorchGroup, what: str, value: Any) -> None:
+def set_value(group: TorchGroup, what: str, value: object) -> None:
     """Set a group's value. A tensor is filled and not replaced, because a compiled or captured step holds on to it."""
     current = get_value(group, what)
     if isinstance(current, Tensor) and current.numel() == 1 and value is not None:
@@ -190,7 +190,7 @@ def entry_key(stage_key: str, name: str) -> str:
     return f"{_PREFIX}{stage_key}:{name}"
 
 
-def is_stage_key(key: Any) -> bool:
+def is_stage_key(key: object) -> bool:
     return isinstance(key, str) and key.startswith(_PREFIX)
 
 
@@ -199,6 +199,6 @@ def take_stage_state(entry: dict[Any, Any]) -> dict[str, Any]:
     return {key: entry.pop(key) for key in list(filter(is_stage_key, entry))}
 
 
-def is_only_of_stages(entry: Any) -> bool:
+def is_only_of_stages(entry: object) -> bool:
     """Return whether a tensor has state, but none of its class's."""
     return isinstance(entry, dict) and bool(entry) and all(map(is_stage_key, entry))

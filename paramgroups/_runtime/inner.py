@@ -83,7 +83,7 @@ def tensors_of(groups: Iterable[TorchGroup]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
-def with_wrapped(instance: Any) -> list[Any]:
+def with_wrapped(instance: Optimizer) -> list[Any]:
     """Return an optimizer, and those that it wraps, as Lookahead and SAM do."""
     found = [instance]
     for holder in found:
@@ -91,13 +91,13 @@ def with_wrapped(instance: Any) -> list[Any]:
     return found
 
 
-def place_groups(instance: Any, groups: list[TorchGroup]) -> None:
+def place_groups(instance: Optimizer, groups: list[TorchGroup]) -> None:
     """Set `param_groups` in place, because wrappers, trainers and schedulers hold on to the list."""
     for holder in with_wrapped(instance):
         holder.param_groups[:] = groups
 
 
-def shallow_copy(instance: Any, cls: type, **replaced: Any) -> Any:
+def shallow_copy(instance: Optimizer, cls: type, **replaced: Any) -> Any:
     """Return an object of `cls` with the instance's attributes. What it assigns to those leaves the instance alone."""
     twin: Any = object.__new__(cls)
     for name, value in vars(instance).items():
@@ -229,7 +229,7 @@ def _only(values: dict[str, Any], keys: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in keys}
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     return a is b or bool(a == b)
 
 
@@ -305,7 +305,7 @@ def _report_unread(
     warn(f"{path}: in a short trial, {settings.title} did not read a group's own {key}, and may ignore it. {remedy}")
 
 
-def _with_option(settings: OptimizerSettings, key: str, value: Any) -> OptimizerSettings:
+def _with_option(settings: OptimizerSettings, key: str, value: object) -> OptimizerSettings:
     if settings.inner and key not in settings.signature.defaults:
         return dataclasses.replace(settings, inner=_with_option(settings.inner, key, value))
     return dataclasses.replace(settings, options={**settings.options, key: value})

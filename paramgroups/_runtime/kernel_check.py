@@ -173,7 +173,7 @@ def _absent() -> Tensor:
     return torch.empty(0, dtype=torch.bool, device="cpu")
 
 
-def _is_absent(value: Any) -> bool:
+def _is_absent(value: object) -> bool:
     return value is None or (type(value) is Tensor and value.dtype == torch.bool and not value.numel())
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._config.traits import traits_of
 from .._torch import (
@@ -167,7 +168,7 @@ def step_twin(update: Update, inner: InnerOptimizer, twin: Any) -> None:
     unhooked_step(inner.cls)(twin)
 
 
-def scaler_is_on_device(optimizer: Any) -> bool:
+def scaler_is_on_device(optimizer: Optimizer) -> bool:
     """Return whether a GradScaler has left it to this step to skip, and reading its flag would wait for a device."""
     found_inf = vars(optimizer).get("found_inf")
     return isinstance(found_inf, Tensor) and not found_inf.is_cpu
@@ -335,7 +336,7 @@ def _agrees(cls: type, options: dict[str, Any]) -> bool:
     return all(map(torch.equal, _all_tensors(ours), _all_tensors(theirs)))
 
 
-def _step_directly(optimizer: Any) -> None:
+def _step_directly(optimizer: Optimizer) -> None:
     traits, (group,) = traits_of(type(optimizer)), optimizer.param_groups
     entries = [optimizer.state[param] for param in group["params"]]
     columns: Columns = [group["params"], [param.grad for param in group["params"]]]
@@ -347,6 +348,6 @@ def _step_directly(optimizer: Any) -> None:
     KERNELS[traits.direct_kernel](group, columns)
 
 
-def _all_tensors(optimizer: Any) -> list[Tensor]:
+def _all_tensors(optimizer: Optimizer) -> list[Tensor]:
     params = optimizer.param_groups[0]["params"]
     return [tensor for param in params for tensor in (param, param.grad, *optimizer.state[param].values())]

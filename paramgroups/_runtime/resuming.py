@@ -23,7 +23,7 @@ class Position(NamedTuple):
     tokens: int | None = None
 
 
-def read_position(state_dict: Any, *, may_wait: bool = False) -> Position:
+def read_position(state_dict: object, *, may_wait: bool = False) -> Position:
     """Check a state dict, and return its position. With `may_wait`, the step may be -1, as in a SequentialLR."""
     state = state_dict if isinstance(state_dict, Mapping) else {}
     step, given = state.get("last_epoch"), state.get("metrics", [])

@@ -100,7 +100,7 @@ class Runtime:
         return found
 
 
-def runtime_of(optimizer: Any) -> Runtime | None:
+def runtime_of(optimizer: Optimizer) -> Runtime | None:
     """Return None for an optimizer that the factory did not build."""
     found: Runtime | None = vars(optimizer).get(ATTRIBUTE)
     return found
@@ -115,7 +115,7 @@ def at_work(inner: InnerOptimizer, optimizer: Optimizer, infos: list[LiveGroup])
         inner.take_back(optimizer)
 
 
-def has_modes(optimizer: Any) -> bool:
+def has_modes(optimizer: Optimizer) -> bool:
     """Return whether a class exchanges the weights in `train` and `eval`, as the schedule-free ones do."""
     runtime = runtime_of(optimizer)
     classes = [inner.cls for inner in runtime.inner_optimizers.values()] if runtime else []

@@ -171,7 +171,7 @@ class BaseRates(list[Any]):
         super().__init__(rates)
         self._on_change = on_change
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Any, value: object) -> None:
         rates = list(self)
         rates[index] = value
         self._on_change(rates)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .inner import with_wrapped
 from .runtime import runtime_of
@@ -36,7 +37,7 @@ def undone_on_error(restorers: list[Callable[[], None]]) -> Iterator[None]:
         raise
 
 
-def _remember(optimizer: Optimizer, scheduler: Any) -> Iterator[Callable[[], None]]:
+def _remember(optimizer: Optimizer, scheduler: LRScheduler) -> Iterator[Callable[[], None]]:
     runtime = runtime_of(optimizer)
     inner_optimizers = (
         [inner.instance for inner in runtime.inner_optimizers.values() if inner.instance] if runtime else []
@@ -56,12 +57,12 @@ def _remember(optimizer: Optimizer, scheduler: Any) -> Iterator[Callable[[], Non
             yield lambda info=info, values=values: runtime.table.restore(info, values)  # type: ignore[misc]
 
 
-def remember_attributes(owner: Any) -> Callable[[], None]:
+def remember_attributes(owner: object) -> Callable[[], None]:
     attributes = dict(vars(owner))
     return lambda: vars(owner).update(attributes)
 
 
-def remember_optimizer(instance: Any) -> Callable[[], None]:
+def remember_optimizer(instance: Optimizer) -> Callable[[], None]:
     """Return the function that restores it. References are enough, since a load never writes into a tensor."""
     restore_attributes, groups, entries = (
         remember_attributes(instance),

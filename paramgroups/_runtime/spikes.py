@@ -31,7 +31,7 @@ class SkipSpikes(Stage):
     needs_every_norm = True
 
     @staticmethod
-    def may_skip(value: Any) -> bool:
+    def may_skip(value: object) -> bool:
         return True
 
     def __init__(self) -> None:

@@ -274,7 +274,7 @@ class GroupTable:
         if not edited:
             self.mark_seen(info, ["lr"])
 
-    def set_unwatched(self, info: LiveGroup, what: str, value: Any) -> None:
+    def set_unwatched(self, info: LiveGroup, what: str, value: object) -> None:
         """Set one value, and leave an edit that was made before to show as one."""
         set_value(info.group, what, value)
 

@@ -116,7 +116,7 @@ def _forget(reference: weakref.ref[WatchedModel], _: object) -> None:
 
 @functools.cache
 def _listen_for_new_parameters() -> None:
-    def forget_all(*_: Any) -> None:
+    def forget_all(*_: object) -> None:
         for model in list(_WATCHED) if _WATCHED else ():
             model.forget()
 

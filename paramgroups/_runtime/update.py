@@ -29,7 +29,7 @@ class Stage:
     needs_every_norm = False  # also that of the groups which are not clipped
 
     @staticmethod
-    def may_skip(value: Any) -> bool:
+    def may_skip(value: object) -> bool:
         """Return whether it can skip an update, under this value of its key."""
         return False
 
@@ -134,7 +134,7 @@ class Update:
         if plain:
             foreach_mul_(*map(list, zip(*plain)))
 
-    def true_gradient(self, grad: Any) -> Any:
+    def true_gradient(self, grad: Tensor) -> Any:
         """Return a gradient with the factor that is still to be applied."""
         factor = self.deferred_factors.get(id(grad))
         return grad if factor is None else grad.float() * factor.to(grad.device)

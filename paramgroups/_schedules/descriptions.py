@@ -86,7 +86,7 @@ def _defaults(schedule: Schedule) -> Iterator[str]:
         yield from _defaults(inner)
 
 
-def same_description(before: Any, now: Any, defaults: Collection[str]) -> bool:
+def same_description(before: object, now: object, defaults: Collection[str]) -> bool:
     """Return whether two of `describe`'s values differ in nothing but defaults that one of them spells out."""
 
     def parts(text: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._config.schedules import Schedule, arguments_of
 from .._config.trials import NotingGroup
@@ -49,7 +50,7 @@ def is_from_torch(schedule: Schedule) -> bool:
     return schedule.type.__module__.startswith("torch.") and all(map(is_from_torch, schedule.inner))
 
 
-def is_plateau(scheduler: Any) -> bool:
+def is_plateau(scheduler: LRScheduler) -> bool:
     """Return whether it is a plateau scheduler. This goes by the name, since timm's is no subclass of torch's."""
     return any("Plateau" in base.__name__ for base in type(scheduler).__mro__)
 

@@ -95,7 +95,7 @@ class Sizes:
         return Amount(Fraction(f"{float(steps / size if unit == 'epoch' else steps * size):.4g}"), unit)
 
 
-def each(value: Any) -> tuple[Any, ...]:
+def each(value: object) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 

@@ -85,7 +85,7 @@ def compare(
     return differences(first, second)
 
 
-def _read(tree: Tree, given: Any, other: Any) -> ObservedOptimizer:
+def _read(tree: Tree, given: object, other: Any) -> ObservedOptimizer:
     if isinstance(given, Plan):
         return read_plan(tree, data_of(given), bind(data_of(given), tree))
     if isinstance(given, OptimizerFactory):
@@ -96,7 +96,7 @@ def _read(tree: Tree, given: Any, other: Any) -> ObservedOptimizer:
     return read_optimizers(tree, given)
 
 
-def _sizes_of(given: Any) -> Sizes | None:
+def _sizes_of(given: object) -> Sizes | None:
     if isinstance(given, (Plan, OptimizerFactory)):
         return data_of(given).sizes if isinstance(given, Plan) else None
     if not (runtime := runtime_of(optimizers_in(given)[0])):

@@ -7,6 +7,8 @@ import copy
 import functools
 from typing import Any
 
+from torch.optim import Optimizer
+
 from .._config import values as parse
 from .._config.read import read_settings
 from .._errors import ConfigError, Problems, some, warn
@@ -176,7 +178,7 @@ def _labels(reading: ObservedOptimizer) -> list[str]:
     return [key for key in labels if len(set(values[key])) <= _MOST_LABELS]
 
 
-def _is_a_word(value: Any) -> bool:
+def _is_a_word(value: object) -> bool:
     return isinstance(value, bool) or (isinstance(value, str) and parse.as_float(value) is None and "${" not in value)
 
 
@@ -214,7 +216,7 @@ def _checked(
     return config, built, data.warnings, list(map(str, found))
 
 
-def _with(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+def _with(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
     """Return the config with one more key, placed in front of the groups and the rules."""
     first = {name: item for name, item in config.items() if name not in ("groups", "rules")}
     return {**first, key: value, **config}
@@ -267,7 +269,7 @@ def named_state_dict(model: Model, optimizer: Optimizers) -> dict[str, Any]:
     return parts[0] if len(parts) == 1 else _joined(parts, [type(inner).__name__ for inner in optimizers])
 
 
-def _named(optimizer: Any, name_of: dict[int, str]) -> dict[str, Any]:
+def _named(optimizer: Optimizer, name_of: dict[int, str]) -> dict[str, Any]:
     state_dict = dict(optimizer.state_dict())
     if [len(group["params"]) for group in state_dict.get("param_groups", ())] != [
         len(group["params"]) for group in optimizer.param_groups

@@ -276,7 +276,7 @@ def public_name(target: Any) -> Any:
     return dotted_name(target)
 
 
-def written(value: Any) -> Any:
+def written(value: object) -> Any:
     if isinstance(value, (tuple, list)):
         return [written(item) for item in value]
     if isinstance(value, torch.dtype) or (callable(value) and is_importable(value) and value.__module__ != "__main__"):

@@ -16,6 +16,7 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._config.read_schedule import read_schedule
 from .._config.schedules import arguments_of
@@ -41,7 +42,7 @@ _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class c
 
 
 def find_schedules(
-    reading: ObservedOptimizer, given: Any, total_steps: int | None
+    reading: ObservedOptimizer, given: object, total_steps: int | None
 ) -> tuple[dict[ObservedGroup, Keys], int | None]:
     """Return a block for each group whose rate moves, and the length of the run."""
     schedulers = [
@@ -172,17 +173,17 @@ class _Driver:
 # Reads a live scheduler without moving it: its values from here on, and the block that would build it again.
 
 
-def takes_count(scheduler: Any) -> bool:
+def takes_count(scheduler: LRScheduler) -> bool:
     """Return whether the scheduler is told the step at each call, as timm's are."""
     return hasattr(scheduler, "step_update")
 
 
-def position(scheduler: Any) -> int:
+def position(scheduler: LRScheduler) -> int:
     steps = [getattr(scheduler, key, None) for key in ("last_epoch", "last_step")]
     return 0 if takes_count(scheduler) else max(next((step for step in steps if isinstance(step, int)), 0), 0)
 
 
-def length_of(scheduler: Any) -> int | None:
+def length_of(scheduler: LRScheduler) -> int | None:
     """Return the length of the run, if the scheduler knows it."""
     if isinstance(scheduler, GroupScheduler):
         return scheduling_of(scheduler).schedules.sizes.total_steps
@@ -228,7 +229,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
     return dict(zip(("lr", "momentum"), np.array(indices).transpose(1, 0, 2)))
 
 
-def own_block(scheduler: Any, index: int, base: float) -> dict[str, Any] | None:
+def own_block(scheduler: LRScheduler, index: int, base: float) -> dict[str, Any] | None:
     """Write a scheduler as a block for one group, with rates as multiples of `base`. Return None if that fails."""
     cls, group = type(scheduler), innermost(scheduler.optimizer).param_groups[index]
     known = scheduler_arguments(scheduler, group, index)

@@ -231,7 +231,7 @@ def _misspelt(reading: ObservedOptimizer) -> Iterator[Finding]:
                 yield Finding("misspelt", held.name, f'{text} Rename it to "{near[0]}".')
 
 
-def _unapplied_scale(reading: ObservedOptimizer, optimizer: Any) -> Iterator[Finding]:
+def _unapplied_scale(reading: ObservedOptimizer, optimizer: Optimizer) -> Iterator[Finding]:
     groups = optimizer.param_groups
     unscaled = groups[0].get("initial_lr", getattr(optimizer, "defaults", {}).get("lr")) if groups else None
     if includes_scale([group.get("lr") for group in groups], groups, unscaled):

@@ -105,7 +105,7 @@ def number(value: Any) -> Any:
 
 
 def read_group(
-    place: str, cls: type, instance: Any, group: TorchGroup, lr: Any, info: LiveGroup | None
+    place: str, cls: type, instance: Optimizer, group: TorchGroup, lr: Any, info: LiveGroup | None
 ) -> ObservedGroup:
     """Read what an optimizer does to one torch group. `cls` is the user's class, without our subclass."""
     holders = with_wrapped(instance)
@@ -197,7 +197,7 @@ def _options(cls: type, holder: Any, group: TorchGroup) -> dict[str, Any]:
     return found
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     """Return whether two values are equal, but for the rounding that another order of multiplying gives."""
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(same, a, b))
@@ -232,7 +232,7 @@ class ObservedOptimizer:
             raise ValueError("The optimizer trains none of this model's tensors. Pass the model that it was built for.")
 
 
-def read_optimizers(tree: Tree, given: Any) -> ObservedOptimizer:
+def read_optimizers(tree: Tree, given: object) -> ObservedOptimizer:
     optimizers, groups = optimizers_in(given), list[ObservedGroup]()
     index_of = tree.indices_by_id()
     taken: set[str] = set()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._engines.fsdp import tree_to_train
 from .._errors import config_error
@@ -276,7 +277,7 @@ class Runner:
         return value
 
 
-def _set_mode(optimizer: Any, mode: str) -> None:
+def _set_mode(optimizer: Optimizer, mode: str) -> None:
     if has_modes(optimizer):
         getattr(optimizer, mode)()
 

@@ -416,7 +416,7 @@ def stopping_between_steps(runner: Runner) -> Iterator[None]:
         yield
         return
 
-    def note(*_: Any) -> None:
+    def note(*_: object) -> None:
         runner.is_interrupted = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

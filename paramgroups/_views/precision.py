@@ -41,7 +41,7 @@ def key_for(view: View, dtype: torch.dtype) -> str | None:
     return DRAWS if view.stores_draws else None
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     return local_shard(tensor) if is_dtensor(tensor) else tensor
 
 
@@ -169,7 +169,7 @@ def widen_moments(
     return narrow
 
 
-def _is_narrow(value: Any) -> bool:
+def _is_narrow(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.bfloat16 and not is_wrapper(local(value))
 
 
@@ -270,7 +270,7 @@ class Scratch:
         self._buffer = Tensor()
         self._wanted = 0  # elements, since the last `release`
 
-    def as_float(self, tensor: Any) -> Tensor:
+    def as_float(self, tensor: Tensor) -> Tensor:
         """Return a float32 copy of a half-precision tensor. It may be overwritten after the next `release`."""
         is_plain = tensor.is_cpu and tensor.layout == torch.strided and not is_wrapper(tensor)
         if self._reuses and is_plain and tensor.is_contiguous():

@@ -24,14 +24,14 @@ from .tensors import Places, ViewTensors, ViewTensorsWithValues
 from .view import View, views_in
 
 
-def places_in(instance: Any) -> Places:
+def places_in(instance: Optimizer) -> Places:
     """Return the state of an instance, and those of the optimizers inside it."""
     states = {id(holder.state): holder.state for holder in with_wrapped(instance)}
     return [(state, state) for state in states.values()]
 
 
 @contextmanager
-def targets_in_groups(instance: Any, groups: Sequence[TorchGroup], targets: dict[Tensor, Any]) -> Iterator[None]:
+def targets_in_groups(instance: Optimizer, groups: Sequence[TorchGroup], targets: dict[Tensor, Any]) -> Iterator[None]:
     if not targets:
         yield
         return
@@ -54,7 +54,7 @@ def targets_in_groups(instance: Any, groups: Sequence[TorchGroup], targets: dict
 
 @contextmanager
 def in_views(
-    runtime: Runtime, inner: InnerOptimizer, instance: Any, infos: list[LiveGroup], *, with_values: bool = True
+    runtime: Runtime, inner: InnerOptimizer, instance: Optimizer, infos: list[LiveGroup], *, with_values: bool = True
 ) -> Iterator[dict[Tensor, Any]]:
     """Show the instance its tensors in their views, without the stages' state. Yield the `ViewTensors` by parameter."""
     views, targets = views_in(runtime.model.cuts, infos), dict[Tensor, Any]()
@@ -196,7 +196,7 @@ def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool, Any]:
         used.extend(weakref.ref(tensor) for group in made for tensor in group if step)
         return optimizer
 
-    def take_step(optimizer: Any) -> None:
+    def take_step(optimizer: Optimizer) -> None:
         if step:
             used.extend(map(weakref.ref, step(optimizer, params)))
         else:
@@ -210,7 +210,7 @@ def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool, Any]:
     return trials.flattened(params), running[0] != running[-1] or len(with_wrapped(optimizer)) > 1, optimizer
 
 
-def _running_values(optimizer: Any) -> str:
+def _running_values(optimizer: Optimizer) -> str:
     shared = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
     holders = [vars(optimizer), *optimizer.param_groups]
     values = [{key: plain(value) for key, value in holder.items()} for holder in holders]
@@ -223,7 +223,7 @@ def _copy_of(param: Tensor) -> Tensor:
     return copy
 
 
-def _exchange(optimizer: Any, old: trials.Groups, new: trials.Groups) -> None:
+def _exchange(optimizer: Optimizer, old: trials.Groups, new: trials.Groups) -> None:
     """Put `new` in the place of `old`, with their values and their state."""
     for group, before, after in zip(optimizer.param_groups, old, new):
         for one, other in zip(before, after):
@@ -234,7 +234,7 @@ def _exchange(optimizer: Any, old: trials.Groups, new: trials.Groups) -> None:
         group["params"] = list(after)
 
 
-def _step_together(optimizer: Any, params: trials.Groups) -> list[Tensor]:
+def _step_together(optimizer: Optimizer, params: trials.Groups) -> list[Tensor]:
     copies = [list(map(_copy_of, own)) for own in params]
     _exchange(optimizer, params, copies)
     unhooked_step(type(optimizer))(optimizer)
@@ -242,7 +242,7 @@ def _step_together(optimizer: Any, params: trials.Groups) -> list[Tensor]:
     return [copy for own in copies for copy in own]
 
 
-def _step_apart(optimizer: Any, params: trials.Groups) -> list[Tensor]:
+def _step_apart(optimizer: Optimizer, params: trials.Groups) -> list[Tensor]:
     copies = []
     for group, own in zip(optimizer.param_groups, params):
         for param in own:

@@ -23,7 +23,7 @@ Places = Sequence[tuple[State, State]]
 
 
 class ViewTensors:
-    """The *targets* that a class gets in place of one tensor, without values. A tensor without a view is its own target."""
+    """The *targets* that a class gets in place of one tensor, without values. With no view, the tensor is its own."""
 
     # The first target gets the parameter's very dict. LBFGS holds on to it while its closure runs.
     _keeps_dict = False
@@ -269,7 +269,7 @@ def put_rows(cut: Pieces, whole: Tensor, rows: Tensor) -> None:
         whole.index_copy_(cut.dim, _index(cut.rows, whole.device), rows)
 
 
-def without_other_rows(cut: Pieces, grad: Any) -> Tensor:
+def without_other_rows(cut: Pieces, grad: Tensor) -> Tensor:
     """Return the gradient with zeros in the rows that do not train. A dense one is changed in place."""
     assert cut.rows is not None
     if grad.is_sparse:
@@ -344,7 +344,7 @@ def placed_like(whole: Tensor, other: Any) -> Tensor:
     return _distributed(whole, other, other.placements) if is_dtensor(other) else whole
 
 
-def sharded_like(piece: Tensor, param: Any) -> Tensor:
+def sharded_like(piece: Tensor, param: Tensor) -> Tensor:
     """Return a piece as `fully_shard` would hold it, if it were a parameter of its own."""
     return _distributed(piece, param, _by_rows(param)) if is_dtensor(param) else piece
 

@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import suggest
 from .._freezing import has_frozen_stats
@@ -14,6 +14,9 @@ from .._runtime.resuming import convert_epochs
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._wrappers import lineage
 from ._shared import TokenCounter
+
+if TYPE_CHECKING:
+    from lightning import LightningModule, Trainer
 
 
 class _Ours:
@@ -35,7 +38,7 @@ def _callback_class(cls: type, package: str) -> type:
     return type(cls.__name__, (cls, importlib.import_module(package).Callback), {})
 
 
-def _is_in_charge(trainer: Any, scheduler: GroupScheduler) -> bool:
+def _is_in_charge(trainer: Trainer, scheduler: GroupScheduler) -> bool:
     """Return False once a callback has put another scheduler in its place."""
     return any(config.scheduler is scheduler for config in trainer.lr_scheduler_configs)
 
@@ -44,7 +47,7 @@ class AtTrainStart(_Ours):
     def __init__(self, check: Callable[[Any], None]) -> None:
         self._check = check
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._check(pl_module)
 
 
@@ -52,7 +55,7 @@ class FeedTokens(_Ours):
     def __init__(self, counters: list[TokenCounter], count_tokens: Callable[[Any], Any]) -> None:
         self._counters, self._count_tokens = counters, count_tokens
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         tokens = self._count_tokens(batch)
         for counter in self._counters:
             counter.add(tokens)
@@ -72,13 +75,13 @@ class FeedMetric(_Ours):
         self._is_due = self._has_validated = self._is_of_validation = False
         self._before_validation: Any = None
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fed_at = self._scheduler.last_epoch  # a resumed run may validate again where it was saved
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._before_validation = trainer.callback_metrics.get(self._monitor)
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._has_validated = True
             if trainer.callback_metrics.get(self._monitor) is not self._before_validation:
@@ -86,34 +89,36 @@ class FeedMetric(_Ours):
                 if not self._unit or self._is_due or (trainer.is_last_batch and self._ends_an_interval(trainer)):
                     self._feed(trainer)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         has_updated = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
         self._is_due = self._unit == "step" and has_updated and (batch_idx + 1) % self._frequency == 0
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_due |= not self._unit or self._ends_an_interval(trainer)
 
-    def _ends_an_interval(self, trainer: Any) -> bool:
+    def _ends_an_interval(self, trainer: Trainer) -> bool:
         return self._unit == "epoch" and (trainer.current_epoch + 1) % self._frequency == 0
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
         self._feed_if_due(trainer)
 
     on_train_epoch_start = on_train_end = on_train_batch_start
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._is_due and checkpoint.get("lr_schedulers") and _is_in_charge(trainer, self._scheduler):
             self._feed_if_due(trainer)
             checkpoint["lr_schedulers"] = [self._scheduler.state_dict()]
 
-    def _feed_if_due(self, trainer: Any) -> None:
+    def _feed_if_due(self, trainer: Trainer) -> None:
         if not self._is_due or self._is_of_validation:
             return
         self._is_due, may_come_later = False, trainer.enable_validation and not self._has_validated
         if self._monitor in trainer.callback_metrics or not may_come_later:
             self._feed(trainer)
 
-    def _feed(self, trainer: Any) -> None:
+    def _feed(self, trainer: Trainer) -> None:
         if self._scheduler.last_epoch == self._fed_at:
             return
         if self._monitor not in trainer.callback_metrics:
@@ -137,22 +142,24 @@ class FollowEpochs(_Ours):
         if not (self._scheduler.last_epoch and trainer.reload_dataloaders_every_n_epochs):
             self._first_epoch = round(trainer.current_epoch * max(earlier, 0))
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._follow(trainer, batch_idx // trainer.accumulate_grad_batches)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         is_last = batch_idx + 1 == trainer.num_training_batches
         self._follow(trainer, self._updates(trainer) if is_last else (batch_idx + 1) // trainer.accumulate_grad_batches)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (trainer.should_stop or trainer.global_step == trainer.max_steps):  # the data may have ended early
             self._follow(trainer, self._updates(trainer))
 
-    def _updates(self, trainer: Any) -> int:
+    def _updates(self, trainer: Trainer) -> int:
         batches = trainer.num_training_batches
         return math.ceil(batches / trainer.accumulate_grad_batches) if 0 < batches < math.inf else self._planned
 
-    def _follow(self, trainer: Any, done: int) -> None:
+    def _follow(self, trainer: Trainer, done: int) -> None:
         """Give the scheduler the trainer's place in the epoch. `done` counts the updates of this epoch."""
         scheduler, planned = self._scheduler, self._planned
         step = (trainer.current_epoch - self._first_epoch) * planned + done * planned // self._updates(trainer)
@@ -173,12 +180,12 @@ class KeepTime(_Ours):
     def __init__(self, scheduler: GroupScheduler) -> None:
         self._scheduler = scheduler
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if scheduling_of(self._scheduler).has_foreign_step:
             scheduling_of(self._scheduler).runtime.clock.expect_updates(trainer.global_step)
             convert_epochs(scheduling_of(self._scheduler), trainer.global_step / max(trainer.current_epoch, 1))
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
         if not _is_in_charge(trainer, self._scheduler):  # as under weight averaging. `frozen_until` still holds.
             scheduling_of(self._scheduler).keep_time(trainer.global_step)
 
@@ -195,15 +202,15 @@ class SwitchModes(_Ours):
             for optimizer in self._optimizers:
                 getattr(optimizer, mode)()
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, *_: object) -> None:
         self._switch("train")
 
-    def on_validation_start(self, *_: Any) -> None:
+    def on_validation_start(self, *_: object) -> None:
         self._switch("eval")
 
     on_train_end = on_validation_start
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._mode != "train":
             return
         self._switch("eval")  # Lightning has collected the state already, and has no hook before that
@@ -218,13 +225,13 @@ class KeepStatistics(_Ours):
     def __init__(self) -> None:
         self._kept: dict[Any, dict[str, Any]] = {}
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         layers = filter(has_frozen_stats, pl_module.modules())
         self._kept = {
             layer: {name: own.clone() for name, own in layer.named_buffers(recurse=False)} for layer in layers
         }
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, *_: object) -> None:
         for layer, buffers in self._kept.items():
             for name, kept in buffers.items():
                 layer.get_buffer(name).copy_(kept)

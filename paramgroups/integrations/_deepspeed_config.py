@@ -22,7 +22,7 @@ from .._runtime.engine import Need
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._runtime.stages import stages_set_by
 from .._torch import set_handles_scaling
-from .._traverser import Tree
+from .._traverser import Model, Tree
 from ._shared import build_for_engine, decides_clipping, require_one_module
 
 _OURS = {"optimizer": "optimizer", "scheduler": "schedule"}
@@ -92,7 +92,7 @@ def _check_engine(plan: Plan, engine: DeepSpeedClips, problems: Problems) -> Non
 
 
 def build(
-    plan: Plan, model: Any, config: dict[str, Any], engine: DeepSpeedClips | None
+    plan: Plan, model: Model, config: dict[str, Any], engine: DeepSpeedClips | None
 ) -> tuple[Optimizer, GroupScheduler]:
     splits_experts = _stage(config) in (1, 2)
     if splits_experts:

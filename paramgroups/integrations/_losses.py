@@ -55,12 +55,12 @@ class LossTensors(TrainerCallback):
     def __init__(self, loss: nn.Module) -> None:
         self._params = {name: param for name, param in loss.named_parameters() if param.requires_grad}
 
-    def on_train_begin(self, args: Any, *_: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Any, *_: object, **kwargs: Any) -> None:
         if args.world_size > 1:
             for param in self._params.values():
                 dist.broadcast(param.data, 0)
 
-    def on_pre_optimizer_step(self, args: Any, *_: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(self, args: Any, *_: object, **kwargs: Any) -> None:
         if args.world_size == 1:
             return
         params = list(self._params.values())
@@ -70,7 +70,7 @@ class LossTensors(TrainerCallback):
             param.grad = torch.zeros_like(param) if param.grad is None else param.grad
             dist.all_reduce(param.grad.div_(args.world_size))
 
-    def on_step_end(self, *_: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *_: object, **kwargs: Any) -> None:
         for param in self._params.values():
             param.grad = None
 

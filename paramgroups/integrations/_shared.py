@@ -114,7 +114,7 @@ def refuse_under_in_backward(plan: Plan, settings: Mapping[str, Any]) -> None:
 # Checks that a trainer's library has the private names that our integration works with.
 
 
-def require_names(package: str, owner: Any, names: Iterable[str]) -> None:
+def require_names(package: str, owner: object, names: Iterable[str]) -> None:
     """Raise if the library has dropped a name that we read or override. An override would just never be called."""
     if missing := [name for name in names if not hasattr(owner, name)]:
         found = importlib.import_module(package).__version__

@@ -8,7 +8,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import Problems, config_error, quiet, suggest, warn
 from .._factory import OptimizerFactory, settings_of
@@ -45,6 +45,10 @@ from ._shared import (
     send_samples,
     send_to_loggers,
 )
+
+if TYPE_CHECKING:
+    from lightning import LightningModule, Trainer
+
 
 __all__ = ["configure_optimizers"]
 
@@ -144,7 +148,7 @@ def configure_optimizers(
     return {"optimizer": optimizer, "lr_scheduler": stepping}
 
 
-def _add_callbacks(trainer: Any, schedulers: list[GroupScheduler], count_tokens: Any) -> None:
+def _add_callbacks(trainer: Trainer, schedulers: list[GroupScheduler], count_tokens: Any) -> None:
     for scheduler in schedulers:
         send_samples(scheduler, functools.partial(send_to_loggers, weakref.proxy(trainer)))
     if count_tokens:
@@ -161,7 +165,7 @@ def _extract_momentum(monitor: Any, param_group: dict[str, Any], name: str, use_
     return type(monitor)._extract_momentum(monitor, param_group, name, use_betas="betas" in param_group)  # noqa: SLF001
 
 
-def _counting_epochs(plan: Plan, trainer: Any, by_updates: bool) -> Plan:
+def _counting_epochs(plan: Plan, trainer: Trainer, by_updates: bool) -> Plan:
     """Return the plan with its durations in epochs bound to the trainer's count of epochs."""
     data = data_of(plan)
     length = data.settings.total_steps
@@ -171,7 +175,7 @@ def _counting_epochs(plan: Plan, trainer: Any, by_updates: bool) -> Plan:
     return Plan(dataclasses.replace(data, sizes=sizes))
 
 
-def _refuse_shared_steps(plan: Plan, trainer: Any, count: int) -> None:
+def _refuse_shared_steps(plan: Plan, trainer: Trainer, count: int) -> None:
     """Raise if the schedule takes its length from a run that `max_steps` may end, which counts `count` optimizers."""
     data = data_of(plan)
     if count < 2 or data.settings.total_steps or not 0 < trainer.max_steps < count * (data.sizes.total_steps or 0):
@@ -184,7 +188,7 @@ def _refuse_shared_steps(plan: Plan, trainer: Any, count: int) -> None:
         raise config_error([("total_steps", text)])
 
 
-def _manual_pairs(plan: Plan, model: Any, optimizers: Any, trainer: Any) -> list[Any]:
+def _manual_pairs(plan: Plan, model: Any, optimizers: Any, trainer: Trainer) -> list[Any]:
     count = len(optimizers or data_of(plan).parts or {group.steps_with for group in data_of(plan).groups})
     _refuse_shared_steps(plan, trainer, count)
     if (config := deepspeed_config_of(trainer.strategy)) is not None:
@@ -216,7 +220,7 @@ def _callbacks(trainer: Any, name: str) -> list[Any]:
     return [callback for callback in trainer.callbacks if any(own == name for _, own in lineage(type(callback)))]
 
 
-def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[str]]) -> None:
+def _check_split(module: LightningModule, plan: Plan, optimizers: Sequence[str | Sequence[str]]) -> None:
     problems, known = Problems(), data_of(plan).settings.written_groups
     named = [name for item in optimizers for name in ([item] if isinstance(item, str) else item)]
     if module.automatic_optimization:
@@ -232,7 +236,7 @@ def _check_split(module: Any, plan: Plan, optimizers: Sequence[str | Sequence[st
     problems.raise_any()
 
 
-def _mind_the_finder(module: Any, plan: Plan) -> None:
+def _mind_the_finder(module: LightningModule, plan: Plan) -> None:
     """Raise if Lightning's lr finder has left a rate in an attribute, which the factory does not read."""
     data = data_of(plan)
     if not _callbacks(module.trainer, "LearningRateFinder"):
@@ -244,11 +248,11 @@ def _mind_the_finder(module: Any, plan: Plan) -> None:
         add_callback(module.trainer, AtTrainStart, lambda module: _refuse_found_rate(module, before, []))
 
 
-def _rates_of(module: Any) -> dict[str, Any]:
+def _rates_of(module: LightningModule) -> dict[str, Any]:
     return {key: getattr(module, key, module.hparams.get(key)) for key in ("lr", "learning_rate")}
 
 
-def _refuse_found_rate(module: Any, before: dict[str, Any], used: list[Any]) -> None:
+def _refuse_found_rate(module: LightningModule, before: dict[str, Any], used: list[Any]) -> None:
     for key, rate in _rates_of(module).items():
         if rate != before.get(key, rate) and rate not in used:
             text = (
@@ -267,18 +271,18 @@ def _steps_of_run(trainer: Any) -> float:
     return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
 
 
-def _steps_per_epoch(trainer: Any, factory: OptimizerFactory) -> int | None:
+def _steps_per_epoch(trainer: Trainer, factory: OptimizerFactory) -> int | None:
     """Return the updates in the first epoch, or None if the data have no length."""
     if trainer.train_dataloader is None and may_need_epochs(factory):  # with max_epochs=-1, nothing has loaded it yet
         trainer.fit_loop.setup_data()
     return _updates_in(trainer, 0) if 0 < trainer.num_training_batches < math.inf else None
 
 
-def _accumulation_changes(trainer: Any) -> bool:
+def _accumulation_changes(trainer: Trainer) -> bool:
     return bool(_callbacks(trainer, "GradientAccumulationScheduler"))
 
 
-def _updates_in(trainer: Any, epoch: int) -> int:
+def _updates_in(trainer: Trainer, epoch: int) -> int:
     accumulation = trainer.accumulate_grad_batches
     for callback in _callbacks(trainer, "GradientAccumulationScheduler"):
         accumulation = callback.get_accumulate_grad_batches(epoch)
