@@ -19,7 +19,7 @@ from .._schedules.descriptions import spelt_defaults
 from .._schedules.timeline import Track, values_at
 from .._stored.old_pickles import scheduler_state
 from .._stored.records import pack, unpack, versioned
-from .._torch import SequenceMember
+from .._torch import SequenceMember, has_torch_scheduler
 from .._wrappers import innermost
 from .groups import LiveGroup, TorchGroup, plain
 from .resuming import Position, convert_epochs, plateau_of, read_position, refuse_other_unit, stored_metric
@@ -565,11 +565,13 @@ class ScheduleWatch:
         self._seen = 0
         self._has_warned_of_standstill = False
 
-    def check(self, runtime: Runtime, infos: list[LiveGroup], step: int) -> None:
+    def check(self, optimizer: Optimizer, runtime: Runtime, infos: list[LiveGroup], step: int) -> None:
         if step and (scheduling := runtime.live_scheduling()):
             self._check_the_end(scheduling, infos)
         elif not step and not self._has_warned_of_standstill:
-            self._has_warned_of_standstill = _warn_if_never_moved(runtime, infos)
+            # A search for the rate, such as Lightning's, puts a scheduler of its own in the place of ours.
+            is_replaced = has_torch_scheduler(runtime.engine.outermost(optimizer))
+            self._has_warned_of_standstill = not is_replaced and _warn_if_never_moved(runtime, infos)
 
     def _check_the_end(self, scheduling: Scheduling, infos: list[LiveGroup]) -> None:
         clock, schedules = scheduling.runtime.clock, scheduling.schedules

@@ -135,7 +135,7 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
         if runtime.watched and runtime.engine.shows_shapes:
             runtime.instance_of(Untrained).check(runtime.watched, runtime.table, runtime.clock.updates)
     infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
-    runtime.instance_of(ScheduleWatch).check(runtime, infos, step)
+    runtime.instance_of(ScheduleWatch).check(optimizer, runtime, infos, step)
     if len(runtime.inner_optimizers) > 1:
         runtime.table.pass_on_cycled_momentum()
     return _new_update(optimizer, runtime, infos, step)

@@ -168,7 +168,11 @@ def test_two_processes_give_the_groups_norms_and_weights_of_one(ranks, engine, k
     for results in ranks:
         found = results[engine, kind]
         assert found["groups"] == alone["groups"] and found["plan"]["tensors"] == alone["plan"]["tensors"]
-        assert found["sample"] == pytest.approx(alone["sample"], rel=1e-2)
+        expected = dict(alone["sample"])
+        if engine.startswith("fsdp"):  # shards have only the peaks of the norms that clipping takes
+            peaks = ("peak_grad_norm/total", "peak_grad_norm/late")
+            expected = {key: value for key, value in expected.items() if "peak" not in key or key in peaks}
+        assert found["sample"] == pytest.approx(expected, rel=1e-2)
         assert_as_one_process(found["weights"], kind)
 
 

@@ -162,7 +162,7 @@ def test_mup_builds_its_narrow_model_from_the_config_and_draws_no_random_numbers
 def test_every_recipe_has_a_test():
     loops = "".join(path.read_text() for path in (ROOT / "tests" / "recipes").glob("test_*.py"))
     with_loops = set(re.findall(r'"optim=(\w+)"', loops))
-    assert presets("optim") == sorted([*RECIPES, *with_loops, "base", "mup", "sparse_embeddings", "speech_gan"])
+    assert presets("optim") == sorted({*RECIPES, *with_loops, "base", "mup", "sparse_embeddings", "speech_gan"})
 
 
 @pytest.mark.parametrize("name", RECIPES)

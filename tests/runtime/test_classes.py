@@ -89,7 +89,7 @@ def test_what_cannot_work_is_refused_by_name(block, text):
         ({"optimizer": {"type": "pytorch_optimizer.Lion", "betaz": [0.9, 0.9]}}, 'not read.*Did you mean "betas"'),
         ({"optimizer": {"type": "pytorch_optimizer.Lion", "xyz": 1}}, "Lion does not read this option"),
         ({"optimizer": "transformers.Adafactor", "lr": None, "schedule": "cosine"}, "schedule: does nothing"),
-        ({"optimizer": "Adagrad", "momentum_schedule": "cosine"}, "neither momentum nor betas"),
+        ({"optimizer": "Adagrad", "momentum_schedule": "cosine"}, "momentum_schedule: does nothing"),
         ({"optimizer": "pytorch_optimizer.DAdaptAdam", "rules": {"d": {"layer_decay": 0.5}}}, "at one rate"),
     ],
 )

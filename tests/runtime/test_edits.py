@@ -104,7 +104,7 @@ def test_a_group_keeps_its_schedule_whatever_happens_to_its_dict(groups, edit):
     assert build(model, schedule=HALVING, groups=groups)[0].load_state_dict(optimizer.state_dict()).new == []
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer keeps stepping")
+@pytest.mark.filterwarnings("ignore:The optimizer has made 3 updates")
 def test_a_scheduler_that_moves_once_an_epoch_is_not_taken_for_replaced():
     model, moved = two(), []
     optimizer, scheduler = build(model, groups={"late": {"match": "b", "frozen_until": 3}})
