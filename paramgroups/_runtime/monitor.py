@@ -198,7 +198,9 @@ class _BetweenSamples:
             by_group = self._of_groups(update, measured)
             found: list[tuple[Any, Tensor]] = [by_group] if by_group else []
             if measured.scope.name == TOTAL or not by_group:
-                found.append((measured.scope.name, measured.norm))
+                # A scope may span several torch groups, of which one has the scope's name.
+                name = measured.scope.name
+                found.append((name if name == TOTAL else f"{TOTAL}/{name}", measured.norm))
             for key, norm in found:
                 norm = norm.nan_to_num(0.0, 0.0)  # such a step is skipped, or ends the run
                 self._peaks[key] = torch.maximum(self._peaks.get(key, norm), norm)

@@ -1,5 +1,6 @@
 """Two real processes over gloo. They run this file as a script, and leave their results for the tests."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -170,8 +171,9 @@ def test_two_processes_give_the_groups_norms_and_weights_of_one(ranks, engine, k
         assert found["groups"] == alone["groups"] and found["plan"]["tensors"] == alone["plan"]["tensors"]
         expected = dict(alone["sample"])
         if engine.startswith("fsdp"):  # shards have only the peaks of the norms that clipping takes
-            peaks = ("peak_grad_norm/total", "peak_grad_norm/late")
-            expected = {key: value for key, value in expected.items() if "peak" not in key or key in peaks}
+            late = [value for key, value in expected.items() if key.startswith("peak_grad_norm/late")]
+            expected = {key: value for key, value in expected.items() if "peak" not in key or key.endswith("/total")}
+            expected["peak_grad_norm/total/late"] = math.hypot(*late)
         assert found["sample"] == pytest.approx(expected, rel=1e-2)
         assert_as_one_process(found["weights"], kind)
 
