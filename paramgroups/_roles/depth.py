@@ -217,10 +217,15 @@ def as_layers(depths: Depths, indices: Mask, roles: Roles, *, head: Mask) -> Any
 def _with_whole_lists(tree: Tree, levels: list[Component | list[str]]) -> Iterator[str | list[str]]:
     """Yield an item for each level, and one glob for the levels that are all of one module's children in turn."""
     index = 0
+    siblings_of: dict[int | None, list[Component]] = {}  # listed once for all of a module's children
     while index < len(levels):
-        level = levels[index]
-        siblings = tree.components(tree.parent(level.node)) if isinstance(level, Component) and level.node else []
-        if len(siblings) > 1 and levels[index : index + len(siblings)] == siblings:
+        level, siblings = levels[index], []
+        if isinstance(level, Component) and level.node:
+            if level.node not in siblings_of:
+                children = tree.components(tree.parent(level.node))
+                siblings_of.update({child.node: children for child in children})
+            siblings = siblings_of[level.node]
+        if len(siblings) > 1 and level == siblings[0] and levels[index : index + len(siblings)] == siblings:
             yield exact_glob(tree, siblings[0]).rpartition(".")[0] + ".*" if "." in tree.path(siblings[0]) else "*"
             index += len(siblings)
         else:

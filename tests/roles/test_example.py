@@ -1,7 +1,9 @@
 """`example=`. Each model's names and order of declaration mislead, so the expected values come from its `forward`."""
 
 import copy
+import cProfile
 import dataclasses
+import pstats
 import random
 
 import numpy as np
@@ -317,3 +319,15 @@ def test_every_way_in_takes_it():
     config = infer_config(model, build(model, groups={"top": {"match": "last", "lr": 2}})[0], example=example)
     rates = OptimizerFactory.from_config(config).plan(model, example=example).to_dict()["tensors"]
     assert (rates["last.weight"]["lr"], rates["classifier.weight"]["lr"]) == (2, 0.1)
+
+
+def test_the_calls_for_layer_decay_by_an_example_grow_as_the_blocks_do():
+    def calls(count):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)))
+        factory = OptimizerFactory(lr=0.1, rules={"depth": {"layer_decay": 0.999}})
+        with cProfile.Profile() as profile:
+            factory.plan(model, example=lambda: model(torch.ones(2, 4)))
+        return pstats.Stats(profile).total_calls
+
+    calls(3)  # imports
+    assert calls(400) < 11 * calls(40)
