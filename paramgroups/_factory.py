@@ -63,6 +63,9 @@ class OptimizerFactory:
     [('default', 0.001), ('biases', 0.01)]
     """
 
+    # Hydra's allow-list goes by this name, and so do pickles. It costs `inspect.getsource` of the whole class.
+    __module__ = "paramgroups"
+
     def __init__(self, /, **settings: Unpack[Keywords]) -> None:
         self._read(settings)
 
