@@ -208,8 +208,9 @@ class _BetweenSamples:
     def _of_groups(self, update: Update, measured: Measured) -> tuple[tuple[int, ...], Tensor] | None:
         """Return the ids of a scope's torch groups and their norms, if those need no second look at the gradients."""
         scope, each, runtime = measured.scope, measured.scope.meter.each, update.runtime
+        if not runtime.engine.shows_shapes or runtime.peers.stage_keys or update.deferred_factors:
+            return None
         is_present = [grad is not None for grad in measured.grads]
-        is_whole = runtime.engine.shows_shapes and not runtime.peers.stage_keys and not update.deferred_factors
         if self._owners.get(scope.name, (None,))[0] != (scope, is_present):
             of_tensor = list(
                 chain.from_iterable(repeat(id(part.info.group), len(part.params)) for part in update.slices)
@@ -220,8 +221,8 @@ class _BetweenSamples:
             numbers = numbers.to(measured.norm.device, non_blocking=True)
             self._owners[scope.name] = (scope, is_present), tuple(number_of), numbers
         _, groups, numbers = self._owners[scope.name]
-        if each is None or not is_whole:
-            return (groups, measured.norm[None]) if len(groups) == 1 and is_whole else None
+        if each is None:
+            return (groups, measured.norm[None]) if len(groups) == 1 else None
         each = each.float()
         return groups, each.new_zeros(len(groups)).index_add_(0, numbers, each * each).sqrt_()
 
