@@ -432,12 +432,13 @@ def _assorted() -> Iterator[Subject]:
         yield subject(f"torchscale.{name}", make, run, 3)
 
 
-def _more_language_models() -> Iterator[Subject]:
-    def logits(model: Any) -> Any:
-        outputs = model(tokens(16))
-        return outputs[0] if isinstance(outputs, tuple) else outputs
+def _logits(model: Any) -> Any:
+    outputs = model(tokens(16))
+    return outputs[0] if isinstance(outputs, tuple) else outputs
 
-    sizes: dict[str, Any] = {"num_tokens": 50, "dim": 32, "depth": 3, "blocks": 3, "run": logits}
+
+def _more_language_models() -> Iterator[Subject]:
+    sizes: dict[str, Any] = {"num_tokens": 50, "dim": 32, "depth": 3, "blocks": 3, "run": _logits}
     models: dict[str, dict[str, Any]] = {
         "palm_pytorch:PaLM": {},
         "mega_pytorch:Mega": {},
@@ -460,7 +461,7 @@ def _more_language_models() -> Iterator[Subject]:
             )
             return pkgutil.resolve_name("litgpt.model:GPT")(config)
 
-        yield subject(f"litgpt {name}", make, logits, 3)
+        yield subject(f"litgpt {name}", make, _logits, 3)
 
     def xlstm(n: int) -> Any:
         import xlstm as x
@@ -468,7 +469,7 @@ def _more_language_models() -> Iterator[Subject]:
         blocks = {"mlstm_block": x.mLSTMBlockConfig(), "num_blocks": 3}
         return x.xLSTMLMModel(x.xLSTMLMModelConfig(**blocks, context_length=16, embedding_dim=32, vocab_size=50))
 
-    yield subject("xlstm.xLSTMLMModel", xlstm, logits, 3)
+    yield subject("xlstm.xLSTMLMModel", xlstm, _logits, 3)
 
 
 def _people_and_faces() -> Iterator[Subject]:
@@ -504,11 +505,7 @@ def _small_networks() -> Iterator[Subject]:
 
 
 def _long_sequences() -> Iterator[Subject]:
-    def logits(model: Any) -> Any:
-        outputs = model(tokens(16))
-        return outputs[0] if isinstance(outputs, tuple) else outputs
-
-    sizes: dict[str, Any] = {"num_tokens": 50, "dim": 32, "depth": 3, "blocks": 3, "run": logits}
+    sizes: dict[str, Any] = {"num_tokens": 50, "dim": 32, "depth": 3, "blocks": 3, "run": _logits}
     models: dict[str, dict[str, Any]] = {
         "simple_hierarchical_transformer:HierarchicalTransformer": {"seq_len": 16},
         "block_recurrent_transformer_pytorch:BlockRecurrentTransformer": {"max_seq_len": 16, "block_width": 8},
