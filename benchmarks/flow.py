@@ -90,13 +90,15 @@ def trace(model: nn.Module, output: Any) -> Flow:
     named = dict(model.named_parameters())
     bit_of = {id(tensor): 1 << position for position, tensor in enumerate(named.values())}
     flow, values = Flow(list(named)), dict[Any, _Value]()
+    of_linears = sum({bit_of.get(id(own.weight), 0) for own in model.modules() if isinstance(own, nn.Linear)})
     roots = [tensor.grad_fn for tensor in results_in(output)]
     for node in _in_order(roots):
         if hasattr(node, "variable"):
             bit = bit_of.get(id(node.variable), 0)
             values[node] = _Value(bit, bit, is_data=not bit)
         else:
-            values[node] = _apply(flow, node, [values.get(before, _Value()) for before, _ in node.next_functions])
+            operands = [values.get(before, _Value()) for before, _ in node.next_functions]
+            values[node] = _apply(flow, node, operands, of_linears)
     for root in roots:
         flow.used |= values[root].made_of
         flow.last |= values[root].last
@@ -113,7 +115,7 @@ def _in_order(roots: list[Any]) -> list[Any]:
     return sorted(seen, key=lambda node: -1 if hasattr(node, "variable") else node._sequence_nr())
 
 
-def _apply(flow: Flow, node: Any, operands: list[_Value]) -> _Value:
+def _apply(flow: Flow, node: Any, operands: list[_Value], of_linears: int) -> _Value:
     kind, value = re.sub(r"Backward\d*$", "", node.name()), _Value()
     for operand in operands:
         value.made_of |= operand.made_of
@@ -122,8 +124,8 @@ def _apply(flow: Flow, node: Any, operands: list[_Value]) -> _Value:
         value.is_data |= operand.is_data
     candidates = [operands[position] for position in _MAPS.get(kind, ())]
     weight = next((operand.made_of for operand in candidates if operand.made_of and not operand.is_data), 0)
-    # A product of two of the model's tensors, as in a state-space kernel, maps no data.
-    if not value.is_data and sum(bool(operand.made_of) for operand in candidates) > 1:
+    # A product of two of the model's tensors, as in a state-space kernel, maps no data. A Linear always does.
+    if not value.is_data and not weight & of_linears and sum(bool(operand.made_of) for operand in candidates) > 1:
         weight = 0
     if weight:
         flow.weights |= weight

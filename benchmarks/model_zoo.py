@@ -39,8 +39,8 @@ _TASKS = [
 ]
 # Their argument for the depth leaves out some blocks, such as a decoder's, or counts something else.
 _WITH_MORE_BLOCKS = (
-    *("cait", "efficientvit_b", "emo2", "iformer", "vitamin", "volo", "xcit"),
-    *("canine", "funnel", "hgnet", "vit_mae", "xlstm"),
+    *("cait", "efficientvit_b", "emo2", "iformer", "vit_large_r50", "vitamin", "volo", "xcit"),
+    *("albert", "canine", "efficientnet", "funnel", "glpn", "hgnet", "hrm_text", "longcat", "vit_mae", "xlstm"),
 )
 _COUNTS = re.compile(r"(num|n)_(hidden_|encoder_|decoder_|single_)?layers?|(en|de)coder_layers")
 
@@ -237,11 +237,13 @@ def _diffusers_inputs(model: Any) -> Iterator[dict[str, Any]]:
 
 
 def _first_that_runs(model: nn.Module, candidates: Iterator[dict[str, Any]]) -> Any:
-    for inputs in candidates:
+    """A later call skips the inputs that have failed, so that an example is one pass."""
+    for attempt, inputs in enumerate(candidates):
         try:
-            return model(**inputs)
+            if attempt >= vars(model).get("_failed_inputs", 0):
+                return model(**inputs)
         except Exception as error:
-            last = error
+            last, vars(model)["_failed_inputs"] = error, attempt + 1
     raise last
 
 

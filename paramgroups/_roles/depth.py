@@ -19,6 +19,7 @@ from .blocks import find_blocks
 from .example import indices_in, union
 from .globs import Names, as_yaml, exact_glob, globs_for, nearest_glob, parts_within
 from .maps import layer_weights, matrices
+from .own_pass import own_pass
 from .refusing import unknown_order, unknown_place
 from .roles import Roles
 from .stacks import counted
@@ -81,15 +82,19 @@ def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, probl
     if rule.layers is not None:
         place(roles.embedding, before, "an embedding table")
         left = place(roles.given("head"), 0)
-    seen = roles.seen(selected) if left.any() else ""
+    seen = roles.seen(selected, may_miss=True) if left.any() else ""
     if not isinstance(seen, str):
-        place(~tree.nothing(), _as_seen(tree, seen, blocks, is_one_chain=rule.layers is not None), _where(tree))
+        place(~tree.nothing(), _as_seen(tree, seen, blocks, rule), f"seen in {_pass_of(tree)}")
         place(roles.embedding, before, "an embedding table")
         left = place(~tree.nothing(), _as_their_neighbours(tree, powers, left), "as the tensors beside it")
+    if tree.observation and (left & ~matrices(tree)).any():  # a mask token, say, which only training uses
+        ours = own_pass(tree, selected, may_miss=True)
+        if not isinstance(ours, str):
+            left = place(left & ~matrices(tree), _as_seen(tree, ours, blocks, rule), "seen in a pass on the meta device")
     if left.any() and roles.found_head.indices is not None:
         left = place(roles.head, 0, "the head")
     if left.any():
-        reason = seen if isinstance(seen, str) else "the forward pass does not use them"
+        reason = seen if isinstance(seen, str) else f"{_pass_of(tree)} does not use them"
         problems.add(*unknown_place(tree, rule, left, reason))
         return None
     for tied in tree.ties.values():
@@ -97,12 +102,12 @@ def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, probl
     return Depths(np.maximum(powers, 0), blocks, evidence)
 
 
-def _where(tree: Tree) -> str:
-    return "seen in the example" if tree.observation else "seen in a pass on the meta device"
+def _pass_of(tree: Tree) -> str:
+    return "the example" if tree.observation else "a pass on the meta device"
 
 
 def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> list[Block]:
-    tree, seen = roles.tree, roles.seen(selected)
+    tree, seen = roles.tree, roles.seen(selected, may_miss=True)
     blocks = seen if isinstance(seen, str) else find_blocks(tree, seen, selected, trainable)
     if isinstance(blocks, str):
         stacks = [stack for stack in roles.stacks if any(selected[tree.indices(node)].any() for node in stack.blocks)]
@@ -111,7 +116,7 @@ def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, prob
     return [Block([tree.component(node) for node in block.nodes], block.height) for block in blocks]
 
 
-def _as_seen(tree: Tree, seen: Observation, blocks: list[Block], *, is_one_chain: bool) -> Ints:
+def _as_seen(tree: Tree, seen: Observation, blocks: list[Block], rule: Rule) -> Ints:
     """Return the power of each tensor that has run: that of the next block, or one more if no block comes before it."""
     feeds: dict[int, int] = {}  # by index, the power of the highest block that depends on it
     in_blocks = found = 0
@@ -127,7 +132,7 @@ def _as_seen(tree: Tree, seen: Observation, blocks: list[Block], *, is_one_chain
     for index, upstream in seen.upstream.items():
         powers[index] = feeds.get(index, 0)
         if powers[index] and not upstream & in_blocks & ~(1 << index):
-            powers[index] = count + 1 if is_one_chain else powers[index] + 1
+            powers[index] = powers[index] + 1 if rule.layers is None else count + 1
     return powers[tree.first_indices]
 
 
@@ -259,7 +264,7 @@ def explain_depths(rule: Rule, depths: Depths, roles: Roles) -> Iterator[Inferen
     key = f"{rule.path}.layers"
     if rule.layers is None:
         inside = depths.in_blocks(roles.tree)
-        evidence = "they run in turn in " + ("the example" if roles.tree.observation else "a pass on the meta device")
+        evidence = f"they run in turn in {_pass_of(roles.tree)}"
         yield Inference(f"the blocks of {rule.name}", np.flatnonzero(inside), evidence, key)
     is_before, is_after = depths.powers > depths.levels, depths.powers == 0
     for where, side in (("before", is_before), ("between", ~is_before & ~is_after), ("after", is_after)):

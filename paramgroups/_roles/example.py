@@ -321,6 +321,11 @@ def _fill_in_twins(tree: Tree, reached: Mask, weights: Mask, head: Mask) -> None
             reached[indices], (weights[indices], head[indices]) = True, verdicts.pop()
 
 
+def with_twins(tree: Tree, indices: Mask) -> Mask:
+    outlines = [(_pattern(tree, index), shape) for index, shape in enumerate(tree.shapes)]
+    return tree.mask(map(set(compress(outlines, indices)).__contains__, outlines))
+
+
 def _pattern(tree: Tree, index: int) -> str:
     return re.sub(r"\d+", "", tree.names[index])
 

@@ -51,19 +51,24 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-def own_pass(tree: Tree, indices: Mask) -> Observation | str:
-    """Return what a pass shows of a module that has all these indices, or else why there is none.
+def own_pass(tree: Tree, indices: Mask, *, may_miss: bool = False) -> Observation | str:
+    """Return what a pass shows that reaches all matrices among these indices, or else why there is none.
 
-    The whole model is tried first, and then each holder further in.
+    The whole model is tried first, and then each holder further in. With `may_miss`, any pass is better than none.
     """
-    failures = []
+    failures, incomplete = [], []
     for node in holders_of(tree, indices):
         if node not in tree.own_passes:
             tree.own_passes[node] = _try_inputs(tree, node)
-        if isinstance(found := tree.own_passes[node], Observation):
-            return found.for_names(tree.stored_names)
-        failures.append(found)
-    return next(filter(None, failures), "it has no forward method")
+        if isinstance(found := tree.own_passes[node], str):
+            failures.append(found)
+            continue
+        seen = found.for_names(tree.stored_names)
+        if not (missed := _missed(tree, indices, seen)):
+            return seen
+        incomplete.append(seen)
+        failures.append(f"a pass on made-up input does not reach {some(missed, 3)}")
+    return incomplete[0] if incomplete and may_miss else next(filter(None, failures), "it has no forward method")
 
 
 def holders_of(tree: Tree, indices: Mask) -> Iterator[int]:
@@ -83,30 +88,50 @@ def _try_inputs(tree: Tree, node: int) -> Observation | str:
         return "it is scripted"
     if type(module).forward is nn.Module.forward:
         return ""
-    errors, gaps = [], []
+    indices, errors, passes = tree.nothing(), [], []
+    indices[tree.indices(node)] = True
     for call in _calls(tree, node):
         # Auxiliary heads run only in training, and some models then ask for targets.
+        raised = len(errors)
         for is_training in (True, False):
             try:
-                seen = _run(tree, node, call, is_training)
+                passes.append(seen := _run(tree, node, call, is_training))
             except Exception as error:  # the model's own code, on an input that we have made up
                 cause = (error.__cause__ or error) if isinstance(error, ConfigError) else error
                 errors.append(f"a pass on made-up input raised {type(cause).__name__}: {cause!s:.150}")
                 continue
-            if not (missed := _missed(tree, node, seen)):
+            if not _missed(tree, indices, seen):
                 return seen
-            gaps.append(f"a pass on made-up input does not reach {some(missed, 3)}")
-        if gaps:
-            return gaps[-1]
+        if len(errors) == raised:
+            break
+    if passes:
+        return max(passes, key=lambda seen: seen.reached.sum())
     return errors[0] if errors else "nothing tells what input it takes"
 
 
-def _missed(tree: Tree, node: int, seen: Observation) -> list[str]:
-    missed = matrices(tree) & ~tree.under_any_name(seen.reached)
+def _missed(tree: Tree, indices: Mask, seen: Observation) -> list[str]:
+    reached = tree.under_any_name(seen.reached)
+    missed = indices & matrices(tree) & ~reached
+    if (missed & ~tree.requires_grad).any():
+        missed &= ~_frozen_copies(tree, reached)
     # PEFT keeps the layer that it has replaced by a copy.
-    return [
-        name for name in np.array(seen.names)[tree.indices(node)][missed[tree.indices(node)]] if ":original" not in name
-    ]
+    return [name for name in np.array(seen.names)[missed] if ":original" not in name]
+
+
+def _frozen_copies(tree: Tree, reached: Mask) -> Mask:
+    """Return the frozen modules that have not run and equal one that has, as a teacher or an average of weights does."""
+    have_run, idle = set(), []
+    for node in tree.after:
+        own, start = tree.indices(node), len(tree.prefixes[node])
+        outline = type(tree.modules[node]), *(name[start:] for name in tree.names[own]), *tree.shapes[own]
+        if reached[own].any():
+            have_run.add(outline)
+        elif not tree.requires_grad[own].any():
+            idle.append((own, outline))
+    copies = tree.nothing()
+    for own, outline in idle:
+        copies[own] |= outline in have_run
+    return copies
 
 
 def _run(tree: Tree, node: int, call: Call, is_training: bool) -> Observation:
@@ -135,6 +160,7 @@ def _use_plain_kernels(twin: Any) -> None:
     if ("transformers", "PreTrainedConfig") in lineage(type(config)):
         vars(config).update(_attn_implementation_internal="eager", _experts_implementation_internal="batched_mm")
         vars(config).update(use_cache=False)
+        vars(twin).pop("_output_capturing_hooks_installed", None)  # the copy has no hooks
 
 
 def _calls(tree: Tree, node: int) -> Iterator[Call]:
@@ -177,7 +203,7 @@ def _for_transformers(model: Any) -> Iterator[dict[str, Tensor]]:
     choices = {
         "input_ids": [_tokens(16), _tokens(128)],
         "decoder_input_ids": [_tokens(16)],
-        "pixel_values": [_data(*image), video],
+        "pixel_values": [_data(*image), video, _data(1, *image)],
         "pixel_values_videos": [video],
         "input_values": [_data(16000), _data(getattr(config, "max_length", 8), bins)],
         "input_features": [_data(bins, 3000), _data(200, bins), _data(200, 2 * bins)],
@@ -185,6 +211,8 @@ def _for_transformers(model: Any) -> Iterator[dict[str, Tensor]]:
     choices = {name: tensors for name, tensors in choices.items() if name in taken}
     for attempt in range(max(map(len, choices.values()), default=0)):
         yield {name: tensors[attempt % len(tensors)] for name, tensors in choices.items()}
+    if "input_ids" in choices and len(choices) > 1:  # pictures and sounds often need further inputs
+        yield {"input_ids": _tokens(16)}
 
 
 def _data(*shape: int) -> Tensor:

@@ -18,6 +18,7 @@ from .._errors import Problems, some
 from .._torch import CONVOLUTION, own_children
 from .._traverser import Mask, Observation, Tree
 from .._wrappers import unwrap
+from .example import with_twins
 from .globs import Names
 from .maps import TABLES, experts, is_transposed, layer_weights, matrices, output_width, words
 from .own_pass import holders_of, own_pass
@@ -56,9 +57,9 @@ class Roles:
         self._given, self._may_unfreeze = given or {}, may_unfreeze
         vars(self).update(self._given)
 
-    def seen(self, indices: Mask) -> Observation | str:
+    def seen(self, indices: Mask, *, may_miss: bool = False) -> Observation | str:
         """Return what the example shows, or else our own pass over these indices, or else why there is no pass."""
-        return self.tree.observation or own_pass(self.tree, indices)
+        return self.tree.observation or own_pass(self.tree, indices, may_miss=may_miss)
 
     def given(self, *roles: str) -> Mask:
         return np.logical_or.reduce([self._given.get(role, self.tree.nothing()) for role in roles])
@@ -134,13 +135,9 @@ class Roles:
         left = (tree.ndims == 2) & ~tree.under_any_name(others)
         if tree.observation:
             return left & tree.observation.reached & (layer_weights(tree) | tree.observation.weights)
-        # No class tells whether such a matrix is a linear map or a table.
-        bare = left & matrices(tree) & ~layer_weights(tree) & (tree.requires_grad | self._may_unfreeze)
-        if not bare.any():
-            return left & layer_weights(tree)
-        if isinstance(seen := self.seen(~tree.nothing()), str):
-            raise unknown_hidden(tree, bare, left & layer_weights(tree), seen)
-        return left & (layer_weights(tree) | seen.weights)
+        of_layers = left & layer_weights(tree)
+        bare = left & ~of_layers & (tree.requires_grad | self._may_unfreeze)
+        return of_layers | _maps_among(tree, bare, of_layers)
 
     @cached_property
     def expert(self) -> Mask:
@@ -178,6 +175,21 @@ class Roles:
         """Return the nodes that have the method, from their class or as instances."""
         given = compress(count(), map(contains, map(vars, self.tree.modules), repeat(method)))
         return [*self.tree.nodes_of(lambda cls: hasattr(cls, method)), *given]
+
+
+def _maps_among(tree: Tree, bare: Mask, of_layers: Mask) -> Mask:
+    """Return the bare tensors that a pass multiplies the data with. No class tells those from tables."""
+    maps, unknown, wanted = tree.nothing(), bare & matrices(tree), bare
+    while wanted.any():
+        seen = own_pass(tree, wanted, may_miss=wanted is bare)
+        if not isinstance(seen, str):
+            known = with_twins(tree, bare & seen.reached) & bare
+            maps |= known & with_twins(tree, bare & seen.weights)
+            unknown &= ~known
+        elif wanted is not bare:
+            raise unknown_hidden(tree, bare & matrices(tree), of_layers, seen)
+        wanted = unknown & (np.cumsum(unknown) == 1)  # the module that has the next one may run by itself
+    return maps
 
 
 # The role `head`: seen in the example, declared, seen in our own pass, tagged, or else refused.
