@@ -39,8 +39,9 @@ _TASKS = [
 ]
 # Their argument for the depth leaves out some blocks, such as a decoder's, or counts something else.
 _WITH_MORE_BLOCKS = (
-    *("cait", "efficientvit_b", "emo2", "iformer", "vit_large_r50", "vitamin", "volo", "xcit"),
-    *("albert", "canine", "efficientnet", "funnel", "glpn", "hgnet", "hrm_text", "longcat", "vit_mae", "xlstm"),
+    *("cait", "efficientvit_b", "emo2", "iformer", "lcnetv2", "vit_large_r50", "vitamin", "volo", "xcit"),
+    *("albert", "canine", "efficientnet", "funnel", "glpn", "hgnet", "hrm_text", "levit", "longcat"),
+    *("vit_mae", "xlstm"),
 )
 _COUNTS = re.compile(r"(num|n)_(hidden_|encoder_|decoder_|single_)?layers?|(en|de)coder_layers")
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 
 import numpy as np
 from torch import nn
@@ -40,8 +40,11 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
         finder = _Finder(flow, eligible)
         if needs_a_run and not finder.members:
             continue
-        fine, coarse = (counted(tree, finder.blocks(share), selected) for share in _SHARES)
-        if 2 * sum(layers[tree.indices(node)].sum() for node in fine) <= layers.sum():
+        fine, coarse = (counted(tree, finder.without_stem(finder.blocks(own), layers), selected) for own in _SHARES)
+        if not _have_most(tree, fine, layers):
+            # Smaller units would make far too many levels.
+            if needs_a_run and _have_most(tree, filterfalse(finder.is_plain, finder.members), layers):
+                return "modules repeat, but it is not clear which of them are the blocks"
             continue
         if unclear := [tree.prefixes[node][:-1] for node in sorted(set(coarse) - set(fine))]:
             return f"{some(unclear, 3)} could be one block each, or hold several"
@@ -55,6 +58,13 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
     if spread := [tree.prefixes[node][:-1] for node in nodes if flow.places(node) and not flow.runs_at_once(node)]:
         return f"other layers run between those of {some(spread, 3)}"
     return _with_heights(flow, nodes) or "the forward pass shows no blocks"
+
+
+def _have_most(tree: Tree, nodes: Iterable[int], layers: Mask) -> bool:
+    inside = tree.nothing()
+    for node in nodes:
+        inside[tree.indices(node)] = True
+    return bool(2 * (layers & inside).sum() > layers.sum())
 
 
 def _kinds_of_units(flow: Flow) -> Iterator[tuple[set[int], bool]]:
@@ -79,12 +89,15 @@ class _Finder:
         for parent in units:
             units += self._units_in(parent)
         self._count = Counter(map(self.kind, units))
-        self._shapes: dict[Hashable, set[Hashable]] = {}
+        self._shapes, self._outlines = (defaultdict[Hashable, set[Hashable]](set) for _ in range(2))
         for node in units:
-            self._shapes.setdefault(self.kind(node), set()).add(tuple(flow.tree.shapes[flow.tree.indices(node)]))
+            self._shapes[self.kind(node)].add(tuple(flow.tree.shapes[flow.tree.indices(node)]))
+            self._outlines[self.kind(node)].add(self._parts(node))
         self._residual = {self.kind(node) for node in units if flow.is_bypassed(node)}
         self._merging = {self.kind(node) for node in units if flow.merges(node)}
-        self.members = self._find_members(units)
+        in_runs = {node for parent in units for node in self._runs_in(parent)}
+        self._repeated = set(map(self.kind, in_runs))
+        self.members = self._find_members(units, in_runs)
         self._covered: dict[int, tuple[int, int]] = {}  # a unit's layers in runs, and those in runs of merging units
         self._sizes = Counter[tuple[Hashable, str]]()  # by a kind and the name of a child, the layers in all of those
         for parent in reversed(units):
@@ -110,28 +123,43 @@ class _Finder:
 
         return [node for node, is_sure in found.items() if is_sure or lies_between(node)]
 
+    def without_stem(self, nodes: list[int], layers: Mask) -> list[int]:
+        """Leave out a small module that takes the input, stands in no list, and has plain units of its own kind."""
+        flow, tree = self._flow, self._tree
+        stem = tree.parent(min(nodes, key=lambda node: flow.places(node) or [len(tree)], default=0))
+        inside = {node for node in nodes if stem < node < tree.after.get(stem, 0)}
+        others = [node for node in nodes if node not in inside]
+        is_alone = not tree.component_name(stem)[-1:].isdecimal() and flow.places(stem)[:1] == [0]
+        is_small = 5 * flow.layers_in(stem) < layers.sum() and len(inside) <= 3
+        kinds = set(map(self.kind, others))
+        is_other = not any(self.kind(node) in kinds or flow.is_bypassed(node) for node in inside)
+        feeds_all = all(flow.block([node]).follows(flow.block([stem])) for node in others if flow.places(node))
+        return others if is_alone and is_small and is_other and feeds_all else nodes
+
     def _candidates(self, parent: int) -> Iterator[tuple[int, bool]]:
         """Yield the units that are no stages, each with whether it is a block wherever it runs."""
         flow, units, is_list = self._flow, self._units_in(parent), self._is_list(parent)
         is_uniform = len(set(map(self.kind, units))) == 1 and sum(map(flow.layers_in, units)) == flow.layers_in(parent)
         has_stages = is_list and any(map(self._is_stage, units))
         for node in self._main_units(parent):
-            is_in_a_list = is_list and (self._is_like_a_block(node) or (is_uniform and not self._is_plain(node)))
+            is_in_a_list = is_list and (self._is_like_a_block(node) or (is_uniform and not self.is_plain(node)))
             holds_runs = self._count[self.kind(node)] == 1 and self._covered[node][0] and node not in self.members
             is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not (is_list and len(units) == 1)
-            is_a_short_stage = has_stages and self._is_plain(node) and bool(self._units_in(node))
-            if type(self._tree.modules[node]) is nn.ModuleList and not is_list and self._count[self.kind(node)] == 1:
-                is_a_short_stage = any(map(self._is_like_a_block, self._units_in(node)))
+            is_a_short_stage = has_stages and self.is_plain(node) and bool(self._units_in(node))
+            if type(self._tree.modules[node]) is nn.ModuleList and not is_list and self._count[self.kind(parent)] == 1:
+                is_a_short_stage = any(
+                    own in self.members or self._is_like_a_block(own) for own in self._units_in(node)
+                )
             is_the_body &= node not in self.members or 3 * flow.layers_in(node) > 2 * flow.layers_in(0)
             if self._is_stage(node) or is_a_short_stage or is_the_body or holds_runs:
                 yield from self._candidates(node)
-            else:
+            elif not has_stages or self.kind(node) in self._residual | self._repeated:  # else it lies between stages
                 yield node, node in self.members or is_in_a_list
 
     def _main_units(self, parent: int) -> list[int]:
         """Leave out what each stage has beside its blocks, such as the layers that shrink the data."""
         units, kind = self._units_in(parent), self.kind(parent)
-        if self._count[kind] == 1 or self._is_list(parent):
+        if not parent or self._count[kind] == 1 or self._is_list(parent):
             return units
         main = max(units, key=lambda node: self._sizes[kind, self._tree.component_name(node)], default=None)
         return [node for node in units if node == main or node in self.members or not self._flow.runs_at_once(node)]
@@ -160,11 +188,11 @@ class _Finder:
 
     def _kind(self, node: int) -> Hashable:
         """Return what is equal for repeats. A plain container, or a wrapper, goes by what it holds."""
-        if self._is_plain(node) or self._name(node) not in self._no_wrappers:
+        if self.is_plain(node) or self._name(node) not in self._no_wrappers:
             return self._name(node), *dict.fromkeys(map(self.kind, self._with_layers(node)))
         return self._name(node)
 
-    def _is_plain(self, node: int) -> bool:
+    def is_plain(self, node: int) -> bool:
         return type(self._tree.modules[node]) in (nn.Module, *_LISTS)
 
     def _is_list(self, node: int) -> bool:
@@ -173,15 +201,12 @@ class _Finder:
     def _is_like_a_block(self, node: int) -> bool:
         return self.kind(node) in self._merging and self._flow.is_one_piece(node)
 
-    def _find_members(self, units: list[int]) -> set[int]:
+    def _find_members(self, units: list[int], in_runs: set[int]) -> set[int]:
         """Return the units of runs, others of their kinds, and all in their lists that are like blocks."""
-        members = {node for parent in units for node in self._runs_in(parent)}
-        kinds = {self.kind(node) for node in members}
+        members, kinds = set(in_runs), self._repeated
         for parent in [parent for parent in units if self._is_list(parent) or self._is_numbered(parent)]:
             # The first block may lack the pooling that a Sequential puts in front of the others.
-            inner = [
-                self._units_in(node) for node in self._units_in(parent) if node in members and self._is_plain(node)
-            ]
+            inner = [self._units_in(node) for node in self._units_in(parent) if node in members and self.is_plain(node)]
             wrapped = {self.kind(nodes[0]) for nodes in inner if len(nodes) == 1}
             members.update(
                 node for node in self._units_in(parent) if self.kind(node) in kinds or self.kind(node) in wrapped
@@ -225,10 +250,17 @@ class _Finder:
 
     def _is_a_pattern(self, node: int, share: float) -> bool:
         """Return whether it is one of several equal modules that mix units, as a block with two attentions does."""
-        kind, units = self.kind(node), self._units_in(node)
-        may_be_one = share == _SHARES[-1] and self._is_plain(node) and len(units) == 2
-        is_mixed = len(set(map(self.kind, units))) > 1
-        return (is_mixed or may_be_one) and self._count[kind] > 1 and len(self._shapes[kind]) == 1
+        kind, parts = self.kind(node), self._parts(node)
+        shapes, count = len(self._shapes[kind]), self._count[kind]
+        if len(set(parts)) > 1:  # it may have another width in each stage
+            return shapes < count and (shapes == 1 or len(self._outlines[kind]) == 1)
+        return share == _SHARES[-1] and self.is_plain(node) and len(parts) == 2 and shapes == 1 < count
+
+    def _parts(self, node: int) -> tuple[Hashable, ...]:
+        """Return the kinds of a module's units, also if a list of its own has them all."""
+        units = self._units_in(node)
+        is_all = len(units) == 1 and self._is_list(units[0]) and self._wraps(node)
+        return self._parts(units[0]) if is_all else tuple(map(self.kind, units))
 
     def _is_stage(self, node: int) -> bool:
         return self.kind(node) in self._stages

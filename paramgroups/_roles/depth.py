@@ -90,7 +90,9 @@ def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, probl
     if tree.observation and (left & ~matrices(tree)).any():  # a mask token, say, which only training uses
         ours = own_pass(tree, selected, may_miss=True)
         if not isinstance(ours, str):
-            left = place(left & ~matrices(tree), _as_seen(tree, ours, blocks, rule), "seen in a pass on the meta device")
+            left = place(
+                left & ~matrices(tree), _as_seen(tree, ours, blocks, rule), "seen in a pass on the meta device"
+            )
     if left.any() and roles.found_head.indices is not None:
         left = place(roles.head, 0, "the head")
     if left.any():

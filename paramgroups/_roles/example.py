@@ -50,6 +50,8 @@ class Value:
     last: Bits = 0  # the weights whose results have come here without passing another
     feeding: Bits = 0  # those of them that no `detach` has cut off
     direct: Bits = 0  # those of them whose results have only been reshaped, joined or given a bias
+    beside_scores: Bits = 0  # the weights whose results have been added to a product of data with data
+    is_product: bool = False  # of data with data, as the scores of attention are
     is_data: bool = False
     is_looked_up: bool = False  # indices of a 2-D table, such as relative positions, which are no linear map
     is_the_models: bool = False
@@ -69,6 +71,7 @@ class Tracer(TorchDispatchMode):
         self.weights: Bits = 0  # of linear maps
         self.opaque: Bits = 0  # bare tensors that went into an operator from outside torch
         self.attending: Bits = 0  # weights whose results are multiplied with each other
+        self.scoring: Bits = 0  # weights whose results are added to such a product on its way to a softmax
         self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
         self.upstream: dict[int, Bits] = {}  # by index: all that had been used when the tensor first met the data
         self._of_layers, self._kept = of_layers, kept
@@ -149,8 +152,15 @@ class Tracer(TorchDispatchMode):
             value.is_data = True
         elif name in _MAPS or "scaled_dot_product" in name:
             self.attending |= value.last
+            self.scoring |= union(mask.last for mask in operands[3:])
+            value.is_product = name in _MAPS
         elif is_foreign:
             self.opaque |= value.fresh
+        elif name.endswith("softmax"):
+            self.scoring |= operands[0].beside_scores
+        elif any(operand.is_product for operand in operands):
+            added = [own.last for own in operands if not own.is_product and name in ("add", "add_")]
+            value.is_product, value.beside_scores = True, union([*added, *(own.beside_scores for own in operands)])
         if not value.fresh & self._of_layers or name.startswith("embedding"):  # else it standardises a weight
             value.is_data |= name.lstrip("_").removeprefix("native_").startswith(_MAKE_DATA)
         if value.is_data:
@@ -217,6 +227,9 @@ def observe(tree: Tree, example: Example) -> Observation:
     feeding = union(before for weight, before in tracer.fed_by.items() if weight & used)
     last, direct = union(value.last for value in values), union(value.direct for value in values)
     reached, weights = _mask(tree, used & ~(tracer.opaque & ~tracer.weights)), _mask(tree, tracer.weights & used)
+    # A bare table of relative positions multiplies the queries as further keys would.
+    is_bare = tree.mask(not name.endswith("weight") for name in tree.names)
+    weights &= ~(is_bare & _mask(tree, tracer.scoring & tracer.attending))
     head = _head(tree, tracer, last, direct, feeding)
     _fill_in_twins(tree, reached, weights, head)
     feeders = {index: before for weight, before in tracer.fed_by.items() for index in indices_in(weight)}

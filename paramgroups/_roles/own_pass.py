@@ -88,7 +88,7 @@ def _try_inputs(tree: Tree, node: int) -> Observation | str:
         return "it is scripted"
     if type(module).forward is nn.Module.forward:
         return ""
-    indices, errors, passes = tree.nothing(), [], []
+    indices, errors, passes = tree.nothing(), list[str](), []
     indices[tree.indices(node)] = True
     for call in _calls(tree, node):
         # Auxiliary heads run only in training, and some models then ask for targets.
@@ -114,12 +114,16 @@ def _missed(tree: Tree, indices: Mask, seen: Observation) -> list[str]:
     missed = indices & matrices(tree) & ~reached
     if (missed & ~tree.requires_grad).any():
         missed &= ~_frozen_copies(tree, reached)
+    for node in tree.nodes_of(lambda cls: ("transformers", "PreTrainedModel") in lineage(cls)):
+        # A body such as BERT always runs its pooler, and many callers drop the result.
+        for child in [child for child in tree.children(node) if tree.component_name(child) == "pooler"]:
+            missed[tree.indices(child)] &= tree.starts[child] not in seen.upstream
     # PEFT keeps the layer that it has replaced by a copy.
     return [name for name in np.array(seen.names)[missed] if ":original" not in name]
 
 
 def _frozen_copies(tree: Tree, reached: Mask) -> Mask:
-    """Return the frozen modules that have not run and equal one that has, as a teacher or an average of weights does."""
+    """Return the frozen modules that have not run and equal one that has, such as a teacher."""
     have_run, idle = set(), []
     for node in tree.after:
         own, start = tree.indices(node), len(tree.prefixes[node])

@@ -159,7 +159,7 @@ def test_a_token_that_is_not_used_lies_with_its_neighbours_and_another_part_is_r
 
     assert plan_of(model, example, **DEPTH).to_dict()["tensors"]["inputs.mask"]["lr"] == 1 / 8
     model.spare = nn.Linear(8, 8)
-    with pytest.raises(ConfigError, match="as the forward pass does not use them: spare"):
+    with pytest.raises(ConfigError, match="as the example does not use them: spare"):
         factors(model, example)
 
 

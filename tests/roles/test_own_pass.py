@@ -110,7 +110,7 @@ MODELS = {
 
 
 # A pass of ours does not reach all their matrices.
-REFUSED = ("old head unused", "frozen teacher")
+REFUSED = ("old head unused",)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -330,6 +330,129 @@ def test_lists_of_bare_matrices_that_take_turns_are_no_blocks():
 
     with pytest.raises(ConfigError, match="other layers run between those of down, up"):
         OptimizerFactory(lr=1, rules=DEPTH).plan(Crossing())
+
+
+def test_a_frozen_part_that_does_not_run_counts_unless_it_is_a_copy():
+    model = chain("body", body=Body(), classifier=nn.Linear(8, 3).requires_grad_(False))
+    assert "does not reach classifier.weight" in problem(model, groups={"top": {"match": {"role": "head"}}})
+
+
+def test_a_pooler_whose_result_is_dropped_needs_no_example():
+    def run(m, tokens):
+        return m.tags(m.bert(tokens).last_hidden_state)
+
+    model = Assembled(run, bert=hf.BertModel(hf.BertConfig(**zoo.SMALL, num_hidden_layers=2)), tags=nn.Linear(16, 3))
+    assert selected(model, {"role": "head"}) == {"tags.weight", "tags.bias"}
+    found = values(model, "lr", lr=1, rules=DEPTH)
+    assert [found[f"bert.{name}.dense.weight"] for name in ("encoder.layer.0.output", "pooler")] == [0.25, 1]
+
+
+def test_a_model_of_transformers_that_has_run_before_needs_no_example():
+    model = hf.SegformerForSemanticSegmentation(hf.SegformerConfig())
+    model(torch.ones(2, 3, 32, 32))
+    assert selected(model, {"role": "head"}) == {"decode_head.classifier.weight", "decode_head.classifier.bias"}
+
+
+def test_a_tower_that_does_not_run_is_in_the_way_only_if_it_trains():
+    model = chain("text out", text=Body(), vision=chain("a b", a=stack(2), b=nn.Linear(8, 8)), out=nn.Linear(8, 2))
+    assert "a pass on the meta device does not use them: vision." in problem(model, rules=DEPTH)
+    model.vision.requires_grad_(False)
+    found = values(model, "lr", lr=1, rules=DEPTH)
+    assert [found[f"{name}.weight"] for name in ("text.stem", "text.blocks.2.up", "out")] == [2**-4, 0.5, 1]
+
+
+def test_our_pass_places_the_mask_token_that_an_example_in_evaluation_mode_leaves_out():
+    def run(m, x):
+        x = m.stem(x)
+        return m.out(m.blocks(x + m.token if m.training else x))
+
+    model = Assembled(run, token=nn.Parameter(torch.ones(8)), stem=nn.Linear(5, 8), blocks=stack(), out=nn.Linear(8, 2))
+    plan = OptimizerFactory(lr=1, rules=DEPTH).plan(model.eval(), example=lambda: model(torch.ones(2, 5)))
+    assert plan.to_dict()["tensors"]["token"]["lr"] == 2**-4
+
+
+class Relative(nn.Module):
+    def __init__(self, is_fused):
+        super().__init__()
+        self.query, self.positions, self.gate = (nn.Parameter(torch.ones(8, size)) for size in (8, 4, 1))
+        self.key, self.is_fused = nn.Linear(8, 8), is_fused
+
+    def forward(self, x):
+        q, k = x @ self.query, self.key(x)
+        if self.is_fused:
+            return x + nn.functional.scaled_dot_product_attention(q, k, x, q @ self.positions) * (x @ self.gate)
+        return x + (q @ k.mT / 2 + q @ self.positions).softmax(-1) @ x * (x @ self.gate)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("with_example", [False, True])
+def test_bare_tensors_are_hidden_unless_they_are_keys_of_attention(is_fused, with_example):
+    model = chain("a out", a=Relative(is_fused), out=nn.Linear(8, 2))
+    model.example_input_array = x = torch.ones(2, 1, 4, 8)
+    factory = OptimizerFactory(lr=1, groups={"maps": {"match": {"role": "hidden"}}})
+    tensors = factory.plan(model, example=(lambda: model(x)) if with_example else None).to_dict()["tensors"]
+    assert {name for name in tensors if tensors[name]["group"] == "maps"} == {"a.query", "a.gate", "a.key.weight"}
+
+
+def test_bare_matrices_are_found_by_running_their_own_modules():
+    model = box({"out": "head"}, one=Relative(False), out=nn.Linear(8, 2))
+    model.one.example_input_array = torch.ones(2, 4, 8)
+    assert selected(model, {"role": "hidden"}) == {"one.query", "one.gate", "one.key.weight"}
+
+
+class Double(nn.Module):
+    def __init__(self, inputs=8):
+        super().__init__()
+        self.first, self.second = nn.Linear(inputs, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.second(self.first(x).relu())
+
+
+class Wide(nn.Module):
+    """A block of the given width, made of two kinds of parts."""
+
+    def __init__(self, width):
+        super().__init__()
+        mixer = Assembled(lambda m, x: x + m.b(m.a(x)), a=nn.Linear(8, width), b=nn.Linear(width, 8))
+        self.parts = nn.Sequential(mixer, Residual(), Residual())
+
+    def forward(self, x):
+        return self.parts(x)
+
+
+def halves():
+    def run(m, x):
+        skips = [x := block(x) for block in m.down]
+        x = m.middle(x)
+        for block in m.up:
+            x = block(torch.cat([x, skips.pop()], -1))
+        return m.out(x)
+
+    down, up = (nn.ModuleList(Double(inputs) for _ in range(3)) for inputs in (8, 16))
+    return Assembled(run, down=down, middle=Double(), up=up, out=nn.Linear(8, 2))
+
+
+def with_a_stem():
+    return chain("stem blocks out", stem=nn.Sequential(Double(), Double()), blocks=stack(9), out=nn.Linear(8, 2))
+
+
+def with_a_transition():
+    shrink = Assembled(lambda m, x: m.c(m.a(x)) + m.b(x), **{name: nn.Linear(8, 8) for name in "abc"})
+    return chain("parts out", parts=nn.Sequential(stack(2), shrink, stack(3)), out=nn.Linear(8, 2))
+
+
+def with_wider_stages():
+    stages = nn.Sequential(*(nn.Sequential(Wide(width), Wide(width)) for width in (4, 6)))
+    return chain("stages out", stages=stages, out=nn.Linear(8, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "levels"), [(halves, 7), (with_a_stem, 9), (with_a_transition, 5), (with_wider_stages, 4)]
+)
+def test_the_number_of_levels(make, levels):
+    plan = OptimizerFactory(lr=1, rules=DEPTH).plan(make()).to_dict()
+    assert min(plan["layer_decay"]["depth"].values()) == 2**-levels
 
 
 def plan(model, role, **settings):
