@@ -5,6 +5,8 @@ Each is a function of `n`, its number of outputs. The matrices whose shapes foll
 
 from __future__ import annotations
 
+import importlib.abc
+import importlib.machinery
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
@@ -53,8 +55,32 @@ def without_compiled_audio() -> None:
     sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
 
 
+def stand_in_for(*packages: str) -> None:
+    """Have mocks imported in place of packages for files, plots and datasets, which no model here uses."""
+
+    class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+        def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+            is_wanted = any(f"{name}.".startswith(f"{package}.") for package in packages)
+            return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_wanted else None
+
+        def exec_module(self, module: Any) -> None:
+            module.__getattr__ = lambda name: _stand_in(module.__name__, name)
+
+    sys.meta_path.insert(0, Finder())
+
+
+def _stand_in(module: str, name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    is_a_class = name[0].isupper() and not name.isupper()  # and may be a base class
+    return type(name, (), {}) if is_a_class else mock.MagicMock(name=f"{module}.{name}")
+
+
 def developed_on() -> Iterator[Subject]:
     """Libraries whose faults were looked at while the code was written."""
+    stand_in_for("datasets", "defusedxml", "geopandas", "imblearn", "kagglehub", "langdetect", "polars", "pyclipper")
+    stand_in_for("pyfaidx", "pypdfium2", "pyts", "rapidfuzz", "rasterio", "sentencepiece", "shapely", "validators")
+    stand_in_for("torch_scatter", "torchao.dtypes.nf4tensor")
     yield from _open_clip()
     for name in ("Unet", "UnetPlusPlus", "FPN", "PSPNet", "DeepLabV3Plus", "Linknet", "MAnet", "Segformer"):
         options: dict[str, Any] = {"encoder_name": "resnet18", "encoder_weights": None}
@@ -76,7 +102,8 @@ def developed_on() -> Iterator[Subject]:
         *(_classifiers, _tables, _sequences, _restorers, _nnu_nets, _self_supervised, _more_images, _more_sequences),
         *(_recommenders, _sound, _video, _language_models, _vision_transformers, _convolutional, _assorted),
         *(_more_language_models, _people_and_faces, _small_networks, _long_sequences, _brain_signals, _speech),
-        _detectors_and_codecs,
+        *(_detectors_and_codecs, _memory_and_forecasts, _speechbrain, _course_models, _rankers),
+        *(_time_series, _documents_and_maps, _text_and_proteins, _agents_and_neurons),
     ):
         yield from subjects()
 
@@ -564,3 +591,168 @@ def _detectors_and_codecs() -> Iterator[Subject]:
     for name in ("FactorizedPrior", "ScaleHyperprior", "Cheng2020Anchor"):
         widths = {"N": 8} if "Cheng" in name else {"N": 8, "M": 12}
         yield made_by(f"compressai.models:{name}", "", run=lambda model: model(data(2, 3, 64, 64))["x_hat"], **widths)
+
+
+def _memory_and_forecasts() -> Iterator[Subject]:
+    def logits(model: Any) -> Any:
+        outputs = model(tokens(16))
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+    models: dict[str, dict[str, Any]] = {
+        "routing_transformer:RoutingTransformerLM": {"dim": 32, "max_seq_len": 16, "window_size": 8},
+        "memory_transformer_xl:MemoryTransformerXL": {"dim": 32, "seq_len": 16, "lmem_len": 16},
+        "gateloop_transformer:Transformer": {"dim": 32},
+        "infini_transformer_pytorch:InfiniTransformer": {"dim": 32},
+        "linformer_pytorch:LinformerLM": {"input_size": 16, "channels": 32, "dim_k": 8},
+    }
+    for path, options in models.items():
+        yield made_by(path, "", num_tokens=50, depth=3, blocks=3, run=logits, **options)
+
+    series: dict[str, Any] = {"num_variates": 5, "lookback_len": 16, "dim": 32, "depth": 3, "blocks": 3}
+    yield made_by("iTransformer:iTransformer", "pred_length", 16, 5, **series)
+    yield made_by("iTransformer:iTransformer2D", "pred_length", 16, 5, num_time_tokens=4, **series)
+    yield made_by("iTransformer:iTransformerFFT", "pred_length", 16, 5, **series)
+
+
+def _speechbrain() -> Iterator[Subject]:
+    stack: dict[str, Any] = {"num_layers": 3, "blocks": 3, "d_model": 32, "nhead": 2}
+    models: dict[str, dict[str, Any]] = {
+        "ECAPA_TDNN:ECAPA_TDNN": {"input_size": 32},
+        "Xvector:Xvector": {"in_channels": 32, "blocks": 5},
+        "ResNet:ResNet": {"input_size": 32},
+        "ContextNet:ContextNet": {"input_shape": [2, 40, 32]},
+        "Cnn14:Cnn14": {"mel_bins": 32, "emb_dim": 2048, "blocks": 6},
+        "ESPnetVGG:ESPnetVGG": {"input_shape": [2, 40, 32]},
+        "convolution:ConvolutionFrontEnd": {"input_shape": [2, 40, 32]},
+        "CRDNN:CRDNN": {"input_size": 32},
+        "VanillaNN:VanillaNN": {"input_shape": [2, 40, 32], "dnn_blocks": 5, "blocks": 5},
+        "transformer.Transformer:TransformerEncoder": {"d_ffn": 48, **stack},
+        "transformer.Conformer:ConformerEncoder": {"d_ffn": 48, "attention_type": "regularMHA", **stack},
+        "transformer.Branchformer:BranchformerEncoder": {"attention_type": "regularMHA", **stack},
+    }
+    for path, options in models.items():
+        yield made_by(f"speechbrain.lobes.models.{path}", "", 40, 32, **options)
+    masks: dict[str, Any] = {"N": 32, "B": 16, "H": 16, "P": 3, "X": 3, "R": 2, "C": 2, "blocks": 6}
+    yield made_by("speechbrain.lobes.models.conv_tasnet:MaskNet", "", 32, 32, **masks)
+    text: dict[str, Any] = {"run": lambda model: model(tokens())}
+    name = "speechbrain.lobes.models.transformer.TransformerLM:TransformerLM"
+    yield made_by(name, "", vocab=50, d_model=32, nhead=2, num_encoder_layers=3, blocks=3, **text)
+    yield made_by("speechbrain.lobes.models.RNNLM:RNNLM", "", output_neurons=50, **text)
+
+
+def _course_models() -> Iterator[Subject]:
+    for name, blocks in (("xresnet18", 8), ("xresnet50", 16), ("xse_resnext18", 8), ("xresnet34_deep", 18)):
+        yield made_by(f"fastai.vision.models.xresnet:{name}", "n_out", 3, 64, 64, blocks=blocks, pretrained=False)
+    stack: dict[str, Any] = {"dim": 16, "fmap_size": 8, "dim_out": 32, "num_layers": 3, "blocks": 3}
+    yield made_by("bottleneck_transformer_pytorch:BottleStack", "", 16, 8, 8, **stack)
+    yield made_by("resnet_pytorch:ResNet.from_name", "", 3, 64, 64, blocks=8, model_name="resnet18")
+    yield made_by("labml_nn.unet:UNet", "out_channels", 3, 64, 64, in_channels=3)
+    yield made_by("labml_nn.resnet:ResNetBase", "", 3, 32, 32, blocks=6, n_blocks=[3, 3], n_channels=[16, 32])
+    capsules: dict[str, Any] = {"run": lambda model: model(data(2, 1, 28, 28))[1]}
+    yield made_by("labml_nn.capsule_networks.mnist:MNISTCapsuleNetworkModel", "", **capsules)
+    yield made_by("labml_nn.recurrent_highway_networks:RHN", "", 4, 8, input_size=8, hidden_size=8, depth=2, n_layers=3)
+    yield made_by("labml_nn.lstm:LSTM", "", 4, 8, input_size=8, hidden_size=8, n_layers=3, blocks=3)
+    noisy: dict[str, Any] = {"run": lambda model: model(data(2, 3, 16, 16), data(2))}
+    yield made_by("labml_nn.diffusion.ddpm.unet:UNet", "", n_channels=32, **noisy)
+
+
+def _rankers() -> Iterator[Subject]:
+    def ranker(name: str, *lists: str, **options: Any) -> Subject:
+        def make(_: int) -> Any:
+            from torch_rechub.basic.features import SparseFeature
+            from torch_rechub.models import ranking
+
+            features = {key: [SparseFeature(letter, 50, 8) for letter in "abc"] for key in lists}
+            return getattr(ranking, name)(**features, **options)
+
+        return subject(f"torch_rechub {name}", make, lambda model: model({key: tokens()[:, 0] for key in "abc"}))
+
+    mlp = {"mlp_params": {"dims": [16, 16, 16]}}
+    yield ranker("DeepFM", "deep_features", "fm_features", **mlp)
+    yield ranker("WideDeep", "wide_features", "deep_features", **mlp)
+    yield ranker("DCN", "features", n_cross_layers=3, **mlp)
+    yield ranker("DCNv2", "features", n_cross_layers=3, **mlp)
+    yield ranker("FiBiNet", "features", **mlp)
+    yield ranker("EDCN", "features", n_cross_layers=3, mlp_params={})
+
+
+def _time_series() -> Iterator[Subject]:
+    models: dict[str, dict[str, Any]] = {
+        "InceptionTime": {"depth": 6, "blocks": 6},
+        "XceptionTime": {"blocks": 4},
+        "ResNet": {"blocks": 3},
+        "FCN": {"blocks": 3},
+        "TCN": {"layers": [16] * 4, "blocks": 4},
+        "ResCNN": {},
+        "XCM": {"seq_len": 64},
+        "OmniScaleCNN": {"seq_len": 64},
+        "TransformerModel": {"n_layers": 3, "blocks": 3},
+        "TST": {"seq_len": 64, "n_layers": 3, "blocks": 3},
+        "gMLP": {"seq_len": 64, "depth": 4, "blocks": 4},
+    }
+    for name, options in models.items():
+        yield made_by(f"tsai.models.{name}:{name}", "c_out", 3, 64, c_in=3, **options)
+    for name, shape, depth in (
+        ("EEGNet", (1, 60, 151), {}),
+        ("TSCeption", (1, 28, 512), {}),
+        ("FBCCNN", (4, 9, 9), {}),
+        ("DGCNN", (62, 5), {}),
+        ("Conformer", (1, 62, 200), {"depth": 4, "blocks": 4}),
+        ("ViT", (128, 9, 9), {"depth": 3, "blocks": 3}),
+        ("ArjunViT", (32, 128), {"depth": 3, "blocks": 3}),
+    ):
+        yield made_by(f"torcheeg.models:{name}", "num_classes", *shape, **depth)
+
+
+def _documents_and_maps() -> Iterator[Subject]:
+    for name, blocks in (("resnet18", 8), ("magc_resnet31", None), ("textnet_tiny", None), ("vit_s", 12)):
+        yield made_by(f"doctr.models.classification:{name}", "num_classes", 3, 32, 32, blocks=blocks)
+    read: dict[str, Any] = {"pretrained_backbone": False, "run": lambda m: m(data(2, 3, 32, 128), ["ab", "c"])["loss"]}
+    yield made_by("doctr.models.recognition:vitstr_small", "", blocks=12, **read)
+    yield made_by("doctr.models.recognition:crnn_vgg16_bn", "", **read)
+    yield made_by("doctr.models.recognition:parseq", "", **read)
+    yield made_by("torchgeo.models:FCN", "classes", 3, 16, 16, in_channels=3)
+    yield made_by("torchgeo.models:FarSeg", "classes", 3, 64, 64, backbone="resnet18", backbone_pretrained=False)
+    bands: dict[str, Any] = {"run": lambda model: model(data(2, 3, 32, 32), [0.6, 0.5, 0.4])}
+    yield made_by("torchgeo.models:DOFA", "num_classes", img_size=32, embed_dim=64, depth=3, blocks=3, **bands)
+    options: dict[str, Any] = {"model_name": "efficientdet_d0", "pretrained_backbone": False, "image_size": (128, 128)}
+    yield made_by("effdet:create_model", "", 3, 128, 128, num_classes=7, **options)
+
+
+def _text_and_proteins() -> Iterator[Subject]:
+    text: dict[str, Any] = {"num_layers": 3, "blocks": 3, "embed_dim": 32, "run": lambda model: model(tokens())}
+    heads: dict[str, Any] = {"num_heads": 2, "max_seq_len": 16, "vocab_size": 50, **text}
+    yield made_by("torchtune.models.llama2:llama2", "", num_kv_heads=1, **heads)
+    yield made_by("torchtune.models.gemma:gemma", "", num_kv_heads=1, head_dim=16, intermediate_dim=48, **heads)
+    positions: dict[str, Any] = {"rel_pos_num_buckets": 8, "rel_pos_max_dist": 16, "norm_eps": 1e-6}
+    yield made_by("torchtune.models.t5:t5_encoder", "", mlp_dim=48, head_dim=16, **positions, **heads)
+    tiles: dict[str, Any] = {**text, "run": lambda model: model(data(2, 1, 1, 3, 32, 32)), "max_num_tiles": 1}
+    yield made_by("torchtune.models.clip:clip_vision_encoder", "", tile_size=32, patch_size=8, num_heads=2, **tiles)
+    logits: dict[str, Any] = {**text, "run": lambda model: model(4 * tokens())["logits"]}
+    yield made_by("esm.model.esm2:ESM2", "", attention_heads=2, **logits)
+
+    def curated(name: str, config: str, **sizes: int) -> Subject:
+        def make(_: int) -> Any:
+            model, settings = (pkgutil.resolve_name(f"curated_transformers.models:{own}") for own in (name, config))
+            return model(settings(hidden_width=32, n_hidden_layers=3, n_pieces=50, dtype=torch.float32, **sizes))
+
+        def run(model: Any) -> Any:
+            outputs = model(tokens(), pkgutil.resolve_name("curated_transformers.layers:AttentionMask")(tokens() > 0))
+            return getattr(outputs, "logits", outputs.all_outputs[-1])
+
+        return subject(f"curated_transformers {name}", make, run, 3)
+
+    yield curated("BERTEncoder", "BERTConfig", embedding_width=32, n_attention_heads=2)
+    yield curated("GPTNeoXCausalLM", "GPTNeoXConfig", n_attention_heads=2, intermediate_width=48)
+    yield curated("FalconCausalLM", "FalconConfig", n_query_heads=2)
+    genes: dict[str, Any] = {"dim": 384, "depth": 3, "target_length": 2, "output_heads": {"human": 5, "mouse": 3}}
+    yield made_by("enformer_pytorch:Enformer.from_hparams", "", 512, 4, **genes)
+
+
+def _agents_and_neurons() -> Iterator[Subject]:
+    yield made_by("torchrl.modules:MLP", "out_features", 8, in_features=8, depth=5, num_cells=16, blocks=5)
+    yield made_by("torchrl.modules:ConvNet", "", 3, 16, 16, in_features=3, depth=5, num_cells=16)
+    spiking = "spikingjelly.activation_based"
+    neuron: dict[str, Any] = {"spiking_neuron": lambda: pkgutil.resolve_name(f"{spiking}.neuron:IFNode")()}
+    yield made_by(f"{spiking}.model.sew_resnet:sew_resnet18", "num_classes", 3, 32, 32, blocks=8, cnf="ADD", **neuron)
+    yield made_by(f"{spiking}.model.spiking_vgg:spiking_vgg11_bn", "num_classes", 3, 32, 32, **neuron)

@@ -11,7 +11,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import filterfalse, pairwise
+from itertools import chain, filterfalse, pairwise
 
 import numpy as np
 from torch import nn
@@ -54,10 +54,10 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
 
     # Little repeats, so each layer is a block.
     owners = dict.fromkeys(tree.owners[layers].tolist())
-    nodes = [node for node in owners if node not in tree.after or node in tree.adapted]
+    nodes = [node for node in owners if node not in tree.after or flow.layers_in(node) == 1 or node in tree.adapted]
     if spread := [tree.prefixes[node][:-1] for node in nodes if flow.places(node) and not flow.runs_at_once(node)]:
         return f"other layers run between those of {some(spread, 3)}"
-    return _with_heights(flow, nodes) or "the forward pass shows no blocks"
+    return _with_heights(flow, nodes) if _have_most(tree, nodes, layers) else "the forward pass shows no blocks"
 
 
 def _have_most(tree: Tree, nodes: Iterable[int], layers: Mask) -> bool:
@@ -73,10 +73,23 @@ def _kinds_of_units(flow: Flow) -> Iterator[tuple[set[int], bool]]:
     with_a_layer = {node for node in range(len(tree.modules)) if flow.layers_in(node)}
     with_several = {node for node in with_a_layer if flow.layers_in(node) > 1}
     composite = {*tree.after.keys() - tree.adapted, *tree.nodes_of(lambda cls: issubclass(cls, nn.RNNBase))}
-    yield with_several, True
+    yield {*with_several, *_stages_of_single_layers(flow, with_a_layer)}, True
     yield with_a_layer & composite, True  # such as a convolution with its norm
     yield with_several, False  # a model with one block
     yield with_a_layer, False  # an MLP, or a VGG
+
+
+def _stages_of_single_layers(flow: Flow, nodes: set[int]) -> Iterator[int]:
+    """Yield, with their parts, the Sequentials of one-layer modules that are too long or too unequal to be blocks."""
+    tree, by_parent = flow.tree, defaultdict[str, dict[int, list[int]]](dict)
+    for node in sorted(node for node in nodes if node and type(tree.modules[node]) is nn.Sequential):
+        parts = [child for child in tree.children(node) if child in nodes]
+        if len(parts) == flow.layers_in(node) and all(part in tree.after for part in parts):
+            by_parent[tree.prefixes[node][:-1].rpartition(".")[0]][node] = parts
+    for stages in [own for own in by_parent.values() if len(own) > 1]:
+        are_in_turn = all(flow.block([later]).follows(flow.block([earlier])) for earlier, later in pairwise(stages))
+        if are_in_turn and set(map(len, stages.values())) not in ({1}, {2}, {3}):
+            yield from chain(stages, *stages.values())
 
 
 class _Finder:
@@ -144,7 +157,8 @@ class _Finder:
         for node in self._main_units(parent):
             is_in_a_list = is_list and (self._is_like_a_block(node) or (is_uniform and not self.is_plain(node)))
             holds_runs = self._count[self.kind(node)] == 1 and self._covered[node][0] and node not in self.members
-            is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not (is_list and len(units) == 1)
+            is_the_one_block = is_list and len(units) == 1 and (flow.is_bypassed(node) or flow.attends(node))
+            is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not is_the_one_block
             is_a_short_stage = has_stages and self.is_plain(node) and bool(self._units_in(node))
             if type(self._tree.modules[node]) is nn.ModuleList and not is_list and self._count[self.kind(parent)] == 1:
                 is_a_short_stage = any(
@@ -323,7 +337,7 @@ def _in_pairs(flow: Flow, blocks: list[Block]) -> list[Block]:
         return blocks
     for period in (2, 3):  # with cross-attention there are three
         pattern = [*[True] * (period - 1), False] * (len(blocks) // period)
-        is_alternating = [bool(flow.seen.attending[block.indices].any()) for block in blocks] == pattern
+        is_alternating = [any(map(flow.attends, block.nodes)) for block in blocks] == pattern
         if is_alternating and all(_has_only_attention(flow, block) for block in blocks[::period]):
             parts = [blocks[start : start + period] for start in range(0, len(blocks), period)]
             return [flow.block([node for block in own for node in block.nodes]) for own in parts]
@@ -396,6 +410,9 @@ class Flow:
         """Return whether the next layer gets a module's input as well as its result, as after a residual block."""
         places = self.places(node)
         return bool(places and self._feeders[places[0]] & self._feeders_of_next(places))
+
+    def attends(self, node: int) -> bool:
+        return bool(self.seen.attending[self.tree.indices(node)].any())
 
     def merges(self, node: int) -> bool:
         """Return whether data takes more than one way through a module or around it."""

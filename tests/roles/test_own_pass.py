@@ -447,9 +447,35 @@ def with_wider_stages():
     return chain("stages out", stages=stages, out=nn.Linear(8, 2))
 
 
-@pytest.mark.parametrize(
-    ("make", "levels"), [(halves, 7), (with_a_stem, 9), (with_a_transition, 5), (with_wider_stages, 4)]
-)
+def with_stages_of_single_layers():
+    stages = (nn.Sequential(*(chain("fc", fc=nn.Linear(8, 8)) for _ in range(count))) for count in (1, 2, 4))
+    return nn.Sequential(nn.Sequential(*stages), nn.Linear(8, 2))
+
+
+def with_aliased_weights():
+    """The first two layers are registered under a second name, in the module around them."""
+    model = chain(
+        "a b c out",
+        a=chain("fc", fc=nn.Linear(8, 8)),
+        b=nn.Sequential(nn.Linear(8, 8)),
+        c=nn.Linear(8, 8),
+        out=nn.Linear(8, 2),
+    )
+    model.a.weight, model.b.weight = model.a.fc.weight, model.b[0].weight
+    return model
+
+
+LEVELS = {
+    halves: 7,
+    with_a_stem: 9,
+    with_a_transition: 5,
+    with_wider_stages: 4,
+    with_stages_of_single_layers: 7,
+    with_aliased_weights: 3,
+}
+
+
+@pytest.mark.parametrize(("make", "levels"), LEVELS.items())
 def test_the_number_of_levels(make, levels):
     plan = OptimizerFactory(lr=1, rules=DEPTH).plan(make()).to_dict()
     assert min(plan["layer_decay"]["depth"].values()) == 2**-levels
