@@ -127,6 +127,8 @@ def _apply(flow: Flow, node: Any, operands: list[_Value], of_linears: int) -> _V
     # A product of two of the model's tensors, as in a state-space kernel, maps no data. A Linear always does.
     if not value.is_data and not weight & of_linears and sum(bool(operand.made_of) for operand in candidates) > 1:
         weight = 0
+    if not value.is_data and kind == "Mv":  # the power iteration of a spectral norm
+        weight = 0
     if weight:
         flow.weights |= weight
         flow.feeding |= value.last

@@ -16,90 +16,123 @@ from other_models import made_by, stand_in_for, subject, without_compiled_audio
 
 def held_out() -> Iterator[Subject]:
     without_compiled_audio()
-    stand_in_for(*("datasets", "defusedxml", "geopandas", "imblearn", "kagglehub", "langdetect", "polars", "pyclipper"))
-    stand_in_for(*("pyfaidx", "pypdfium2", "pyts", "rapidfuzz", "rasterio", "sentencepiece", "shapely"))
-    stand_in_for("torch_scatter", "torchao.dtypes.nf4tensor", "validators")
-    for subjects in (_time_series, _documents_and_maps, _text_and_proteins, _agents_and_neurons):
+    stand_in_for("ai4ts", "benchpots", "cleanfid", "clip", "datasets", "dctorch", "fastparquet", "gensim", "imageio")
+    stand_in_for("imutils", "jsonmerge", "librosa", "lmdb", "mmpretrain.models.multimodal", "modelindex", "pygrinder")
+    stand_in_for("seaborn", "sentence_transformers", "skimage", "spacy", "torch.utils.tensorboard", "torchdiffeq")
+    stand_in_for("torchsde", "torchvision.transforms.functional_tensor", "tsdb", "wandb")
+    for subjects in (_restoration, _classifiers, _tables, _sequences, _several_modalities, _generators):
         yield from subjects()
 
 
-def _time_series() -> Iterator[Subject]:
+def _restoration() -> Iterator[Subject]:
     models: dict[str, dict[str, Any]] = {
-        "InceptionTime": {"depth": 6, "blocks": 6},
-        "XceptionTime": {"blocks": 4},
-        "ResNet": {"blocks": 3},
-        "FCN": {"blocks": 3},
-        "TCN": {"layers": [16] * 4, "blocks": 4},
-        "ResCNN": {},
-        "XCM": {"seq_len": 64},
-        "OmniScaleCNN": {"seq_len": 64},
-        "TransformerModel": {"n_layers": 3, "blocks": 3},
-        "TST": {"seq_len": 64, "n_layers": 3, "blocks": 3},
-        "gMLP": {"seq_len": 64, "depth": 4, "blocks": 4},
+        "rrdbnet_arch:RRDBNet": {"num_block": 3, "blocks": 3},
+        "srresnet_arch:MSRResNet": {"num_block": 4, "blocks": 4},
+        "rcan_arch:RCAN": {"num_group": 2, "num_block": 3, "blocks": 6},
+        "srvgg_arch:SRVGGNetCompact": {"num_conv": 4},
+        "ecbsr_arch:ECBSR": {"num_block": 4, "num_channel": 8, "with_idt": True, "act_type": "relu", "scale": 2},
+    }
+    for path, options in models.items():
+        yield made_by(f"basicsr.archs.{path}", "", 3, 16, 16, num_in_ch=3, num_out_ch=3, **options)
+    yield made_by(
+        "basicsr.archs.ridnet_arch:RIDNet", "", 3, 16, 16, in_channels=3, mid_channels=16, out_channels=3, blocks=4
+    )
+    windows: dict[str, Any] = {"img_size": 16, "window_size": 4, "embed_dim": 12, "num_heads": (2, 2)}
+    yield made_by("basicsr.archs.swinir_arch:SwinIR", "", 3, 16, 16, depths=(3, 3), blocks=6, **windows)
+    yield made_by("basicsr.archs.discriminator_arch:UNetDiscriminatorSN", "", 3, 32, 32, num_in_ch=3)
+
+
+def _classifiers() -> Iterator[Subject]:
+    def classifier(kind: str, width: int, blocks: int | None, **options: Any) -> Subject:
+        def make(n: int) -> Any:
+            head = {"type": "LinearClsHead", "num_classes": n, "in_channels": width}
+            parts = {"backbone": {"type": kind, **options}, "neck": {"type": "GlobalAveragePooling"}, "head": head}
+            return pkgutil.resolve_name("mmpretrain.models:ImageClassifier")(**parts)
+
+        return subject(f"mmpretrain {kind}", make, lambda model: model(data(2, 3, 64, 64)), blocks)
+
+    yield classifier("VAN", 256, 13, arch="tiny")
+    yield classifier("RIFormer", 512, 12, arch="s12")
+    yield classifier("CSPResNet", 1024, 13, depth=50)
+    yield classifier("RegNet", 384, 22, arch="regnetx_400mf")
+    yield classifier("ShuffleNetV1", 960, 16)
+    yield classifier("RepVGG", 1280, 21, arch="A0")
+    yield classifier("Res2Net", 2048, 16, depth=50)
+    yield made_by("mmpretrain.models:HorNet", "", 3, 64, 64, arch="tiny", blocks=25)
+    yield made_by("mmpretrain.models:DaViT", "", 3, 224, 224, arch="tiny", blocks=6)
+    yield made_by("torchxrayvision.models:DenseNet", "num_classes", 1, 224, 224, block_config=(2, 3, 4, 2), blocks=11)
+    yield made_by("torchxrayvision.autoencoders:ResNetAE50", "", 1, 224, 224)
+
+
+def _tables() -> Iterator[Subject]:
+    def rows(model: Any) -> Any:
+        return model(torch.cat([tokens(2), data(2, 2)], 1))
+
+    columns: dict[str, Any] = {
+        "column_idx": dict(zip("abcd", range(4))),
+        "continuous_cols": ["c", "d"],
+        "run": rows,
+    }
+    models: dict[str, dict[str, Any]] = {
+        "TabMlp": {"mlp_hidden_dims": [16] * 4},
+        "TabResnet": {"blocks_dims": [16] * 4, "mlp_hidden_dims": [7], "blocks": 3},
+        "SAINT": {"n_blocks": 3, "mlp_hidden_dims": [7], "blocks": 3},
+        "TabFastFormer": {"n_blocks": 3, "mlp_hidden_dims": [7], "blocks": 3},
+        "SelfAttentionMLP": {"n_blocks": 3, "blocks": 3},
     }
     for name, options in models.items():
-        yield made_by(f"tsai.models.{name}:{name}", "c_out", 3, 64, c_in=3, **options)
-    for name, shape, depth in (
-        ("EEGNet", (1, 60, 151), {}),
-        ("TSCeption", (1, 28, 512), {}),
-        ("FBCCNN", (4, 9, 9), {}),
-        ("DGCNN", (62, 5), {}),
-        ("Conformer", (1, 62, 200), {"depth": 4, "blocks": 4}),
-        ("ViT", (128, 9, 9), {"depth": 3, "blocks": 3}),
-        ("ArjunViT", (32, 128), {"depth": 3, "blocks": 3}),
-    ):
-        yield made_by(f"torcheeg.models:{name}", "num_classes", *shape, **depth)
+        tables = [(key, 5, 8) if name in ("TabMlp", "TabResnet") else (key, 5) for key in "ab"]
+        yield made_by(f"pytorch_widedeep.models:{name}", "", cat_embed_input=tables, **columns, **options)
+    yield made_by("torch_frame.nn:FTTransformerConvs", "", 4, 16, channels=16, num_layers=4, blocks=4)
+    yield made_by("e3nn.nn:FullyConnectedNet", "", 8, hs=[8, 16, 16, 16, 16, 3], act=torch.tanh, blocks=4)
 
 
-def _documents_and_maps() -> Iterator[Subject]:
-    for name, blocks in (("resnet18", 8), ("magc_resnet31", None), ("textnet_tiny", None), ("vit_s", 12)):
-        yield made_by(f"doctr.models.classification:{name}", "num_classes", 3, 32, 32, blocks=blocks)
-    read: dict[str, Any] = {"pretrained_backbone": False, "run": lambda m: m(data(2, 3, 32, 128), ["ab", "c"])["loss"]}
-    yield made_by("doctr.models.recognition:vitstr_small", "", blocks=12, **read)
-    yield made_by("doctr.models.recognition:crnn_vgg16_bn", "", **read)
-    yield made_by("doctr.models.recognition:parseq", "", **read)
-    yield made_by("torchgeo.models:FCN", "classes", 3, 16, 16, in_channels=3)
-    yield made_by("torchgeo.models:FarSeg", "classes", 3, 64, 64, backbone="resnet18", backbone_pretrained=False)
-    bands: dict[str, Any] = {"run": lambda model: model(data(2, 3, 32, 32), [0.6, 0.5, 0.4])}
-    yield made_by("torchgeo.models:DOFA", "num_classes", img_size=32, embed_dim=64, depth=3, blocks=3, **bands)
-    options: dict[str, Any] = {"model_name": "efficientdet_d0", "pretrained_backbone": False, "image_size": (128, 128)}
-    yield made_by("effdet:create_model", "", 3, 128, 128, num_classes=7, **options)
+def _sequences() -> Iterator[Subject]:
+    sizes = {"d_model": 16, "d_ffn": 24}
+    heads: dict[str, Any] = {"n_heads": 2, "d_k": 8, "d_v": 8, "dropout": 0, "attn_dropout": 0, **sizes}
+    yield made_by("pypots.nn.modules.transformer:TransformerEncoder", "", 8, 16, n_layers=3, blocks=3, **heads)
+    periods: dict[str, Any] = {"n_steps": 16, "n_pred_steps": 0, "top_k": 2, "n_kernels": 2, **sizes}
+    yield made_by("pypots.nn.modules.timesnet:BackboneTimesNet", "", 16, 16, n_layers=3, blocks=3, **periods)
+    for name, options in (("with MLPs", {"act_fn": "gelu"}), ("with attention alone", {"attn_only": True})):
+
+        def make(n: int, options: Any = options) -> Any:
+            config = {"n_layers": 3, "d_model": 16, "d_head": 8, "n_ctx": 16, "d_vocab": 50, "d_vocab_out": n}
+            return pkgutil.resolve_name("transformer_lens:HookedTransformer")({**config, **options})
+
+        yield subject(f"transformer_lens {name}", make, lambda model: model(tokens()), 3)
+    yield made_by("bs_roformer:BSRoformer", "", 4096, dim=16, depth=2)
 
 
-def _text_and_proteins() -> Iterator[Subject]:
-    text: dict[str, Any] = {"num_layers": 3, "blocks": 3, "embed_dim": 32, "run": lambda model: model(tokens())}
-    heads: dict[str, Any] = {"num_heads": 2, "max_seq_len": 16, "vocab_size": 50, **text}
-    yield made_by("torchtune.models.llama2:llama2", "", num_kv_heads=1, **heads)
-    yield made_by("torchtune.models.gemma:gemma", "", num_kv_heads=1, head_dim=16, intermediate_dim=48, **heads)
-    positions: dict[str, Any] = {"rel_pos_num_buckets": 8, "rel_pos_max_dist": 16, "norm_eps": 1e-6}
-    yield made_by("torchtune.models.t5:t5_encoder", "", mlp_dim=48, head_dim=16, **positions, **heads)
-    tiles: dict[str, Any] = {**text, "run": lambda model: model(data(2, 1, 1, 3, 32, 32)), "max_num_tiles": 1}
-    yield made_by("torchtune.models.clip:clip_vision_encoder", "", tile_size=32, patch_size=8, num_heads=2, **tiles)
-    logits: dict[str, Any] = {**text, "run": lambda model: model(4 * tokens())["logits"]}
-    yield made_by("esm.model.esm2:ESM2", "", attention_heads=2, **logits)
+def _several_modalities() -> Iterator[Subject]:
+    models = "torchmultimodal.models"
+    text: dict[str, Any] = {"context_length": 16, "vocab_size": 50, "width": 32, "run": lambda model: model(tokens())}
+    yield made_by(f"{models}.clip.text_encoder:CLIPTextEncoder", "embedding_dim", layers=3, blocks=3, **text)
+    image: dict[str, Any] = {"width": 32, "heads": 2, "layers": (1, 2, 3, 2), "input_resolution": 64, "blocks": 8}
+    yield made_by(f"{models}.clip.image_encoder:ResNetForCLIP", "output_dim", 3, 64, 64, **image)
+    patches: dict[str, Any] = {"image_size": 32, "patch_size": 8, "blocks": 3}
+    vit = f"{models}.clip.image_encoder:CLIPViTEncoder"
+    yield made_by(vit, "embedding_dim", 3, 32, 32, width=32, heads=2, layers=3, **patches)
+    pooled: dict[str, Any] = {"hidden_size": 48, "run": lambda model: model(data(2, 3, 32, 32)).pooler_output}
+    yield made_by(f"{models}.flava.image_encoder:flava_image_encoder", "", num_hidden_layers=3, **pooled, **patches)
+    clip: dict[str, Any] = {"run": lambda m: [m(data(2, 3, 2, 32, 32), kind) for kind in ("image", "video", "rgbd")]}
+    yield made_by(f"{models}.omnivore:omnivore_swin_t", "", blocks=12, **clip)
 
-    def curated(name: str, config: str, **sizes: int) -> Subject:
+
+def _generators() -> Iterator[Subject]:
+    noisy: dict[str, Any] = {"run": lambda model: model(data(2, 3, 16, 16), torch.ones(2))}
+    levels: dict[str, Any] = {"depths": [2, 2], "channels": [32, 64], "self_attn_depths": [False, True]}
+    yield made_by("k_diffusion.models:ImageDenoiserModelV1", "", c_in=3, feats_in=16, **levels, **noisy)
+    tokens_of: dict[str, Any] = {"n_layers": 3, "d_model": 64, "d_ff": 96, "in_features": 3, "patch_size": (4, 4)}
+    yield made_by("k_diffusion.models:ImageTransformerDenoiserModelV1", "out_features", **tokens_of, **noisy)
+
+    def coder(name: str, *shape: int) -> Subject:
         def make(_: int) -> Any:
-            model, settings = (pkgutil.resolve_name(f"curated_transformers.models:{own}") for own in (name, config))
-            return model(settings(hidden_width=32, n_hidden_layers=3, n_pieces=50, dtype=torch.float32, **sizes))
+            config = pkgutil.resolve_name("pythae.models:VAEConfig")(input_dim=(1, 28, 28), latent_dim=6)
+            return pkgutil.resolve_name(f"pythae.models.nn.benchmarks.mnist:{name}")(config)
 
-        def run(model: Any) -> Any:
-            outputs = model(tokens(), pkgutil.resolve_name("curated_transformers.layers:AttentionMask")(tokens() > 0))
-            return getattr(outputs, "logits", outputs.all_outputs[-1])
+        return subject(f"pythae {name}", make, lambda model: model(data(2, *shape)))
 
-        return subject(f"curated_transformers {name}", make, run, 3)
-
-    yield curated("BERTEncoder", "BERTConfig", embedding_width=32, n_attention_heads=2)
-    yield curated("GPTNeoXCausalLM", "GPTNeoXConfig", n_attention_heads=2, intermediate_width=48)
-    yield curated("FalconCausalLM", "FalconConfig", n_query_heads=2)
-    genes: dict[str, Any] = {"dim": 384, "depth": 3, "target_length": 2, "output_heads": {"human": 5, "mouse": 3}}
-    yield made_by("enformer_pytorch:Enformer.from_hparams", "", 512, 4, **genes)
-
-
-def _agents_and_neurons() -> Iterator[Subject]:
-    yield made_by("torchrl.modules:MLP", "out_features", 8, in_features=8, depth=5, num_cells=16, blocks=5)
-    yield made_by("torchrl.modules:ConvNet", "", 3, 16, 16, in_features=3, depth=5, num_cells=16)
-    spiking = "spikingjelly.activation_based"
-    neuron: dict[str, Any] = {"spiking_neuron": lambda: pkgutil.resolve_name(f"{spiking}.neuron:IFNode")()}
-    yield made_by(f"{spiking}.model.sew_resnet:sew_resnet18", "num_classes", 3, 32, 32, blocks=8, cnf="ADD", **neuron)
-    yield made_by(f"{spiking}.model.spiking_vgg:spiking_vgg11_bn", "num_classes", 3, 32, 32, **neuron)
+    for name in ("Encoder_Conv_VAE_MNIST", "Encoder_ResNet_VAE_MNIST"):
+        yield coder(name, 1, 28, 28)
+    for name in ("Decoder_ResNet_AE_MNIST", "Decoder_Conv_AE_MNIST"):
+        yield coder(name, 6)

@@ -109,7 +109,7 @@ def depth_faults(model: nn.Module, flow: Flow, known: Known, plan: Plan) -> list
         earlier = functools.reduce(operator.or_, (weights[at] for at in own), 0) & inside & ~bits
         if own and earlier & with_factor[factors[own[-1]]]:
             faults.append(f"{name[0]} has the factor of a block that feeds it")
-    if 2 * inside.bit_count() < (flow.weights & flow.used).bit_count():
+    if 2 * inside.bit_count() < (flow.weights & flow.used & flow.feeding).bit_count():  # heads lie in no block
         faults.append("most layers lie outside the blocks")
     levels = len(set(plan["layer_decay"]["depth"].values()))
     if known.blocks and levels != known.blocks:

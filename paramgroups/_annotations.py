@@ -8,6 +8,7 @@ A tensor is known by its index in a `Tree`, which `_traverser` explains.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
@@ -144,6 +145,8 @@ def _entries_of(
             declared = object.__getattribute__(module, "param_groups")
         except AttributeError as error:
             problems.add(f"{name}.param_groups", f"reading it raised AttributeError: {error}. Correct the property.")
+    if inspect.ismethod(declared):  # k-diffusion, for one, makes torch's groups in a method of this name
+        declared = None
     entries = {}
     for source, mapping in ((f"{name}.param_groups", declared), (f"annotate({name})", added)):
         if mapping is not None:

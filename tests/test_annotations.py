@@ -167,3 +167,14 @@ def test_a_plan_holds_no_tensor_or_module():
     assert gc.isenabled()
     gc.collect()
     assert [ref() for ref in gone] == [None, None] and "x.bias" in str(plan)
+
+
+def test_a_method_that_is_called_param_groups_is_no_annotation():
+    class OfAnotherLibrary(nn.Linear):
+        def param_groups(self, base_lr=5e-4):
+            return [{"params": self.parameters(), "lr": base_lr}]
+
+    assert values(annotate(OfAnotherLibrary(1, 1), {"bias": "a"}), "lr", lr=1, groups={"a": {"lr": 2}}) == {
+        "weight": 1,
+        "bias": 2,
+    }

@@ -111,11 +111,13 @@ class _Finder:
         in_runs = {node for parent in units for node in self._runs_in(parent)}
         self._repeated = set(map(self.kind, in_runs))
         self.members = self._find_members(units, in_runs)
-        self._covered: dict[int, tuple[int, int]] = {}  # a unit's layers in runs, and those in runs of merging units
+        self._covered: dict[
+            int, list[int]
+        ] = {}  # a unit's layers in runs, and in runs of merging and of residual units
         self._sizes = Counter[tuple[Hashable, str]]()  # by a kind and the name of a child, the layers in all of those
         for parent in reversed(units):
             shares = [self._share(node) for node in self._units_in(parent)]
-            self._covered[parent] = sum(share[0] for share in shares), sum(share[1] for share in shares)
+            self._covered[parent] = [sum(share[level] for share in shares) for level in range(3)]
             for node in self._units_in(parent):
                 self._sizes[self.kind(parent), self._tree.component_name(node)] += flow.layers_in(node)
         self._stages: set[Hashable] = set()
@@ -251,15 +253,17 @@ class _Finder:
             if (any(follow) or self._is_list(parent)) and 2 * sum(follow) >= len(follow) and ran:
                 yield from nodes
 
-    def _share(self, node: int) -> tuple[int, int]:
-        layers = self._flow.layers_in(node)
+    def _share(self, node: int) -> list[int]:
         if node not in self.members:
             return self._covered[node]
-        return layers, layers if self.kind(node) in self._merging else 0
+        return [self._flow.layers_in(node) * (self._level(node) >= level) for level in range(3)]
+
+    def _level(self, node: int) -> int:
+        return 2 if self.kind(node) in self._residual else int(self.kind(node) in self._merging)
 
     def _is_mostly_runs(self, node: int, share: float) -> bool:
-        """A run of plain chains, such as separable convolutions, is a detail of a block that merges."""
-        covered = self._covered[node][self.kind(node) in self._merging]
+        """A run of simpler units is a detail of a block, as separable convolutions are in a residual one."""
+        covered = self._covered[node][self._level(node)]
         return covered > share * self._flow.layers_in(node) and not self._is_a_pattern(node, share)
 
     def _is_a_pattern(self, node: int, share: float) -> bool:

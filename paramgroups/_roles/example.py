@@ -51,8 +51,10 @@ class Value:
     feeding: Bits = 0  # those of them that no `detach` has cut off
     direct: Bits = 0  # those of them whose results have only been reshaped, joined or given a bias
     beside_scores: Bits = 0  # the weights whose results have been added to a product of data with data
+    modulated: Bits = 0  # the model's tensors that have only been scaled by data, as StyleGAN's kernels are
     is_product: bool = False  # of data with data, as the scores of attention are
     is_data: bool = False
+    has_input: bool = False  # data without it comes from learned constants
     is_looked_up: bool = False  # indices of a 2-D table, such as relative positions, which are no linear map
     is_the_models: bool = False
     is_empty: bool = False  # no operator has written to it yet
@@ -74,7 +76,8 @@ class Tracer(TorchDispatchMode):
         self.scoring: Bits = 0  # weights whose results are added to such a product on its way to a softmax
         self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
         self.upstream: dict[int, Bits] = {}  # by index: all that had been used when the tensor first met the data
-        self._of_layers, self._kept = of_layers, kept
+        self._of_layers, self._kept, self._met_input = of_layers, kept, 0
+        self._shapes = {bit: sorted(tensor.shape) for tensor, bit in bits.items() if bit & of_layers}
         self._known = WeakIdKeyDictionary()
         for tensor in kept.buffers:
             self._known[tensor] = Value()
@@ -83,12 +86,12 @@ class Tracer(TorchDispatchMode):
 
     def value_of(self, tensor: Tensor) -> Value:
         """Return what is known of a tensor. One that is neither the model's nor made in the pass is an input."""
-        value: Value = self._known.setdefault(tensor, Value(is_data=True))
+        value: Value = self._known.setdefault(tensor, Value(is_data=True, has_input=True))
         return value
 
     def mark_input(self, tensor: Tensor) -> None:
         if not (value := self.value_of(tensor)).made_of:
-            value.is_data = True
+            value.is_data = value.has_input = True
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(function, "overloadpacket"):
@@ -103,6 +106,8 @@ class Tracer(TorchDispatchMode):
             for tensor in tensors_in(result):
                 self._known[tensor] = replace(value, feeding=0) if name == "detach" and value.feeding else value
             return result
+        if name in _MAPS and isinstance(operand := args[_MAPS[name][0]], Tensor):
+            self._recognise_weight(operand)
         is_by_shape = name.endswith("_like") or name in _BY_SHAPE
         operands = [] if is_by_shape else list(map(self.value_of, tensors_in((args, kwargs))))
         value = self._combined(function, name, args, operands)
@@ -138,15 +143,19 @@ class Tracer(TorchDispatchMode):
             value.last |= operand.last
             value.feeding |= operand.feeding
             value.is_data |= operand.is_data
+            value.has_input |= operand.has_input
             value.has_gap |= operand.has_gap or operand.is_empty
         is_lookup = name in ("index", "index_select") and args[0].ndim == 2 and bool(operands[0].made_of)
         value.is_looked_up = not value.is_data and (is_lookup or any(operand.is_looked_up for operand in operands))
         if name in _KEEP_RESULT or (name in ("add", "add_") and sum(operand.is_data for operand in operands) == 1):
             value.direct = union(operand.direct for operand in operands)
+        if name == "mul" and value.is_data:
+            value.modulated = value.fresh | union(operand.modulated for operand in operands)
         is_foreign = function.namespace != "aten"
         weight = self._weight_of(name, args, operands) or (value.fresh & self._of_layers if is_foreign else 0)
         if weight and (value.is_data or weight & self._of_layers):  # else it is a weight that is made of others
             self.weights |= weight
+            self._met_input |= weight if value.has_input else 0
             self.fed_by[weight] = self.fed_by.get(weight, 0) | value.feeding | (weight if name in _RECURRENT else 0)
             value.last = value.feeding = value.direct = weight
             value.is_data = True
@@ -171,10 +180,26 @@ class Tracer(TorchDispatchMode):
             value.fresh = 0
         return value
 
+    def _recognise_weight(self, tensor: Tensor) -> None:
+        """Take a tensor for a layer's weight if it is made of that without any input, and has its shape.
+
+        A spectral norm, for one, makes it by products that have looked like uses of the layer.
+        """
+        value = self.value_of(tensor)
+        made_of = indices_in(value.made_of & self._of_layers) if value.is_data and not value.has_input else []
+        if sorted(tensor.shape) in [self._shapes[1 << index] for index in made_of]:
+            for index in indices_in(value.made_of & ~self._met_input):
+                self.upstream.pop(index, None)
+            for weight in [weight for weight in self.fed_by if weight & value.made_of]:
+                self.fed_by[weight] &= ~value.made_of
+            self._known[tensor] = Value(value.made_of, value.made_of)
+
     def _weight_of(self, name: str, args: Any, operands: list[Value]) -> Bits:
         if name in _RECURRENT:
             return union(operand.made_of for operand in operands if not operand.is_data)
         candidates = [self.value_of(args[place]) for place in _MAPS.get(name, ()) if isinstance(args[place], Tensor)]
+        if name == "convolution" and candidates[0].modulated:
+            return candidates[0].modulated
         return next((own.made_of for own in candidates if own.made_of and not own.is_data and not own.is_looked_up), 0)
 
 
@@ -306,7 +331,9 @@ def _head(tree: Tree, tracer: Tracer, last: Bits, direct: Bits, feeding: Bits) -
     # The last of a series that all add to one stream, as a Transformer's blocks do, is no head.
     series = {_pattern(tree, index) for index in indices_in(last & feeding & ~direct)}
     indices = [index for index in indices_in(last & ~feeding) if _pattern(tree, index) not in series]
-    widths = {output_width(tree, index) for index in indices}
+    # A result with the width of the model's inside is a hidden state.
+    inner = {output_width(tree, index) for index in indices_in(feeding & ~direct)}
+    widths = {output_width(tree, index) for index in indices} - inner
     indices += [index for index in indices_in(direct & feeding) if output_width(tree, index) in widths]
     # A network in which nothing trains, beside one that does, is a teacher.
     trainable = union(1 << index for index in tree.first_indices[tree.requires_grad].tolist())

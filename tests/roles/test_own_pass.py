@@ -15,6 +15,7 @@ from model_zoo import KNOWN, Assembled, Known, data, transformers_models
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import parametrizations
 
 from paramgroups import ConfigError, OptimizerFactory, annotate
 
@@ -479,6 +480,62 @@ LEVELS = {
 def test_the_number_of_levels(make, levels):
     plan = OptimizerFactory(lr=1, rules=DEPTH).plan(make()).to_dict()
     assert min(plan["layer_decay"]["depth"].values()) == 2**-levels
+
+
+def by_hand(layer):
+    """A spectral norm as BigGAN's authors write it."""
+
+    def run(m, x):
+        v = nn.functional.normalize(torch.ones(1, len(m.fc.weight)) @ m.fc.weight)
+        return nn.functional.linear(x, m.fc.weight / (v @ m.fc.weight.T).norm())
+
+    return Assembled(run, fc=layer)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.utils.spectral_norm, parametrizations.spectral_norm, parametrizations.orthogonal, by_hand]
+)
+@pytest.mark.parametrize("with_example", [False, True])
+def test_a_weight_that_is_made_by_products_changes_no_role_and_no_depth(norm, with_example):
+    model = chain("a b c out", **{name: norm(nn.Linear(8, 8, bias=False)) for name in ("out", "c", "b", "a")})
+    factory = OptimizerFactory(lr=1, rules=DEPTH, groups={"top": {"match": {"role": "head"}}})
+    tensors = factory.plan(model, example=(lambda: model(torch.ones(2, 8))) if with_example else None).to_dict()[
+        "tensors"
+    ]
+    found = [(tensor["group"], tensor["lr"]) for tensor in tensors.values()]
+    assert found == [("top", 1), ("default", 0.5), ("default", 0.25), ("default", 0.125)]
+
+
+def test_dora_changes_no_depth():
+    plain = values(get_peft_model(zoo.llama(), LoraConfig(r=2, target_modules="all-linear")), "lr", lr=1, rules=DEPTH)
+    model = get_peft_model(zoo.llama(), LoraConfig(r=2, target_modules="all-linear", use_dora=True))
+    assert values(model, "lr", lr=1, rules=DEPTH).items() > plain.items()
+
+
+def test_a_kernel_that_the_data_scales_is_a_layer():
+    class Modulated(nn.Module):
+        def __init__(self, outputs):
+            super().__init__()
+            self.style, self.kernel = nn.Linear(4, 8), nn.Parameter(torch.ones(outputs, 8, 3, 3))
+
+        def forward(self, x, latent):
+            kernel = self.kernel * self.style(latent).view(1, 8, 1, 1)
+            return nn.functional.conv2d(x, kernel * kernel.square().sum((1, 2, 3), keepdim=True).rsqrt(), padding=1)
+
+    def run(m, latent):
+        return m.rgb(m.b(m.a(torch.ones(1, 8, 4, 4), latent), latent), latent)
+
+    model = Assembled(run, rgb=Modulated(3), a=Modulated(8), b=Modulated(8))
+    model.example_input_array = torch.ones(4)
+    assert selected(model, {"role": "head"}) == {"rgb.kernel"}
+
+
+def test_a_hidden_state_that_is_returned_too_is_no_head():
+    def run(m, x):
+        return (first := m.stem(x)), m.out(m.blocks(first))
+
+    model = Assembled(run, stem=nn.Linear(5, 8), blocks=stack(), out=nn.Linear(8, 8))
+    assert selected(model, {"role": "head"}) == {"out.weight", "out.bias"}
 
 
 def plan(model, role, **settings):
