@@ -84,7 +84,7 @@ def role_faults(model: nn.Module, flow: Flow, role: str, known: Known, plan: Pla
         # The autograd graph has a whole recurrent layer as one operator, whose matrices are linear maps too.
         recurrent = {id(p) for module in model.modules() if isinstance(module, nn.RNNBase) for p in module.parameters()}
         truth |= {name for name in judged - head if id(tensors[name]) in recurrent}
-        truth = {name for name in truth if id(tensors[name]) not in tables and ".pos_embed." not in name}
+        truth = {name for name in truth if id(tensors[name]) not in tables and ".pos_emb" not in name}
     return [f"{'+' if name in chosen else '-'}{name}" for name in tensors if name in (chosen ^ truth) & judged]
 
 

@@ -46,6 +46,8 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
             if needs_a_run and _have_most(tree, filterfalse(finder.is_plain, finder.members), layers):
                 return "modules repeat, but it is not clear which of them are the blocks"
             continue
+        if len(fine) == 1 and not (flow.is_bypassed(fine[0]) or flow.attends(fine[0])):
+            continue  # it is a plain network's body
         if unclear := [tree.prefixes[node][:-1] for node in sorted(set(coarse) - set(fine))]:
             return f"{some(unclear, 3)} could be one block each, or hold several"
         kinds = {finder.kind(node) for node in fine if trainable[tree.indices(node)].any()}
@@ -159,8 +161,7 @@ class _Finder:
         for node in self._main_units(parent):
             is_in_a_list = is_list and (self._is_like_a_block(node) or (is_uniform and not self.is_plain(node)))
             holds_runs = self._count[self.kind(node)] == 1 and self._covered[node][0] and node not in self.members
-            is_the_one_block = is_list and len(units) == 1 and (flow.is_bypassed(node) or flow.attends(node))
-            is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not is_the_one_block
+            is_the_body = 2 * flow.layers_in(node) > flow.layers_in(0) and not (is_list and len(units) == 1)
             is_a_short_stage = has_stages and self.is_plain(node) and bool(self._units_in(node))
             if type(self._tree.modules[node]) is nn.ModuleList and not is_list and self._count[self.kind(parent)] == 1:
                 is_a_short_stage = any(
