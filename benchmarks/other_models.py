@@ -19,11 +19,12 @@ from torch import nn
 
 Make = Callable[[int], nn.Module]
 _NOT_NEEDED = """
-    ai4ts benchpots cleanfid clip datasets dctorch defusedxml fastparquet gensim geopandas imageio imblearn imutils
-    jsonmerge kagglehub langdetect librosa lmdb mmpretrain.models.multimodal modelindex polars pyclipper pyfaidx
-    pygrinder pypdfium2 pyts rapidfuzz rasterio seaborn sentence_transformers sentencepiece shapely skimage spacy
-    torch.utils.tensorboard torch_scatter torchao.dtypes.nf4tensor torchdiffeq torchsde
-    torchvision.transforms.functional_tensor tsdb validators wandb
+    ai4ts benchpots bioimageio cleanfid clip datasets dctorch deepdiff defusedxml fastparquet gensim geopandas
+    imagecodecs imageio imblearn imutils jsonmerge kagglehub langdetect librosa lmdb mmcv.ops
+    mmpretrain.models.multimodal modelindex numba pettingzoo polars prettytable pyclipper pyfaidx pygrinder
+    pypdfium2 pyts rapidfuzz rasterio seaborn sentence_transformers sentencepiece shapely skimage spacy tensorboard
+    tifffile torch.utils.tensorboard torch_scatter torchao.dtypes.nf4tensor torchdiffeq torchsde
+    torchvision.transforms.functional_tensor tsdb validators wandb xarray zarr
 """
 
 
@@ -62,15 +63,16 @@ def without_compiled_audio() -> None:
     sys.modules.setdefault("torchaudio._extension", mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False))
 
 
-def stand_in_for(*packages: str) -> None:
+def without_other_packages() -> None:
     """Have mocks imported in place of packages for files, plots and datasets, which no model here uses."""
 
     class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-            is_wanted = any(f"{name}.".startswith(f"{package}.") for package in packages)
+            is_wanted = any(f"{name}.".startswith(f"{package}.") for package in _NOT_NEEDED.split())
             return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_wanted else None
 
         def exec_module(self, module: Any) -> None:
+            module.__version__ = "99"
             module.__getattr__ = lambda name: _stand_in(module.__name__, name)
 
     sys.meta_path.insert(0, Finder())
@@ -85,7 +87,7 @@ def _stand_in(module: str, name: str) -> Any:
 
 def developed_on() -> Iterator[Subject]:
     """Libraries whose faults were looked at while the code was written."""
-    stand_in_for(*_NOT_NEEDED.split())
+    without_other_packages()
     yield from _open_clip()
     for name in ("Unet", "UnetPlusPlus", "FPN", "PSPNet", "DeepLabV3Plus", "Linknet", "MAnet", "Segformer"):
         options: dict[str, Any] = {"encoder_name": "resnet18", "encoder_weights": None}
