@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,19 +111,15 @@ def _equations() -> Iterator[Subject]:
 
 
 def _vocoders() -> Iterator[Subject]:
-    def make(name: str, **options: Any) -> Any:
+    def make(name: str, _: int, **options: Any) -> Any:
         sizes = {"num_mels": 8, "upsample_rates": [2, 2, 2], "upsample_kernel_sizes": [4, 4, 4]}
         blocks = {"resblock": "1", "resblock_kernel_sizes": [3, 5], "resblock_dilation_sizes": [[1, 3, 5]] * 2}
         others = {"upsample_initial_channel": 32, "activation": "snakebeta", "snake_logscale": True}
         others |= {"discriminator_channel_mult": 1, "mpd_reshapes": [2, 3], "use_spectral_norm": False}
         config = pkgutil.resolve_name("bigvgan.env:AttrDict")({**sizes, **blocks, **others})
-        return lambda _: pkgutil.resolve_name(name)(config, **options)
+        return pkgutil.resolve_name(name)(config, **options)
 
-    yield subject("bigvgan generator", lambda n: make("bigvgan:BigVGAN")(n), lambda model: model(data(2, 8, 16)))
+    yield subject("bigvgan generator", partial(make, "bigvgan:BigVGAN"), lambda model: model(data(2, 8, 16)))
     for name, options in (("plain", {}), ("spectral", {"use_spectral_norm": True})):
-        yield subject(
-            f"bigvgan discriminator, {name}",
-            lambda n, options=options: make("bigvgan.discriminators:DiscriminatorP", period=2, **options)(n),
-            lambda model: model(data(2, 1, 512))[0],
-            5,
-        )
+        judge = partial(make, "bigvgan.discriminators:DiscriminatorP", period=2, **options)
+        yield subject(f"bigvgan discriminator, {name}", judge, lambda model: model(data(2, 1, 512))[0], 5)
