@@ -49,6 +49,9 @@ class Run(TypedDict, total=False):
     example: Example | None
 
 
+_NOT_PICKLED = ("_config", "_settings", "__module__", "__qualname__")
+
+
 class OptimizerFactory:
     """Turns a model into an optimizer and a scheduler, as its settings say. All that needs no model is checked here.
 
@@ -62,9 +65,6 @@ class OptimizerFactory:
     >>> [(group["name"], group["lr"]) for group in optimizer.param_groups]
     [('default', 0.001), ('biases', 0.01)]
     """
-
-    # Hydra's allow-list goes by this name, and so do pickles. It costs `inspect.getsource` of the whole class.
-    __module__ = "paramgroups"
 
     def __init__(self, /, **settings: Unpack[Keywords]) -> None:
         self._read(settings)
@@ -105,6 +105,8 @@ class OptimizerFactory:
         return f"{type(self).__name__}({settings})"
 
     def _read(self, config: Mapping[str, Any]) -> None:
+        if type(self) is OptimizerFactory:  # Hydra's allow-list asks a callable result for its name
+            vars(self).update(__module__="paramgroups", __qualname__="OptimizerFactory")
         problems = Problems()
         self._config = with_plain_shapes(to_plain(config, problems)) if is_config(config) else config
         self._settings = read_settings(self._config, problems)
@@ -235,7 +237,7 @@ class OptimizerFactory:
         return refresh_pair(data, tree, (inner, ours), rows or {})
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = {key: value for key, value in vars(self).items() if key not in ("_config", "_settings")}
+        attributes = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
         if "_config" in vars(self):
             return versioned(config=with_dotted_names(self._config), attributes=attributes)
         return versioned(settings=pack(self._settings), attributes=attributes)  # a pickle of release 0.1 has no config

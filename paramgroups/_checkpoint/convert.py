@@ -272,7 +272,6 @@ def _may_have_another_owner(tensor: Tensor) -> bool:
 
 # Only in a state dict.
 STORED = ("param_shapes", "param_dtypes", "scheduler_step", "scheduler_tokens", "has_no_state")
-_REPORTED = [name for name, key in CONTROLS.items() if key.is_reported]
 # What torch's schedulers keep in a group in proportion to its base rate.
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
@@ -320,8 +319,8 @@ def _values_from(match: Match, info: LiveGroup, source: SavedGroup, options: Con
     differing = [key for key in after if key in before and not _are_close(plain(before[key]), after[key], 1e-10)]
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
     if "param_shapes" in stored or source.scaled_by is not None:  # else they may have been left out
-        then, now = ({**dict.fromkeys(_REPORTED), **own} for own in (then, now))
-    changed_settings = [key for key in _REPORTED if key in now and _has_changed(key, then, now, info)]
+        then, now = ({**dict.fromkeys(CONTROLS), **own} for own in (then, now))
+    changed_settings = [key for key in CONTROLS if key in now and _has_changed(key, then, now, info)]
     for key in (*differing, *removed):
         match.note_change(f"{info.name}: {key} {plain(before[key])} -> {after.get(key)}")
     for key in changed_settings:

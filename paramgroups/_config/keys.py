@@ -162,14 +162,12 @@ INHERITED_KEYS = {
         "How half-precision weights are updated: `master` keeps a float32 value of each, `stochastic` rounds bfloat16 "
         "without bias, and `false` does neither. Left out, bfloat16 is rounded so, and float16 is an error.",
         stored=Stored.UNLESS_DISTRIBUTED,
-        is_reported=False,
     ),
     "on_resize": Key(
         parse.OneOf("keep_rows", "reset"),
         "What a load or a `refresh` does with the state of a tensor whose number of rows has changed: `keep_rows` "
         "keeps that of the leading rows, and `reset` starts afresh.",
         stored=Stored.UNLESS_DISTRIBUTED,
-        is_reported=False,
     ),
 }
 # In a group and in a rule.

@@ -113,7 +113,6 @@ class Key:
     about: str  # what the key means, for the editor and the docs
     default: Any = None
     stored: Stored | None = None  # for a key of a group that acts during the run, and so stands in `configured`
-    is_reported: bool = True  # a load reports that such a key has changed
 
     def __call__(self, value: object) -> Any:
         assert callable(self.kind)

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from paramgroups import OptimizerFactory, compare
 from paramgroups._cli.main import main
-from paramgroups._config.keys import CONTROLS, GROUP_KEYS, OPTIMIZER_KEYS, SELECTING_KEYS
+from paramgroups._config.keys import GROUP_KEYS, OPTIMIZER_KEYS, SELECTING_KEYS
 
 FALLING = {"type": "linear", "final_factor": 0.5}
 # For each key, a value, and the word that a report of its change must hold.
@@ -82,5 +82,4 @@ def test_a_resume_reports_it(key):
         warnings.simplefilter("ignore")
         report = OptimizerFactory(**config())(Net())[0].load_state_dict(old[0].state_dict())
     text = " ".join(report.changed) + " frozen" * bool(report.new)
-    # One says how to load, and the state is converted for the other. So neither is a change of the run.
-    assert (VALUES[key][1] in text) == (key not in CONTROLS or CONTROLS[key].is_reported)
+    assert VALUES[key][1] in text

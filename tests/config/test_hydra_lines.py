@@ -50,5 +50,6 @@ def test_tuples_reserved_keys_and_the_names_of_torchs_classes_need_nothing():
     assert paramgroups.OptimizerFactory.from_config({"lr": 1, "_execution_whitelist_": [], **reserved})
 
 
-def test_the_source_of_the_plan_can_be_read():
+def test_the_source_of_the_factory_and_the_plan_can_be_read():
+    assert inspect.getsource(paramgroups.OptimizerFactory).startswith("class OptimizerFactory")
     assert inspect.getsource(paramgroups.Plan).startswith("class Plan")

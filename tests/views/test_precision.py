@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 import math
@@ -131,7 +132,9 @@ def test_precision_may_change_at_a_resume_and_the_moments_stay(before, after, wa
     model = weights(BF16, w=(32, 32))
     start, expected = copy.deepcopy(model), as_own_parameters(model, lambda p: optim.AdamW(p, lr=0.05), range(8))
     pair = factories[0](model)
-    new, optimizer, scheduler = resumed(way, factories[1], run(model, *pair, range(4)), *pair, tmp_path)
+    told = pytest.warns(UserWarning, match=f"precision {before} -> {after}")
+    with told if before != after else contextlib.nullcontext():
+        new, optimizer, scheduler = resumed(way, factories[1], run(model, *pair, range(4)), *pair, tmp_path)
     assert miss(run(new, optimizer, scheduler, range(4, 8)), expected, start) < 0.06
     assert state_bytes(optimizer) == 4 + 1024 * (10 if after == "master" else 4)
 
