@@ -1,7 +1,7 @@
 """What modules declare: `param_groups = {"backbone": "slow"}` tags all tensors of `self.backbone` as `slow`.
 
-Each entry of such a mapping is a *tag*. Tags nest as modules do, and the one nearest to a tensor wins.
-`read_annotations` finds that one for each tensor. What the name `slow` means is up to the config, in `_grouping`.
+Each entry of such a mapping is a *tag*. Tags nest as modules do, and each knows the one around it.
+`read_annotations` finds the nearest for each tensor. What the name `slow` means is up to the config, in `_grouping`.
 
 A tensor is known by its index in a `Tree`, which `_traverser` explains.
 """
@@ -113,7 +113,8 @@ def _place_tags(tree: Tree, problems: Problems) -> Iterator[_Placed]:
         if entries and not node_of:
             node_of = dict(zip(tree.prefixes, range(len(tree.prefixes))))
         for key, (source, names) in entries.items():
-            child = node if key == "self" and source else node_of.get(f"{prefix}{key}.")
+            is_declared = bool(source)  # else the model is a mapping, whose key "self" is a name like any other
+            child = node if key == "self" and is_declared else node_of.get(f"{prefix}{key}.")
             if child is not None:
                 yield _Placed(False, child, node, False, names, source, key)
             elif indices := _parameter_indices(tree, node_of, node, key, indices_of):

@@ -145,7 +145,8 @@ class OptimizerFactory:
         run = Run(
             total_steps=total_steps, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step, example=example
         )
-        tree, data = plan_for(self, tree_to_train(model), **run)
+        tree = tree_to_train(model)  # `Tree(model)`, once FSDP has put back any shards that it had gathered
+        tree, data = plan_for(self, tree, **run)
         if only is not None:
             refuse_cut_groups(data, only)
         peers = peers_for(norm_group, data)

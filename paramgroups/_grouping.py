@@ -1,8 +1,11 @@
 """Which one group each tensor is in, and which rules apply to it. Here a model's tags meet the config.
 
-A tensor's group is the last one whose `match` selects it, or else the one that its nearest tag names, or else
+A tensor's group is the last one whose `match` selects it, or else that of its nearest tag which names a group, or else
 `default`. So with `groups: {slow: {lr: 0.01}}`, what is tagged `slow` is in that group. `Claims._decide` has this rule.
 Any number of rules may apply to a tensor, by their `match` or by a tag.
+
+There is one exception. A group that says `keep_tags`, such as a recipe's `hidden`, takes tagged tensors too, and their
+tag's group then *amends* its settings. That makes a further group, `hidden/slow`, whose `origins` are the two.
 """
 
 from __future__ import annotations
@@ -199,11 +202,16 @@ class Contest(NamedTuple):
 class Claims:
     """Puts every tensor into a group. Each `match` and each tag bids for its tensors, and `_decide` picks the winner.
 
-    Most tensors get the same bids as many others, so each set of bids is decided once.
+    Most tensors get the same bids as many others, so each set of bids, a *contest*, is decided once. Its result is a
+    *claim*. With `backbone` tagged `slow`:
+
+        tensor            contest_of  contests[...]         winner  claims[...]
+        backbone.weight   1           one bid, for `slow`   1       group 1, as the tag names "slow"
+        head.weight       0           no bids               0       group 0, which is `default`
 
     Attributes:
         groups: those of the config, each followed by the forms of it that tags have amended.
-        claims: each outcome that occurs.
+        claims: each that occurs.
         winner: for each tensor, the number of its claim. It is the same under all its names.
         contests: each set of bids that occurs.
         contest_of: for each name of a tensor, the number of its contest.
@@ -219,20 +227,24 @@ class Claims:
         self.conflicts: dict[int, tuple[str, str]] = {}
         self._collect_bids(selection, annotations)
 
-        outcomes: dict[Bid, int] = {}  # each winning bid, with its number
-        outcome_of_contest = np.zeros(len(self.contests), np.int64)
+        claim_numbers: dict[Bid, int] = {}  # each winning bid is one claim
+
+        def claim_of(contest: Contest) -> int:
+            return claim_numbers.setdefault(self._decide(contest), len(claim_numbers))
+
+        claim_of_contest = np.zeros(len(self.contests), np.int64)
         is_untied = np.bincount(self._tree.first_indices, minlength=len(self._tree))[self._tree.first_indices] == 1
         for number in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():
-            outcome_of_contest[number] = outcomes.setdefault(self._decide(self.contests[number]), len(outcomes))
-        self.winner = outcome_of_contest[self.contest_of]
+            claim_of_contest[number] = claim_of(self.contests[number])
+        self.winner = claim_of_contest[self.contest_of]
         for tied in self._tree.ties.values():
-            self.winner[tied] = outcomes.setdefault(self._decide(self._joined(tied)), len(outcomes))
+            self.winner[tied] = claim_of(self._joined(tied))
 
         place_in_config = {name: place for place, name in enumerate(settings.groups)}
-        found = dict.fromkeys([*settings.groups.values(), *(outcome.group for outcome in outcomes)])
+        found = dict.fromkeys([*settings.groups.values(), *(bid.group for bid in claim_numbers)])
         self.groups = sorted(found, key=lambda group: [place_in_config[origin.name] for origin in group.origins])
-        number_of = {group: number for number, group in enumerate(self.groups)}
-        self.claims = [Claim(number_of[group], reason) for group, reason in outcomes]
+        group_numbers = {group: number for number, group in enumerate(self.groups)}
+        self.claims = [Claim(group_numbers[bid.group], bid.reason) for bid in claim_numbers]
 
     @property
     def group_of(self) -> Ints:
@@ -274,15 +286,16 @@ class Claims:
         self.contests += [change(self.contests[number], bid) for number in old.tolist()]
 
     def _decide(self, contest: Contest) -> Bid:
-        """Return the last match, or else the nearest tag, or else `default`."""
-        first = contest.matches[0] if contest.matches else self._nobody
-        tags = [bid for bid in contest.kept_tags if bid.group is not first.group]
-        if tags and (first.group.keep_tags or not contest.matches):
-            return self._with_tags(first, tags)
+        """Return the last match, or else the nearest tag, or else `default`. Only `keep_tags` changes that."""
+        outer = contest.matches[0] if contest.matches else self._nobody
+        tags = [bid for bid in contest.kept_tags if bid.group is not outer.group]
+        a_tag_keeps_tags = not contest.matches and len(tags) > 1
+        if tags and (outer.group.keep_tags or a_tag_keeps_tags):
+            return self._with_tags(outer, tags)
         return contest.bids[0] if contest.bids else self._nobody
 
     def _with_tags(self, first: Bid, tags: list[Bid]) -> Bid:
-        """Return the tag's own group. Under `keep_tags`, return the outer group as the tags amend it."""
+        """Return the outermost group that says `keep_tags`, as the tags inside it amend it."""
         # A tag that names one of a recipe's own groups adds to that group, as its match does.
         joins_a_match = tags[0].group.match is not None and tags[0].group.keep_tags
         has_first = first is not self._nobody or (first.group.keep_tags and not joins_a_match)

@@ -34,7 +34,16 @@ from ._runtime.snapshot import all_or_nothing
 from ._runtime.stages import histories_of, set_histories
 from ._runtime.step import take_compiled_step, take_half_step, take_step
 from ._stored.old_pickles import optimizer_state
-from ._torch import HOOKS, enable_hooks, never_compiled, not_traced, set_handles_scaling, unhooked_step
+from ._torch import (
+    HOOKS,
+    StateDict,
+    TorchGroup,
+    enable_hooks,
+    never_compiled,
+    not_traced,
+    set_handles_scaling,
+    unhooked_step,
+)
 from ._views.showing import in_views
 from ._views.view import views_in
 from ._wrappers import innermost
@@ -52,7 +61,7 @@ class _Methods(Optimizer):
         return _step(self, closure, args, kwargs, torch.compiler.is_compiling())
 
     @never_compiled
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return torch's own state dict, with each tensor's name."""
         optimizer, runtime = _with_runtime(self)
         if not runtime:
@@ -62,7 +71,7 @@ class _Methods(Optimizer):
         return state_dict_of(optimizer, runtime)
 
     @never_compiled
-    def load_state_dict(self, state_dict: dict[str, Any]) -> LoadReport | None:  # type: ignore[override]
+    def load_state_dict(self, state_dict: StateDict) -> LoadReport | None:  # type: ignore[override]
         """Load state by parameter name, and report what differed. If it raises, nothing has changed."""
         optimizer, runtime = _with_runtime(self)
         if not runtime:
@@ -74,7 +83,7 @@ class _Methods(Optimizer):
         warn_of(load.report, callers=2)
         return load.report
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: TorchGroup) -> None:
         """Add a group, which takes the top-level settings for what it leaves out and joins the schedule."""
         optimizer, runtime = _with_runtime(self)
         if not runtime:

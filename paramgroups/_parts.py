@@ -13,6 +13,7 @@ from ._checkpoint.report import LoadReport, warn_of
 from ._errors import some, suggest, warn
 from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._runtime.snapshot import all_or_nothing
+from ._torch import StateDict
 
 Names = str | Sequence[str] | None
 # The updates of every other part after which we warn of one that has gradients and has never been stepped.
@@ -121,7 +122,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
             scheduler.step(metric, tokens=tokens)
         self._warn_of_idle_parts()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the state dicts of each part's `optimizer` and `scheduler`, by the part's name."""
         return {name: {"optimizer": o.state_dict(), "scheduler": s.state_dict()} for name, (o, s) in self.items()}
 

@@ -1,7 +1,11 @@
 """`Plan`: what the planner has decided, for a user to read, and the way from there to an optimizer.
 
-In `build_pair`, each `PlannedGroup` becomes one dict of `optimizer.param_groups`, with the same `name`. Its `params`
-are the model's tensors at its `indices`, and its `lr` is its `base("lr")` as the schedule stands at the first step.
+`build_pair` does what hand-written code would, with checks around it:
+
+    groups = [torch_group(planned.group, TENSORS_AT(planned.indices), planned.multipliers) for planned in ...]
+    optimizer = AdamW(groups, ...)
+
+Each group then also gets its planned `name`, and its tensors' `param_names`. The scheduler moves its `lr` from there.
 """
 
 from __future__ import annotations
@@ -170,9 +174,8 @@ def build_pair(
     builder = Builder(data, tree, indices, engine, gets_masters=gets_masters)
     if not awaits_sharding:  # which may cast the tensors
         builder.require_precision()
-    # The builder calls each optimizer class with its groups, as hand-written code would. `assemble` adds our step.
-    built = builder.build(only)
-    optimizer, scheduler = assemble(built, start)
+    built = builder.build(only)  # calls each optimizer class with the planner's `torch_group`s, and names those
+    optimizer, scheduler = assemble(built, start)  # adds our step to the class's own, and makes the scheduler
     built.runtime.peers = peers or Peers()
     engine.warn_of(built.runtime.table.infos, built.runtime.inner_optimizers)
     if not awaits_sharding:

@@ -2,7 +2,8 @@
 
 A torch group has one `lr`, so a group is split wherever its tensors get other rules or multipliers. If the rule
 `no_decay` selects the biases, the group `slow` becomes two `PlannedGroup`s, `slow` and `slow/no_decay`. Each holds the
-indices of its tensors, and its rate is `base("lr")`: the group's `lr` times all its factors.
+indices of its tensors, and the factors by which its rules multiply the group's values. `torch_group` turns those into
+the dict that an optimizer takes.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from torch import Tensor
 
 from ._config import values as parse
 from ._config.laws import BASE_SHAPES, Law, Multiplier, Term, terms
 from ._config.read import check_groups
-from ._config.settings import Entry, Settings
+from ._config.settings import Entry, Group, Settings
 from ._errors import Problems, some
 from ._grouping import Membership
 from ._planning.checks import check_interval, check_overlaps, check_pasted, check_roles, notes_on_unused_values
@@ -37,6 +39,7 @@ from ._roles.scaling import factor, has_base_shapes
 from ._roles.selection import Selection
 from ._schedules.sizes import Sizes, read_sizes
 from ._schedules.timeline import make_timeline
+from ._torch import TorchGroup
 from ._traverser import Ints, Mask, Tree
 
 _OBSERVED = {"head", "hidden"}  # the roles that an example decides
@@ -64,26 +67,28 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
 
     # The torch groups.
     depths = _depths_by_rule(settings, membership, trainable, problems)
-    cuts = find_cuts(membership.indices, tree, trained, problems)
-    if cuts and any(entry.multipliers for entry in membership.indices):
-        selection.fans = fans_of_pieces(selection.fans, cuts, tree)
-    planned_groups = split_by_shape(_split_groups(settings, tree, trained, membership, depths, problems), tree, cuts)
+    pieces = find_cuts(membership.indices, tree, trained, problems)
+    if pieces and any(entry.multipliers for entry in membership.indices):
+        selection.fans = fans_of_pieces(selection.fans, pieces, tree)
+    planned_groups = _split_groups(settings, tree, trained, membership, depths, problems)
+    planned_groups = split_by_shape(planned_groups, tree, pieces)  # only those that say `group_by`
     parts = find_parts(settings, selection, trained, problems)
 
     # Whether those can train.
     _check_rates(planned_groups, tree, problems)
     _check_schedules(planned_groups, sizes, problems)
     sparse, dtypes = _sparse_tensors(tree, selection), list(map(attrgetter("dtype"), tree.tensors))
-    check_limits(planned_groups, tree, sparse, cuts, problems)
+    check_limits(planned_groups, tree, sparse, pieces, problems)
     check_precision(planned_groups, tree, dtypes, problems)
     problems.raise_any()
 
+    for_kernels = split_by_kernel(planned_groups, tree, sparse)  # only those whose tensors no one kernel can update
     data = PlanData(
         settings=dataclasses.replace(settings, groups={group.name: group for group in claims.groups}),
         sizes=sizes,
-        planned_groups=split_by_kernel(planned_groups, tree, sparse),
+        planned_groups=for_kernels,
         parts=parts,
-        cuts=cuts,
+        cuts=pieces,
         warnings=tuple(problems.warnings),
         # The model, without its tensors.
         model_name=tree.model_name,
@@ -113,6 +118,22 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     return _with_notes(data, settings, planned_groups, selection, depths)
 
 
+def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str, float]) -> TorchGroup:
+    """Return an entry for `optimizer.param_groups`, such as `{"params": [weight, bias], "lr": 0.01}`.
+
+    A planned group has the `group` and the `multipliers`, and its indices say which `params`.
+    """
+    made: TorchGroup = {"params": list(params)}
+    if group.lr is not None:
+        made["lr"] = group.lr * multipliers.get("lr", 1.0)
+    if group.weight_decay is not None and group.optimizer.takes("weight_decay"):
+        made["weight_decay"] = group.weight_decay * multipliers.get("weight_decay", 1.0)
+    made.update(group.group_options)
+    if multipliers.get("eps", 1.0) != 1:
+        made["eps"] = (group.base("eps") or 0.0) * multipliers["eps"]
+    return made
+
+
 def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) -> Mask:
     """Return what trains: `requires_grad`, as the `frozen` keys change it."""
     trainable = tree.requires_grad.copy()
@@ -137,7 +158,10 @@ def _split_groups(
     depths: dict[str, Depths],
     problems: Problems,
 ) -> tuple[PlannedGroup, ...]:
-    """Return a planned group for each set of tensors that agree in their group, rules, multipliers and depth."""
+    """Return a planned group for each set of tensors that agree in their group, rules, multipliers and depth.
+
+    Without rules and multipliers, that is one for each group, under the group's name.
+    """
     groups, ruled = membership.claims.groups, membership.ruled
     # By the name of an entry and what it multiplies: the values of a multiplier that differs from tensor to tensor.
     varying = {
@@ -250,8 +274,8 @@ def _alike(columns: list[Any], indices: Ints) -> tuple[list[Ints], Ints]:
     keys = [column[indices].astype(np.min_scalar_type(int(column.max()))) for column in columns]
     order = np.lexsort(keys[::-1])
     changes = np.logical_or.reduce([key[order][1:] != key[order][:-1] for key in keys])
-    ordered, cuts = indices[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(indices)]
-    return [ordered[start:end] for start, end in pairwise(cuts)], ordered[cuts[:-1]]
+    ordered, pieces = indices[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(indices)]
+    return [ordered[start:end] for start, end in pairwise(pieces)], ordered[pieces[:-1]]
 
 
 def _is_by_tensor(term: Term) -> bool:

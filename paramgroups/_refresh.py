@@ -32,12 +32,12 @@ from ._runtime.backward import sync_gradient_hooks
 from ._runtime.build import Builder, Built
 from ._runtime.engine import Need
 from ._runtime.groups import LiveGroup, is_stage_key
-from ._runtime.inner import InnerOptimizer, State, place_groups, with_wrapped
+from ._runtime.inner import InnerOptimizer, place_groups, with_wrapped
 from ._runtime.resuming import position_of_new_part
 from ._runtime.runtime import Runtime
 from ._runtime.scheduler import GroupScheduler, Scheduling, scheduling_of
 from ._runtime.table import GroupTable
-from ._torch import has_torch_scheduler, point_lbfgs_at_its_group
+from ._torch import State, TensorState, has_torch_scheduler, point_lbfgs_at_its_group
 from ._traverser import Observation, Tree
 from ._views.view import View, dtypes_seen, views_in
 
@@ -302,7 +302,7 @@ def _reader_of(state: State) -> Callable[[Any], Any]:
     return lambda saved: state.get(saved.tensor)
 
 
-def _is_on(entry: dict[Any, Any], param: Tensor) -> bool:
+def _is_on(entry: TensorState, param: Tensor) -> bool:
     return all(tensor.device == param.device for tensor in plain_tensors(entry) if tensor.ndim)
 
 

@@ -18,6 +18,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ._helpers import by_class
 
+# The dicts of torch's optimizers. Each class may put anything into them.
+
+TorchGroup = dict[str, Any]  # an item of `param_groups`
+TensorState = dict[Any, Any]  # such as {"step": ..., "exp_avg": ...}
+State = dict[Any, Any]  # a `TensorState` for each tensor, and whatever else a class keeps there
+StateDict = dict[str, Any]
+
 # Modules
 
 # Keys of a module's `__dict__`, for the one loop that is too hot to call the functions below.

@@ -8,9 +8,9 @@ For a model with two Linears, `backbone` and `head`, those are:
     2      head.weight        2     "head."      2:4
     3      head.bias
 
-An *index* stands for one name of a tensor, in the order of `named_parameters()`, so a tied tensor has several. A *node*
-stands for one name of a module, parents first. All tensors below a node are one slice of indices, and any other set
-of tensors is a `Mask`. Lists, in place of an object for each tensor, keep this as fast as `named_parameters()`.
+An *index* stands for one name of a tensor, in the order of `named_parameters(remove_duplicate=False)`, so a tied tensor
+has several. A *node* stands for one name of a module, parents first. All tensors below a node are one slice of indices,
+and any other set of tensors is a `Mask`. Lists, and no object for each tensor, keep this as fast as torch's walk.
 """
 
 from __future__ import annotations

@@ -20,14 +20,14 @@ from .._config.typed import signature_of
 from .._helpers import by_class, is_wrapper, map_inside, map_tensors, plain_tensors
 from .._planning.kernels import is_narrow_moment
 from .._runtime.backward import STEP_HOOK
-from .._runtime.groups import LiveGroup, TorchGroup, entry_key, is_builtin, is_stage_key, key_of, plain
+from .._runtime.groups import LiveGroup, entry_key, is_builtin, is_stage_key, key_of, plain
 from .._runtime.runtime import Runtime
 from .._schedules.descriptions import same_description
-from .._torch import is_dtensor, local_shard, shares_storage
+from .._torch import TensorState, TorchGroup, is_dtensor, local_shard, shares_storage
 from .._views import precision
 from .._views.precision import Scratch
 from .._views.tensors import sharded_like
-from .._views.view import CUT, Entry, View, join_entries, split_entry
+from .._views.view import CUT, View, join_entries, split_entry
 from .match import Match
 from .saved import SavedGroup
 
@@ -57,7 +57,7 @@ class StateConverter:
 
     def entry(
         self,
-        entry: dict[Any, Any],
+        entry: TensorState,
         param: Tensor,
         group: TorchGroup,
         traits: Traits,
@@ -128,7 +128,7 @@ def _layout_of(tensor: Any) -> Any:
     return tensor.stride()
 
 
-def _is_in_place(entry: dict[Any, Any], param: Tensor) -> bool:
+def _is_in_place(entry: TensorState, param: Tensor) -> bool:
     """Return whether all state is on the CPU, contiguous and of the parameter's dtype, which is the common case."""
     if not (type(param) is torch.nn.Parameter and param.is_cpu and param.is_contiguous()):
         return False
@@ -167,10 +167,10 @@ def converted_entry(
     info: LiveGroup,
     view: View | None,
     param: Tensor,
-    entry: Entry,
+    entry: TensorState,
     traits: Traits,
     dtype: Any,
-) -> Entry:
+) -> TensorState:
     """Convert one tensor's saved state for its present view. `dtype` is what the class saw when it was saved."""
     group = info.with_kernel()
     if view and view.is_default and traits.is_elementwise and not view.cut:
@@ -206,7 +206,7 @@ def is_wanted(key: str, info: LiveGroup, view: View, param: Tensor) -> bool:
     return key == CUT or any(value and key.startswith(entry_key(name, "")) for name, value in info.configured.items())
 
 
-def _with_own_dicts(entry: Entry) -> Entry:
+def _with_own_dicts(entry: TensorState) -> TensorState:
     return {key: _with_own_dicts(value) if type(value) is dict else value for key, value in entry.items()}
 
 

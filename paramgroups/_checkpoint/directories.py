@@ -22,7 +22,7 @@ from .._runtime.inner import with_wrapped
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler
 from .._runtime.snapshot import all_or_nothing
-from .._torch import is_dtensor
+from .._torch import TensorState, is_dtensor
 from .._wrappers import innermost, optimizers_in
 from .codec import SHARDED
 from .convert import STORED, StateConverter
@@ -238,7 +238,7 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
     return Load(LoadReport(), commit)
 
 
-def _flat_part(entry: dict[Any, Any]) -> dict[Any, Any]:
+def _flat_part(entry: TensorState) -> TensorState:
     return {key: value if isinstance(value, (Tensor, int, float)) else None for key, value in entry.items()}
 
 

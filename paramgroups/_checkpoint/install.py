@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._runtime.groups import LiveGroup, is_stage_key
-from .._runtime.inner import InnerOptimizer, State, complete_state, place_groups, tensors_of, with_wrapped
+from .._runtime.inner import InnerOptimizer, complete_state, place_groups, tensors_of, with_wrapped
 from .._runtime.runtime import Runtime, at_work
 from .._runtime.table import GroupTable
-from .._torch import hooks, without_hooks
+from .._torch import State, hooks, without_hooks
 from .._views.showing import in_views
 from .._views.view import has_views, views_in
 from .convert import without_torchs_cast

@@ -14,13 +14,13 @@ from .._config.traits import Traits, traits_of
 from .._errors import some, warn
 from .._planning.pieces import Pieces
 from .._runtime.groups import LiveGroup, includes_scale, plain
-from .._runtime.inner import InnerOptimizer, State, moment_keys, with_wrapped
+from .._runtime.inner import InnerOptimizer, moment_keys, with_wrapped
 from .._runtime.resuming import Resume, position_of_new_part, read_position
 from .._runtime.runtime import Runtime, runtime_of
 from .._runtime.scheduler import scheduling_of
 from .._runtime.stages import set_histories
 from .._schedules.timeline import is_frozen
-from .._torch import has_torch_scheduler, hooks
+from .._torch import State, StateDict, has_torch_scheduler, hooks
 from .._views.view import views_in
 from .convert import Borrower, StateConverter, converted_entry, converted_values, is_driven_by_position, stored_base
 from .install import install_state, install_values
@@ -75,7 +75,7 @@ def _count_lr_scale(saved: SavedState, optimizer: Optimizer) -> None:
         values.pop("lr_scale", None)
 
 
-def without_pickles(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+def without_pickles(state_dict: StateDict, optimizer: Optimizer) -> dict[str, Any]:
     """Remove what a class would unpickle, so that a state file runs no code. It stays as the constructor set it."""
     runtime = runtime_of(optimizer)
     for instance in (

@@ -13,6 +13,7 @@ from .._config.traits import Traits, traits_of
 from .._errors import some
 from .._runtime.accumulation import SUM
 from .._runtime.groups import LiveGroup, is_only_of_stages
+from .._torch import TensorState
 from .._views.view import CUT
 from .positions import Pairing, by_position, follow_new_names
 from .report import LoadReport
@@ -223,7 +224,7 @@ def _other_class(info: LiveGroup, source: SavedGroup, cls: type) -> list[str]:
 # Whether a tensor's state has been made for a tensor of its shape.
 
 
-def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tuple[int, ...] | None:
+def shape_in_state(entry: TensorState, param: Tensor, traits: Traits) -> tuple[int, ...] | None:
     """Return the shape for which the state of a torch class was made, if it is not the tensor's."""
     for key, value in entry.items():
         if not isinstance(value, Tensor):
@@ -237,7 +238,7 @@ def shape_in_state(entry: dict[Any, Any], param: Tensor, traits: Traits) -> tupl
     return None
 
 
-def guess_shape_in_state(entry: dict[Any, Any], param: Tensor) -> tuple[int, ...] | None:
+def guess_shape_in_state(entry: TensorState, param: Tensor) -> tuple[int, ...] | None:
     """Guess the same for any other class, whose state may be factored, projected or sliced.
 
     Only state that agrees with itself on a shape of the tensor's rank, without any of those signs, counts.
@@ -252,7 +253,7 @@ def guess_shape_in_state(entry: dict[Any, Any], param: Tensor) -> tuple[int, ...
     return None if is_part else shape
 
 
-def was_resized_too(entry: dict[Any, Any], param: Tensor, old_shape: Any, traits: Traits) -> bool:
+def was_resized_too(entry: TensorState, param: Tensor, old_shape: Any, traits: Traits) -> bool:
     """Return whether the state was resized with the tensor. `shape_in_state` has had no objection."""
     shapes = [value.shape for value in entry.values() if isinstance(value, Tensor) and value.ndim]
     return (param.shape in shapes or not entry.keys().isdisjoint(traits.factored)) and tuple(old_shape) not in shapes

@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 
 from .._helpers import map_inside, map_tensors, plain_tensors
 from .._runtime.accumulation import COUNT, SUM, has_gathered
-from .._runtime.groups import TorchGroup, is_stage_key, plain
+from .._runtime.groups import is_stage_key, plain
 from .._runtime.runtime import Runtime
 from .._stored.old_state import find_unmarked_blanks, without_mark
-from .._torch import is_dtensor, walk_as_dict
+from .._torch import State, TensorState, TorchGroup, is_dtensor, walk_as_dict
 from .._views.precision import LOW, NARROW
-from .._views.view import CUT, Entry
+from .._views.view import CUT
 
 Histories = tuple[tuple[str, Any], ...]  # see `Stage.history`
 _COUNTS_READ = 4096  # each may be a wait for the device
@@ -41,7 +41,7 @@ class Saved(NamedTuple):
 
     group_ref: weakref.ref[SavedGroup]  # weak, or a cycle would keep all the state alive after a load
     name: str | None
-    entry: dict[Any, Any] | None  # None where it had no state
+    entry: TensorState | None  # None where it had no state
     shape: Any = None
     dtype: str | None = None
     tensor: Tensor | None = None  # itself, in a refresh
@@ -197,7 +197,7 @@ def _require(condition: object, what: str) -> None:
         raise ValueError(f"This is no optimizer's state dict: {what}. Pass what optimizer.state_dict() gave.")
 
 
-def _read_group(values: Any, state: dict[Any, Any]) -> SavedGroup:
+def _read_group(values: Any, state: State) -> SavedGroup:
     """Read one group, and take the entries of its tensors out of `state`."""
     _require(isinstance(values, dict) and isinstance(values.get("params"), (list, tuple)), "a group lacks params")
     ids = values["params"]
@@ -252,7 +252,7 @@ def blanked(value: object) -> Any:
     return map_tensors(value, lambda tensor, _: map_inside(tensor, _blank_like))
 
 
-def is_blank(entry: dict[Any, Any]) -> bool:
+def is_blank(entry: TensorState) -> bool:
     tensors = list(plain_tensors(entry))
     floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
     if len(floats) < len(tensors) and not any(map(Tensor.numel, floats)):  # a mask, say, and moments of no element
@@ -260,7 +260,7 @@ def is_blank(entry: dict[Any, Any]) -> bool:
     return bool(floats) and all(map(_is_minus_zero, floats))
 
 
-def without_blank(entry: dict[Any, Any]) -> dict[Any, Any] | None:
+def without_blank(entry: TensorState) -> TensorState | None:
     """Return None for a blank. Gradients that wait for a later update are real, also beside a blank of the class's."""
     if not has_gathered(entry):
         return None if is_blank(entry) else entry
@@ -302,26 +302,28 @@ def _is_minus_zero(tensor: Tensor) -> bool:
 _TEXTS = (CUT, NARROW)
 
 
-def for_distributed(entry: Entry) -> Entry:
+def for_distributed(entry: TensorState) -> TensorState:
     """Return one tensor's state with our texts as numbers, and with sharded low bits in a type that can be sent."""
     if entry.keys() == {SUM, COUNT, CUT}:  # the blank for it has no text, and a full load needs the same keys
         return {SUM: entry[SUM], COUNT: entry[COUNT]}
-    changed: Entry = {key: int.from_bytes(entry[key].encode(), "big") for key in _TEXTS if key in entry}
+    changed: TensorState = {key: int.from_bytes(entry[key].encode(), "big") for key in _TEXTS if key in entry}
     if is_dtensor(entry.get(LOW)):
         changed[LOW] = entry[LOW].to(torch.int32)
     return {**entry, **changed} if changed else entry
 
 
-def from_distributed(entry: Entry) -> Entry:
+def from_distributed(entry: TensorState) -> TensorState:
     """Undo `for_distributed`. Any other state is returned as it is."""
     numbers = {key: entry[key] for key in _TEXTS if type(entry.get(key)) is int}
-    changed: Entry = {key: own.to_bytes((own.bit_length() + 7) // 8, "big").decode() for key, own in numbers.items()}
+    changed: TensorState = {
+        key: own.to_bytes((own.bit_length() + 7) // 8, "big").decode() for key, own in numbers.items()
+    }
     if LOW in entry and entry[LOW].dtype == torch.int32:
         changed[LOW] = entry[LOW].to(torch.int16)
     return {**entry, **changed} if changed else entry
 
 
-def with_reachable_values(state: dict[Any, Any]) -> dict[Any, Any]:
+def with_reachable_values(state: State) -> dict[Any, Any]:
     """Return a state dict's `state` in a form into which the package can load values that are no tensors."""
     entries = (entry for entry in state.values() if isinstance(entry, dict))
     has_others = any(not isinstance(value, Tensor) for entry in entries for value in entry.values())

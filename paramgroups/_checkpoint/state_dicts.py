@@ -18,7 +18,7 @@ from .._runtime.inner import InnerOptimizer
 from .._runtime.runtime import Runtime, at_work
 from .._runtime.stages import histories_of
 from .._schedules.timeline import is_frozen
-from .._torch import hooks, without_hooks
+from .._torch import StateDict, hooks, without_hooks
 from .._views.showing import in_views
 from .._views.tensors import ViewTensors
 from .._views.view import View, join_entries
@@ -75,7 +75,7 @@ def state_dict_of(optimizer: Optimizer, runtime: Runtime, *, is_distributed: boo
     return state_dict
 
 
-def _put_in_planned_order(state_dict: dict[str, Any], infos: list[LiveGroup], names: list[str]) -> None:
+def _put_in_planned_order(state_dict: StateDict, infos: list[LiveGroup], names: list[str]) -> None:
     """List the groups as a new build has them, since a distributed load asks for each one's keys by its position."""
     place = {name: index for index, name in enumerate(names)}
     groups = sorted(zip(infos, state_dict["param_groups"]), key=lambda pair: place.get(pair[0].name, len(place)))
@@ -118,7 +118,7 @@ def _by_parameter(
 
 
 def _of_instance(cls: Any, instance: Any) -> dict[str, Any]:
-    state_dict: dict[str, Any] = cls.state_dict(instance)
+    state_dict: StateDict = cls.state_dict(instance)
     if "param_groups" in state_dict:
         return state_dict
     # A wrapper may nest all that it has under keys of its own.

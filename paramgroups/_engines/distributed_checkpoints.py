@@ -24,10 +24,10 @@ from .._config import trials
 from .._config.traits import Traits
 from .._runtime.accumulation import COUNT, SUM, first_state
 from .._runtime.groups import LiveGroup, is_stage_key
-from .._runtime.inner import InnerOptimizer, State, maker_for, moment_keys
+from .._runtime.inner import InnerOptimizer, maker_for, moment_keys
 from .._runtime.runtime import Runtime
 from .._runtime.table import GroupTable
-from .._torch import WithoutCollectives, is_dtensor, unhooked_step
+from .._torch import State, TensorState, WithoutCollectives, is_dtensor, unhooked_step
 from .._views.precision import DRAWS, key_for, local
 from .._views.tensors import ViewTensorsWithValues
 from .._views.view import CUT, View, precision_in, views_in
@@ -75,7 +75,7 @@ def state_dict_with_blanks(optimizer: Optimizer, runtime: Runtime) -> dict[str, 
             take_out()
 
 
-def _put_in(blanks: Blanks, state: dict[Any, Any], table: GroupTable) -> Callable[[], None]:
+def _put_in(blanks: Blanks, state: State, table: GroupTable) -> Callable[[], None]:
     """Put the blanks into the optimizer, and return the function that takes out those that nobody has filled."""
     state.update({param: {**entry, **state.get(param, {})} for param, entry in blanks.entries.items()})
     for info, values in blanks.values.items():
@@ -196,7 +196,7 @@ def _zero_gradient(param: Tensor, view: View) -> Tensor:
     return torch.zeros_like(param)
 
 
-def _lacks_state(entry: dict[Any, Any] | None, info: LiveGroup, param: Tensor) -> bool:
+def _lacks_state(entry: TensorState | None, info: LiveGroup, param: Tensor) -> bool:
     """Return whether the class or a stage has none yet. Either may be the first to have some."""
     if not entry or entry.keys() <= {SUM, COUNT, CUT}:
         return True
@@ -204,7 +204,7 @@ def _lacks_state(entry: dict[Any, Any] | None, info: LiveGroup, param: Tensor) -
     return any(key and key not in entry for key in (rounding, info.configured.get("update_every") and SUM))
 
 
-def _blank_entry(entry: dict[Any, Any]) -> dict[Any, Any]:
+def _blank_entry(entry: TensorState) -> TensorState:
     blank: dict[Any, Any] = blanked(entry)
     return {**blank, DRAWS: 0} if DRAWS in blank else blank
 

@@ -18,7 +18,7 @@ from .._runtime.engine import Engine, Need
 from .._runtime.groups import LiveGroup
 from .._runtime.inner import InnerOptimizer, moment_keys
 from .._runtime.norms import NormMeter
-from .._torch import fsdp1_parameters, summed_over
+from .._torch import TorchGroup, fsdp1_parameters, summed_over
 from .._traverser import Model, Tree
 from .._wrappers import lineage
 
@@ -108,7 +108,7 @@ class Fsdp1(Engine):
         return torch.stack(squares).sum().sqrt()
 
 
-def _has_our_indices(groups: list[dict[str, Any]], names: list[str]) -> bool:
+def _has_our_indices(groups: list[TorchGroup], names: list[str]) -> bool:
     """Return whether `params` hold places in the loading optimizer, and not in the one that saved."""
     indices = [index for group in groups for index in group["params"]]
     if not all(type(index) is int and index < len(names) for index in indices):
@@ -118,7 +118,7 @@ def _has_our_indices(groups: list[dict[str, Any]], names: list[str]) -> bool:
     return all({names[index] for index in group["params"]} == set(group.get("param_names", ())) for group in groups)
 
 
-def _in_order_of_indices(group: dict[str, Any], names: list[str]) -> dict[str, Any]:
+def _in_order_of_indices(group: TorchGroup, names: list[str]) -> dict[str, Any]:
     own, stored = [names[index] for index in group["params"]], group.get("param_names", ())
     ordered = {key: value for key, value in group.items() if key not in ("param_shapes", "param_dtypes")}
     if "param_dtypes" in group and set(stored) == set(own):

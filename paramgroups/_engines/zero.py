@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from .._checkpoint.report import LoadReport
 from .._helpers import map_tensors
 from .._runtime.clock import Clock
-from .._runtime.engine import Engine, Need, Slice, StateDict
+from .._runtime.engine import Engine, Need, Slice
 from .._runtime.inner import tensors_of
 from .._runtime.runtime import runtime_of
-from .._torch import broadcast_parameters
+from .._torch import StateDict, TorchGroup, broadcast_parameters
 
 
 class ZeroRedundancy(Engine):
@@ -83,7 +83,7 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
     __module__ = "paramgroups"
 
     def __init__(self, inner: Any, engine: ZeroRedundancy) -> None:
-        def note_own_part(groups: list[dict[str, Any]]) -> Any:
+        def note_own_part(groups: list[TorchGroup]) -> Any:
             engine.own_ids = set(map(id, tensors_of(groups)))
             return inner
 
@@ -117,15 +117,15 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
                 dist.recv_object_list(received, src=rank)
                 self._engine.gathered.update(received[0])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the state as from a single process, so that it loads into any number of them."""
         return self.optim.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> LoadReport:  # type: ignore[override]
+    def load_state_dict(self, state_dict: StateDict) -> LoadReport:  # type: ignore[override]
         """Load the whole state by name, and keep this process's part."""
         return self.optim.load_state_dict(state_dict)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: TorchGroup) -> None:
         if self.initialized:
             self.optim.add_param_group(param_group)  # which refuses
         super().add_param_group(param_group)

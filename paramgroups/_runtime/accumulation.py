@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import TensorState
 from .._views.view import CUT, precision_in
 from .clipping import forget_norms
 from .engine import Need, Slice
@@ -102,7 +103,7 @@ def _take_mean(update: Update, part: Slice, calls: int) -> None:
         entry[COUNT] = 0
 
 
-def has_gathered(entry: dict[Any, Any]) -> bool:
+def has_gathered(entry: TensorState) -> bool:
     return bool(entry.get(COUNT))
 
 

@@ -19,9 +19,10 @@ from .._config.typed import dotted_name
 from .._errors import Problems, nearest, some, warn
 from .._planning.data import unique_name
 from .._planning.limits import rounds_by_default
+from .._torch import TorchGroup
 from .._views.view import has_views
 from .engine import Need
-from .groups import LiveGroup, TorchGroup, configured_as
+from .groups import LiveGroup, configured_as
 from .inner import InnerOptimizer, Request, complete_state, construct, filled_in, place_groups, tensor_lr, with_wrapped
 from .runtime import Runtime, at_work
 from .scheduler import Scheduling

@@ -23,6 +23,7 @@ from .._planning.limits import HALVES, require_key, rounds_by_default
 from .._planning.parts import in_part
 from .._schedules.descriptions import describe, describe_in_tokens, spelt_defaults
 from .._schedules.timeline import Timeline
+from .._torch import TorchGroup
 from .._traverser import Tree
 from .._views.showing import APART, RESIDENT, construct_in_views, try_stepping
 from .._views.view import View, has_halves, precision_for
@@ -264,7 +265,7 @@ class Builder:
                 text = f"is {group.optimizer.title}, but another group has {name}. Step them apart, with per_group."
                 problems.add(f"{group.path}.optimizer", text)
 
-    def _timeline(self, planned_group: PlannedGroup, group: dict[str, Any]) -> Timeline:
+    def _timeline(self, planned_group: PlannedGroup, group: TorchGroup) -> Timeline:
         """Return the torch group's schedules. What the constructor has multiplied a value by is kept."""
         timeline = self._timelines[planned_group.group.name]
         if not timeline.tracks:
@@ -285,7 +286,7 @@ class Builder:
             text = f"{group.optimizer.title} keeps no {what} in its groups, so no schedule can move it. Remove this."
             raise config_error([(path, text)])
 
-    def _info(self, planned_group: PlannedGroup, request: Request, group: dict[str, Any], label: str) -> LiveGroup:
+    def _info(self, planned_group: PlannedGroup, request: Request, group: TorchGroup, label: str) -> LiveGroup:
         data, settings = self._data, planned_group.group
         described, in_tokens, defaults = self._descriptions[settings.name]
         # By id, because some classes sort their tensors.

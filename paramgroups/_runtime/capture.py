@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._config.schedules import schedule_key
 from .._errors import some
+from .._torch import State
 from .groups import LiveGroup, get_value
 from .inner import moment_keys
 from .runtime import Runtime
@@ -43,7 +44,7 @@ class DeviceRates:
         return lr.item() if id(lr) in self._made else lr
 
 
-def check_capture(runtime: Runtime, infos: list[LiveGroup], state: dict[Any, Any]) -> None:
+def check_capture(runtime: Runtime, infos: list[LiveGroup], state: State) -> None:
     """Raise if a replay of this step would not do what the config says."""
     reasons = [
         stage.why_not_captured(infos, runtime.clock.step_in_force)
@@ -72,7 +73,7 @@ def _fixed_values(runtime: Runtime, infos: list[LiveGroup]) -> Iterator[str]:
         yield f"{schedule_key(what)}: every replay would use the present {what} of {some(names)}. {remedy}"
 
 
-def _missing_state(runtime: Runtime, infos: list[LiveGroup], state: dict[Any, Any]) -> Iterator[str]:
+def _missing_state(runtime: Runtime, infos: list[LiveGroup], state: State) -> Iterator[str]:
     names = []
     for info in infos:
         traits = runtime.inner_optimizers[info.optimizer].traits

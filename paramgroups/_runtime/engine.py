@@ -12,14 +12,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._torch import has_torch_scheduler
+from .._torch import StateDict, has_torch_scheduler
 from .clock import Clock
 from .groups import LiveGroup
 from .inner import InnerOptimizer
 from .norms import NormMeter
 from .table import GroupTable
-
-StateDict = dict[str, Any]
 
 
 class Need(enum.Enum):

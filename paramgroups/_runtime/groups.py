@@ -13,12 +13,11 @@ from .._config.keys import CONTROLS
 from .._config.settings import IMPLEMENTATION, LABELS
 from .._config.values import Stored
 from .._schedules.timeline import has_stopped, is_frozen
-from .._torch import write_count
+from .._torch import TensorState, TorchGroup, write_count
 
 # Reads and sets single values of a torch group, which may be numbers or tensors.
 
 
-TorchGroup = dict[str, Any]
 _PLACE_IN_BETAS = {"momentum": 0, "beta1": 0, "beta2": 1, "beta3": 2}
 
 
@@ -194,7 +193,7 @@ def is_stage_key(key: object) -> bool:
     return isinstance(key, str) and key.startswith(_PREFIX)
 
 
-def take_stage_state(entry: dict[Any, Any]) -> dict[str, Any]:
+def take_stage_state(entry: TensorState) -> dict[str, Any]:
     """Remove the stages' part from one tensor's state, and return it."""
     return {key: entry.pop(key) for key in list(filter(is_stage_key, entry))}
 

@@ -21,13 +21,11 @@ from .._config.settings import Group
 from .._config.traits import INNER_KEYS, Traits, traits_of
 from .._config.values import Block
 from .._errors import Problems, config_error, warn
-from .._torch import set_handles_scaling
-from .groups import TorchGroup, get_value
+from .._planner import torch_group
+from .._torch import State, TorchGroup, set_handles_scaling
+from .groups import get_value
 
 # The inner optimizers of an optimizer: for each optimizer class in use, the instance that does the work.
-
-
-State = dict[Any, Any]
 
 
 @dataclass(eq=False)
@@ -217,12 +215,7 @@ def _group(request: Request, arguments: dict[str, Any]) -> TorchGroup:
     group = {key: value for key, value in values.items() if key not in arguments or not _same(value, arguments[key])}
     if group.get("weight_decay", 0) is None:
         del group["weight_decay"]
-    for key in _only(given, _RATES):
-        group[key] = given[key] * request.multipliers.get(key, 1.0)
-    group.update(settings.group_options)
-    if (factor := request.multipliers.get("eps", 1.0)) != 1:
-        group["eps"] = (settings.base("eps") or 0.0) * factor
-    return {"params": list(request.params), **group, **request.extra}
+    return {"params": [], **group, **torch_group(settings, request.params, request.multipliers), **request.extra}
 
 
 def _only(values: dict[str, Any], keys: Any) -> dict[str, Any]:

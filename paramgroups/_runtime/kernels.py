@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from .._config.traits import traits_of
 from .._torch import (
+    TorchGroup,
     check_graph_capture,
     foreach_add_,
     fused_kernel,
@@ -28,7 +29,6 @@ from .._torch import (
 from .._views.blocks import Piece
 from .._views.showing import without_stage_state
 from .engine import Slice
-from .groups import TorchGroup
 from .inner import InnerOptimizer, complete_state, moment_keys, shallow_copy
 from .kernel_check import Checked, Column, KernelCheck, SameVerdict
 from .update import Update

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import LOGGER, is_logging, some
+from .._torch import TorchGroup
 from .clipping import TOTAL, Measured, measured_so_far
 from .engine import Engine, Need, Slice
-from .groups import TorchGroup
 from .norms import NormMeter, float32_norms
 from .update import Stage, Update
 

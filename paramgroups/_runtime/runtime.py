@@ -15,10 +15,11 @@ from .._config.settings import Group
 from .._planning.pieces import Pieces
 from .._schedules.sizes import Sizes
 from .._stored.records import pack, unpack, versioned
+from .._torch import TorchGroup
 from .._traverser import Observation
 from .clock import Clock
 from .engine import Engine, LostPeers, Peers
-from .groups import LiveGroup, TorchGroup, configured_as
+from .groups import LiveGroup, configured_as
 from .inner import InnerOptimizer
 from .table import GroupTable
 from .untrained import WatchedModel

@@ -19,9 +19,9 @@ from .._schedules.descriptions import spelt_defaults
 from .._schedules.timeline import Track, values_at
 from .._stored.old_pickles import scheduler_state
 from .._stored.records import pack, unpack, versioned
-from .._torch import SequenceMember, has_torch_scheduler
+from .._torch import SequenceMember, StateDict, TorchGroup, has_torch_scheduler
 from .._wrappers import innermost
-from .groups import LiveGroup, TorchGroup, plain
+from .groups import LiveGroup, plain
 from .resuming import Position, convert_epochs, plateau_of, read_position, refuse_other_unit, stored_metric
 from .runtime import Runtime, runtime_of
 from .schedules import (
@@ -127,11 +127,11 @@ class GroupScheduler(SequenceMember):
     def base_lrs(self, rates: list[Any]) -> None:
         self._scheduling.set_base_lrs(list(rates))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the step as `last_epoch`, and under `metrics` all else that the scheduler was given."""
         return self._scheduling.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Go to the stored step. The values come from today's config.
 
         Args:
@@ -273,7 +273,7 @@ class Scheduling:
     def base_lrs(self) -> list[Any]:
         return BaseRates(self._base_rates(self.infos()), self.set_base_lrs)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         self._take_edits()
         # Not under a key of their own: distributed checkpointing loads only where the keys are those that were saved.
         scales = [("scale", group, factor) for group, factor in self.scales.items()]
@@ -281,7 +281,7 @@ class Scheduling:
         tokens = [] if self.runtime.clock.tokens is None else [("tokens", self.runtime.clock.tokens)]
         return {"last_epoch": self.last_epoch, "metrics": [*metrics, *scales, *tokens]}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         position = read_position(state_dict, may_wait=self.is_in_sequence)
         if self.takes_metric and "metrics" not in state_dict:
             bases = [

@@ -13,9 +13,9 @@ from torch import Tensor
 from .._config.settings import LABELS
 from .._errors import warn
 from .._planning.data import unique_name
-from .._torch import write_count
+from .._torch import TorchGroup, write_count
 from .._views.view import dtypes_seen
-from .groups import LiveGroup, TorchGroup, configured_as, get_value, is_builtin, key_of, plain, set_value
+from .groups import LiveGroup, configured_as, get_value, is_builtin, key_of, plain, set_value
 
 Target = tuple[
     LiveGroup, str, int, float

@@ -19,17 +19,17 @@ from .._schedules.timeline import Timeline, make_tracks
 from .old_state import without_mark
 from .records import KIND, check_version, class_of, versioned
 
-State = dict[str, Any]
+Pickled = dict[str, Any]
 
 
-def factory_state(state: State) -> State:
+def factory_state(state: Pickled) -> Pickled:
     if "_config" in state or "_settings" in state:
         state = factory_of_version_2(state)
     check_version(state)
     return state
 
 
-def plan_state(state: Any) -> State:
+def plan_state(state: Any) -> Pickled:
     if not isinstance(state, dict):
         state = plan_of_version_1(state)
     elif "version" not in state:
@@ -38,7 +38,7 @@ def plan_state(state: Any) -> State:
     return dict(state)
 
 
-def optimizer_state(state: State, key: str) -> State:
+def optimizer_state(state: Pickled, key: str) -> Pickled:
     """Return an optimizer's attributes, with today's data under `key` if the factory built the optimizer."""
     state = dict(state)
     if "_book" in state:
@@ -50,7 +50,7 @@ def optimizer_state(state: State, key: str) -> State:
     return state
 
 
-def scheduler_state(state: State) -> State:
+def scheduler_state(state: Pickled) -> Pickled:
     if "_tracks" in state:
         state = scheduler_of_version_1(state)
     elif "_schedules" in state:

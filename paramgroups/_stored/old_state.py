@@ -10,23 +10,22 @@ import numpy as np
 from torch import Tensor
 
 from .._helpers import plain_tensors
-from .._torch import is_dtensor
+from .._torch import TensorState, is_dtensor
 
 # Recognises the blank state that release 0.1 put into distributed checkpoints.
 
 
-Entry = dict[Any, Any]
 _MARK = "_blank"  # a key in each tensor's state: 1 if the state was made up
 
 
-def without_mark(entry: Entry) -> Entry | None:
+def without_mark(entry: TensorState) -> TensorState | None:
     """Return a tensor's state without the mark, or None if it was made up."""
     if _MARK not in entry:
         return entry
     return None if entry[_MARK] else {key: value for key, value in entry.items() if key != _MARK}
 
 
-def find_unmarked_blanks(groups: Sequence[tuple[dict[str, Any], list[Entry]]]) -> set[int]:
+def find_unmarked_blanks(groups: Sequence[tuple[dict[str, Any], list[TensorState]]]) -> set[int]:
     """Return the ids of the entries that were made up. `groups` has each group's values and its tensors' state.
 
     A distributed load no longer asks for the mark, and without it a blank is the state after one step on zeros. After
@@ -44,7 +43,7 @@ def find_unmarked_blanks(groups: Sequence[tuple[dict[str, Any], list[Entry]]]) -
     return blanks & suspects
 
 
-def _is_one_step_on_zeros(entry: Entry) -> bool:
+def _is_one_step_on_zeros(entry: TensorState) -> bool:
     moments: list[Any] = [value for value in entry.values() if isinstance(value, Tensor) and value.ndim]
     has_counted_on = any(type(value) is int and value > 1 for value in entry.values())
     if not moments or has_counted_on or float(entry.get("step", 1)) != 1:

@@ -18,6 +18,7 @@ from .._roles.example import Example, observed
 from .._roles.globs import with_safe_globs
 from .._runtime.groups import is_builtin
 from .._schedules.descriptions import sizes_used, sizes_used_by
+from .._torch import StateDict
 from .._traverser import Model, Tree
 from .._wrappers import Optimizers, optimizers_in
 from .compare import MEMBERS, ONE_SHAPE, Difference, differences, loop_warnings, needs_of, stepped_apart
@@ -245,7 +246,7 @@ def _in_attributes(reading: ObservedOptimizer, built: ObservedOptimizer) -> list
 # `named_state_dict`: any optimizer's state, in the form that loads by name.
 
 
-def named_state_dict(model: Model, optimizer: Optimizers) -> dict[str, Any]:
+def named_state_dict(model: Model, optimizer: Optimizers) -> StateDict:
     """Return the optimizer's state dict with `param_names`, which ours loads by name under any grouping.
 
     Like `state_dict()`, it shares its tensors with the optimizer.

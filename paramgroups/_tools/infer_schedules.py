@@ -43,7 +43,7 @@ _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class c
 
 def find_schedules(
     reading: ObservedOptimizer, given: object, total_steps: int | None
-) -> tuple[dict[ObservedGroup, Keys], int | None]:
+) -> tuple[dict[ObservedGroup, ScheduleKeys], int | None]:
     """Return a block for each group whose rate moves, and the length of the run."""
     schedulers = [
         innermost(item) for item in (given if isinstance(given, (list, tuple)) else [given]) if item is not None
@@ -56,7 +56,7 @@ def find_schedules(
             by_optimizer.setdefault(id(innermost(scheduler.optimizer)), []).append(scheduler)
         total_steps = total_steps or length_of(scheduler)
     held_by = {id(held.group): held for held in reading.groups}
-    blocks: dict[ObservedGroup, Keys] = {}
+    blocks: dict[ObservedGroup, ScheduleKeys] = {}
     for own in by_optimizer.values():
         groups = [held_by.get(id(group)) for group in innermost(own[0].optimizer).param_groups]
         if not all(groups):
@@ -66,7 +66,7 @@ def find_schedules(
 
 
 def differences_in_time(
-    reading: ObservedOptimizer, data: PlanData, schedules: dict[ObservedGroup, Keys], total_steps: int | None
+    reading: ObservedOptimizer, data: PlanData, schedules: dict[ObservedGroup, ScheduleKeys], total_steps: int | None
 ) -> list[Difference]:
     """Check at some steps that each tensor has got the right schedule. Each schedule itself was checked before."""
     end = total_steps or _WITHOUT_END
@@ -98,10 +98,10 @@ class _Driver:
         self._first, self._title = schedulers[0], " and ".join(type(item).__name__ for item in schedulers)
         self._start = position(self._first)
         self._seen: dict[str, Curve] = {}
-        self._known: dict[str, list[tuple[dict[str, Curve], Keys]]] = {}  # by the scheduler's own block
+        self._known: dict[str, list[tuple[dict[str, Curve], ScheduleKeys]]] = {}  # by the scheduler's own block
         self._has_warned = False
 
-    def blocks(self) -> dict[ObservedGroup, Keys]:
+    def blocks(self) -> dict[ObservedGroup, ScheduleKeys]:
         found = {
             held: self._block(index, held)
             for index, held in enumerate(self._groups)
@@ -109,7 +109,7 @@ class _Driver:
         }
         return {held: block for held, block in found.items() if block != {"type": "constant"}}
 
-    def _block(self, index: int, held: ObservedGroup) -> Keys:
+    def _block(self, index: int, held: ObservedGroup) -> ScheduleKeys:
         base = float(number(base_rate(held.group, getattr(held.instance, "defaults", {}))))
         blocks = [own_block(scheduler, index, base) for scheduler in self._schedulers]
         own = None if None in blocks else blocks[0]
@@ -141,7 +141,9 @@ class _Driver:
             warn(f"{self._title} does not apply the groups' lr_scale, but the config does, as a part of the rate.")
         return {"lr": rates, **({"momentum": self._seen["momentum"][:, index]} if "max_momentum" in held.group else {})}
 
-    def _checked(self, own: Keys | None, seen: dict[str, Curve], index: int, held: ObservedGroup, base: float) -> Keys:
+    def _checked(
+        self, own: ScheduleKeys | None, seen: dict[str, Curve], index: int, held: ObservedGroup, base: float
+    ) -> ScheduleKeys:
         defaults = {key: value for key, value in held.options.items() if key in ("betas", "momentum")}
         sources = own and sources_of(own, self._total, defaults)
         steps = range(self._start, self._start + len(seen["lr"]))
@@ -268,7 +270,7 @@ def _written(value: Any) -> Any:
 
 
 Curve = npt.NDArray[np.float64]  # multiples of the base rate, by step
-Keys = dict[str, Any]
+ScheduleKeys = dict[str, Any]
 _CLOSING = ("linear", "cosine", "sqrt", "geometric")
 _MOST_MILESTONES = 32
 
@@ -277,7 +279,7 @@ def close(a: Any, b: Any, tolerance: float = 1e-8) -> Any:
     return np.isclose(a, b, rtol=tolerance, atol=1e-11)
 
 
-def sources_of(block: Keys, total_steps: int | None, defaults: dict[str, Any]) -> dict[str, TimedCurve] | None:
+def sources_of(block: ScheduleKeys, total_steps: int | None, defaults: dict[str, Any]) -> dict[str, TimedCurve] | None:
     """Return the curves of a schedule block for a base rate of 1, or None if the block is not valid."""
     problems = Problems()
     schedule = read_schedule(Block(block, "schedule", problems))
@@ -287,7 +289,7 @@ def sources_of(block: Keys, total_steps: int | None, defaults: dict[str, Any]) -
     return None if problems.errors or problems.warnings else {what: source for what, (source, _) in tracks.items()}
 
 
-def fit(curve: Curve, total_steps: int) -> Keys | None:
+def fit(curve: Curve, total_steps: int) -> ScheduleKeys | None:
     """Find a built-in schedule with these values. A value past the run's end only hints at the final factor."""
     wanted = curve[:total_steps]
     probes = np.unique(np.linspace(0, len(wanted) - 1, 24).astype(int))
@@ -300,14 +302,14 @@ def fit(curve: Curve, total_steps: int) -> Keys | None:
     return None
 
 
-def _guesses(curve: Curve, total: int) -> Iterator[Keys]:
+def _guesses(curve: Curve, total: int) -> Iterator[ScheduleKeys]:
     yield from _smooth(curve, total)
     jumps = np.flatnonzero(~close(curve[1:], curve[:-1])) + 1
     if (interval := math.gcd(*jumps.tolist())) > 1 and total % interval == 0:
         yield from ({**block, "interval": interval} for block in _smooth(curve[::interval], total // interval))
 
 
-def _smooth(curve: Curve, total: int) -> Iterator[Keys]:
+def _smooth(curve: Curve, total: int) -> Iterator[ScheduleKeys]:
     for warmup in _warm_ups(curve):
         length = warmup.get("warmup", 0)
         for mode in ("before", "replace", "blend") if length else ("before",):
@@ -316,7 +318,7 @@ def _smooth(curve: Curve, total: int) -> Iterator[Keys]:
                 yield {"type": tail["type"], **warmup, **({"warmup_mode": mode} if start < length else {}), **tail}
 
 
-def _warm_ups(curve: Curve) -> Iterator[Keys]:
+def _warm_ups(curve: Curve) -> Iterator[ScheduleKeys]:
     if close(curve[0], 1) or len(curve) < 2:
         yield {}
         return
@@ -329,7 +331,7 @@ def _warm_ups(curve: Curve) -> Iterator[Keys]:
     yield from ({"warmup": length, **start} for length in (last, last + 1) if length)
 
 
-def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[Keys]:
+def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[ScheduleKeys]:
     """Yield candidate schedules for the steps from `warmup` on, of a curve that counts from `start`."""
     below = np.flatnonzero(~close(curve[warmup:], 1)) + warmup
     if not len(below):
@@ -357,12 +359,12 @@ def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[Keys]:
             yield from ({"type": kind, **final, "cycles": restarts + 1, **span} for kind in _CLOSING)
 
 
-def _closings(curve: Curve, held: int, end: int) -> Iterator[Keys]:
+def _closings(curve: Curve, held: int, end: int) -> Iterator[ScheduleKeys]:
     """Yield the closing types that could fall from step `held` to `end`, each with the final factor that fits."""
     step = min(end, len(curve) - 1)
     progress, value = (step - held) / (end - held), float(curve[step])
 
-    def keys(kind: str, final: float) -> Keys:
+    def keys(kind: str, final: float) -> ScheduleKeys:
         return {"type": kind, **({"final_factor": final} if abs(final) > 1e-11 else {})}
 
     if progress > 0:

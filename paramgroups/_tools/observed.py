@@ -25,9 +25,10 @@ from .._helpers import by_class
 from .._planning.data import PlanData, unique_name
 from .._runtime.accumulation import CALLS
 from .._runtime.build import Builder
-from .._runtime.groups import LiveGroup, TorchGroup, base_rates, is_builtin, key_of, plain
+from .._runtime.groups import LiveGroup, base_rates, is_builtin, key_of, plain
 from .._runtime.inner import maker_for, with_wrapped
 from .._runtime.runtime import Runtime, runtime_of
+from .._torch import TorchGroup
 from .._traverser import Tree
 from .._wrappers import optimizers_in
 

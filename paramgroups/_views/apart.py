@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from .._runtime.engine import Slice
-from .._runtime.groups import LiveGroup, TorchGroup
-from .._runtime.inner import InnerOptimizer, State, complete_state, moment_keys, new_state, shallow_copy
+from .._runtime.groups import LiveGroup
+from .._runtime.inner import InnerOptimizer, complete_state, moment_keys, new_state, shallow_copy
 from .._runtime.kernel_check import judge
 from .._runtime.kernels import step_twin
 from .._runtime.update import Update
 from .._torch import (
+    State,
+    TorchGroup,
     foreach_add_,
     foreach_lerp_,
     foreach_mul_,

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._torch import foreach_copy_, foreach_mul_
+from .._torch import TensorState, foreach_copy_, foreach_mul_
 from . import precision
 from . import precision as draws
 
@@ -27,7 +27,7 @@ class Flat:
     moments: list[Tensor]
     rest: Tensor | None  # under `master`: the low bits of a bfloat16, or the whole master of a float16
     factor: Tensor | None  # by which the gradient is yet to be multiplied
-    entry: dict[Any, Any]  # the class's state beside the moments, such as `step`
+    entry: TensorState  # the class's state beside the moments, such as `step`
     seed: int = 0
     count: draws.Count = 0
 

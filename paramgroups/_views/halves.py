@@ -16,7 +16,7 @@ from .._runtime.inner import InnerOptimizer, moment_keys, new_state
 from .._runtime.kernel_check import is_counter, lie_alike
 from .._runtime.kernels import may_call_directly, suits_call, update_block
 from .._runtime.update import Update
-from .._torch import foreach_copy_, is_capturing, is_dtensor
+from .._torch import TensorState, foreach_copy_, is_capturing, is_dtensor
 from . import precision
 from . import precision as draws
 from .apart import step_apart, step_targets
@@ -110,7 +110,7 @@ def _step_alike(update: Update, inner: InnerOptimizer, kind: _Kind, items: list[
     torch.autograd.graph.increment_version([item.param for item in items])
 
 
-def _flat(update: Update, inner: InnerOptimizer, item: _Item, entry: dict[Any, Any], keys: tuple[str, ...]) -> Flat:
+def _flat(update: Update, inner: InnerOptimizer, item: _Item, entry: TensorState, keys: tuple[str, ...]) -> Flat:
     (view, param, grad), state, rest = item, update.optimizer.state, None
     count: draws.Count | None = draws.count_in(entry) if "step" in entry else 0 if inner.traits.counts_steps else None
     if view.precision == "master":

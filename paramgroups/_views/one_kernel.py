@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from .._errors import LOGGER
-from .._runtime.groups import TorchGroup
 from .._runtime.kernels import advance, update_block
+from .._torch import TorchGroup
 from . import precision
 from . import precision as draws
 from .blocks import Flat, step_in_blocks

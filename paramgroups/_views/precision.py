@@ -16,8 +16,8 @@ from torch import Tensor
 from .._config.traits import Traits
 from .._helpers import is_wrapper
 from .._runtime.groups import entry_key
-from .._torch import foreach_add_, is_dtensor, is_fake, local_shard, on_real_tensors
-from .view import Entry, View
+from .._torch import TensorState, foreach_add_, is_dtensor, is_fake, local_shard, on_real_tensors
+from .view import View
 
 # A bfloat16 is the upper half of a float32, so its master needs only the difference, in units of the last place.
 LOW = entry_key("precision", "low")
@@ -45,7 +45,7 @@ def local(tensor: Tensor) -> Tensor:
     return local_shard(tensor) if is_dtensor(tensor) else tensor
 
 
-def widened(weight: Tensor, own: Entry, scratch: Scratch) -> Tensor:
+def widened(weight: Tensor, own: TensorState, scratch: Scratch) -> Tensor:
     """Return the float32 value of a weight, as a new tensor."""
     value = scratch.as_float(weight)
     if LOW in own:
@@ -95,7 +95,7 @@ def _suits_numpy(value: Tensor) -> bool:
     return value.is_cpu and type(value) is Tensor
 
 
-def rest_of(weight: Tensor, own: Entry) -> Tensor:
+def rest_of(weight: Tensor, own: TensorState) -> Tensor:
     """Return what `master` keeps beside the weight, which is made here at first."""
     key = LOW if weight.dtype == torch.bfloat16 else MASTER
     if key not in own:
@@ -104,7 +104,7 @@ def rest_of(weight: Tensor, own: Entry) -> Tensor:
     return rest
 
 
-def store_master(value: Tensor, weight: Tensor, own: Entry) -> None:
+def store_master(value: Tensor, weight: Tensor, own: TensorState) -> None:
     """Set the weight to `value`, rounded to nearest, and keep the rest."""
     rest = rest_of(weight, own)
     if weight.dtype != torch.bfloat16:
@@ -145,7 +145,7 @@ class RandomRounding:
 
 
 def widen_moments(
-    entry: Entry, own: Entry, scratch: Scratch, kept_by_class: Collection[Any] = ()
+    entry: TensorState, own: TensorState, scratch: Scratch, kept_by_class: Collection[Any] = ()
 ) -> dict[tuple[int, Any], Any]:
     """Turn bfloat16 state into float32. Return the old values, by their dict's id and their key.
 
@@ -173,11 +173,11 @@ def _is_narrow(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.bfloat16 and not is_wrapper(local(value))
 
 
-def note_narrow(own: Entry, key: str) -> None:
+def note_narrow(own: TensorState, key: str) -> None:
     own[NARROW] = " ".join(sorted({*own.get(NARROW, "").split(), key}))
 
 
-def averages_in(entry: Entry, shape: torch.Size, traits: Traits) -> Iterator[tuple[Entry, Any]]:
+def averages_in(entry: TensorState, shape: torch.Size, traits: Traits) -> Iterator[tuple[TensorState, Any]]:
     """Yield the dict and the key of each float32 moment of a target that `stochastic` should narrow."""
     known = (*traits.moments, *traits.optional_moments.values()) if traits.is_torch else ()
     for key, value in entry.items():
@@ -204,7 +204,7 @@ def seed_of(name: str) -> int:
     return zlib.crc32(name.encode()) % PERIOD
 
 
-def count_in(entry: dict[Any, Any]) -> Count | None:
+def count_in(entry: TensorState) -> Count | None:
     """Return the class's own count of one tensor's updates, if it has one."""
     step = entry.get("step")
     if isinstance(step, Tensor) and step.numel() == 1:

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 
 from .._config import trials
 from .._config.settings import Group
-from .._runtime.groups import LiveGroup, TorchGroup, is_builtin, is_stage_key, plain, take_stage_state
+from .._runtime.groups import LiveGroup, is_builtin, is_stage_key, plain, take_stage_state
 from .._runtime.inner import InnerOptimizer, Request, construct, maker_for, new_state, shallow_copy, with_wrapped
 from .._runtime.runtime import Runtime
-from .._torch import point_lbfgs_at_its_group, unhooked_step
+from .._torch import TorchGroup, point_lbfgs_at_its_group, unhooked_step
 from .precision import Scratch, widen_moments
 from .tensors import Places, ViewTensors, ViewTensorsWithValues
 from .view import View, views_in

@@ -12,11 +12,10 @@ from torch.nn import Parameter
 
 from .._config.traits import Traits
 from .._planning.pieces import Pieces
-from .._runtime.inner import State
-from .._torch import is_dtensor, local_shard
+from .._torch import State, TensorState, is_dtensor, local_shard
 from . import precision
 from .precision import Count, Scratch, count_in
-from .view import Entry, View, join_entries, split_entry
+from .view import View, join_entries, split_entry
 
 # Where the parameter's entry is, and where the class looks for its targets'. The first is the optimizer's own state.
 Places = Sequence[tuple[State, State]]
@@ -34,9 +33,9 @@ class ViewTensors:
         `resident` is for a class that holds on to its tensors: it is filled once, and reused.
         """
         self.view, self.param, self._resident = view, param, resident
-        self.own: Entry = {}  # the stages' keys
+        self.own: TensorState = {}  # the stages' keys
         self.tensors: list[Tensor] = []
-        self._entries: list[Entry] = []  # the parameter's, which others may refer to
+        self._entries: list[TensorState] = []  # the parameter's, which others may refer to
 
     def open(self, places: Places) -> None:
         self._entries = [source.get(self.param, {}) for source, _ in places]
@@ -73,7 +72,7 @@ class ViewTensors:
         one = torch.empty((), dtype=torch.float32 if kind else param.dtype, device=param.device)
         return [Parameter(one.expand(shape)) for shape in (cut.piece_shapes if cut else [param.shape])]
 
-    def _finish(self, entries: list[Entry]) -> None:
+    def _finish(self, entries: list[TensorState]) -> None:
         pass
 
 
@@ -211,7 +210,7 @@ class ViewTensorsWithValues(ViewTensors):
             count = next((now for old, now in pairs if isinstance(now, Tensor) or now not in (None, old)), count)
         return precision.RandomRounding(self.view.name + ("" if is_update else " and after"), count)
 
-    def _finish(self, entries: list[Entry]) -> None:
+    def _finish(self, entries: list[TensorState]) -> None:
         for tensor, found in zip(self.tensors, entries):
             if self.view.precision == "stochastic":
                 self._narrow_averages(tensor, found)
@@ -219,7 +218,7 @@ class ViewTensorsWithValues(ViewTensors):
                 if isinstance(value, Tensor) and value.shape == tensor.shape:
                     found[key] = sharded_like(value, self._rows)
 
-    def _narrow_averages(self, tensor: Tensor, found: Entry) -> None:
+    def _narrow_averages(self, tensor: Tensor, found: TensorState) -> None:
         for entry, key in precision.averages_in(found, tensor.shape, self._traits):
             if self.view.stores_draws:
                 precision.note_narrow(self.own, key)

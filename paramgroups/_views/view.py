@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from .._helpers import is_wrapper
 from .._planning.limits import HALVES
 from .._planning.pieces import Pieces
 from .._runtime.groups import LiveGroup, entry_key, is_stage_key
-from .._torch import is_dtensor, local_shard
+from .._torch import TensorState, is_dtensor, local_shard
 
 _text_of = functools.cache(str)
 _HALVES, _DTYPE = frozenset(HALVES), attrgetter("dtype")
@@ -93,14 +93,13 @@ def views_in(cuts: Mapping[str, Pieces], infos: Iterable[LiveGroup]) -> dict[Ten
 # One parameter's entry in the state, which holds the entries of all its targets and the stages' own keys.
 
 
-Entry = dict[Any, Any]
 _OF_PIECE = re.compile(r"piece (\d+):")
 CUT = entry_key("cut", "text")  # says which rows and pieces the state is for
 
 
-def split_entry(entry: Entry, count: int) -> tuple[Entry, list[Entry]]:
+def split_entry(entry: TensorState, count: int) -> tuple[TensorState, list[TensorState]]:
     """Return the stages' keys, and the class's entry for each of `count` targets."""
-    own, pieces = {}, [Entry() for _ in range(count)]
+    own, pieces = {}, [TensorState() for _ in range(count)]
     for key, value in entry.items():
         if is_stage_key(key):
             own[key] = value
@@ -113,7 +112,7 @@ def split_entry(entry: Entry, count: int) -> tuple[Entry, list[Entry]]:
     return own, pieces
 
 
-def join_entries(view: View, own: Entry, pieces: Sequence[Entry]) -> Entry:
+def join_entries(view: View, own: TensorState, pieces: Sequence[TensorState]) -> TensorState:
     """Return one flat dict, because distributed checkpoints take no other.
 
     The first target's keys stay as they are, since torch's classes look for `step` when they are unpickled.

@@ -22,6 +22,7 @@ from .._runtime.monitor import LoggedMonitor
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used
+from .._torch import StateDict
 
 
 def build_for_engine(plan: Plan, model: Any, **flags: Any) -> tuple[Optimizer, GroupScheduler]:
@@ -199,7 +200,7 @@ class BareTensors:
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors = tensors
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"tensors": [tensor.detach() for tensor in self._tensors]}
 
     @torch.no_grad()

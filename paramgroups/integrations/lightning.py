@@ -19,7 +19,7 @@ from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used_by
 from .._schedules.sizes import size_for
-from .._torch import set_handles_scaling
+from .._torch import TorchGroup, set_handles_scaling
 from .._wrappers import lineage, unwrap
 from . import _deepspeed_config
 from ._callbacks import (
@@ -160,7 +160,7 @@ def _add_callbacks(trainer: Trainer, schedulers: list[GroupScheduler], count_tok
         add_callback(trainer, SwitchModes, with_modes)
 
 
-def _extract_momentum(monitor: Any, param_group: dict[str, Any], name: str, use_betas: bool) -> Any:
+def _extract_momentum(monitor: Any, param_group: TorchGroup, name: str, use_betas: bool) -> Any:
     """Stand in for a method of LearningRateMonitor, which would read the same key in the groups of all classes."""
     return type(monitor)._extract_momentum(monitor, param_group, name, use_betas="betas" in param_group)  # noqa: SLF001
 
