@@ -161,7 +161,7 @@ def _entries_of(
     return entries
 
 
-def _checked(mapping: Any, source: str, problems: Problems) -> dict[str, tuple[str, ...]]:
+def _checked(mapping: object, source: str, problems: Problems) -> dict[str, tuple[str, ...]]:
     if not isinstance(mapping, Mapping):
         remedy = 'Make it a mapping such as {"self": "encoder"}, or a property that returns one.'
         problems.add_if_strict(source, f"is a {type(mapping).__name__}. {remedy}")

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch.optim import Optimizer
@@ -38,6 +38,9 @@ from ._stored.old_pickles import factory_state
 from ._stored.records import pack, unpack, versioned
 from ._traverser import Model, Tree
 from ._wrappers import innermost
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Run(TypedDict, total=False):
@@ -127,7 +130,7 @@ class OptimizerFactory:
         only: str | Sequence[str] | None = None,
         start_step: int | None = None,
         zero_redundancy: bool = False,
-        norm_group: Any = None,
+        norm_group: ProcessGroup | None = None,
     ) -> tuple[Optimizer, GroupScheduler]:
         """Plan, freeze and build: gives the optimizer and its scheduler.
 

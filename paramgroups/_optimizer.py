@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -93,7 +93,7 @@ class _Methods(Optimizer):
         if needs_gradient_hooks(runtime):
             sync_gradient_hooks(optimizer)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         cls = None if isinstance(self, CombinedOptimizer) else self._plain_class
         return CombinedOptimizer.unpickle, (cls,), self.__getstate__()
 
@@ -163,7 +163,7 @@ class CombinedOptimizer(_Methods):
         _pass_on(self, "eval")
 
 
-def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
+def _with_runtime(wrapped: Optimizer) -> tuple[Optimizer, Runtime | None]:
     """Return the optimizer itself and its runtime. A trainer's wrapper may be a subclass, and so run our methods."""
     optimizer = innermost(wrapped)
     if runtime := runtime_of(optimizer):
@@ -172,7 +172,13 @@ def _with_runtime(wrapped: Any) -> tuple[Optimizer, Runtime | None]:
 
 
 @not_traced
-def _step(optimizer: Optimizer, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
+def _step(
+    optimizer: Optimizer,
+    closure: Callable[[], Any] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_compiling: bool,
+) -> Any:
     runtime = vars(optimizer)[ATTRIBUTE]
     if (runtime.clock.is_fresh or not optimizer.state) and _check_first_step_or_prime(optimizer, runtime):
         return None
@@ -199,7 +205,7 @@ def _check_first_step_or_prime(optimizer: Optimizer, runtime: Runtime) -> bool:
     return True
 
 
-def _pass_on(wrapped: Any, method: str) -> None:
+def _pass_on(wrapped: Optimizer, method: str) -> None:
     optimizer, runtime = _with_runtime(wrapped)
     assert runtime
     for inner, infos in runtime.by_inner(runtime.table.sync_groups(optimizer.param_groups)).items():

@@ -11,7 +11,7 @@ Each group then also gets its planned `name`, and its tensors' `param_names`. Th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
@@ -34,6 +34,9 @@ from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._stored.old_pickles import plan_state
 from ._stored.records import pack, unpack, versioned
 from ._traverser import Model, Tree
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Plan:
@@ -101,7 +104,7 @@ class Plan:
         only: str | Sequence[str] | None = None,
         start_step: int | None = None,
         zero_redundancy: bool = False,
-        norm_group: Any = None,
+        norm_group: ProcessGroup | None = None,
     ) -> tuple[Optimizer, GroupScheduler]:
         """Freeze, and build the optimizer and its scheduler.
 

@@ -7,7 +7,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ._helpers import by_class
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 # The dicts of torch's optimizers. Each class may put anything into them.
 
@@ -65,7 +68,7 @@ def scripted_class(module: nn.Module) -> Any:
     return getattr(getattr(module, "_concrete_type", None), "py_class", None)
 
 
-def fsdp1_shows_parameters(wrapper: Any) -> bool:
+def fsdp1_shows_parameters(wrapper: nn.Module) -> bool:
     return bool(wrapper._use_orig_params)
 
 
@@ -184,7 +187,7 @@ def check_graph_capture(optimizer: Optimizer) -> None:
     (newer or optimizer._cuda_graph_capture_health_check)()
 
 
-def summed_over(tensor: Tensor, group: Any = None) -> Tensor:
+def summed_over(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
     """Return the sum over the processes. An offloaded tensor travels by the accelerator, where only that can send."""
     devices = (group or torch.distributed.group.WORLD)._device_types  # type: ignore[union-attr]
     can_send = not devices or any(device.type == tensor.device.type for device in devices)
@@ -290,7 +293,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 class WithoutCollectives(TorchDispatchMode):
     """Makes a call that would wait for other processes raise instead."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: tuple[object, ...] = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace:
             raise RuntimeError(f"{op} needs the other processes.")
         return op(*args, **(kwargs or {}))
@@ -342,7 +345,7 @@ def is_view(operator: Any) -> bool:
     return any(result.alias_info is not None for result in operator._schema.returns[:1])
 
 
-def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(operator: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """Return the tensors that an operator writes to."""
     if not operator._schema.is_mutable:
         return []
@@ -351,7 +354,7 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
     return tensors_in([given.get(name) for name in written])
 
 
-def map_operands(function: Callable[[Tensor], Tensor], operands: Any) -> Any:
+def map_operands(function: Callable[[Tensor], Tensor], operands: object) -> Any:
     return _pytree.tree_map_only(Tensor, function, operands)
 
 

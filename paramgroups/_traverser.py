@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import copy
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -246,7 +246,7 @@ class Tree:
         """Return a new mask without any tensor."""
         return np.zeros(len(self), bool)
 
-    def mask(self, flags: Any) -> Mask:
+    def mask(self, flags: Iterable[object]) -> Mask:
         return np.fromiter(flags, bool, len(self))
 
     def under_any_name(self, mask: Mask) -> Mask:
@@ -359,7 +359,7 @@ class Observation(NamedTuple):
         old_indices = np.array([index_of.get(name, -1) for name in names], np.int64)
         new_index = dict(zip(old_indices.tolist(), range(len(names))))
 
-        def moved(mask: Any) -> Mask:
+        def moved(mask: npt.ArrayLike) -> Mask:
             found: Mask = np.asarray(mask, bool)[old_indices] & (old_indices >= 0)
             return found
 
@@ -425,7 +425,7 @@ class Container(nn.Module):
                 raise config_error([(where, text)])
 
 
-def as_module(model: Any) -> nn.Module:
+def as_module(model: Model) -> nn.Module:
     if isinstance(model, nn.Module):
         return model
     if isinstance(model, Mapping):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -122,7 +122,7 @@ def _converted(
     return map_inside(value, taken)
 
 
-def _layout_of(tensor: Any) -> Any:
+def _layout_of(tensor: Any) -> Hashable:
     if is_dtensor(tensor):
         return tensor.device_mesh, tensor.placements, local_shard(tensor).stride()
     return tensor.stride()

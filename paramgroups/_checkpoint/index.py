@@ -40,7 +40,7 @@ def damaged(path: Path, what: str) -> ValueError:
     return ValueError(f"{path} {what}. Restore it from a copy, or load another step.")
 
 
-def _dumps(content: Any) -> str:
+def _dumps(content: object) -> str:
     return json.dumps(content, separators=(",", ":"), allow_nan=False)
 
 

@@ -253,7 +253,7 @@ def guess_shape_in_state(entry: TensorState, param: Tensor) -> tuple[int, ...] |
     return None if is_part else shape
 
 
-def was_resized_too(entry: TensorState, param: Tensor, old_shape: Any, traits: Traits) -> bool:
+def was_resized_too(entry: TensorState, param: Tensor, old_shape: Sequence[int], traits: Traits) -> bool:
     """Return whether the state was resized with the tensor. `shape_in_state` has had no objection."""
     shapes = [value.shape for value in entry.values() if isinstance(value, Tensor) and value.ndim]
     return (param.shape in shapes or not entry.keys().isdisjoint(traits.factored)) and tuple(old_shape) not in shapes

@@ -57,7 +57,7 @@ class Resizer:
         if is_new.any() and not self._has_zeros_at_first(info):
             return None
 
-        def take(tensor: Tensor, key: Any) -> Tensor:
+        def take(tensor: Tensor, key: object) -> Tensor:
             if tensor.shape != old_shape and tensor.numel() == 1:
                 return tensor.clone()
             if tensor.shape != old_shape or tensor.is_sparse or (is_wrapper(tensor) and not is_dtensor(tensor)):

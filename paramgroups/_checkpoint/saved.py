@@ -333,7 +333,7 @@ def with_reachable_values(state: State) -> dict[Any, Any]:
 class _ByIndex(OrderedDict[Any, Any]):
     """The package asks for the entry of tensor 0 by `setdefault("0")`, and would fill a new one beside it."""
 
-    def setdefault(self, key: Any, default: Any = None) -> Any:
+    def setdefault(self, key: Any, default: object = None) -> Any:
         is_index = isinstance(key, str) and key.isdecimal() and int(key) in self
         return super().setdefault(int(key) if is_index else key, default)
 

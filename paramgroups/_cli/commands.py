@@ -138,7 +138,7 @@ def _settings(config: DictConfig, key: str | None) -> tuple[str, Any]:
     return key, node
 
 
-def _targets(node: Any, path: str) -> Iterator[str]:
+def _targets(node: object, path: str) -> Iterator[str]:
     """Yield the keys of the mappings whose `_target_` is our factory."""
     if isinstance(node, dict) and re.fullmatch(r"paramgroups\.(\w+\.)?OptimizerFactory", str(node.get("_target_"))):
         yield path

@@ -77,7 +77,7 @@ def check_nodes(path: Path, text: str) -> None:
             raise Mistake(f"{path}, line {line}: the config is past the limit of {limit}.")
 
 
-def check_interpolations(path: Path, root: Any) -> None:
+def check_interpolations(path: Path, root: object) -> None:
     """Raise if the interpolations of fixed keys would expand beyond the limit. Resolvers are not followed."""
     values: dict[Keys, Any] = {}
     pending: list[tuple[Keys, Any]] = [((), root)]

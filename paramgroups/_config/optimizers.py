@@ -120,7 +120,7 @@ def read_optimizer(block: Block) -> OptimizerSettings | None:
     return settings
 
 
-def _instead_of(params: Any) -> str:
+def _instead_of(params: object) -> str:
     if isinstance(params, dict):
         return "write these options beside type, and not under a key of their own."
     groups = "For groups, write groups: {NAME: {match: ..., lr: ...}} beside the optimizer block."

@@ -432,7 +432,7 @@ def _check_shared_rates(groups: list[Group], problems: Problems) -> None:
 _TYPED = ("type", "_target_", *INNER_KEYS, *SCHEDULE_KEYS.values(), "schedulers")
 
 
-def with_dotted_names(config: Any, key: object = None) -> Any:
+def with_dotted_names(config: object, key: object = None) -> Any:
     """Return the config with dotted paths in place of classes. `key` is the one under which `config` stands."""
     if isinstance(config, dict):
         if isinstance(partial := config.get("type"), functools.partial):
@@ -460,7 +460,7 @@ def is_importable(value: object) -> bool:
         return False
 
 
-def with_objects(config: Any, path: str, problems: Problems) -> Any:
+def with_objects(config: object, path: str, problems: Problems) -> Any:
     """Return the config with each class or function in place of the mapping that hydra-zen writes for it."""
     if isinstance(config, list):
         return [with_objects(item, join(path, index), problems) for index, item in enumerate(config)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from itertools import pairwise
 from typing import Any
@@ -49,7 +49,7 @@ def _drop_replaced(entries: dict[Any, Any], own: dict[Any, Any], pairs: tuple[tu
             entries.pop(pair[pair[0] == given[0]], None)
 
 
-def _amended(inherited: Any, own: Any) -> Any:
+def _amended(inherited: object, own: object) -> Any:
     if not isinstance(inherited, dict) or not isinstance(own, dict):
         return inherited if own is None else own
     phase = {**inherited, **{key: value for key, value in own.items() if value is not None}}
@@ -128,7 +128,7 @@ def read_schedule(block: Block) -> Schedule | None:
     return schedule
 
 
-def _check_order(milestones: Any, path: str, block: Block) -> None:
+def _check_order(milestones: Sequence[int], path: str, block: Block) -> None:
     """Refuse milestones that fall, since YAML reads [12,500, 22,500] as four numbers."""
 
     def size(item: object) -> tuple[str, Any]:

@@ -46,7 +46,11 @@ def attempt() -> Iterator[None]:
 
 
 def trial(
-    make: Make, params: Groups, gradients: Iterable[Groups], step: Step | None = None, cuda_devices: Sequence[Any] = ()
+    make: Make,
+    params: Groups,
+    gradients: Iterable[Groups],
+    step: Step | None = None,
+    cuda_devices: Sequence[torch.device] = (),
 ) -> Any:
     """Construct an optimizer for `params`, step it once for each of `gradients`, and return it.
 
@@ -202,7 +206,7 @@ def train_differently(first: Make, second: Make) -> bool:
     return False
 
 
-def takes_keyword(scheduler_class: Any, key: str, arguments: dict[str, Any]) -> bool:
+def takes_keyword(scheduler_class: type, key: str, arguments: dict[str, Any]) -> bool:
     """Return whether a scheduler with `**kwargs` looks `key` up in them. `arguments` hold a value for it."""
     watched = _WatchedKey(key)
     keywords = {watched if name == key else name: value for name, value in arguments.items()}

@@ -222,7 +222,7 @@ def check_allowed(path: str) -> None:
                 raise Invalid(f"Hydra does not allow it. {' '.join(str(error).split())}") from None
 
 
-def call_target(target: Any, *arguments: Any, **options: Any) -> Any:
+def call_target(target: str | Callable[..., object], *arguments: Any, **options: Any) -> Any:
     if not isinstance(target, str):
         return target(*arguments, **options)
     with _hydra() as utils:

@@ -279,7 +279,7 @@ SIZES = {
 class Block:
     """A mapping of the config. A key that is null counts as left out, and faults go to `problems`."""
 
-    def __init__(self, entries: Any, path: str, problems: Problems) -> None:
+    def __init__(self, entries: object, path: str, problems: Problems) -> None:
         if entries is not None and not isinstance(entries, dict):
             problems.add(path, f"found {show(entries)}. Write a mapping of keys to values.")
             entries = None

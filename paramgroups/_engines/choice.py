@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,9 @@ from .._traverser import Tree
 from .deepspeed import DeepSpeedByHand, differ_between_processes
 from .fsdp import Fsdp1
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 # Attributes that DeepSpeed leaves on each tensor that it takes over: with ZeRO 1 and 2, in bfloat16, and with ZeRO 3.
 _DEEPSPEEDS_MARKS = ("param_idx_in_group", "_hp_mapping", "ds_id")
 
@@ -41,7 +44,7 @@ def refuse_replicas(tree: Tree) -> None:
         raise config_error([("in_backward", IN_REPLICAS.removeprefix("in_backward "))])
 
 
-def peers_for(norm_group: Any, data: PlanData) -> Peers:
+def peers_for(norm_group: ProcessGroup | None, data: PlanData) -> Peers:
     return Peers() if norm_group is None else PipelineStages(norm_group, data.settings)
 
 
@@ -98,7 +101,7 @@ _MUST_AGREE = {Need.ALL_GRADIENTS, Need.LATER_UPDATE}  # stages with these needs
 
 
 class PipelineStages(Peers):
-    def __init__(self, process_group: Any, settings: Settings) -> None:
+    def __init__(self, process_group: ProcessGroup | None, settings: Settings) -> None:
         if not isinstance(process_group, dist.ProcessGroup):
             text = f"is {process_group!r}. Pass a process group that this process is in, such as mesh.get_group('pp')."
             raise config_error([("norm_group", text)])

@@ -82,7 +82,7 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
 
     __module__ = "paramgroups"
 
-    def __init__(self, inner: Any, engine: ZeroRedundancy) -> None:
+    def __init__(self, inner: Optimizer, engine: ZeroRedundancy) -> None:
         def note_own_part(groups: list[TorchGroup]) -> Any:
             engine.own_ids = set(map(id, tensors_of(groups)))
             return inner

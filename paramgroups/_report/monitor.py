@@ -150,7 +150,7 @@ def _joined(earlier: Sample, later: Sample) -> Sample:
     return joined
 
 
-def _groups_of(optimizer: Optimizer, all_optimizers: Any) -> dict[str, dict[str, Any]]:
+def _groups_of(optimizer: Optimizer, all_optimizers: object) -> dict[str, dict[str, Any]]:
     """Return one optimizer's groups, by names that no group of the others has."""
     own = set(map(id, optimizer.param_groups))
     return {name: group for name, group in named_groups(all_optimizers).items() if id(group) in own}
@@ -186,5 +186,5 @@ def _before_step(monitor: Monitor, optimizer: Optimizer, args: Any, kwargs: dict
 
 
 @never_compiled
-def _after_step(monitor: Monitor, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _after_step(monitor: Monitor, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     monitor.end(monitor.steps - 1)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from .text import figure
 
 
 def notebook_table(data: PlanData) -> str:
-    def row(cells: Any, tag: str) -> str:
+    def row(cells: Iterable[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     groups = torch_groups(data)

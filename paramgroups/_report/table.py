@@ -193,7 +193,7 @@ def _settings(group: Group, described: dict[str, Any], sizes: Sizes) -> Iterator
         yield f"frozen until {_when(group.frozen_until, sizes)}"
 
 
-def _when(duration: Any, sizes: Any) -> str:
+def _when(duration: Any, sizes: Sizes) -> str:
     text = moment(duration, sizes)
     return f"step {text}" if isinstance(duration, int) else text
 

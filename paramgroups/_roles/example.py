@@ -93,7 +93,7 @@ class Tracer(TorchDispatchMode):
         if not (value := self.value_of(tensor)).made_of:
             value.is_data = value.has_input = True
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(function, "overloadpacket"):
             return self._higher_order(function, args, kwargs or {})
         name, written = function.overloadpacket.__name__, written_by(function, args, kwargs or {})
@@ -269,7 +269,7 @@ def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
     tracer = Tracer(bits, kept, union(map(bits.__getitem__, compress(tree.tensors, layer_weights(tree)))))
     depth = 0
 
-    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def enter(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         nonlocal depth
         depth += 1
         if depth == 1:  # an input that the example has made itself would look like a constant

@@ -158,7 +158,7 @@ def _run(tree: Tree, node: int, call: Call, is_training: bool) -> Observation:
     return seen._replace(names=[tree.prefixes[node] + name for name in seen.names]).for_names(tree.stored_names)
 
 
-def _use_plain_kernels(twin: Any) -> None:
+def _use_plain_kernels(twin: nn.Module) -> None:
     """Have the copy of a module of transformers do without kernels that need a GPU, or the values of its data."""
     config = vars(twin).get("config")
     if ("transformers", "PreTrainedConfig") in lineage(type(config)):
@@ -198,7 +198,7 @@ def _fitting(layer: nn.Module) -> list[Tensor]:
     return [_data(*length, width) for width in widths for length in ((), (8,))] + images
 
 
-def _for_transformers(model: Any) -> Iterator[dict[str, Tensor]]:
+def _for_transformers(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     config, taken = model.config, inspect.signature(model.forward).parameters
     vision = getattr(config, "vision_config", None) or config
     size = getattr(vision, "image_size", None) or 224
@@ -261,7 +261,7 @@ class MetaCopier:
             return tuple(self.copy(item, depth) for item in value)
         return self._object(value, depth + 1) if depth < _OBJECTS_DEEP else value
 
-    def _note(self, original: Any, copied: Any) -> Any:
+    def _note(self, original: object, copied: object) -> Any:
         self._copies[id(original)] = original, copied
         return copied
 
@@ -326,7 +326,7 @@ class WithoutValues(TorchDispatchMode):
         self._left = most_operators
         self._true = WeakIdKeyDictionary()  # checks ask whether all is well, or whether anything is amiss
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__.partition(".")[0]
         self._left -= 1
         if self._left < 0 or "c10d" in function.namespace:

@@ -141,7 +141,7 @@ def _named_params(
     return params, names
 
 
-def _class_of(runtime: Runtime, named: Any, values: dict[str, Any], problems: Problems) -> tuple[str, Group]:
+def _class_of(runtime: Runtime, named: object, values: dict[str, Any], problems: Problems) -> tuple[str, Group]:
     """Return the group's `optimizer` key and its settings, with its values checked."""
     inner_optimizers, defaults = runtime.inner_optimizers, runtime.defaults
     block = parse.Block({**values, "optimizer": named}, "", problems)

@@ -159,7 +159,7 @@ def base_rates(groups: Sequence[TorchGroup], defaults: Mapping[str, Any], *, sca
     ]
 
 
-def includes_scale(rates: Sequence[Any], groups: Sequence[TorchGroup], unscaled: Any) -> bool:
+def includes_scale(rates: Sequence[Any], groups: Sequence[TorchGroup], unscaled: object) -> bool:
     """Return whether somebody has multiplied `rates` by each group's `lr_scale`.
 
     `unscaled` is the optimizer's own rate.

@@ -218,7 +218,7 @@ def _group(request: Request, arguments: dict[str, Any]) -> TorchGroup:
     return {"params": [], **group, **torch_group(settings, request.params, request.multipliers), **request.extra}
 
 
-def _only(values: dict[str, Any], keys: Any) -> dict[str, Any]:
+def _only(values: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in keys}
 
 

@@ -160,7 +160,7 @@ class KernelCheck:
             self._state_ids, self._places = ids, [place_of.get(id(param), -1) for param in params]
         return list(map([*state.values(), {}].__getitem__, self._places))
 
-    def _column(self, entries: list[Any], key: str) -> Column:
+    def _column(self, entries: list[dict[str, Tensor]], key: str) -> Column:
         try:
             return tuple(map(itemgetter(key), entries))
         except KeyError:
@@ -273,7 +273,7 @@ class Counters:
         self._addresses = list(map(Tensor.data_ptr, steps))
 
     @staticmethod
-    def can_take(all_steps: Sequence[Any], used: list[bool]) -> bool:
+    def can_take(all_steps: Sequence[Tensor], used: list[bool]) -> bool:
         """Return False where somebody else relies on the memory that they are in."""
         steps = list(compress(all_steps, used))
         if (
@@ -285,7 +285,7 @@ class Counters:
         is_own = (step.is_cpu and not step.is_shared() and step.untyped_storage().nbytes() == 4 for step in steps)
         return all(is_own) and len(set(map(Tensor.data_ptr, steps))) == len(steps)
 
-    def still_share_storage(self, steps: Sequence[Any]) -> bool:
+    def still_share_storage(self, steps: Sequence[Tensor]) -> bool:
         """Return whether `steps` are still the elements of the array."""
         try:
             return list(map(Tensor.data_ptr, steps)) == self._addresses

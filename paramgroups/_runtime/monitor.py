@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from .update import Stage, Update
 Sample = dict[str, float]
 FIGURES = ("lr", "grad_norm", "peak_grad_norm", "weight_norm", "update_ratio", "skipped_steps", "clipped_steps")
 COUNTS = FIGURES[-2:]
+K = TypeVar("K")
 _NEEDS = (Need.MODEL_TENSORS,)
 
 
@@ -121,9 +122,10 @@ class Monitor(Stage):
             self._figures[f"update_ratio/{name}"] = moved / weight if weight else 0.0
         figures, self._figures, self._weights = self._figures, {}, {}
         if figures:
-            self.on_sample(
-                step, dict(sorted(figures.items(), key=lambda item: FIGURES.index(item[0].partition("/")[0])))
-            )
+            self._report(step, dict(sorted(figures.items(), key=lambda item: FIGURES.index(item[0].partition("/")[0]))))
+
+    def _report(self, step: int, sample: Sample) -> None:
+        self.on_sample(step, sample)
 
     def _sampled_groups(self) -> list[tuple[str, TorchGroup]]:
         return [item for item in self.named_groups().items() if item[0] in self._weights] if self._weights else []
@@ -162,11 +164,7 @@ class LoggedMonitor(Monitor):
             self.steps = update.number  # so that a resumed run samples the same steps
         super().select(update)
 
-    def end(self, step: int) -> None:
-        self.on_sample = self._log
-        super().end(step)
-
-    def _log(self, step: int, sample: Sample) -> None:
+    def _report(self, step: int, sample: Sample) -> None:
         idle = self.idle.names()
         sample = {**sample, "without_gradient": len(idle)} if "skipped_steps" in sample else sample
         if self._label:
@@ -183,7 +181,8 @@ class _BetweenSamples:
 
     def __init__(self) -> None:
         self._counts: dict[str, Any] = dict.fromkeys(COUNTS, 0)
-        self._peaks: dict[Any, Tensor] = {}  # by the name of a scope, or by the ids of torch groups for a vector
+        self._of_scopes: dict[str, Tensor] = {}  # the peaks, by the name that they are reported under
+        self._of_torch_groups: dict[tuple[int, ...], Tensor] = {}  # a vector of peaks, by the ids of its torch groups
         self._owners: dict[str, tuple[Any, tuple[int, ...], Tensor]] = {}  # for each scope; see `_of_groups`
 
     @torch.no_grad()
@@ -195,15 +194,11 @@ class _BetweenSamples:
             is_clipped = _any([norms > limit for norms, limit in update.limits])
             self._counts["clipped_steps"] = self._counts["clipped_steps"] + (is_clipped > is_skipped)
         for measured in measured_so_far(update):
-            by_group = self._of_groups(update, measured)
-            found: list[tuple[Any, Tensor]] = [by_group] if by_group else []
-            if measured.scope.name == TOTAL or not by_group:
+            if by_group := self._of_groups(update, measured):
+                _keep_peak(self._of_torch_groups, *by_group)
+            if (name := measured.scope.name) == TOTAL or not by_group:
                 # A scope may span several torch groups, of which one has the scope's name.
-                name = measured.scope.name
-                found.append((name if name == TOTAL else f"{TOTAL}/{name}", measured.norm))
-            for key, norm in found:
-                norm = norm.nan_to_num(0.0, 0.0)  # such a step is skipped, or ends the run
-                self._peaks[key] = torch.maximum(self._peaks.get(key, norm), norm)
+                _keep_peak(self._of_scopes, name if name == TOTAL else f"{TOTAL}/{name}", measured.norm)
 
     def _of_groups(self, update: Update, measured: Measured) -> tuple[tuple[int, ...], Tensor] | None:
         """Return the ids of a scope's torch groups and their norms, if those need no second look at the gradients."""
@@ -228,19 +223,19 @@ class _BetweenSamples:
 
     def take(self, names: dict[int, str]) -> Sample:
         """Return the figures, and begin anew. `names` has each torch group's name by its id."""
-        figures = {key: int(count) for key, count in self._counts.items()}
-        peaks: Sample = {}
-        for key, peak in self._peaks.items():
-            pairs = [(key, float(peak))] if isinstance(key, str) else zip(map(names.get, key), peak.tolist())
-            peaks.update(
-                {
-                    f"peak_grad_norm/{name}": max(value, peaks.get(f"peak_grad_norm/{name}", 0))
-                    for name, value in pairs
-                    if name
-                }
-            )
-        self._counts, self._peaks = dict.fromkeys(COUNTS, 0), {}
-        return {**figures, **peaks}
+        peaks = {name: float(peak) for name, peak in self._of_scopes.items()}
+        for groups, vector in self._of_torch_groups.items():
+            for name, peak in zip(map(names.get, groups), vector.tolist()):
+                if name:
+                    peaks[name] = max(peak, peaks.get(name, 0))
+        figures: Sample = {key: int(count) for key, count in self._counts.items()}
+        self._counts, self._of_scopes, self._of_torch_groups = dict.fromkeys(COUNTS, 0), {}, {}
+        return figures | {f"peak_grad_norm/{name}": peak for name, peak in peaks.items()}
+
+
+def _keep_peak(peaks: dict[K, Tensor], key: K, norm: Tensor) -> None:
+    norm = norm.nan_to_num(0.0, 0.0)  # such a step is skipped, or ends the run
+    peaks[key] = torch.maximum(peaks.get(key, norm), norm)
 
 
 def _any(flags: list[Tensor]) -> Tensor:
@@ -322,7 +317,7 @@ def _norms(engine: Engine, params: list[Tensor]) -> list[Any]:
     return norms
 
 
-def _as_floats(norms: list[Any]) -> list[float]:
+def _as_floats(norms: list[Tensor | float]) -> list[float]:
     """Read them with one wait for the device."""
     tensors = [norm for norm in norms if isinstance(norm, Tensor)]
     values = iter(torch.stack([norm.to(tensors[0]) for norm in tensors]).tolist() if tensors else ())

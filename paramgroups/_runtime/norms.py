@@ -70,7 +70,7 @@ def multiply_all(tensors: list[Any], factor: Tensor) -> None:
         foreach_mul_(local, factor.to(device))
 
 
-def _are_uniform(tensors: list[Any]) -> bool:
+def _are_uniform(tensors: list[Tensor]) -> bool:
     """Return whether they are plain and dense, of one dtype, and on one device."""
     plain = set(map(type, tensors)) == {Tensor}
     return plain and len(set(map(_KIND, tensors))) == 1 and not tensors[0].is_sparse

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from .._config.schedules import PEAKS
 from .._config.settings import Group
 from .._errors import Problems, some, warn
@@ -102,7 +104,7 @@ class Schedules:
         factor = 1.0 if reference == lr else lr / reference
         return timeline.times({"lr": factor}), describe(settings, timeline, self.sizes)
 
-    def _reference_rate(self, lr: Any) -> Any:
+    def _reference_rate(self, lr: float | Tensor | None) -> Any:
         """Return the rate for which the curve is drawn. A schedule's absolute rates are for the config's groups."""
         schedule = self.defaults.schedules.get("lr")
         options = schedule.options if schedule else {}
@@ -167,7 +169,7 @@ _REMEDY = "To change a base rate, set lr in the config, or call scheduler.scale(
 class BaseRates(list[Any]):
     """A list that reports its new items after each assignment."""
 
-    def __init__(self, rates: Iterable[Any], on_change: Callable[[list[Any]], None]) -> None:
+    def __init__(self, rates: Iterable[float | Tensor], on_change: Callable[[list[Any]], None]) -> None:
         super().__init__(rates)
         self._on_change = on_change
 
@@ -181,7 +183,7 @@ class BaseRates(list[Any]):
         return list, (list(self),)
 
 
-def factors_between(infos: list[LiveGroup], old: list[Any], new: list[Any]) -> dict[str, float]:
+def factors_between(infos: list[LiveGroup], old: list[float | Tensor], new: list[float | Tensor]) -> dict[str, float]:
     """Return the factor for each torch group whose base rate differs. Raise unless all can be had."""
     if len(new) != len(old):
         raise ValueError(f"base_lrs needs one rate for each of the {len(old)} groups, and not {len(new)}.")
@@ -218,7 +220,7 @@ def warn_of_edited_initial_lr(infos: list[LiveGroup], schedules: Schedules, scal
     return bool(names)
 
 
-def warn_of_stored_base_lrs(stored: Any, infos: list[LiveGroup], schedules: Schedules, scales: Scales) -> None:
+def warn_of_stored_base_lrs(stored: object, infos: list[LiveGroup], schedules: Schedules, scales: Scales) -> None:
     if not isinstance(stored, list):
         return
     # OneCycleLR and CyclicLR keep the lowest rate there.
@@ -229,6 +231,6 @@ def warn_of_stored_base_lrs(stored: Any, infos: list[LiveGroup], schedules: Sche
         warn(f"{text} {_REMEDY}", callers=2)
 
 
-def _is_among(rate: Any, rates: Iterable[Any]) -> bool:
+def _is_among(rate: object, rates: Iterable[float | Tensor]) -> bool:
     numbers = [other for other in map(plain, rates) if isinstance(other, (int, float))]
     return isinstance(rate := plain(rate), (int, float)) and any(math.isclose(rate, n, rel_tol=1e-6) for n in numbers)

@@ -45,7 +45,7 @@ class Stage:
     def history(self) -> Any:
         """Return what a checkpoint must keep beside the tensors' state, as numbers in tuples. None for nothing."""
 
-    def set_history(self, history: Any) -> None:
+    def set_history(self, history: object) -> None:
         """Take what `history` gave, or None."""
 
     def tolerates_inf(self) -> bool:

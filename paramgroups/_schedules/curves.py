@@ -108,7 +108,7 @@ class Curve:
     timescale: int = 1
     milestones: tuple[int, ...] = ()
 
-    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
+    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
         if self.decay:
             return self._closing(step - (self.steps - self.decay))
         if self.type == "exponential":
@@ -149,7 +149,7 @@ class Phases:
     corners: tuple[int, ...]  # where each phase begins, and where the last one ends
     phases: tuple[Phase, ...]
 
-    def at(self, step: int, metrics: Sequence[Metric] = ()) -> float:
+    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
         index = bisect_right(self.corners, step) - 1
         if index == len(self.phases):
             return self.phases[-1].end

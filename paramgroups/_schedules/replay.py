@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -41,7 +41,7 @@ class _StandIn(torch.optim.Optimizer):
         # Not the base class's constructor, which imports the compiler and takes seconds to do so.
         self.__setstate__({"defaults": dict(defaults), "state": {}, "param_groups": groups})
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return None
 
 

@@ -17,7 +17,7 @@ from .._schedules.replay import Function, Replay, WrittenOption
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_tracks
 from .old_state import without_mark
-from .records import KIND, check_version, class_of, versioned
+from .records import KIND, check_version, class_of, map_dicts, versioned
 
 Pickled = dict[str, Any]
 
@@ -164,16 +164,16 @@ def factory_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
     attributes = dict(state)
     if "_config" in attributes:
         return versioned(config=attributes.pop("_config"), attributes=attributes)
-    return versioned(settings=_records(attributes.pop("_settings"), {}), attributes=attributes)
+    return versioned(settings=_records(attributes.pop("_settings")), attributes=attributes)
 
 
 def plan_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
-    return versioned(layout=_records(state["layout"], {}))
+    return versioned(layout=_records(state["layout"]))
 
 
 def optimizer_of_version_2(old: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
     """Upgrade the runtime. `groups` is empty for a wrapper such as Lookahead, which has no kernel of our choice."""
-    facts, infos = _records(old["facts"], {}), _records(old["records"], {})
+    facts, infos = _records(old["facts"]), _records(old["records"])
     del facts["progress"]["is_distributed_load"]
     for index, info in enumerate(infos):
         info["kernel"] = take_kernel(groups[index]) if info.pop("kernel_is_ours") else None
@@ -202,7 +202,7 @@ def scheduler_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
     attributes = dict(state)
     attributes.pop("_takes_metric", None)
     return versioned(
-        schedules=_records(attributes.pop("_schedules"), {}),
+        schedules=_records(attributes.pop("_schedules")),
         metrics=attributes.pop("_metrics"),
         scales=attributes.pop("_scales"),
         metric_comes_apart=attributes.pop("_metric_comes_apart", False),
@@ -214,18 +214,15 @@ def scheduler_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _records(value: Any, done: dict[int, Any]) -> Any:
-    """Return `value` with today's name on each record. What was one object stays one."""
-    if type(value) in (list, tuple):
-        return type(value)([_records(item, done) for item in value])
-    if type(value) is not dict:
-        return value
-    if id(value) not in done:
-        items = {key: _records(item, done) for key, item in value.items()}
+def _records(value: Any) -> Any:
+    """Return `value` with today's name on each record."""
+
+    def renamed(items: dict[str, Any]) -> dict[str, Any]:
         if name := items.pop(_OLD_KIND, None):
             items[KIND] = _RENAMED.get(name, re.sub(r"\B(?=[A-Z])", " ", name).lower())
-        done[id(value)] = items
-    return done[id(value)]
+        return items
+
+    return map_dicts(value, renamed, {})
 
 
 # Stands in for the private modules that the pickles of version 1 name, and that are gone.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 VERSION = 3
@@ -121,18 +122,24 @@ def pack(value: Any, done: dict[int, Any] | None = None) -> Any:
     return done[id(value)]
 
 
-def unpack(value: Any, done: dict[int, Any] | None = None) -> Any:
+def unpack(value: Any) -> Any:
     """Return the objects that `pack` was given."""
-    done = {} if done is None else done
+
+    def as_object(items: dict[str, Any]) -> Any:
+        if not (kind := items.pop(KIND, None)):
+            return items
+        attributes = attributes_of(kind)
+        return class_of(kind)(**{attributes[key]: items[key] for key in items.keys() & attributes})
+
+    return map_dicts(value, as_object, {})
+
+
+def map_dicts(value: Any, change: Callable[[dict[str, Any]], Any], done: dict[int, Any]) -> Any:
+    """Return `value` with what `change` makes of a copy of each dict, inner ones first. One object stays one."""
     if type(value) in (list, tuple):
-        return type(value)([unpack(item, done) for item in value])
+        return type(value)([map_dicts(item, change, done) for item in value])
     if type(value) is not dict:
         return value
     if id(value) not in done:
-        items = {key: unpack(item, done) for key, item in value.items()}
-        if kind := items.pop(KIND, None):
-            attributes = attributes_of(kind)
-            done[id(value)] = class_of(kind)(**{attributes[key]: items[key] for key in items.keys() & attributes})
-        else:
-            done[id(value)] = items
+        done[id(value)] = change({key: map_dicts(item, change, done) for key, item in value.items()})
     return done[id(value)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -262,7 +262,7 @@ class Kind:
     schedule: dict[str, Any] | None
 
 
-def public_name(target: Any) -> Any:
+def public_name(target: Callable[..., object]) -> Any:
     """Return the shortest dotted path of a class or function, or the object itself if it has none."""
     if target in TORCH_OPTIMIZERS.values() or getattr(target, "__module__", "") == "torch.optim.lr_scheduler":
         return target.__name__

@@ -93,7 +93,7 @@ def differences_in_time(
 class _Driver:
     """The schedulers of one optimizer."""
 
-    def __init__(self, schedulers: list[Any], groups: list[ObservedGroup], total_steps: int | None) -> None:
+    def __init__(self, schedulers: list[LRScheduler], groups: list[ObservedGroup], total_steps: int | None) -> None:
         self._schedulers, self._groups, self._total = schedulers, groups, total_steps
         self._first, self._title = schedulers[0], " and ".join(type(item).__name__ for item in schedulers)
         self._start = position(self._first)

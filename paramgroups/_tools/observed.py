@@ -106,7 +106,7 @@ def number(value: Any) -> Any:
 
 
 def read_group(
-    place: str, cls: type, instance: Optimizer, group: TorchGroup, lr: Any, info: LiveGroup | None
+    place: str, cls: type, instance: Optimizer, group: TorchGroup, lr: float | Tensor, info: LiveGroup | None
 ) -> ObservedGroup:
     """Read what an optimizer does to one torch group. `cls` is the user's class, without our subclass."""
     holders = with_wrapped(instance)
@@ -153,7 +153,7 @@ def read_group(
     )
 
 
-def _settings(place: str, optimizer: OptimizerSettings, lr: Any, controls: dict[str, Any]) -> Group:
+def _settings(place: str, optimizer: OptimizerSettings, lr: float | None, controls: dict[str, Any]) -> Group:
     fields = {field.name for field in dataclasses.fields(Group)}
     optional = {name: controls.get(name, key.default) for name, key in CONTROLS.items() if name in fields}
     optional |= dict.fromkeys(("match", "exclude", "frozen", "lr_like", "weight_decay"))
@@ -170,7 +170,7 @@ def _settings(place: str, optimizer: OptimizerSettings, lr: Any, controls: dict[
     )
 
 
-def _optimizer(classes: list[Any], given: list[dict[str, Any]], place: str) -> OptimizerSettings:
+def _optimizer(classes: list[type], given: list[dict[str, Any]], place: str) -> OptimizerSettings:
     """Return the block for the first class around the others, with the options that differ from its defaults."""
     cls, is_wrapper = classes[0], len(classes) > 1
     options = {
@@ -186,7 +186,7 @@ def _optimizer(classes: list[Any], given: list[dict[str, Any]], place: str) -> O
     )
 
 
-def _options(cls: type, holder: Any, group: TorchGroup) -> dict[str, Any]:
+def _options(cls: type, holder: object, group: TorchGroup) -> dict[str, Any]:
     """Read a class's options from the group, or else from attributes. One that is in neither has its default."""
     found = {}
     for key, default in signature_of(cls).defaults.items():

@@ -286,7 +286,7 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool((local_shard(tensor) if is_dtensor(tensor) else tensor).isfinite().all())
 
 
-def _checked(loss: Any) -> Tensor:
+def _checked(loss: object) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         remedy = "Return one number as a tensor that requires grad, and leave backward to tune."

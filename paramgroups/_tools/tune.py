@@ -155,7 +155,7 @@ def tune(
     return TuneResult(rates, tuned, trials, best, lines, notes)
 
 
-def _check_arguments(factory: Any, loss: Any, score: Any, budget: Any) -> float:
+def _check_arguments(factory: object, loss: object, score: object, budget: object) -> float:
     """Return the budget as a number."""
     problems = Problems()
     if not isinstance(factory, OptimizerFactory):

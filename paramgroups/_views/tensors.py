@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from .._torch import State, TensorState, is_dtensor, local_shard
 from . import precision
 from .precision import Count, Scratch, count_in
 from .view import View, join_entries, split_entry
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Placement
 
 # Where the parameter's entry is, and where the class looks for its targets'. The first is the optimizer's own state.
 Places = Sequence[tuple[State, State]]
@@ -228,7 +232,7 @@ class ViewTensorsWithValues(ViewTensors):
             entry[key] = self._rounding.into(wide, narrow) if self._rounding else narrow.copy_(wide)
 
 
-def _kind(tensor: Tensor) -> Any:
+def _kind(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.device, is_dtensor(tensor)
 
 
@@ -292,7 +296,9 @@ def _own_rows(cut: Pieces, tensor: Any) -> tuple[Tensor, Tensor]:
 
 
 @functools.lru_cache(maxsize=256)
-def _found_rows(cut: Pieces, mesh: Any, placements: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def _found_rows(
+    cut: Pieces, mesh: DeviceMesh, placements: Sequence[Placement], device: torch.device
+) -> tuple[Tensor, Tensor]:
     place_of = {row: place for place, row in enumerate(cut.rows or ())}
     own = own_indices(cut.shape, cut.dim, mesh, placements)
     here = tuple(index for index, row in enumerate(own) if row in place_of)
@@ -382,7 +388,7 @@ def part_beside(whole: Tensor, like: Any, dim: int) -> Tensor:
     return local_shard(_distributed(whole, like, placements))
 
 
-def own_indices(shape: Sequence[int], dim: int, mesh: Any, placements: Any) -> list[int]:
+def own_indices(shape: Sequence[int], dim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> list[int]:
     """Return which indices along `dim` this process's shard has."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
@@ -391,7 +397,7 @@ def own_indices(shape: Sequence[int], dim: int, mesh: Any, placements: Any) -> l
     return local_shard(distribute_tensor(indices, mesh, along, src_data_rank=None)).flatten().tolist()
 
 
-def _divides(placement: Any, dim: int) -> bool:
+def _divides(placement: Placement, dim: int) -> bool:
     return getattr(placement, "dim", None) == dim
 
 
@@ -410,7 +416,7 @@ def _rows_of_shard(whole: Tensor, like: Any) -> Tensor:
     return whole
 
 
-def _distributed(whole: Tensor, like: Any, placements: Any) -> Tensor:
+def _distributed(whole: Tensor, like: Any, placements: Sequence[Placement]) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     part: Tensor = distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None)

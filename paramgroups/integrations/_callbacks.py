@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch.optim import Optimizer
+
 from .._errors import suggest
 from .._freezing import has_frozen_stats
 from .._runtime.resuming import convert_epochs
@@ -136,7 +138,7 @@ class FollowEpochs(_Ours):
         self._planned = scheduling_of(scheduler).schedules.sizes.steps_per_epoch or 1
         self._first_epoch = 0
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         # A second `fit` starts the schedule anew, and the trainer's counts go on.
         earlier = 1 - self._scheduler.last_epoch / trainer.global_step if trainer.global_step else 1
         if not (self._scheduler.last_epoch and trainer.reload_dataloaders_every_n_epochs):
@@ -193,7 +195,7 @@ class KeepTime(_Ours):
 class SwitchModes(_Ours):
     """Gives the model a schedule-free optimizer's averaged weights for validation, for checkpoints and at the end."""
 
-    def __init__(self, optimizers: list[Any]) -> None:
+    def __init__(self, optimizers: list[Optimizer]) -> None:
         self._optimizers, self._mode = optimizers, ""
 
     def _switch(self, mode: str) -> None:

@@ -20,7 +20,7 @@ from .._wrappers import unwrap
 _FILE = "loss.safetensors"
 
 
-def with_loss(model: Any, trainer: Any) -> Any:
+def with_loss(model: nn.Module, trainer: Any) -> Any:
     """Return the model, or a view of it that also has the loss's own tensors, under `loss`."""
     loss = getattr(trainer, "loss", None)
     loss = Container(loss, "loss", 0) if isinstance(loss, Mapping) else loss

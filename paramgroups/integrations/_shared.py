@@ -33,7 +33,7 @@ def build_for_engine(plan: Plan, model: Any, **flags: Any) -> tuple[Optimizer, G
     return pair
 
 
-def build_several(plan: Plan, model: Any, groups: Any) -> list[tuple[Optimizer, GroupScheduler]]:
+def build_several(plan: Plan, model: nn.Module, groups: Any) -> list[tuple[Optimizer, GroupScheduler]]:
     """Build a pair for each item of `groups`. With None, build one for each part, or else for each group."""
     data, tree = data_of(plan), tree_to_train(model)
     indices = bind(data, tree)
@@ -139,7 +139,7 @@ class TokenCounter:
         self._tokens: Any = 0
         scheduling_of(scheduler).count_tokens = self._take
 
-    def add(self, tokens: Any) -> None:
+    def add(self, tokens: int | Tensor) -> None:
         self._tokens = self._tokens + tokens
 
     def _take(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from typing_extensions import Unpack
@@ -15,6 +15,9 @@ from .._traverser import Model
 from .._wrappers import lineage
 from . import _deepspeed_config
 from ._shared import deepspeed_config_of, prepare_each, refuse_under_in_backward, send_samples, send_to_loggers
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
 
 __all__ = ["setup"]
 
@@ -56,7 +59,7 @@ def setup(fabric: Any, model: Model, factory: OptimizerFactory, **run: Unpack[Ru
     return model, optimizer, scheduler
 
 
-def _set_up(fabric: Any, module: nn.Module) -> Any:
+def _set_up(fabric: Fabric, module: nn.Module) -> Any:
     """Set one module up. DDP refuses one with nothing to train, so that gets the device and the precision alone."""
     is_ddp = any(name == "DDPStrategy" for _, name in lineage(type(fabric.strategy)))
     if not is_ddp or any(param.requires_grad for param in module.parameters()):

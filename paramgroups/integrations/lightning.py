@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from .._errors import Problems, config_error, quiet, suggest, warn
 from .._factory import OptimizerFactory, settings_of
 from .._plan import Plan, data_of
@@ -148,7 +150,7 @@ def configure_optimizers(
     return {"optimizer": optimizer, "lr_scheduler": stepping}
 
 
-def _add_callbacks(trainer: Trainer, schedulers: list[GroupScheduler], count_tokens: Any) -> None:
+def _add_callbacks(trainer: Trainer, schedulers: list[GroupScheduler], count_tokens: object) -> None:
     for scheduler in schedulers:
         send_samples(scheduler, functools.partial(send_to_loggers, weakref.proxy(trainer)))
     if count_tokens:
@@ -188,7 +190,7 @@ def _refuse_shared_steps(plan: Plan, trainer: Trainer, count: int) -> None:
         raise config_error([("total_steps", text)])
 
 
-def _manual_pairs(plan: Plan, model: Any, optimizers: Any, trainer: Trainer) -> list[Any]:
+def _manual_pairs(plan: Plan, model: nn.Module, optimizers: Any, trainer: Trainer) -> list[Any]:
     count = len(optimizers or data_of(plan).parts or {group.steps_with for group in data_of(plan).groups})
     _refuse_shared_steps(plan, trainer, count)
     if (config := deepspeed_config_of(trainer.strategy)) is not None:
@@ -201,7 +203,7 @@ def _manual_pairs(plan: Plan, model: Any, optimizers: Any, trainer: Trainer) -> 
     return pairs
 
 
-def _build_for_deepspeed(plan: Plan, model: Any, config: dict[str, Any]) -> tuple[Any, GroupScheduler]:
+def _build_for_deepspeed(plan: Plan, model: nn.Module, config: dict[str, Any]) -> tuple[Any, GroupScheduler]:
     engine = _deepspeed_config.engine_for(config, model)
     _deepspeed_config.reconcile(plan, config, engine, expected_clipping=0)  # Lightning's value for no clipping
     return _deepspeed_config.build(plan, model, config, engine)

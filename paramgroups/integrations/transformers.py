@@ -114,7 +114,7 @@ class _WithFactory(_Mixin):
     def _replaced(self) -> dict[str, Any]:
         return {name: getattr(self.args, name) for name in _REPLACED if hasattr(self.args, name)}
 
-    def _hp_search_setup(self, trial: Any) -> None:
+    def _hp_search_setup(self, trial: object) -> None:
         before = self._replaced()
         super()._hp_search_setup(trial)
         searched = [name for name, value in self._replaced().items() if value != before[name]]
@@ -274,7 +274,7 @@ class _WithFactory(_Mixin):
             logs.update({f"lr/{name}": lr for name, lr in self._rates.items()})
         super().log(logs, *args, **kwargs)
 
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
+    def _evaluate(self, trial: object, ignore_keys_for_eval: object, skip_scheduler: bool = False) -> Any:
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         if self._scheduler and scheduling_of(self._scheduler).takes_metric and not skip_scheduler:
             key = "eval_" + (self.args.metric_for_best_model or "loss").removeprefix("eval_")
