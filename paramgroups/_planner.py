@@ -25,6 +25,7 @@ from ._config.laws import BASE_SHAPES, Law, Multiplier, Term, terms
 from ._config.read import check_groups
 from ._config.settings import Entry, Group, Settings
 from ._errors import Problems, some
+from ._freezing import notes_on_statistics, select_layers, switches
 from ._grouping import Membership
 from ._planning.checks import check_interval, check_overlaps, check_pasted, check_roles, notes_on_unused_values
 from ._planning.data import Factor, PlanData, PlannedGroup, unique_name
@@ -32,7 +33,6 @@ from ._planning.kernels import notes_on_layout, split_by_kernel
 from ._planning.limits import check_limits, check_precision, notes_on_rounding
 from ._planning.parts import find_parts, split_by_shape
 from ._planning.pieces import fans_of_pieces, find_cuts
-from ._planning.statistics import notes_on_statistics, select_layers, switches
 from ._roles.depth import Depths, explain_depths, explain_roles, find_depths, keys_in_place_of_example, notes_on_example
 from ._roles.maps import with_rows_in_columns
 from ._roles.scaling import factor, has_base_shapes

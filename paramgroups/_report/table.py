@@ -19,9 +19,6 @@ from .._schedules.sizes import Sizes
 from .data import block_factors, elements, group_durations, moment, run_length, tag_lines, tag_reasons, torch_groups
 from .text import WIDTH, columns, figure, fold, plural, shown, wrap
 
-# A plan as text for the terminal.
-
-
 HEADER = ("torch group", "tensors", "elements", "optimizer", "lr", "weight decay")
 _DEPTH = re.compile(r"\blayer(\d+)\b")
 _MOST_NAMES = 24  # in one list; `to_dict` has them all

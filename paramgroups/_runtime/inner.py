@@ -25,8 +25,6 @@ from .._planner import torch_group
 from .._torch import State, TorchGroup, set_handles_scaling
 from .groups import get_value
 
-# The inner optimizers of an optimizer: for each optimizer class in use, the instance that does the work.
-
 
 @dataclass(eq=False)
 class InnerOptimizer:

@@ -13,8 +13,6 @@ from .clock import SKIPPED
 from .groups import plain
 from .schedules import Scales
 
-# A scheduler's state.
-
 
 class Position(NamedTuple):
     step: int

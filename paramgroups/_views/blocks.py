@@ -15,7 +15,6 @@ from torch import Tensor
 
 from .._torch import TensorState, foreach_copy_, foreach_mul_
 from . import precision
-from . import precision as draws
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +28,7 @@ class Flat:
     factor: Tensor | None  # by which the gradient is yet to be multiplied
     entry: TensorState  # the class's state beside the moments, such as `step`
     seed: int = 0
-    count: draws.Count = 0
+    count: precision.Count = 0
 
 
 class Piece(NamedTuple):
@@ -54,7 +53,7 @@ def block_size(device: torch.device, elements: int, has_masters: bool) -> int:
     if device.type == "cpu":
         return 2**17 * 2 ** min(torch.get_num_threads(), 8).bit_length()  # 2**18 for each thread stay in the cache
     # Each call should be worth its launch, and the buffer should be a small share of the optimizer's memory.
-    return min(max(elements // (12 if has_masters else 22), draws.PERIOD), 2**24)
+    return min(max(elements // (12 if has_masters else 22), precision.PERIOD), 2**24)
 
 
 @torch.no_grad()
@@ -75,10 +74,10 @@ def step_in_blocks(flats: list[Flat], update: UpdateBlock, size: int) -> None:
 
 
 def _blocks(flats: list[Flat], size: int) -> Iterator[list[Piece]]:
-    longest = min(draws.PERIOD, 2 ** (max(size, 1) - 1).bit_length())
+    longest = min(precision.PERIOD, 2 ** (max(size, 1) - 1).bit_length())
     block, filled = list[Piece](), 0
     for flat in flats:
-        for start, length in draws.spans(flat.weight.numel(), longest):
+        for start, length in precision.spans(flat.weight.numel(), longest):
             if filled + length > size:
                 yield block
                 block, filled = [], 0
@@ -91,9 +90,9 @@ def _tables(flats: list[Flat]) -> dict[Flat, tuple[Tensor, int]]:
     """Return each tensor's table of draws. Those whose counts lie on an accelerator share that of the highest."""
     device = flats[0].weight.device
     counts = [flat.count for flat in flats if isinstance(flat.count, Tensor)]
-    shared = draws.table_for(torch.stack(counts).max() + 1, device) if counts else None
+    shared = precision.table_for(torch.stack(counts).max() + 1, device) if counts else None
     return {
-        flat: shared if shared and isinstance(flat.count, Tensor) else draws.table_for(flat.count + 1, device)
+        flat: shared if shared and isinstance(flat.count, Tensor) else precision.table_for(flat.count + 1, device)
         for flat in flats
     }
 
@@ -111,13 +110,13 @@ def _at_random(
     weights, *moments = (rounded[start : start + count] for start in range(0, len(rounded), count))
     update(block, [weights, grads, *moments])
 
-    draws.clean_nans(whole[: sum(sizes)])  # where a moment is NaN, so is the weight, and that is enough to show it
+    precision.clean_nans(whole[: sum(sizes)])  # where a moment is NaN, so is the weight, and that is enough to show it
     drawn = []
     for column in range(kept):
         for flat, start, size in block:
             table, origin = tables[flat]
-            drawn.append(draws.draws_for(table, flat.seed + origin + column * draws.PER_COLUMN, start, size))
-    draws.round_by(whole[: kept * sum(sizes)], drawn)
+            drawn.append(precision.draws_for(table, flat.seed + origin + column * precision.PER_COLUMN, start, size))
+    precision.round_by(whole[: kept * sum(sizes)], drawn)
     foreach_copy_(narrow, rounded)
 
 

@@ -18,7 +18,6 @@ from .._runtime.kernels import may_call_directly, suits_call, update_block
 from .._runtime.update import Update
 from .._torch import TensorState, foreach_copy_, is_capturing, is_dtensor
 from . import precision
-from . import precision as draws
 from .apart import step_apart, step_targets
 from .blocks import Columns, Flat, Piece, block_size, step_in_blocks
 from .one_kernel import has_compiler, step_compiled
@@ -112,7 +111,9 @@ def _step_alike(update: Update, inner: InnerOptimizer, kind: _Kind, items: list[
 
 def _flat(update: Update, inner: InnerOptimizer, item: _Item, entry: TensorState, keys: tuple[str, ...]) -> Flat:
     (view, param, grad), state, rest = item, update.optimizer.state, None
-    count: draws.Count | None = draws.count_in(entry) if "step" in entry else 0 if inner.traits.counts_steps else None
+    count: precision.Count | None = (
+        precision.count_in(entry) if "step" in entry else 0 if inner.traits.counts_steps else None
+    )
     if view.precision == "master":
         rest = _flattened(precision.rest_of(param, state[param]))
     elif view.stores_draws:
@@ -125,7 +126,7 @@ def _flat(update: Update, inner: InnerOptimizer, item: _Item, entry: TensorState
         rest=rest,
         factor=update.deferred_factors.get(id(grad)),
         entry=entry,
-        seed=draws.seed_of(view.name),
+        seed=precision.seed_of(view.name),
         count=update.count - 1 if count is None else count,
     )
 

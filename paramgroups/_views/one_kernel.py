@@ -20,11 +20,10 @@ from .._errors import LOGGER
 from .._runtime.kernels import advance, update_block
 from .._torch import TorchGroup
 from . import precision
-from . import precision as draws
 from .blocks import Flat, step_in_blocks
 
 SMALLEST = 2**16  # elements. Smaller tensors are not worth a launch of their own.
-TRIAL_SIZE = draws.PERIOD + 4_099  # across the end of a period, and ragged
+TRIAL_SIZE = precision.PERIOD + 4_099  # across the end of a period, and ragged
 
 
 class Variant(NamedTuple):
@@ -95,7 +94,9 @@ def _numbers(kind: str, group: TorchGroup, device: torch.device) -> Tensor:
 @torch.no_grad()
 def _call(kernel: Callable[..., None], flat: Flat, numbers: Tensor, found_inf: Tensor | None) -> None:
     on_host = 0 if isinstance(flat.count, Tensor) else flat.count
-    seed = (flat.seed + (on_host + 1) * draws.PER_COUNT) % draws.PERIOD + draws.PERIOD  # 0 and 1 would compile anew
+    seed = (
+        flat.seed + (on_host + 1) * precision.PER_COUNT
+    ) % precision.PERIOD + precision.PERIOD  # 0 and 1 would compile anew
     factor = None if flat.factor is None else flat.factor.to(numbers.device, torch.float32)
     kernel(flat.weight, flat.grad, flat.moments, flat.rest, flat.entry.get("step"), numbers, factor, found_inf, seed)
 
@@ -142,11 +143,11 @@ def _kernel(
         return
     places = torch.arange(weight.numel(), device=weight.device)
     # A shift, since Inductor splits its loop at a division, and then leaves out the last elements.
-    places = places + (places >> (draws.PERIOD.bit_length() - 1)) * draws.PER_PERIOD + seed
+    places = places + (places >> (precision.PERIOD.bit_length() - 1)) * precision.PER_PERIOD + seed
     if variant.counts_on_device:
-        places = places + step.long() * draws.PER_COUNT
+        places = places + step.long() * precision.PER_COUNT
     for column, (narrow, new) in enumerate(zip([weight, *moments], after)):
-        bits = _bits(new) + draws.draws_at(places + column * draws.PER_COLUMN)
+        bits = _bits(new) + precision.draws_at(places + column * precision.PER_COLUMN)
         narrow.copy_((bits & -0x10000).view(torch.float32))
 
 
@@ -211,7 +212,7 @@ def _agrees(kernel: Callable[..., None], variant: Variant) -> bool:
         flag = None if skips is None else torch.full((), skips, dtype=torch.float32, device=variant.device)
         _call(kernel, ours, _numbers(variant.kind, group, variant.device), flag)
         _count(variant.kind, [ours], flag)
-        step_in_blocks([theirs], functools.partial(update_block, variant.kind, group, flag), draws.PERIOD)
+        step_in_blocks([theirs], functools.partial(update_block, variant.kind, group, flag), precision.PERIOD)
     pairs = list(zip([ours.weight, *ours.moments], [theirs.weight, *theirs.moments]))
     # The last bit of a float32 may differ, and now and then that tips a weight into its neighbour.
     shares = [torch.isclose(one.float(), other.float(), rtol=1e-4, atol=1e-6).float().mean() for one, other in pairs]
