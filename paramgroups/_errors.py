@@ -107,7 +107,7 @@ class Problems:
             raise config_error(self.errors)
 
 
-def nearest(word: object, valid: Iterable[str]) -> str | None:
+def nearest_spelling(word: object, valid: Iterable[str]) -> str | None:
     by_lower = {name.lower(): name for name in valid}
     found = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
     return by_lower[found[0]] if found else None
@@ -116,7 +116,7 @@ def nearest(word: object, valid: Iterable[str]) -> str | None:
 def suggest(word: object, valid: Iterable[str]) -> str:
     """Return a sentence with the nearest valid name, or else with the valid names."""
     names = list(dict.fromkeys(valid))
-    if near := nearest(word, names):
+    if near := nearest_spelling(word, names):
         return f'Did you mean "{near}"?'
     return f"Choose from: {some(names, 24)}." if names else "There is none to choose from."
 

@@ -2,10 +2,10 @@
 
 A tensor's group is the last one whose `match` selects it, or else that of its nearest tag which names a group, or else
 `default`. So with `groups: {slow: {lr: 0.01}}`, what is tagged `slow` is in that group. `Claims._decide` has this rule.
-Any number of rules may apply to a tensor, by their `match` or by a tag.
+A group's `exclude` takes it out of that choice. Any number of rules may apply to a tensor, by `match` or by a tag.
 
-There is one exception. A group that says `keep_tags`, such as a recipe's `hidden`, takes tagged tensors too, and their
-tag's group then *amends* its settings. That makes a further group, `hidden/slow`, whose `origins` are the two.
+A group may say `keep_tags`, as a recipe's `hidden` does; none does by default. It then takes tagged tensors too, and
+their tag's group *amends* its settings. That makes a further group, `hidden/slow`, whose `origins` are the two.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ._config.amending import amend
 from ._config.selectors import describe, tests_of
 from ._config.settings import DEFAULT, Entry, Group, Rule, Settings
 from ._config.values import Duration
-from ._errors import Problems, nearest, suggest
+from ._errors import Problems, nearest_spelling, suggest
 from ._roles.maps import layer_weights
 from ._roles.roles import HEAD_TAG
 from ._roles.selection import SPELT, Selection
@@ -95,7 +95,7 @@ class Membership:
         return indices
 
     def _annotation_hint(self, name: str) -> str:
-        near = nearest(name, sorted(named_by_annotations(self.annotations) - {name}))
+        near = nearest_spelling(name, sorted(named_by_annotations(self.annotations) - {name}))
         source = next((tag.source for tag in self.annotations.tags if near in tag.names and tag.source), None)
         return f'{source} names "{near}": did you mean that? ' if near else ""
 
@@ -106,7 +106,7 @@ class Membership:
         frozen: Mask = np.logical_or.reduce([self._tree.nothing(), *masks])
         return frozen
 
-    def check_groups(self, trainable: Mask) -> None:
+    def check_empty_groups(self, trainable: Mask) -> None:
         """Report each group that is empty, or in which nothing trains."""
         frozen = self.frozen
         for group in self._settings.groups.values():
@@ -287,12 +287,13 @@ class Claims:
 
     def _decide(self, contest: Contest) -> Bid:
         """Return the last match, or else the nearest tag, or else `default`. Only `keep_tags` changes that."""
+        winner = contest.bids[0] if contest.bids else self._nobody
+        if not any(bid.group.keep_tags for bid in (*contest.bids, self._nobody)):
+            return winner
         outer = contest.matches[0] if contest.matches else self._nobody
         tags = [bid for bid in contest.kept_tags if bid.group is not outer.group]
         a_tag_keeps_tags = not contest.matches and len(tags) > 1
-        if tags and (outer.group.keep_tags or a_tag_keeps_tags):
-            return self._with_tags(outer, tags)
-        return contest.bids[0] if contest.bids else self._nobody
+        return self._with_tags(outer, tags) if tags and (outer.group.keep_tags or a_tag_keeps_tags) else winner
 
     def _with_tags(self, first: Bid, tags: list[Bid]) -> Bid:
         """Return the outermost group that says `keep_tags`, as the tags inside it amend it."""

@@ -1,11 +1,7 @@
 """`Plan`: what the planner has decided, for a user to read, and the way from there to an optimizer.
 
-`build_pair` does what hand-written code would, with checks around it:
-
-    groups = [torch_group(planned.group, TENSORS_AT(planned.indices), planned.multipliers) for planned in ...]
-    optimizer = AdamW(groups, ...)
-
-Each group then also gets its planned `name`, and its tensors' `param_names`. The scheduler moves its `lr` from there.
+`build_optimizer` does what hand-written code would: it makes a dict for each planned group, and calls the optimizer
+class with those. `build_pair` has the checks around that, and adds the scheduler.
 """
 
 from __future__ import annotations
@@ -23,12 +19,13 @@ from ._freezing import bind, freeze, indices_to_toggle, reset_with_frozen_stats,
 from ._optimizer import assemble
 from ._parts import GroupOptimizers
 from ._peft import save_with_trained
+from ._planner import torch_group
 from ._planning.data import PlanData
 from ._planning.parts import on_no_stage, part_for_stage
 from ._report.data import to_dict
 from ._report.page import notebook_table
 from ._report.table import table, why
-from ._runtime.build import Builder
+from ._runtime.build import Builder, Built
 from ._runtime.engine import Peers
 from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._stored.old_pickles import plan_state
@@ -146,6 +143,20 @@ def data_of(plan: Plan) -> PlanData:
     return plan._data  # noqa: SLF001
 
 
+def build_optimizer(builder: Builder, only: str | Sequence[str] | None = None, part: str | None = None) -> Built:
+    """Construct the optimizer classes: for all groups, for those in `only`, or for one of the config's parts."""
+    job, instances = builder.check(only, part), {}
+    for cls, planned_groups in job.by_class.items():
+        groups = [
+            torch_group(planned.group, builder.tensors_of(planned), planned.multipliers) for planned in planned_groups
+        ]
+        instances[cls] = builder.construct(job, cls, groups)  # `cls(groups, ...)`, with the config's options
+        # The names come afterwards, since some classes refuse keys that they do not know.
+        for planned, group in zip(planned_groups, instances[cls].param_groups):
+            group["name"], group["param_names"] = planned.name, builder.names_in(planned, group)
+    return builder.finish(job, instances)
+
+
 def build_pair(
     data: PlanData,
     tree: Tree,
@@ -177,8 +188,10 @@ def build_pair(
     builder = Builder(data, tree, indices, engine, gets_masters=gets_masters)
     if not awaits_sharding:  # which may cast the tensors
         builder.require_precision()
-    built = builder.build(only)  # calls each optimizer class with the planner's `torch_group`s, and names those
-    optimizer, scheduler = assemble(built, start)  # adds our step to the class's own, and makes the scheduler
+    built = build_optimizer(builder, only)
+    # With one class, this is the instance that was just made, as of a subclass that adds clipping and the like to its
+    # step. With several it is a `CombinedOptimizer`. Either way its `param_groups` are the very same dicts.
+    optimizer, scheduler = assemble(built, start)
     built.runtime.peers = peers or Peers()
     engine.warn_of(built.runtime.table.infos, built.runtime.inner_optimizers)
     if not awaits_sharding:
@@ -197,10 +210,10 @@ def build_parts(data: PlanData, tree: Tree, indices: Sequence[int], *, by_part: 
     toggled, builder = indices_to_toggle(data, tree, indices), Builder(data, tree, indices, engine_for(tree))
     builder.require_precision()
     if by_part:
-        pairs = {name: assemble(builder.build(None, name)) for name in builder.parts}
+        pairs = {name: assemble(build_optimizer(builder, None, name)) for name in builder.parts}
     else:
         refuse_cut_groups(data, None)
-        pairs = {name: assemble(builder.build(name)) for name in builder.planned_groups}
+        pairs = {name: assemble(build_optimizer(builder, name)) for name in builder.planned_groups}
     _warn_of_meta_tensors([scheduler for _, scheduler in pairs.values()])
     leave_frozen_out_of_clipping(data, tree)
     freeze(data, tree, toggled)

@@ -121,7 +121,7 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
 def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str, float]) -> TorchGroup:
     """Return an entry for `optimizer.param_groups`, such as `{"params": [weight, bias], "lr": 0.01}`.
 
-    A planned group has the `group` and the `multipliers`, and its indices say which `params`.
+    `multipliers` has, for `lr`, `weight_decay` and `eps`, the product of a planned group's `factors`.
     """
     made: TorchGroup = {"params": list(params)}
     if group.lr is not None:
@@ -160,7 +160,7 @@ def _split_groups(
 ) -> tuple[PlannedGroup, ...]:
     """Return a planned group for each set of tensors that agree in their group, rules, multipliers and depth.
 
-    Without rules and multipliers, that is one for each group, under the group's name.
+    Without rules and multipliers, that is one for each group that has something to train, under the group's name.
     """
     groups, ruled = membership.claims.groups, membership.ruled
     # By the name of an entry and what it multiplies: the values of a multiplier that differs from tensor to tensor.
@@ -175,6 +175,7 @@ def _split_groups(
         rule: np.where(is_decayed, depths[rule].levels + 1 - depths[rule].powers, -1)
         for rule, is_decayed in _decayed(settings, tree, ruled, depths).items()
     }
+    # A column has a number for each tensor. Tensors that agree in all columns are one set.
     columns = [membership.group_of, *(applies for rule, applies in ruled.items() if rule not in depths)]
     columns += [layer + 1 for layer in layers.values()]
     columns += [ruled[rule] for rule in depths if tree.ties]
@@ -319,7 +320,7 @@ def _check_membership(membership: Membership, tree: Tree, trainable: Mask, probl
     for index, conflict in membership.claims.conflicts.items():
         if trainable[index] or tree.requires_grad[index]:
             problems.add(*conflict)
-    membership.check_groups(trainable)
+    membership.check_empty_groups(trainable)
     check_overlaps(membership.claims, membership.selection, trainable, problems)
     check_roles(membership, trainable, problems)
 

@@ -25,6 +25,7 @@ from ._freezing import freeze
 from ._helpers import map_inside, map_tensors, plain_tensors
 from ._optimizer import assemble, give_inner_optimizers
 from ._parts import GroupOptimizers
+from ._plan import build_optimizer
 from ._planning.data import PlanData
 from ._planning.pieces import Pieces
 from ._runtime.accumulation import CALLS
@@ -60,7 +61,7 @@ def scheduling_to_refresh(optimizer: Optimizer, scheduler: LRScheduler) -> Sched
 
 def refresh_pair(data: PlanData, tree: Tree, pair: Pair, rows: Mapping[str, Any]) -> LoadReport:
     builder, schedules = Builder(data, tree, range(len(tree)), engine_for(tree)), scheduling_of(pair[1]).schedules
-    built = {"": builder.build(schedules.only, schedules.part)}
+    built = {"": build_optimizer(builder, schedules.only, schedules.part)}
     return _refresh(data, tree, {"": pair}, built, _read({"": pair}), rows)
 
 
@@ -74,7 +75,7 @@ def refresh_parts(data: PlanData, tree: Tree, parts: dict[str, Pair], rows: Mapp
             raise ValueError(f'Part "{name}" has only groups from add_param_group left. Unfreeze one of its tensors.')
 
     def build(name: str) -> Built:
-        return builder.build(None, name) if by_part else builder.build(name)
+        return build_optimizer(builder, None, name) if by_part else build_optimizer(builder, name)
 
     positions = [scheduling_of(scheduler).position for _, scheduler in parts.values()]
     pairs = {name: parts.get(name) or assemble(build(name)) for name in names}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._errors import nearest, some
+from .._errors import nearest_spelling, some
 from . import trials
 from .traits import INNER_KEYS, TORCH_OPTIMIZERS, Traits, traits_of
 from .typed import IN_OPTIMIZERS, REQUIRED, Signature, locate, read_options, signature_of, typed_block
@@ -165,7 +165,7 @@ def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
     named = settings.signature.defaults
     drops_others = settings.traits.ignores_unknown_options and settings.signature.first not in INNER_KEYS
     spare = {key: value for key, value in settings.options.items() if key not in named}
-    suspects = {key: value for key, value in spare.items() if drops_others or nearest(key, named)}
+    suspects = {key: value for key, value in spare.items() if drops_others or nearest_spelling(key, named)}
     others = {key: value for key, value in settings.options.items() if key not in suspects}
 
     def make_with(watched: dict[str, Any]) -> trials.Make:
@@ -173,7 +173,7 @@ def _check_spare_options(settings: OptimizerSettings, block: Block) -> None:
 
     read = trials.keys_looked_up(make_with, suspects) if suspects else set()
     for key in suspects:
-        near = nearest(key, named)
+        near = nearest_spelling(key, named)
         if near if read is None else key not in read:
             remedy = f'Did you mean "{near}"?' if near else "Remove it."
             remedy += " A key that it does read from its groups goes in group_options."

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from .._errors import nearest
+from .._errors import nearest_spelling
 from .._traverser import Component, Mask, Tree
 
 # Matches globs against many dotted names at once.
@@ -53,7 +53,7 @@ def nearest_glob(glob: str, names: list[str]) -> str | None:
     paths = [name.split(".") for name in (*names[:5000], *names[-5000:])]
     starts = {".".join(parts[:size]) for parts in paths}
     inner = {".".join(parts[index : index + size]) for parts in paths for index in range(1, len(parts))}
-    near = nearest(wanted, sorted(starts | inner))
+    near = nearest_spelling(wanted, sorted(starts | inner))
     return near if near is None or (near in starts and wanted == glob) else f"*.{near}"
 
 

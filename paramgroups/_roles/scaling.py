@@ -13,7 +13,7 @@ from torch import nn
 
 from .._config.laws import BASE_SHAPES, Law, Shape
 from .._config.settings import Settings
-from .._errors import Problems, config_error, nearest, some
+from .._errors import Problems, config_error, nearest_spelling, some
 from .._traverser import Mask, Tree
 from .maps import is_transposed
 
@@ -74,7 +74,7 @@ def find_fans(settings: Settings, tree: Tree, problems: Problems) -> Fans:
             base_shapes |= {index: base_shapes[known] for known in tied if known in base_shapes for index in tied}
     buffers = {name for name, _ in tree.modules[0].named_buffers()} if given else set()  # a state dict lists them
     if spare := [name for name in given if name not in buffers]:
-        near = nearest(spare[0], tree.stored_names)
+        near = nearest_spelling(spare[0], tree.stored_names)
         remedy = f'Did you mean "{near}"?' if near and near not in dict(settings.base_shapes) else "Remove them."
         problems.warn(BASE_SHAPES, f"the model has no parameter called {some(spare, 4)}. {remedy}")
     nodes = tree.nodes_of(is_transposed)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._config.selectors import BLOCK_COUNTS, Selector, Test
 from .._config.settings import Entry, Settings
-from .._errors import ConfigError, Problems, config_error, nearest
+from .._errors import ConfigError, Problems, config_error, nearest_spelling
 from .._traverser import Mask, Tree
 from .blocks import find_blocks
 from .depth import Inference
@@ -132,7 +132,7 @@ class Selection:
         near = None
         if test.kind == "type":
             name = getattr(test.value, "__name__", test.value)
-            near = nearest(name, {base.__name__ for cls in self.tree.nodes_by_class for base in cls.__mro__})
+            near = nearest_spelling(name, {base.__name__ for cls in self.tree.nodes_by_class for base in cls.__mro__})
         elif test.kind == "name":
             near = nearest_glob(test.value, self.tree.names)
         return f'Did you mean "{near}"? ' if near and near != test.value else ""

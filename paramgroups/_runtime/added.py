@@ -16,7 +16,8 @@ from .._config.optimizers import OptimizerSettings, optimizer_class, read_optimi
 from .._config.settings import LABELS, Group
 from .._config.traits import traits_of
 from .._config.typed import dotted_name
-from .._errors import Problems, nearest, some, warn
+from .._errors import Problems, nearest_spelling, some, warn
+from .._planner import torch_group
 from .._planning.data import unique_name
 from .._planning.limits import rounds_by_default
 from .._torch import TorchGroup
@@ -90,7 +91,7 @@ def _fill_in(
     if inner:
         with at_work(inner, optimizer, []) as instance:
             return inner, filled_in(instance, inner.cls, {**dict(settings.group_options), **values, "params": params})
-    instance = construct(settings, [Request(settings, params, extra=values)])
+    instance = construct(settings, [Request(settings, torch_group(settings, params, {}), extra=values)])
     inner = InnerOptimizer(
         settings.optimizer.cls, instance, dataclasses.replace(settings, group_options=tuple(values.items()))
     )
@@ -176,7 +177,7 @@ def _class_of(runtime: Runtime, named: object, values: dict[str, Any], problems:
         }
         read_optimizer(parse.Block({"type": cls, **options}, "", problems))
         for key in values.keys() - {*known, "initial_lr", *dict(defaults.group_options)}:
-            if near := nearest(key, known):  # any other key is a label of the user's
+            if near := nearest_spelling(key, known):  # any other key is a label of the user's
                 warn(f'{cls.__name__} does not read the group key "{key}". Did you mean "{near}"?')
     label = label or (dotted_name(cls) if cls.__name__ in inner_optimizers else cls.__name__)
     return label, dataclasses.replace(defaults, optimizer=settings, lr=values.get("lr", defaults.lr), lr_like=None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._config.optimizers import OptimizerSettings
 from .._config.schedules import schedule_key
@@ -17,6 +18,7 @@ from .._config.traits import traits_of
 from .._config.trials import Groups, gives_the_same_in_parts
 from .._config.typed import dotted_name
 from .._errors import Problems, config_error, some, suggest
+from .._planner import torch_group
 from .._planning.data import PlanData, PlannedGroup
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
 from .._planning.limits import HALVES, require_key, rounds_by_default
@@ -49,8 +51,22 @@ class Built(NamedTuple):
     schedules: Schedules
 
 
+class Job(NamedTuple):
+    """One optimizer that is to be built, and that can run."""
+
+    planned_groups: list[PlannedGroup]
+    by_class: dict[type, list[PlannedGroup]]  # The class of `defaults` comes first.
+    labels: dict[type, str]
+    defaults: Group  # Groups that the user adds take these settings.
+    only: tuple[str, ...] | None
+    part: str | None
+    views: dict[Tensor, View]
+    stepping: dict[type, str]
+    resident: dict[str, list[Tensor]]
+
+
 class Builder:
-    """Builds any number of optimizers from one plan, and does what they have in common once."""
+    """Has the steps of `_plan.build_optimizer`. It serves any number of optimizers from one plan."""
 
     def __init__(
         self,
@@ -117,12 +133,21 @@ class Builder:
         found = {name: in_part(self._data.planned_groups, indices) for name, indices in self._data.parts.items()}
         return {name: planned_groups for name, planned_groups in found.items() if planned_groups}
 
-    def build(self, only: str | Sequence[str] | None, part: str | None = None) -> Built:
-        """Build one optimizer: for all groups, for those in `only`, or for one of the config's parts."""
+    def tensors_of(self, planned_group: PlannedGroup) -> list[Tensor]:
+        return list(map(self._tensors.__getitem__, planned_group.indices.tolist()))
+
+    def names_in(self, planned_group: PlannedGroup, group: TorchGroup) -> list[str]:
+        """Return the names of a torch group's tensors. It goes by their ids, because some classes sort them."""
+        name_of = {id(self._tensors[index]): self._data.names[index] for index in planned_group.indices.tolist()}
+        return [name_of[id(param)] for param in group["params"]]
+
+    def check(self, only: str | Sequence[str] | None, part: str | None) -> Job:
+        """Choose the planned groups of one optimizer, and raise for all that could not run."""
         data, problems = self._data, Problems()
         names = None if only is None else (only,) if isinstance(only, str) else tuple(only)
         planned_groups = self._chosen(names, problems) if part is None else self.parts[part]
-        requests = {planned_group: self._request(planned_group, problems) for planned_group in planned_groups}
+        for planned_group in planned_groups:
+            self._check_fused(planned_group, problems)
         by_class: dict[type, list[PlannedGroup]] = {}
         for planned_group in planned_groups:
             by_class.setdefault(planned_group.group.optimizer.cls, []).append(planned_group)
@@ -137,47 +162,54 @@ class Builder:
         views = self._views(planned_groups, problems)
         stepping = {}
         for cls, own in by_class.items():
-            if data.settings.in_backward or any(
-                param in views for sub in own for param in requests[sub].params if views
-            ):
+            has_views = views and any(param in views for planned in own for param in self.tensors_of(planned))
+            if data.settings.in_backward or has_views:
                 stepping[cls] = try_stepping(planned_group.group for planned_group in own)
         if data.settings.in_backward:
             check_in_backward(stages, configured, stepping, names is not None or bool(data.parts), problems)
         problems.raise_any()
 
-        # Groups that the user adds take these settings.
         defaults = data.settings.groups[names[0]] if names and len(names) == 1 else data.settings.top
         if len(by_class) == 1 and _classes_in(defaults.optimizer) != _classes_in(planned_groups[0].group.optimizer):
             defaults = dataclasses.replace(defaults, optimizer=planned_groups[0].group.optimizer)
-        labels = _labels(list(by_class))
-        inner_optimizers, infos, timelines, resident = {}, {}, {}, dict[str, list[Tensor]]()
-        for cls, own in sorted(by_class.items(), key=lambda item: item[0] is not defaults.optimizer.cls):
-            is_default = _classes_in(defaults.optimizer) == _classes_in(own[0].group.optimizer)
-            arguments = defaults if is_default else own[0].group, [requests[planned_group] for planned_group in own]
-            kept = resident if stepping.get(cls) == RESIDENT else None
-            instance = construct_in_views(*arguments, views, kept) if views else construct(*arguments)
-            inner_optimizers[labels[cls]] = InnerOptimizer(
-                cls, instance, dataclasses.replace(without_selectors(own[0].group), schedules={})
-            )
+        in_order = dict(sorted(by_class.items(), key=lambda item: item[0] is not defaults.optimizer.cls))
+        return Job(planned_groups, in_order, _labels(list(by_class)), defaults, names, part, views, stepping, {})
+
+    def construct(self, job: Job, cls: type, groups: list[TorchGroup]) -> Optimizer:
+        """Return `cls(groups, ...)`, with the config's options."""
+        own = job.by_class[cls]
+        is_default = _classes_in(job.defaults.optimizer) == _classes_in(own[0].group.optimizer)
+        defaults = job.defaults if is_default else own[0].group
+        requests = [Request(planned.group, group, planned.multipliers) for planned, group in zip(own, groups)]
+        if not job.views:
+            return construct(defaults, requests)
+        kept = job.resident if job.stepping.get(cls) == RESIDENT else None
+        return construct_in_views(defaults, requests, job.views, kept)
+
+    def finish(self, job: Job, instances: dict[type, Optimizer]) -> Built:
+        """Return what our step and our scheduler need to know of the classes' instances."""
+        inner_optimizers, infos, timelines = {}, {}, {}
+        for cls, instance in instances.items():
+            own, label = job.by_class[cls], job.labels[cls]
+            settings = dataclasses.replace(without_selectors(own[0].group), schedules={})
+            inner_optimizers[label] = InnerOptimizer(cls, instance, settings)
             for planned_group, group in zip(own, instance.param_groups):
                 timelines[planned_group.name] = self._timeline(planned_group, group)
-                infos[planned_group] = self._info(planned_group, requests[planned_group], group, labels[cls])
+                infos[planned_group] = self._info(planned_group, group, label)
 
-        defaults = without_selectors(defaults)
+        data, defaults = self._data, without_selectors(job.defaults)
         runtime = Runtime(
-            table=GroupTable(
-                [infos[planned_group] for planned_group in planned_groups], TensorNames(self._identities, data.names)
-            ),
+            table=GroupTable(map(infos.__getitem__, job.planned_groups), TensorNames(self._identities, data.names)),
             inner_optimizers=inner_optimizers,
             model=self._facts,
             defaults=dataclasses.replace(defaults, schedules={}),
             options=data.settings.options,
-            stepping={labels[cls]: way for cls, way in stepping.items()},
-            resident=resident,
+            stepping={job.labels[cls]: way for cls, way in job.stepping.items()},
+            resident=job.resident,
             engine=self._engine,
             watched=self._watched,
         )
-        return Built(runtime, Schedules(timelines, defaults, data.sizes, names, part))
+        return Built(runtime, Schedules(timelines, defaults, data.sizes, job.only, job.part))
 
     def _chosen(self, names: tuple[str, ...] | None, problems: Problems) -> list[PlannedGroup]:
         known = self._data.settings.written_groups
@@ -228,19 +260,18 @@ class Builder:
             require_key(group.optimizer, dtypes, problems)
         problems.raise_any()
 
-    def _request(self, planned_group: PlannedGroup, problems: Problems) -> Request:
-        settings, indices = planned_group.group.optimizer, planned_group.indices.tolist()
-        tensors, sparse = [self._tensors[index] for index in indices], self._data.sparse[planned_group.indices].tolist()
-        if settings.traits.is_torch and settings.options.get("fused"):
-            reasons = [why_not_fused(settings.traits, tensor, flag) for tensor, flag in zip(tensors, sparse)]
-            if planned_group.group.precision or self._rounds_by_default(
-                planned_group.group
-            ):  # the kernel gets float32 values
-                reasons = [None if tensor.dtype in HALVES else reason for tensor, reason in zip(tensors, reasons)]
-            if unfit := [f"{self._data.names[index]} {reason}" for index, reason in zip(indices, reasons) if reason]:
-                text = f"the fused kernel would fail or be wrong: {some(unfit, 4)}. Leave fused out."
-                problems.add(settings.paths["fused"], text)
-        return Request(planned_group.group, tensors, planned_group.multipliers)
+    def _check_fused(self, planned_group: PlannedGroup, problems: Problems) -> None:
+        group, settings = planned_group.group, planned_group.group.optimizer
+        if not (settings.traits.is_torch and settings.options.get("fused")):
+            return
+        gets_float32, unfit = group.precision or self._rounds_by_default(group), []
+        for index in planned_group.indices.tolist():
+            reason = why_not_fused(settings.traits, self._tensors[index], self._data.sparse.item(index))
+            if reason and not (gets_float32 and self._tensors[index].dtype in HALVES):
+                unfit.append(f"{self._data.names[index]} {reason}")
+        if unfit:
+            text = f"the fused kernel would fail or be wrong: {some(unfit, 4)}. Leave fused out."
+            problems.add(settings.paths["fused"], text)
 
     def _check_class(self, planned_groups: list[PlannedGroup], combined: bool, problems: Problems) -> None:
         """Report what one class cannot do in this optimizer. `planned_groups` are all those of that class."""
@@ -286,29 +317,27 @@ class Builder:
             text = f"{group.optimizer.title} keeps no {what} in its groups, so no schedule can move it. Remove this."
             raise config_error([(path, text)])
 
-    def _info(self, planned_group: PlannedGroup, request: Request, group: TorchGroup, label: str) -> LiveGroup:
+    def _info(self, planned_group: PlannedGroup, group: TorchGroup, label: str) -> LiveGroup:
         data, settings = self._data, planned_group.group
         described, in_tokens, defaults = self._descriptions[settings.name]
-        # By id, because some classes sort their tensors.
-        name_of = dict(zip(map(id, request.params), map(data.names.__getitem__, planned_group.indices.tolist())))
         we_choose = leaves_kernel_to_us(settings.optimizer) and not data.sparse[planned_group.indices].any()
         configured = configured_as(group, {**settings.controls, **described})
         if settings.update_every:
             group[CALLS] = 0
         return LiveGroup(
             group=group,
-            name=planned_group.name,
+            name=group["name"],
             owner=settings.label,
             other_owners=tuple(group.name for group in (*settings.made_of, settings) if group.name != settings.label),
             clipped_with=settings.origin_of("max_grad_norm").name if settings.made_of else None,
             optimizer=label,
-            names=[name_of[id(param)] for param in group["params"]],
+            names=list(group["param_names"]),
             configured=configured,
             defaults=defaults,
             in_tokens=in_tokens,
             follows_metric=bool(self._timelines[settings.name].plateau_schedulers),
             rounds_by_default=(is_default := self._rounds_by_default(settings)),
-            kernel=_kernel(settings, request.params, is_default) if we_choose else None,
+            kernel=_kernel(settings, group["params"], is_default) if we_choose else None,
         )
 
 
@@ -405,7 +434,7 @@ def _needs_of_class(group: Group, engine: Engine) -> list[Need]:
 
     def make(params: Groups) -> Any:
         factors = {"lr": max(0.01 / (group.lr or 1), 1.0)}  # a rate that is far larger than the rounding of the weights
-        return construct(group, [Request(group, own, factors) for own in params])
+        return construct(group, [Request(group, torch_group(group, own, factors), factors) for own in params])
 
     flat = engine.divides == "elements"
     if not gives_the_same_in_parts(make, flat=flat):

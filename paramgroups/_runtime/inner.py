@@ -144,9 +144,14 @@ class Request:
     """One torch group to be made."""
 
     settings: Group
-    params: list[Tensor]
+    group: TorchGroup  # from the planner's `torch_group`
     multipliers: dict[str, float] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # goes into the group last
+
+    @property
+    def params(self) -> list[Tensor]:
+        params: list[Tensor] = self.group["params"]
+        return params
 
 
 def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
@@ -180,7 +185,7 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
 
 def maker_for(settings: Group) -> trials.Make:
     """Return what constructs a trial's optimizer, with these settings in each of its groups."""
-    return lambda params: construct(settings, [Request(settings, group) for group in params])
+    return lambda params: construct(settings, [Request(settings, torch_group(settings, own, {})) for own in params])
 
 
 def filled_in(instance: Optimizer, cls: Any, group: TorchGroup) -> TorchGroup:
@@ -213,7 +218,7 @@ def _group(request: Request, arguments: dict[str, Any]) -> TorchGroup:
     group = {key: value for key, value in values.items() if key not in arguments or not _same(value, arguments[key])}
     if group.get("weight_decay", 0) is None:
         del group["weight_decay"]
-    return {"params": [], **group, **torch_group(settings, request.params, request.multipliers), **request.extra}
+    return {"params": [], **group, **request.group, **request.extra} | {"params": list(request.params)}
 
 
 def _only(values: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:

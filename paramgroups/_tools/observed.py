@@ -22,6 +22,7 @@ from .._config.typed import REQUIRED, signature_of
 from .._engines.choice import engine_for
 from .._errors import quiet
 from .._helpers import by_class
+from .._plan import build_optimizer
 from .._planning.data import PlanData, unique_name
 from .._runtime.accumulation import CALLS
 from .._runtime.build import Builder
@@ -261,7 +262,7 @@ def read_plan(tree: Tree, data: PlanData, indices: Any) -> ObservedOptimizer:
     twins: list[Tensor] = [nn.Parameter(t.detach()) if index in trained else t for index, t in enumerate(tree.tensors)]
     with quiet():  # warnings would be about a run, which there will not be
         builder = Builder(data, tree, indices, engine_for(tree), twins)
-        runtimes = {part: builder.build(None, part).runtime for part in builder.parts or [None]}
+        runtimes = {part: build_optimizer(builder, None, part).runtime for part in builder.parts or [None]}
     index_of = {id(tensor): int(tree.first_indices[index]) for index, tensor in enumerate(twins)}
     groups = []
     for part, runtime in runtimes.items():

@@ -119,7 +119,8 @@ def construct_in_views(
         [tensor for param in request.params for tensor in (targets[param].tensors if param in targets else [param])]
         for request in requests
     ]
-    instance = construct(defaults, [dataclasses.replace(request, params=own) for request, own in zip(requests, shown)])
+    groups = [{**request.group, "params": own} for request, own in zip(requests, shown)]
+    instance = construct(defaults, [dataclasses.replace(request, group=own) for request, own in zip(requests, groups)])
     for group in instance.param_groups:  # in the class's order, since some sort their tensors
         group["params"] = list(dict.fromkeys(param_of.get(id(tensor), tensor) for tensor in group["params"]))
     for own in targets.values():
