@@ -362,6 +362,7 @@ def _fill_in_twins(tree: Tree, reached: Mask, weights: Mask, head: Mask) -> None
 
 
 def with_twins(tree: Tree, indices: Mask) -> Mask:
+    """Return the tensors that have the shape of one of these, and its name but for the numbers."""
     outlines = [(_pattern(tree, index), shape) for index, shape in enumerate(tree.shapes)]
     return tree.mask(map(set(compress(outlines, indices)).__contains__, outlines))
 

@@ -183,9 +183,11 @@ def _maps_among(tree: Tree, bare: Mask, of_layers: Mask) -> Mask:
     while wanted.any():
         seen = own_pass(tree, wanted, may_miss=wanted is bare)
         if not isinstance(seen, str):
-            known = with_twins(tree, bare & seen.reached) & bare
-            maps |= known & with_twins(tree, bare & seen.weights)
-            unknown &= ~known
+            reached = bare & seen.reached
+            like_maps, like_tables = (with_twins(tree, reached & own) for own in (seen.weights, ~seen.weights))
+            by_twins = unknown & ~reached & (like_maps ^ like_tables)
+            maps |= (reached & seen.weights) | (by_twins & like_maps)
+            unknown &= ~(reached | by_twins | (wanted & (wanted is not bare)))  # a frozen copy need not be reached
         elif wanted is not bare:
             raise unknown_hidden(tree, bare & matrices(tree), of_layers, seen)
         wanted = unknown & (np.cumsum(unknown) == 1)  # the module that has the next one may run by itself

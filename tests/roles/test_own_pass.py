@@ -401,6 +401,20 @@ def test_bare_matrices_are_found_by_running_their_own_modules():
     assert selected(model, {"role": "hidden"}) == {"one.query", "one.gate", "one.key.weight"}
 
 
+def with_a_table_and_a_map():
+    tensors = {name: nn.Parameter(torch.ones(2, 2)) for name in ("p1", "p2")}
+    return Assembled(lambda m, x: m.out((x + m.p1) @ m.p2), **tensors, out=nn.Linear(2, 3))
+
+
+def test_bare_matrices_that_differ_only_in_a_number_keep_their_own_roles():
+    assert selected(with_a_table_and_a_map(), {"role": "hidden"}) == {"p2"}
+
+
+def test_the_bare_matrices_of_a_frozen_copy_are_not_waited_for():
+    model = chain("net", net=with_a_table_and_a_map(), slow=with_a_table_and_a_map().requires_grad_(False))
+    assert selected(model, {"role": "hidden"}, frozen=False) == {"net.p2"}
+
+
 class Double(nn.Module):
     def __init__(self, inputs=8):
         super().__init__()
