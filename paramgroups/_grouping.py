@@ -6,6 +6,7 @@ A group's `exclude` takes it out of that choice. Any number of rules may apply t
 
 A group may say `keep_tags`, as a recipe's `hidden` does; none does by default. It then takes tagged tensors too, and
 their tag's group *amends* its settings. That makes a further group, `hidden/slow`, whose `origins` are the two.
+Any other group is its own only origin.
 """
 
 from __future__ import annotations
@@ -232,6 +233,7 @@ class Claims:
         def claim_of(contest: Contest) -> int:
             return claim_numbers.setdefault(self._decide(contest), len(claim_numbers))
 
+        # Decide each contest that an untied tensor has. A tied one has a contest for each name, which are joined first.
         claim_of_contest = np.zeros(len(self.contests), np.int64)
         is_untied = np.bincount(self._tree.first_indices, minlength=len(self._tree))[self._tree.first_indices] == 1
         for number in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():

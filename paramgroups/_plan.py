@@ -145,8 +145,9 @@ def data_of(plan: Plan) -> PlanData:
 
 def build_optimizer(builder: Builder, only: str | Sequence[str] | None = None, part: str | None = None) -> Built:
     """Construct the optimizer classes: for all groups, for those in `only`, or for one of the config's parts."""
-    job, instances = builder.check(only, part), {}
-    for cls, planned_groups in job.by_class.items():
+    job = builder.choose(only, part)
+    instances: dict[type, Optimizer] = {}
+    for cls, planned_groups in job.by_class.items():  # the plan's groups in their order, by optimizer class
         groups = [
             torch_group(planned.group, builder.tensors_of(planned), planned.multipliers) for planned in planned_groups
         ]
@@ -154,7 +155,7 @@ def build_optimizer(builder: Builder, only: str | Sequence[str] | None = None, p
         # The names come afterwards, since some classes refuse keys that they do not know.
         for planned, group in zip(planned_groups, instances[cls].param_groups):
             group["name"], group["param_names"] = planned.name, builder.names_in(planned, group)
-    return builder.finish(job, instances)
+    return builder.finish(job, instances)  # the instances, with what our step and our scheduler need to know of them
 
 
 def build_pair(
@@ -189,8 +190,9 @@ def build_pair(
     if not awaits_sharding:  # which may cast the tensors
         builder.require_precision()
     built = build_optimizer(builder, only)
-    # With one class, this is the instance that was just made, as of a subclass that adds clipping and the like to its
-    # step. With several it is a `CombinedOptimizer`. Either way its `param_groups` are the very same dicts.
+    # With one class, this is the instance that was just made. Its class becomes a subclass, whose step also clips and
+    # the like. With several it is a `CombinedOptimizer`. Either way its `param_groups` are the very same dicts, and the
+    # scheduler changes the `lr` only of those that have a schedule or are frozen for a time.
     optimizer, scheduler = assemble(built, start)
     built.runtime.peers = peers or Peers()
     engine.warn_of(built.runtime.table.infos, built.runtime.inner_optimizers)

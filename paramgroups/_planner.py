@@ -128,7 +128,7 @@ def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str
         made["lr"] = group.lr * multipliers.get("lr", 1.0)
     if group.weight_decay is not None and group.optimizer.takes("weight_decay"):
         made["weight_decay"] = group.weight_decay * multipliers.get("weight_decay", 1.0)
-    made.update(group.group_options)
+    made.update(group.group_options)  # keys that a class reads in its groups, and never one of those above
     if multipliers.get("eps", 1.0) != 1:
         made["eps"] = (group.base("eps") or 0.0) * multipliers["eps"]
     return made
@@ -194,8 +194,8 @@ def _split_groups(
         return _Multiplied(name, rules, tuple(_factors(entries, dict(zip(varying, values)), problems)))
 
     @functools.cache
-    def by_depth(numbers: tuple[int, ...]) -> _Decayed:
-        layer_of = {rule: layer for rule, layer in zip(depths, numbers) if layer >= 0}
+    def by_depth(in_each_rule: tuple[int, ...]) -> _Decayed:
+        layer_of = {rule: layer for rule, layer in zip(depths, in_each_rule) if layer >= 0}
         suffix, factors = "", []
         for name, layer in layer_of.items():
             rule, power = settings.rules[name], levels[name] + 1 - layer

@@ -133,8 +133,8 @@ class Roles:
         tree = self.tree
         others = self.norm | self.embedding | self.head | self.bias | self.given("expert")
         left = (tree.ndims == 2) & ~tree.under_any_name(others)
-        if tree.observation:
-            return left & tree.observation.reached & (layer_weights(tree) | tree.observation.weights)
+        if seen := tree.observation or self.found_head.seen:
+            return left & tree.under_any_name(seen.reached) & (layer_weights(tree) | seen.weights)
         of_layers = left & layer_weights(tree)
         bare = left & ~of_layers & (tree.requires_grad | self._may_unfreeze)
         return of_layers | _maps_among(tree, bare, of_layers)
@@ -205,6 +205,7 @@ _TRAINED_HEADS = WeakIdKeyDictionary()
 class Head(NamedTuple):
     indices: Mask | None  # None if it is not known
     evidence: str  # or else why it is not
+    seen: Observation | None = None  # the pass that has shown it
 
 
 def find_head(tree: Tree) -> Head:
@@ -228,7 +229,7 @@ def find_head(tree: Tree) -> Head:
 def _seen(tree: Tree, seen: Observation, where: str) -> Head:
     if frozen := _frozen_behind_trained(tree, seen.head):
         return Head(None, f"{some(frozen, 3)} gives an output but is frozen, so it may be a constant behind the head")
-    return Head(seen.head, f"it gives an output in {where}")
+    return Head(seen.head, f"it gives an output in {where}", seen)
 
 
 def _frozen_behind_trained(tree: Tree, head: Mask) -> list[str]:

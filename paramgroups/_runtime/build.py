@@ -141,7 +141,7 @@ class Builder:
         name_of = {id(self._tensors[index]): self._data.names[index] for index in planned_group.indices.tolist()}
         return [name_of[id(param)] for param in group["params"]]
 
-    def check(self, only: str | Sequence[str] | None, part: str | None) -> Job:
+    def choose(self, only: str | Sequence[str] | None, part: str | None) -> Job:
         """Choose the planned groups of one optimizer, and raise for all that could not run."""
         data, problems = self._data, Problems()
         names = None if only is None else (only,) if isinstance(only, str) else tuple(only)

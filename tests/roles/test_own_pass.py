@@ -410,9 +410,11 @@ def test_bare_matrices_that_differ_only_in_a_number_keep_their_own_roles():
     assert selected(with_a_table_and_a_map(), {"role": "hidden"}) == {"p2"}
 
 
-def test_the_bare_matrices_of_a_frozen_copy_are_not_waited_for():
+def test_a_frozen_copy_has_no_hidden_matrices():
     model = chain("net", net=with_a_table_and_a_map(), slow=with_a_table_and_a_map().requires_grad_(False))
     assert selected(model, {"role": "hidden"}, frozen=False) == {"net.p2"}
+    rules = {"thaw": {"match": "net", "frozen": False}, "maps": {"match": {"role": "hidden"}, "lr_mult": 2}}
+    assert values(model, "lr", lr=1, roles={"head": "*.out"}, rules=rules)["net.p2"] == 2
 
 
 class Double(nn.Module):
