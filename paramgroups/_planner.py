@@ -275,8 +275,8 @@ def _alike(columns: list[Any], indices: Ints) -> tuple[list[Ints], Ints]:
     keys = [column[indices].astype(np.min_scalar_type(int(column.max()))) for column in columns]
     order = np.lexsort(keys[::-1])
     changes = np.logical_or.reduce([key[order][1:] != key[order][:-1] for key in keys])
-    ordered, pieces = indices[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(indices)]
-    return [ordered[start:end] for start, end in pairwise(pieces)], ordered[pieces[:-1]]
+    ordered, edges = indices[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(indices)]
+    return [ordered[start:end] for start, end in pairwise(edges)], ordered[edges[:-1]]
 
 
 def _is_by_tensor(term: Term) -> bool:

@@ -19,7 +19,7 @@ from .._traverser import Mask, Observation, Tree
 from .._wrappers import class_of
 from .example import Bits, union
 from .flow import Block, Flow
-from .stacks import counted
+from .stacks import counted, parent_name
 
 # A unit is a stage if about this share of its layers lies in runs. Where the two give other blocks, we do not choose.
 _SHARES = (0.55, 0.8)
@@ -86,7 +86,7 @@ def _stages_of_single_layers(flow: Flow, nodes: set[int]) -> Iterator[int]:
     for node in sorted(node for node in nodes if node and type(tree.modules[node]) is nn.Sequential):
         parts = [child for child in tree.children(node) if child in nodes]
         if len(parts) == flow.layers_in(node) and all(part in tree.after for part in parts):
-            by_parent[tree.prefixes[node][:-1].rpartition(".")[0]][node] = parts
+            by_parent[parent_name(tree, node)][node] = parts
     for stages in [own for own in by_parent.values() if len(own) > 1]:
         are_in_turn = all(flow.block([later]).follows(flow.block([earlier])) for earlier, later in pairwise(stages))
         if are_in_turn and set(map(len, stages.values())) not in ({1}, {2}, {3}):
@@ -112,9 +112,8 @@ class _Finder:
         in_runs = {node for parent in units for node in self._runs_in(parent)}
         self._repeated = set(map(self.kind, in_runs))
         self.members = self._find_members(units, in_runs)
-        self._covered: dict[
-            int, list[int]
-        ] = {}  # a unit's layers in runs, and in runs of merging and of residual units
+        # By unit, and then by `_level`: its layers in any runs, in runs of merging units, and in runs of residual ones.
+        self._covered: dict[int, list[int]] = {}
         self._sizes = Counter[tuple[Hashable, str]]()  # by a kind and the name of a child, the layers in all of those
         for parent in reversed(units):
             shares = [self._share(node) for node in self._units_in(parent)]
@@ -150,7 +149,8 @@ class _Finder:
         kinds = set(map(self.kind, others))
         if not is_alone or not is_small or any(self.kind(node) in kinds or flow.is_bypassed(node) for node in inside):
             return nodes
-        feeds_all = all(flow.block([node]).follows(flow.block([stem])) for node in others if flow.places(node))
+        start = flow.block([stem])
+        feeds_all = all(flow.block([node]).follows(start) for node in others if flow.places(node))
         return others if feeds_all else nodes
 
     def _candidates(self, parent: int) -> Iterator[tuple[int, bool]]:
@@ -288,7 +288,7 @@ class _Finder:
 def _with_heights(flow: Flow, nodes: list[int]) -> list[Block]:
     by_parent: dict[str, list[Block]] = {}
     for node in nodes:
-        by_parent.setdefault(flow.tree.prefixes[node][:-1].rpartition(".")[0], []).append(flow.block([node]))
+        by_parent.setdefault(parent_name(flow.tree, node), []).append(flow.block([node]))
     lists = [_in_pairs(flow, _with_turns(own)) for own in _side_by_side_joined(flow, list(by_parent.values()))]
     blocks = sorted(
         (block for own in lists for block in own if block.turn >= 0 or block.followers), key=lambda block: block.turn

@@ -77,7 +77,7 @@ class Tracer(TorchDispatchMode):
         self.fed_by: dict[Bits, Bits] = {}  # for each use of a weight, the weights whose results it has got
         self.upstream: dict[int, Bits] = {}  # by index: all that had been used when the tensor first met the data
         self._of_layers, self._kept, self._met_input = of_layers, kept, 0
-        self._shapes = {bit: sorted(tensor.shape) for tensor, bit in bits.items() if bit & of_layers}
+        self._shapes = {bit.bit_length() - 1: sorted(tensor.shape) for tensor, bit in bits.items()}  # by index
         self._known = WeakIdKeyDictionary()
         for tensor in kept.buffers:
             self._known[tensor] = Value()
@@ -187,7 +187,7 @@ class Tracer(TorchDispatchMode):
         """
         value = self.value_of(tensor)
         made_of = indices_in(value.made_of & self._of_layers) if value.is_data and not value.has_input else []
-        if sorted(tensor.shape) in [self._shapes[1 << index] for index in made_of]:
+        if sorted(tensor.shape) in [self._shapes[index] for index in made_of]:
             for index in indices_in(value.made_of & ~self._met_input):
                 self.upstream.pop(index, None)
             for weight in [weight for weight in self.fed_by if weight & value.made_of]:
@@ -348,13 +348,10 @@ def _head(tree: Tree, tracer: Tracer, last: Bits, direct: Bits, feeding: Bits) -
 
 
 def _fill_in_twins(tree: Tree, reached: Mask, weights: Mask, head: Mask) -> None:
-    """Give a tensor that the pass has left out what all its twins have got, as for a dropped block or an idle expert.
-
-    Twins have the same shape, and names that differ only in their numbers.
-    """
+    """Give a tensor that the pass has left out, such as an idle expert, what all its twins have got."""
     twins: dict[tuple[str, tuple[int, ...]], list[int]] = {}
     for index in range(len(tree)) if not reached.all() else ():
-        twins.setdefault((_pattern(tree, index), tree.shapes[index]), []).append(index)
+        twins.setdefault(_outline(tree, index), []).append(index)
     for indices in twins.values():
         verdicts = {(weights[index], head[index]) for index in indices if reached[index]}
         if len(verdicts) == 1:
@@ -362,9 +359,13 @@ def _fill_in_twins(tree: Tree, reached: Mask, weights: Mask, head: Mask) -> None
 
 
 def with_twins(tree: Tree, indices: Mask) -> Mask:
-    """Return the tensors that have the shape of one of these, and its name but for the numbers."""
-    outlines = [(_pattern(tree, index), shape) for index, shape in enumerate(tree.shapes)]
+    outlines = [_outline(tree, index) for index in range(len(tree))]
     return tree.mask(map(set(compress(outlines, indices)).__contains__, outlines))
+
+
+def _outline(tree: Tree, index: int) -> tuple[str, tuple[int, ...]]:
+    """Return what is equal for twins. They have the same shape, and names that differ only in their numbers."""
+    return _pattern(tree, index), tree.shapes[index]
 
 
 def _pattern(tree: Tree, index: int) -> str:

@@ -15,7 +15,6 @@ from .example import Bits, union
 @dataclass(eq=False)
 class Block:
     nodes: list[int]
-    indices: list[int]  # the first index of each tensor
     bits: Bits
     upstream: Bits  # all tensors that it depends on, and its own
     turn: int  # in the pass. It is -1 for a block that did not run.
@@ -64,7 +63,7 @@ class Flow:
         # A tensor that all blocks share, such as a table of positions, says nothing of their order.
         own = [index for index in ran if index not in self.tree.ties] or ran
         upstream, turn = union(map(self.seen.upstream.get, ran)), min(map(self._turns.__getitem__, own), default=-1)
-        return Block(nodes, indices, union(1 << index for index in own), upstream, turn)
+        return Block(nodes, union(1 << index for index in own), upstream, turn)
 
     def is_bypassed(self, node: int) -> bool:
         """Return whether the next layer gets a module's input as well as its result, as after a residual block."""

@@ -174,8 +174,8 @@ def stacks_among(tree: Tree, stacks: list[Stack], indices: Mask) -> list[Stack]:
 def counted(tree: Tree, blocks: list[int], selected: Mask) -> list[int]:
     """Return the blocks that count. A shared one counts once, and a list in which nothing is selected does not."""
     blocks = _holding(tree, blocks, tree.is_first)
-    touched = {_parent(tree, block) for block in _holding(tree, blocks, selected)}
-    return [block for block in blocks if _parent(tree, block) in touched or not touched]
+    touched = {parent_name(tree, block) for block in _holding(tree, blocks, selected)}
+    return [block for block in blocks if parent_name(tree, block) in touched or not touched]
 
 
 def listed(stacks: list[Stack]) -> str:
@@ -187,5 +187,5 @@ def _holding(tree: Tree, nodes: list[int], mask: Mask) -> list[int]:
     return [node for node in nodes if before[(indices := tree.indices(node)).stop] > before[indices.start]]
 
 
-def _parent(tree: Tree, node: int) -> str:
+def parent_name(tree: Tree, node: int) -> str:
     return tree.prefixes[node][:-1].rpartition(".")[0]

@@ -94,9 +94,8 @@ def _numbers(kind: str, group: TorchGroup, device: torch.device) -> Tensor:
 @torch.no_grad()
 def _call(kernel: Callable[..., None], flat: Flat, numbers: Tensor, found_inf: Tensor | None) -> None:
     on_host = 0 if isinstance(flat.count, Tensor) else flat.count
-    seed = (
-        flat.seed + (on_host + 1) * precision.PER_COUNT
-    ) % precision.PERIOD + precision.PERIOD  # 0 and 1 would compile anew
+    seed = (flat.seed + (on_host + 1) * precision.PER_COUNT) % precision.PERIOD
+    seed += precision.PERIOD  # 0 and 1 would compile anew
     factor = None if flat.factor is None else flat.factor.to(numbers.device, torch.float32)
     kernel(flat.weight, flat.grad, flat.moments, flat.rest, flat.entry.get("step"), numbers, factor, found_inf, seed)
 
