@@ -43,11 +43,12 @@ ADAMW = OptimizerFactory(optimizer="AdamW", lr=1e-3, weight_decay=0.05, rules=NO
 ANNOTATED = OptimizerFactory(optimizer="AdamW", lr=1e-3, groups={"attention": {"lr": 1e-4}})
 
 
-def recipe_factory(rate: float, **more: Any) -> OptimizerFactory:
-    rules = {"depth": {"layer_decay": rate, "layers": {"blocks": "blocks.*", "after": "norm"}}, **NO_DECAY}
+def recipe_factory(rate: float, layers: Any = None, **more: Any) -> OptimizerFactory:
+    rules = {"depth": {"layer_decay": rate, "layers": layers or {"blocks": "blocks.*", "after": "norm"}}, **NO_DECAY}
     return OptimizerFactory(optimizer="AdamW", lr=1e-3, weight_decay=0.05, rules=rules, **more)
 
 
+LORA = recipe_factory(0.9, "layers.*")
 ROLES = OptimizerFactory(
     lr=1e-3,
     groups={role: {"match": {"role": role}, "optional": True} for role in ("head", "hidden")},
@@ -75,9 +76,9 @@ def step(device: str) -> None:
     small = small_tensors(2000, device)
     _against_hand("2,000 small tensors", small, ADAMW, 201, 0.5)
     _against_hand("2,000 small tensors", small, recipe_factory(0.99), 201, 0.5)
-    _against_hand("448 LoRA matrices of 256 elements", lora(64, 4, device), recipe_factory(0.9), 401, 0.6)
-    _against_hand("448 LoRA matrices of 1,024 elements", lora(128, 8, device), recipe_factory(0.9), 401, 0.6)
-    _against_hand("448 LoRA matrices of a 7B model", lora(4096, 8, device), recipe_factory(0.9), 101, None)
+    _against_hand("448 LoRA matrices of 256 elements", lora(64, 4, device), LORA, 401, 0.6)
+    _against_hand("448 LoRA matrices of 1,024 elements", lora(128, 8, device), LORA, 401, 0.6)
+    _against_hand("448 LoRA matrices of a 7B model", lora(4096, 8, device), LORA, 101, None)
     _against_hand("GPT-2", gpt2(device), ADAMW, 41, 1.02)
     ours, _ = ADAMW(small)
     hand = by_hand(ours, torch.optim.AdamW, fused=True)
@@ -122,7 +123,7 @@ def recipe(device: str) -> None:
 def bandwidth(device: str) -> None:
     """AdamW reads four values for each element and writes three, which is as much as a copy of 3.5 times the model."""
     for name, model, factory in (
-        ("LoRA of a 7B model", lora(4096, 8, device), recipe_factory(0.9)),
+        ("LoRA of a 7B model", lora(4096, 8, device), LORA),
         ("ViT-L with layer decay", vit_large(device), recipe_factory(0.75)),
         ("GPT-2", gpt2(device), ADAMW),
     ):
