@@ -9,7 +9,7 @@ from fixed_gradients import backward, run, weights
 from helpers import assert_same_weights, problem
 from torch import nn, optim
 
-from paramgroups import ConfigError, OptimizerFactory, load_state, save_state
+from paramgroups import ConfigError, OptimizerFactory, audit, load_state, save_state
 
 PARTS = {"policy": ["encoder", "actor"], "value": ["encoder", "critic"]}
 CONFIG = {"lr": 0.1, "max_grad_norm": 0.5, "parts": PARTS, "groups": {"slow": {"match": "encoder", "lr": 0.01}}}
@@ -125,3 +125,11 @@ def test_per_group_warns_once_of_a_part_that_nobody_steps():
 def test_but_not_of_one_that_is_stepped_seldom_or_still_frozen():
     step_some(lambda step: None if step % 5 == 4 else "critic")
     step_some(lambda step: ["actor", "critic"], frozen_until=100)
+
+
+def test_a_tensor_in_two_parts_is_no_duplicate_for_an_audit():
+    model = agent()
+    parts = OptimizerFactory(**CONFIG).per_part(model)
+    assert audit(model, parts) == []
+    parts["policy"][0].param_groups[0]["params"].append(model.actor)
+    assert [(finding.kind, finding.name) for finding in audit(model, parts)] == [("duplicate", "actor")]

@@ -99,7 +99,7 @@ def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
         findings.append(Finding("stale", name_of[id(param)], f"{text} Build the optimizer again, or refresh it."))
     for key, groups in holders.items():
         # The config's parts may overlap.
-        parts = {name.partition("/")[0] for name in groups} if getattr(optimizer, "_is_by_part", False) else {""}
+        parts = {name.partition("/")[0] for name in groups} if getattr(optimizer, "is_by_part", False) else {""}
         if len(groups) > len(parts):
             text = f"{name_of[key]} is listed {len(groups)} times (in {', '.join(groups)}), and updated as often."
             findings.append(Finding("duplicate", name_of[key], f"{text} List it once."))
