@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from ._checkpoint.load import prepare_load, read_for
@@ -26,12 +25,12 @@ from ._runtime.build import Built
 from ._runtime.capture import DeviceRates
 from ._runtime.compiled import suits_compiler
 from ._runtime.groups import is_only_of_stages
-from ._runtime.inner import InnerOptimizer, new_state, shallow_copy, with_wrapped
+from ._runtime.inner import InnerOptimizer, new_state
 from ._runtime.resuming import Position
 from ._runtime.runtime import ATTRIBUTE, Runtime, at_work, pack_runtime, runtime_of, unpack_runtime
 from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._runtime.snapshot import all_or_nothing
-from ._runtime.stages import histories_of, set_histories
+from ._runtime.stages import histories_of, set_histories, step_handles_scaling
 from ._runtime.step import take_compiled_step, take_half_step, take_step
 from ._stored.old_pickles import optimizer_state
 from ._torch import (
@@ -45,7 +44,6 @@ from ._torch import (
     unhooked_step,
 )
 from ._views.showing import in_views
-from ._views.view import views_in
 from ._wrappers import innermost
 
 
@@ -88,8 +86,7 @@ class _Methods(Optimizer):
         optimizer, runtime = _with_runtime(self)
         if not runtime:
             return self._plain_class.add_param_group(self, param_group)
-        add_group(optimizer, runtime, param_group)
-        _upgrade_inner_optimizers(runtime)
+        add_group(optimizer, runtime, param_group, with_our_methods)
         if needs_gradient_hooks(runtime):
             sync_gradient_hooks(optimizer)
 
@@ -108,7 +105,7 @@ class _Methods(Optimizer):
             attributes = dict(own)
         for name in HOOKS.values():  # as in torch, a copy loses the user's hooks. It keeps those of its class.
             hooks = vars(self).get(name, {}).items()
-            attributes[name] = OrderedDict((key, hook) for key, hook in hooks if _is_hook_of(cls, hook))
+            attributes[name] = OrderedDict((key, hook) for key, hook in hooks if is_hook_of(cls, hook))
         return {**attributes, ATTRIBUTE: runtime and {**pack_runtime(runtime), "histories": histories_of(runtime)}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -122,7 +119,6 @@ class _Methods(Optimizer):
         if packed:
             vars(self)[ATTRIBUTE] = runtime = unpack_runtime(packed, self.param_groups)
             set_histories(runtime, packed.get("histories", ()))
-            _upgrade_inner_optimizers(runtime)
             if needs_gradient_hooks(runtime):
                 sync_gradient_hooks(self)
 
@@ -245,8 +241,8 @@ def _half_step(cls: type, method: str) -> Callable[..., Any]:
 
 
 @by_class
-def _subclass_of(cls: type) -> type:
-    """Return `cls` with our methods. It has no other base, so that any instance of `cls` can be given this class."""
+def with_our_methods(cls: type) -> type:
+    """Return the subclass of `cls` that a build constructs. It has no other base, so its layout is that of `cls`."""
     methods = {name: value for name, value in vars(_Methods).items() if callable(value)}
     if hasattr(cls, "first_step") and hasattr(cls, "second_step"):
         methods.update({name: _half_step(cls, name) for name in ("first_step", "second_step")})
@@ -257,107 +253,44 @@ def _subclass_of(cls: type) -> type:
 
 
 def empty_optimizer(cls: type) -> Any:
-    return object.__new__(cls if issubclass(cls, CombinedOptimizer) else _subclass_of(cls))
+    return object.__new__(cls if issubclass(cls, CombinedOptimizer) else with_our_methods(cls))
 
 
-def _upgrade(instance: Optimizer, cls: type) -> None:
-    """Give the instance our subclass in place, so that its constructor has run exactly as in hand-written code."""
-    instance.__class__ = _subclass_of(cls)
-    enable_hooks(instance)
+def assemble(
+    built: Built, start_step: int | None = None, *, trainer_unscales: bool = False
+) -> tuple[Optimizer, GroupScheduler]:
+    """Return the optimizer that the user holds, and its scheduler.
 
-
-def _upgrade_inner_optimizers(runtime: Runtime) -> None:
-    """Give each inner optimizer our subclass, because torch's `__getstate__` drops extra attributes."""
-    for inner in runtime.inner_optimizers.values():
-        if not inner.is_the_optimizer:
-            _upgrade(inner.instance, inner.cls)
-
-
-def assemble(built: Built, start_step: int | None = None) -> tuple[Optimizer, GroupScheduler]:
+    With `trainer_unscales`, a GradScaler does all its own work, and leaves none of it to the step.
+    """
     runtime = built.runtime
-    first, *others = runtime.inner_optimizers.values()
-    optimizer: Any = empty_optimizer(CombinedOptimizer) if others else first.instance
+    (label, first), *others = runtime.inner_optimizers.items()
     if others:
+        optimizer = empty_optimizer(CombinedOptimizer)
         vars(optimizer).update(state=new_state(), param_groups=runtime.table.groups)
+        combine(optimizer, runtime.inner_optimizers.values())
+    else:
+        optimizer, runtime.inner_optimizers = first.instance, {label: InnerOptimizer(first.cls, None, first.settings)}
     vars(optimizer)[ATTRIBUTE] = runtime
-    give_inner_optimizers(optimizer, runtime, runtime.inner_optimizers)
     scheduler = GroupScheduler(optimizer, built.schedules)
     scheduling_of(scheduler).go_to(Position(start_step or 0, [], {}), places=start_step is not None)
     runtime.instance_of(DeviceRates).put_on_device(runtime)
-    set_handles_scaling(optimizer, _handles_scaling(runtime))
+    set_handles_scaling(optimizer, not trainer_unscales and step_handles_scaling(runtime))
     runtime.instance_of(Hooks).install(optimizer, runtime)
     return optimizer, scheduler
 
 
-def _handles_scaling(runtime: Runtime) -> bool:
-    """Return whether a GradScaler should leave unscaling and skipping to the step."""
-    if runtime.options.get("in_backward"):  # so that the step learns of the scaler, and can refuse it
-        return True
-    if views := views_in(runtime.model.cuts, runtime.table.infos):  # the scaler itself refuses float16 gradients
-        return any(view.precision and param.dtype == torch.float16 for param, view in views.items())
-    has_kernels = all(inner.traits.has_kernels for inner in runtime.inner_optimizers.values())
-    return has_kernels and all(info.group.get("fused") for info in runtime.table.infos)
-
-
-def give_inner_optimizers(optimizer: Optimizer, runtime: Runtime, inner_optimizers: dict[str, InnerOptimizer]) -> None:
-    """Change what does the work inside `optimizer`, which the caller and its trainer hold by identity."""
-    (label, first), *others = inner_optimizers.items()
-    if not others and not isinstance(optimizer, CombinedOptimizer) and _root(first.cls) is _root(type(optimizer)):
-        if first.instance is not optimizer:
-            kept = ("state", "param_groups", *HOOKS.values())
-            vars(optimizer).update({key: value for key, value in vars(first.instance).items() if key not in kept})
-        _upgrade(optimizer, first.cls)
-        runtime.inner_optimizers = {label: InnerOptimizer(first.cls, None, first.settings)}
-        return
-    runtime.inner_optimizers = dict(inner_optimizers)
-    for label, inner in inner_optimizers.items():
-        if inner.instance is optimizer:
-            runtime.inner_optimizers[label] = InnerOptimizer(inner.cls, _detached(optimizer, inner.cls), inner.settings)
-    _upgrade_inner_optimizers(runtime)
-    optimizer.__class__ = _combined_class(_root(type(optimizer)))
+def combine(optimizer: Optimizer, inner_optimizers: Collection[InnerOptimizer]) -> None:
+    """Give a CombinedOptimizer its hooks, its defaults and the state of its inner optimizers."""
     enable_hooks(optimizer)
-    optimizer.defaults = _common_defaults([inner.instance.defaults for inner in runtime.inner_optimizers.values()])
-    for inner in runtime.inner_optimizers.values():
+    optimizer.defaults = _common_defaults([inner.instance.defaults for inner in inner_optimizers])
+    for inner in inner_optimizers:
         inner.take_back(optimizer)
 
 
-def _detached(optimizer: Any, cls: type) -> Any:
-    """Return the optimizer as it was, as an object of its own. It leaves the groups and the tensors' state behind."""
-    state, groups = optimizer.state, optimizer.param_groups
-    instance = shallow_copy(optimizer, type(optimizer))
-    del vars(instance)[ATTRIBUTE]
-    for name in HOOKS.values():
-        hooks = vars(optimizer)[name]
-        own = [key for key, hook in hooks.items() if _is_hook_of(cls, hook)]
-        vars(instance)[name] = OrderedDict((key, hooks.pop(key)) for key in own)
-    for name in vars(optimizer).keys() - {"step", ATTRIBUTE, *HOOKS.values()}:
-        if isinstance(vars(optimizer)[name], Optimizer):
-            del vars(optimizer)[name]
-    if len(with_wrapped(instance)) == 1:
-        shared_state = {key: state.pop(key) for key in list(state) if not isinstance(key, Tensor)}
-        vars(instance).update(state=new_state(shared_state), param_groups=list(groups))
-    else:  # what it wraps holds these very objects
-        state, groups = new_state(), list(groups)
-    vars(optimizer).update(state=state, param_groups=groups)
-    return instance
-
-
-def _is_hook_of(cls: type, hook: object) -> bool:
+def is_hook_of(cls: type, hook: object) -> bool:
     """Return whether the class has registered it, and not the user."""
     return hook is getattr(cls, getattr(hook, "__name__", ""), None)
-
-
-def _root(cls: type) -> type:
-    """Return the base that decides an instance's memory layout. An object can change class only where that stays."""
-    return cls if cls.__base__ in (object, None) else _root(cls.__base__)
-
-
-@by_class
-def _combined_class(root: type) -> type:
-    if root is Optimizer:
-        return CombinedOptimizer
-    combined: type = type(root)("CombinedOptimizer", (root, CombinedOptimizer), {"__module__": "paramgroups"})
-    return combined
 
 
 def _common_defaults(all_defaults: list[dict[str, Any]]) -> dict[str, Any]:

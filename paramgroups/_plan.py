@@ -7,7 +7,7 @@ class with those. `build_pair` has the checks around that, and adds the schedule
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.optim import Optimizer
 
@@ -16,7 +16,7 @@ from ._engines.choice import engine_for, peers_for, refuse_replicas, zero_redund
 from ._engines.fsdp import leave_frozen_out_of_clipping, tree_to_train
 from ._errors import LOGGER, Problems, config_error, is_logging, some, warn
 from ._freezing import bind, freeze, indices_to_toggle, reset_with_frozen_stats, train_with_frozen_stats
-from ._optimizer import assemble
+from ._optimizer import assemble, with_our_methods
 from ._parts import GroupOptimizers
 from ._peft import save_with_trained
 from ._planner import torch_group
@@ -143,6 +143,17 @@ def data_of(plan: Plan) -> PlanData:
     return plan._data  # noqa: SLF001
 
 
+class Takeover(NamedTuple):
+    """What a trainer does itself with the optimizer that it is given."""
+
+    unscales: bool = False  # for its GradScaler, because it clips the gradients or must know of a skipped step
+    swaps_tensors: bool = False  # for their shards, so they may be on the meta device until then
+    keeps_masters: bool = False  # float32 copies of half-precision weights
+
+
+NO_TAKEOVER = Takeover()
+
+
 def build_optimizer(builder: Builder, only: str | Sequence[str] | None = None, part: str | None = None) -> Built:
     """Construct the optimizer classes: for all groups, for those in `only`, or for one of the config's parts."""
     job = builder.choose(only, part)
@@ -151,7 +162,8 @@ def build_optimizer(builder: Builder, only: str | Sequence[str] | None = None, p
         groups = [
             torch_group(planned.group, builder.tensors_of(planned), planned.multipliers) for planned in planned_groups
         ]
-        instances[cls] = builder.construct(job, cls, groups)  # `cls(groups, ...)`, with the config's options
+        # This is `cls(groups, ...)` with the config's options, but of a subclass whose step also clips and the like.
+        instances[cls] = builder.construct(job, with_our_methods(cls), planned_groups, groups)
         # The names come afterwards, since some classes refuse keys that they do not know.
         for planned, group in zip(planned_groups, instances[cls].param_groups):
             group["name"], group["param_names"] = planned.name, builder.names_in(planned, group)
@@ -167,14 +179,9 @@ def build_pair(
     start_step: int | None = None,
     zero_redundancy: bool = False,
     peers: Peers | None = None,
-    awaits_sharding: bool = False,
-    gets_masters: bool = False,
+    trainer: Takeover = NO_TAKEOVER,
 ) -> tuple[Optimizer, GroupScheduler]:
-    """Freeze, and build one optimizer and its scheduler. `indices` says where each tensor of the plan is in `tree`.
-
-    The last two flags are for an engine that takes the optimizer afterwards. With `awaits_sharding` it swaps the
-    tensors, which may be on the meta device until then. With `gets_masters` it keeps float32 masters of its own.
-    """
+    """Freeze, and build one optimizer and its scheduler. `indices` says where each tensor of the plan is in `tree`."""
     problems = Problems()
     start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole)
     if shared := data.in_several_parts:
@@ -182,21 +189,20 @@ def build_pair(
         problems.add("parts", f"{text} Call factory.per_part, or in Lightning use manual optimization.")
     problems.raise_any()
     toggled = indices_to_toggle(data, tree, indices)
-    if data.settings.in_backward and not awaits_sharding:
+    if data.settings.in_backward and not trainer.swaps_tensors:
         refuse_replicas(tree)
     # The engine stands for the way in which the run is distributed, if it is.
     engine, wrap = zero_redundancy_for(tree) if zero_redundancy else (engine_for(tree), None)
-    builder = Builder(data, tree, indices, engine, gets_masters=gets_masters)
-    if not awaits_sharding:  # which may cast the tensors
+    builder = Builder(data, tree, indices, engine, gets_masters=trainer.keeps_masters)
+    if not trainer.swaps_tensors:  # which may cast the tensors
         builder.require_precision()
     built = build_optimizer(builder, only)
-    # With one class, this is the instance that was just made. Its class becomes a subclass, whose step also clips and
-    # the like. With several it is a `CombinedOptimizer`. Either way its `param_groups` are the very same dicts, and the
-    # scheduler changes the `lr` only of those that have a schedule or are frozen for a time.
-    optimizer, scheduler = assemble(built, start)
+    # With one class, this is the instance that was just made. With several it is a `CombinedOptimizer`, whose
+    # `param_groups` are the very same dicts. The scheduler changes only the values that have a schedule.
+    optimizer, scheduler = assemble(built, start, trainer_unscales=trainer.unscales)
     built.runtime.peers = peers or Peers()
     engine.warn_of(built.runtime.table.infos, built.runtime.inner_optimizers)
-    if not awaits_sharding:
+    if not trainer.swaps_tensors:
         _warn_of_meta_tensors([scheduler])
     if wrap:
         optimizer = scheduler.optimizer = wrap(optimizer)
@@ -205,17 +211,20 @@ def build_pair(
     return optimizer, scheduler
 
 
-def build_parts(data: PlanData, tree: Tree, indices: Sequence[int], *, by_part: bool) -> GroupOptimizers:
+def build_parts(
+    data: PlanData, tree: Tree, indices: Sequence[int], *, by_part: bool, trainer: Takeover = NO_TAKEOVER
+) -> GroupOptimizers:
     """Build a pair for each of the config's parts, or else for each group."""
     if by_part and not data.parts:
         raise config_error([("parts", "is missing. Name what steps together, or call per_group.")])
     toggled, builder = indices_to_toggle(data, tree, indices), Builder(data, tree, indices, engine_for(tree))
     builder.require_precision()
     if by_part:
-        pairs = {name: assemble(build_optimizer(builder, None, name)) for name in builder.parts}
+        built = {name: build_optimizer(builder, part=name) for name in builder.parts}
     else:
         refuse_cut_groups(data, None)
-        pairs = {name: assemble(build_optimizer(builder, name)) for name in builder.planned_groups}
+        built = {name: build_optimizer(builder, only=name) for name in builder.planned_groups}
+    pairs = {name: assemble(built[name], trainer_unscales=trainer.unscales) for name in built}
     _warn_of_meta_tensors([scheduler for _, scheduler in pairs.values()])
     leave_frozen_out_of_clipping(data, tree)
     freeze(data, tree, toggled)

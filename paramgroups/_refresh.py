@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import compress
@@ -22,8 +23,8 @@ from ._checkpoint.saved import SavedState, movable, read_live
 from ._engines.choice import engine_for
 from ._errors import config_error, some, suggest
 from ._freezing import freeze
-from ._helpers import map_inside, map_tensors, plain_tensors
-from ._optimizer import assemble, give_inner_optimizers
+from ._helpers import by_class, map_inside, map_tensors, plain_tensors
+from ._optimizer import CombinedOptimizer, assemble, combine, is_hook_of
 from ._parts import GroupOptimizers
 from ._plan import build_optimizer
 from ._planning.data import PlanData
@@ -33,12 +34,12 @@ from ._runtime.backward import sync_gradient_hooks
 from ._runtime.build import Builder, Built
 from ._runtime.engine import Need
 from ._runtime.groups import LiveGroup, is_stage_key
-from ._runtime.inner import InnerOptimizer, place_groups, with_wrapped
+from ._runtime.inner import InnerOptimizer, new_state, place_groups, shallow_copy, with_wrapped
 from ._runtime.resuming import position_of_new_part
-from ._runtime.runtime import Runtime
+from ._runtime.runtime import ATTRIBUTE, Runtime
 from ._runtime.scheduler import GroupScheduler, Scheduling, scheduling_of
 from ._runtime.table import GroupTable
-from ._torch import State, TensorState, has_torch_scheduler, point_lbfgs_at_its_group
+from ._torch import HOOKS, State, TensorState, has_torch_scheduler, point_lbfgs_at_its_group
 from ._traverser import Observation, Tree
 from ._views.view import View, dtypes_seen, views_in
 
@@ -145,7 +146,7 @@ def _refresh(
             optimizer, scheduling_of(scheduler), built[name], added, own, all_parts, model_ids, indices
         )
     for (optimizer, scheduler), refresh in prepared.items():
-        give_inner_optimizers(optimizer, scheduling_of(scheduler).runtime, refresh.inner_optimizers)
+        _change_classes(optimizer, scheduling_of(scheduler).runtime, refresh.inner_optimizers)
         refresh.commit()
         sync_gradient_hooks(optimizer)
     freeze(data, tree, [])
@@ -309,3 +310,58 @@ def _is_on(entry: TensorState, param: Tensor) -> bool:
 
 def _of_tensors(state: State) -> State:
     return {key: entry for key, entry in state.items() if isinstance(key, Tensor)}
+
+
+def _change_classes(optimizer: Optimizer, runtime: Runtime, inner_optimizers: dict[str, InnerOptimizer]) -> None:
+    """Change what does the work inside `optimizer`, as when a thaw brings in the first tensors of a second class.
+
+    The user and the trainer hold this very object, so only a new `__class__` can do that.
+    """
+    (label, first), *others = inner_optimizers.items()
+    if not others and not isinstance(optimizer, CombinedOptimizer) and _root(first.cls) is _root(type(optimizer)):
+        if first.instance is not optimizer:
+            kept = ("state", "param_groups", *HOOKS.values())
+            vars(optimizer).update({key: value for key, value in vars(first.instance).items() if key not in kept})
+            optimizer.__class__ = type(first.instance)
+        runtime.inner_optimizers = {label: InnerOptimizer(first.cls, None, first.settings)}
+        return
+    runtime.inner_optimizers = dict(inner_optimizers)
+    for label, inner in inner_optimizers.items():
+        if inner.instance is optimizer:
+            runtime.inner_optimizers[label] = InnerOptimizer(inner.cls, _detached(optimizer, inner.cls), inner.settings)
+    optimizer.__class__ = _combined_class(_root(type(optimizer)))
+    combine(optimizer, runtime.inner_optimizers.values())
+
+
+def _detached(optimizer: Any, cls: type) -> Any:
+    """Return the optimizer as it was, as an object of its own. It leaves the groups and the tensors' state behind."""
+    state, groups = optimizer.state, optimizer.param_groups
+    instance = shallow_copy(optimizer, type(optimizer))
+    del vars(instance)[ATTRIBUTE]
+    for name in HOOKS.values():
+        hooks = vars(optimizer)[name]
+        own = [key for key, hook in hooks.items() if is_hook_of(cls, hook)]
+        vars(instance)[name] = OrderedDict((key, hooks.pop(key)) for key in own)
+    for name in vars(optimizer).keys() - {"step", ATTRIBUTE, *HOOKS.values()}:
+        if isinstance(vars(optimizer)[name], Optimizer):
+            del vars(optimizer)[name]
+    if len(with_wrapped(instance)) == 1:
+        shared_state = {key: state.pop(key) for key in list(state) if not isinstance(key, Tensor)}
+        vars(instance).update(state=new_state(shared_state), param_groups=list(groups))
+    else:  # what it wraps holds these very objects
+        state, groups = new_state(), list(groups)
+    vars(optimizer).update(state=state, param_groups=groups)
+    return instance
+
+
+def _root(cls: type) -> type:
+    """Return the base that decides an instance's memory layout. An object can change class only where that stays."""
+    return cls if cls.__base__ in (object, None) else _root(cls.__base__)
+
+
+@by_class
+def _combined_class(root: type) -> type:
+    if root is Optimizer:
+        return CombinedOptimizer
+    combined: type = type(root)("CombinedOptimizer", (root, CombinedOptimizer), {"__module__": "paramgroups"})
+    return combined

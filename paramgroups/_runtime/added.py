@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -31,8 +32,11 @@ from .schedules import scale_of
 from .snapshot import remember_optimizer, undone_on_error
 
 
-def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> None:
-    """Check the group, have its class fill it in, and enter it. Only the new group costs any work in Python."""
+def add_group(optimizer: Optimizer, runtime: Runtime, given: TorchGroup, subclass_of: Callable[[type], type]) -> None:
+    """Check the group, have its class fill it in, and enter it. Only the new group costs any work in Python.
+
+    `subclass_of` gives what to construct for a class that the optimizer does not have yet.
+    """
     if not isinstance(given, dict) or "params" not in given:
         raise TypeError('add_param_group takes a dict with the key "params".')
     runtime.engine.require("add_param_group", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
@@ -57,7 +61,13 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
         *(inner.instance for inner in runtime.inner_optimizers.values() if not inner.is_the_optimizer),
     ]
     with undone_on_error([remember_optimizer(own) for instance in instances for own in with_wrapped(instance)]):
-        inner, group = _fill_in(optimizer, runtime.inner_optimizers.get(label), settings, params, values)
+        if inner := runtime.inner_optimizers.get(label):
+            with at_work(inner, optimizer, []) as instance:
+                group = filled_in(instance, inner.cls, {**dict(settings.group_options), **values, "params": params})
+        else:
+            inner = _new_inner(subclass_of(settings.optimizer.cls), settings, params, values)
+            inner.take_back(optimizer)
+            group = inner.instance.param_groups[0]
         if defaults.lr_like and not isinstance(group["lr"], Tensor):
             group["lr"] = tensor_lr(group["lr"], defaults.lr_like)
         name_of = dict(zip(params, names))
@@ -84,19 +94,10 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: dict[str, Any]) -> 
         scheduling.write_only(info)
 
 
-def _fill_in(
-    optimizer: Optimizer, inner: InnerOptimizer | None, settings: Group, params: list[Tensor], values: dict[str, Any]
-) -> tuple[InnerOptimizer, TorchGroup]:
-    """Return the group as its class completes it, and its inner optimizer, which may be new."""
-    if inner:
-        with at_work(inner, optimizer, []) as instance:
-            return inner, filled_in(instance, inner.cls, {**dict(settings.group_options), **values, "params": params})
-    instance = construct(settings, [Request(settings, torch_group(settings, params, {}), extra=values)])
-    inner = InnerOptimizer(
-        settings.optimizer.cls, instance, dataclasses.replace(settings, group_options=tuple(values.items()))
-    )
-    inner.take_back(optimizer)
-    return inner, instance.param_groups[0]
+def _new_inner(cls: type, settings: Group, params: list[Tensor], values: dict[str, Any]) -> InnerOptimizer:
+    instance = construct(cls, settings, [Request(settings, torch_group(settings, params, {}), extra=values)])
+    for_trials = dataclasses.replace(settings, group_options=tuple(values.items()))
+    return InnerOptimizer(settings.optimizer.cls, instance, for_trials)
 
 
 def _take_as_rate_in_force(scheduling: Scheduling, info: LiveGroup) -> None:

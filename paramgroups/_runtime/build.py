@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,9 @@ from .._config.optimizers import OptimizerSettings
 from .._config.schedules import schedule_key
 from .._config.settings import Group
 from .._config.traits import traits_of
-from .._config.trials import Groups, gives_the_same_in_parts
+from .._config.trials import gives_the_same_in_parts
 from .._config.typed import dotted_name
 from .._errors import Problems, config_error, some, suggest
-from .._planner import torch_group
 from .._planning.data import PlanData, PlannedGroup
 from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
 from .._planning.limits import HALVES, require_key, rounds_by_default
@@ -32,7 +31,7 @@ from .._views.view import View, has_halves, precision_for
 from .accumulation import CALLS
 from .engine import Engine, Need
 from .groups import LiveGroup, configured_as, get_value
-from .inner import InnerOptimizer, Request, construct, derived_factor, without_selectors
+from .inner import InnerOptimizer, Request, construct, derived_factor, maker_for, without_selectors
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
 from .stages import STAGES, stages_set_by
@@ -175,16 +174,17 @@ class Builder:
         in_order = dict(sorted(by_class.items(), key=lambda item: item[0] is not defaults.optimizer.cls))
         return Job(planned_groups, in_order, _labels(list(by_class)), defaults, names, part, views, stepping, {})
 
-    def construct(self, job: Job, cls: type, groups: list[TorchGroup]) -> Optimizer:
+    def construct(self, job: Job, cls: type, planned_groups: list[PlannedGroup], groups: list[TorchGroup]) -> Optimizer:
         """Return `cls(groups, ...)`, with the config's options."""
-        own = job.by_class[cls]
-        is_default = _classes_in(job.defaults.optimizer) == _classes_in(own[0].group.optimizer)
-        defaults = job.defaults if is_default else own[0].group
-        requests = [Request(planned.group, group, planned.multipliers) for planned, group in zip(own, groups)]
+        first = planned_groups[0].group
+        defaults = job.defaults if _classes_in(job.defaults.optimizer) == _classes_in(first.optimizer) else first
+        requests = [
+            Request(planned.group, group, planned.multipliers) for planned, group in zip(planned_groups, groups)
+        ]
         if not job.views:
-            return construct(defaults, requests)
-        kept = job.resident if job.stepping.get(cls) == RESIDENT else None
-        return construct_in_views(defaults, requests, job.views, kept)
+            return construct(cls, defaults, requests)
+        kept = job.resident if job.stepping.get(first.optimizer.cls) == RESIDENT else None
+        return construct_in_views(cls, defaults, requests, job.views, kept)
 
     def finish(self, job: Job, instances: dict[type, Optimizer]) -> Built:
         """Return what our step and our scheduler need to know of the classes' instances."""
@@ -432,10 +432,7 @@ def _needs_of_class(group: Group, engine: Engine) -> list[Need]:
     if is_known or not engine.divides or engine.refusal("", needs):
         return needs
 
-    def make(params: Groups) -> Any:
-        factors = {"lr": max(0.01 / (group.lr or 1), 1.0)}  # a rate that is far larger than the rounding of the weights
-        return construct(group, [Request(group, torch_group(group, own, factors), factors) for own in params])
-
+    make = maker_for(group, {"lr": max(0.01 / (group.lr or 1), 1.0)})  # far more than the rounding of the weights
     flat = engine.divides == "elements"
     if not gives_the_same_in_parts(make, flat=flat):
         needs.append(Need.WHOLE_TENSORS if flat else Need.ALL_TENSORS)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -22,7 +22,7 @@ from .._config.traits import INNER_KEYS, Traits, traits_of
 from .._config.values import Block
 from .._errors import Problems, config_error, warn
 from .._planner import torch_group
-from .._torch import State, TorchGroup, set_handles_scaling
+from .._torch import State, TorchGroup, enable_hooks, set_handles_scaling
 from .groups import get_value
 
 
@@ -154,8 +154,8 @@ class Request:
         return params
 
 
-def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
-    """Return an instance of the class of `defaults`, with those defaults and one group for each request."""
+def construct(cls: type, defaults: Group, requests: Sequence[Request]) -> Optimizer:
+    """Return an instance with these defaults and one group for each request. `cls` is their class, or our subclass."""
     settings = defaults.optimizer
     arguments = {} if settings.groups_only else _given(defaults)
     if requests[0].settings.lr is not None and not settings.groups_only:
@@ -166,7 +166,7 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     groups = [_group(request, arguments) for request in requests]
     path = defaults.sources.get("optimizer", "optimizer")
     try:
-        optimizer = _instantiate(settings, groups, arguments)
+        optimizer = _instantiate(cls, settings, groups, arguments)
     except Exception as error:  # other people's code, on the user's options
         text = f"{settings.title} refused its parameters or options: {type(error).__name__}: {error}"
         if (first := settings.signature.first) in INNER_KEYS and not settings.inner:
@@ -179,13 +179,21 @@ def construct(defaults: Group, requests: Sequence[Request]) -> Optimizer:
     _check_shared_options(optimizer, settings, requests, arguments)
     for request, group in zip(requests, made):
         _finish(optimizer, request, group, defaults)
+    if cls is not settings.cls:
+        enable_hooks(optimizer)
     set_handles_scaling(optimizer, False)  # `assemble` decides that for the whole optimizer
     return optimizer
 
 
-def maker_for(settings: Group) -> trials.Make:
+def maker_for(settings: Group, multipliers: dict[str, float] | None = None) -> trials.Make:
     """Return what constructs a trial's optimizer, with these settings in each of its groups."""
-    return lambda params: construct(settings, [Request(settings, torch_group(settings, own, {})) for own in params])
+    factors = multipliers or {}
+
+    def make(params: trials.Groups) -> Optimizer:
+        requests = [Request(settings, torch_group(settings, tensors, factors), factors) for tensors in params]
+        return construct(settings.optimizer.cls, settings, requests)
+
+    return make
 
 
 def filled_in(instance: Optimizer, cls: Any, group: TorchGroup) -> TorchGroup:
@@ -229,12 +237,13 @@ def _same(a: object, b: object) -> bool:
     return a is b or bool(a == b)
 
 
-def _instantiate(settings: OptimizerSettings, groups: list[TorchGroup], arguments: dict[str, Any]) -> Any:
-    cls: Any = settings.cls
+def _instantiate(
+    cls: Callable[..., Optimizer], settings: OptimizerSettings, groups: list[TorchGroup], arguments: dict[str, Any]
+) -> Optimizer:
     signature, inner = settings.signature, settings.inner
     options = _only(arguments, settings.options) | _only(settings.options, inner.given if inner else ())
     if inner and settings.inner_key == signature.first:  # it takes an instance, as Lookahead does
-        return cls(_instantiate(inner, groups, arguments), **options)
+        return cls(_instantiate(inner.cls, inner, groups, arguments), **options)
     if inner and signature.open:  # it takes a class and passes its spare keywords on, as SAM does
         options.update(inner.options, **{settings.inner_key: inner.cls})
     elif inner:
@@ -242,7 +251,7 @@ def _instantiate(settings: OptimizerSettings, groups: list[TorchGroup], argument
     options.update(_only(arguments, [key for key in _RATES if signature.open or key in signature.defaults]))
     if settings.traits.is_torch:
         optimizer = cls(groups[:1], **options)
-        optimizer.param_groups.extend([filled_in(optimizer, cls, group) for group in groups[1:]])
+        optimizer.param_groups.extend([filled_in(optimizer, settings.cls, group) for group in groups[1:]])
         return optimizer
     try:
         return cls([dict(group) for group in groups], **options)
@@ -286,7 +295,7 @@ def _check_shared_options(
 
 
 def _maker(settings: OptimizerSettings, group: TorchGroup, arguments: dict[str, Any]) -> trials.Make:
-    return lambda params: _instantiate(settings, [{**group, "params": own} for own in params], arguments)
+    return lambda params: _instantiate(settings.cls, settings, [{**group, "params": own} for own in params], arguments)
 
 
 def _report_unread(

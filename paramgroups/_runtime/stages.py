@@ -16,7 +16,7 @@ from .._planning.limits import HALVES, require_key
 from .._schedules.timeline import has_stopped, is_frozen
 from .._torch import before_clipping
 from .._views.tensors import take_rows
-from .._views.view import precision_in
+from .._views.view import precision_in, views_in
 from .accumulation import Accumulation
 from .clipping import Clipping, ClippingEach, NonFinite
 from .engine import Need, Slice, joined, whole_groups
@@ -170,6 +170,16 @@ def _check_default(update: Update, part: Slice) -> None:
 def with_scaler(stages: list[Stage]) -> list[Stage]:
     """Add the stages that do what the kernel cannot. They set an attribute to None once they have dealt with it."""
     return [_Unscaling(stages), *stages, _Skipping()]
+
+
+def step_handles_scaling(runtime: Runtime) -> bool:
+    """Return whether a GradScaler should leave unscaling and skipping to the step."""
+    if runtime.options.get(InBackward.key):  # so that the step learns of the scaler, and can refuse it
+        return True
+    if views := views_in(runtime.model.cuts, runtime.table.infos):  # the scaler itself refuses float16 gradients
+        return any(view.precision and param.dtype == torch.float16 for param, view in views.items())
+    has_kernels = all(inner.traits.has_kernels for inner in runtime.inner_optimizers.values())
+    return has_kernels and all(info.group.get("fused") for info in runtime.table.infos)
 
 
 class _Unscaling(Stage):

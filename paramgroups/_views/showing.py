@@ -98,7 +98,11 @@ def _with_stage_state(state: Any, infos: list[LiveGroup]) -> list[Tensor]:
 
 
 def construct_in_views(
-    defaults: Group, requests: Sequence[Request], views: Mapping[Tensor, View], resident: dict[str, list[Tensor]] | None
+    cls: type,
+    defaults: Group,
+    requests: Sequence[Request],
+    views: Mapping[Tensor, View],
+    resident: dict[str, list[Tensor]] | None,
 ) -> Optimizer:
     """Do as `construct`, and return an instance whose groups and state go by the parameters."""
     traits, targets = defaults.optimizer.traits, {}
@@ -120,7 +124,9 @@ def construct_in_views(
         for request in requests
     ]
     groups = [{**request.group, "params": own} for request, own in zip(requests, shown)]
-    instance = construct(defaults, [dataclasses.replace(request, group=own) for request, own in zip(requests, groups)])
+    instance = construct(
+        cls, defaults, [dataclasses.replace(request, group=own) for request, own in zip(requests, groups)]
+    )
     for group in instance.param_groups:  # in the class's order, since some sort their tensors
         group["params"] = list(dict.fromkeys(param_of.get(id(tensor), tensor) for tensor in group["params"]))
     for own in targets.values():

@@ -21,9 +21,8 @@ from .._runtime.build import check_class, check_stages
 from .._runtime.engine import Need
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._runtime.stages import stages_set_by
-from .._torch import set_handles_scaling
 from .._traverser import Model, Tree
-from ._shared import build_for_engine, decides_clipping, require_one_module
+from ._shared import build_for_trainer, decides_clipping, require_one_module
 
 _OURS = {"optimizer": "optimizer", "scheduler": "schedule"}
 
@@ -98,12 +97,9 @@ def build(
     if splits_experts:
         tree = Tree(model)
         plan = Plan(with_experts_apart(data_of(plan), [tree.tensors[index] for index in bind(data_of(plan), tree)]))
-    optimizer, scheduler = (
-        build_for_engine(plan, model, gets_masters=True) if isinstance(engine, DeepSpeed) else plan.build(model)
-    )
+    optimizer, scheduler = build_for_trainer(plan, model, keeps_masters=isinstance(engine, DeepSpeed))
     if config.get("checkpoint", {}).get("load_universal"):
         allow_groups_in_another_order()
-    set_handles_scaling(optimizer, False)  # DeepSpeed unscales by itself
     runtime = scheduling_of(scheduler).runtime
     if splits_experts:
         mark_experts(runtime.table)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,30 +16,35 @@ from .._engines.fsdp import tree_to_train
 from .._errors import config_error
 from .._factory import OptimizerFactory, settings_of
 from .._freezing import bind
-from .._plan import Plan, build_pair, build_parts, data_of, log_plan
+from .._plan import Plan, Takeover, build_pair, build_parts, data_of, log_plan
 from .._runtime.backward import has_other_processes, sync_gradient_hooks
 from .._runtime.monitor import LoggedMonitor
 from .._runtime.runtime import runtime_of
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used
 from .._torch import StateDict
+from .._traverser import Model
 
 
-def build_for_engine(plan: Plan, model: Any, **flags: Any) -> tuple[Optimizer, GroupScheduler]:
-    """Do as `plan.build`, with the flags of `build_pair`."""
+def build_for_trainer(
+    plan: Plan, model: Model, *, unscales: bool = True, swaps_tensors: bool = False, keeps_masters: bool = False
+) -> tuple[Optimizer, GroupScheduler]:
+    """Do as `plan.build`, for a trainer that does these things of a `Takeover`."""
     data, tree = data_of(plan), tree_to_train(model)
-    pair = build_pair(data, tree, bind(data, tree), **flags)
+    pair = build_pair(data, tree, bind(data, tree), trainer=Takeover(unscales, swaps_tensors, keeps_masters))
     log_plan(data)
     return pair
 
 
-def build_several(plan: Plan, model: nn.Module, groups: Any) -> list[tuple[Optimizer, GroupScheduler]]:
+def build_several(
+    plan: Plan, model: nn.Module, groups: Sequence[str | Sequence[str]] | None
+) -> list[tuple[Optimizer, GroupScheduler]]:
     """Build a pair for each item of `groups`. With None, build one for each part, or else for each group."""
     data, tree = data_of(plan), tree_to_train(model)
-    indices = bind(data, tree)
+    indices, trainer = bind(data, tree), Takeover(unscales=True)
     if groups is None:
-        return list(build_parts(data, tree, indices, by_part=bool(data.parts)).values())
-    pairs = [build_pair(data, tree, indices, only=only) for only in groups]
+        return list(build_parts(data, tree, indices, by_part=bool(data.parts), trainer=trainer).values())
+    pairs = [build_pair(data, tree, indices, only=only, trainer=trainer) for only in groups]
     log_plan(data)
     return pairs
 

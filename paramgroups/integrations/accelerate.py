@@ -12,12 +12,11 @@ from typing_extensions import Unpack
 from .._factory import OptimizerFactory, Run
 from .._roles.refusing import example_is_passed_as
 from .._runtime.scheduler import scheduling_of
-from .._torch import set_handles_scaling
 from .._traverser import Model
 from . import _deepspeed_config
 from ._shared import (
     BareTensors,
-    build_for_engine,
+    build_for_trainer,
     follow_swapped_tensors,
     prepare_each,
     refuse_under_in_backward,
@@ -78,9 +77,7 @@ def prepare(
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, inner)
     elif builds_first:
         # Accelerate then wants model and optimizer in one call, in which it swaps the optimizer's tensors.
-        optimizer, inner = (
-            build_for_engine(plan, model, awaits_sharding=True) if accelerator.is_fsdp2 else plan.build(model)
-        )
+        optimizer, inner = build_for_trainer(plan, model, swaps_tensors=accelerator.is_fsdp2)
         model, optimizer = accelerator.prepare(model, optimizer)
         if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
             factory.refresh(model, optimizer, inner)  # so that it knows the tensors to be shards
@@ -92,9 +89,8 @@ def prepare(
         )
         if bare:
             accelerator.register_for_checkpointing(BareTensors(bare))
-        optimizer, inner = plan.build(model)
+        optimizer, inner = build_for_trainer(plan, model)
         optimizer, scheduler = accelerator.prepare(optimizer), accelerator.prepare(inner)
-    set_handles_scaling(inner.optimizer, False)  # or Accelerate could not tell a skipped step
     send_samples(inner, partial(_send, accelerator))
     scheduler.split_batches = True  # otherwise it steps once for each process
     # A plateau scheduler that counts no steps is stepped with its metric alone, which must never be dropped.

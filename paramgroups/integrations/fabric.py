@@ -10,11 +10,17 @@ from typing_extensions import Unpack
 
 from .._factory import OptimizerFactory, Run
 from .._roles.refusing import example_is_passed_as
-from .._torch import set_handles_scaling
 from .._traverser import Model
 from .._wrappers import lineage
 from . import _deepspeed_config
-from ._shared import deepspeed_config_of, prepare_each, refuse_under_in_backward, send_samples, send_to_loggers
+from ._shared import (
+    build_for_trainer,
+    deepspeed_config_of,
+    prepare_each,
+    refuse_under_in_backward,
+    send_samples,
+    send_to_loggers,
+)
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -52,8 +58,7 @@ def setup(fabric: Any, model: Model, factory: OptimizerFactory, **run: Unpack[Ru
     else:
         plan.freeze(model)
         model, _ = prepare_each(model, functools.partial(_set_up, fabric), fabric.device, fabric.world_size)
-        optimizer, scheduler = plan.build(model)
-        set_handles_scaling(optimizer, False)  # or `fabric.clip_gradients` would refuse it
+        optimizer, scheduler = build_for_trainer(plan, model)
         optimizer = fabric.setup_optimizers(optimizer)
     send_samples(scheduler, functools.partial(send_to_loggers, fabric))
     return model, optimizer, scheduler

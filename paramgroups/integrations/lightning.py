@@ -21,7 +21,7 @@ from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used_by
 from .._schedules.sizes import size_for
-from .._torch import TorchGroup, set_handles_scaling
+from .._torch import TorchGroup
 from .._wrappers import lineage, unwrap
 from . import _deepspeed_config
 from ._callbacks import (
@@ -37,6 +37,7 @@ from ._callbacks import (
 )
 from ._shared import (
     TokenCounter,
+    build_for_trainer,
     build_several,
     decides_clipping,
     deepspeed_config_of,
@@ -127,12 +128,16 @@ def configure_optimizers(
     has_tokens = count_tokens and data_of(plan).sizes.tokens_per_step
     if not has_tokens and not data_of(plan).settings.steps_per_epoch:
         plan = _counting_epochs(plan, trainer, by_updates)
-    optimizer, scheduler = plan.build(model) if config is None else _build_for_deepspeed(plan, model, config)
-    if trainer.gradient_clip_val and decides_clipping(plan) and config is None:
-        warn(f"Using max_grad_norm from the config, and ignoring gradient_clip_val={trainer.gradient_clip_val}.")
-        trainer.gradient_clip_val = None
-    if trainer.gradient_clip_val or _reads_gradients_before_the_step(module):
-        set_handles_scaling(optimizer, False)  # so that Lightning unscales them first
+    if config is not None:
+        optimizer, scheduler = _build_for_deepspeed(plan, model, config)
+    else:
+        clips = bool(trainer.gradient_clip_val) and not decides_clipping(plan)
+        optimizer, scheduler = build_for_trainer(
+            plan, model, unscales=clips or _reads_gradients_before_the_step(module)
+        )
+        if trainer.gradient_clip_val and not clips:
+            warn(f"Using max_grad_norm from the config, and ignoring gradient_clip_val={trainer.gradient_clip_val}.")
+            trainer.gradient_clip_val = None
     pasted = pasted_from_lightning(plan)
     if scheduling_of(scheduler).takes_metric:
         scheduling_of(scheduler).metric_comes_apart = True
@@ -197,10 +202,7 @@ def _manual_pairs(plan: Plan, model: nn.Module, optimizers: Any, trainer: Traine
         if count > 1:
             raise config_error([("optimizers", "DeepSpeed takes one optimizer. Pass one list with all the groups.")])
         return [_build_for_deepspeed(plan, model, config)]
-    pairs = build_several(plan, model, optimizers)
-    for optimizer, _ in pairs:
-        set_handles_scaling(optimizer, False)  # or `clip_gradients` would refuse it
-    return pairs
+    return build_several(plan, model, optimizers)
 
 
 def _build_for_deepspeed(plan: Plan, model: nn.Module, config: dict[str, Any]) -> tuple[Any, GroupScheduler]:

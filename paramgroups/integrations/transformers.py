@@ -25,12 +25,11 @@ from .._runtime.groups import plain
 from .._runtime.resuming import Position
 from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler, scheduling_of
-from .._torch import set_handles_scaling
 from . import _deepspeed_config
 from ._losses import LossTensors, with_loss
 from ._shared import (
     TokenCounter,
-    build_for_engine,
+    build_for_trainer,
     decides_clipping,
     ends_by_tokens,
     follow_swapped_tensors,
@@ -211,12 +210,10 @@ class _WithFactory(_Mixin):
             if self.is_deepspeed_enabled:
                 config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
                 self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, config, engine)
-            elif self.accelerator.is_fsdp2:
-                self.optimizer, self._scheduler = build_for_engine(self._plan, trained, awaits_sharding=True)
             else:
-                self.optimizer, self._scheduler = self._plan.build(trained)
+                is_sharded = self.accelerator.is_fsdp2
+                self.optimizer, self._scheduler = build_for_trainer(self._plan, trained, swaps_tensors=is_sharded)
             send_samples(self._scheduler, self._send_sample)
-            set_handles_scaling(self.optimizer, False)  # or the Trainer could not tell a skipped step
             scheduling_of(self._scheduler).metric_comes_apart = True
             if scheduling_of(self._scheduler).takes_metric and self.args.eval_strategy == "no":
                 raise config_error([("schedule", "ReduceLROnPlateau needs a metric. Set the Trainer's eval_strategy.")])
