@@ -9,12 +9,11 @@ the dict that an optimizer takes.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import compress, pairwise, repeat
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -28,10 +27,10 @@ from ._errors import Problems, some
 from ._freezing import notes_on_statistics, select_layers, switches
 from ._grouping import Membership
 from ._planning.checks import check_interval, check_overlaps, check_pasted, check_roles, notes_on_unused_values
-from ._planning.data import Factor, PlanData, PlannedGroup, unique_name
+from ._planning.data import Factor, PlanData, PlannedGroup
 from ._planning.kernels import notes_on_layout, split_by_kernel
 from ._planning.limits import check_limits, check_precision, notes_on_rounding
-from ._planning.parts import find_parts, split_by_shape
+from ._planning.parts import alike, find_parts, split_by_depth, split_by_shape, with_unique_names
 from ._planning.pieces import fans_of_pieces, find_cuts
 from ._roles.depth import Depths, explain_depths, explain_roles, find_depths, keys_in_place_of_example, notes_on_example
 from ._roles.maps import with_rows_in_columns
@@ -42,6 +41,8 @@ from ._schedules.timeline import make_timeline
 from ._torch import TorchGroup
 from ._traverser import Ints, Mask, Tree
 
+# The multipliers that differ from tensor to tensor: by the entry's name and what it multiplies, a value for each index.
+Varying = dict[tuple[str, str], npt.NDArray[np.float64]]
 _OBSERVED = {"head", "hidden"}  # the roles that an example decides
 
 
@@ -70,8 +71,12 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     pieces = find_cuts(membership.indices, tree, trained, problems)
     if pieces and any(entry.multipliers for entry in membership.indices):
         selection.fans = fans_of_pieces(selection.fans, pieces, tree)
-    planned_groups = _split_groups(settings, tree, trained, membership, depths, problems)
-    planned_groups = split_by_shape(planned_groups, tree, pieces)  # only those that say `group_by`
+    planned_groups = _split_groups(settings, trained, membership, depths.keys(), problems)
+    if depths:
+        planned_groups = split_by_depth(planned_groups, settings.rules, membership.ruled, depths, tree)
+    planned_groups = with_unique_names(planned_groups)
+    if any(group.group_by for group in claims.groups):
+        planned_groups = split_by_shape(planned_groups, tree, pieces)
     parts = find_parts(settings, selection, trained, problems)
 
     # Whether those can train.
@@ -82,11 +87,10 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     check_precision(planned_groups, tree, dtypes, problems)
     problems.raise_any()
 
-    for_kernels = split_by_kernel(planned_groups, tree, sparse)  # only those whose tensors no one kernel can update
     data = PlanData(
         settings=dataclasses.replace(settings, groups={group.name: group for group in claims.groups}),
         sizes=sizes,
-        planned_groups=for_kernels,
+        planned_groups=tuple(split_by_kernel(planned_groups, tree, sparse)),
         parts=parts,
         cuts=pieces,
         warnings=tuple(problems.warnings),
@@ -151,92 +155,55 @@ def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) ->
 
 
 def _split_groups(
-    settings: Settings,
-    tree: Tree,
-    trained: Mask,
-    membership: Membership,
-    depths: dict[str, Depths],
-    problems: Problems,
-) -> tuple[PlannedGroup, ...]:
-    """Return a planned group for each set of tensors that agree in their group, rules, multipliers and depth.
+    settings: Settings, trained: Mask, membership: Membership, layer_decays: Collection[str], problems: Problems
+) -> list[PlannedGroup]:
+    """Return a planned group for each set of tensors that agree in their group, their rules and their multipliers.
 
     Without rules and multipliers, that is one for each group that has something to train, under the group's name.
+    `layer_decays` names the rules whose factors `split_by_depth` adds afterwards.
     """
-    groups, ruled = membership.claims.groups, membership.ruled
-    # By the name of an entry and what it multiplies: the values of a multiplier that differs from tensor to tensor.
-    varying = {
+    ruled, varying = membership.ruled, _varying_multipliers(membership, trained, problems)
+
+    # A column has a number for each tensor. The sets are sorted by the first column, then by the second, and so on.
+    columns: list[Mask | Ints] = [membership.group_of]
+    columns += [ruled[name] for name in sorted(ruled, key=lambda name: name in layer_decays)]
+    columns += [np.unique(values, return_inverse=True)[1] for values in varying.values()]
+
+    planned_groups = []
+    for indices in alike(columns, np.flatnonzero(trained)):
+        first = indices.item(0)  # it stands for all
+        group = membership.claims.groups[membership.group_of[first]]
+        rules = tuple(name for name in ruled if ruled[name][first])
+        entries = [*group.origins, *(settings.rules[name] for name in rules)]
+        planned_groups.append(
+            PlannedGroup(
+                name="/".join([group.name, *(name for name in rules if name not in layer_decays)]),
+                group=group,
+                indices=indices,
+                rules=rules,
+                depths={},
+                factors=tuple(_factors(entries, varying, first, problems)),
+            )
+        )
+    return planned_groups
+
+
+def _varying_multipliers(membership: Membership, trained: Mask, problems: Problems) -> Varying:
+    return {
         (entry.name, what): _by_tensor(entry, what, membership.selection, indices & trained, problems)
         for entry, indices in membership.named.items()
         for what, multiplier in entry.multipliers.items()
         if any(map(_is_by_tensor, terms(multiplier)))
     }
-    # By the name of a rule with layer decay: each tensor's layer, from 0 at the input, or -1 where it does not apply.
-    layers = {
-        rule: np.where(is_decayed, depths[rule].levels + 1 - depths[rule].powers, -1)
-        for rule, is_decayed in _decayed(settings, tree, ruled, depths).items()
-    }
-    # A column has a number for each tensor. Tensors that agree in all columns are one set.
-    columns = [membership.group_of, *(applies for rule, applies in ruled.items() if rule not in depths)]
-    columns += [layer + 1 for layer in layers.values()]
-    columns += [ruled[rule] for rule in depths if tree.ties]
-    columns += [np.unique(values, return_inverse=True)[1] for values in varying.values()]
-    sets, firsts = _alike(columns, np.flatnonzero(trained))
-
-    def for_each_set(columns: Collection[Any]) -> Iterable[tuple[Any, ...]]:
-        return zip(*(column[firsts].tolist() for column in columns)) if columns else repeat(())
-
-    # Layer decay gives thousands of planned groups, and each shares both of these results with many others.
-    @functools.cache
-    def by_multipliers(number: int, applies: tuple[bool, ...], values: tuple[float, ...]) -> _Multiplied:
-        rules = tuple(compress(ruled, applies))
-        entries = [*groups[number].origins, *(settings.rules[rule] for rule in rules)]
-        name = "/".join([groups[number].name, *(rule for rule in rules if rule not in depths)])
-        return _Multiplied(name, rules, tuple(_factors(entries, dict(zip(varying, values)), problems)))
-
-    @functools.cache
-    def by_depth(in_each_rule: tuple[int, ...]) -> _Decayed:
-        layer_of = {rule: layer for rule, layer in zip(depths, in_each_rule) if layer >= 0}
-        suffix, factors = "", []
-        for name, layer in layer_of.items():
-            rule, power = settings.rules[name], levels[name] + 1 - layer
-            factors.append(Factor("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}"))
-            suffix += f"/{name}/layer{layer}" if len(depths) > 1 else f"/layer{layer}"
-        return _Decayed(suffix, layer_of, tuple(factors))
-
-    levels, numbers = {rule: found.levels for rule, found in depths.items()}, membership.group_of[firsts].tolist()
-    all_multiplied = map(by_multipliers, numbers, for_each_set(ruled.values()), for_each_set(varying.values()))
-    all_decayed = map(by_depth, for_each_set(layers.values()))
-    planned: dict[str, PlannedGroup] = {}
-    for indices, number, multiplied, decayed in zip(sets, numbers, all_multiplied, all_decayed):
-        name = unique_name(multiplied.name + decayed.suffix, planned)
-        planned[name] = PlannedGroup(
-            name=name,
-            group=groups[number],
-            indices=indices,
-            rules=multiplied.rules,
-            depths=decayed.layers,
-            factors=multiplied.factors + decayed.factors,
-        )
-    return tuple(planned.values())
 
 
-class _Multiplied(NamedTuple):
-    name: str
-    rules: tuple[str, ...]
-    factors: tuple[Factor, ...]
-
-
-class _Decayed(NamedTuple):
-    suffix: str  # of the torch group's name
-    layers: dict[str, int]
-    factors: tuple[Factor, ...]
-
-
-def _factors(entries: list[Entry], varying: dict[tuple[str, str], float], problems: Problems) -> Iterator[Factor]:
-    """Yield a factor for each `lr_mult`, `weight_decay_mult` and `eps_mult` of a group and its rules."""
+def _factors(entries: list[Entry], varying: Varying, index: int, problems: Problems) -> Iterator[Factor]:
+    """Yield a factor for each `lr_mult`, `weight_decay_mult` and `eps_mult` of one tensor's group and rules."""
     for entry in entries:
         for what, multiplier in entry.multipliers.items():
-            value, path = varying.get((entry.name, what), 1.0) * _constant(multiplier), f"{entry.path}.{what}_mult"
+            value, path = _constant(multiplier), f"{entry.path}.{what}_mult"
+            if (entry.name, what) in varying:
+                value *= varying[entry.name, what].item(index)
             if not math.isfinite(value):
                 problems.add(path, "is too large for a number. Lower the power.")
             yield Factor(what, value, path)
@@ -251,32 +218,6 @@ def _depths_by_rule(
         if rule.layer_decay
     }
     return {name: depths for name, depths in found.items() if depths}
-
-
-def _decayed(settings: Settings, tree: Tree, ruled: dict[str, Mask], depths: dict[str, Depths]) -> dict[str, Mask]:
-    """Return the indices that get each rule's layer decay. A tied tensor gets one factor, the smallest."""
-    decayed = {name: ruled[name].copy() for name in depths}
-    for index in tree.ties:
-        factors = {
-            name: (settings.rules[name].layer_decay or 1) ** found.powers[index]
-            for name, found in depths.items()
-            if ruled[name][index]
-        }
-        for name in sorted(factors, key=factors.__getitem__)[1:]:
-            decayed[name][index] = False
-    return decayed
-
-
-def _alike(columns: list[Any], indices: Ints) -> tuple[list[Ints], Ints]:
-    """Split tensors into sets that agree in every column. Return the sets in order, and the first index of each."""
-    if not len(indices):
-        return [], indices
-    # Small integers, because numpy sorts those by radix, in linear time.
-    keys = [column[indices].astype(np.min_scalar_type(int(column.max()))) for column in columns]
-    order = np.lexsort(keys[::-1])
-    changes = np.logical_or.reduce([key[order][1:] != key[order][:-1] for key in keys])
-    ordered, edges = indices[order], [0, *(np.flatnonzero(changes) + 1).tolist(), len(indices)]
-    return [ordered[start:end] for start, end in pairwise(edges)], ordered[edges[:-1]]
 
 
 def _is_by_tensor(term: Term) -> bool:
@@ -325,7 +266,7 @@ def _check_membership(membership: Membership, tree: Tree, trainable: Mask, probl
     check_roles(membership, trainable, problems)
 
 
-def _check_rates(planned_groups: tuple[PlannedGroup, ...], tree: Tree, problems: Problems) -> None:
+def _check_rates(planned_groups: Sequence[PlannedGroup], tree: Tree, problems: Problems) -> None:
     if not planned_groups:
         cause = "every parameter is frozen. Unfreeze some" if len(tree) else "it has no parameters. Pass one that has"
         problems.add("model", f"nothing is left to train: {cause}.")
@@ -334,7 +275,7 @@ def _check_rates(planned_groups: tuple[PlannedGroup, ...], tree: Tree, problems:
         problems.add("lr", f"is missing, and no group claims {some(names, 4)}. Set it at the top level.")
 
 
-def _check_schedules(planned_groups: tuple[PlannedGroup, ...], sizes: Sizes, problems: Problems) -> None:
+def _check_schedules(planned_groups: Sequence[PlannedGroup], sizes: Sizes, problems: Problems) -> None:
     groups = dict.fromkeys(planned.group for planned in planned_groups)
     timelines = {group: make_timeline(group, sizes, problems) for group in groups}
     for group, timeline in timelines.items():
@@ -347,7 +288,7 @@ def _check_schedules(planned_groups: tuple[PlannedGroup, ...], sizes: Sizes, pro
 def _with_notes(
     data: PlanData,
     settings: Settings,
-    planned_groups: tuple[PlannedGroup, ...],
+    planned_groups: Sequence[PlannedGroup],
     selection: Selection,
     depths: dict[str, Depths],
 ) -> PlanData:

@@ -29,7 +29,7 @@ from ._parts import GroupOptimizers
 from ._plan import build_optimizer
 from ._planning.data import PlanData
 from ._planning.pieces import Pieces
-from ._runtime.accumulation import CALLS
+from ._runtime.accumulation import join_the_count
 from ._runtime.backward import sync_gradient_hooks
 from ._runtime.build import Builder, Built
 from ._runtime.engine import Need
@@ -38,7 +38,6 @@ from ._runtime.inner import InnerOptimizer, new_state, place_groups, shallow_cop
 from ._runtime.resuming import position_of_new_part
 from ._runtime.runtime import ATTRIBUTE, Runtime
 from ._runtime.scheduler import GroupScheduler, Scheduling, scheduling_of
-from ._runtime.table import GroupTable
 from ._torch import HOOKS, State, TensorState, has_torch_scheduler, point_lbfgs_at_its_group
 from ._traverser import Observation, Tree
 from ._views.view import View, dtypes_seen, views_in
@@ -213,7 +212,7 @@ def prepare_refresh(
 
     infos = [*planned, *added]
     classes = {label: inner.cls for label, inner in inner_optimizers.items()}
-    resizer = Resizer(new.model, {**inner_optimizers, **new.inner_optimizers}, new.defaults, rows)
+    resizer = Resizer(new.model, {**inner_optimizers, **new.inner_optimizers}, rows)
     match = match_state(
         infos, classes, saved, new.model.other_names, all_parts=all_parts, live_ids=live_ids, resizer=resizer
     )
@@ -244,7 +243,7 @@ def prepare_refresh(
 
     def commit() -> None:
         install_values(new.table, match, values)
-        _accumulate_in_step(new.table, match, runtime.table.infos)
+        join_the_count(new.table, [info for info in planned if not match.sources[info]], runtime.table.infos)
         runtime.planned_order = [info.name for info in planned]
         runtime.table.replace(infos, new.table)
         runtime.model, runtime.defaults, runtime.options = new.model, new.defaults, new.options
@@ -265,14 +264,6 @@ def prepare_refresh(
         scheduling.write()
 
     return Refresh(match, inner_optimizers, commit)
-
-
-def _accumulate_in_step(table: GroupTable, match: Match, before: list[LiveGroup]) -> None:
-    """Under `update_every`, have a new torch group update in the same steps as the others of its group."""
-    calls = {(info.owner, info.configured.get("update_every")): info.group.get(CALLS) for info in before}
-    for info in table.infos:
-        if not match.sources[info] and (count := calls.get((info.owner, info.configured.get("update_every")))):
-            table.add_keys(info, {CALLS: count})
 
 
 def _carried(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._config.keys import CONTROLS
+from .._config.keys import CONTROLS, FREEZE_TIMES
 from .._config.schedules import SCHEDULE_KEYS
 from .._config.settings import IMPLEMENTATION, LABELS
 from .._config.traits import Traits
@@ -329,9 +329,7 @@ def _values_from(match: Match, info: LiveGroup, source: SavedGroup, options: Con
     # A changed lr is loaded and rescaled below, unless its schedule or its freezing has changed too.
     not_loaded = {"params", *LABELS, *STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
     for what, key in SCHEDULE_KEYS.items():
-        if key in changed_settings or (
-            what == "lr" and {"frozen_until", "frozen_after"}.intersection(changed_settings)
-        ):
+        if key in changed_settings or (what == "lr" and not set(FREEZE_TIMES).isdisjoint(changed_settings)):
             not_loaded.add(key_of(live, what))
             if what == "lr" and key in changed_settings:
                 match.rescheduled.append(info.name)

@@ -112,7 +112,7 @@ def prepare_load(
     classes = {label: inner.cls for label, inner in runtime.inner_optimizers.items()}
     aliases = {name for names in model.other_names.values() for name in names}
     names = [name for name in model.order if name not in aliases] if saved.by_name is None else list(model.order)
-    resizer = Resizer(model, runtime.inner_optimizers, runtime.defaults)
+    resizer = Resizer(model, runtime.inner_optimizers)
     match = match_state(
         infos, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
     )

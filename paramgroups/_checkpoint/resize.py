@@ -31,13 +31,12 @@ class Resizer:
         self,
         model: ModelFacts,
         inner_optimizers: Mapping[str, InnerOptimizer],
-        defaults: Group,
         rows: Mapping[str, Tensor] | None = None,
     ) -> None:
         """Prepare for one load or refresh. `rows` has, for some tensors, the old row of each new one, or -1."""
         self.model, self.rows = model, rows or {}
-        self._inner_optimizers, self._defaults = inner_optimizers, defaults
-        self.state_keys = StateKeys(inner_optimizers, defaults)
+        self._inner_optimizers = inner_optimizers
+        self.state_keys = StateKeys(inner_optimizers)
         self._starts_at_zero: dict[str, bool] = {}
 
     def dim_of(self, name: str) -> int:
@@ -71,7 +70,7 @@ class Resizer:
         return None
 
     def _settings(self, info: LiveGroup) -> Group:
-        return self._inner_optimizers[info.optimizer].settings_for_trial(self._defaults)
+        return self._inner_optimizers[info.optimizer].settings
 
     def _has_zeros_at_first(self, info: LiveGroup) -> bool:
         """Return whether zeros are the class's state for a row that has had no gradient. Rprop's step sizes are not."""
@@ -107,8 +106,8 @@ def _holds_only_values(value: object) -> bool:
 class StateKeys:
     """Checkpoints hold only the name of a class. Its options and the keys of its state tell the rest."""
 
-    def __init__(self, inner_optimizers: Mapping[str, InnerOptimizer], defaults: Group) -> None:
-        self._inner_optimizers, self._defaults = inner_optimizers, defaults
+    def __init__(self, inner_optimizers: Mapping[str, InnerOptimizer]) -> None:
+        self._inner_optimizers = inner_optimizers
         self._found: dict[str, set[Any]] = {}
 
     def are_of_another_class(self, info: LiveGroup, saved: Saved) -> bool:
@@ -127,7 +126,7 @@ class StateKeys:
                 self._found[label] = {*traits.moments, *traits.optional_moments.values(), *traits.factored}
             else:
                 for shape in [(4, 4), (4,)]:
-                    self._found[label] |= keys_after_a_step(inner.settings_for_trial(self._defaults), shape)[0]
+                    self._found[label] |= keys_after_a_step(inner.settings, shape)[0]
         return self._found[label]
 
 

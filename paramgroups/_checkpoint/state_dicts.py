@@ -85,7 +85,7 @@ def _put_in_planned_order(state_dict: StateDict, infos: list[LiveGroup], names: 
 def _leave_out_later_keys(info: LiveGroup, stored: dict[str, Any], step: int) -> None:
     """Store the base values where those keys have moved them. A run that resumes without the key would keep them."""
     moved = [key_of(info.group, what) for what, _ in info.configured.get("option_schedules", ())]
-    if info.configured.get("frozen_after") and info.is_frozen_at(step):
+    if info.frozen_after and info.is_frozen_at(step):
         moved.append("lr")
     for key in moved:
         if not isinstance(stored[key], Tensor):

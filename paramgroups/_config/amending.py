@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import Problems
-from .keys import INHERITED_KEYS
+from .keys import FREEZE_TIMES, INHERITED_KEYS
 from .laws import MULTIPLIED
 from .read import GroupReader
 from .settings import Group, Settings
@@ -88,11 +88,11 @@ def _inherited_keys(settings: Settings, group: Group, tag: Group, problems: Prob
 
 def _add_other_keys(block: Block, layers: list[tuple[Group, Block]], steps_of: Callable[[Duration], int]) -> None:
     """Add the keys that only groups have. The later layer wins, but a tensor is frozen whenever either says so."""
-    for key, strictest in (("frozen_until", max), ("frozen_after", min)):
+    for key, strictest in zip(FREEZE_TIMES, (max, min)):
         if setters := [layer for layer in layers if getattr(layer[0], key)]:
             block.entries[key] = strictest(setters, key=lambda layer: steps_of(getattr(layer[0], key)))[1].entries[key]
     for group, written in layers:
-        for key in group.written - INHERITED_KEYS.keys() - _MULTIPLIERS - {"frozen_until", "frozen_after"}:
+        for key in group.written - INHERITED_KEYS.keys() - _MULTIPLIERS - set(FREEZE_TIMES):
             block.entries[key] = written.entries[key]
     first, second = (group for group, _ in layers)
     if first.frozen and second.frozen is False and second.frozen_stats is None:

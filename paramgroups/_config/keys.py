@@ -162,6 +162,7 @@ INHERITED_KEYS = {
         "How half-precision weights are updated: `master` keeps a float32 value of each, `stochastic` rounds bfloat16 "
         "without bias, and `false` does neither. Left out, bfloat16 is rounded so, and float16 is an error.",
         stored=Stored.UNLESS_DISTRIBUTED,
+        changes_update=True,
     ),
     "on_resize": Key(
         parse.OneOf("keep_rows", "reset"),
@@ -200,7 +201,12 @@ OPTIMIZER_KEYS = {
         Switch(every=Key(parse.count, "The steps from one sample to the next.", 100)),
         "`true` logs each torch group's rate, norms and size of update. In full: `{every: 100}`.",
     ),
-    "in_backward": Key(parse.boolean, "`true` updates each tensor during `backward()`, and frees its gradient.", False),
+    "in_backward": Key(
+        parse.boolean,
+        "`true` updates each tensor during `backward()`, and frees its gradient.",
+        default=False,
+        shown="in_backward: each tensor is updated as soon as its gradient is whole",
+    ),
 }
 TOP_KEYS = {
     **INHERITED_KEYS,
@@ -227,13 +233,25 @@ GROUP_KEYS = {
         "they are dropped.",
     ),
     "frozen_until": Key(
-        parse.duration, "The group starts to train after this duration.", default=0, stored=Stored.ALWAYS
+        parse.duration,
+        "The group starts to train after this duration.",
+        default=0,
+        stored=Stored.ALWAYS,
+        shown="frozen until {value}",
     ),
     "frozen_after": Key(
-        parse.length, "The group stops training after this duration.", stored=Stored.UNLESS_DISTRIBUTED
+        parse.length,
+        "The group stops training after this duration.",
+        stored=Stored.UNLESS_DISTRIBUTED,
+        shown="frozen after {value}",
     ),
     "update_every": Key(
-        parse.count, "The group is updated in every n-th step, on the mean of those n gradients.", stored=Stored.IF_SET
+        parse.count,
+        "The group is updated in every n-th step, on the mean of those n gradients.",
+        default=1,
+        stored=Stored.IF_SET,
+        shown="updated once in {value} steps, on the mean gradient",
+        changes_update=True,
     ),
     "group_by": Key(
         parse.OneOf("shape"), "`shape` makes one torch group for each shape, for classes that stack a group's tensors."
@@ -245,6 +263,11 @@ CONTROLS = {
     "clips_alone": Key(parse.boolean, "The group has a `max_grad_norm` of its own.", False, Stored.ALWAYS),
     "max_grad_norm_each": Key(_limit, "The number in `max_grad_norm: {each: ...}`.", stored=Stored.UNLESS_DISTRIBUTED),
 }
+# Those whose one value is a field of `Group` as it is.
+PLAIN_CONTROLS = {
+    name: key for name, key in GROUP_KEYS.items() if key.stored and callable(key.kind) and name != "max_grad_norm"
+}
+FREEZE_TIMES = ("frozen_until", "frozen_after")
 # These say which tensors a group has. All its other keys say what they get.
 SELECTING_KEYS = {"match", "exclude", "optional", "keep_tags"}
 RULE_KEYS = {

@@ -21,6 +21,7 @@ from .keys import (
     INHERITED_KEYS,
     LAYERS_KEYS,
     OPTIMIZER_KEYS,
+    PLAIN_CONTROLS,
     RULE_KEYS,
     SELECTING_KEYS,
     TOP_KEYS,
@@ -210,7 +211,7 @@ class GroupReader:
         for what, (written, path) in _written_schedules(block).items():
             self.schedule_blocks[what] = schedule_block(written, path, block.problems, self.schedule_blocks.get(what))
             self.schedules[what], self.sources[schedule_key(what)] = read_schedule(self.schedule_blocks[what]), path
-        for key in filter(block.has, ("max_grad_norm", "precision", "on_resize")):
+        for key in [key for key in ("max_grad_norm", *PLAIN_CONTROLS) if key in INHERITED_KEYS and block.has(key)]:
             self.parsed[key] = block.get(key, INHERITED_KEYS[key])
         self.parsed["group_options"] = {**self.parsed.get("group_options", {}), **_group_options(block)}
         self._take_lr_from_schedule()
@@ -262,28 +263,23 @@ class GroupReader:
         if self.parsed["optimizer"] is None:
             return None
         shared, each = self.parsed.get("max_grad_norm") or (None, None)
-        frozen_until = parse.plain_steps(own["frozen_until"]) or 0
+        controls = {name: key.as_kept(own.get(name, self.parsed.get(name))) for name, key in PLAIN_CONTROLS.items()}
+        thaw = controls["frozen_until"]
         return Group(
             **entry,
+            **controls,
             keep_tags=own["keep_tags"],
             written=written,
             lr=self.parsed.get("lr"),
             lr_like=self.parsed.get("lr_like"),
             weight_decay=self.parsed.get("weight_decay"),
             optimizer=self.parsed["optimizer"],
-            schedules={
-                what: _with_thaw(schedule, frozen_until) for what, schedule in self.schedules.items() if schedule
-            },
+            schedules={what: _with_thaw(schedule, thaw) for what, schedule in self.schedules.items() if schedule},
             max_grad_norm=shared,
             max_grad_norm_each=each,
             clips_alone=block.has("max_grad_norm"),
-            frozen_until=frozen_until,
             sources=self.sources,
             group_options=tuple(self.parsed["group_options"].items()),
-            precision=self.parsed.get("precision"),
-            on_resize=self.parsed.get("on_resize"),
-            update_every=None if own["update_every"] == 1 else own["update_every"],
-            frozen_after=parse.plain_steps(own["frozen_after"]),
             top_lr=self.top_lr,
             group_by=own["group_by"],
         )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from .keys import CONTROLS, OPTIMIZER_KEYS
+from .keys import CONTROLS, FREEZE_TIMES, OPTIMIZER_KEYS
 from .laws import Multiplier, Shape
 from .optimizers import OptimizerSettings
 from .schedules import Schedule
@@ -79,7 +79,7 @@ class Group(Entry):
     def origin_of(self, key: str) -> Group:
         """Return the group of the config that has decided one of the keys."""
         setters = [origin for origin in self.made_of if key in origin.written]
-        if key in ("frozen_until", "frozen_after"):  # of these the stricter wins, and not the later
+        if key in FREEZE_TIMES:  # of these the stricter wins, and not the later
             setters = [origin for origin in setters if getattr(origin, key) == getattr(self, key)]
         return setters[-1] if setters else self
 
@@ -100,7 +100,16 @@ class Group(Entry):
     def durations(self) -> list[Any]:
         """All that the group has, in its schedules and its timed freezing. Each is a duration, or a list of them."""
         in_schedules = [value for schedule in self.schedules.values() for _, value in schedule.durations()]
-        return [*in_schedules, self.frozen_until, self.frozen_after or 0]
+        return [*in_schedules, *self.freeze_times]
+
+    @property
+    def freeze_times(self) -> tuple[Duration, Duration]:
+        """When it starts to train and when it stops, with 0 for either that is not set."""
+        return self.frozen_until, self.frozen_after or 0
+
+    def for_the_run(self) -> Group:
+        """Return the settings less what only planning reads. That may be functions, which do not pickle."""
+        return replace(self, match=None, exclude=None, multipliers={}, frozen_until=0, frozen_after=None, made_of=())
 
     @property
     def controls(self) -> dict[str, Any]:

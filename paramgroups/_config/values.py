@@ -113,10 +113,18 @@ class Key:
     about: str  # what the key means, for the editor and the docs
     default: Any = None
     stored: Stored | None = None  # for a key of a group that acts during the run, and so stands in `configured`
+    shown: str = "{name}: {value}"  # its line in the text of a plan
+    changes_update: bool = False  # so that `compare` holds it against an optimizer that was built by hand
 
     def __call__(self, value: object) -> Any:
         assert callable(self.kind)
         return self.kind(value)
+
+    def as_kept(self, parsed: object) -> Any:
+        """Return what a group keeps of a parsed value. One that spells out the default counts as left out."""
+        if plain_steps(parsed) in (None, self.default):
+            return self.default if self.stored is Stored.ALWAYS else None
+        return plain_steps(parsed)
 
 
 def as_float(value: object) -> float | None:

@@ -76,7 +76,7 @@ def detect_engine(optimizer: Optimizer, runtime: Runtime) -> None:
     engine, problems = DeepSpeedByHand(), Problems()
     check_stages(engine, stages_set_in(runtime), problems)
     for inner in runtime.inner_optimizers.values():
-        check_class(engine, inner.settings_for_trial(runtime.defaults), problems)
+        check_class(engine, inner.settings, problems)
     problems.raise_any()
     runtime.engine = engine
 
@@ -110,10 +110,9 @@ class PipelineStages(Peers):
         groups = [settings.top, *settings.written_groups.values()]
         keys = [scope_key(group.name, group.max_grad_norm, group.clips_alone) for group in groups]
         self._keys = sorted({*keys, scope_key("", None, False)}, key=str)
-        self.stage_keys = [
-            stage.key for stage in stages_set_by(settings, groups) if _MUST_AGREE.intersection(stage.needs)
-        ]
-        self.accumulates = any(group.update_every for group in groups)
+        stages = stages_set_by(settings, groups)
+        self.stage_keys = [stage.key for stage in stages if _MUST_AGREE.intersection(stage.needs)]
+        self.accumulates = any(Need.LATER_UPDATE in stage.needs for stage in stages)
 
     def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
         zero = torch.zeros((), dtype=torch.float64, device=like.device)

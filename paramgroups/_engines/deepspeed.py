@@ -20,7 +20,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.torch_version import TorchVersion
 
 from .._errors import some, warn
-from .._planning.data import PlanData, unique_name
+from .._planning.data import PlanData, PlannedGroup
+from .._planning.parts import by_kind, split_further
 from .._runtime.clock import Clock
 from .._runtime.engine import Engine, Need
 from .._runtime.groups import LiveGroup, plain
@@ -56,7 +57,7 @@ class DeepSpeedClips(Engine):
         for info in table.infos:
             for param in info.group["params"]:
                 optimizer.state.pop(param, None)  # a constructor may have made state for a tensor that is then cut
-                if info.frozen_until or info.configured.get("frozen_after"):
+                if info.is_frozen_at_times:
                     param.register_hook(_ZeroWhileFrozen(info, clock))
 
 
@@ -142,18 +143,12 @@ def differ_between_processes(tensors: Iterable[Tensor]) -> bool:
 
 def with_experts_apart(data: PlanData, tensors: Sequence[Tensor]) -> PlanData:
     """Return the plan with experts in torch groups of their own, as ZeRO demands. `tensors` go by its indices."""
-    taken, planned_groups = {planned_group.name for planned_group in data.planned_groups}, []
-    for planned_group in data.planned_groups:
-        by_kind: dict[str | None, list[int]] = {}
-        for position, index in enumerate(planned_group.indices.tolist()):
-            by_kind.setdefault(expert_group_of(tensors[index]), []).append(position)
-        for kind, indices in by_kind.items():
-            name = (
-                unique_name(f"{planned_group.name}/experts", taken) if kind and len(by_kind) > 1 else planned_group.name
-            )
-            taken.add(name)
-            planned_groups.append(dataclasses.replace(planned_group, name=name, indices=planned_group.indices[indices]))
-    return dataclasses.replace(data, planned_groups=tuple(planned_groups))
+
+    def pieces_of(planned: PlannedGroup) -> list[tuple[str | None, list[int]]]:
+        kinds = by_kind(planned, lambda index: expert_group_of(tensors[index]))
+        return [("/experts" if kind and len(kinds) > 1 else None, indices) for kind, indices in kinds.items()]
+
+    return dataclasses.replace(data, planned_groups=tuple(split_further(data.planned_groups, pieces_of)))
 
 
 def mark_experts(table: GroupTable) -> None:

@@ -22,7 +22,7 @@ from .._checkpoint.saved import blanked, is_blank, is_blank_value, without_blank
 from .._checkpoint.state_dicts import state_dict_of
 from .._config import trials
 from .._config.traits import Traits
-from .._runtime.accumulation import COUNT, SUM, first_state
+from .._runtime.accumulation import COUNT, SUM, first_state, is_accumulating
 from .._runtime.groups import LiveGroup, is_stage_key
 from .._runtime.inner import InnerOptimizer, maker_for, moment_keys
 from .._runtime.runtime import Runtime
@@ -129,7 +129,7 @@ def make_blanks(optimizer: Optimizer, runtime: Runtime, *, all_processes: bool) 
 
 def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runtime: Runtime, *, one_each: bool) -> None:
     """Find the keys of blank state by a trial step. Without `one_each`, tensors of one kind share a stand-in."""
-    traits, settings = inner.traits, inner.settings_for_trial(runtime.defaults)
+    traits, settings = inner.traits, inner.settings
     stand_in_of: dict[Tensor, ViewTensorsWithValues] = {}
     tensors, views = [], views_in(runtime.model.cuts, stateless)
     for params in stateless.values():
@@ -167,7 +167,7 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runti
     for info, params in stateless.items():
         for param in params:
             entry = trial.state.get(stand_in_of[param].param, {})
-            if info.configured.get("update_every"):
+            if is_accumulating(info):
                 entry = {**entry, **first_state(_zero_gradient(param, stand_in_of[param].view))}
             entry = _blank_entry(entry)
             # Other state of the class could not be told from real state later. That of the stages does no harm.
@@ -201,7 +201,7 @@ def _lacks_state(entry: TensorState | None, info: LiveGroup, param: Tensor) -> b
     if not entry or entry.keys() <= {SUM, COUNT, CUT}:
         return True
     rounding = key_for(View(precision_in(info, param), is_default=info.rounds_by_default), param.dtype)
-    return any(key and key not in entry for key in (rounding, info.configured.get("update_every") and SUM))
+    return any(key and key not in entry for key in (rounding, is_accumulating(info) and SUM))
 
 
 def _blank_entry(entry: TensorState) -> TensorState:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._checkpoint.codec import SHARDED
 from .._errors import some, warn
 from .._planning.data import PlanData
+from .._runtime.accumulation import is_accumulating
 from .._runtime.backward import zero_frozen_gradients
 from .._runtime.engine import Engine, Need
 from .._runtime.groups import LiveGroup
@@ -41,7 +42,7 @@ def leave_frozen_out_of_clipping(data: PlanData, tree: Tree) -> None:
 
     Our hooks do that elsewhere, but here autograd sees only the flattened parameters.
     """
-    if not any(group.frozen_until or group.frozen_after for group in data.groups):
+    if not any(any(group.freeze_times) for group in data.groups):
         return
     for wrapper in tree.fsdp1:
         wrapper.clip_grad_norm_ = functools.partial(_clip_without_frozen, weakref.ref(wrapper))
@@ -77,7 +78,7 @@ class Fsdp1(Engine):
                 traits = children[info.optimizer].traits
                 if not unit.isdisjoint(map(id, info.group["params"])):
                     kind = moment_keys(traits, info.group) if traits.is_torch else info.optimizer
-                    kinds.setdefault((kind, bool(info.configured.get("update_every"))), info.name)
+                    kinds.setdefault((kind, is_accumulating(info)), info.name)
             if len(kinds) > 1:
                 return warn(
                     f"The groups {some(list(kinds.values()))} keep different kinds of state, and have tensors in one "

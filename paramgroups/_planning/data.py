@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._annotations import Annotations
-from .._config.settings import Entry, Group, Settings
+from .._config.settings import Entry, Group, Rule, Settings
 from .._errors import Problems
 from .._grouping import Claim, CutOut
 from .._roles.depth import Inference
@@ -27,7 +27,16 @@ from .pieces import Pieces
 class Factor:
     what: str  # lr, weight_decay or eps
     value: float
-    source: str  # the key that gave it
+    source: str  # the key that gave it, with its power for a layer decay
+
+    @classmethod
+    def of_depth(cls, rule: Rule, power: int) -> Factor:
+        return cls("lr", (rule.layer_decay or 1) ** power, f"{rule.path}.layer_decay ^ {power}")
+
+    @property
+    def path(self) -> str:
+        """The key alone."""
+        return self.source.partition(" ^ ")[0]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
@@ -13,7 +13,8 @@ from .._config.traits import Traits
 from .._errors import some
 from .._torch import is_dtensor
 from .._traverser import Mask, Tree
-from .data import PlannedGroup, unique_name
+from .data import PlannedGroup
+from .parts import by_kind, split_further
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _HALVES = (torch.float16, torch.bfloat16)
@@ -65,29 +66,28 @@ def are_alike(tensors: list[Tensor]) -> bool:
     return len(set(map(_KIND, tensors))) == 1 and all(map(Tensor.is_contiguous, tensors))
 
 
-def split_by_kernel(planned_groups: tuple[PlannedGroup, ...], tree: Tree, sparse: Mask) -> tuple[PlannedGroup, ...]:
+def split_by_kernel(planned_groups: list[PlannedGroup], tree: Tree, sparse: Mask) -> list[PlannedGroup]:
+    """Split the planned groups whose tensors no one kernel can update."""
     if not tree.sparse_tables and are_alike(tree.tensors):
         return planned_groups
-    taken = {planned_group.name for planned_group in planned_groups}
-    result = []
-    for planned_group in planned_groups:
-        settings, kinds = planned_group.group.optimizer, dict[tuple[bool, bool], list[int]]()
-        traits, may_fuse = settings.traits, leaves_kernel_to_us(settings)
+
+    def pieces_of(planned: PlannedGroup) -> list[tuple[str | None, list[int]]]:
+        settings = planned.group.optimizer
         if not _is_split(settings):
-            result.append(planned_group)
-            continue
-        for position, index in enumerate(planned_group.indices.tolist()):
-            tensor = tree.tensors[index]
-            # No kernel takes DTensors together with plain tensors.
-            kind = may_fuse and can_fuse(traits, tensor, sparse.item(index)), is_dtensor(tensor)
-            kinds.setdefault(kind, []).append(position)
-        for number, (_, indices) in enumerate(sorted(kinds.items(), reverse=True)):
-            taken.add(name := unique_name(planned_group.name, taken) if number else planned_group.name)
-            result.append(dataclasses.replace(planned_group, name=name, indices=planned_group.indices[indices]))
-    return tuple(result)
+            return [(None, planned.indices.tolist())]
+        traits, may_fuse = settings.traits, leaves_kernel_to_us(settings)
+
+        def kind_of(index: int) -> tuple[bool, bool]:
+            tensor = tree.tensors[index]  # no kernel takes DTensors together with plain tensors
+            return may_fuse and can_fuse(traits, tensor, sparse.item(index)), is_dtensor(tensor)
+
+        kinds = sorted(by_kind(planned, kind_of).items(), reverse=True)
+        return [("" if number else None, indices) for number, (_, indices) in enumerate(kinds)]
+
+    return split_further(planned_groups, pieces_of)
 
 
-def notes_on_layout(planned_groups: tuple[PlannedGroup, ...], tree: Tree) -> list[str]:
+def notes_on_layout(planned_groups: Sequence[PlannedGroup], tree: Tree) -> list[str]:
     """Return a note if `split_by_kernel` makes the torch groups depend on how the model is sharded."""
     if set(map(type, tree.tensors)) <= PLAIN_TYPES:
         return []

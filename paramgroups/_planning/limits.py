@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -54,7 +54,7 @@ def require_key(optimizer: OptimizerSettings, halves: Mapping[str, torch.dtype],
 
 
 def check_precision(
-    planned_groups: tuple[PlannedGroup, ...], tree: Tree, dtypes: list[torch.dtype], problems: Problems
+    planned_groups: Sequence[PlannedGroup], tree: Tree, dtypes: list[torch.dtype], problems: Problems
 ) -> None:
     for planned_group in planned_groups:
         if planned_group.group.precision != "stochastic":
@@ -70,7 +70,7 @@ def check_precision(
             problems.add(planned_group.group.sources["precision"], text)
 
 
-def notes_on_rounding(planned_groups: tuple[PlannedGroup, ...], dtypes: list[torch.dtype]) -> Iterator[str]:
+def notes_on_rounding(planned_groups: Sequence[PlannedGroup], dtypes: list[torch.dtype]) -> Iterator[str]:
     if set(dtypes).isdisjoint(HALVES):
         if any(planned_group.group.precision for planned_group in planned_groups):
             yield (
@@ -89,7 +89,7 @@ def notes_on_rounding(planned_groups: tuple[PlannedGroup, ...], dtypes: list[tor
 
 
 def check_limits(
-    planned_groups: tuple[PlannedGroup, ...], tree: Tree, sparse: Mask, cuts: dict[int, Pieces], problems: Problems
+    planned_groups: Sequence[PlannedGroup], tree: Tree, sparse: Mask, cuts: dict[int, Pieces], problems: Problems
 ) -> None:
     for group, parts in groupby(planned_groups, attrgetter("group")):
         traits = group.optimizer.chain[-1].traits
@@ -172,14 +172,14 @@ def _is_torch_layer(module: torch.nn.Module) -> bool:
     return package.startswith("torch.nn.modules.") and not package.endswith((".module", ".container"))
 
 
-def _check_rates_are_read(planned_groups: tuple[PlannedGroup, ...], problems: Problems) -> None:
+def _check_rates_are_read(planned_groups: Sequence[PlannedGroup], problems: Problems) -> None:
     """Report each key that is about the rate, and that acts in none of the torch groups that it reaches."""
     idle: dict[str, str] = {}
     acting: set[str] = set()
     for planned_group in planned_groups:
         group, title = planned_group.group, planned_group.group.optimizer.title
         schedule = group.schedules.get("lr")
-        paths = [factor.source.partition(" ")[0] for factor in planned_group.factors if factor.what == "lr"]
+        paths = [factor.path for factor in planned_group.factors if factor.what == "lr"]
         paths += [schedule.path] if schedule and not schedule.is_flat else []
         if group.lr is None and not group.optimizer.needs_lr:
             text = f"does nothing for {group.path}, where {title} has no lr. Give it one, or remove this."

@@ -12,7 +12,7 @@ import torch
 
 from .._config import trials
 from .._config.amending import has_a_class_of_its_own, sets
-from .._config.keys import CONTROLS, OPTIMIZER_KEYS
+from .._config.keys import CONTROLS, FREEZE_TIMES, OPTIMIZER_KEYS
 from .._config.schedules import SCHEDULE_KEYS, Schedule, schedule_key
 from .._config.settings import IMPLEMENTATION, Group
 from .._config.values import Amount, Duration
@@ -36,9 +36,8 @@ def elements(data: PlanData, indices: Any) -> int:
 
 
 def block_factors(data: PlanData, rule: str) -> dict[str, float]:
-    blocks, rate = data.blocks[rule], data.settings.rules[rule].layer_decay or 1
-    powers = data.block_powers.get(rule) or range(len(blocks), 0, -1)  # a plan of release 0.2 has one chain
-    return {block: rate**power for block, power in zip(blocks, powers)}
+    rate = data.settings.rules[rule].layer_decay or 1
+    return {block: rate**power for block, power in zip(data.blocks[rule], data.block_powers[rule])}
 
 
 def _json(value: object) -> Any:
@@ -75,15 +74,14 @@ def torch_groups(data: PlanData) -> dict[str, dict[str, Any]]:
                 for what, key in SCHEDULE_KEYS.items()
             },
             "durations": durations[group],
-            **{name: getattr(group, name) for name in CONTROLS if hasattr(group, name)},
-            "frozen_until": timelines[group.name].frozen_until,
-            "frozen_after": timelines[group.name].frozen_after,
+            **{name: key.default for name, key in CONTROLS.items() if hasattr(group, name)},
+            **group.controls,
+            **dict(zip(FREEZE_TIMES, timelines[group.name].freeze_steps)),
             "option_schedules": {
                 what: str(own)
                 for what, own in group.schedules.items()
                 if what not in SCHEDULE_KEYS and group.base(what) is not None
             },
-            "update_every": group.update_every or 1,
             "group_by": group.group_by,
             "dtypes": sorted({_dtype(data, index) for index in planned_group.indices.tolist()} - {""}),
             "bytes": meter.bytes_of(planned_group),
@@ -143,12 +141,8 @@ class Unit(NamedTuple):
 
 def units(data: PlanData) -> list[Unit]:
     """Return the units that the config counts in, with that of `total_steps` first."""
-    groups, sizes = data.groups, data.sizes
-    written = [
-        data.settings.total_steps,
-        *(value for group in groups for value in (group.frozen_until, group.frozen_after)),
-    ]
-    written += [value for group in groups for own in group.schedules.values() for _, value in own.durations()]
+    sizes, written = data.sizes, [data.settings.total_steps]
+    written += [duration for group in data.groups for duration in group.durations]
     used = dict.fromkeys(item.unit for value in written for item in each(value) if isinstance(item, Amount))
     known = {"epoch": sizes.steps_per_epoch and 1 / sizes.steps_per_epoch, "token": sizes.tokens_per_step}
     return [Unit(name, size) for name in used if (size := known.get(name))]

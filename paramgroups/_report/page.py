@@ -101,7 +101,7 @@ def colours(data: PlanData) -> dict[str, str]:
 def sample(data: PlanData) -> Curves:
     corners, intervals = {0}, set()
     for timeline in data.timelines().values():
-        corners.update((timeline.frozen_until, timeline.frozen_after or 0))
+        corners.update(filter(None, timeline.freeze_steps))
         for source, _ in timeline.tracks.values():
             corners.update(source.corners())
             intervals.add(source.interval)

@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from .._config import values as parse
-from .._config.keys import CONTROLS, GROUP_KEYS
+from .._config.keys import CONTROLS, FREEZE_TIMES, GROUP_KEYS, OPTIMIZER_KEYS, PLAIN_CONTROLS
 from .._config.laws import Law, Multiplier, Term, terms
 from .._config.schedules import SCHEDULE_KEYS, schedule_key
 from .._config.selectors import describe
 from .._config.settings import Group
+from .._config.values import Duration
 from .._errors import config_error, some, suggest
 from .._planning.data import PlanData, PlannedGroup
 from .._roles.depth import Inference
 from .._schedules.sizes import Sizes
-from .data import block_factors, elements, group_durations, moment, run_length, tag_lines, tag_reasons, torch_groups
+from .data import elements, group_durations, moment, run_length, tag_lines, tag_reasons, torch_groups
 from .text import WIDTH, columns, figure, fold, plural, shown, wrap
 
 HEADER = ("torch group", "tensors", "elements", "optimizer", "lr", "weight decay")
@@ -42,7 +42,7 @@ def summary_rows(data: PlanData, groups: dict[str, dict[str, Any]]) -> list[tupl
         place = max(
             (i for i, part in enumerate(parts) if planned_group.depths and _DEPTH.fullmatch(part)), default=None
         )
-        others = [factor for factor in planned_group.factors if ".layer_decay" not in factor.source]
+        others = [factor for factor in planned_group.factors if not factor.path.endswith(".layer_decay")]
         key = (planned_group.name,) if place is None else (*parts[:place], None, *parts[place + 1 :], *others)
         alike.setdefault(key, []).append(planned_group.name)
     indices = []
@@ -84,10 +84,9 @@ def table(data: PlanData) -> str:
         name = planned_group.name if "eps" in planned_group.multipliers else planned_group.group.name
         alike.setdefault(tuple(_settings(planned_group.group, groups[planned_group.name], data.sizes)), {})[name] = None
     sections += [_section(f"Settings of {some(list(names), _MOST_NAMES)}", lines) for lines, names in alike.items()]
-    if data.settings.on_nonfinite is not None:
-        sections.append(f"on_nonfinite: {data.settings.on_nonfinite or 'false'}")
-    if data.settings.in_backward:
-        sections.append("in_backward: each tensor is updated as soon as its gradient is whole")
+    for name, value in data.settings.options.items():
+        if value != (key := OPTIMIZER_KEYS[name]).default:
+            sections.append(wrap(key.shown.format(name=name, value=shown(value))))
     sections += [_section("Rows and pieces", _first(_cuts(data))), _memory(data, groups)]
     sections += [_layer_decay(data, rule) for rule in data.blocks]
     sections += [_section("Tags", _first(list(tag_lines(data)))), _section("Inferred", inferred(data))]
@@ -171,39 +170,30 @@ def _settings(group: Group, described: dict[str, Any], sizes: Sizes) -> Iterator
             yield f"weight decay {figure(decay)} is the default of {described['optimizer']}"
         if is_coupled(group):
             yield "weight decay is coupled L2: added to the gradient"
-    for key in SCHEDULE_KEYS.values():
-        if described[key]:
-            yield f"{key}: {described[key]}"
+    yield from (f"{name}: {described[name]}" for name in SCHEDULE_KEYS.values() if described[name])
     yield from (f"{schedule_key(what)}: {text}" for what, text in described["option_schedules"].items())
     yield from described["durations"]
     if group.max_grad_norm_each:
         yield f"max_grad_norm: {group.max_grad_norm_each:g}, each tensor by itself"
-    if group.update_every:
-        yield f"updated once in {group.update_every} steps, on the mean gradient"
-    if group.precision is not None:
-        yield f"precision: {str(group.precision).lower()}"
-    if group.frozen_after:
-        yield f"frozen after {_when(group.frozen_after, sizes)}"
     if group.max_grad_norm:
         yield f"max_grad_norm: {group.max_grad_norm:g}, {'by itself' if group.clips_alone else 'one shared norm'}"
-    if described["frozen_until"]:
-        yield f"frozen until {_when(group.frozen_until, sizes)}"
+    for name, key in PLAIN_CONTROLS.items():
+        if (value := getattr(group, name)) != key.as_kept(None):
+            yield key.shown.format(name=name, value=_when(value, sizes) if name in FREEZE_TIMES else shown(value))
 
 
-def _when(duration: Any, sizes: Sizes) -> str:
+def _when(duration: Duration, sizes: Sizes) -> str:
     text = moment(duration, sizes)
     return f"step {text}" if isinstance(duration, int) else text
 
 
 def _layer_decay(data: PlanData, rule: str) -> str:
-    factors = block_factors(data, rule)
-    rate = data.settings.rules[rule].layer_decay or 1
-    powers = data.block_powers.get(rule) or list(range(len(factors), 0, -1))
+    rate, powers = data.settings.rules[rule].layer_decay or 1, data.block_powers[rule]
     last = max(powers) + 1
-    indices = [("before the blocks", last), *zip(factors, powers), ("after the blocks", 0)]
-    cells = [(f"layer{last - power}", block, figure(rate**power)) for block, power in indices]
+    places = [("before the blocks", last), *zip(data.blocks[rule], powers), ("after the blocks", 0)]
+    rows = [(f"layer{last - power}", block, figure(rate**power)) for block, power in places]
     return (
-        f"{wrap(f'Layer decay {rate:g} of rule {rule}')}\n{columns(('depth', 'block', 'factor'), cells, left=(0, 1))}"
+        wrap(f"Layer decay {rate:g} of rule {rule}") + "\n" + columns(("depth", "block", "factor"), rows, left=(0, 1))
     )
 
 
@@ -309,7 +299,7 @@ def _values(data: PlanData, planned_group: PlannedGroup, index: int) -> Iterator
 
 def _control(data: PlanData, group: Group, key: str) -> str:
     value = getattr(group, key)
-    if GROUP_KEYS[key].kind in (parse.duration, parse.length):
+    if key in FREEZE_TIMES:
         return moment(value, data.sizes)
     if key == "max_grad_norm" and group.max_grad_norm_each:
         return f"{group.max_grad_norm_each} for each tensor"

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._config.settings import Group
 from .._torch import TensorState
 from .._views.view import CUT, precision_in
 from .clipping import forget_norms
 from .engine import Need, Slice
 from .groups import LiveGroup, entry_key
+from .table import GroupTable
 from .update import Stage, Update
 
 CALLS = "gathered_steps"  # a key of the group: the steps since its last update
@@ -107,5 +110,18 @@ def has_gathered(entry: TensorState) -> bool:
     return bool(entry.get(COUNT))
 
 
-def is_accumulating(infos: list[LiveGroup]) -> bool:
+def is_accumulating(*infos: LiveGroup) -> bool:
     return any(info.configured.get(Accumulation.key) for info in infos)
+
+
+def first_group_values(settings: Group) -> dict[str, int]:
+    """Return what a new torch group needs beside its class's own keys."""
+    return {CALLS: 0} if settings.update_every else {}
+
+
+def join_the_count(table: GroupTable, new: Iterable[LiveGroup], before: Iterable[LiveGroup]) -> None:
+    """Have each new torch group update in the same steps as the others of its group."""
+    calls = {(info.owner, info.configured.get(Accumulation.key)): info.group.get(CALLS) for info in before}
+    for info in new:
+        if count := calls.get((info.owner, info.configured.get(Accumulation.key))):
+            table.add_keys(info, {CALLS: count})

@@ -28,10 +28,10 @@ from .._torch import TorchGroup
 from .._traverser import Tree
 from .._views.showing import APART, RESIDENT, construct_in_views, try_stepping
 from .._views.view import View, has_halves, precision_for
-from .accumulation import CALLS
+from .accumulation import first_group_values
 from .engine import Engine, Need
 from .groups import LiveGroup, configured_as, get_value
-from .inner import InnerOptimizer, Request, construct, derived_factor, maker_for, without_selectors
+from .inner import InnerOptimizer, Request, construct, derived_factor, maker_for
 from .runtime import ModelFacts, Runtime
 from .schedules import Schedules
 from .stages import STAGES, stages_set_by
@@ -94,7 +94,7 @@ class Builder:
             for name, group in data.settings.groups.items()
             if name in self._timelines
         }
-        waiting = [own for own in data.planned_groups if own.group.frozen_until or own.group.frozen_after]
+        waiting = [own for own in data.planned_groups if any(own.group.freeze_times)]
         timed = [data.names[index] for own in waiting for index in own.indices.tolist()]
         self._facts = ModelFacts(
             order=dict(zip(data.names, range(len(indices)))),
@@ -191,13 +191,13 @@ class Builder:
         inner_optimizers, infos, timelines = {}, {}, {}
         for cls, instance in instances.items():
             own, label = job.by_class[cls], job.labels[cls]
-            settings = dataclasses.replace(without_selectors(own[0].group), schedules={})
+            settings = dataclasses.replace(own[0].group.for_the_run(), schedules={})
             inner_optimizers[label] = InnerOptimizer(cls, instance, settings)
             for planned_group, group in zip(own, instance.param_groups):
                 timelines[planned_group.name] = self._timeline(planned_group, group)
                 infos[planned_group] = self._info(planned_group, group, label)
 
-        data, defaults = self._data, without_selectors(job.defaults)
+        data, defaults = self._data, job.defaults.for_the_run()
         runtime = Runtime(
             table=GroupTable(map(infos.__getitem__, job.planned_groups), TensorNames(self._identities, data.names)),
             inner_optimizers=inner_optimizers,
@@ -322,8 +322,7 @@ class Builder:
         described, in_tokens, defaults = self._descriptions[settings.name]
         we_choose = leaves_kernel_to_us(settings.optimizer) and not data.sparse[planned_group.indices].any()
         configured = configured_as(group, {**settings.controls, **described})
-        if settings.update_every:
-            group[CALLS] = 0
+        group.update(first_group_values(settings))
         return LiveGroup(
             group=group,
             name=group["name"],

@@ -37,7 +37,7 @@ def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
         return False
     if Need.MODEL_TENSORS in runtime.engine.lacks:  # each call would be for other tensors
         return False
-    if is_accumulating(runtime.table.infos):
+    if is_accumulating(*runtime.table.infos):
         return False
     if runtime.options.get("in_backward"):
         return False

@@ -113,7 +113,7 @@ class Peers:
     """None at all. `_engines.choice` has the real ones."""
 
     stage_keys: Collection[str] = ()  # of stages that must run here too if any process has them
-    accumulates = False  # some process may have a group with `update_every`
+    accumulates = False  # some process may keep gradients for a later update
 
     def join_norms(self, norms: dict[ScopeKey, Tensor], like: Tensor) -> dict[ScopeKey, Tensor]:
         """Return the norms over all processes, on the device of `like`. They may be more than this one has."""

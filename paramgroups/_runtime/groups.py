@@ -103,10 +103,19 @@ class LiveGroup:
         step: int = self.configured["frozen_until"]
         return step
 
+    @property
+    def frozen_after(self) -> int | None:
+        step: int | None = self.configured.get("frozen_after")
+        return step
+
+    @property
+    def is_frozen_at_times(self) -> bool:
+        return bool(self.frozen_until or self.frozen_after)
+
     def is_frozen_at(self, step: int) -> bool:
         if self.is_held is not None:
             return self.is_held
-        return is_frozen(self.frozen_until, step) or has_stopped(self.configured.get("frozen_after"), step)
+        return is_frozen(self.frozen_until, step) or has_stopped(self.frozen_after, step)
 
     @property
     def kernel_in_use(self) -> str | None:

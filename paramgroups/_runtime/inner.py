@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._config import trials
-from .._config.optimizers import OptimizerSettings, read_optimizer
+from .._config.optimizers import OptimizerSettings
 from .._config.settings import Group
 from .._config.traits import INNER_KEYS, Traits, traits_of
-from .._config.values import Block
-from .._errors import Problems, config_error, warn
+from .._errors import config_error, warn
 from .._planner import torch_group
 from .._torch import State, TorchGroup, enable_hooks, set_handles_scaling
 from .groups import get_value
@@ -30,8 +29,8 @@ from .groups import get_value
 class InnerOptimizer:
     cls: Any
     # Inside a CombinedOptimizer, the instance. None where the optimizer that the user holds is itself the instance.
-    instance: Any = None
-    settings: Group | None = None  # to construct another for a trial. Pickles of release 0.2 and earlier lack them.
+    instance: Any
+    settings: Group  # to construct another for a trial
 
     @property
     def is_the_optimizer(self) -> bool:
@@ -41,16 +40,6 @@ class InnerOptimizer:
     @property
     def traits(self) -> Traits:
         return traits_of(self.cls)
-
-    def settings_for_trial(self, defaults: Group) -> Group:
-        """Return settings from which another instance can be constructed. `defaults` are the optimizer's."""
-        if self.settings:
-            return self.settings
-        if defaults.optimizer.cls is self.cls:
-            return defaults
-        plain = read_optimizer(Block({"type": self.cls}, "optimizer", Problems()))
-        assert plain
-        return dataclasses.replace(defaults, optimizer=plain, group_options=())
 
     def within(self, optimizer: Optimizer) -> Any:
         return optimizer if self.instance is None else self.instance
@@ -348,10 +337,3 @@ def derived_factor(group: TorchGroup, what: str, ours: float | None) -> float:
 
 def tensor_lr(lr: float | Tensor, like: tuple[torch.dtype, torch.device]) -> Tensor:
     return torch.tensor(float(lr), dtype=like[0], device=like[1])
-
-
-def without_selectors(group: Group) -> Group:
-    """Return the settings less what only planning reads. That may be functions, which do not pickle."""
-    return dataclasses.replace(
-        group, match=None, exclude=None, multipliers={}, frozen_until=0, frozen_after=None, made_of=()
-    )

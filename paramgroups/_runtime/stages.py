@@ -155,7 +155,7 @@ class Precision(Stage):
 def _check_default(update: Update, part: Slice) -> None:
     """Raise as the build does, for a model that was cast after it."""
     runtime = update.runtime
-    settings = runtime.inner_optimizers[part.info.optimizer].settings_for_trial(runtime.defaults).optimizer
+    settings = runtime.inner_optimizers[part.info.optimizer].settings.optimizer
     dtypes: dict[str, torch.dtype] = {name: p.dtype for name, p in zip(part.names, part.params) if p.dtype in HALVES}
     require_key(settings, dtypes, problems := Problems())
     problems.raise_any()

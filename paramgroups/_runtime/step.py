@@ -88,7 +88,7 @@ def take_step(
 
 def _needs_gradients_first(runtime: Runtime) -> bool:
     """Return whether the class may be called several times in a step, or not at all."""
-    return APART in runtime.stepping.values() or is_accumulating(runtime.table.infos)
+    return APART in runtime.stepping.values() or is_accumulating(*runtime.table.infos)
 
 
 def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: LiveGroup, name: str, param: Tensor) -> None:

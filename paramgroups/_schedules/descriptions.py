@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from .._config.keys import FREEZE_TIMES
 from .._config.schedules import DEFAULTS, SCHEDULE_KEYS, Schedule, arguments_of
 from .._config.settings import Group
 from .._config.values import Percent
@@ -15,9 +16,8 @@ from .timeline import Timeline
 
 def describe(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
     """Describe each schedule as it was written, with the sizes that it depends on."""
-    described: dict[str, Any] = {"frozen_until": timeline.frozen_until}
-    if timeline.frozen_after:
-        described["frozen_after"] = timeline.frozen_after
+    times = zip(FREEZE_TIMES, timeline.freeze_steps)
+    described: dict[str, Any] = {key: step for key, step in times if step is not None}
     return described | _schedules(group, timeline, lambda what, schedule: _with_sizes(schedule, sizes))
 
 
@@ -33,7 +33,7 @@ def describe_in_tokens(group: Group, timeline: Timeline, sizes: Sizes) -> dict[s
     if not timeline.counts_tokens:
         return {}
     described = _schedules(group, timeline, text)
-    for key, is_in_tokens in zip(("frozen_until", "frozen_after"), timeline.freezes_by_tokens):
+    for key, is_in_tokens in zip(FREEZE_TIMES, timeline.freezes_by_tokens):
         if is_in_tokens:
             written = getattr(group, key)
             described[key] = (
@@ -68,7 +68,7 @@ def sizes_used(schedule: Schedule) -> set[str]:
 
 def sizes_used_by(groups: list[Group]) -> set[str]:
     """Return the sizes of the run on which the groups' schedules and timed freezing depend."""
-    freezes = [size_for(value or 0) for group in groups for value in (group.frozen_until, group.frozen_after)]
+    freezes = [size_for(duration) for group in groups for duration in group.freeze_times]
     return set(filter(None, freezes)).union(*(sizes_used(own) for group in groups for own in group.schedules.values()))
 
 

@@ -35,6 +35,10 @@ class Timeline:
     frozen_after: int | None = None
     freezes_by_tokens: tuple[bool, bool] = (False, False)  # which of the two were given in tokens
 
+    @property
+    def freeze_steps(self) -> tuple[int, int | None]:
+        return self.frozen_until, self.frozen_after
+
     def is_frozen_at(self, step: int, by_tokens: float | None = None) -> bool:
         until, after = (step if by_tokens is None or not flag else by_tokens for flag in self.freezes_by_tokens)
         return is_frozen(self.frozen_until, until) or has_stopped(self.frozen_after, after)
@@ -50,7 +54,7 @@ class Timeline:
         return [curve for curve in curves if isinstance(curve, Replay) and curve.takes_metric]
 
     def listed(self) -> list[Track]:
-        zero_in = self if self.frozen_until or self.frozen_after else None
+        zero_in = self if any(self.freeze_steps) else None
         return [Track(what, *track, zero_in if what == "lr" else None) for what, track in self.tracks.items()]
 
     @property
@@ -143,7 +147,7 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
 def _trains_in_a_longer_run(group: Group, sizes: Sizes) -> bool:
     """Return whether only the shortness of this run, as of a smoke test, leaves no step between the two keys."""
     longer = replace(sizes, total_steps=10**9)
-    until, after = (longer.steps(own or 0, "", Problems()) for own in (group.frozen_until, group.frozen_after))
+    until, after = (longer.steps(duration, "", Problems()) for duration in group.freeze_times)
     return until < after
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pkgutil
 import re
 import sys
@@ -11,13 +12,16 @@ from typing import Any
 
 from torch import Tensor
 
+from .._config.optimizers import read_optimizer
+from .._config.settings import Group
+from .._config.values import Block
 from .._errors import Problems
 from .._schedules.curves import Curve, TimedCurve
 from .._schedules.replay import Function, Replay, WrittenOption
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_tracks
 from .old_state import without_mark
-from .records import KIND, check_version, class_of, map_dicts, versioned
+from .records import KIND, check_version, class_of, map_dicts, unpack, versioned
 
 Pickled = dict[str, Any]
 
@@ -35,7 +39,8 @@ def plan_state(state: Any) -> Pickled:
     elif "version" not in state:
         state = plan_of_version_2(state)
     check_version(state)
-    return dict(state)
+    one_chain = {rule: list(range(len(blocks), 0, -1)) for rule, blocks in state["layout"]["blocks"].items()}
+    return {**state, "layout": {"block_powers": one_chain, **state["layout"]}}
 
 
 def optimizer_state(state: Pickled, key: str) -> Pickled:
@@ -47,7 +52,29 @@ def optimizer_state(state: Pickled, key: str) -> Pickled:
         state[key] = optimizer_of_version_2(state[key], state.get("param_groups", []))
     if state.get(key):
         check_version(state[key])
+        state[key] = _with_later_entries(state[key])
     return state
+
+
+def _with_later_entries(runtime: Pickled) -> Pickled:
+    """Add what an optimizer's pickle lacks if it is older than that entry."""
+    of_names = dict.fromkeys(
+        ("rows_in_columns", "frozen_at_times", "frozen_stats", "in_several_parts"), frozenset[str]()
+    )
+    later: Pickled = {"cuts": {}, "stepping": {}, "resident": {}, "observation": None, "keys_of_peers": (), **of_names}
+    classes = {
+        label: (cls, instance, settings or _settings_of(cls, unpack(runtime["defaults"])))
+        for label, (cls, instance, settings) in runtime["classes"].items()
+    }
+    return {**later, **runtime, "classes": classes}
+
+
+def _settings_of(cls: type, defaults: Group) -> Group:
+    """Return settings that construct the class. Before release 0.3 a pickle had only those of the top level."""
+    if defaults.optimizer.cls is cls:
+        return defaults
+    plain = read_optimizer(Block({"type": cls}, "optimizer", Problems()))
+    return dataclasses.replace(defaults, optimizer=plain or defaults.optimizer, group_options=())
 
 
 def scheduler_state(state: Pickled) -> Pickled:

@@ -29,7 +29,6 @@ from .._views.view import precision_for
 from .._wrappers import Optimizers, optimizers_in
 from .observed import ObservedGroup, ObservedOptimizer, read_optimizers, read_plan, same
 
-_FOR_EACH_TENSOR = ("precision", "update_every")  # these count against a hand-built optimizer too
 # For a factory that leaves its sizes to the call, where the other side has none either.
 ANY_SIZES = Sizes(10**9, 1000, 1000)
 
@@ -156,7 +155,7 @@ def _of_groups(a: ObservedGroup, b: ObservedGroup) -> Iterator[tuple[str, Any, A
 
 def _of_controls(first: ObservedGroup, second: ObservedGroup) -> Iterator[tuple[str, Any, Any]]:
     if first.info and second.info:
-        for key in [key for key in CONTROLS if key not in _FOR_EACH_TENSOR]:
+        for key in [name for name, key in CONTROLS.items() if not key.changes_update]:
             a, b = first.info.configured.get(key), second.info.configured.get(key)
             if not same_description(a, b, (*first.info.defaults, *second.info.defaults)):
                 yield key, a, b
@@ -189,11 +188,9 @@ def _features_of(reading: ObservedOptimizer, held: ObservedGroup, other: Observe
     cut = held.runtime.model.cuts.get(reading.tree.stored_names[index])
     # Against a hand-built optimizer, the default's rounding is the same update, only more exact.
     is_default = held.info.rounds_by_default and other.runtime is not None
-    features = {
-        "precision": precision_for(held.info.configured.get("precision"), is_default, reading.tree.tensors[index]),
-        "rows and pieces": cut and cut.text,
-        "update_every": held.info.configured.get("update_every"),
-    }
+    features = {name: held.info.configured.get(name) for name, key in CONTROLS.items() if key.changes_update}
+    features["precision"] = precision_for(features["precision"], is_default, reading.tree.tensors[index])
+    features["rows and pieces"] = cut and cut.text
     return {key: value for key, value in features.items() if value}
 
 

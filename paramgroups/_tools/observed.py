@@ -156,7 +156,7 @@ def read_group(
 
 def _settings(place: str, optimizer: OptimizerSettings, lr: float | None, controls: dict[str, Any]) -> Group:
     fields = {field.name for field in dataclasses.fields(Group)}
-    optional = {name: controls.get(name, key.default) for name, key in CONTROLS.items() if name in fields}
+    optional = {name: controls.get(name, key.as_kept(None)) for name, key in CONTROLS.items() if name in fields}
     optional |= dict.fromkeys(("match", "exclude", "frozen", "lr_like", "weight_decay"))
     return Group(
         **optional,
@@ -292,7 +292,7 @@ def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[Observe
     infos = runtime.table.sync_groups(optimizer.param_groups) if optimizer else runtime.table.infos
     for index, info in enumerate(infos):
         group, inner, configured = dict(info.group), runtime.inner_optimizers[info.optimizer], info.configured
-        rate_moves = configured["schedule"] or info.frozen_until or configured.get("frozen_after")
+        rate_moves = configured["schedule"] or info.is_frozen_at_times
         for what in (*SCHEDULE_KEYS, *dict(configured.get("option_schedules", ()))):
             is_moved = configured.get(SCHEDULE_KEYS.get(what, "option_schedules")) or (
                 what != "weight_decay" and rate_moves

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from .._config import trials
 from .._config.settings import Group
+from .._runtime.accumulation import is_accumulating
 from .._runtime.groups import LiveGroup, is_builtin, is_stage_key, plain, take_stage_state
 from .._runtime.inner import InnerOptimizer, Request, construct, maker_for, new_state, shallow_copy, with_wrapped
 from .._runtime.runtime import Runtime
@@ -90,7 +91,7 @@ def without_stage_state(state: Any, infos: list[LiveGroup]) -> Iterator[None]:
 
 def _with_stage_state(state: Any, infos: list[LiveGroup]) -> list[Tensor]:
     """Return the tensors for which a stage keeps something although they have no view."""
-    params = [param for info in infos if info.configured.get("update_every") for param in info.group["params"]]
+    params = [param for info in infos if is_accumulating(info) for param in info.group["params"]]
     return [param for param in params if any(map(is_stage_key, state.get(param, ())))]
 
 
@@ -146,7 +147,7 @@ _Step = Callable[[Any, trials.Groups], list[Tensor]]
 def stepping_of(runtime: Runtime, label: str) -> str:
     """Return the way for one of an optimizer's classes. It is tried at the build, or else when it is first needed."""
     if label not in runtime.stepping:
-        runtime.stepping[label] = try_stepping([runtime.inner_optimizers[label].settings_for_trial(runtime.defaults)])
+        runtime.stepping[label] = try_stepping([runtime.inner_optimizers[label].settings])
     return runtime.stepping[label]
 
 
@@ -161,9 +162,7 @@ def kept_in_halves(runtime: Runtime, label: str) -> frozenset[Any]:
         known[label] = frozenset()
         if not inner.traits.is_torch:
             with trials.attempt():
-                states = [
-                    own.state for own in with_wrapped(_train(inner.settings_for_trial(runtime.defaults), None)[2])
-                ]
+                states = [own.state for own in with_wrapped(_train(inner.settings, None)[2])]
                 found = [widen_moments(dict(state), {}, Scratch()) for state in states]
                 known[label] = frozenset(key for narrow in found for _, key in narrow)
     return known[label]
