@@ -38,7 +38,7 @@ __all__ = [
 if TYPE_CHECKING:
     from ._annotations import annotate
     from ._checkpoint.directories import load_state, save_state
-    from ._checkpoint.report import LoadReport
+    from ._checkpoint.match import LoadReport
     from ._errors import ConfigError, ParamGroupsWarning
     from ._factory import OptimizerFactory
     from ._optimizer import CombinedOptimizer
@@ -60,7 +60,7 @@ else:
         "GroupMonitor": "_report.monitor",
         "GroupOptimizers": "_parts",
         "GroupScheduler": "_runtime.scheduler",
-        "LoadReport": "_checkpoint.report",
+        "LoadReport": "_checkpoint.match",
         "OptimizerFactory": "_factory",
         "ParamGroupsWarning": "_errors",
         "Plan": "_plan",

@@ -17,7 +17,7 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from ._checkpoint.report import LoadReport
+from ._checkpoint.match import LoadReport
 from ._config.keys import TOP_KEYS, Keywords
 from ._config.read import read_settings, with_dotted_names
 from ._config.settings import Settings
@@ -31,7 +31,7 @@ from ._plan import Plan, build_pair, build_parts, log_plan, refuse_cut_groups
 from ._planner import make_plan
 from ._planning.data import PlanData
 from ._refresh import refresh_pair, refresh_parts, scheduling_to_refresh, with_earlier_example
-from ._roles.example import Example, observed
+from ._roles.example import Example, with_example
 from ._roles.scaling import with_plain_shapes
 from ._runtime.scheduler import GroupScheduler
 from ._stored.old_pickles import factory_state
@@ -261,7 +261,7 @@ def plan_for(
     """Run any example, plan the model, and give the plan's warnings. Return the tree as the example has seen it."""
     for key in run.keys() - Run.__annotations__.keys():
         raise TypeError(f'There is no argument "{key}". {suggest(key, Run.__annotations__)}')
-    tree = observed(tree, run.get("example"))
+    tree = with_example(tree, run.get("example"))
     data = make_plan(settings_of(factory), tree, {key: run.get(key) for key in SIZES}, freezes=freezes)
     for message in data.warnings:
         warn(message, callers=1)

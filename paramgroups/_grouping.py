@@ -21,7 +21,7 @@ import numpy as np
 
 from ._annotations import Annotations, read_annotations
 from ._config.amending import amend
-from ._config.selectors import describe, tests_of
+from ._config.selectors import selector_text, tests_of
 from ._config.settings import DEFAULT, Entry, Group, Rule, Settings
 from ._config.values import Duration
 from ._errors import Problems, nearest_spelling, suggest
@@ -273,7 +273,7 @@ class Claims:
         self.contest_of = annotations.nearest.copy()
         for group in groups.values():
             if group.match is not None:
-                bid = Bid(group, f"{group.path}.match: {describe(group.match)}")
+                bid = Bid(group, f"{group.path}.match: {selector_text(group.match)}")
                 self._change(selection.indices(group.match, group), _with_match, bid)
         for group in [group for group in groups.values() if group.exclude]:
             excluded = selection.excluded(group)

@@ -10,14 +10,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-# A cache for functions of a class.
-
-
 T = TypeVar("T")
 
 
 def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    # Bounded, because parametrizations make a new class for every module.
+    """Cache a function of a class. The cache is bounded, as parametrizations make a new class for every module."""
     return functools.lru_cache(maxsize=1024)(function)
 
 

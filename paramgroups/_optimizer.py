@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from ._checkpoint.load import prepare_load, read_for
-from ._checkpoint.report import LoadReport, warn_of
+from ._checkpoint.match import LoadReport, warn_of
 from ._checkpoint.state_dicts import state_dict_of
 from ._engines import distributed_checkpoints
 from ._engines.choice import detect_engine, refuse_partial_norms
@@ -22,8 +22,7 @@ from ._helpers import by_class
 from ._runtime.added import add_group
 from ._runtime.backward import Hooks, needs_gradient_hooks, sync_gradient_hooks
 from ._runtime.build import Built
-from ._runtime.capture import DeviceRates
-from ._runtime.compiled import suits_compiler
+from ._runtime.graphs import DeviceRates, suits_compiler
 from ._runtime.groups import is_only_of_stages
 from ._runtime.inner import InnerOptimizer, new_state
 from ._runtime.resuming import Position

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ._checkpoint.load import prepare_parts
-from ._checkpoint.report import LoadReport, warn_of
+from ._checkpoint.match import LoadReport, warn_of
 from ._errors import some, suggest, warn
 from ._runtime.scheduler import GroupScheduler, scheduling_of
 from ._runtime.snapshot import all_or_nothing
 from ._torch import StateDict
 
-Names = str | Sequence[str] | None
+PartNames = str | Sequence[str] | None
 # The updates of every other part after which we warn of one that has gradients and has never been stepped.
 _PATIENCE = 8
 
@@ -54,7 +54,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
     def __repr__(self) -> str:
         return f"GroupOptimizers({', '.join(f'{name}: {type(pair[0]).__name__}' for name, pair in self.items())})"
 
-    def _chosen(self, name: Names) -> list[tuple[Optimizer, GroupScheduler]]:
+    def _chosen(self, name: PartNames) -> list[tuple[Optimizer, GroupScheduler]]:
         names = list(self) if name is None else [name] if isinstance(name, str) else dict.fromkeys(name)
         return [self[own] for own in names]
 
@@ -80,7 +80,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
                 callers=1,
             )
 
-    def step(self, name: Names = None, *, scaler: Any = None) -> None:
+    def step(self, name: PartNames = None, *, scaler: Any = None) -> None:
         """Step the optimizers that have a gradient.
 
         Args:
@@ -96,7 +96,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
                 scaler.step(optimizer)
         self._warn_of_idle_parts()
 
-    def zero_grad(self, name: Names = None) -> None:
+    def zero_grad(self, name: PartNames = None) -> None:
         """Clear the gradients.
 
         Args:
@@ -106,7 +106,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
             optimizer.zero_grad()
 
     def step_schedulers(
-        self, name: Names = None, *, metric: float | Tensor | None = None, tokens: int | Tensor | None = None
+        self, name: PartNames = None, *, metric: float | Tensor | None = None, tokens: int | Tensor | None = None
     ) -> None:
         """Advance the schedulers by one step.
 

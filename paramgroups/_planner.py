@@ -28,8 +28,7 @@ from ._freezing import notes_on_statistics, select_layers, switches
 from ._grouping import Membership
 from ._planning.checks import check_interval, check_overlaps, check_pasted, check_roles, notes_on_unused_values
 from ._planning.data import Factor, PlanData, PlannedGroup
-from ._planning.kernels import notes_on_layout, split_by_kernel
-from ._planning.limits import check_limits, check_precision, notes_on_rounding
+from ._planning.limits import check_limits, check_precision, notes_on_layout, notes_on_rounding, split_by_kernel
 from ._planning.parts import alike, find_parts, split_by_depth, split_by_shape, with_unique_names
 from ._planning.pieces import fans_of_pieces, find_cuts
 from ._roles.depth import Depths, explain_depths, explain_roles, find_depths, keys_in_place_of_example, notes_on_example

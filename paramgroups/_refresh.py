@@ -16,8 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ._checkpoint.convert import StateConverter, converted_entry, converted_values, is_driven_by_position, is_wanted
 from ._checkpoint.install import install_state, install_values, replace_entries
-from ._checkpoint.match import Match, match_state
-from ._checkpoint.report import LoadReport, merged
+from ._checkpoint.match import LoadReport, Match, joined_reports, match_state
 from ._checkpoint.resize import Resizer
 from ._checkpoint.saved import SavedState, movable, read_live
 from ._engines.choice import engine_for
@@ -153,7 +152,7 @@ def _refresh(
     found = set().union(*(match.found for match in matches))
     gone = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found]
     lost = [name for match in matches for name in match.report.dropped]
-    return merged([match.report for match in matches], gone + lost)
+    return joined_reports([match.report for match in matches], gone + lost)
 
 
 # Brings a running optimizer and scheduler up to date with a model that has changed.

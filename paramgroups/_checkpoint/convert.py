@@ -18,7 +18,7 @@ from .._config.settings import IMPLEMENTATION, LABELS
 from .._config.traits import Traits
 from .._config.typed import signature_of
 from .._helpers import by_class, is_wrapper, map_inside, map_tensors, plain_tensors
-from .._planning.kernels import is_narrow_moment
+from .._planning.limits import is_narrow_moment
 from .._runtime.backward import STEP_HOOK
 from .._runtime.groups import LiveGroup, entry_key, is_builtin, is_stage_key, key_of, plain
 from .._runtime.runtime import Runtime
@@ -30,9 +30,6 @@ from .._views.tensors import sharded_like
 from .._views.view import CUT, View, join_entries, split_entry
 from .match import Match
 from .saved import SavedGroup
-
-# Carries one tensor's state onto its parameter's device, and into its dtype and layout.
-
 
 Taken = Callable[[Tensor], Tensor]
 
@@ -271,7 +268,7 @@ def _may_have_another_owner(tensor: Tensor) -> bool:
 
 
 # Only in a state dict.
-STORED = ("param_shapes", "param_dtypes", "scheduler_step", "scheduler_tokens", "has_no_state")
+ONLY_STORED = ("param_shapes", "param_dtypes", "scheduler_step", "scheduler_tokens", "has_no_state")
 # What torch's schedulers keep in a group in proportion to its base rate.
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
@@ -327,7 +324,7 @@ def _values_from(match: Match, info: LiveGroup, source: SavedGroup, options: Con
         match.note_change(f"{info.name}: {key} {then[key]} -> {now[key]}")
 
     # A changed lr is loaded and rescaled below, unless its schedule or its freezing has changed too.
-    not_loaded = {"params", *LABELS, *STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
+    not_loaded = {"params", *LABELS, *ONLY_STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
     for what, key in SCHEDULE_KEYS.items():
         if key in changed_settings or (what == "lr" and not set(FREEZE_TIMES).isdisjoint(changed_settings)):
             not_loaded.add(key_of(live, what))

@@ -25,13 +25,12 @@ from .._runtime.snapshot import all_or_nothing
 from .._torch import TensorState, is_dtensor
 from .._wrappers import innermost, optimizers_in
 from .codec import SHARDED
-from .convert import STORED, StateConverter
+from .convert import ONLY_STORED, StateConverter
 from .files import read_lerobot, read_step, refuse_unreadable, write_step
 from .index import damaged, index_path, local_folder, steps_in
 from .install import undo_casts
 from .load import Load, converted_entries, prepare_load, prepare_parts, read_for, without_pickles
-from .match import match_state
-from .report import LoadReport, differing_tensors, warn_of
+from .match import LoadReport, differing_tensors, match_state, warn_of
 from .saved import SavedState, read_state_dict
 
 
@@ -222,7 +221,7 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
     for info, source in zip(infos, saved.groups):
         state.update(converted_entries(converter, info, match, traits_of(type(optimizer)), {}))
         keys.update(zip(info.group["params"], source.values["params"]))
-        groups.append({key: value for key, value in source.values.items() if key not in STORED})
+        groups.append({key: value for key, value in source.values.items() if key not in ONLY_STORED})
         groups[-1].update({key: info.group[key] for key in IMPLEMENTATION if key in info.group})
 
     def commit() -> None:

@@ -24,9 +24,8 @@ from .._torch import State, StateDict, has_torch_scheduler, hooks
 from .._views.view import views_in
 from .convert import Borrower, StateConverter, converted_entry, converted_values, is_driven_by_position, stored_base
 from .install import install_state, install_values
-from .match import Match, has_saved_layout, match_state
+from .match import LoadReport, Match, has_saved_layout, joined_reports, match_state
 from .positions import WAY_OUT
-from .report import LoadReport, merged
 from .resize import Resizer
 from .saved import SavedState, movable, read_state_dict
 
@@ -350,7 +349,7 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
                 scheduling_of(scheduler).load(position_of_new_part(positions))
 
     dropped = [str(tensor.name) for tensor in all_parts.tensors if id(tensor) not in found] if all_parts else []
-    return Load(merged([load.report for load in loads], dropped), commit)
+    return Load(joined_reports([load.report for load in loads], dropped), commit)
 
 
 def _names_in(optimizer: Optimizer) -> set[str]:

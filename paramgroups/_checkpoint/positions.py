@@ -13,9 +13,6 @@ from .._errors import some
 from .._runtime.groups import LiveGroup, plain
 from .saved import Saved, SavedState
 
-# Pairs saved state with live tensors where the checkpoint has no names.
-
-
 WAY_OUT = (
     "Load it into the optimizer that saved it, and then load named_state_dict(model, that optimizer), "
     "which works under any grouping."

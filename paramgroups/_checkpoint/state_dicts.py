@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from .._config.keys import CONTROLS
 from .._config.values import Stored
-from .._runtime.capture import DeviceRates
 from .._runtime.clipping import LateCheck
+from .._runtime.graphs import DeviceRates
 from .._runtime.groups import LiveGroup, key_of
 from .._runtime.inner import InnerOptimizer
 from .._runtime.runtime import Runtime, at_work

@@ -1,4 +1,4 @@
-"""The commands that plan or train: `explain`, `diff` and `tune`, and those about your own code's optimizer."""
+"""The commands that plan or train, and those that read an optimizer which the user's own code builds."""
 
 from __future__ import annotations
 
@@ -25,9 +25,6 @@ from .._report.text import plural, printable
 from .._traverser import Model
 from . import Mistake, named_function
 from .compose import compose_file
-
-# `explain` and `diff`.
-
 
 if TYPE_CHECKING:
     from .._plan import Plan
@@ -161,9 +158,6 @@ class _Without(Mapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self._keys)
-
-
-# `tune`.
 
 
 def tune(args: argparse.Namespace) -> None:

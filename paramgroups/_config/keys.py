@@ -15,9 +15,6 @@ from .._errors import suggest
 from . import values as parse
 from .values import SIZES, Invalid, Key, Stored, show
 
-# Reads the keys that show the optimizer class parts of a tensor: `rows`, `split`, `split_dim` and `as_matrices`.
-
-
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?")
 
 

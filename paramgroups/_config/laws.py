@@ -27,7 +27,7 @@ class Law:
 
 Term = float | Law | Callable[[str, torch.Tensor], float]
 Multiplier = Term | tuple[Term, ...]  # a tuple stands for the product
-Shape = tuple[int | None, ...]  # None for a dimension that does not grow
+BaseShape = tuple[int | None, ...]  # None for a dimension that does not grow
 
 
 def terms(multiplier: Multiplier) -> tuple[Term, ...]:
@@ -88,14 +88,14 @@ def _law(block: Block) -> Law:
     return Law(of or 1.0, base or 1.0, 1.0 if power is None else power)
 
 
-def read_base_shapes(root: Block) -> tuple[tuple[str, Shape], ...] | None:
+def read_base_shapes(root: Block) -> tuple[tuple[str, BaseShape], ...] | None:
     if not root.has(BASE_SHAPES):
         return None
     block = Block(root.entries[BASE_SHAPES], BASE_SHAPES, root.problems)
     return tuple((str(name), shape) for name in block.entries if (shape := block.get(name, _shape)) is not None)
 
 
-def _shape(value: object) -> Shape:
+def _shape(value: object) -> BaseShape:
     if not isinstance(value, list):
         raise Invalid(f"found {parse.show(value)}. Write the tensor's shape as a list, under its whole name.")
     return tuple(None if size is None else parse.whole(size) for size in value)

@@ -45,7 +45,7 @@ def tests_of(selector: Selector | None) -> list[Test]:
     return [test for entries in selector or () for tests in entries for test in tests]
 
 
-def describe(selector: Selector) -> str:
+def selector_text(selector: Selector) -> str:
     return " or ".join(" and ".join(" or ".join(map(str, entry)) for entry in entries) for entries in selector)
 
 

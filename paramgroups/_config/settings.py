@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .keys import CONTROLS, FREEZE_TIMES, OPTIMIZER_KEYS
-from .laws import Multiplier, Shape
+from .laws import BaseShape, Multiplier
 from .optimizers import OptimizerSettings
 from .schedules import Schedule
 from .selectors import Selector
@@ -166,7 +166,7 @@ class Settings:
     roles: tuple[tuple[str, Selector], ...] = ()  # in place of the inferred ones
     steps_per_epoch: int | None = None
     tokens_per_step: int | None = None
-    base_shapes: tuple[tuple[str, Shape], ...] = ()
+    base_shapes: tuple[tuple[str, BaseShape], ...] = ()
     optional_tags: bool = False
     # Each group's `GroupReader` by its name, since only a model shows which tags amend it. No pickle holds these.
     readers: Any = field(default=None, compare=False)

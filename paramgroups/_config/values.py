@@ -19,16 +19,13 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from .._errors import Problems, config_error, suggest
 
-# Turns whatever the caller passed into plain dicts and lists, so that no Hydra container gets past the door.
-
-
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 # Blocks whose values go to other people's code, and the keys in them that hold more of our config.
 _FOREIGN = ("optimizer", "schedule", "weight_decay_schedule", "momentum_schedule", "group_options")
 _OURS_AGAIN = ("phases", "scheduler", "schedulers", "optimizer", "base_optimizer")
 
-Keys = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 
 def join(path: str, key: object) -> str:
@@ -40,7 +37,7 @@ def is_config(value: object) -> bool:
     return isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not callable(value))
 
 
-def _within_block(keys: Keys) -> Keys:
+def _within_block(keys: KeyPath) -> KeyPath:
     """Return the keys from the name of an optimizer's or a schedule's block on, or none outside such a block."""
     keys = keys[2:] if keys[:1] == ("groups",) else keys
     return keys if keys and keys[0] in _FOREIGN else ()
@@ -50,7 +47,7 @@ def to_plain(config: Any, problems: Problems, root: str = "") -> Any:
     """Return a deep copy with interpolations resolved. With a `root`, it holds options for other people's code."""
     count = 0
 
-    def convert(value: Any, path: str, keys: Keys) -> Any:
+    def convert(value: Any, path: str, keys: KeyPath) -> Any:
         nonlocal count
         count += 1
         if len(keys) > MAX_DEPTH:
@@ -67,7 +64,7 @@ def to_plain(config: Any, problems: Problems, root: str = "") -> Any:
             return [item(value, index, path, keys) for index in range(len(value))]
         return value
 
-    def item(container: Any, key: object, path: str, keys: Keys) -> Any:
+    def item(container: Any, key: object, path: str, keys: KeyPath) -> Any:
         # A structured config of a torch class leaves these open, for the caller to pass.
         is_for_us = key in ("params", "optimizer") and bool(_within_block(keys))
         try:

@@ -13,7 +13,7 @@ from torch.distributed import optim
 from torch.distributed.algorithms.join import Join
 from torch.optim import Optimizer
 
-from .._checkpoint.report import LoadReport
+from .._checkpoint.match import LoadReport
 from .._helpers import map_tensors
 from .._runtime.clock import Clock
 from .._runtime.engine import Engine, Need, Slice

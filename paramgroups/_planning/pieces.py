@@ -20,8 +20,6 @@ from .._roles.maps import Outputs, outputs_of
 from .._roles.scaling import Fans
 from .._traverser import Mask, Tree
 
-# `Pieces`: which part of a tensor trains, and in what pieces the optimizer class sees it.
-
 
 @dataclass(frozen=True, kw_only=True)
 class Pieces:

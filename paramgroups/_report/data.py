@@ -15,6 +15,7 @@ from .._config.amending import has_a_class_of_its_own, sets
 from .._config.keys import CONTROLS, FREEZE_TIMES, OPTIMIZER_KEYS
 from .._config.schedules import SCHEDULE_KEYS, Schedule, schedule_key
 from .._config.settings import IMPLEMENTATION, Group
+from .._config.trials import Shape
 from .._config.values import Amount, Duration
 from .._errors import Problems
 from .._helpers import plain_tensors
@@ -148,7 +149,7 @@ def units(data: PlanData) -> list[Unit]:
     return [Unit(name, size) for name in used if (size := known.get(name))]
 
 
-def run_length(data: PlanData) -> str:
+def length_in_words(data: PlanData) -> str:
     """Describe the length of the run, for the end of the headline."""
     sizes, total = data.sizes, data.sizes.total_steps
     rates = {
@@ -252,7 +253,6 @@ def tag_reasons(data: PlanData, index: int, group: Group) -> Iterator[str]:
 # How many bytes each torch group will take, worked out from shapes and dtypes alone.
 
 
-Shape = tuple[int, ...]
 _TRIED_WITH_VALUES = 2**14  # elements. Some classes cannot step on the meta device.
 
 

@@ -9,14 +9,14 @@ from typing import Any
 from .._config.keys import CONTROLS, FREEZE_TIMES, GROUP_KEYS, OPTIMIZER_KEYS, PLAIN_CONTROLS
 from .._config.laws import Law, Multiplier, Term, terms
 from .._config.schedules import SCHEDULE_KEYS, schedule_key
-from .._config.selectors import describe
+from .._config.selectors import selector_text
 from .._config.settings import Group
 from .._config.values import Duration
 from .._errors import config_error, some, suggest
 from .._planning.data import PlanData, PlannedGroup
 from .._roles.depth import Inference
 from .._schedules.sizes import Sizes
-from .data import elements, group_durations, moment, run_length, tag_lines, tag_reasons, torch_groups
+from .data import elements, group_durations, length_in_words, moment, tag_lines, tag_reasons, torch_groups
 from .text import WIDTH, columns, figure, fold, plural, shown, wrap
 
 HEADER = ("torch group", "tensors", "elements", "optimizer", "lr", "weight decay")
@@ -31,7 +31,7 @@ def headline(data: PlanData) -> str:
     )
     if frozen := data.frozen_indices:
         text += f", {elements(data, frozen):,} frozen in {len(frozen):,}"
-    return text + run_length(data)
+    return text + length_in_words(data)
 
 
 def summary_rows(data: PlanData, groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
@@ -208,10 +208,10 @@ def why(data: PlanData, name: str) -> str:
         remedy = f"It is a module: ask about one of {some(below, 4)}." if below else suggest(name, data.names)
         raise config_error([(str(name), f"the plan has no parameter of this name. {remedy}")])
     first_of = {index: first for first, tied in data.ties.items() for index in tied}
-    return "\n\n".join(explain(data, first_of.get(index, index)) for index in indices)
+    return "\n\n".join(_why_one(data, first_of.get(index, index)) for index in indices)
 
 
-def explain(data: PlanData, index: int) -> str:
+def _why_one(data: PlanData, index: int) -> str:
     title = f"{data.names[index]} {tuple(data.shapes[index])}"
     return "\n".join([wrap(title), *(wrap(line, 2) for line in reasons(data, index))])
 
@@ -226,12 +226,12 @@ def reasons(data: PlanData, index: int) -> Iterator[str]:
     tags = [tag for name in data.ties.get(index, [index]) for tag in annotations.chain(annotations.nearest[name])]
     for name, indices in data.excluded.items():
         if indices[index] and (entry := data.settings.groups.get(name) or data.settings.rules[name]).exclude:
-            yield f"not in {name}: {entry.path}.exclude: {describe(entry.exclude)}"
+            yield f"not in {name}: {entry.path}.exclude: {selector_text(entry.exclude)}"
     for rule in rules:
         if tag := next((tag for tag in tags if tag.source and rule.name in tag.names), None):
             yield f"rule: {rule.name}, as {tag} names it"
         else:
-            reason = f"{rule.path}.match: {describe(rule.match)}" if rule.match else "it applies everywhere"
+            reason = f"{rule.path}.match: {selector_text(rule.match)}" if rule.match else "it applies everywhere"
             yield f"rule: {rule.name}, as {reason}"
     yield from (
         f"inferred: {inference.subject}{grounds(inference)}"

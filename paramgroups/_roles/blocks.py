@@ -10,23 +10,117 @@ import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain, filterfalse, pairwise
 
+import numpy as np
 from torch import nn
 
 from .._errors import some
 from .._traverser import Mask, Observation, Tree
 from .._wrappers import class_of
 from .example import Bits, union
-from .flow import Block, Flow
 from .stacks import counted, parent_name
+
+
+@dataclass(eq=False)
+class SeenBlock:
+    nodes: list[int]
+    bits: Bits
+    upstream: Bits  # all tensors that it depends on, and its own
+    turn: int  # in the pass. It is -1 for a block that did not run.
+    height: int = 1  # the blocks from here to the outputs, itself included
+    followers: list[SeenBlock] = field(default_factory=list)  # its neighbours, where the pass has dropped one
+
+    def follows(self, earlier: SeenBlock) -> bool:
+        return bool(self.upstream & earlier.bits)
+
+
+class Flow:
+    """A *layer* is one linear map. Its adapters, and the parts of a weight norm or of an LSTM, count with it."""
+
+    def __init__(self, tree: Tree, seen: Observation) -> None:
+        self.tree, self.seen = tree, seen
+        self._turns = {index: turn for turn, index in enumerate(seen.upstream)}
+        self.is_layer = seen.weights & (tree.ndims > 1) & tree.is_first
+        self.is_layer[[index for index, suffix in tree.suffixes.items() if suffix.startswith(":g")]] = False
+        for node in (*tree.adapted, *tree.nodes_of(lambda cls: issubclass(cls, (nn.RNNBase, nn.RNNCellBase)))):
+            self.is_layer[tree.starts[node] + 1 : tree.indices(node).stop] = False
+        uses = {upstream: index for index, upstream in seen.upstream.items() if self.is_layer[index]}
+        # Weights that are multiplied into one before their use are one layer.
+        self.is_layer[[index for index, upstream in seen.upstream.items() if uses.get(upstream, index) != index]] = (
+            False
+        )
+        self._layers_before = np.concatenate([[0], np.cumsum(self.is_layer)]).tolist()
+        self._in_turn = [index for index in seen.upstream if self.is_layer[index]]
+        self._place = {index: place for place, index in enumerate(self._in_turn)}
+        bits = union(1 << index for index in self._in_turn)
+        self._feeders = [(seen.feeders or {}).get(index, 0) & bits for index in self._in_turn]
+        self.places = functools.cache(self._places)
+
+    def layers_in(self, node: int) -> int:
+        indices = self.tree.indices(node)
+        return int(self._layers_before[indices.stop] - self._layers_before[indices.start])
+
+    def _places(self, node: int) -> list[int]:
+        """Return the places of a module's layers among all that have run, in rising order."""
+        indices = self.tree.first_indices[self.tree.indices(node)].tolist()
+        return sorted({self._place[index] for index in indices if index in self._place})
+
+    def block(self, nodes: list[int]) -> SeenBlock:
+        firsts = self.tree.first_indices
+        indices = list(dict.fromkeys(index for node in nodes for index in firsts[self.tree.indices(node)].tolist()))
+        ran = [index for index in indices if index in self._turns]
+        # A tensor that all blocks share, such as a table of positions, says nothing of their order.
+        own = [index for index in ran if index not in self.tree.ties] or ran
+        upstream, turn = union(map(self.seen.upstream.get, ran)), min(map(self._turns.__getitem__, own), default=-1)
+        return SeenBlock(nodes, union(1 << index for index in own), upstream, turn)
+
+    def is_bypassed(self, node: int) -> bool:
+        """Return whether the next layer gets a module's input as well as its result, as after a residual block."""
+        places = self.places(node)
+        return bool(places and self._feeders[places[0]] & self._feeders_of_next(places))
+
+    def attends(self, node: int) -> bool:
+        return bool(self.seen.attending[self.tree.indices(node)].any())
+
+    def merges(self, node: int) -> bool:
+        """Return whether data takes more than one way through a module or around it."""
+        places = self.places(node)
+        indices = [self._in_turn[place] for place in places]
+        is_chain = all(self._feeders[place] == 1 << index for place, index in zip(places[1:], indices))
+        return not is_chain or self.is_bypassed(node)
+
+    def runs_at_once(self, node: int) -> bool:
+        """Return whether no other layer runs between a module's. A list with one layer for each stage does not."""
+        places = self.places(node)
+        return bool(places) and places[-1] - places[0] < len(places)
+
+    def is_one_piece(self, node: int) -> bool:
+        """Return whether a module runs at once, and is more than layers side by side."""
+        places = self.places(node)
+        own = union(1 << self._in_turn[place] for place in places)
+        return self.runs_at_once(node) and (len(places) == 1 or any(self._feeders[place] & own for place in places))
+
+    def longest_chain(self, node: int) -> int:
+        """Return the most layers of a module that data passes in a row."""
+        lengths: dict[Bits, int] = {}
+        for place in self.places(node):
+            before = [length for bit, length in lengths.items() if bit & self._feeders[place]]
+            lengths[1 << self._in_turn[place]] = 1 + max(before, default=0)
+        return max(lengths.values(), default=0)
+
+    def _feeders_of_next(self, places: list[int]) -> Bits:
+        last = 1 << self._in_turn[places[-1]]
+        return next((feeders for feeders in self._feeders[places[-1] + 1 : places[-1] + 9] if feeders & last), 0)
+
 
 # A unit is a stage if about this share of its layers lies in runs. Where the two give other blocks, we do not choose.
 _SHARES = (0.55, 0.8)
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) -> list[Block] | str:
+def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) -> list[SeenBlock] | str:
     """Return the blocks of the selected tensors as they ran, each with its height. Or say why they are not known."""
     flow = Flow(tree, seen)
     layers = flow.is_layer & selected & ~tree.under_any_name(seen.head)
@@ -285,8 +379,8 @@ class _Finder:
         return self.kind(node) in self._stages
 
 
-def _with_heights(flow: Flow, nodes: list[int]) -> list[Block]:
-    by_parent: dict[str, list[Block]] = {}
+def _with_heights(flow: Flow, nodes: list[int]) -> list[SeenBlock]:
+    by_parent: dict[str, list[SeenBlock]] = {}
     for node in nodes:
         by_parent.setdefault(parent_name(flow.tree, node), []).append(flow.block([node]))
     lists = [_in_pairs(flow, _with_turns(own)) for own in _side_by_side_joined(flow, list(by_parent.values()))]
@@ -302,7 +396,7 @@ def _with_heights(flow: Flow, nodes: list[int]) -> list[Block]:
     return blocks
 
 
-def _with_turns(blocks: list[Block]) -> list[Block]:
+def _with_turns(blocks: list[SeenBlock]) -> list[SeenBlock]:
     """Put a block that the pass has dropped at random between its neighbours."""
     for earlier, later in pairwise(blocks):
         if min(earlier.turn, later.turn) < 0:
@@ -312,9 +406,9 @@ def _with_turns(blocks: list[Block]) -> list[Block]:
     return sorted(blocks, key=lambda block: block.turn)
 
 
-def _side_by_side_joined(flow: Flow, lists: list[list[Block]]) -> list[list[Block]]:
+def _side_by_side_joined(flow: Flow, lists: list[list[SeenBlock]]) -> list[list[SeenBlock]]:
     """Join lists that take turns, such as one of attention layers and one of feed-forward layers."""
-    joined: list[list[Block]] = []
+    joined: list[list[SeenBlock]] = []
     for own in lists:
         for index, other in enumerate(joined):
             pairs = [sorted((a.turn, b.turn)) for a, b in zip(own, other)]
@@ -332,11 +426,11 @@ def _side_by_side_joined(flow: Flow, lists: list[list[Block]]) -> list[list[Bloc
     return joined
 
 
-def _are_listed(flow: Flow, *lists: list[Block]) -> bool:
+def _are_listed(flow: Flow, *lists: list[SeenBlock]) -> bool:
     return all(flow.tree.component_name(blocks[0].nodes[0]).isdecimal() for blocks in lists)
 
 
-def _in_pairs(flow: Flow, blocks: list[Block]) -> list[Block]:
+def _in_pairs(flow: Flow, blocks: list[SeenBlock]) -> list[SeenBlock]:
     """Join each attention layer with the feed-forward layer behind it, where a list has the two apart."""
     if len(blocks) < 4 or any(block.turn < 0 or block.followers for block in blocks):
         return blocks
@@ -349,6 +443,6 @@ def _in_pairs(flow: Flow, blocks: list[Block]) -> list[Block]:
     return blocks
 
 
-def _has_only_attention(flow: Flow, block: Block) -> bool:
+def _has_only_attention(flow: Flow, block: SeenBlock) -> bool:
     """With a feed-forward part, data passes four layers in a row: two for attention, and two more."""
     return sum(map(flow.layers_in, block.nodes)) <= 4 or sum(map(flow.longest_chain, block.nodes)) < 4

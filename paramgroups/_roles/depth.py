@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from .._config.selectors import describe
+from .._config.selectors import selector_text
 from .._config.settings import Rule, Settings
 from .._errors import Problems, some
 from .._traverser import Component, Ints, Mask, Observation, Tree
@@ -27,14 +27,14 @@ from .stacks import counted
 _UNKNOWN = -1
 
 
-class Block(NamedTuple):
+class DepthBlock(NamedTuple):
     parts: list[Component]
     power: int
 
 
 class Depths(NamedTuple):
     powers: Ints  # by index: N + 1 before the first of N blocks, and 0 after the last
-    blocks: list[Block]
+    blocks: list[DepthBlock]
     evidence: list[tuple[Mask, str]]  # for the tensors that no key of the config has placed
 
     @property
@@ -108,17 +108,17 @@ def _pass_of(tree: Tree) -> str:
     return "the example" if tree.observation else "a pass on the meta device"
 
 
-def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> list[Block]:
+def _seen_blocks(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, problems: Problems) -> list[DepthBlock]:
     tree, seen = roles.tree, roles.seen(selected, may_miss=True)
     blocks = seen if isinstance(seen, str) else find_blocks(tree, seen, selected, trainable)
     if isinstance(blocks, str):
         stacks = [stack for stack in roles.stacks if any(selected[tree.indices(node)].any() for node in stack.blocks)]
         problems.add(*unknown_order(tree, rule.path, stacks, blocks))
         return []
-    return [Block([tree.component(node) for node in block.nodes], block.height) for block in blocks]
+    return [DepthBlock([tree.component(node) for node in block.nodes], block.height) for block in blocks]
 
 
-def _as_seen(tree: Tree, seen: Observation, blocks: list[Block], rule: Rule) -> Ints:
+def _as_seen(tree: Tree, seen: Observation, blocks: list[DepthBlock], rule: Rule) -> Ints:
     """Return the power of each tensor that has run: that of the next block, or one more if no block comes before it."""
     feeds: dict[int, int] = {}  # by index, the power of the highest block that depends on it
     in_blocks = found = 0
@@ -166,7 +166,7 @@ def _hint(glob: str, tree: Tree) -> str:
     return f'Did you mean "{near}{".*" if glob.endswith(".*") else ""}"? ' if near else ""
 
 
-def _given_blocks(rule: Rule, tree: Tree, selected: Mask, problems: Problems) -> list[Block]:
+def _given_blocks(rule: Rule, tree: Tree, selected: Mask, problems: Problems) -> list[DepthBlock]:
     items, path = rule.layers or (), f"{rule.path}.layers"
     globs = [item for item in items if isinstance(item, str)]
     item_of = dict(_outermost_matches(globs, tree, rule, problems))
@@ -184,7 +184,7 @@ def _given_blocks(rule: Rule, tree: Tree, selected: Mask, problems: Problems) ->
         levels.append((place[item], list(parts_within(tree, _named(item, "blocks", rule, tree, problems)))))
     levels = [(index, parts) for index, parts in levels if parts]
     levels.sort(key=lambda level: level[1][0].indices.start if do_interleave else level[0])
-    return [Block(parts, len(levels) - index) for index, (_, parts) in enumerate(levels)]
+    return [DepthBlock(parts, len(levels) - index) for index, (_, parts) in enumerate(levels)]
 
 
 def _outermost_matches(globs: list[str], tree: Tree, rule: Rule, problems: Problems) -> Iterator[tuple[int, str]]:
@@ -251,7 +251,7 @@ class Inference(NamedTuple):
 
 
 def explain_roles(settings: Settings, roles: Roles, used: Collection[str]) -> Iterator[Inference]:
-    evidence = {role: describe(selector) for role, selector in settings.roles}
+    evidence = {role: selector_text(selector) for role, selector in settings.roles}
     if "head" in used or ("hidden" in used and "hidden" not in evidence):
         evidence.setdefault("head", roles.found_head.evidence)
     if "hidden" in used:

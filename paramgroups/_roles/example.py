@@ -223,7 +223,7 @@ Example = Callable[[], Any]
 _DEEPEST = 16  # levels of the outputs that are looked into
 
 
-def observed(tree: Tree, example: Example | None) -> Tree:
+def with_example(tree: Tree, example: Example | None) -> Tree:
     """Run the user's example, if there is one, and return the tree with its observation."""
     if example is None:
         return tree

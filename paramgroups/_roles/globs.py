@@ -18,9 +18,6 @@ import numpy.typing as npt
 from .._errors import nearest_spelling
 from .._traverser import Component, Mask, Tree
 
-# Matches globs against many dotted names at once.
-
-
 _WILDCARD = re.compile(r"\[.+?\]|[*?]")
 
 

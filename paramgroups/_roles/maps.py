@@ -14,9 +14,6 @@ from .._torch import CONVOLUTION
 from .._traverser import Mask, Tree
 from .._wrappers import class_of, lineage
 
-# The conventional words in the names of modules and tensors, and what they tell.
-
-
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 

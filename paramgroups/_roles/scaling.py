@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._config.laws import BASE_SHAPES, Law, Shape
+from .._config.laws import BASE_SHAPES, BaseShape, Law
 from .._config.settings import Settings
 from .._errors import Problems, config_error, nearest_spelling, some
 from .._traverser import Mask, Tree
@@ -82,7 +82,7 @@ def find_fans(settings: Settings, tree: Tree, problems: Problems) -> Fans:
     return Fans(tree.shapes, base_shapes, transposed)
 
 
-def _filled(base: Shape, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _filled(base: BaseShape, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size if given is None else given for given, size in zip(base, shape))
 
 

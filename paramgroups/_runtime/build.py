@@ -19,10 +19,18 @@ from .._config.trials import gives_the_same_in_parts
 from .._config.typed import dotted_name
 from .._errors import Problems, config_error, some, suggest
 from .._planning.data import PlanData, PlannedGroup
-from .._planning.kernels import are_alike, can_fuse, is_dense, leaves_kernel_to_us, why_not_fused
-from .._planning.limits import HALVES, require_key, rounds_by_default
+from .._planning.limits import (
+    HALVES,
+    are_alike,
+    can_fuse,
+    is_dense,
+    leaves_kernel_to_us,
+    require_key,
+    rounds_by_default,
+    why_not_fused,
+)
 from .._planning.parts import in_part
-from .._schedules.descriptions import describe, describe_in_tokens, spelt_defaults
+from .._schedules.descriptions import describe_in_tokens, describe_schedules, spelt_defaults
 from .._schedules.timeline import Timeline
 from .._torch import TorchGroup
 from .._traverser import Tree
@@ -87,7 +95,7 @@ class Builder:
         self._timelines = data.timelines()
         self._descriptions = {
             name: (
-                describe(group, self._timelines[name], data.sizes),
+                describe_schedules(group, self._timelines[name], data.sizes),
                 describe_in_tokens(group, self._timelines[name], data.sizes) if data.sizes.counted == "token" else {},
                 spelt_defaults(group),
             )

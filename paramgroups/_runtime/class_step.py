@@ -1,4 +1,8 @@
-"""Backends, which do the update itself, and the plainest one: it calls a class's own methods."""
+"""Backends, which do the update itself, and the plainest one: it calls a class's own methods.
+
+A backend is given the update and this process's slices. It checks them without changing a weight or a gradient, and
+returns the function that updates them. The others are torch's fused kernels, and the compiled step.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +21,8 @@ from .inner import InnerOptimizer, with_wrapped
 from .runtime import Runtime, at_work
 from .update import Update
 
-# What does the update itself: the class's own step, torch's fused kernels, or the compiled step.
-#
-# A backend is given the update and this process's slices. It checks them without changing a weight or a gradient, and
-# returns the function that updates them.
-
-
 Apply = Callable[[], Any]
 Backend = Callable[[Update, list[Slice]], Apply]
-
-
-# The backend that calls a class's own methods.
 
 
 class _Skipped(BaseException):

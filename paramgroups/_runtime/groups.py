@@ -15,9 +15,6 @@ from .._config.values import Stored
 from .._schedules.timeline import has_stopped, is_frozen
 from .._torch import TensorState, TorchGroup, write_count
 
-# Reads and sets single values of a torch group, which may be numbers or tensors.
-
-
 _PLACE_IN_BETAS = {"momentum": 0, "beta1": 0, "beta2": 1, "beta3": 2}
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._config.traits import Traits
-from .._planning.kernels import PLAIN_TYPES, can_fuse, is_narrow_moment, why_not_fused
+from .._planning.limits import PLAIN_TYPES, can_fuse, is_narrow_moment, why_not_fused
 from .._torch import State, has_layout_test, is_dtensor, layout_test, local_shard
 from .engine import Slice, joined
 from .groups import LiveGroup

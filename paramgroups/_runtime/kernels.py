@@ -224,10 +224,10 @@ def _advance_steps(checked: Checked, parts: list[SameVerdict], update: Update) -
 
 
 # The parameters, the gradients, each moment, and for Adam the step counts, which have been advanced.
-Columns = list[Sequence[Tensor]]
+Operands = list[Sequence[Tensor]]
 
 
-def _adam(group: TorchGroup, columns: Columns, found_inf: Tensor | None = None) -> None:
+def _adam(group: TorchGroup, columns: Operands, found_inf: Tensor | None = None) -> None:
     params, grads, averages, squares, *maxima, steps = columns
     beta1, beta2 = group["betas"]
     fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")(
@@ -248,7 +248,7 @@ def _adam(group: TorchGroup, columns: Columns, found_inf: Tensor | None = None) 
     )
 
 
-def _sgd(group: TorchGroup, columns: Columns, found_inf: Tensor | None = None) -> None:
+def _sgd(group: TorchGroup, columns: Operands, found_inf: Tensor | None = None) -> None:
     params, grads, *buffers = columns
     fused_kernel("sgd")(
         params,
@@ -339,7 +339,7 @@ def _agrees(cls: type, options: dict[str, Any]) -> bool:
 def _step_directly(optimizer: Optimizer) -> None:
     traits, (group,) = traits_of(type(optimizer)), optimizer.param_groups
     entries = [optimizer.state[param] for param in group["params"]]
-    columns: Columns = [group["params"], [param.grad for param in group["params"]]]
+    columns: Operands = [group["params"], [param.grad for param in group["params"]]]
     columns += [[entry[key] for entry in entries] for key in moment_keys(traits, group)]
     if traits.counts_steps:
         for entry in entries:

@@ -1,4 +1,4 @@
-"""The scheduler: puts each group's scheduled values into the table."""
+"""The scheduler. `GroupScheduler` has torch's interface, and `Scheduling` puts the scheduled values into the table."""
 
 from __future__ import annotations
 
@@ -28,19 +28,17 @@ from .schedules import (
     BaseRates,
     Scales,
     Schedules,
-    base_rate,
     factors_between,
     follow_renamed_groups,
     keys_of,
     scale_of,
     scaled_alone,
+    scaled_base_rate,
     unused_keys,
     warn_of_edited_initial_lr,
     warn_of_stored_base_lrs,
 )
 from .table import Target
-
-# `GroupScheduler`: torch's interface, in front of `Scheduling`.
 
 
 class GroupScheduler(SequenceMember):
@@ -147,7 +145,7 @@ class GroupScheduler(SequenceMember):
         del attributes["_scheduling"]
         if scheduling.has_foreign_step:
             attributes["_has_foreign_step"] = True
-        stored = {key: getattr(scheduling, key) for key in STORED}
+        stored = {key: getattr(scheduling, key) for key in PICKLED}
         return versioned(schedules=pack(scheduling.schedules), attributes=attributes, **stored)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -155,7 +153,7 @@ class GroupScheduler(SequenceMember):
         attributes = dict(state["attributes"])
         self._scheduling = Scheduling(attributes.pop("optimizer"), unpack(state["schedules"]))
         self._scheduling.has_foreign_step = attributes.pop("_has_foreign_step", False)
-        vars(self._scheduling).update({key: state[key] for key in STORED})
+        vars(self._scheduling).update({key: state[key] for key in PICKLED})
         vars(self).update(attributes)
 
 
@@ -163,11 +161,8 @@ def scheduling_of(scheduler: GroupScheduler) -> Scheduling:
     return scheduler._scheduling  # noqa: SLF001
 
 
-# What the scheduler does: it puts each group's scheduled values into the table.
-
-
 # What a pickle holds.
-STORED = ("metrics", "scales", "metric_comes_apart", "has_warned", "is_in_sequence", "awaits_turn", "started_at")
+PICKLED = ("metrics", "scales", "metric_comes_apart", "has_warned", "is_in_sequence", "awaits_turn", "started_at")
 
 
 class _Followed(NamedTuple):
@@ -339,7 +334,7 @@ class Scheduling:
         return self.runtime.table.sync_groups(self.optimizer.param_groups)
 
     def _base_rates(self, infos: list[LiveGroup]) -> list[Any]:
-        return [base_rate(info, self.schedules, self.scales) for info in infos]
+        return [scaled_base_rate(info, self.schedules, self.scales) for info in infos]
 
     def set_base_lrs(self, rates: list[Any]) -> None:
         factors = factors_between(infos := self.infos(), self._base_rates(infos), rates)

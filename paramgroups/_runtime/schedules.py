@@ -14,14 +14,11 @@ from .._config.schedules import PEAKS
 from .._config.settings import Group
 from .._errors import Problems, some, warn
 from .._schedules.curves import TimedCurve
-from .._schedules.descriptions import describe
+from .._schedules.descriptions import describe_schedules
 from .._schedules.replay import Replay
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_timeline
 from .groups import LiveGroup, plain
-
-# The schedules of one optimizer's torch groups.
-
 
 _UNSCHEDULED = Timeline({}, 0)
 
@@ -102,7 +99,7 @@ class Schedules:
         timeline = make_timeline(settings, self.sizes, problems)
         problems.raise_any()
         factor = 1.0 if reference == lr else lr / reference
-        return timeline.times({"lr": factor}), describe(settings, timeline, self.sizes)
+        return timeline.times({"lr": factor}), describe_schedules(settings, timeline, self.sizes)
 
     def _reference_rate(self, lr: float | Tensor | None) -> Any:
         """Return the rate for which the curve is drawn. A schedule's absolute rates are for the config's groups."""
@@ -197,7 +194,7 @@ def factors_between(infos: list[LiveGroup], old: list[float | Tensor], new: list
     return factors
 
 
-def base_rate(info: LiveGroup, schedules: Schedules, scales: Scales) -> Any:
+def scaled_base_rate(info: LiveGroup, schedules: Schedules, scales: Scales) -> Any:
     if "lr" in schedules.of(info).tracks:
         return info.configured["values"]["lr"] * scale_of(scales, info)
     lr = info.group.get("initial_lr", info.group.get("lr"))
@@ -213,7 +210,9 @@ def warn_of_edited_initial_lr(infos: list[LiveGroup], schedules: Schedules, scal
         found, configured = info.group.get("initial_lr"), info.configured["values"].get("lr")
         if found is configured or found is None or (type(found) is float and found == configured):
             continue
-        if "lr" in schedules.of(info).tracks and not _is_among(found, [configured, base_rate(info, schedules, scales)]):
+        if "lr" in schedules.of(info).tracks and not _is_among(
+            found, [configured, scaled_base_rate(info, schedules, scales)]
+        ):
             names.append(info.name)
     if names:
         warn(f"The initial_lr of {some(names)} was edited, which its schedule does not read. {_REMEDY}", callers=3)
@@ -226,7 +225,7 @@ def warn_of_stored_base_lrs(stored: object, infos: list[LiveGroup], schedules: S
     # OneCycleLR and CyclicLR keep the lowest rate there.
     cyclic = [info for info in infos if (replay := schedules.of(info).replay) and replay.schedule.lr_argument]
     scheduled = [info for info in infos if info.configured["schedule"] and info not in cyclic]
-    if names := [info.name for info in scheduled if not _is_among(base_rate(info, schedules, scales), stored)]:
+    if names := [info.name for info in scheduled if not _is_among(scaled_base_rate(info, schedules, scales), stored)]:
         text = f"The scheduler's state has base_lrs={stored}, but {some(names)} keep the rate of the config."
         warn(f"{text} {_REMEDY}", callers=2)
 

@@ -20,11 +20,11 @@ from .._views.apart import step_apart
 from .._views.halves import step_halves
 from .._views.showing import APART, stepping_of
 from .._views.view import has_halves, has_views
-from . import class_step, compiled
+from . import class_step
 from .accumulation import is_accumulating
-from .capture import DeviceRates, check_capture
 from .class_step import Apply, Backend, evaluate, slices_by_inner, step_class
 from .engine import Slice
+from .graphs import DeviceRates, check_capture, prepare_compiled
 from .groups import LiveGroup
 from .inner import InnerOptimizer
 from .kernels import KernelStep, scaler_is_on_device
@@ -82,7 +82,7 @@ def take_step(
         update.has_gradients = False
         return run(update, functools.partial(class_step.around_closure, closure, args, kwargs))
     loss = evaluate(closure)  # first, since a closure may change the groups
-    result = run(_next_update(optimizer, runtime), functools.partial(prepare, args, kwargs))
+    result = run(_next_update(optimizer, runtime), functools.partial(prepare_usual, args, kwargs))
     return result if closure is None else loss
 
 
@@ -95,14 +95,14 @@ def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: LiveGroup, na
     """Update one tensor from its backward hook. The `step` that follows counts the update."""
     update = _new_update(optimizer, runtime, [info], runtime.clock.step_in_force, [param])
     update.only = Slice(info, [name], [param], [param.grad])
-    run(update, functools.partial(prepare, (), {}))
+    run(update, functools.partial(prepare_usual, (), {}))
 
 
 @not_traced
 def take_compiled_step(optimizer: Optimizer, runtime: Runtime, closure: Closure | None) -> Any:
-    """Do the same under `torch.compile`, once `compiled.suits_compiler` has agreed."""
+    """Do the same under `torch.compile`, once `suits_compiler` has agreed."""
     loss = evaluate(closure)
-    run(_next_update(optimizer, runtime), compiled.prepare)
+    run(_next_update(optimizer, runtime), prepare_compiled)
     return loss
 
 
@@ -159,7 +159,7 @@ def _new_update(
 # The usual backend: our checked kernels for torch's classes that have some, and each other class's own step.
 
 
-def prepare(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]) -> Apply:
+def prepare_usual(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update, slices: list[Slice]) -> Apply:
     """Check the tensors, and return the function that updates them. `args` and `kwargs` go to the classes' `step`."""
     steps: list[Apply] = []
     is_all_fused = True

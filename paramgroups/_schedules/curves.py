@@ -10,9 +10,6 @@ from typing import Any, NamedTuple, Protocol
 
 from .._errors import config_error
 
-# What every schedule has around its curve: the interval, the offset and the warm-up.
-
-
 # A metric for a plateau scheduler. It comes with its step where that decides whether it is used.
 # The first may be a dict with the keys of `PLATEAU`, which stands for the history of torch's own scheduler.
 Metric = float | tuple[int, float] | dict[str, float]

@@ -14,7 +14,7 @@ from .sizes import Sizes, each, size_for
 from .timeline import Timeline
 
 
-def describe(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
+def describe_schedules(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
     """Describe each schedule as it was written, with the sizes that it depends on."""
     times = zip(FREEZE_TIMES, timeline.freeze_steps)
     described: dict[str, Any] = {key: step for key, step in times if step is not None}
@@ -22,7 +22,7 @@ def describe(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
 
 
 def describe_in_tokens(group: Group, timeline: Timeline, sizes: Sizes) -> dict[str, Any]:
-    """Return the entries of `describe` that depend on the batch, in a form that holds for any batch."""
+    """Return the entries of `describe_schedules` that depend on the batch, in a form that holds for any batch."""
 
     def text(what: str, schedule: Schedule) -> str:
         if not timeline.tracks[what][0].token_clock:
@@ -73,7 +73,7 @@ def sizes_used_by(groups: list[Group]) -> set[str]:
 
 
 def spelt_defaults(group: Group) -> tuple[str, ...]:
-    """Return the entries in `describe`'s texts that only spell out a default."""
+    """Return the entries in `describe_schedules`'s texts that only spell out a default."""
     return tuple(entry for schedule in group.schedules.values() for entry in _defaults(schedule))
 
 
@@ -87,7 +87,7 @@ def _defaults(schedule: Schedule) -> Iterator[str]:
 
 
 def same_description(before: object, now: object, defaults: Collection[str]) -> bool:
-    """Return whether two of `describe`'s values differ in nothing but defaults that one of them spells out."""
+    """Return whether two stored descriptions differ in nothing but defaults that one of them spells out."""
 
     def parts(text: str) -> list[str]:
         return [part for part in re.split(r"[(), ]+", text) if part and part not in defaults]

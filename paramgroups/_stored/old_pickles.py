@@ -21,7 +21,7 @@ from .._schedules.replay import Function, Replay, WrittenOption
 from .._schedules.sizes import Sizes
 from .._schedules.timeline import Timeline, make_tracks
 from .old_state import without_mark
-from .records import KIND, check_version, class_of, map_dicts, unpack, versioned
+from .records import KIND, check_version, map_dicts, record_class, unpack, versioned
 
 Pickled = dict[str, Any]
 
@@ -286,7 +286,7 @@ class _OldModule(ModuleType):
         target = _MODULES[self.__name__.partition(".")[2]].get(name)
         if target is None:
             raise AttributeError(name)
-        return pkgutil.resolve_name(target) if ":" in target else class_of(target)
+        return pkgutil.resolve_name(target) if ":" in target else record_class(target)
 
 
 def stand_in_for(package: str) -> None:

@@ -81,7 +81,7 @@ RECORDS = {
 _KIND_OF = {f"{_PACKAGE}.{path}": kind for kind, (path, _) in RECORDS.items()}
 
 
-def class_of(kind: str) -> Any:
+def record_class(kind: str) -> Any:
     return pkgutil.resolve_name(f"{_PACKAGE}.{RECORDS[kind][0]}")
 
 
@@ -89,7 +89,7 @@ def class_of(kind: str) -> Any:
 def attributes_of(kind: str) -> dict[str, str]:
     """Return the attribute for each stored field."""
     if RECORDS[kind][1] == ALL:
-        return {field.name: field.name for field in dataclasses.fields(class_of(kind)) if field.compare}
+        return {field.name: field.name for field in dataclasses.fields(record_class(kind)) if field.compare}
     return {field.partition("=")[0]: field.rpartition("=")[2] for field in RECORDS[kind][1].split()}
 
 
@@ -129,7 +129,7 @@ def unpack(value: Any) -> Any:
         if not (kind := items.pop(KIND, None)):
             return items
         attributes = attributes_of(kind)
-        return class_of(kind)(**{attributes[key]: items[key] for key in items.keys() & attributes})
+        return record_class(kind)(**{attributes[key]: items[key] for key in items.keys() & attributes})
 
     return map_dicts(value, as_object, {})
 

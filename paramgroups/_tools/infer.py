@@ -14,7 +14,7 @@ from .._config.read import read_settings
 from .._errors import ConfigError, Problems, some, warn
 from .._planner import make_plan
 from .._planning.data import PlanData
-from .._roles.example import Example, observed
+from .._roles.example import Example, with_example
 from .._roles.globs import with_safe_globs
 from .._runtime.groups import is_builtin
 from .._schedules.descriptions import sizes_used, sizes_used_by
@@ -24,7 +24,7 @@ from .._wrappers import Optimizers, optimizers_in
 from .compare import MEMBERS, ONE_SHAPE, Difference, differences, loop_warnings, needs_of, stepped_apart
 from .infer_groups import Kind, Values, drafts
 from .infer_schedules import differences_in_time, find_schedules
-from .observed import ObservedGroup, ObservedOptimizer, number, read_optimizers, read_plan, same
+from .observed import ObservedGroup, ObservedOptimizer, as_python, read_optimizers, read_plan, same
 
 _MOST_LABELS = 8  # values of one key, each of which needs a group
 
@@ -67,7 +67,7 @@ def infer_config(
         return own
     schedules, total_steps = find_schedules(reading, scheduler, total_steps)
     wanted, by_shape = _wanted(reading, schedules)
-    seen = ObservedOptimizer(observed(Tree(model), example), reading.groups) if example else reading
+    seen = ObservedOptimizer(with_example(Tree(model), example), reading.groups) if example else reading
     faults, warned = list[str](), None
     for config in drafts(seen.tree, wanted, stepped_apart(reading)):
         try:
@@ -234,7 +234,7 @@ def _in_attributes(reading: ObservedOptimizer, built: ObservedOptimizer) -> list
     for index, theirs, ours in pairs.values():
         if not theirs.instance.state and not theirs.info and theirs.classes == ours.classes:
             for key, value in vars(ours.instance).items():
-                given = number(vars(theirs.instance).get(key, value))
+                given = as_python(vars(theirs.instance).get(key, value))
                 is_option = isinstance(value, (bool, float, str)) and not key.lstrip("_").startswith(
                     ("lr", "weight_decay", "step_supports")
                 )

@@ -19,15 +19,14 @@ from .._config.traits import TORCH_OPTIMIZERS
 from .._config.typed import dotted_name, signature_of
 from .._errors import Problems
 from .._grouping import named_by_annotations
-from .._roles.example import indices_in
+from .._roles.example import Bits, indices_in
 from .._roles.roles import Roles
 from .._traverser import Tree
 from .infer_selectors import (
     CLASS,
-    Bits,
+    Candidate,
     Coverer,
     Rates,
-    Term,
     bits_at,
     bits_of,
     exact_name,
@@ -67,7 +66,7 @@ def drafts(tree: Tree, wanted: dict[int, Values], parts: list[set[int]]) -> Iter
 class Grouper:
     """No two of its groups select one tensor, so their order does not matter."""
 
-    def __init__(self, roles: Roles, wanted: dict[int, Values], terms: list[Term], sure: list[Term]) -> None:
+    def __init__(self, roles: Roles, wanted: dict[int, Values], terms: list[Candidate], sure: list[Candidate]) -> None:
         """Keep the terms to select with.
 
         `sure` has those that need no forward pass, which alone may freeze or make parts.
@@ -220,7 +219,7 @@ def _merged(wanted: dict[int, Values]) -> dict[int, Values]:
     return {index: Values(kind, lr and rates[lr], decays[decay]) for index, (kind, lr, decay) in wanted.items()}
 
 
-def _name(terms: list[Term]) -> str:
+def _name(terms: list[Candidate]) -> str:
     selector = terms[0].selector
     parts = selector.items() if isinstance(selector, dict) else [("name", selector)]
     words = []

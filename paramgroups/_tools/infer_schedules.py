@@ -35,7 +35,7 @@ from .._torch import scheduler_arguments
 from .._wrappers import innermost
 from .compare import Difference
 from .infer_groups import ABSOLUTE, public_name
-from .observed import ObservedGroup, ObservedOptimizer, number, same, tidy
+from .observed import ObservedGroup, ObservedOptimizer, as_python, same, tidy
 
 _WITHOUT_END = 1000  # the steps that are checked where nobody says how long the run is
 _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class can give the rest
@@ -97,8 +97,8 @@ class _Driver:
         self._schedulers, self._groups, self._total = schedulers, groups, total_steps
         self._first, self._title = schedulers[0], " and ".join(type(item).__name__ for item in schedulers)
         self._start = position(self._first)
-        self._seen: dict[str, Curve] = {}
-        self._known: dict[str, list[tuple[dict[str, Curve], ScheduleKeys]]] = {}  # by the scheduler's own block
+        self._seen: dict[str, Samples] = {}
+        self._known: dict[str, list[tuple[dict[str, Samples], ScheduleKeys]]] = {}  # by the scheduler's own block
         self._has_warned = False
 
     def blocks(self) -> dict[ObservedGroup, ScheduleKeys]:
@@ -110,7 +110,7 @@ class _Driver:
         return {held: block for held, block in found.items() if block != {"type": "constant"}}
 
     def _block(self, index: int, held: ObservedGroup) -> ScheduleKeys:
-        base = float(number(base_rate(held.group, getattr(held.instance, "defaults", {}))))
+        base = float(as_python(base_rate(held.group, getattr(held.instance, "defaults", {}))))
         blocks = [own_block(scheduler, index, base) for scheduler in self._schedulers]
         own = None if None in blocks else blocks[0]
         if own and len(blocks) > 1:
@@ -127,7 +127,7 @@ class _Driver:
         alike.append((seen, block := self._checked(own, seen, index, held, base)))
         return block
 
-    def _rates_of(self, index: int, held: ObservedGroup, base: float, *, whole: bool) -> dict[str, Curve]:
+    def _rates_of(self, index: int, held: ObservedGroup, base: float, *, whole: bool) -> dict[str, Samples]:
         """Return a group's values from the scheduler's present step on, with the lr as a multiple of the base."""
         steps = max((self._total or self._start + _WITHOUT_END) + 1 - self._start, 2)
         steps = steps if whole else min(steps, max(_MOST_VALUES // len(self._groups), _WITHOUT_END))
@@ -142,7 +142,7 @@ class _Driver:
         return {"lr": rates, **({"momentum": self._seen["momentum"][:, index]} if "max_momentum" in held.group else {})}
 
     def _checked(
-        self, own: ScheduleKeys | None, seen: dict[str, Curve], index: int, held: ObservedGroup, base: float
+        self, own: ScheduleKeys | None, seen: dict[str, Samples], index: int, held: ObservedGroup, base: float
     ) -> ScheduleKeys:
         defaults = {key: value for key, value in held.options.items() if key in ("betas", "momentum")}
         sources = own and sources_of(own, self._total, defaults)
@@ -195,16 +195,18 @@ def length_of(scheduler: LRScheduler) -> int | None:
     return None
 
 
-def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
+def run_on(schedulers: list[Any], steps: int) -> dict[str, Samples]:
     """Step copies of the schedulers, and return the lr and the momentum by step and group."""
     optimizer = innermost(schedulers[0].optimizer)
     groups = [
-        {key: number(value) for key, value in group.items() if key != "params"} for group in optimizer.param_groups
+        {key: as_python(value) for key, value in group.items() if key != "params"} for group in optimizer.param_groups
     ]
     twin = shallow_copy(
         optimizer, type(optimizer), param_groups=[{**group, "params": []} for group in groups], state={}
     )
-    rates = {id(lr): number(lr) for scheduler in schedulers for lr in getattr(scheduler, "base_lrs", ())}  # no tensors
+    rates = {
+        id(lr): as_python(lr) for scheduler in schedulers for lr in getattr(scheduler, "base_lrs", ())
+    }  # no tensors
     copies = copy.deepcopy(schedulers, {id(optimizer): twin, **rates})
     indices = []
     with warnings.catch_warnings():
@@ -224,7 +226,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Curve]:
         moved = [
             key
             for key in before
-            if key not in ("lr", "momentum", "betas") and not same(before[key], number(after[key]))
+            if key not in ("lr", "momentum", "betas") and not same(before[key], as_python(after[key]))
         ]
         if moved:
             raise ValueError(f"The scheduler also moves {moved[0]}. Leave it out, and write the schedules by hand.")
@@ -248,7 +250,7 @@ def own_block(scheduler: LRScheduler, index: int, base: float) -> dict[str, Any]
             return None
         value = sorted(value.elements()) if isinstance(value, Counter) else value
         # Stated even as the default, or a config with a momentum of its own would be warned of the cycle.
-        if key == "cycle_momentum" or not same(number(value), number(default)):
+        if key == "cycle_momentum" or not same(as_python(value), as_python(default)):
             block[key] = value if key == "schedulers" else _written(value / base if key in ABSOLUTE else value)
     if isinstance(scheduler, (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)):  # the factory gives it the group's lr
         del block["max_lr" if isinstance(scheduler, lr_scheduler.OneCycleLR) else "base_lr"]
@@ -269,7 +271,7 @@ def _written(value: Any) -> Any:
 # Finds the built-in schedule that gives a curve's values.
 
 
-Curve = npt.NDArray[np.float64]  # multiples of the base rate, by step
+Samples = npt.NDArray[np.float64]  # multiples of the base rate, by step
 ScheduleKeys = dict[str, Any]
 _CLOSING = ("linear", "cosine", "sqrt", "geometric")
 _MOST_MILESTONES = 32
@@ -289,7 +291,7 @@ def sources_of(block: ScheduleKeys, total_steps: int | None, defaults: dict[str,
     return None if problems.errors or problems.warnings else {what: source for what, (source, _) in tracks.items()}
 
 
-def fit(curve: Curve, total_steps: int) -> ScheduleKeys | None:
+def fit(curve: Samples, total_steps: int) -> ScheduleKeys | None:
     """Find a built-in schedule with these values. A value past the run's end only hints at the final factor."""
     wanted = curve[:total_steps]
     probes = np.unique(np.linspace(0, len(wanted) - 1, 24).astype(int))
@@ -302,14 +304,14 @@ def fit(curve: Curve, total_steps: int) -> ScheduleKeys | None:
     return None
 
 
-def _guesses(curve: Curve, total: int) -> Iterator[ScheduleKeys]:
+def _guesses(curve: Samples, total: int) -> Iterator[ScheduleKeys]:
     yield from _smooth(curve, total)
     jumps = np.flatnonzero(~close(curve[1:], curve[:-1])) + 1
     if (interval := math.gcd(*jumps.tolist())) > 1 and total % interval == 0:
         yield from ({**block, "interval": interval} for block in _smooth(curve[::interval], total // interval))
 
 
-def _smooth(curve: Curve, total: int) -> Iterator[ScheduleKeys]:
+def _smooth(curve: Samples, total: int) -> Iterator[ScheduleKeys]:
     for warmup in _warm_ups(curve):
         length = warmup.get("warmup", 0)
         for mode in ("before", "replace", "blend") if length else ("before",):
@@ -318,7 +320,7 @@ def _smooth(curve: Curve, total: int) -> Iterator[ScheduleKeys]:
                 yield {"type": tail["type"], **warmup, **({"warmup_mode": mode} if start < length else {}), **tail}
 
 
-def _warm_ups(curve: Curve) -> Iterator[ScheduleKeys]:
+def _warm_ups(curve: Samples) -> Iterator[ScheduleKeys]:
     if close(curve[0], 1) or len(curve) < 2:
         yield {}
         return
@@ -331,7 +333,7 @@ def _warm_ups(curve: Curve) -> Iterator[ScheduleKeys]:
     yield from ({"warmup": length, **start} for length in (last, last + 1) if length)
 
 
-def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[ScheduleKeys]:
+def _tails(curve: Samples, total: int, warmup: int, start: int) -> Iterator[ScheduleKeys]:
     """Yield candidate schedules for the steps from `warmup` on, of a curve that counts from `start`."""
     below = np.flatnonzero(~close(curve[warmup:], 1)) + warmup
     if not len(below):
@@ -359,7 +361,7 @@ def _tails(curve: Curve, total: int, warmup: int, start: int) -> Iterator[Schedu
             yield from ({"type": kind, **final, "cycles": restarts + 1, **span} for kind in _CLOSING)
 
 
-def _closings(curve: Curve, held: int, end: int) -> Iterator[ScheduleKeys]:
+def _closings(curve: Samples, held: int, end: int) -> Iterator[ScheduleKeys]:
     """Yield the closing types that could fall from step `held` to `end`, each with the final factor that fits."""
     step = min(end, len(curve) - 1)
     progress, value = (step - held) / (end - held), float(curve[step])

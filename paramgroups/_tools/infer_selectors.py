@@ -16,7 +16,7 @@ import numpy as np
 from .._config.read import read_settings
 from .._errors import ConfigError, Problems
 from .._roles.depth import Depths, find_depths
-from .._roles.example import indices_in
+from .._roles.example import Bits, indices_in
 from .._roles.globs import globs_for
 from .._roles.roles import Roles
 from .._roles.stacks import Stack, counted, stacks_among
@@ -28,13 +28,11 @@ from .observed import digits, merged, tidy
 # The selectors that a person might write for a model, each with the tensors that it selects.
 
 
-Bits = int  # a set of tensors: one bit for the first index of each
-
 # What a reader has to take in, and how likely it is to fail on a deeper model.
 ROLE, NAME, PATTERN, CLASS, BLOCKS, INDEXED = 1.0, 1.05, 1.2, 1.5, 1.6, 3.0
 
 
-class Term(NamedTuple):
+class Candidate(NamedTuple):
     selector: Any
     bits: Bits
     cost: float
@@ -55,38 +53,38 @@ def exact_name(tree: Tree, index: int) -> str:
     return glob.escape(tree.stored_names[index])
 
 
-def vocabulary(roles: Roles, *, with_heads: bool) -> list[Term]:
+def vocabulary(roles: Roles, *, with_heads: bool) -> list[Candidate]:
     """Return all selectors worth trying, and of equal ones the cheapest. `with_heads` adds `head` and `hidden`."""
     kinds, names = list(_kinds(roles, with_heads)), _names(roles)
     terms = [*kinds, *names, *_classes(roles), *_blocks(roles)]
     places = _cheapest(term for term in names if term.cost < INDEXED and term.bits.bit_count() > 1)
     terms += [
-        Term({**kind.selector, "name": place.selector}, kind.bits & place.bits, kind.cost + place.cost - 0.4)
+        Candidate({**kind.selector, "name": place.selector}, kind.bits & place.bits, kind.cost + place.cost - 0.4)
         for kind in _cheapest(kinds)
         for place in places
     ]
     return _cheapest(terms)
 
 
-def _cheapest(terms: Iterable[Term]) -> list[Term]:
-    found: dict[Bits, Term] = {}
+def _cheapest(terms: Iterable[Candidate]) -> list[Candidate]:
+    found: dict[Bits, Candidate] = {}
     for term in sorted(terms, key=lambda term: term.cost):
         found.setdefault(term.bits, term)
     return [term for term in found.values() if term.bits]
 
 
-def _kinds(roles: Roles, with_heads: bool) -> Iterator[Term]:
+def _kinds(roles: Roles, with_heads: bool) -> Iterator[Candidate]:
     tree = roles.tree
     for role in ("no_decay", "norm", "bias", "embedding", *(("hidden", "head", "expert") if with_heads else ())):
         with contextlib.suppress(ConfigError):  # nothing shows this model's head
-            yield Term({"role": role}, bits_of(tree, getattr(roles, role)), ROLE)
-    yield Term({"ndim": [0, 1]}, bits_of(tree, tree.ndims <= 1), ROLE + 0.1)
+            yield Candidate({"role": role}, bits_of(tree, getattr(roles, role)), ROLE)
+    yield Candidate({"ndim": [0, 1]}, bits_of(tree, tree.ndims <= 1), ROLE + 0.1)
     for ndim in (1, 2, 4):  # vectors, matrices and convolutions. Three dimensions say nothing of a tensor.
-        yield Term({"ndim": ndim}, bits_of(tree, tree.ndims == ndim), CLASS)
-    yield Term({"attr": "_no_weight_decay"}, bits_of(tree, roles.with_attribute("_no_weight_decay")), ROLE + 0.1)
+        yield Candidate({"ndim": ndim}, bits_of(tree, tree.ndims == ndim), CLASS)
+    yield Candidate({"attr": "_no_weight_decay"}, bits_of(tree, roles.with_attribute("_no_weight_decay")), ROLE + 0.1)
 
 
-def _names(roles: Roles) -> list[Term]:
+def _names(roles: Roles) -> list[Candidate]:
     """Return globs for the beginnings of names, with or without indices, and for runs of words within names."""
     tree, names = roles.tree, roles.names
     beginnings: dict[str, Bits] = {"*": bits_at(tree.first_indices.tolist())}
@@ -108,10 +106,12 @@ def _names(roles: Roles) -> list[Term]:
         for part in parts:
             if found := re.match(r"(lora|adapter|prompt)_|.*?(norm|gamma|bias|embed|token|scale)", part):
                 patterns.add(f"*.{found[0]}*" if found[1] else f"*{found[2]}*")
-    terms = [Term(text, bits, _cost(text, NAME)) for text, bits in beginnings.items()]
+    terms = [Candidate(text, bits, _cost(text, NAME)) for text, bits in beginnings.items()]
     if magnitudes := [index for index, name in enumerate(tree.stored_names) if name.endswith(":g")]:
-        terms.append(Term("*:g", bits_at(tree.first_indices[magnitudes].tolist()), PATTERN))
-    return terms + [Term(text, bits_of(tree, names.matching(text)), _cost(text, PATTERN)) for text in sorted(patterns)]
+        terms.append(Candidate("*:g", bits_at(tree.first_indices[magnitudes].tolist()), PATTERN))
+    return terms + [
+        Candidate(text, bits_of(tree, names.matching(text)), _cost(text, PATTERN)) for text in sorted(patterns)
+    ]
 
 
 def _cost(text: str, least: float) -> float:
@@ -121,13 +121,13 @@ def _cost(text: str, least: float) -> float:
     return (INDEXED if is_pinned else least) + 0.02 * len(parts) + 0.1 * bool(re.search(r"\w\*|\*\w", text))
 
 
-def _classes(roles: Roles) -> Iterator[Term]:
+def _classes(roles: Roles) -> Iterator[Candidate]:
     for name in sorted({class_of(module).__name__ for module in roles.tree.modules[1:]}):
         indices = roles.of_type(lambda cls, name=name: any(base.__name__ == name for base in cls.__mro__))  # type: ignore[misc]
-        yield Term({"type": name}, bits_of(roles.tree, indices), CLASS)
+        yield Candidate({"type": name}, bits_of(roles.tree, indices), CLASS)
 
 
-def _blocks(roles: Roles) -> Iterator[Term]:
+def _blocks(roles: Roles) -> Iterator[Candidate]:
     tree = roles.tree
     places = {"": ~tree.nothing()}
     places |= {path: roles.names.matching(path) for stack in roles.stacks if (path := _path(tree, stack.holder))}
@@ -139,7 +139,7 @@ def _blocks(roles: Roles) -> Iterator[Term]:
             for count, block in enumerate(order[:-1], 1):
                 indices[tree.indices(block)] = True
                 selector = {**({"name": path} if path else {}), key: count}
-                yield Term(selector, bits_of(tree, indices & among), BLOCKS + 0.1 * bool(path))
+                yield Candidate(selector, bits_of(tree, indices & among), BLOCKS + 0.1 * bool(path))
 
 
 def _path(tree: Tree, node: int) -> str:
@@ -153,8 +153,8 @@ _TRIED = 12  # selectors that take too much, and are tried with an `exclude`
 
 
 class Cover(NamedTuple):
-    match: list[Term]
-    exclude: list[Term]
+    match: list[Candidate]
+    exclude: list[Candidate]
 
     @property
     def cost(self) -> float:
@@ -164,7 +164,7 @@ class Cover(NamedTuple):
         return {key: spelt(terms) for key, terms in self._asdict().items() if terms}
 
 
-def spelt(terms: list[Term]) -> Any:
+def spelt(terms: list[Candidate]) -> Any:
     """Write the terms as one selector, with all roles in one mapping."""
     roles = [
         term.selector["role"] for term in terms if isinstance(term.selector, dict) and [*term.selector] == ["role"]
@@ -176,7 +176,7 @@ def spelt(terms: list[Term]) -> Any:
 
 
 class Coverer:
-    def __init__(self, tree: Tree, terms: list[Term]) -> None:
+    def __init__(self, tree: Tree, terms: list[Candidate]) -> None:
         self._tree, self._terms = tree, terms
         self._known: dict[tuple[Bits, Bits], Cover] = {}
 
@@ -201,7 +201,7 @@ class Coverer:
             best = min(best, other, key=lambda cover: cover.cost)
         return best
 
-    def union(self, wanted: Bits, unwanted: Bits, among: list[Term] | None = None) -> list[Term]:
+    def union(self, wanted: Bits, unwanted: Bits, among: list[Candidate] | None = None) -> list[Candidate]:
         """Choose terms greedily until all `wanted` tensors are covered. Then drop the needless ones."""
         terms = [term for term in among or self._terms if term.bits & wanted and not term.bits & unwanted]
         # A term's gain only ever falls, so one that is still the best after a recount is the best.
@@ -215,7 +215,7 @@ class Coverer:
             elif gain:
                 chosen.append(terms[position])
                 left &= ~terms[position].bits
-        chosen += [Term(exact_name(self._tree, index), 1 << index, 2 * INDEXED) for index in indices_in(left)]
+        chosen += [Candidate(exact_name(self._tree, index), 1 << index, 2 * INDEXED) for index in indices_in(left)]
         if len(chosen) < 32:
             for term in sorted(chosen, key=lambda term: -term.cost):
                 others = 0
@@ -226,7 +226,7 @@ class Coverer:
         return chosen
 
 
-def _gain(term: Term, wanted: Bits) -> float:
+def _gain(term: Candidate, wanted: Bits) -> float:
     # The root of the cost, because one term fewer is worth more than a slightly plainer one.
     return float((term.bits & wanted).bit_count() / term.cost**0.5)
 
@@ -362,7 +362,7 @@ def _try(roles: Roles, rule: dict[str, Any], rates: Rates, coverer: Coverer) -> 
     spared = [index for index in factors if index not in inside and oddness(rates[index]) < oddness(left[index])]
     reach = bits_at(factors) & ~bits_at(spared)
     if spared:
-        terms = [*(Term(tower, 0, 0) for tower in excluded), *coverer.union(bits_at(spared), reach)]
+        terms = [*(Candidate(tower, 0, 0) for tower in excluded), *coverer.union(bits_at(spared), reach)]
         rule = {**rule, "exclude": spelt(terms)}
     return Decay(rule, left | {index: rates[index] for index in spared}, reach)
 
@@ -395,7 +395,7 @@ def _with_sides(roles: Roles, rule: dict[str, Any], rates: Rates, selected: Mask
     return {**rule, "layers": {key: globs for key, globs in sides.items() if globs}}
 
 
-def find_factor(values: Rates, others: dict[int, Any], terms: list[Term]) -> tuple[Term, float, Rates] | None:
+def find_factor(values: Rates, others: dict[int, Any], terms: list[Candidate]) -> tuple[Candidate, float, Rates] | None:
     """Find a term whose tensors have a multiple of their neighbours' value, if a rule for it shortens the config.
 
     `others` has all else in which the tensors differ.

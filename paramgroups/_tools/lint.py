@@ -24,7 +24,7 @@ from .._grouping import Claim
 from .._plan import Plan
 from .._planning.data import PlanData, PlannedGroup, unique_name
 from .._planning.limits import HALVES, has_own_remedy
-from .._roles.example import Example, observed
+from .._roles.example import Example, with_example
 from .._roles.roles import Roles
 from .._runtime.engine import Need
 from .._runtime.groups import includes_scale
@@ -35,8 +35,6 @@ from .._torch import incoming_gradient_hooks
 from .._traverser import Mask, Model, Tree
 from .._wrappers import Optimizers, named_groups, optimizers_in
 from .observed import ObservedGroup, ObservedOptimizer, read_optimizers
-
-# Holds any torch optimizer against the model that it is meant to train.
 
 
 class Finding(NamedTuple):
@@ -159,7 +157,7 @@ def lint(model: Model, optimizer: Optimizers, *, example: Example | None = None)
     >>> print(*lint(model, torch.optim.AdamW([{"params": model.parameters(), "weight_decy": 0}])))
     param_groups[0] has the key "weight_decy", which AdamW does not read. Rename it to "weight_decay".
     """
-    return findings(read_optimizers(observed(Tree(model), example), optimizer), optimizer)
+    return findings(read_optimizers(with_example(Tree(model), example), optimizer), optimizer)
 
 
 def findings(reading: ObservedOptimizer, optimizer: Any) -> list[Finding]:

@@ -33,9 +33,6 @@ from .._torch import TorchGroup
 from .._traverser import Tree
 from .._wrappers import optimizers_in
 
-# Reads one torch group of any optimizer into the settings that a config would give it.
-
-
 # What schedulers keep in a group.
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "lr_scale")
 _NO_OPTIONS = {"params", "lr", "weight_decay", *LABELS, *IMPLEMENTATION, *INNER_KEYS, "defaults"}
@@ -97,12 +94,12 @@ def _known_keys(cls: type) -> dict[str, set[str]]:
     return {}
 
 
-def number(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """Turn tensors and numpy values into Python's, without the digits that float32 has added."""
     if isinstance(value, Tensor) and value.numel() == 1 and value.dtype == torch.float32:
         return float(f"{value.item():.7g}")
     if isinstance(value, (list, tuple)):
-        return tuple(map(number, value))
+        return tuple(map(as_python, value))
     return value.item() if type(value).__module__ == "numpy" and not value.ndim else plain(value)
 
 
@@ -117,7 +114,7 @@ def read_group(
     defaults = {key: value for holder in reversed(holders) for key, value in getattr(holder, "defaults", {}).items()}
     values = dict(group)
     at_start = [_options(link, holder, defaults) for link, holder in zip(classes, holders)]
-    trial = _settings(place, _optimizer(classes, at_start, place), number(defaults.get("lr")), {})
+    trial = _settings(place, _optimizer(classes, at_start, place), as_python(defaults.get("lr")), {})
     written = set() if traits_of(cls).is_torch else _written_keys(trial)
     if "max_momentum" in group:  # a scheduler cycles it
         written = {*written, key_of(group, "momentum")}
@@ -129,17 +126,17 @@ def read_group(
     further = {key: value for key, value in values.items() if key not in {*named, *written, *SCHEDULERS_KEYS[:-1]}}
     read = _read_keys(trial, further)
     own, derived, unread = dict[str, Any](), dict[str, Any](), dict[str, Any]()
-    for key, value in ((key, number(value)) for key, value in values.items() if key not in named | written):
+    for key, value in ((key, as_python(value)) for key, value in values.items() if key not in named | written):
         if key in defaults and (key in read or not traits_of(cls).ignores_unknown_options):
-            (derived if same(value, number(defaults[key])) else own)[key] = value
+            (derived if same(value, as_python(defaults[key])) else own)[key] = value
         elif key in read:
             own[key] = value
         elif key not in SCHEDULERS_KEYS:
             unread[key] = value
     decay = values.get("weight_decay", getattr(holders[-1], "weight_decay", 0))
     settings = dataclasses.replace(
-        _settings(place, _optimizer(classes, given, place), number(lr), info.configured if info else {}),
-        weight_decay=number(decay) or 0.0,
+        _settings(place, _optimizer(classes, given, place), as_python(lr), info.configured if info else {}),
+        weight_decay=as_python(decay) or 0.0,
         group_options=tuple(own.items()),
     )
     return ObservedGroup(
@@ -147,7 +144,7 @@ def read_group(
         options={**derived, **{key: value for options in given for key, value in options.items()}, **own},
         derived=derived,
         unread=unread,
-        default_lr=number(defaults.get("lr")),
+        default_lr=as_python(defaults.get("lr")),
         group=info.group if info else group,
         instance=instance,
         info=info,
@@ -175,7 +172,7 @@ def _optimizer(classes: list[type], given: list[dict[str, Any]], place: str) -> 
     """Return the block for the first class around the others, with the options that differ from its defaults."""
     cls, is_wrapper = classes[0], len(classes) > 1
     options = {
-        key: value for key, value in given[0].items() if not same(value, number(signature_of(cls).defaults[key]))
+        key: value for key, value in given[0].items() if not same(value, as_python(signature_of(cls).defaults[key]))
     }
     return OptimizerSettings(
         cls=cls,
@@ -192,8 +189,8 @@ def _options(cls: type, holder: object, group: TorchGroup) -> dict[str, Any]:
     found = {}
     for key, default in signature_of(cls).defaults.items():
         if key not in _NO_OPTIONS:
-            kept = [number(vars(holder).get(name, _ABSENT)) for name in (key, f"_{key}")]
-            value = number(group[key]) if key in group else next(filter(is_builtin, kept), number(default))
+            kept = [as_python(vars(holder).get(name, _ABSENT)) for name in (key, f"_{key}")]
+            value = as_python(group[key]) if key in group else next(filter(is_builtin, kept), as_python(default))
             if value is not REQUIRED:
                 found[key] = value
     return found
@@ -238,11 +235,11 @@ def read_optimizers(tree: Tree, given: object) -> ObservedOptimizer:
     optimizers, groups = optimizers_in(given), list[ObservedGroup]()
     index_of = tree.indices_by_id()
     taken: set[str] = set()
-    for number, optimizer in enumerate(optimizers):
+    for unit, optimizer in enumerate(optimizers):
         runtime = runtime_of(optimizer)
-        owner = f"optimizer {number}'s " if len(optimizers) > 1 else ""
+        owner = f"optimizer {unit}'s " if len(optimizers) > 1 else ""
         for held in _ours(optimizer, runtime, owner) if runtime else _theirs(optimizer, owner):
-            held.unit = number
+            held.unit = unit
             held.name = unique_name(str(held.group.get("name", f"group{len(groups)}")), taken)
             taken.add(held.name)
             for index, param in enumerate(held.group["params"]):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._planning.kernels import PLAIN_TYPES, is_dense
+from .._planning.limits import PLAIN_TYPES, is_dense
 from .._runtime.engine import Slice
 from .._runtime.groups import LiveGroup, is_stage_key
 from .._runtime.inner import InnerOptimizer, moment_keys, new_state

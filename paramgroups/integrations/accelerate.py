@@ -64,7 +64,7 @@ def prepare(
     if uses_deepspeed := accelerator.distributed_type == "DEEPSPEED":
         config = accelerator.state.deepspeed_plugin.deepspeed_config
         batch_size = _batch_size(accelerator) if config.get(_BATCH_SIZE) == "auto" else None
-        engine = _deepspeed_config.engine_for(config, model)
+        engine = _deepspeed_config.engine_in_config(config, model)
         _deepspeed_config.reconcile(plan, config, engine)
         if batch_size:
             config[_BATCH_SIZE] = batch_size

@@ -18,7 +18,7 @@ from .._factory import OptimizerFactory
 from .._plan import data_of
 from .._roles.example import Example
 from .._roles.refusing import example_is_passed_as
-from ._deepspeed_config import build, engine_for, reconcile
+from ._deepspeed_config import build, engine_in_config, reconcile
 from ._shared import send_samples
 
 __all__ = ["initialize"]
@@ -72,7 +72,7 @@ def initialize(
     if any(timeline.plateau_schedulers for timeline in data_of(plan).timelines().values()):
         text = "DeepSpeed steps the scheduler itself, without a metric. Use another type, or Accelerate's prepare."
         raise config_error([("schedule", text)])
-    engine = engine_for(own, model, kwargs.get("mpu"))
+    engine = engine_in_config(own, model, kwargs.get("mpu"))
     reconcile(plan, own, engine)
     optimizer, scheduler = build(plan, model, own, engine)
     made = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=own, **kwargs)

@@ -51,7 +51,7 @@ def setup(fabric: Any, model: Model, factory: OptimizerFactory, **run: Unpack[Ru
         plan = factory.plan(model, **run)
     refuse_under_in_backward(plan, {"the scaler of 16-mixed": getattr(fabric.strategy.precision, "scaler", None)})
     if (config := deepspeed_config_of(fabric.strategy)) is not None:
-        engine = _deepspeed_config.engine_for(config, model)
+        engine = _deepspeed_config.engine_in_config(config, model)
         _deepspeed_config.reconcile(plan, config, engine)
         optimizer, scheduler = _deepspeed_config.build(plan, model, config, engine)
         model, optimizer = fabric.setup(model, optimizer)

@@ -206,7 +206,7 @@ def _manual_pairs(plan: Plan, model: nn.Module, optimizers: Any, trainer: Traine
 
 
 def _build_for_deepspeed(plan: Plan, model: nn.Module, config: dict[str, Any]) -> tuple[Any, GroupScheduler]:
-    engine = _deepspeed_config.engine_for(config, model)
+    engine = _deepspeed_config.engine_in_config(config, model)
     _deepspeed_config.reconcile(plan, config, engine, expected_clipping=0)  # Lightning's value for no clipping
     return _deepspeed_config.build(plan, model, config, engine)
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from .._errors import config_error, warn
@@ -25,8 +30,10 @@ from .._runtime.groups import plain
 from .._runtime.resuming import Position
 from .._runtime.runtime import has_modes
 from .._runtime.scheduler import GroupScheduler, scheduling_of
+from .._torch import CHILDREN, own_children
+from .._traverser import Container
+from .._wrappers import unwrap
 from . import _deepspeed_config
-from ._losses import LossTensors, with_loss
 from ._shared import (
     TokenCounter,
     build_for_trainer,
@@ -151,7 +158,7 @@ class _WithFactory(_Mixin):
                 raise config_error(
                     [("loss", "has tensors of its own, which DeepSpeed's engine would not hold. Use DDP.")]
                 )
-            config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
+            config, engine = self._deepspeed_config, _deepspeed_config.engine_in_config(self._deepspeed_config, trained)
             _deepspeed_config.reconcile(self._plan, config, engine, expected_clipping=self.args.max_grad_norm)
         self._plan.freeze(trained)
         self.remove_callback(LossTensors)
@@ -208,7 +215,10 @@ class _WithFactory(_Mixin):
             assert self._plan
             trained = with_loss(self.model if model is None else model, self)
             if self.is_deepspeed_enabled:
-                config, engine = self._deepspeed_config, _deepspeed_config.engine_for(self._deepspeed_config, trained)
+                config, engine = (
+                    self._deepspeed_config,
+                    _deepspeed_config.engine_in_config(self._deepspeed_config, trained),
+                )
                 self.optimizer, self._scheduler = _deepspeed_config.build(self._plan, trained, config, engine)
             else:
                 is_sharded = self.accelerator.is_fsdp2
@@ -319,3 +329,74 @@ def with_factory(trainer_class: type) -> Any:
         return Trainer if trainer_class is transformers.Trainer else trainer_class
     namespace = {"__doc__": trainer_class.__doc__, "__module__": __name__}
     return type(trainer_class)(trainer_class.__name__, (_WithFactory, trainer_class), namespace)  # type: ignore[misc]
+
+
+# A sentence-transformers loss may have tensors of its own, which neither DDP nor the Trainer knows of.
+
+_FILE = "loss.safetensors"
+
+
+def with_loss(model: nn.Module, trainer: Any) -> Any:
+    """Return the model, or a view of it that also has the loss's own tensors, under `loss`."""
+    loss = getattr(trainer, "loss", None)
+    loss = Container(loss, "loss", 0) if isinstance(loss, Mapping) else loss
+    if not isinstance(loss, nn.Module):
+        return model
+    own = _without(loss, unwrap(model))
+    if not {id(param) for param in own.parameters() if param.requires_grad} - set(map(id, model.parameters())):
+        return model
+    if "loss" in own_children(model):
+        raise config_error(
+            [("loss", "the model has a submodule of this name, which the loss's tensors need. Rename it.")]
+        )
+    return _view(model, {**own_children(model), "loss": own})
+
+
+def _view(module: nn.Module, children: dict[str, Any]) -> nn.Module:
+    twin: nn.Module = object.__new__(type(module))
+    vars(twin).update(vars(module), **{CHILDREN: children})
+    return twin
+
+
+def _without(loss: nn.Module, model: nn.Module) -> nn.Module:
+    kept = {
+        name: child for name, child in own_children(loss).items() if child is not None and unwrap(child) is not model
+    }
+    return _view(loss, {name: _without(child, model) for name, child in kept.items()})
+
+
+class LossTensors(TrainerCallback):
+    """Keeps them equal on all processes, clears their gradients, and stores them beside the optimizer's state."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        self._params = {name: param for name, param in loss.named_parameters() if param.requires_grad}
+
+    def on_train_begin(self, args: Any, *_: object, **kwargs: Any) -> None:
+        if args.world_size > 1:
+            for param in self._params.values():
+                dist.broadcast(param.data, 0)
+
+    def on_pre_optimizer_step(self, args: Any, *_: object, **kwargs: Any) -> None:
+        if args.world_size == 1:
+            return
+        params = list(self._params.values())
+        used = torch.tensor([param.grad is not None for param in params], dtype=torch.int32, device=params[0].device)
+        dist.all_reduce(used)
+        for param in (param for param, count in zip(params, used.tolist()) if count):
+            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+            dist.all_reduce(param.grad.div_(args.world_size))
+
+    def on_step_end(self, *_: object, **kwargs: Any) -> None:
+        for param in self._params.values():
+            param.grad = None
+
+    def save(self, directory: str) -> None:
+        save_file({name: param.detach().contiguous() for name, param in self._params.items()}, Path(directory, _FILE))
+
+    def load(self, directory: str) -> None:
+        saved = load_file(path) if (path := Path(directory, _FILE)).exists() else {}
+        if missing := [name for name in self._params if name not in saved]:
+            warn(f"The checkpoint lacks these tensors of the loss, which start afresh: {', '.join(missing)}.")
+        with torch.no_grad():
+            for name in self._params.keys() & saved.keys():
+                self._params[name].copy_(saved[name])
