@@ -193,18 +193,18 @@ def _report_unless_none(
     tree: Tree, node_of: dict[str, int], node: int, source: str, key: str, problems: Problems
 ) -> None:
     """Report a key that names no module or parameter, unless its path runs into an attribute that is None."""
-    for part in key.split("."):
-        if (child := node_of.get(f"{tree.prefixes[node]}{part}.")) is None:
+    for segment in key.split("."):
+        if (child := node_of.get(f"{tree.prefixes[node]}{segment}.")) is None:
             break
         node = child
     module = tree.modules[node]
     if not source or any(
-        part in held and held[part] is None for held in (own_children(module), own_parameters(module))
+        segment in slots and slots[segment] is None for slots in (own_children(module), own_parameters(module))
     ):
         return
-    if getattr(module, part, True) is not None:
+    if getattr(module, segment, True) is not None:
         start = len(tree.prefixes[node])
         children = [tree.prefixes[child][start:-1] for child in tree.children(node)]
         children += [tree.names[index][start:] for index in tree.own_indices(node)]
-        text = f'{class_of(module).__name__} has no module or parameter "{part}". {suggest(part, [*children, "self"])}'
-        problems.add_if_strict(f'{source}["{key}"]', text)
+        text = f'{class_of(module).__name__} has no module or parameter "{segment}".'
+        problems.add_if_strict(f'{source}["{key}"]', f"{text} {suggest(segment, [*children, 'self'])}")

@@ -31,9 +31,11 @@ def map_inside(tensor: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if not is_wrapper(tensor):
         return function(tensor)
     names, context = tensor.__tensor_flatten__()
-    parts = {name: getattr(tensor, name) for name in names}
-    parts = {name: map_inside(part, function) if isinstance(part, Tensor) else part for name, part in parts.items()}
-    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+    inside = {name: getattr(tensor, name) for name in names}
+    inside = {
+        name: map_inside(inner, function) if isinstance(inner, Tensor) else inner for name, inner in inside.items()
+    }
+    return type(tensor).__tensor_unflatten__(inside, context, tensor.shape, tensor.stride())
 
 
 def map_tensors(value: Any, function: Callable[[Any, Any], Any], key: Any = None) -> Any:

@@ -100,8 +100,8 @@ class _Methods(Optimizer):
             runtime.table.sync_names(self.param_groups)
         # torch's `__getstate__` drops the attributes without which LBFGS and many others cannot step.
         attributes = {key: value for key, value in vars(self).items() if key not in ("step", ATTRIBUTE)}
-        if cls.__getstate__ is not Optimizer.__getstate__ and "defaults" in (own := cls.__getstate__(self)):
-            attributes = dict(own)
+        if cls.__getstate__ is not Optimizer.__getstate__ and "defaults" in (custom := cls.__getstate__(self)):
+            attributes = dict(custom)
         for name in HOOKS.values():  # as in torch, a copy loses the user's hooks. It keeps those of its class.
             hooks = vars(self).get(name, {}).items()
             attributes[name] = OrderedDict((key, hook) for key, hook in hooks if is_hook_of(cls, hook))
@@ -203,9 +203,9 @@ def _check_first_step_or_prime(optimizer: Optimizer, runtime: Runtime) -> bool:
 def _pass_on(wrapped: Optimizer, method: str) -> None:
     optimizer, runtime = _with_runtime(wrapped)
     assert runtime
-    for inner, infos in runtime.by_inner(runtime.table.sync_groups(optimizer.param_groups)).items():
+    for inner, live_groups in runtime.by_inner(runtime.table.sync_groups(optimizer.param_groups)).items():
         if callable(getattr(inner.instance, method, None)):
-            with at_work(inner, optimizer, infos) as instance, in_views(runtime, inner, instance, infos):
+            with at_work(inner, optimizer, live_groups) as instance, in_views(runtime, inner, instance, live_groups):
                 getattr(inner.cls, method)(instance)
 
 
@@ -297,7 +297,7 @@ def _common_defaults(all_defaults: list[dict[str, Any]]) -> dict[str, Any]:
     first, *others = all_defaults
     defaults = {key: value for key, value in first.items() if all(key in other for other in others)}
     defaults.update(differentiable=False, foreach=None, fused=None)
-    moving = [own for own in all_defaults if own.get("betas") or "momentum" in own]
+    moving = [options for options in all_defaults if options.get("betas") or "momentum" in options]
     if moving and "betas" not in defaults:
         defaults["momentum"] = moving[0]["betas"][0] if moving[0].get("betas") else moving[0]["momentum"]
     return defaults

@@ -56,7 +56,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
 
     def _chosen(self, name: PartNames) -> list[tuple[Optimizer, GroupScheduler]]:
         names = list(self) if name is None else [name] if isinstance(name, str) else dict.fromkeys(name)
-        return [self[own] for own in names]
+        return [self[part_name] for part_name in names]
 
     @property
     def is_by_part(self) -> bool:
@@ -156,4 +156,6 @@ def _has_gradient(optimizer: Optimizer) -> bool:
 
 def _waits_for_a_step(optimizer: Optimizer, scheduler: GroupScheduler) -> bool:
     runtime = scheduling_of(scheduler).runtime
-    return _has_gradient(optimizer) and not all(info.is_frozen_at(runtime.clock.step) for info in runtime.table.infos)
+    return _has_gradient(optimizer) and not all(
+        live.is_frozen_at(runtime.clock.step) for live in runtime.table.live_groups
+    )

@@ -31,7 +31,7 @@ def save_trained_tensors_too(tree: Tree) -> None:
 
 
 def _without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPED.values())
+    return ".".join(segment for segment in name.split(".") if segment not in WRAPPED.values())
 
 
 def trained_beside_adapters(model: nn.Module) -> list[str]:
@@ -53,17 +53,22 @@ def save_with_trained(model: Any, names: list[str], /, *args: Any, **kwargs: Any
     call = inspect.signature(save).bind(model, *args, **kwargs)
     call.apply_defaults()
     options = call.arguments
-    state = {_without_wrappers(name): own for name, own in (kwargs.get("state_dict") or model.state_dict()).items()}
+    state = {
+        _without_wrappers(name): tensor for name, tensor in (kwargs.get("state_dict") or model.state_dict()).items()
+    }
     tensors = {name: state[name] for name in names if name in state}  # a merge may have renamed some
     tensors = {
-        name: (own.full_tensor() if is_dtensor(own) else own).to("cpu", copy=True) for name, own in tensors.items()
+        name: (tensor.full_tensor() if is_dtensor(tensor) else tensor).to("cpu", copy=True)
+        for name, tensor in tensors.items()
     }
     for adapter in options["selected_adapters"] or model.peft_config if options["is_main_process"] else ():
         folder = Path(options["save_directory"], "" if adapter == "default" else adapter)
         if options["safe_serialization"]:
             path = folder / "adapter_model.safetensors"
-            found = {name: own.clone() for name, own in load_file(path).items()}  # it maps the file that we replace
-            save_file({name: own.contiguous() for name, own in (tensors | found).items()}, path, {"format": "pt"})
+            found = {
+                name: tensor.clone() for name, tensor in load_file(path).items()
+            }  # it maps the file that we replace
+            save_file({name: tensor.contiguous() for name, tensor in (tensors | found).items()}, path, {"format": "pt"})
         else:
             path = folder / "adapter_model.bin"
             torch.save(tensors | torch.load(path, weights_only=True), path)

@@ -201,7 +201,7 @@ def build_pair(
     # `param_groups` are the very same dicts. The scheduler changes only the values that have a schedule.
     optimizer, scheduler = assemble(built, start, trainer_unscales=trainer.unscales)
     built.runtime.peers = peers or Peers()
-    engine.warn_of(built.runtime.table.infos, built.runtime.inner_optimizers)
+    engine.warn_of(built.runtime.table.live_groups, built.runtime.inner_optimizers)
     if not trainer.swaps_tensors:
         _warn_of_meta_tensors([scheduler])
     if wrap:

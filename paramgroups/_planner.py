@@ -30,7 +30,7 @@ from ._planning.checks import check_interval, check_overlaps, check_pasted, chec
 from ._planning.data import Factor, PlanData, PlannedGroup
 from ._planning.limits import check_limits, check_precision, notes_on_layout, notes_on_rounding, split_by_kernel
 from ._planning.parts import alike, find_parts, split_by_depth, split_by_shape, with_unique_names
-from ._planning.pieces import fans_of_pieces, find_cuts
+from ._planning.pieces import fans_of_pieces, find_pieces
 from ._roles.depth import Depths, explain_depths, explain_roles, find_depths, keys_in_place_of_example, notes_on_example
 from ._roles.maps import with_rows_in_columns
 from ._roles.scaling import factor, has_base_shapes
@@ -67,7 +67,7 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
 
     # The torch groups.
     depths = _depths_by_rule(settings, membership, trainable, problems)
-    pieces = find_cuts(membership.indices, tree, trained, problems)
+    pieces = find_pieces(membership.indices, tree, trained, problems)
     if pieces and any(entry.multipliers for entry in membership.indices):
         selection.fans = fans_of_pieces(selection.fans, pieces, tree)
     planned_groups = _split_groups(settings, trained, membership, depths.keys(), problems)

@@ -97,21 +97,21 @@ def with_earlier_example(tree: Tree, observation: Observation) -> Tree:
 
 
 def _checked_rows(rows: Mapping[str, Any], data: PlanData) -> dict[str, torch.Tensor]:
-    """Return the indices as tensors, each under the first name of its parameter."""
-    first_of = {data.names[row]: first for first, tied in data.ties.items() for row in tied}
-    row_of, indices = dict(zip(data.names, range(len(data.names)))) | first_of if rows else {}, {}
+    """Return the old rows as tensors, each under the first name of its parameter."""
+    first_of = {data.names[other]: first for first, tied in data.ties.items() for other in tied}
+    index_of, checked = dict(zip(data.names, range(len(data.names)))) | first_of if rows else {}, {}
     for name, given in rows.items():
-        if name not in row_of:
+        if name not in index_of:
             raise ValueError(f'rows: the model has no parameter "{name}". {suggest(name, data.names)}')
-        index, shape = torch.as_tensor(given, device="cpu"), data.shapes[row_of[name]]
-        count = shape[row_of[name] in data.rows_in_columns] if shape else 0
-        if index.shape != (count,) or index.dtype not in (torch.int32, torch.int64) or (index < -1).any():
+        old_rows, shape = torch.as_tensor(given, device="cpu"), data.shapes[index_of[name]]
+        count = shape[index_of[name] in data.rows_in_columns] if shape else 0
+        if old_rows.shape != (count,) or old_rows.dtype not in (torch.int32, torch.int64) or (old_rows < -1).any():
             raise ValueError(
                 f"rows: {name} {tuple(shape)} needs {count} whole numbers, each an old row or -1, and not "
-                f"{index.dtype} of the shape {tuple(index.shape)}. For a mask, pass mask.nonzero().flatten()."
+                f"{old_rows.dtype} of the shape {tuple(old_rows.shape)}. For a mask, pass mask.nonzero().flatten()."
             )
-        indices[data.names[row_of[name]]] = index.long()
-    return indices
+        checked[data.names[index_of[name]]] = old_rows.long()
+    return checked
 
 
 def _read(pairs: Mapping[str, Pair]) -> dict[str, SavedState]:
@@ -133,15 +133,17 @@ def _refresh(
 ) -> LoadReport:
     """Refresh the pairs, which are given by the name of their part. Nothing changes until all are known to work."""
     model_ids, model_names, indices = set(map(id, tree.tensors)), set(data.names), _checked_rows(rows, data)
-    present = {part: {name for info in own.runtime.table.infos for name in info.names} for part, own in built.items()}
+    present = {
+        part: {name for live in new.runtime.table.live_groups for name in live.names} for part, new in built.items()
+    }
     all_parts = movable(saved, present)
     assert all_parts
     prepared: dict[Pair, Refresh] = {}
     for name, (optimizer, scheduler) in pairs.items():
         added = kept_by_hand(scheduling_of(scheduler).runtime, model_ids, model_names)
-        own = saved.get(name) or SavedState(groups=[], by_name=None)
+        part_state = saved.get(name) or SavedState(groups=[], by_name=None)
         prepared[optimizer, scheduler] = prepare_refresh(
-            optimizer, scheduling_of(scheduler), built[name], added, own, all_parts, model_ids, indices
+            optimizer, scheduling_of(scheduler), built[name], added, part_state, all_parts, model_ids, indices
         )
     for (optimizer, scheduler), refresh in prepared.items():
         _change_classes(optimizer, scheduling_of(scheduler).runtime, refresh.inner_optimizers)
@@ -167,16 +169,16 @@ class Refresh:
 
 def kept_by_hand(runtime: Runtime, model_ids: set[int], model_names: set[str]) -> list[LiveGroup]:
     """Return the groups that the user added, less any tensors of the model: the plan knows nothing of the rest."""
-    infos = []
-    for info in (info for info in runtime.table.infos if info.added):
-        kept = [index for index, param in enumerate(info.group["params"]) if id(param) not in model_ids]
-        names = [info.names[index] for index in kept]
+    live_groups = []
+    for live in (live for live in runtime.table.live_groups if live.added):
+        kept = [index for index, param in enumerate(live.group["params"]) if id(param) not in model_ids]
+        names = [live.names[index] for index in kept]
         if not model_names.isdisjoint(names):
-            names = [f"{info.name}.{name}" for name in names]
-        group = {**info.group, "params": [info.group["params"][index] for index in kept]}
+            names = [f"{live.name}.{name}" for name in names]
+        group = {**live.group, "params": [live.group["params"][index] for index in kept]}
         if kept:
-            infos.append(dataclasses.replace(info, group=group, names=names, shapes=[], seen={}))
-    return infos
+            live_groups.append(dataclasses.replace(live, group=group, names=names, shapes=[], seen={}))
+    return live_groups
 
 
 def prepare_refresh(
@@ -191,15 +193,15 @@ def prepare_refresh(
 ) -> Refresh:
     """Prepare to turn an optimizer into `built`, a fresh build. `saved` is its state, and `all_parts` everyone's."""
     runtime: Runtime = scheduling.runtime
-    new, planned = built.runtime, built.runtime.table.infos
-    if clash := {info.name for info in added} & {info.name for info in planned}:
+    new, planned = built.runtime, built.runtime.table.live_groups
+    if clash := {live.name for live in added} & {live.name for live in planned}:
         raise config_error([(f"groups.{min(clash)}", "a group from add_param_group has this name. Rename one.")])
     # The instances stay, with whatever a class keeps in its attributes.
     old = {
         inner.cls: InnerOptimizer(inner.cls, inner.within(optimizer), inner.settings)
         for inner in runtime.inner_optimizers.values()
     }
-    inner_optimizers = {info.optimizer: old[runtime.inner_optimizers[info.optimizer].cls] for info in added}
+    inner_optimizers = {live.optimizer: old[runtime.inner_optimizers[live.optimizer].cls] for live in added}
     inner_optimizers = {
         **{label: old.get(inner.cls, inner) for label, inner in new.inner_optimizers.items()},
         **inner_optimizers,
@@ -209,13 +211,13 @@ def prepare_refresh(
     ):
         raise config_error([("optimizer", f"{alone[0]} cannot be combined with the groups from add_param_group.")])
 
-    infos = [*planned, *added]
+    live_groups = [*planned, *added]
     classes = {label: inner.cls for label, inner in inner_optimizers.items()}
     resizer = Resizer(new.model, {**inner_optimizers, **new.inner_optimizers}, rows)
     match = match_state(
-        infos, classes, saved, new.model.other_names, all_parts=all_parts, live_ids=live_ids, resizer=resizer
+        live_groups, classes, saved, new.model.other_names, all_parts=all_parts, live_ids=live_ids, resizer=resizer
     )
-    values = {info: converted_values(match, info, classes[info.optimizer]) for info in planned}
+    values = {live: converted_values(match, live, classes[live.optimizer]) for live in planned}
     state = _carried(match, inner_optimizers, new.model.cuts, lambda saved: saved.entry)
     # A wrapped optimizer may have a state of its own beside its wrapper's.
     inner_states = [
@@ -229,11 +231,11 @@ def prepare_refresh(
         for inner in new.inner_optimizers.values()
         for key, entry in _of_tensors(inner.instance.state).items()
     }
-    before = [info.name for info in runtime.table.infos]
+    before = [live.name for live in runtime.table.live_groups]
     is_driven = has_torch_scheduler(optimizer) or is_driven_by_position(
         [g for g in saved.groups if g.name in before[:1]]
     )
-    if is_driven and (gone := sorted(set(before).difference(info.name for info in infos))):
+    if is_driven and (gone := sorted(set(before).difference(live.name for live in live_groups))):
         raise ValueError(
             f"The refresh would remove the torch groups {some(gone)}, but a scheduler such as LambdaLR keeps its "
             "rates by position. Call the factory for a new optimizer, load this one's state dict into it, and then "
@@ -242,12 +244,12 @@ def prepare_refresh(
 
     def commit() -> None:
         install_values(new.table, match, values)
-        join_the_count(new.table, [info for info in planned if not match.sources[info]], runtime.table.infos)
-        runtime.planned_order = [info.name for info in planned]
-        runtime.table.replace(infos, new.table)
+        join_the_count(new.table, [live for live in planned if not match.sources[live]], runtime.table.live_groups)
+        runtime.planned_order = [live.name for live in planned]
+        runtime.table.replace(live_groups, new.table)
         runtime.model, runtime.defaults, runtime.options = new.model, new.defaults, new.options
         runtime.engine, runtime.stepping, runtime.watched = new.engine, new.stepping, new.watched
-        runtime.resident = {name: runtime.resident.get(name, own) for name, own in new.resident.items()}
+        runtime.resident = {name: runtime.resident.get(name, targets) for name, targets in new.resident.items()}
         place_groups(optimizer, runtime.table.groups)
         install_state(optimizer, runtime, {**made, **state})
         for holder, fresh, carried in inner_states:
@@ -255,7 +257,7 @@ def prepare_refresh(
         if any(inner.traits.joint_state for inner in runtime.inner_optimizers.values()):
             point_lbfgs_at_its_group(optimizer)
         earlier = scheduling.schedules
-        kept = {info.split_from or info.name: earlier.of(info) for info in added}
+        kept = {live.split_from or live.name: earlier.of(live) for live in added}
         scheduling.attach(
             dataclasses.replace(built.schedules, timelines={**kept, **built.schedules.timelines}), earlier
         )
@@ -272,21 +274,21 @@ def _carried(
     entry_of: Callable[[Any], Any],
 ) -> State:
     converter, state = StateConverter(), {}
-    for info, found in match.saved.items():
-        if info.optimizer not in inner_optimizers:
+    for live, found in match.saved.items():
+        if live.optimizer not in inner_optimizers:
             continue
-        traits, views = inner_optimizers[info.optimizer].traits, views_in(cuts, [info])
-        for param, dtype, saved in zip(info.group["params"], dtypes_seen(info), found):
+        traits, views = inner_optimizers[live.optimizer].traits, views_in(cuts, [live])
+        for param, dtype, saved in zip(live.group["params"], dtypes_seen(live), found):
             if not saved or not (entry := entry_of(saved)):
                 continue
             view, is_own = views.get(param) if views else None, saved.tensor is param
-            has_same_keys = all(is_wanted(key, info, view or View(), param) for key in filter(is_stage_key, entry))
+            has_same_keys = all(is_wanted(key, live, view or View(), param) for key in filter(is_stage_key, entry))
             if is_own and not traits.is_torch and saved.dtype == dtype and has_same_keys and _is_on(entry, param):
                 state[param] = entry  # it may hold objects that others refer to
                 continue
             if not is_own:  # where a tie was undone, each tensor needs state of its own
                 entry = map_tensors(entry, lambda tensor, _: map_inside(tensor, Tensor.clone))
-            state[param] = converted_entry(converter, info, view, param, entry, traits, saved.dtype)
+            state[param] = converted_entry(converter, live, view, param, entry, traits, saved.dtype)
     return state
 
 
@@ -330,8 +332,8 @@ def _detached(optimizer: Any, cls: type) -> Any:
     del vars(instance)[ATTRIBUTE]
     for name in HOOKS.values():
         hooks = vars(optimizer)[name]
-        own = [key for key, hook in hooks.items() if is_hook_of(cls, hook)]
-        vars(instance)[name] = OrderedDict((key, hooks.pop(key)) for key in own)
+        class_hooks = [key for key, hook in hooks.items() if is_hook_of(cls, hook)]
+        vars(instance)[name] = OrderedDict((key, hooks.pop(key)) for key in class_hooks)
     for name in vars(optimizer).keys() - {"step", ATTRIBUTE, *HOOKS.values()}:
         if isinstance(vars(optimizer)[name], Optimizer):
             del vars(optimizer)[name]

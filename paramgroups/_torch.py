@@ -204,7 +204,7 @@ def broadcast_parameters(zero: Any) -> None:
 def walk_as_dict(cls: type) -> None:
     """Have torch's `tree_map`, with which people move state dicts, look into a subclass of dict."""
     _pytree.register_pytree_node(
-        cls, lambda own: (list(own.values()), list(own)), lambda values, keys: cls(zip(keys, values))
+        cls, lambda mapping: (list(mapping.values()), list(mapping)), lambda values, keys: cls(zip(keys, values))
     )
 
 
@@ -350,7 +350,9 @@ def written_by(operator: Any, args: tuple[object, ...], kwargs: dict[str, Any]) 
     if not operator._schema.is_mutable:
         return []
     given = {**{argument.name: value for argument, value in zip(operator._schema.arguments, args)}, **kwargs}
-    written = [own.name for own in operator._schema.arguments if own.alias_info and own.alias_info.is_write]
+    written = [
+        argument.name for argument in operator._schema.arguments if argument.alias_info and argument.alias_info.is_write
+    ]
     return tensors_in([given.get(name) for name in written])
 
 

@@ -207,8 +207,8 @@ class Tree:
 
     def component_name(self, node: int, *, numbers: bool = True) -> str:
         """Return the last part of a node's name. Without `numbers`, return the last that is no index."""
-        parts = self.prefixes[node].split(".")[:-1]
-        return next((part for part in reversed(parts) if numbers or not part.isdecimal()), "")
+        segments = self.prefixes[node].split(".")[:-1]
+        return next((segment for segment in reversed(segments) if numbers or not segment.isdecimal()), "")
 
     def component(self, node: int) -> Component:
         return Component(self.component_name(node), self.indices(node), node)

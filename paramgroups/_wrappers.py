@@ -119,8 +119,8 @@ def unwrapped(copies: Copies) -> Unwrapped:
 
 def _add(result: Unwrapped, module: nn.Module, suffix: str) -> None:
     result.layers.append(module)
-    for name, part, tensor in _own_parameters(module):
-        key = (name, part + suffix)
+    for name, letter, tensor in _own_parameters(module):
+        key = (name, letter + suffix)
         while key in result.parameters:  # a wrapper's child has the name of one of the model's
             key = (name, key[1] + ":again")
         result.parameters[key] = tensor
@@ -145,7 +145,7 @@ def _own_parameters(module: nn.Module) -> Iterator[tuple[str, str, torch.Tensor]
     hook: Any
     for hook in pre_hooks(module):
         if isinstance(hook, WeightNorm):
-            renamed.update({f"{hook.name}_{part}": (hook.name, f":{part}") for part in "gv"})
+            renamed.update({f"{hook.name}_{letter}": (hook.name, f":{letter}") for letter in "gv"})
         elif isinstance(hook, (SpectralNorm, prune.BasePruningMethod)):
             name = hook.name if isinstance(hook, SpectralNorm) else pruned_name(hook)
             renamed[f"{name}_orig"] = (name, "")
@@ -159,8 +159,8 @@ def _own_parameters(module: nn.Module) -> Iterator[tuple[str, str, torch.Tensor]
                 if "." in key:  # the parametrization's own tensor
                     yield f"{name}.{key}", "", parameter
                 else:
-                    part = key.removeprefix("original")
-                    yield name, part and f":{'gv'[int(part)] if is_weight_norm else part}", parameter
+                    letter = key.removeprefix("original")
+                    yield name, letter and f":{'gv'[int(letter)] if is_weight_norm else letter}", parameter
 
 
 # Looks through the wrappers that trainers put around optimizers and schedulers.

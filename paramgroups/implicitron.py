@@ -133,11 +133,11 @@ def _translate(listed: Any, tree: Tree) -> tuple[dict[str, Tensor], dict[str, An
     names = []
     for number, group in enumerate(groups if groups and isinstance(groups[0], dict) else [{"params": groups}]):
         params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-        own = {name_of.get(id(param), f"group{number}.{index}"): param for index, param in enumerate(params)}
-        if twice := own.keys() & tensors.keys():
+        named = {name_of.get(id(param), f"group{number}.{index}"): param for index, param in enumerate(params)}
+        if twice := named.keys() & tensors.keys():
             raise config_error([("_get_param_groups", f"lists {min(twice)} in two groups. Keep it in one.")])
-        tensors.update(own)
-        names.append(list(own))
+        tensors.update(named)
+        names.append(list(named))
         ids = set(map(id, params))
         config[str(group.get("name", f"group{number}"))] = {
             "match": lambda _, tensor, ids=ids: id(tensor) in ids,
@@ -176,8 +176,8 @@ def _resume(optimizer: Optimizer, path: Path, names: list[list[str]]) -> None:
                 raise ValueError(
                     f"its groups hold {stored} tensors, and the model's {expected}. Restore the annotations."
                 )
-            for group, own in zip(groups, names):
-                group["param_names"] = own
+            for group, group_names in zip(groups, names):
+                group["param_names"] = group_names
         optimizer.load_state_dict(state)
     except Exception as error:  # torch.load raises many kinds
         raise ValueError(f"Cannot resume from {path}: {error}") from error

@@ -90,8 +90,8 @@ class Encoder:
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             return self._subclass(tensor)
         if tensor.is_sparse:  # SGD's momentum for a sparse table
-            parts = list(map(self._tensor, sparse_parts(tensor)))
-            return {"$sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
+            fields = list(map(self._tensor, sparse_parts(tensor)))
+            return {"$sparse": [*fields, list(tensor.shape), tensor.is_coalesced()]}
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
             raise Unsupported(tensor)
         if tensor.is_complex():
@@ -119,8 +119,8 @@ class Encoder:
         if not is_wrapper(tensor):
             raise Unsupported(tensor)
         names, context = tensor.__tensor_flatten__()
-        parts = [{name: getattr(tensor, name) for name in names}, context, tensor.shape, tensor.stride()]
-        return {"$subclass": [*_address(tensor), *self._items(parts)]}
+        fields = [{name: getattr(tensor, name) for name in names}, context, tensor.shape, tensor.stride()]
+        return {"$subclass": [*_address(tensor), *self._items(fields)]}
 
 
 def _address(value: object) -> list[str]:
@@ -137,8 +137,8 @@ def _address(value: object) -> list[str]:
 def _imported_class(module: str, name: str, base: type) -> Any:
     """Find a class among the modules that are imported already. The name comes from a file, so import nothing."""
     found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = vars(found).get(part) if hasattr(found, "__dict__") else None
+    for segment in name.split("."):
+        found = vars(found).get(segment) if hasattr(found, "__dict__") else None
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ImportError(
             f"holds a {module}.{name}, but no such {base.__name__} is imported. Import it and load again."
@@ -169,8 +169,8 @@ class Decoder:
         return self._tensors[value[tag]] if tag == "$tensor" else _BUILDERS[tag](self.decode(value[tag]))
 
 
-def _sparse(parts: list[Any]) -> Tensor:
-    indices, values, shape, coalesced = parts
+def _sparse(fields: list[Any]) -> Tensor:
+    indices, values, shape, coalesced = fields
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
 
 
@@ -185,9 +185,9 @@ _BUILDERS: dict[str, Any] = {
     "$bytes_of": lambda arguments: base64.b64decode(*arguments),
     "$bytearray_of": lambda arguments: bytearray(base64.b64decode(*arguments)),
     "$array": Tensor.numpy,
-    "$permuted": lambda parts: Tensor.permute(*parts),
-    "$enum": lambda parts: _imported_class(parts[0], parts[1], enum.Enum)(parts[2]),
-    "$subclass": lambda parts: _imported_class(parts[0], parts[1], Tensor).__tensor_unflatten__(*parts[2:]),
+    "$permuted": lambda fields: Tensor.permute(*fields),
+    "$enum": lambda fields: _imported_class(fields[0], fields[1], enum.Enum)(fields[2]),
+    "$subclass": lambda fields: _imported_class(fields[0], fields[1], Tensor).__tensor_unflatten__(*fields[2:]),
     "$counter": lambda pairs: Counter(dict(pairs)),
     "$float": float,
     "$sparse": _sparse,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from .._runtime.backward import STEP_HOOK
 from .._runtime.groups import LiveGroup, entry_key, is_builtin, is_stage_key, key_of, plain
 from .._runtime.runtime import Runtime
 from .._schedules.descriptions import same_description
-from .._torch import TensorState, TorchGroup, is_dtensor, local_shard, shares_storage
+from .._torch import State, TensorState, TorchGroup, is_dtensor, local_shard, shares_storage
 from .._views import precision
 from .._views.precision import Scratch
 from .._views.tensors import sharded_like
@@ -37,9 +37,9 @@ Taken = Callable[[Tensor], Tensor]
 class StateConverter:
     """Converts saved state to each parameter's device, dtype and layout. A tensor in several entries stays one."""
 
-    def __init__(self, borrower: Borrower | None = None, live: Mapping[Any, Any] | None = None) -> None:
-        """Prepare for one load. `borrower` takes the tensors that need no conversion, unless `live` has them."""
-        self._borrower, self._live = borrower, live or {}
+    def __init__(self, borrower: Borrower | None = None, present: State | None = None) -> None:
+        """Prepare for one load. `borrower` takes the tensors that need no conversion, unless `present` has them."""
+        self._borrower, self._present = borrower, present or {}
         self._done: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
         self._last: tuple[Tensor | None, set[int]] = None, set()
 
@@ -49,7 +49,7 @@ class StateConverter:
 
     def _ids_in_live_state(self, param: Tensor) -> set[int]:
         if self._last[0] is not param:  # the pieces of one tensor come one after the other
-            self._last = param, set(map(id, plain_tensors(self._live.get(param))))
+            self._last = param, set(map(id, plain_tensors(self._present.get(param))))
         return self._last[1]
 
     def entry(
@@ -68,10 +68,10 @@ class StateConverter:
         moments = (*traits.moments, *traits.optional_moments.values(), *traits.factored)
         if not self._borrower and old_dtype == str(param.dtype) and _is_in_place(entry, param):
             return entry
-        own = self._ids_in_live_state(param if owner is None else owner)
+        live_ids = self._ids_in_live_state(param if owner is None else owner)
 
         def taken(tensor: Tensor) -> Tensor:
-            return self._borrower.take(tensor) if self._borrower and id(tensor) not in own else tensor
+            return self._borrower.take(tensor) if self._borrower and id(tensor) not in live_ids else tensor
 
         def carry(value: Tensor, key: object) -> Tensor:
             memo = (id(value), param.device)
@@ -103,7 +103,7 @@ def _converted(
         on_device = group.get("fused") or group.get("capturable")
         device, dtype = (device, torch.float32) if on_device else (torch.device("cpu"), value.dtype)
     elif is_wrapper(value.to_local() if is_dtensor(value) else value):  # a copy into a plain one would unpack it
-        return map_inside(value, lambda part: taken(part) if part.device == device else part.detach().to(device))
+        return map_inside(value, lambda inner: taken(inner) if inner.device == device else inner.detach().to(device))
     elif value.shape == param.shape and value.layout == torch.strided:
         if is_dtensor(param) and not is_dtensor(value):
             from torch.distributed.tensor import distribute_tensor
@@ -161,7 +161,7 @@ def without_torchs_cast(given: Any, loaded: Any, param: Tensor) -> Any:
 
 def converted_entry(
     converter: StateConverter,
-    info: LiveGroup,
+    live: LiveGroup,
     view: View | None,
     param: Tensor,
     entry: TensorState,
@@ -169,38 +169,40 @@ def converted_entry(
     dtype: Any,
 ) -> TensorState:
     """Convert one tensor's saved state for its present view. `dtype` is what the class saw when it was saved."""
-    group = info.with_kernel()
+    group = live.with_kernel()
     if view and view.is_default and traits.is_elementwise and not view.cut:
         view = None  # its state is that of a plain bfloat16 tensor, and needs no copy
     if view is None and not any(map(is_stage_key, entry)):
         return converter.entry(entry, param, group, traits, dtype)
     view = view or View()
-    own, pieces = split_entry(entry, view.target_count)
+    stage_state, pieces = split_entry(entry, view.target_count)
     for index, piece in enumerate(pieces):
         like = _like_target(view, param, index)
-        if precision.NARROW in own or (view.precision == "master" and own.keys().isdisjoint(precision.KEYS)):
-            precision.widen_moments(piece := _with_own_dicts(piece), own, Scratch())
+        if precision.NARROW in stage_state or (
+            view.precision == "master" and stage_state.keys().isdisjoint(precision.KEYS)
+        ):
+            precision.widen_moments(piece := _with_own_dicts(piece), stage_state, Scratch())
         pieces[index] = converter.entry(piece, like, group, traits, dtype, owner=param)
         if view.precision == "stochastic":
             for holder, key in precision.averages_in(pieces[index], like.shape, traits):
                 holder[key] = holder[key].bfloat16()
                 if view.stores_draws:
-                    precision.note_narrow(own, key)
+                    precision.note_narrow(stage_state, key)
     if view.precision == "stochastic":
         converter.forget()  # its float32 moments
-    own = {key: value for key, value in own.items() if is_wanted(key, info, view, param)}
+    stage_state = {key: value for key, value in stage_state.items() if is_wanted(key, live, view, param)}
     has_rows = view.cut and view.cut.rows is not None
     like = torch.empty(0, device=param.device) if has_rows else param
-    return join_entries(view, converter.entry(own, like, {}, Traits(), None, owner=param), pieces)
+    return join_entries(view, converter.entry(stage_state, like, {}, Traits(), None, owner=param), pieces)
 
 
-def is_wanted(key: str, info: LiveGroup, view: View, param: Tensor) -> bool:
+def is_wanted(key: str, live: LiveGroup, view: View, param: Tensor) -> bool:
     """Return whether today's config still has a use for one of the stages' keys."""
     if key == precision.NARROW:
         return view.stores_draws
     if key in precision.KEYS:
         return key == precision.key_for(view, param.dtype)
-    return key == CUT or any(value and key.startswith(entry_key(name, "")) for name, value in info.configured.items())
+    return key == CUT or any(value and key.startswith(entry_key(name, "")) for name, value in live.configured.items())
 
 
 def _with_own_dicts(entry: TensorState) -> TensorState:
@@ -273,26 +275,26 @@ ONLY_STORED = ("param_shapes", "param_dtypes", "scheduler_step", "scheduler_toke
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
-def converted_values(match: Match, info: LiveGroup, cls: type) -> dict[str, Any]:
+def converted_values(match: Match, live: LiveGroup, cls: type) -> dict[str, Any]:
     """Return the saved values that a group takes, and note in the report those that it does not."""
-    sources, options = match.sources[info], _options_of(cls)
-    offers = [_values_from(match, info, source, options) for source in sources]
+    sources, options = match.sources[live], _options_of(cls)
+    offers = [_values_from(match, live, source, options) for source in sources]
     values = dict(offers[0]) if offers else {}
     # Where groups were merged, an edit of one of them must not spread to the tensors of the others.
     if len(offers) > 1:
-        for key, ours in info.configured["values"].items():
+        for key, ours in live.configured["values"].items():
             found = [plain(offer.get(key, ours)) for offer in offers]
             if not all(map(is_builtin, found)) or all(_are_close(value, found[0]) for value in found):
                 continue
-            what = "momentum" if key == key_of(info.group, "momentum") else key
+            what = "momentum" if key == key_of(live.group, "momentum") else key
             # A refresh keeps what the user has set in a group that remains. A running value, such as a count,
             # has no other source.
-            remains = sources[0].name == info.name and sources[0].tensors[0].tensor is not None
+            remains = sources[0].name == live.name and sources[0].tensors[0].tensor is not None
             if not remains and (key in ("lr", "weight_decay") or ours in found):
                 values.pop(key, None)
-            if not info.configured.get(SCHEDULE_KEYS.get(what, "")) and not (key == "lr" and info.frozen_until):
+            if not live.configured.get(SCHEDULE_KEYS.get(what, "")) and not (key == "lr" and live.frozen_until):
                 listed = ", ".join(f"{value} in {source.name}" for value, source in zip(found, sources))
-                match.note_change(f"{info.name}: {key} {listed} -> {plain(values.get(key, ours))}")
+                match.note_change(f"{live.name}: {key} {listed} -> {plain(values.get(key, ours))}")
     return values
 
 
@@ -307,37 +309,37 @@ def _are_close(a: object, b: object, tolerance: float = 1e-6) -> bool:
     return math.isclose(a, b, rel_tol=tolerance) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
 
 
-def _values_from(match: Match, info: LiveGroup, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
-    live, stored, now = info.group, source.values, info.configured
-    then = stored.get("configured") or _guess_configured(stored, info, options)
+def _values_from(match: Match, live: LiveGroup, source: SavedGroup, options: Container[str]) -> dict[str, Any]:
+    group, stored, now = live.group, source.values, live.configured
+    then = stored.get("configured") or _guess_configured(stored, live, options)
     before, after = then["values"], now["values"]
-    if base := stored_base(info, source):
+    if base := stored_base(live, source):
         after = {**after, "lr": base}
     differing = [key for key in after if key in before and not _are_close(plain(before[key]), after[key], 1e-10)]
     removed = [key for key in before if key not in after and key not in (*_RATES, *LABELS)] if source.optimizer else []
     if "param_shapes" in stored or source.scaled_by is not None:  # else they may have been left out
-        then, now = ({**dict.fromkeys(CONTROLS), **own} for own in (then, now))
-    changed_settings = [key for key in CONTROLS if key in now and _has_changed(key, then, now, info)]
+        then, now = ({**dict.fromkeys(CONTROLS), **configured} for configured in (then, now))
+    changed_settings = [key for key in CONTROLS if key in now and _has_changed(key, then, now, live)]
     for key in (*differing, *removed):
-        match.note_change(f"{info.name}: {key} {plain(before[key])} -> {after.get(key)}")
+        match.note_change(f"{live.name}: {key} {plain(before[key])} -> {after.get(key)}")
     for key in changed_settings:
-        match.note_change(f"{info.name}: {key} {then[key]} -> {now[key]}")
+        match.note_change(f"{live.name}: {key} {then[key]} -> {now[key]}")
 
     # A changed lr is loaded and rescaled below, unless its schedule or its freezing has changed too.
     not_loaded = {"params", *LABELS, *ONLY_STORED, *IMPLEMENTATION, *differing, *removed} - {"lr"}
     for what, key in SCHEDULE_KEYS.items():
         if key in changed_settings or (what == "lr" and not set(FREEZE_TIMES).isdisjoint(changed_settings)):
-            not_loaded.add(key_of(live, what))
+            not_loaded.add(key_of(group, what))
             if what == "lr" and key in changed_settings:
-                match.rescheduled.append(info.name)
+                match.rescheduled.append(live.name)
     if "option_schedules" in changed_settings:
-        not_loaded.update(key_of(live, what) for what, _ in then["option_schedules"] or ())
+        not_loaded.update(key_of(group, what) for what, _ in then["option_schedules"] or ())
     if "schedule" in changed_settings:  # it may have cycled the momentum
-        not_loaded.add(key_of(live, "momentum"))
+        not_loaded.add(key_of(group, "momentum"))
     values = {key: value for key, value in stored.items() if key not in not_loaded}
     for key in values.keys() & after.keys():
         if isinstance(after[key], float) and not isinstance(plain(values[key]), (int, float, type(None))):
-            raise ValueError(f"The checkpoint is damaged: {key} of {info.name} is {values[key]!r}.")
+            raise ValueError(f"The checkpoint is damaged: {key} of {live.name} is {values[key]!r}.")
     if "lr" in differing:
         for key in values.keys() & set(_RATES):
             if before["lr"] and after["lr"] is not None:
@@ -347,29 +349,29 @@ def _values_from(match: Match, info: LiveGroup, source: SavedGroup, options: Con
     return values
 
 
-def stored_base(info: LiveGroup, source: SavedGroup) -> float | None:
+def stored_base(live: LiveGroup, source: SavedGroup) -> float | None:
     """Return the base value that an added group takes from a checkpoint, or None if it keeps its own."""
-    base: float | None = plain(source.values.get("initial_lr")) if info.takes_stored_lr else None
+    base: float | None = plain(source.values.get("initial_lr")) if live.takes_stored_lr else None
     return base
 
 
-def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], info: LiveGroup) -> bool:
+def _has_changed(key: str, then: dict[str, Any], now: dict[str, Any], live: LiveGroup) -> bool:
     """Return whether a setting has changed since the save. Another batch size is no change if tokens were counted."""
     before = then.get(key, now[key])
     return not any(
-        same_description(before, value, info.defaults) for value in (now[key], info.in_tokens.get(key, now[key]))
+        same_description(before, value, live.defaults) for value in (now[key], live.in_tokens.get(key, now[key]))
     )
 
 
-def _guess_configured(stored: TorchGroup, info: LiveGroup, options: Container[str]) -> dict[str, Any]:
+def _guess_configured(stored: TorchGroup, live: LiveGroup, options: Container[str]) -> dict[str, Any]:
     """Guess which values a plain torch checkpoint was configured with. It holds only those in force."""
     values = {**stored, "lr": plain(stored.get("initial_lr", stored.get("lr")))}
-    is_cut = "initial_lr" not in stored and info.follows_metric
+    is_cut = "initial_lr" not in stored and live.follows_metric
     if "max_lr" in stored or "lr" not in stored or is_cut:
         values.pop("lr")
-    if "max_momentum" in stored or info.configured["momentum_schedule"]:
-        values.pop(key_of(info.group, "momentum"), None)
-    if info.configured["weight_decay_schedule"]:
+    if "max_momentum" in stored or live.configured["momentum_schedule"]:
+        values.pop(key_of(live.group, "momentum"), None)
+    if live.configured["weight_decay_schedule"]:
         values.pop("weight_decay", None)
     # What a class counts in its groups, such as Prodigy's `d`, is no option and has not been changed by the config.
     return {"values": {key: value for key, value in values.items() if key in options}}

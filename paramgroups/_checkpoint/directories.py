@@ -198,7 +198,7 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
             return Load(LoadReport(), lambda: optimizer.load_state_dict(state_dict))
     saved = read_state_dict(state_dict)
     saved.by_name = None
-    infos = [_plain_info(number, group) for number, group in enumerate(optimizer.param_groups)]
+    live_groups = [_as_live_group(number, group) for number, group in enumerate(optimizer.param_groups)]
     theirs, ours = (
         [len(group["params"]) for group in groups] for groups in (state_dict["param_groups"], optimizer.param_groups)
     )
@@ -207,22 +207,22 @@ def prepare_plain_load(optimizer: Optimizer, state_dict: Any) -> Load:
             f"The checkpoint has {len(theirs)} group(s) of sizes {theirs}, and this optimizer has {ours}. "
             "Only the factory's optimizers load by name."
         )
-    match = match_state(infos, {"": type(optimizer)}, _without_classes(saved), {})
-    for info, source in zip(infos, saved.groups):
-        if any(found and found is not given for found, given in zip(match.saved[info], source.tensors)):
-            match.faults.append(f"{info.name} has its tensors in another order")
-        if "param_names" in info.group and list(source.values.get("param_names", info.names)) != info.names:
-            match.faults.append(f"{info.name} has other names or another order")
+    match = match_state(live_groups, {"": type(optimizer)}, _without_classes(saved), {})
+    for live, source in zip(live_groups, saved.groups):
+        if any(found and found is not given for found, given in zip(match.saved[live], source.tensors)):
+            match.faults.append(f"{live.name} has its tensors in another order")
+        if "param_names" in live.group and list(source.values.get("param_names", live.names)) != live.names:
+            match.faults.append(f"{live.name} has other names or another order")
     if match.faults:
         raise ValueError(
             f"The checkpoint does not fit: {some(match.faults)}. Only the factory's optimizers load by name."
         )
     converter, state, keys, groups = StateConverter(), {}, dict[Tensor, Any](), []
-    for info, source in zip(infos, saved.groups):
-        state.update(converted_entries(converter, info, match, traits_of(type(optimizer)), {}))
-        keys.update(zip(info.group["params"], source.values["params"]))
+    for live, source in zip(live_groups, saved.groups):
+        state.update(converted_entries(converter, live, match, traits_of(type(optimizer)), {}))
+        keys.update(zip(live.group["params"], source.values["params"]))
         groups.append({key: value for key, value in source.values.items() if key not in ONLY_STORED})
-        groups[-1].update({key: info.group[key] for key in IMPLEMENTATION if key in info.group})
+        groups[-1].update({key: live.group[key] for key in IMPLEMENTATION if key in live.group})
 
     def commit() -> None:
         has_own_load = type(optimizer).load_state_dict is not Optimizer.load_state_dict
@@ -241,7 +241,7 @@ def _flat_part(entry: TensorState) -> TensorState:
     return {key: value if isinstance(value, (Tensor, int, float)) else None for key, value in entry.items()}
 
 
-def _plain_info(number: int, group: Mapping[str, Any]) -> LiveGroup:
+def _as_live_group(number: int, group: Mapping[str, Any]) -> LiveGroup:
     names = group.get("param_names") or [f"tensor {index} of group {number}" for index in range(len(group["params"]))]
     fields: dict[str, Any] = {"group": group, "names": list(names), "configured": configured_as({})}
     return LiveGroup(name=f"group {number}", owner="", optimizer="", **fields)

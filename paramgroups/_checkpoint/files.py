@@ -105,10 +105,15 @@ def _clear_leftovers(directory: Path) -> None:
     files: dict[str, list[str]] = {step: [] for step in indexed}
     for name in filter(TENSORS_NAME.fullmatch, names):
         files.setdefault(name.partition(".")[0], []).append(name)
-    odd = {step: own for step, own in files.items() if len(own) != 1 or step not in indexed}
+    odd = {step: file_names for step, file_names in files.items() if len(file_names) != 1 or step not in indexed}
     with contextlib.suppress(OSError, ValueError):  # a damaged index may name any of the files
         # A file without an index may be the first of two that somebody is copying.
-        candidates = [name for step, own in odd.items() for name in own if step in indexed or _is_old(directory / name)]
+        candidates = [
+            name
+            for step, file_names in odd.items()
+            for name in file_names
+            if step in indexed or _is_old(directory / name)
+        ]
         finished = [name for name in candidates if not any(directory.glob(f"{SCRATCH}{name.split('.')[1]}*"))]
         # Read only now, when the saves that wrote those files are known to be over.
         named = {read_index(directory / f"{step}.json")["tensors"] for step in odd.keys() & indexed if finished}
@@ -240,8 +245,8 @@ def _optimizer(directory: Path) -> dict[str, Any]:
         raise damaged(directory / GROUPS, "is not a list of parameter groups")
     state: dict[int, dict[str, Any]] = {}
     for key, tensor in read_tensors(directory / TENSORS).items():
-        parts = key.split("/")
-        if len(parts) != 3 or parts[0] != "state" or not parts[1].isdecimal():
+        segments = key.split("/")
+        if len(segments) != 3 or segments[0] != "state" or not segments[1].isdecimal():
             raise damaged(directory / TENSORS, f"has the key {key!r}, which is not of the form state/0/exp_avg")
-        state.setdefault(int(parts[1]), {})[parts[2]] = tensor
+        state.setdefault(int(segments[1]), {})[segments[2]] = tensor
     return {"state": state, "param_groups": groups}

@@ -24,25 +24,25 @@ from .saved import SavedState
 
 
 def install_values(table: GroupTable, match: Match, values: dict[LiveGroup, dict[str, Any]]) -> None:
-    for info, taken in values.items():
-        sources = match.sources[info]
+    for live, taken in values.items():
+        sources = match.sources[live]
         former_names = [name for source in sources for name in (source.name, source.values.get("group")) if name]
-        table.set_loaded_values(info, taken, former_names, sources[0].scaled_by if sources else None)
+        table.set_loaded_values(live, taken, former_names, sources[0].scaled_by if sources else None)
 
 
 def install_state(optimizer: Optimizer, runtime: Runtime, entries: State, loaded: SavedState | None = None) -> None:
     """Replace the state of all tensors by `entries`. Where they come from a checkpoint, each class loads its part."""
     table = runtime.table
-    by_inner = runtime.by_inner(table.infos)
+    by_inner = runtime.by_inner(table.live_groups)
     if loaded is None:
         replace_entries(optimizer.state, entries)
     else:
-        for inner, infos in by_inner.items():
-            _let_class_load(optimizer, runtime, inner, infos, entries, loaded)
-    for inner, infos in by_inner.items():
+        for inner, live_groups in by_inner.items():
+            _let_class_load(optimizer, runtime, inner, live_groups, entries, loaded)
+    for inner, live_groups in by_inner.items():
         if inner.traits.is_torch:
-            for info in [info for info in infos if not has_views(runtime.model.cuts, info)]:
-                complete_state(inner.traits, info.with_kernel(), optimizer.state)
+            for live in [live for live in live_groups if not has_views(runtime.model.cuts, live)]:
+                complete_state(inner.traits, live.with_kernel(), optimizer.state)
 
 
 def replace_entries(state: State, entries: State) -> None:
@@ -55,19 +55,19 @@ def _let_class_load(
     optimizer: Optimizer,
     runtime: Runtime,
     inner: InnerOptimizer,
-    infos: list[LiveGroup],
+    live_groups: list[LiveGroup],
     entries: State,
     loaded: SavedState,
 ) -> None:
     """Put one class's state into `optimizer.state`. With a single class, `instance` is the optimizer itself."""
-    label = infos[0].optimizer
-    params = tensors_of(info.group for info in infos)
-    own = {param: entries[param] for param in params if param in entries}
-    is_new_class = not own and not any(group.optimizer in (None, label) for group in loaded.groups)
+    label = live_groups[0].optimizer
+    params = tensors_of(live.group for live in live_groups)
+    class_entries = {param: entries[param] for param in params if param in entries}
+    is_new_class = not class_entries and not any(group.optimizer in (None, label) for group in loaded.groups)
     extras, shared = loaded.beside_tensors(label)
     if not inner.is_the_optimizer and inner.traits.is_torch:
         shared = {}
-    with at_work(inner, optimizer, infos) as instance:
+    with at_work(inner, optimizer, live_groups) as instance:
         # What the constructor has made serves where the checkpoint has nothing.
         initial_state = {
             key: entry
@@ -77,9 +77,9 @@ def _let_class_load(
         if not inner.is_the_optimizer:
             for param in params:
                 optimizer.state.pop(param, None)
-        state = {**initial_state, **copy.deepcopy(shared), **own}
-        views = views_in(runtime.model.cuts, infos)
-        with_our_keys = [param for param, entry in own.items() if any(map(is_stage_key, entry))] + list(views)
+        state = {**initial_state, **copy.deepcopy(shared), **class_entries}
+        views = views_in(runtime.model.cuts, live_groups)
+        with_our_keys = [param for param, entry in class_entries.items() if any(map(is_stage_key, entry))] + list(views)
         if with_our_keys and not is_new_class and inner.cls.load_state_dict is not Optimizer.load_state_dict:
             # The class has its own `load_state_dict`, which must see the float32 values or pieces that it steps.
             # Closing the targets rewrites their entries in place, and the old ones must stay whole if the load fails.
@@ -87,10 +87,10 @@ def _let_class_load(
                 holder.state.update({param: dict(holder.state[param]) for param in params if param in holder.state})
             copies = {key: dict(entry) if isinstance(key, Tensor) else entry for key, entry in state.items()}
             _set_state(inner, instance, copies, calls_setstate=False)
-            with in_views(runtime, inner, instance, infos, with_values=False):
+            with in_views(runtime, inner, instance, live_groups, with_values=False):
                 by_target = dict(instance.state)
                 replace_entries(instance.state, {})
-                _load_as_class_does(runtime.table, inner, instance, infos, by_target, extras, loaded)
+                _load_as_class_does(runtime.table, inner, instance, live_groups, by_target, extras, loaded)
             return
         aside = {
             param: state.pop(param) for param in with_our_keys if param in state
@@ -98,7 +98,7 @@ def _let_class_load(
         if is_new_class:
             _set_state(inner, instance, state, calls_setstate=inner.traits.is_torch)
         else:
-            _load_as_class_does(runtime.table, inner, instance, infos, state, extras, loaded)
+            _load_as_class_does(runtime.table, inner, instance, live_groups, state, extras, loaded)
         instance.state.update(aside)
 
 
@@ -113,13 +113,13 @@ def _load_as_class_does(
     table: GroupTable,
     inner: InnerOptimizer,
     instance: Optimizer,
-    infos: list[LiveGroup],
+    live_groups: list[LiveGroup],
     state: State,
     extras: dict[str, Any],
     loaded: SavedState,
 ) -> None:
     """Load `state` into the instance: directly, or through the class's own `load_state_dict` if it has one."""
-    groups = [info.group for info in infos]
+    groups = [live.group for live in live_groups]
     params = tensors_of(groups)
     index = dict(zip(params, range(len(params))))
     state_dict = {
@@ -140,8 +140,8 @@ def _load_as_class_does(
     else:
         with without_hooks(instance):
             inner.cls.load_state_dict(instance, state_dict)
-        for info, group in zip(infos, instance.param_groups):
-            table.set_values(info, {key: value for key, value in group.items() if key not in info.group})
+        for live, group in zip(live_groups, instance.param_groups):
+            table.set_values(live, {key: value for key, value in group.items() if key not in live.group})
         place_groups(instance, groups)
         if any("param_dtypes" in group.values for group in loaded.groups):  # else the cast may be needed
             undo_casts(instance, {param: state[param] for param in params if param in state})

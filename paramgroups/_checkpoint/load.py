@@ -53,8 +53,8 @@ def read_for(
     for hook in hooks(optimizer, "load_state_dict_pre"):
         state_dict = hook(optimizer, state_dict) or state_dict
     if runtime := runtime_of(optimizer):
-        infos = runtime.engine.groups_to_store(optimizer, runtime.table, runtime.clock)
-        state_dict = runtime.engine.before_load(state_dict, infos)
+        live_groups = runtime.engine.groups_to_store(optimizer, runtime.table, runtime.clock)
+        state_dict = runtime.engine.before_load(state_dict, live_groups)
     saved = read_state_dict(state_dict, called_by_dcp=called_by_dcp)
     _count_lr_scale(saved, optimizer)
     return saved
@@ -106,14 +106,14 @@ def prepare_load(
     If the caller keeps the state dict, later steps must not write into it. Where a model has several optimizers,
     `all_parts` has the state of the tensors that have moved from one to another.
     """
-    infos, model, engine = runtime.table.sync_groups(optimizer.param_groups), runtime.model, runtime.engine
-    inner_optimizers = runtime.by_inner(infos)
+    live_groups, model, engine = runtime.table.sync_groups(optimizer.param_groups), runtime.model, runtime.engine
+    inner_optimizers = runtime.by_inner(live_groups)
     classes = {label: inner.cls for label, inner in runtime.inner_optimizers.items()}
     aliases = {name for names in model.other_names.values() for name in names}
     names = [name for name in model.order if name not in aliases] if saved.by_name is None else list(model.order)
     resizer = Resizer(model, runtime.inner_optimizers)
     match = match_state(
-        infos, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
+        live_groups, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
     )
     if not all_parts:
         _refuse_other_names(match, saved)
@@ -121,24 +121,24 @@ def prepare_load(
     if not all_parts and saved.by_name is not None:
         match.report.dropped.extend(match.unclaimed(saved, model.order))
     _note_lost_state(runtime, match)
-    _check_order(engine.outermost(optimizer), match, infos, saved)
+    _check_order(engine.outermost(optimizer), match, live_groups, saved)
     _refuse_missing_state(_thawed_without_state(optimizer, runtime, match, saved), saved)
     # These were saved with the placeholder state of `blanks`.
     saved_as_blank = [
         param
-        for info, found in match.saved.items()
-        for param, own in zip(info.group["params"], found)
-        if own and own.entry is None and not own.is_missing
+        for live, found in match.saved.items()
+        for param, source in zip(live.group["params"], found)
+        if source and source.entry is None and not source.is_missing
     ]
 
     borrower = Borrower()
     converter, entries, values = StateConverter(borrower if caller_keeps_state else None, optimizer.state), State(), {}
-    for inner, own in inner_optimizers.items():
-        for info in own:
-            pairs = zip(info.group["params"], match.saved[info])
-            match.saved[info] = [found if engine.keeps_state_of(param) else None for param, found in pairs]
-            values[info] = converted_values(match, info, inner.cls)
-            entries.update(converted_entries(converter, info, match, inner.traits, model.cuts))
+    for inner, its_groups in inner_optimizers.items():
+        for live in its_groups:
+            pairs = zip(live.group["params"], match.saved[live])
+            match.saved[live] = [found if engine.keeps_state_of(param) else None for param, found in pairs]
+            values[live] = converted_values(match, live, inner.cls)
+            entries.update(converted_entries(converter, live, match, inner.traits, model.cuts))
     _note_jumps(runtime, match, saved)
     if caller_keeps_state:
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
@@ -155,8 +155,8 @@ def prepare_load(
             optimizer.state.pop(param, None)
         install_values(runtime.table, match, values)
         if engine.shows_shapes:
-            for info in infos:
-                runtime.table.record_shapes_and_dtypes(info)
+            for live in live_groups:
+                runtime.table.record_shapes_and_dtypes(live)
         install_state(optimizer, runtime, entries, saved)
         borrower.separate_before_next_step(runtime)
         engine.after_load()
@@ -173,35 +173,35 @@ def _tell_scheduler(runtime: Runtime, match: Match, saved: SavedState, values: d
     clock.note_load(saved.step, saved.counted_updates)
     if runtime.engine.loads_scheduler:
         clock.place()
-    resume.rates = {info.name: own["lr"] for info, own in values.items() if own.get("lr") is not None}
+    resume.rates = {live.name: loaded["lr"] for live, loaded in values.items() if loaded.get("lr") is not None}
     resume.changed = list(dict.fromkeys(match.rescheduled))
     resume.tokens = next((group.values.get("scheduler_tokens") for group in saved.groups), None)
     if not scheduling:
         return
-    for info, sources in match.sources.items():
-        if sources and (base := stored_base(info, sources[0])):
-            scheduling.set_base_of_added(info, base)
+    for live, sources in match.sources.items():
+        if sources and (base := stored_base(live, sources[0])):
+            scheduling.set_base_of_added(live, base)
     if clock.is_started:
         scheduling.write_after_load()
         scheduling.convert_epochs()
 
 
 def converted_entries(
-    converter: StateConverter, info: LiveGroup, match: Match, traits: Traits, cuts: Mapping[str, Pieces]
+    converter: StateConverter, live: LiveGroup, match: Match, traits: Traits, cuts: Mapping[str, Pieces]
 ) -> State:
-    views = views_in(cuts, [info])
+    views = views_in(cuts, [live])
     return {
         param: converted_entry(
-            converter, info, views.get(param) if views else None, param, saved.entry, traits, saved.dtype
+            converter, live, views.get(param) if views else None, param, saved.entry, traits, saved.dtype
         )
-        for param, saved in zip(info.group["params"], match.saved[info])
+        for param, saved in zip(live.group["params"], match.saved[live])
         if saved and saved.entry
     }
 
 
 def _refuse_other_names(match: Match, saved: SavedState) -> None:
     is_plain = not any(group.optimizer for group in saved.groups)
-    if saved.by_name and not match.found and (is_plain or any(own.entry for own in saved.tensors)):
+    if saved.by_name and not match.found and (is_plain or any(tensor.entry for tensor in saved.tensors)):
         ours = next(iter(match.saved)).names
         raise ValueError(
             f"The checkpoint's parameter names ({some(list(saved.by_name), 3)}) are none of this optimizer's "
@@ -213,10 +213,14 @@ def _refuse_other_names(match: Match, saved: SavedState) -> None:
 def _refuse_misfits(
     optimizer: Optimizer, match: Match, inner_optimizers: dict[InnerOptimizer, list[LiveGroup]], saved: SavedState
 ) -> None:
-    for inner, infos in inner_optimizers.items():
-        groups = [group for group in saved.groups if group.optimizer in (None, infos[0].optimizer)]
-        has_more = groups and any(saved.beside_tensors(infos[0].optimizer))
-        if has_more and len(with_wrapped(inner.within(optimizer))) > 1 and not has_saved_layout(match, infos, groups):
+    for inner, live_groups in inner_optimizers.items():
+        groups = [group for group in saved.groups if group.optimizer in (None, live_groups[0].optimizer)]
+        has_more = groups and any(saved.beside_tensors(live_groups[0].optimizer))
+        if (
+            has_more
+            and len(with_wrapped(inner.within(optimizer))) > 1
+            and not has_saved_layout(match, live_groups, groups)
+        ):
             match.faults.append(f"{inner.cls.__name__} stores its state by position, and its groups have changed")
     if match.faults:
         remedy = "Restore the model as it was saved, load, change the model and call factory.refresh."
@@ -232,32 +236,32 @@ def _note_jumps(runtime: Runtime, match: Match, saved: SavedState) -> None:
     scheduling, noted = runtime.live_scheduling(), set()
     step = saved.step or saved.counted_updates  # a flattened checkpoint has only the class's count
     changed = set(match.rescheduled)
-    for info, sources in match.sources.items():
-        if not (scheduling and info.name in changed and sources and info.owner not in noted) or scheduling.takes_metric:
+    for live, sources in match.sources.items():
+        if not (scheduling and live.name in changed and sources and live.owner not in noted) or scheduling.takes_metric:
             continue
         stored = sources[0].values
         by_tokens = scheduling.steps_for(stored.get("scheduler_tokens"))
-        before, after = plain(stored.get("lr")), scheduling.rate_at(info, step, by_tokens)
+        before, after = plain(stored.get("lr")), scheduling.rate_at(live, step, by_tokens)
         if before and after is not None and not math.isclose(before, after, rel_tol=1e-3):
-            noted.add(info.owner)
-            line = f"{info.name}: at step {step} the lr jumps from {before:.3g} to {after:.3g}"
+            noted.add(live.owner)
+            line = f"{live.name}: at step {step} the lr jumps from {before:.3g} to {after:.3g}"
             match.report.changed.insert(0, f"{line}, by a factor of {after / before:.3g}")
 
 
 def _note_lost_state(runtime: Runtime, match: Match) -> None:
     """Report tensors with an empty entry as new. A flattened distributed load gives that for state it skipped."""
-    for info, found in match.saved.items():
-        empty = [(name, saved) for name, saved in zip(info.names, found) if saved and saved.entry == {}]
-        match.report.new.extend(name for name, saved in empty if _keeps_state(runtime, info, saved.group.values))
+    for live, found in match.saved.items():
+        empty = [(name, saved) for name, saved in zip(live.names, found) if saved and saved.entry == {}]
+        match.report.new.extend(name for name, saved in empty if _keeps_state(runtime, live, saved.group.values))
 
 
-def _keeps_state(runtime: Runtime, info: LiveGroup, values: dict[str, Any]) -> bool:
+def _keeps_state(runtime: Runtime, live: LiveGroup, values: dict[str, Any]) -> bool:
     """Return whether each tensor of the group has state once it has been updated under these values."""
-    traits = runtime.inner_optimizers[info.optimizer].traits
+    traits = runtime.inner_optimizers[live.optimizer].traits
     if not traits.is_torch:
         # A fresh optimizer asked for all keys of its class, so an empty entry means that the class keeps none.
         return not runtime.clock.is_fresh
-    return not traits.joint_state and (traits.counts_steps or bool(moment_keys(traits, {**info.group, **values})))
+    return not traits.joint_state and (traits.counts_steps or bool(moment_keys(traits, {**live.group, **values})))
 
 
 def _refuse_missing_state(groups: list[str], saved: SavedState) -> None:
@@ -268,7 +272,7 @@ def _refuse_missing_state(groups: list[str], saved: SavedState) -> None:
         "load. A distributed checkpoint loads only the state that the optimizer has already. Load it into a new "
         "optimizer, through get_state_dict and set_state_dict."
     )
-    if saved.called_by_dcp or any(own.entry for own in saved.tensors):
+    if saved.called_by_dcp or any(tensor.entry for tensor in saved.tensors):
         raise ValueError(text)
     warn(text)  # before 0.4, an optimizer that had never stepped was saved just so
 
@@ -279,34 +283,34 @@ def _thawed_without_state(optimizer: Optimizer, runtime: Runtime, match: Match, 
         return []  # its own state dict, which some trainers load at the start
     lost, step = [], saved.step or saved.counted_updates
     is_later = saved.called_by_dcp and not runtime.clock.is_fresh and step > runtime.clock.step
-    for info, found in match.saved.items():
+    for live, found in match.saved.items():
         # A flattened load gives an empty entry where this optimizer has none, whatever the later run had there.
-        empty = next((own for own in found if own and own.entry == {}), None) if is_later else None
-        if empty and not info.is_frozen_at(step - 1) and _keeps_state(runtime, info, empty.group.values):
-            lost.append(info.name)
-        has_elements = any(param.numel() for param in info.group["params"])  # a process may have no piece of them
-        if not has_elements or not all(own and own.is_missing for own in found):
+        empty = next((source for source in found if source and source.entry == {}), None) if is_later else None
+        if empty and not live.is_frozen_at(step - 1) and _keeps_state(runtime, live, empty.group.values):
+            lost.append(live.name)
+        has_elements = any(param.numel() for param in live.group["params"])  # a process may have no piece of them
+        if not has_elements or not all(source and source.is_missing for source in found):
             continue
-        values = match.sources[info][0].values
+        values = match.sources[live][0].values
         frozen_until = values.get("configured", {}).get("frozen_until", 0)
         # It is text where it was counted in tokens.
         if isinstance(frozen_until, str) or is_frozen(frozen_until, saved.step - 1) or values.get("has_no_state"):
             continue
         # Without these two causes, a group lacks state only if it has had no gradient or the user has reset it.
-        may_be_lost = (frozen_until or saved.called_by_dcp) and not any(map(optimizer.state.get, info.group["params"]))
-        is_stateless = runtime.inner_optimizers[info.optimizer].traits.is_torch and not _keeps_state(
-            runtime, info, values
+        may_be_lost = (frozen_until or saved.called_by_dcp) and not any(map(optimizer.state.get, live.group["params"]))
+        is_stateless = runtime.inner_optimizers[live.optimizer].traits.is_torch and not _keeps_state(
+            runtime, live, values
         )
         if may_be_lost and not is_stateless:
-            lost.append(info.name)
+            lost.append(live.name)
     return lost
 
 
-def _check_order(optimizer: Optimizer, match: Match, infos: list[LiveGroup], saved: SavedState) -> None:
+def _check_order(optimizer: Optimizer, match: Match, live_groups: list[LiveGroup], saved: SavedState) -> None:
     if has_torch_scheduler(optimizer) or is_driven_by_position(saved.groups):
-        now = [next(iter(match.sources[info]), None) for info in infos]
+        now = [next(iter(match.sources[live]), None) for live in live_groups]
         if now != saved.groups and saved.groups and saved.by_name is not None:
-            before, after = (some([str(item.name) for item in items]) for items in (saved.groups, infos))
+            before, after = (some([str(item.name) for item in items]) for items in (saved.groups, live_groups))
             text = f"the groups [{before}] -> [{after}], but a scheduler such as LambdaLR keeps its rates by position"
             if has_torch_scheduler(optimizer):
                 raise ValueError(
@@ -325,8 +329,10 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
     for name, part in state_dict.items():
         if not isinstance(part, Mapping) or not {"optimizer", "scheduler"} <= part.keys():
             raise ValueError(f'The state of part "{name}" lacks its optimizer or its scheduler.')
-        own = part["optimizer"]
-        saved[name] = read_for(pairs[name][0], own, from_file=from_file) if name in pairs else read_state_dict(own)
+        part_state = part["optimizer"]
+        saved[name] = (
+            read_for(pairs[name][0], part_state, from_file=from_file) if name in pairs else read_state_dict(part_state)
+        )
     present = {name: _names_in(optimizer) for name, (optimizer, _) in pairs.items()}
     all_parts = movable(saved, present)
     positions = [read_position(part["scheduler"]) for part in state_dict.values()]
@@ -334,8 +340,10 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
     for name, (optimizer, _) in pairs.items():
         runtime = runtime_of(optimizer)
         assert runtime
-        own = saved.get(name) or SavedState(groups=[], by_name=None)
-        load, match = prepare_load(optimizer, runtime, own, all_parts=all_parts, caller_keeps_state=not from_file)
+        part_state = saved.get(name) or SavedState(groups=[], by_name=None)
+        load, match = prepare_load(
+            optimizer, runtime, part_state, all_parts=all_parts, caller_keeps_state=not from_file
+        )
         loads.append(load)
         found.update(match.found)
 
@@ -355,4 +363,4 @@ def prepare_parts(pairs: Mapping[str, Any], state_dict: Mapping[str, Any], *, fr
 def _names_in(optimizer: Optimizer) -> set[str]:
     runtime = runtime_of(optimizer)
     assert runtime
-    return {name for info in runtime.table.sync_names(optimizer.param_groups) for name in info.names}
+    return {name for live in runtime.table.sync_names(optimizer.param_groups) for name in live.names}

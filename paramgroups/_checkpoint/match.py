@@ -98,7 +98,7 @@ class Match:
 
 
 def match_state(
-    infos: list[LiveGroup],
+    live_groups: list[LiveGroup],
     classes: Mapping[str, type],
     state: SavedState,
     other_names: Mapping[str, list[str]],
@@ -116,25 +116,25 @@ def match_state(
     match = Match()
     candidates: Pairing = {}
     if state.by_name is None and not all_parts:
-        candidates, dropped, match.doubtful = by_position(infos, state, list(model_names))
+        candidates, dropped, match.doubtful = by_position(live_groups, state, list(model_names))
         match.report.dropped.extend(dropped)
-    for info in infos:
+    for live in live_groups:
         # The names in a group from `add_param_group` are unique only within its own optimizer.
-        others = all_parts if all_parts and not info.added else None
-        candidates[info] = candidates.get(info) or [
+        others = all_parts if all_parts and not live.added else None
+        candidates[live] = candidates.get(live) or [
             _find(name, param, state, other_names, live_ids or set())
             or (_find(name, param, others, other_names, live_ids or set()) if others else None)
-            for name, param in zip(info.names, info.group["params"])
+            for name, param in zip(live.names, live.group["params"])
         ]
     if state.by_name and live_ids is None and (renamed := follow_new_names(candidates, state, set(model_names))):
         match.note_change(f"new names, which take the old ones' state: {some(renamed, 4)}")
-    for info in infos:
-        found = candidates[info]
+    for live in live_groups:
+        found = candidates[live]
         match.found.update(id(saved) for saved in found if saved)
-        _record_group(match, info, classes[info.optimizer], found, resizer)
-        if not match.sources[info] and traits_of(classes[info.optimizer]).one_rate:
+        _record_group(match, live, classes[live.optimizer], found, resizer)
+        if not match.sources[live] and traits_of(classes[live.optimizer]).one_rate:
             # Its running rate is in every group, and would start again from a new one.
-            match.sources[info] = [group for group in state.groups if group.optimizer == info.optimizer][:1]
+            match.sources[live] = [group for group in state.groups if group.optimizer == live.optimizer][:1]
     return match
 
 
@@ -152,48 +152,48 @@ def _find(
     return None
 
 
-def _record_group(match: Match, info: LiveGroup, cls: type, found: list[Saved | None], resizer: Resizer | None) -> None:
+def _record_group(match: Match, live: LiveGroup, cls: type, found: list[Saved | None], resizer: Resizer | None) -> None:
     """Record which saved state each tensor takes, which saved groups it comes from, and what does not fit."""
     traits = traits_of(cls)
     sources: dict[SavedGroup, None] = {}
     taken: list[Saved | None] = []
-    for name, param, saved in zip(info.names, info.group["params"], found):
-        if saved and saved.group.optimizer not in (None, info.optimizer):
-            match.note_change(f"{info.name}: optimizer {saved.group.optimizer} -> {info.optimizer}")
+    for name, param, saved in zip(live.names, live.group["params"], found):
+        if saved and saved.group.optimizer not in (None, live.optimizer):
+            match.note_change(f"{live.name}: optimizer {saved.group.optimizer} -> {live.optimizer}")
             _note_loss(match, saved)
             saved = None
-        elif saved and resizer and resizer.state_keys.are_of_another_class(info, saved):
-            match.note_change(f"{info.name}: optimizer {info.optimizer} -> another class of that name")
+        elif saved and resizer and resizer.state_keys.are_of_another_class(live, saved):
+            match.note_change(f"{live.name}: optimizer {live.optimizer} -> another class of that name")
             _note_loss(match, saved)
             saved = None
         elif saved:
             sources[saved.group] = None
-            fitted = _fitted(match, info, name, param, saved, traits, resizer)
+            fitted = _fitted(match, live, name, param, saved, traits, resizer)
             if fitted is None:
                 _note_loss(match, saved)
             saved = fitted
         taken.append(saved)
-    if traits.joint_state and any(saved and saved.entry for saved in taken) and not _is_as_saved(info, taken):
+    if traits.joint_state and any(saved and saved.entry for saved in taken) and not _is_as_saved(live, taken):
         match.faults.append(f"{cls.__name__} keeps one history over all its tensors in order, and those have changed")
         for saved in filter(None, taken):
             _note_loss(match, saved)
         taken = [None] * len(taken)
-    for source in [source for source in sources if is_stacked(source, info.group["params"][0].shape)]:
+    for source in [source for source in sources if is_stacked(source, live.group["params"][0].shape)]:
         if not (ordered := restacked(source, taken)):
             text = f"keeps one stack of state for all tensors of {source.name or 'a group'}, and those have changed"
             match.faults.append(f"{cls.__name__} {text}")
             for saved in filter(None, taken):
                 _note_loss(match, saved)
         taken = ordered or [None] * len(taken)
-    match.report.new.extend(name for name, saved in zip(info.names, taken) if saved is None)
+    match.report.new.extend(name for name, saved in zip(live.names, taken) if saved is None)
     for source in sources:
-        match.faults += _other_class(info, source, cls)
-    match.saved[info] = taken
-    match.sources[info] = sorted(sources, key=lambda source: source.name not in (info.name, info.group.get("name")))
+        match.faults += _other_class(live, source, cls)
+    match.saved[live] = taken
+    match.sources[live] = sorted(sources, key=lambda source: source.name not in (live.name, live.group.get("name")))
 
 
 def _fitted(
-    match: Match, info: LiveGroup, name: str, param: Tensor, saved: Saved, traits: Traits, resizer: Resizer | None
+    match: Match, live: LiveGroup, name: str, param: Tensor, saved: Saved, traits: Traits, resizer: Resizer | None
 ) -> Saved | None:
     """Return the state for the tensor's present rows and pieces, or None if the tensor starts afresh."""
     cut = resizer and resizer.model.cuts.get(name)
@@ -212,11 +212,11 @@ def _fitted(
     shape, is_indexed = other_shape(saved, param, traits), bool(resizer and name in resizer.rows)
     if shape is None and not is_indexed:
         return saved
-    shape, on_resize = shape or tuple(param.shape), info.configured.get("on_resize")
+    shape, on_resize = shape or tuple(param.shape), live.configured.get("on_resize")
     if resizer and (is_indexed or on_resize) and differ_in_rows(shape, param.shape, resizer.dim_of(name)):
         if on_resize == "reset" and not is_indexed:
             return None
-        entry = saved.entry and resizer.resized(info, name, param, saved.entry, shape)
+        entry = saved.entry and resizer.resized(live, name, param, saved.entry, shape)
         if saved.entry and not entry:
             match.note_change(f"{name}: its state does not go by rows, and starts afresh")
             return None
@@ -251,27 +251,27 @@ def other_shape(saved: Saved, param: Tensor, traits: Traits) -> tuple[int, ...] 
     return tuple(saved.shape)
 
 
-def _is_as_saved(info: LiveGroup, taken: list[Saved | None]) -> bool:
+def _is_as_saved(live: LiveGroup, taken: list[Saved | None]) -> bool:
     """Return whether the group has the tensors of one saved group, in their order."""
     first = taken[0]
     return first is not None and list(map(id, taken)) == list(map(id, first.group.tensors))
 
 
-def has_saved_layout(match: Match, infos: list[LiveGroup], groups: list[SavedGroup]) -> bool:
-    """Return whether `infos` are `groups`, tensor for tensor."""
-    ours = [list(map(id, match.saved[info])) for info in infos]
+def has_saved_layout(match: Match, live_groups: list[LiveGroup], groups: list[SavedGroup]) -> bool:
+    """Return whether `live_groups` are `groups`, tensor for tensor."""
+    ours = [list(map(id, match.saved[live])) for live in live_groups]
     return ours == [list(map(id, group.tensors)) for group in groups]
 
 
-def _other_class(info: LiveGroup, source: SavedGroup, cls: type) -> list[str]:
+def _other_class(live: LiveGroup, source: SavedGroup, cls: type) -> list[str]:
     """Report a plain checkpoint whose options show that it comes from another class."""
     if source.optimizer or not traits_of(cls).is_torch or source.values.keys() == {"params"}:
         return []
-    options = info.configured["values"].keys() - {"maximize", "decoupled_weight_decay", *IMPLEMENTATION}
+    options = live.configured["values"].keys() - {"maximize", "decoupled_weight_decay", *IMPLEMENTATION}
     missing = sorted(options - source.values.keys())
     if not missing:
         return []
-    return [f"group {info.name} is {cls.__name__}, but was saved from a class without {some(missing)}"]
+    return [f"group {live.name} is {cls.__name__}, but was saved from a class without {some(missing)}"]
 
 
 # Whether a tensor's state has been made for a tensor of its shape.

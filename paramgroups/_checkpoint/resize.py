@@ -42,10 +42,10 @@ class Resizer:
     def dim_of(self, name: str) -> int:
         return int(name in self.model.rows_in_columns)
 
-    def resized(self, info: LiveGroup, name: str, param: Tensor, entry: object, old_shape: tuple[int, ...]) -> Any:
+    def resized(self, live: LiveGroup, name: str, param: Tensor, entry: object, old_shape: tuple[int, ...]) -> Any:
         """Return the entry for the tensor's present rows, or None if its state does not go by rows."""
         dim = self.dim_of(name)
-        if self._settings(info).optimizer.inner:  # part of the state is the inner optimizer's
+        if self._settings(live).optimizer.inner:  # part of the state is the inner optimizer's
             return None
         index = self.rows.get(name, torch.arange(param.shape[dim], device="cpu"))
         if name in self.rows and len(index) and int(index.max()) >= old_shape[dim]:
@@ -53,7 +53,7 @@ class Resizer:
                 f"rows: {name} had {old_shape[dim]} rows, and not {int(index.max()) + 1}. Nothing changed."
             )
         is_new = (index < 0) | (index >= old_shape[dim])
-        if is_new.any() and not self._has_zeros_at_first(info):
+        if is_new.any() and not self._has_zeros_at_first(live):
             return None
 
         def take(tensor: Tensor, key: object) -> Tensor:
@@ -69,14 +69,14 @@ class Resizer:
                 return map_tensors(entry, take)
         return None
 
-    def _settings(self, info: LiveGroup) -> Group:
-        return self._inner_optimizers[info.optimizer].settings
+    def _settings(self, live: LiveGroup) -> Group:
+        return self._inner_optimizers[live.optimizer].settings
 
-    def _has_zeros_at_first(self, info: LiveGroup) -> bool:
+    def _has_zeros_at_first(self, live: LiveGroup) -> bool:
         """Return whether zeros are the class's state for a row that has had no gradient. Rprop's step sizes are not."""
-        if info.optimizer not in self._starts_at_zero:
-            self._starts_at_zero[info.optimizer] = False
-            settings = dataclasses.replace(self._settings(info), weight_decay=0.0)
+        if live.optimizer not in self._starts_at_zero:
+            self._starts_at_zero[live.optimizer] = False
+            settings = dataclasses.replace(self._settings(live), weight_decay=0.0)
             with trials.attempt():
                 params, _ = trials.trial_data()
                 zeros = [[torch.zeros_like(param) for param in group] for group in params]
@@ -84,8 +84,8 @@ class Resizer:
                     zeros = [[grad.to_sparse(1) for grad in group] for group in zeros]
                 optimizer = trials.trial(maker_for(settings), params, [zeros])
                 moments = [tensor for tensor in plain_tensors(dict(optimizer.state)) if tensor.numel() > 1]
-                self._starts_at_zero[info.optimizer] = all(moment.abs().max() < 1e-6 for moment in moments)
-        return self._starts_at_zero[info.optimizer]
+                self._starts_at_zero[live.optimizer] = all(moment.abs().max() < 1e-6 for moment in moments)
+        return self._starts_at_zero[live.optimizer]
 
 
 def differ_in_rows(old: tuple[int, ...], new: tuple[int, ...], dim: int) -> bool:
@@ -110,12 +110,12 @@ class StateKeys:
         self._inner_optimizers = inner_optimizers
         self._found: dict[str, set[Any]] = {}
 
-    def are_of_another_class(self, info: LiveGroup, saved: Saved) -> bool:
+    def are_of_another_class(self, live: LiveGroup, saved: Saved) -> bool:
         options = saved.group.values.get("configured", {}).get("values")
-        if not saved.entry or not options or options.keys() == info.configured["values"].keys():
+        if not saved.entry or not options or options.keys() == live.configured["values"].keys():
             return False
         _, (entry,) = split_entry(saved.entry, 1)
-        theirs, ours = entry.keys() - {"step"}, self._keys_of(info.optimizer)
+        theirs, ours = entry.keys() - {"step"}, self._keys_of(live.optimizer)
         return bool(theirs and ours) and ours.isdisjoint(theirs)
 
     def _keys_of(self, label: str) -> set[Any]:

@@ -132,16 +132,16 @@ def movable(states: Mapping[str, SavedState], present: Mapping[str, Collection[s
 
 def read_live(optimizer: Optimizer, runtime: Runtime) -> SavedState:
     state = SavedState(groups=[], by_name=(by_name := dict[str, Saved]()))
-    for info in runtime.table.sync_names(optimizer.param_groups):
-        values = {**info.group, "configured": info.configured}
-        state.groups.append(group := SavedGroup(values, info.name, info.optimizer, info.scaled_by))
-        for name, param, shape, dtype in zip(info.names, info.group["params"], info.shapes, info.dtypes):
+    for live in runtime.table.sync_names(optimizer.param_groups):
+        values = {**live.group, "configured": live.configured}
+        state.groups.append(group := SavedGroup(values, live.name, live.optimizer, live.scaled_by))
+        for name, param, shape, dtype in zip(live.names, live.group["params"], live.shapes, live.dtypes):
             tied = tuple(runtime.model.other_names.get(name, ()))
             group.tensors.append(
                 saved := Saved(weakref.ref(group), name, optimizer.state.get(param) or None, shape, dtype, param, tied)
             )
             state.by_id[id(param)] = saved
-            if not info.added:  # those names are the user's, and say nothing about the model's tensors
+            if not live.added:  # those names are the user's, and say nothing about the model's tensors
                 by_name.update(dict.fromkeys((name, *tied), saved))
     return state
 
@@ -230,7 +230,7 @@ def _drop_unmarked_blanks(state: SavedState) -> None:
     if any(type(group.values.get("configured", {}).get("clips_alone")) is int for group in state.groups):
         return  # see `state_dict_of`
     entries = [(group.values, [saved.entry for saved in group.tensors if saved.entry]) for group in state.groups]
-    if any(is_stage_key(key) for _, own in entries for entry in own for key in entry):
+    if any(is_stage_key(key) for _, group_entries in entries for entry in group_entries for key in entry):
         return  # no release that had such blanks had these keys
     blanks = find_unmarked_blanks(entries)
     for group in state.groups:
@@ -264,8 +264,8 @@ def without_blank(entry: TensorState) -> TensorState | None:
     """Return None for a blank. Gradients that wait for a later update are real, also beside a blank of the class's."""
     if not has_gathered(entry):
         return None if is_blank(entry) else entry
-    own = {key: entry[key] for key in (SUM, COUNT, CUT) if key in entry}
-    return own if is_blank({key: value for key, value in entry.items() if key not in own}) else entry
+    gathered = {key: entry[key] for key in (SUM, COUNT, CUT) if key in entry}
+    return gathered if is_blank({key: value for key, value in entry.items() if key not in gathered}) else entry
 
 
 def is_blank_value(value: object) -> bool:
@@ -316,7 +316,7 @@ def from_distributed(entry: TensorState) -> TensorState:
     """Undo `for_distributed`. Any other state is returned as it is."""
     numbers = {key: entry[key] for key in _TEXTS if type(entry.get(key)) is int}
     changed: TensorState = {
-        key: own.to_bytes((own.bit_length() + 7) // 8, "big").decode() for key, own in numbers.items()
+        key: number.to_bytes((number.bit_length() + 7) // 8, "big").decode() for key, number in numbers.items()
     }
     if LOW in entry and entry[LOW].dtype == torch.int32:
         changed[LOW] = entry[LOW].to(torch.int16)

@@ -97,8 +97,8 @@ def check_interpolations(path: Path, root: object) -> None:
             if isinstance(value, str):
                 for dots, name in _REFERENCE.findall(value):
                     inner.append((*(keys[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", name)))
-            own = 1 + len(value) // _CHARACTERS if isinstance(value, str) else 1
-            sizes[keys] = own + sum(size(other, depth + 1) for other in inner) if depth < 200 else MAX_VALUES
+            alone = 1 + len(value) // _CHARACTERS if isinstance(value, str) else 1
+            sizes[keys] = alone + sum(size(other, depth + 1) for other in inner) if depth < 200 else MAX_VALUES
         return sizes[keys]
 
     if size((), 0) > MAX_VALUES:

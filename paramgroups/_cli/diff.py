@@ -21,11 +21,11 @@ class Side(NamedTuple):
 
 def diff_text(a: Side, b: Side) -> str:
     """Describe what changes from one side to the other. Tensors that change alike are listed together."""
-    readings = [read_plan(tree, data, bind(data, tree)) for tree, data in (a, b)]
+    setups = [read_plan(tree, data, bind(data, tree)) for tree, data in (a, b)]
     sizes = [(key, value, b.data.sizes.named[key]) for key, value in a.data.sizes.named.items()]
     general = dict.fromkeys(_line(*item) for item in sizes if item[1] != item[2])
     changes: dict[str, list[str]] = {}
-    for name, key, *values in (*_of_plans(a, b), *differences(*readings)):
+    for name, key, *values in (*_of_plans(a, b), *differences(*setups)):
         if key in OPTIMIZER_KEYS:
             general[_line(key, *values)] = None
         else:
@@ -39,8 +39,8 @@ def diff_text(a: Side, b: Side) -> str:
         alike.setdefault(tuple(lines), []).append(name)
     tensors = first | second
     sections = [f"{len(changes.keys() & tensors):,} of {plural(len(tensors), 'tensor')} changed", *general]
-    for own, names in alike.items():
-        sections.append("\n".join([*map(wrap, own), *(wrap(name, 2) for name in fold(names))]))
+    for changed, names in alike.items():
+        sections.append("\n".join([*map(wrap, changed), *(wrap(name, 2) for name in fold(names))]))
     return "\n\n".join(sections)
 
 

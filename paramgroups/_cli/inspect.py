@@ -58,7 +58,9 @@ def _groups(directory: Path, step: int) -> list[tuple[str, str, int, float | Non
     try:
         with safe_open(path, framework="numpy") as file:
             slices = {int(key): file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
-            sizes = {key: math.prod(part.get_shape()) * _bits(part.get_dtype()) // 8 for key, part in slices.items()}
+            sizes = {
+                key: math.prod(stored.get_shape()) * _bits(stored.get_dtype()) // 8 for key, stored in slices.items()
+            }
     except (SafetensorError, OSError, ValueError) as error:
         raise damaged(path, f"is missing, truncated or corrupt ({error})") from None
 

@@ -27,12 +27,12 @@ def amend(
     reader: GroupReader = settings.readers[group.name]
     for tag in tags:
         _check_frozen(group, tag, problems)
-        own: GroupReader = settings.readers[tag.name]
-        if own.names_a_class:
-            group, reader = tag, own
+        tag_reader: GroupReader = settings.readers[tag.name]
+        if tag_reader.names_a_class:
+            group, reader = tag, tag_reader
             continue
         block = Block(_inherited_keys(settings, group, tag, problems), tag.path, problems)
-        _add_other_keys(block, [(group, reader.block), (tag, own.block)], steps_of)
+        _add_other_keys(block, [(group, reader.block), (tag, tag_reader.block)], steps_of)
         reader, made_of = GroupReader(block, reader), (*group.origins, tag)
         merged = reader.group("/".join(origin.name for origin in made_of))
         assert merged  # since the class is that of `group`

@@ -21,7 +21,7 @@ _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?")
 def slice_of(text: str) -> slice:
     found = _SLICE.fullmatch(text)
     assert found
-    return slice(*(None if part is None else int(part) for part in found.groups()))
+    return slice(*(None if bound is None else int(bound) for bound in found.groups()))
 
 
 def rows(value: object) -> str | tuple[int, ...]:

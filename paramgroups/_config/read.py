@@ -61,7 +61,7 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
     root = Block(with_objects(to_plain(config, problems), "", problems), "", problems)
     root.entries = {key: value for key, value in root.entries.items() if key not in HYDRA_KEYS}
     root.allow(TOP_KEYS, "key", _MISPLACED)
-    own = root.read({name: key for name, key in TOP_KEYS.items() if name not in INHERITED_KEYS})
+    parsed = root.read({name: key for name, key in TOP_KEYS.items() if name not in INHERITED_KEYS})
 
     group_configs, rule_configs = _named(root, "groups"), _named(root, "rules")
     for name in rule_configs.keys() & {DEFAULT, *group_configs}:
@@ -99,13 +99,13 @@ def read_settings(config: Mapping[str, Any], problems: Problems | None = None) -
         groups=valid,
         rules=rules,
         rules_off=frozenset(rule_configs.keys() - rules.keys()),
-        **{key: own[key] for key in (*parse.SIZES, *OPTIMIZER_KEYS)},
-        strict=own["strict"] is not False,
+        **{key: parsed[key] for key in (*parse.SIZES, *OPTIMIZER_KEYS)},
+        strict=parsed["strict"] is not False,
         warnings=tuple(problems.warnings),
         parts=parts,
         roles=roles,
         base_shapes=base_shapes or (),
-        optional_tags=bool(own["optional_tags"]),
+        optional_tags=bool(parsed["optional_tags"]),
         readers=readers,
     )
 
@@ -252,8 +252,8 @@ class GroupReader:
     def group(self, name: str) -> Group | None:
         """Return the group, or None if the optimizer's type is wrong, which has been reported."""
         block = self.block if self.block.path else Block(None, "", self.block.problems)  # the top level has no own keys
-        own = block.read({key: GROUP_KEYS[key] for key in GROUP_KEYS if key not in INHERITED_KEYS})
-        entry = read_entry(name, block, own, None)
+        parsed = block.read({key: GROUP_KEYS[key] for key in GROUP_KEYS if key not in INHERITED_KEYS})
+        entry = read_entry(name, block, parsed, None)
         for key in ("match", "exclude"):
             if name == DEFAULT and block.has(key):
                 block.problems.add(block.path_of(key), "default takes what no other group does. Use another name.")
@@ -263,12 +263,12 @@ class GroupReader:
         if self.parsed["optimizer"] is None:
             return None
         shared, each = self.parsed.get("max_grad_norm") or (None, None)
-        controls = {name: key.as_kept(own.get(name, self.parsed.get(name))) for name, key in PLAIN_CONTROLS.items()}
+        controls = {name: key.as_kept(parsed.get(name, self.parsed.get(name))) for name, key in PLAIN_CONTROLS.items()}
         thaw = controls["frozen_until"]
         return Group(
             **entry,
             **controls,
-            keep_tags=own["keep_tags"],
+            keep_tags=parsed["keep_tags"],
             written=written,
             lr=self.parsed.get("lr"),
             lr_like=self.parsed.get("lr_like"),
@@ -281,7 +281,7 @@ class GroupReader:
             sources=self.sources,
             group_options=tuple(self.parsed["group_options"].items()),
             top_lr=self.top_lr,
-            group_by=own["group_by"],
+            group_by=parsed["group_by"],
         )
 
 
@@ -289,13 +289,13 @@ def _with_thaw(schedule: Schedule, frozen_until: Duration) -> Schedule:
     """Put the group's `frozen_until` in place of `start: thaw`."""
     if schedule.own.get("start") != THAW:
         return schedule
-    own = {key: value for key, value in schedule.own.items() if key != "start"}
+    timing = {key: value for key, value in schedule.own.items() if key != "start"}
     if frozen_until:  # a plain number would count the schedule's intervals
-        has_intervals = isinstance(frozen_until, int) and own.get("interval", 1) != 1
-        own["start"] = parse.duration(f"{frozen_until} steps") if has_intervals else frozen_until
+        has_intervals = isinstance(frozen_until, int) and timing.get("interval", 1) != 1
+        timing["start"] = parse.duration(f"{frozen_until} steps") if has_intervals else frozen_until
     if schedule.is_built_in:
-        return dataclasses.replace(schedule, options=own)
-    return dataclasses.replace(schedule, beside=tuple(own.items()))
+        return dataclasses.replace(schedule, options=timing)
+    return dataclasses.replace(schedule, beside=tuple(timing.items()))
 
 
 def read_entry(name: str, block: Block, values: dict[str, Any], groups: Collection[str] | None) -> dict[str, Any]:
@@ -377,14 +377,14 @@ def _check_scheduled_options(groups: list[Group], problems: Problems) -> None:
                 heirs[what, group.sources[schedule_key(what)]].append(group)
         if {"momentum", "beta1"} <= group.schedules.keys() and "momentum" not in group.options:
             problems.add(group.sources[schedule_key("beta1")], "momentum_schedule drives beta1 too. Keep one of them.")
-    for (what, path), own in heirs.items():
-        bases = [base for group in own if (base := group.base(what)) is not None]
-        if others := [group for group in own if what in group.options and group.base(what) is None]:
+    for (what, path), followers in heirs.items():
+        bases = [base for group in followers if (base := group.base(what)) is not None]
+        if others := [group for group in followers if what in group.options and group.base(what) is None]:
             value, title = others[0].options[what], others[0].optimizer.title
             problems.add(path, f"{what} of {title} is {value!r}, and no number. Remove this.")
         elif not bases:
-            known = [key for group in own for key in group.options if group.base(key) is not None]
-            titles = " or ".join(dict.fromkeys(group.optimizer.title for group in own))
+            known = [key for group in followers for key in group.options if group.base(key) is not None]
+            titles = " or ".join(dict.fromkeys(group.optimizer.title for group in followers))
             problems.add(path, f"does nothing, as {titles} has no such option. {suggest(what, known)}")
         elif not any(bases) and what != "momentum":
             remedy = "Set it to the highest value, and write the start as warmup_from_value, or in phases."

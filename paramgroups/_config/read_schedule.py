@@ -38,22 +38,26 @@ def schedule_block(value: object, path: str, problems: Any, inherited: Block | N
     block = typed_block(value, path, problems, inherited)
     if inherited and "type" in block.inherited and isinstance(value, dict) and not value.get("_target_"):
         _drop_replaced(block.entries, value, _EITHER)
-        if isinstance(own := value.get("phases"), dict) and isinstance(theirs := inherited.entries.get("phases"), dict):
-            block.entries["phases"] = {name: _amended(theirs.get(name), own.get(name)) for name in {**theirs, **own}}
+        if isinstance(phases := value.get("phases"), dict) and isinstance(
+            theirs := inherited.entries.get("phases"), dict
+        ):
+            block.entries["phases"] = {
+                name: _amended(theirs.get(name), phases.get(name)) for name in {**theirs, **phases}
+            }
     return block
 
 
-def _drop_replaced(entries: dict[Any, Any], own: dict[Any, Any], pairs: tuple[tuple[str, str], ...]) -> None:
+def _drop_replaced(entries: dict[Any, Any], written: dict[Any, Any], pairs: tuple[tuple[str, str], ...]) -> None:
     for pair in pairs:
-        if len(given := [key for key in pair if own.get(key) is not None]) == 1:
+        if len(given := [key for key in pair if written.get(key) is not None]) == 1:
             entries.pop(pair[pair[0] == given[0]], None)
 
 
-def _amended(inherited: object, own: object) -> Any:
-    if not isinstance(inherited, dict) or not isinstance(own, dict):
-        return inherited if own is None else own
-    phase = {**inherited, **{key: value for key, value in own.items() if value is not None}}
-    _drop_replaced(phase, own, (("from", "from_value"), ("to", "to_value")))
+def _amended(inherited: object, written: object) -> Any:
+    if not isinstance(inherited, dict) or not isinstance(written, dict):
+        return inherited if written is None else written
+    phase = {**inherited, **{key: value for key, value in written.items() if value is not None}}
+    _drop_replaced(phase, written, (("from", "from_value"), ("to", "to_value")))
     return phase
 
 
@@ -106,16 +110,16 @@ def read_schedule(block: Block) -> Schedule | None:
         ours.entries = {key: block.entries.pop(key) for key in _common_keys(kind, block)}
     if (interval := outer.pop("interval", None)) and not ours.has("interval"):
         ours.entries["interval"] = interval
-    own = _own_keys(kind if isinstance(kind, str) else "", ours)
-    options = own if isinstance(kind, str) else _arguments(kind, block)
+    our_keys = _own_keys(kind if isinstance(kind, str) else "", ours)
+    options = our_keys if isinstance(kind, str) else _arguments(kind, block)
     if kind == "phases" and not options.get("phases"):
         return None
     schedule = Schedule(
         type=kind,
         options=options,
-        paths={key: block.path_of(key) for key in (*options, *own)},
+        paths={key: block.path_of(key) for key in (*options, *our_keys)},
         path=block.path,
-        beside=() if isinstance(kind, str) else tuple(own.items()),
+        beside=() if isinstance(kind, str) else tuple(our_keys.items()),
         for_lightning=tuple(outer.items()),
     )
     for key in options.keys() & {"milestones", "decay_t"}:

@@ -187,8 +187,8 @@ class Schedule:
 
         `interval` comes first, and then `start` and `steps`, on which the others depend.
         """
-        own = self.own
-        yield from ((key, own[key]) for key in DURATIONS if key in own)
+        our_keys = self.own
+        yield from ((key, our_keys[key]) for key in DURATIONS if key in our_keys)
         yield from ((f"phases.{name}.until", phase["until"]) for name, phase in self.phases.items() if "until" in phase)
         if not self.is_built_in:
             for key, value in self.options.items():

@@ -129,8 +129,8 @@ class Group(Entry):
     def base(self, what: str) -> float | None:
         """Return the base value of lr or of any option, or None where the optimizer has no such number."""
         if what == "momentum":
-            own = self.options.get("momentum")
-            return float(own) if isinstance(own, (int, float)) else self.optimizer.momentum
+            momentum = self.options.get("momentum")
+            return float(momentum) if isinstance(momentum, (int, float)) else self.optimizer.momentum
         if what not in ("lr", "weight_decay"):
             value = self.options.get(what)
             return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None

@@ -66,10 +66,10 @@ def detect_engine(optimizer: Optimizer, runtime: Runtime) -> None:
     """Switch to DeepSpeed if it has taken an optimizer that was built without it. Raise if the config cannot hold."""
     if not runtime.clock.is_fresh or type(runtime.engine) is not Engine:
         return
-    identities = runtime.table.infos[0].identities
+    identities = runtime.table.live_groups[0].identities
     if not identities or identities[0].keys().isdisjoint(_DEEPSPEEDS_MARKS):
         return
-    ours = {id(identity) for info in runtime.table.infos for identity in info.identities}
+    ours = {id(identity) for live in runtime.table.live_groups for identity in live.identities}
     for group in optimizer.param_groups:
         if not ours.isdisjoint(map(id, identities_of(group["params"]))):
             return  # the marks are from `zero.Init` or from an earlier run
@@ -124,4 +124,4 @@ class PipelineStages(Peers):
     def join_names(self, names: list[str]) -> list[str]:
         of_stages: list[Any] = [None] * self._process_group.size()
         dist.all_gather_object(of_stages, names, group=self._process_group)
-        return [name for own in of_stages for name in own]
+        return [name for of_stage in of_stages for name in of_stage]

@@ -54,11 +54,11 @@ class DeepSpeedClips(Engine):
 
     def prepare(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> None:
         """Get the optimizer ready for the engine to take its tensors."""
-        for info in table.infos:
-            for param in info.group["params"]:
+        for live in table.live_groups:
+            for param in live.group["params"]:
                 optimizer.state.pop(param, None)  # a constructor may have made state for a tensor that is then cut
-                if info.is_frozen_at_times:
-                    param.register_hook(_ZeroWhileFrozen(info, clock))
+                if live.is_frozen_at_times:
+                    param.register_hook(_ZeroWhileFrozen(live, clock))
 
 
 class DeepSpeed(DeepSpeedClips):
@@ -81,21 +81,23 @@ class DeepSpeed(DeepSpeedClips):
     def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[LiveGroup], int]:
         restore_groups(optimizer, table, clock)
         shown = set(map(id, optimizer.param_groups))
-        infos = [info for info in table.infos if id(info.group) in shown and info.group["params"]]
+        live_groups = [live for live in table.live_groups if id(live.group) in shown and live.group["params"]]
         clock.note_use()
-        return infos, clock.step
+        return live_groups, clock.step
 
     def groups_to_store(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> list[LiveGroup]:
         restore_groups(optimizer, table, clock)
         return table.sync_groups(optimizer.param_groups)
 
-    def before_load(self, state_dict: Any, infos: list[LiveGroup]) -> Any:
+    def before_load(self, state_dict: Any, live_groups: list[LiveGroup]) -> Any:
         """Refuse a checkpoint of other groups, and name each shard after the tensor of its position in the group."""
         stored = state_dict["param_groups"]
         theirs = [(group.get("optimizer"), list(group.get("param_names", ()))) for group in stored]
-        ours = [(info.optimizer, info.names) for info in infos]
+        ours = [(live.optimizer, live.names) for live in live_groups]
         if theirs != ours:
-            differing = [info.name for index, info in enumerate(infos) if theirs[index : index + 1] != [ours[index]]]
+            differing = [
+                live.name for index, live in enumerate(live_groups) if theirs[index : index + 1] != [ours[index]]
+            ]
             raise ValueError(
                 "DeepSpeed loads by position, and the checkpoint's groups hold other tensors than these, have another "
                 f"optimizer or have no names: {some(differing or ['it has more groups'])}. Resume with the config that "
@@ -115,12 +117,12 @@ class DeepSpeedByHand(DeepSpeed):
 class _ZeroWhileFrozen:
     """A gradient hook that keeps a tensor which does not train yet out of the norm by which the engine clips."""
 
-    def __init__(self, info: LiveGroup, clock: Clock) -> None:
-        self._info, self._clock = weakref.ref(info), clock  # weak, so that the hook ends with its optimizer
+    def __init__(self, live: LiveGroup, clock: Clock) -> None:
+        self._info, self._clock = weakref.ref(live), clock  # weak, so that the hook ends with its optimizer
 
     def __call__(self, grad: Tensor) -> Tensor | None:
-        info = self._info()
-        return torch.zeros_like(grad) if info and info.is_frozen_at(self._clock.step_in_force) else None
+        live = self._info()
+        return torch.zeros_like(grad) if live and live.is_frozen_at(self._clock.step_in_force) else None
 
 
 # Tensors that differ between DeepSpeed's processes: experts, and the shards of tensor parallelism.
@@ -153,9 +155,9 @@ def with_experts_apart(data: PlanData, tensors: Sequence[Tensor]) -> PlanData:
 
 def mark_experts(table: GroupTable) -> None:
     """Label the experts' groups as DeepSpeed's own helper does. It finds their processes by the group's name."""
-    for info in table.infos:
-        if kind := expert_group_of(info.group["params"][0]):
-            table.add_keys(info, {"moe": True, "name": kind})
+    for live in table.live_groups:
+        if kind := expert_group_of(live.group["params"][0]):
+            table.add_keys(live, {"moe": True, "name": kind})
 
 
 # DeepSpeed's universal checkpoints, which it writes into the optimizer without calling `load_state_dict`.
@@ -165,22 +167,24 @@ def mark_experts(table: GroupTable) -> None:
 
 def restore_groups(optimizer: Optimizer, table: GroupTable, clock: Clock) -> None:
     """Give each group the config's values back after the load of a universal checkpoint."""
-    infos = table.infos
-    is_relabelled = infos[0].group.get("configured") is not infos[0].configured  # every such load writes the first
+    live_groups = table.live_groups
+    is_relabelled = (
+        live_groups[0].group.get("configured") is not live_groups[0].configured
+    )  # every such load writes the first
     # A checkpoint of hand-written groups has no labels, and shows only in state that nothing else has made.
     if not (is_relabelled or (clock.is_fresh and any(isinstance(key, Tensor) for key in optimizer.state))):
         return
     if not _pairs_by_tensors():
         raise ImportError("Before 0.20.4, DeepSpeed mixes up the groups of a universal checkpoint. Upgrade it.")
     changes = []
-    for info in infos:
-        loaded = dict(info.group)
-        table.undo_writes(info)
+    for live in live_groups:
+        loaded = dict(live.group)
+        table.undo_writes(live)
         if loaded.get("moe"):  # DeepSpeed finds the experts' processes by that name
-            table.add_keys(info, {"name": loaded["name"]})
-        if is_relabelled and loaded.get("name") == info.name:
-            changed = [key for key in info.configured["values"] if plain(loaded[key]) != plain(info.group[key])]
-            changes += [f"{info.name}: {key} {plain(loaded[key])} -> {plain(info.group[key])}" for key in changed]
+            table.add_keys(live, {"name": loaded["name"]})
+        if is_relabelled and loaded.get("name") == live.name:
+            changed = [key for key in live.configured["values"] if plain(loaded[key]) != plain(live.group[key])]
+            changes += [f"{live.name}: {key} {plain(loaded[key])} -> {plain(live.group[key])}" for key in changed]
     clock.note_use()
     if changes:
         warn(f"Using the config's values, and ignoring those of the universal checkpoint: {some(changes)}.")

@@ -78,16 +78,16 @@ def state_dict_with_blanks(optimizer: Optimizer, runtime: Runtime) -> dict[str, 
 def _put_in(blanks: Blanks, state: State, table: GroupTable) -> Callable[[], None]:
     """Put the blanks into the optimizer, and return the function that takes out those that nobody has filled."""
     state.update({param: {**entry, **state.get(param, {})} for param, entry in blanks.entries.items()})
-    for info, values in blanks.values.items():
-        table.add_keys(info, values)
-    params, added = list(blanks.entries), {info: list(values) for info, values in blanks.values.items()}
+    for live, values in blanks.values.items():
+        table.add_keys(live, values)
+    params, added = list(blanks.entries), {live: list(values) for live, values in blanks.values.items()}
 
     def take_out() -> None:
         for param in params:
             if real := without_blank(state.pop(param, {})):
                 state[param] = real
-        for info, keys in added.items():
-            table.remove_keys(info, [key for key in keys if is_blank_value(info.group.get(key))])
+        for live, keys in added.items():
+            table.remove_keys(live, [key for key in keys if is_blank_value(live.group.get(key))])
 
     return take_out
 
@@ -107,13 +107,13 @@ class Blanks:
 def make_blanks(optimizer: Optimizer, runtime: Runtime, *, all_processes: bool) -> Blanks:
     """Return blanks for the tensors without state. With `all_processes`, every process is known to be calling."""
     blanks, state, engine = Blanks(), optimizer.state, runtime.engine
-    infos = engine.groups_to_store(optimizer, runtime.table, runtime.clock)
-    for inner, own in runtime.by_inner(infos).items():
+    live_groups = engine.groups_to_store(optimizer, runtime.table, runtime.clock)
+    for inner, its_groups in runtime.by_inner(live_groups).items():
         stateless: Tensors = {}
-        for info in own:
-            params = [p for p in info.group["params"] if p.requires_grad and _lacks_state(state.get(p), info, p)]
+        for live in its_groups:
+            params = [p for p in live.group["params"] if p.requires_grad and _lacks_state(state.get(p), live, p)]
             if params := list(filter(engine.keeps_state_of, params)):
-                stateless[info] = params
+                stateless[live] = params
         if not stateless or inner.traits.joint_state:
             continue
         if inner.traits.is_torch:
@@ -151,8 +151,8 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runti
 
     def make(params: trials.Groups) -> Any:
         optimizer = maker_for(settings)(params)
-        for info, group in zip(stateless, optimizer.param_groups):
-            group.update(_values_for_trial(info, inner))
+        for live, group in zip(stateless, optimizer.param_groups):
+            group.update(_values_for_trial(live, inner))
             keys_before.append(set(group))
         return optimizer
 
@@ -164,17 +164,17 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runti
     trial = trials.trial(make, tensors, [[]], step, devices)  # the stand-ins have their gradients
     for stand_in in dict.fromkeys(stand_in_of.values()):
         stand_in.close([(trial.state, trial.state)])
-    for info, params in stateless.items():
+    for live, params in stateless.items():
         for param in params:
             entry = trial.state.get(stand_in_of[param].param, {})
-            if is_accumulating(info):
+            if is_accumulating(live):
                 entry = {**entry, **first_state(_zero_gradient(param, stand_in_of[param].view))}
             entry = _blank_entry(entry)
             # Other state of the class could not be told from real state later. That of the stages does no harm.
             if all(map(is_stage_key, entry)) or is_blank(entry):
                 blanks.entries[param] = entry
-    for info, group, before in zip(stateless, trial.param_groups, keys_before):
-        blanks.values[info] = {key: blanked(group[key]) for key in group.keys() - before - info.group.keys()}
+    for live, group, before in zip(stateless, trial.param_groups, keys_before):
+        blanks.values[live] = {key: blanked(group[key]) for key in group.keys() - before - live.group.keys()}
 
 
 def _stand_in(param: Tensor, view: View, traits: Traits) -> ViewTensorsWithValues:
@@ -196,12 +196,12 @@ def _zero_gradient(param: Tensor, view: View) -> Tensor:
     return torch.zeros_like(param)
 
 
-def _lacks_state(entry: TensorState | None, info: LiveGroup, param: Tensor) -> bool:
+def _lacks_state(entry: TensorState | None, live: LiveGroup, param: Tensor) -> bool:
     """Return whether the class or a stage has none yet. Either may be the first to have some."""
     if not entry or entry.keys() <= {SUM, COUNT, CUT}:
         return True
-    rounding = key_for(View(precision_in(info, param), is_default=info.rounds_by_default), param.dtype)
-    return any(key and key not in entry for key in (rounding, is_accumulating(info) and SUM))
+    rounding = key_for(View(precision_in(live, param), is_default=live.rounds_by_default), param.dtype)
+    return any(key and key not in entry for key in (rounding, is_accumulating(live) and SUM))
 
 
 def _blank_entry(entry: TensorState) -> TensorState:
@@ -209,11 +209,11 @@ def _blank_entry(entry: TensorState) -> TensorState:
     return {**blank, DRAWS: 0} if DRAWS in blank else blank
 
 
-def _values_for_trial(info: LiveGroup, inner: InnerOptimizer) -> dict[str, Any]:
+def _values_for_trial(live: LiveGroup, inner: InnerOptimizer) -> dict[str, Any]:
     """Return the group's options as they were at the start, since a class may have counted in them since."""
-    values = {key: value for key, value in info.configured["values"].items() if key != "lr"}
+    values = {key: value for key, value in live.configured["values"].items() if key != "lr"}
     if inner.traits.is_torch:
         # An option that a schedule holds at 0 for now has its state later.
-        values.update({option: info.group[option] or values.get(option) for option in inner.traits.optional_moments})
-        values.update({key: None for key in ("fused", "foreach") if key in info.group})
+        values.update({option: live.group[option] or values.get(option) for option in inner.traits.optional_moments})
+        values.update({key: None for key in ("fused", "foreach") if key in live.group})
     return values

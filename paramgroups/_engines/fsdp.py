@@ -71,23 +71,23 @@ class Fsdp1(Engine):
             **({Need.WHOLE_STATE: SHARDED} if self._process_groups else {}),
         }
 
-    def warn_of(self, infos: list[LiveGroup], children: Mapping[str, InnerOptimizer]) -> None:
+    def warn_of(self, live_groups: list[LiveGroup], inner_optimizers: Mapping[str, InnerOptimizer]) -> None:
         for unit in self._units:
             kinds: dict[Any, str] = {}
-            for info in infos:
-                traits = children[info.optimizer].traits
-                if not unit.isdisjoint(map(id, info.group["params"])):
-                    kind = moment_keys(traits, info.group) if traits.is_torch else info.optimizer
-                    kinds.setdefault((kind, is_accumulating(info)), info.name)
+            for live in live_groups:
+                traits = inner_optimizers[live.optimizer].traits
+                if not unit.isdisjoint(map(id, live.group["params"])):
+                    kind = moment_keys(traits, live.group) if traits.is_torch else live.optimizer
+                    kinds.setdefault((kind, is_accumulating(live)), live.name)
             if len(kinds) > 1:
                 return warn(
                     f"The groups {some(list(kinds.values()))} keep different kinds of state, and have tensors in one "
                     "FullyShardedDataParallel unit, whose state torch then cannot save. Wrap their modules apart."
                 )
 
-    def before_load(self, state_dict: Any, infos: list[LiveGroup]) -> Any:
+    def before_load(self, state_dict: Any, live_groups: list[LiveGroup]) -> Any:
         """Put the names in the order of the indices, where `optim_state_dict_to_load` has replaced and sorted those."""
-        names = [name for info in infos for name in info.names]
+        names = [name for live in live_groups for name in live.names]
         groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
         if not groups or not _has_our_indices(groups, names):
             return state_dict
@@ -120,8 +120,8 @@ def _has_our_indices(groups: list[TorchGroup], names: list[str]) -> bool:
 
 
 def _in_order_of_indices(group: TorchGroup, names: list[str]) -> dict[str, Any]:
-    own, stored = [names[index] for index in group["params"]], group.get("param_names", ())
+    by_index, stored = [names[index] for index in group["params"]], group.get("param_names", ())
     ordered = {key: value for key, value in group.items() if key not in ("param_shapes", "param_dtypes")}
-    if "param_dtypes" in group and set(stored) == set(own):
-        ordered["param_dtypes"] = list(map(dict(zip(stored, group["param_dtypes"])).get, own))
-    return {**ordered, "param_names": own}
+    if "param_dtypes" in group and set(stored) == set(by_index):
+        ordered["param_dtypes"] = list(map(dict(zip(stored, group["param_dtypes"])).get, by_index))
+    return {**ordered, "param_names": by_index}

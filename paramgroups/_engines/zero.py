@@ -45,11 +45,14 @@ class ZeroRedundancy(Engine):
         outer: Optimizer = self.outer()
         return outer
 
-    def own_part(self, slices: list[Slice]) -> list[Slice]:
-        def own_grads(part: Slice) -> list[Any]:
-            return [grad if id(param) in self.own_ids else None for param, grad in zip(part.params, part.grads)]
+    def own_share(self, slices: list[Slice]) -> list[Slice]:
+        def own_grads(group_slice: Slice) -> list[Any]:
+            return [
+                grad if id(param) in self.own_ids else None
+                for param, grad in zip(group_slice.params, group_slice.grads)
+            ]
 
-        return [dataclasses.replace(part, grads=own_grads(part)) for part in slices]
+        return [dataclasses.replace(group_slice, grads=own_grads(group_slice)) for group_slice in slices]
 
     def share_update(self) -> None:
         self.gathered = None
@@ -83,11 +86,11 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
     __module__ = "paramgroups"
 
     def __init__(self, inner: Optimizer, engine: ZeroRedundancy) -> None:
-        def note_own_part(groups: list[TorchGroup]) -> Any:
+        def note_own_share(groups: list[TorchGroup]) -> Any:
             engine.own_ids = set(map(id, tensors_of(groups)))
             return inner
 
-        super().__init__([{"params": list(group["params"])} for group in inner.param_groups], note_own_part)  # type: ignore[arg-type]
+        super().__init__([{"params": list(group["params"])} for group in inner.param_groups], note_own_share)  # type: ignore[arg-type]
         self.param_groups, self.defaults, self._engine = inner.param_groups, inner.defaults, engine
         engine.outer = weakref.ref(self)
 
@@ -100,15 +103,15 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
         """Collect the whole state on rank `to`, which can then save it until the next step. Every process calls it."""
         runtime, state = runtime_of(self.optim), self.optim.state
         assert runtime
-        own = {
+        shard = {
             name: map_tensors(state[param], lambda tensor, _: tensor.to("cpu", copy=True))
-            for info in runtime.table.sync_names(self.param_groups)
-            for name, param in zip(info.names, info.group["params"])
+            for live in runtime.table.sync_names(self.param_groups)
+            for name, param in zip(live.names, live.group["params"])
             if self._engine.keeps_state_of(param) and state.get(param) and self.rank != to
         }
         self._engine.gathered = {} if self.rank == to else None
         if self._engine.gathered is None:
-            dist.send_object_list([own], dst=to)
+            dist.send_object_list([shard], dst=to)
             return
         # One process at a time, because NCCL needs a buffer on the GPU for all that one call brings.
         for rank in range(self.world_size):

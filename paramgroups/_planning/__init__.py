@@ -1,1 +1,1 @@
-"""Settings and a model -> the plan behind a Plan: the precedence rule. Holds no tensors."""
+"""The data of a plan, the ways to divide it, and the planner's checks. A plan holds no tensors."""

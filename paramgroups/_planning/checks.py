@@ -219,7 +219,7 @@ def check_pasted(timelines: Mapping[Group, Timeline], total_steps: int | None, p
             continue
         schedule = replay.schedule
         title = getattr(schedule.type, "__name__", "it")
-        for what in replay.written & {"beta1" if own == "momentum" else own for own in group.schedules}:
+        for what in replay.written & {"beta1" if option == "momentum" else option for option in group.schedules}:
             key = "momentum_schedule" if what == "beta1" and "momentum" in group.schedules else schedule_key(what)
             problems.warn(schedule.path, f"{title} sets {what}, and {key} overrides that. Remove one of the two.")
         sharers.setdefault(f"{schedule.path} {schedule}", {})[group] = replay

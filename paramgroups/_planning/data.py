@@ -142,9 +142,9 @@ class PlanData:
         """Yield, for each step, the values in force in each torch group."""
         of_group = self.timelines()
         named = [
-            (own.name, track)
-            for own in self.planned_groups
-            for track in of_group[own.group.name].times(own.multipliers).listed()
+            (planned.name, track)
+            for planned in self.planned_groups
+            for track in of_group[planned.group.name].times(planned.multipliers).listed()
         ]
         for step in steps:
             values = {planned_group.name: _base_values(planned_group) for planned_group in self.planned_groups}

@@ -81,7 +81,12 @@ def notes_on_rounding(planned_groups: Sequence[PlannedGroup], dtypes: list[torch
                 "precision, the float32 weights are the masters already."
             )
         return
-    left = {dtypes[index] for own in planned_groups if rounds_by_default(own.group) for index in own.indices.tolist()}
+    left = {
+        dtypes[index]
+        for planned in planned_groups
+        if rounds_by_default(planned.group)
+        for index in planned.indices.tolist()
+    }
     if torch.bfloat16 in left:
         yield "bfloat16 weights are rounded at random, so that small updates are not lost. precision chooses otherwise."
     if torch.float16 in left:
@@ -94,16 +99,18 @@ def notes_on_rounding(planned_groups: Sequence[PlannedGroup], dtypes: list[torch
 def check_limits(
     planned_groups: Sequence[PlannedGroup], tree: Tree, sparse: Mask, cuts: dict[int, Pieces], problems: Problems
 ) -> None:
-    for group, parts in groupby(planned_groups, attrgetter("group")):
+    for group, its_groups in groupby(planned_groups, attrgetter("group")):
         traits = group.optimizer.chain[-1].traits
         is_choosy = traits.matrices_only or traits.needs_graph or traits.sparse == "only" or tree.sparse_tables
         if is_choosy or group.base("eps") is None:
-            for planned_group in parts:
+            for planned_group in its_groups:
                 _check_tensors(planned_group, tree, sparse, cuts, problems)
                 _check_eps(planned_group, problems)
     for planned_group in [planned_group for planned_group in planned_groups if planned_group.group.update_every]:
         _check_gathering(planned_group, tree, sparse, problems)
-    if any(group.lr is None or not group.optimizer.takes("lr") for group in {own.group for own in planned_groups}):
+    if any(
+        group.lr is None or not group.optimizer.takes("lr") for group in {planned.group for planned in planned_groups}
+    ):
         _check_rates_are_read(planned_groups, problems)
 
 

@@ -35,7 +35,7 @@ def find_parts(settings: Settings, selection: Selection, trained: Mask, problems
 def in_part(planned_groups: Sequence[PlannedGroup], indices: Mask) -> list[PlannedGroup]:
     """Return the planned groups that have some of a part's tensors, with only those."""
     kept = [(planned_group, planned_group.indices[indices[planned_group.indices]]) for planned_group in planned_groups]
-    return [dataclasses.replace(planned_group, indices=own) for planned_group, own in kept if len(own)]
+    return [dataclasses.replace(planned_group, indices=chosen) for planned_group, chosen in kept if len(chosen)]
 
 
 def alike(columns: Sequence[Mask | Ints], indices: Ints) -> list[Ints]:

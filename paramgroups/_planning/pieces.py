@@ -56,18 +56,18 @@ class Pieces:
     @cached_property
     def text(self) -> str:
         """Describe it. Checkpoints hold this text, so that a load can tell another cut. Never change its wording."""
-        parts = []
+        phrases = []
         if isinstance(self.rows, range):
             step = f":{self.rows.step}" if self.rows.step > 1 else ""
-            parts.append(f"rows {self.rows.start}:{self.rows[-1] + 1}{step}")
+            phrases.append(f"rows {self.rows.start}:{self.rows[-1] + 1}{step}")
         elif self.rows:
-            parts.append(f"rows {list(self.rows)}")
+            phrases.append(f"rows {list(self.rows)}")
         if self.matrices or self.sizes:
             shapes = [_times(shape) for shape in self.piece_shapes]
             listed = shapes[0] if len(set(shapes)) == 1 else ", ".join(shapes[: len(self.sizes or ())])
             kind = "interleaved pieces" if self.is_interleaved else "piece" if len(shapes) == 1 else "pieces"
-            parts.append(f"{len(shapes)} {kind} of {listed}")
-        return f"{' in '.join(parts)} from {_times(self.shape)}"
+            phrases.append(f"{len(shapes)} {kind} of {listed}")
+        return f"{' in '.join(phrases)} from {_times(self.shape)}"
 
 
 def _times(shape: tuple[int, ...]) -> str:
@@ -77,7 +77,7 @@ def _times(shape: tuple[int, ...]) -> str:
 # Fits the keys `rows`, `split` and `as_matrices` to each tensor that they apply to.
 
 
-def find_cuts(indices_of: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems: Problems) -> dict[int, Pieces]:
+def find_pieces(indices_of: Mapping[Entry, Mask], tree: Tree, trained: Mask, problems: Problems) -> dict[int, Pieces]:
     given: dict[int, dict[str, tuple[Any, str]]] = {}  # for each tensor and key, the value and where it stands
     for entry, indices in indices_of.items():
         for key, value in entry.cut_keys:

@@ -1,1 +1,1 @@
-"""Reports. Those on a plan read its plan, so they cannot disagree with what is built."""
+"""Reports. Those on a plan read its data, so they cannot disagree with what is built."""

@@ -79,8 +79,8 @@ def torch_groups(data: PlanData) -> dict[str, dict[str, Any]]:
             **group.controls,
             **dict(zip(FREEZE_TIMES, timelines[group.name].freeze_steps)),
             "option_schedules": {
-                what: str(own)
-                for what, own in group.schedules.items()
+                what: str(schedule)
+                for what, schedule in group.schedules.items()
                 if what not in SCHEDULE_KEYS and group.base(what) is not None
             },
             "group_by": group.group_by,
@@ -182,8 +182,12 @@ def schedule_durations(schedule: Schedule, sizes: Sizes) -> Iterator[str]:
 
 
 def group_durations(group: Group, sizes: Sizes) -> list[str]:
-    schedules = [(what, own) for what, own in group.schedules.items() if group.base(what) and not own.is_flat]
-    return [f"{schedule_key(what)}.{line}" for what, own in schedules for line in schedule_durations(own, sizes)]
+    schedules = [
+        (what, schedule) for what, schedule in group.schedules.items() if group.base(what) and not schedule.is_flat
+    ]
+    return [
+        f"{schedule_key(what)}.{line}" for what, schedule in schedules for line in schedule_durations(schedule, sizes)
+    ]
 
 
 def moment(duration: Duration, sizes: Sizes) -> str:
@@ -243,11 +247,11 @@ def tag_reasons(data: PlanData, index: int, group: Group) -> Iterator[str]:
             elif tag.source and name not in settings.groups and name not in settings.rules:
                 yield f"tag: {name}, by {tag}, passed over, as the config does not name it"
     if group.made_of and has_a_class_of_its_own(settings, group):
-        for own in group.made_of[1:]:
-            if sets(own, "lr"):
-                yield f"{own.sources['lr']}: scales the lr of {group.made_of[0].path} by its ratio to the top-level lr"
-            for key in sorted(own.written & {"optimizer", "group_options"}):
-                yield f"{own.path}.{key}: is for {own.optimizer.title}, and does not pass to {group.optimizer.title}"
+        for inner in group.made_of[1:]:
+            if sets(inner, "lr"):
+                yield f"{inner.sources['lr']}: scales the lr of {group.made_of[0].path} by its ratio to the top-level lr"
+            for key in sorted(inner.written & {"optimizer", "group_options"}):
+                yield f"{inner.path}.{key}: is for {inner.optimizer.title}, and does not pass to {group.optimizer.title}"
 
 
 # How many bytes each torch group will take, worked out from shapes and dtypes alone.

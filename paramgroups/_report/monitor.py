@@ -152,8 +152,8 @@ def _joined(earlier: Sample, later: Sample) -> Sample:
 
 def _groups_of(optimizer: Optimizer, all_optimizers: object) -> dict[str, dict[str, Any]]:
     """Return one optimizer's groups, by names that no group of the others has."""
-    own = set(map(id, optimizer.param_groups))
-    return {name: group for name, group in named_groups(all_optimizers).items() if id(group) in own}
+    group_ids = set(map(id, optimizer.param_groups))
+    return {name: group for name, group in named_groups(all_optimizers).items() if id(group) in group_ids}
 
 
 def _attach(monitor: Monitor, optimizer: Optimizer) -> list[Callable[[], None]]:

@@ -75,8 +75,8 @@ def page(data: PlanData) -> str:
         "table": notebook_table(data),
         "data": json.dumps(content, separators=(",", ":")).replace("<", "\\u003c"),  # no name can close the script
     }
-    parts = files(__package__).joinpath("page.html").read_text(encoding="utf-8").split("@@")
-    return "".join(filled[part] if index % 2 else part for index, part in enumerate(parts))
+    pieces = files(__package__).joinpath("page.html").read_text(encoding="utf-8").split("@@")
+    return "".join(filled[piece] if index % 2 else piece for index, piece in enumerate(pieces))
 
 
 # The curves that the plot and the page draw.

@@ -71,7 +71,7 @@ def plot_search(
         figure = Figure(figsize=(max(6.4, 3.8 * len(rates)), 3.8), layout="constrained")
         axes = figure.subplots(1, len(rates), squeeze=False, sharey=True)[0]
         for ax, (name, best) in zip(axes, rates.items()):
-            tried, scores = [own[name] for own, _ in ended], [score for _, score in ended]
+            tried, scores = [trial_rates[name] for trial_rates, _ in ended], [score for _, score in ended]
             ax.plot(tried, scores, ".", color="0.7", label="all trials")
             line = {rate: score for rate, score in sorted(lines[name].items()) if math.isfinite(score)}
             ax.plot(list(line), list(line.values()), "o-", label="only this rate differs")

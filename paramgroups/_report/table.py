@@ -35,25 +35,26 @@ def headline(data: PlanData) -> str:
 
 
 def summary_rows(data: PlanData, groups: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
-    """Return the table's indices. Torch groups that differ only in depth share one, with the range of their rates."""
+    """Return the table's rows. Torch groups that differ only in depth share one, with the range of their rates."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     for planned_group in data.planned_groups:
-        parts = planned_group.name.split("/")
+        segments = planned_group.name.split("/")
         place = max(
-            (i for i, part in enumerate(parts) if planned_group.depths and _DEPTH.fullmatch(part)), default=None
+            (i for i, segment in enumerate(segments) if planned_group.depths and _DEPTH.fullmatch(segment)),
+            default=None,
         )
         others = [factor for factor in planned_group.factors if not factor.path.endswith(".layer_decay")]
-        key = (planned_group.name,) if place is None else (*parts[:place], None, *parts[place + 1 :], *others)
+        key = (planned_group.name,) if place is None else (*segments[:place], None, *segments[place + 1 :], *others)
         alike.setdefault(key, []).append(planned_group.name)
-    indices = []
+    rows = []
     for names in alike.values():
-        own = [groups[name] for name in names]
-        rates = dict.fromkeys(figure(group["lr"]) for group in (own[0], own[-1]))
+        described = [groups[name] for name in names]
+        rates = dict.fromkeys(figure(group["lr"]) for group in (described[0], described[-1]))
         (title,) = fold(_DEPTH.sub(r"layer.\1.", name) for name in names) if len(names) > 1 else names
-        counts = [f"{sum(group[key] for group in own):,}" for key in ("tensors", "elements")]
+        counts = [f"{sum(group[key] for group in described):,}" for key in ("tensors", "elements")]
         title = re.sub(r"layer\.\{([^/]*)\}\.", r"layer\1", title)
-        indices.append((title, *counts, own[0]["optimizer"], "..".join(rates), figure(own[0]["weight_decay"])))
-    return indices
+        rows.append((title, *counts, described[0]["optimizer"], "..".join(rates), figure(described[0]["weight_decay"])))
+    return rows
 
 
 def inferred(data: PlanData) -> list[str]:
@@ -121,7 +122,7 @@ def _cuts(data: PlanData) -> list[str]:
 
 
 def _memory(data: PlanData, groups: dict[str, dict[str, Any]]) -> str:
-    """Return a table with an index for each group of the config."""
+    """Return a table with a row for each group of the config."""
     if data.dtypes is None:
         return ""
     owned: dict[str, list[dict[str, Any]]] = {}
@@ -129,14 +130,14 @@ def _memory(data: PlanData, groups: dict[str, dict[str, Any]]) -> str:
         owned.setdefault(group["group"], []).append(group)
     if len(owned) > 1:
         owned["all together"] = list(groups.values())
-    indices = []
-    for name, own in owned.items():
-        sizes = [[group["bytes"][key] for group in own] for key in ("weights", "gradients", "state")]
-        dtypes = ", ".join(sorted({dtype for group in own for dtype in group["dtypes"]}))
-        indices.append((name, dtypes, *("unknown" if None in size else _bytes(sum(size)) for size in sizes)))
+    rows = []
+    for name, described in owned.items():
+        sizes = [[group["bytes"][key] for group in described] for key in ("weights", "gradients", "state")]
+        dtypes = ", ".join(sorted({dtype for group in described for dtype in group["dtypes"]}))
+        rows.append((name, dtypes, *("unknown" if None in size else _bytes(sum(size)) for size in sizes)))
     if frozen := sum(elements(data, [index]) * data.dtypes[index].itemsize for index in data.frozen_indices):
-        indices.append(("frozen tensors", "", _bytes(frozen), "", ""))
-    return columns(("memory of", "dtype", "weights", "gradients", "state"), indices, left=(0, 1))
+        rows.append(("frozen tensors", "", _bytes(frozen), "", ""))
+    return columns(("memory of", "dtype", "weights", "gradients", "state"), rows, left=(0, 1))
 
 
 def _bytes(count: int) -> str:

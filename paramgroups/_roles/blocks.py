@@ -72,9 +72,9 @@ class Flow:
         indices = list(dict.fromkeys(index for node in nodes for index in firsts[self.tree.indices(node)].tolist()))
         ran = [index for index in indices if index in self._turns]
         # A tensor that all blocks share, such as a table of positions, says nothing of their order.
-        own = [index for index in ran if index not in self.tree.ties] or ran
-        upstream, turn = union(map(self.seen.upstream.get, ran)), min(map(self._turns.__getitem__, own), default=-1)
-        return SeenBlock(nodes, union(1 << index for index in own), upstream, turn)
+        untied = [index for index in ran if index not in self.tree.ties] or ran
+        upstream, turn = union(map(self.seen.upstream.get, ran)), min(map(self._turns.__getitem__, untied), default=-1)
+        return SeenBlock(nodes, union(1 << index for index in untied), upstream, turn)
 
     def is_bypassed(self, node: int) -> bool:
         """Return whether the next layer gets a module's input as well as its result, as after a residual block."""
@@ -99,8 +99,8 @@ class Flow:
     def is_one_piece(self, node: int) -> bool:
         """Return whether a module runs at once, and is more than layers side by side."""
         places = self.places(node)
-        own = union(1 << self._in_turn[place] for place in places)
-        return self.runs_at_once(node) and (len(places) == 1 or any(self._feeders[place] & own for place in places))
+        inside = union(1 << self._in_turn[place] for place in places)
+        return self.runs_at_once(node) and (len(places) == 1 or any(self._feeders[place] & inside for place in places))
 
     def longest_chain(self, node: int) -> int:
         """Return the most layers of a module that data passes in a row."""
@@ -133,7 +133,7 @@ def find_blocks(tree: Tree, seen: Observation, selected: Mask, trainable: Mask) 
         finder = _Finder(flow, eligible)
         if needs_a_run and not finder.members:
             continue
-        fine, coarse = (counted(tree, finder.without_stem(finder.blocks(own), layers), selected) for own in _SHARES)
+        fine, coarse = (counted(tree, finder.without_stem(finder.blocks(share), layers), selected) for share in _SHARES)
         if not _have_most(tree, fine, layers):
             # Smaller units would make far too many levels.
             if needs_a_run and _have_most(tree, filterfalse(finder.is_plain, finder.members), layers):
@@ -178,10 +178,10 @@ def _stages_of_single_layers(flow: Flow, nodes: set[int]) -> Iterator[int]:
     """Yield, with their parts, the Sequentials of one-layer modules that are too long or too unequal to be blocks."""
     tree, by_parent = flow.tree, defaultdict[str, dict[int, list[int]]](dict)
     for node in sorted(node for node in nodes if node and type(tree.modules[node]) is nn.Sequential):
-        parts = [child for child in tree.children(node) if child in nodes]
-        if len(parts) == flow.layers_in(node) and all(part in tree.after for part in parts):
-            by_parent[parent_name(tree, node)][node] = parts
-    for stages in [own for own in by_parent.values() if len(own) > 1]:
+        children = [child for child in tree.children(node) if child in nodes]
+        if len(children) == flow.layers_in(node) and all(child in tree.after for child in children):
+            by_parent[parent_name(tree, node)][node] = children
+    for stages in [siblings for siblings in by_parent.values() if len(siblings) > 1]:
         are_in_turn = all(flow.block([later]).follows(flow.block([earlier])) for earlier, later in pairwise(stages))
         if are_in_turn and set(map(len, stages.values())) not in ({1}, {2}, {3}):
             yield from chain(stages, *stages.values())
@@ -259,7 +259,7 @@ class _Finder:
             is_a_short_stage = has_stages and self.is_plain(node) and bool(self._units_in(node))
             if type(self._tree.modules[node]) is nn.ModuleList and not is_list and self._count[self.kind(parent)] == 1:
                 is_a_short_stage = any(
-                    own in self.members or self._is_like_a_block(own) for own in self._units_in(node)
+                    unit in self.members or self._is_like_a_block(unit) for unit in self._units_in(node)
                 )
             is_the_body &= node not in self.members or 3 * flow.layers_in(node) > 2 * flow.layers_in(0)
             if self._is_stage(node) or is_a_short_stage or is_the_body or holds_runs:
@@ -363,11 +363,11 @@ class _Finder:
 
     def _is_a_pattern(self, node: int, share: float) -> bool:
         """Return whether it is one of several equal modules that mix units, as a block with two attentions does."""
-        kind, parts = self.kind(node), self._parts(node)
+        kind, kinds_inside = self.kind(node), self._parts(node)
         shapes, count = len(self._shapes[kind]), self._count[kind]
-        if len(set(parts)) > 1:  # it may have another width in each stage
+        if len(set(kinds_inside)) > 1:  # it may have another width in each stage
             return shapes < count and (shapes == 1 or len(self._outlines[kind]) == 1)
-        return share == _SHARES[-1] and self.is_plain(node) and len(parts) == 2 and shapes == 1 < count
+        return share == _SHARES[-1] and self.is_plain(node) and len(kinds_inside) == 2 and shapes == 1 < count
 
     def _parts(self, node: int) -> tuple[Hashable, ...]:
         """Return the kinds of a module's units, also if a list of its own has them all."""
@@ -383,9 +383,10 @@ def _with_heights(flow: Flow, nodes: list[int]) -> list[SeenBlock]:
     by_parent: dict[str, list[SeenBlock]] = {}
     for node in nodes:
         by_parent.setdefault(parent_name(flow.tree, node), []).append(flow.block([node]))
-    lists = [_in_pairs(flow, _with_turns(own)) for own in _side_by_side_joined(flow, list(by_parent.values()))]
+    lists = [_in_pairs(flow, _with_turns(series)) for series in _side_by_side_joined(flow, list(by_parent.values()))]
     blocks = sorted(
-        (block for own in lists for block in own if block.turn >= 0 or block.followers), key=lambda block: block.turn
+        (block for series in lists for block in series if block.turn >= 0 or block.followers),
+        key=lambda block: block.turn,
     )
     needs: list[Bits] = [0]  # by height: all that the later blocks of that height depend on
     for block in reversed(blocks):
@@ -409,20 +410,20 @@ def _with_turns(blocks: list[SeenBlock]) -> list[SeenBlock]:
 def _side_by_side_joined(flow: Flow, lists: list[list[SeenBlock]]) -> list[list[SeenBlock]]:
     """Join lists that take turns, such as one of attention layers and one of feed-forward layers."""
     joined: list[list[SeenBlock]] = []
-    for own in lists:
+    for series in lists:
         for index, other in enumerate(joined):
-            pairs = [sorted((a.turn, b.turn)) for a, b in zip(own, other)]
+            pairs = [sorted((a.turn, b.turn)) for a, b in zip(series, other)]
             turns = [turn for pair in pairs for turn in pair]
             if (
-                len(own) == len(other) > 1
+                len(series) == len(other) > 1
                 and turns == sorted(turns)
                 and turns[0] >= 0
-                and _are_listed(flow, own, other)
+                and _are_listed(flow, series, other)
             ):
-                joined[index] = [flow.block([*a.nodes, *b.nodes]) for a, b in zip(other, own)]
+                joined[index] = [flow.block([*a.nodes, *b.nodes]) for a, b in zip(other, series)]
                 break
         else:
-            joined.append(own)
+            joined.append(series)
     return joined
 
 
@@ -438,8 +439,8 @@ def _in_pairs(flow: Flow, blocks: list[SeenBlock]) -> list[SeenBlock]:
         pattern = [*[True] * (period - 1), False] * (len(blocks) // period)
         is_alternating = [any(map(flow.attends, block.nodes)) for block in blocks] == pattern
         if is_alternating and all(_has_only_attention(flow, block) for block in blocks[::period]):
-            parts = [blocks[start : start + period] for start in range(0, len(blocks), period)]
-            return [flow.block([node for block in own for node in block.nodes]) for own in parts]
+            periods = [blocks[start : start + period] for start in range(0, len(blocks), period)]
+            return [flow.block([node for block in in_period for node in block.nodes]) for in_period in periods]
     return blocks
 
 

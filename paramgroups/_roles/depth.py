@@ -17,7 +17,7 @@ from .._errors import Problems, some
 from .._traverser import Component, Ints, Mask, Observation, Tree
 from .blocks import find_blocks
 from .example import indices_in, union
-from .globs import Names, as_yaml, exact_glob, globs_for, nearest_glob, parts_within
+from .globs import Names, as_yaml, components_within, exact_glob, globs_for, nearest_glob
 from .maps import layer_weights, matrices
 from .own_pass import own_pass
 from .refusing import unknown_order, unknown_place
@@ -28,7 +28,7 @@ _UNKNOWN = -1
 
 
 class DepthBlock(NamedTuple):
-    parts: list[Component]
+    components: list[Component]
     power: int
 
 
@@ -43,12 +43,12 @@ class Depths(NamedTuple):
         return max(block.power for block in self.blocks)
 
     def block_names(self, tree: Tree) -> list[str]:
-        return [" + ".join(map(tree.path, block.parts)) for block in self.blocks]
+        return [" + ".join(map(tree.path, block.components)) for block in self.blocks]
 
     def in_blocks(self, tree: Tree) -> Mask:
         indices = tree.nothing()
-        for part in (part for block in self.blocks for part in block.parts):
-            indices[part.indices] = True
+        for component in (component for block in self.blocks for component in block.components):
+            indices[component.indices] = True
         return indices
 
 
@@ -74,8 +74,8 @@ def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, probl
         return wanted & ~tree.under_any_name(powers != _UNKNOWN)
 
     for block in blocks:
-        for part in block.parts:
-            powers[part.indices] = block.power
+        for component in block.components:
+            powers[component.indices] = block.power
     place(_named(rule.before, "before", rule, tree, problems), before)
     place(_named(rule.after, "after", rule, tree, problems), 0)
     left = place(roles.given("embedding"), before)
@@ -123,7 +123,7 @@ def _as_seen(tree: Tree, seen: Observation, blocks: list[DepthBlock], rule: Rule
     feeds: dict[int, int] = {}  # by index, the power of the highest block that depends on it
     in_blocks = found = 0
     for block in sorted(blocks, key=lambda block: -block.power):
-        indices = [index for part in block.parts for index in tree.first_indices[part.indices].tolist()]
+        indices = [index for component in block.components for index in tree.first_indices[component.indices].tolist()]
         upstream = union(seen.upstream.get(index, 0) for index in indices)
         feeds.update(dict.fromkeys(indices_in(upstream & ~found), block.power))
         found |= upstream
@@ -142,8 +142,10 @@ def _as_their_neighbours(tree: Tree, powers: Ints, indices: Mask) -> Ints:
     """Return, for a tensor that has not run, the one power of its module's other tensors. A mask token is such."""
     found = np.full(len(tree), _UNKNOWN)
     for node in set(tree.owners[indices].tolist()):
-        own, below = (set(powers[part].tolist()) - {_UNKNOWN} for part in (tree.own_indices(node), tree.indices(node)))
-        if len(known := own or below) == 1:
+        beside, below = (
+            set(powers[span].tolist()) - {_UNKNOWN} for span in (tree.own_indices(node), tree.indices(node))
+        )
+        if len(known := beside or below) == 1:
             found[tree.own_indices(node)] = known.pop()
     return found
 
@@ -181,10 +183,10 @@ def _given_blocks(rule: Rule, tree: Tree, selected: Mask, problems: Problems) ->
     levels = [(place[item_of[node]], [tree.component(node)]) for node in nodes]
     do_interleave = len(list(groupby(item_of.values()))) > len(set(item_of.values()))
     for item in [item for item in items if isinstance(item, tuple)]:
-        levels.append((place[item], list(parts_within(tree, _named(item, "blocks", rule, tree, problems)))))
-    levels = [(index, parts) for index, parts in levels if parts]
+        levels.append((place[item], list(components_within(tree, _named(item, "blocks", rule, tree, problems)))))
+    levels = [(index, components) for index, components in levels if components]
     levels.sort(key=lambda level: level[1][0].indices.start if do_interleave else level[0])
-    return [DepthBlock(parts, len(levels) - index) for index, (_, parts) in enumerate(levels)]
+    return [DepthBlock(components, len(levels) - index) for index, (_, components) in enumerate(levels)]
 
 
 def _outermost_matches(globs: list[str], tree: Tree, rule: Rule, problems: Problems) -> Iterator[tuple[int, str]]:
@@ -206,13 +208,13 @@ def _outermost_matches(globs: list[str], tree: Tree, rule: Rule, problems: Probl
 def as_layers(depths: Depths, indices: Mask, roles: Roles, *, head: Mask) -> Any:
     """Return the value of `layers` that gives the same depths without a pass. `head` is in `roles.head`."""
     tree, powers = roles.tree, depths.powers
-    alone = {block.power: block.parts[0] for block in depths.blocks if len(block.parts) == 1}
+    alone = {block.power: block.components[0] for block in depths.blocks if len(block.components) == 1}
     inside = depths.in_blocks(tree)
     levels: list[Component | list[str]] = []
     for power in range(depths.levels, 0, -1):
-        level, part = (powers == power) & (indices | inside), alone.get(power)
-        is_one_module = part and level[part.indices].sum() == level.sum() and indices[part.indices].any()
-        levels.append(part if part and is_one_module else globs_for(tree, level))
+        level, component = (powers == power) & (indices | inside), alone.get(power)
+        is_one_module = component and level[component.indices].sum() == level.sum() and indices[component.indices].any()
+        levels.append(component if component and is_one_module else globs_for(tree, level))
     blocks = list(_with_whole_lists(tree, levels))
     outside = indices & ~inside & tree.is_first
     before = outside & (powers > depths.levels) & ~roles.embedding
@@ -290,8 +292,8 @@ def keys_in_place_of_example(
         left = (tree.ndims == 2) & matrices(tree) & ~others
         if (left & ~layer_weights(tree)).any() or (left != roles.hidden).any():
             keys["roles.hidden"] = globs_for(tree, roles.hidden)
-    for name, own in depths.items():
-        keys[f"{settings.rules[name].path}.layers"] = as_layers(own, ruled[name], roles, head=head)
+    for name, found in depths.items():
+        keys[f"{settings.rules[name].path}.layers"] = as_layers(found, ruled[name], roles, head=head)
     return keys
 
 

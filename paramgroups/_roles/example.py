@@ -55,7 +55,7 @@ class Value:
     is_product: bool = False  # of data with data, as the scores of attention are
     is_data: bool = False
     has_input: bool = False  # data without it comes from learned constants
-    is_looked_up: bool = False  # indices of a 2-D table, such as relative positions, which are no linear map
+    is_looked_up: bool = False  # rows of a 2-D table, such as relative positions, which are no linear map
     is_the_models: bool = False
     is_empty: bool = False  # no operator has written to it yet
     has_gap: bool = False  # something has read such a tensor, so code that we cannot see has filled it
@@ -111,10 +111,10 @@ class Tracer(TorchDispatchMode):
         is_by_shape = name.endswith("_like") or name in _BY_SHAPE
         operands = [] if is_by_shape else list(map(self.value_of, tensors_in((args, kwargs))))
         value = self._combined(function, name, args, operands)
-        for own in [own for own in map(self.value_of, written) if not own.is_the_models]:
-            vars(own).update(vars(value))
+        for target in [target for target in map(self.value_of, written) if not target.is_the_models]:
+            vars(target).update(vars(value))
         for tensor in tensors_in(result):
-            if not any(tensor is own for own in written):
+            if not any(tensor is changed for changed in written):
                 # An index or a mask says which way the data goes, and is not itself the result of a layer.
                 gone = {} if tensor.is_floating_point() or tensor.is_complex() else {"last": 0, "feeding": 0}
                 is_empty = name.removeprefix("new_").startswith("empty") and bool(tensor.numel())
@@ -168,8 +168,11 @@ class Tracer(TorchDispatchMode):
         elif name.endswith("softmax"):
             self.scoring |= operands[0].beside_scores
         elif any(operand.is_product for operand in operands):
-            added = [own.last for own in operands if not own.is_product and name in ("add", "add_")]
-            value.is_product, value.beside_scores = True, union([*added, *(own.beside_scores for own in operands)])
+            added = [operand.last for operand in operands if not operand.is_product and name in ("add", "add_")]
+            value.is_product, value.beside_scores = (
+                True,
+                union([*added, *(operand.beside_scores for operand in operands)]),
+            )
         if not value.fresh & self._of_layers or name.startswith("embedding"):  # else it standardises a weight
             value.is_data |= name.lstrip("_").removeprefix("native_").startswith(_MAKE_DATA)
         if value.is_data:
@@ -200,7 +203,14 @@ class Tracer(TorchDispatchMode):
         candidates = [self.value_of(args[place]) for place in _MAPS.get(name, ()) if isinstance(args[place], Tensor)]
         if name == "convolution" and candidates[0].modulated:
             return candidates[0].modulated
-        return next((own.made_of for own in candidates if own.made_of and not own.is_data and not own.is_looked_up), 0)
+        return next(
+            (
+                operand.made_of
+                for operand in candidates
+                if operand.made_of and not operand.is_data and not operand.is_looked_up
+            ),
+            0,
+        )
 
 
 def union(sets: Any) -> Bits:
@@ -376,8 +386,8 @@ def _layer_of(tree: Tree, index: int) -> slice:
     """Return the indices of a weight's layer, with its bias and its adapters. A bare matrix is a layer by itself."""
     node = int(tree.owners[index])
     adapted = [other for other in tree.adapted if other <= node < tree.after.get(other, other + 1)]
-    own = tree.own_indices(node)
+    of_module = tree.own_indices(node)
     if adapted:
         return tree.indices(min(adapted))
     is_one_layer = tree.names[index].rpartition(".")[2] == "weight"
-    return slice(own.start, own.stop) if is_one_layer else slice(index, index + 1)
+    return slice(of_module.start, of_module.stop) if is_one_layer else slice(index, index + 1)

@@ -48,8 +48,8 @@ def nearest_glob(glob: str, names: list[str]) -> str | None:
     wanted = glob.removeprefix("*.")
     size = wanted.count(".") + 1
     paths = [name.split(".") for name in (*names[:5000], *names[-5000:])]
-    starts = {".".join(parts[:size]) for parts in paths}
-    inner = {".".join(parts[index : index + size]) for parts in paths for index in range(1, len(parts))}
+    starts = {".".join(segments[:size]) for segments in paths}
+    inner = {".".join(segments[index : index + size]) for segments in paths for index in range(1, len(segments))}
     near = nearest_spelling(wanted, sorted(starts | inner))
     return near if near is None or (near in starts and wanted == glob) else f"*.{near}"
 
@@ -78,28 +78,28 @@ def safe_glob(text: str) -> str:
     return text.replace("${", "[$]{")
 
 
-def exact_glob(tree: Tree, part: Component) -> str:
-    return glob.escape(tree.stored_names[part.indices.start] if part.node is None else tree.path(part))
+def exact_glob(tree: Tree, component: Component) -> str:
+    return glob.escape(tree.stored_names[component.indices.start] if component.node is None else tree.path(component))
 
 
-def parts_within(tree: Tree, indices: Mask) -> Iterator[Component]:
+def components_within(tree: Tree, indices: Mask) -> Iterator[Component]:
     """Yield the largest modules, and else the tensors, that lie wholly among these indices, in model order."""
     before = np.concatenate([[0], np.cumsum(indices)]).tolist()
     pending = tree.components(0)[::-1]
     while pending:
-        part = pending.pop()
-        count = before[part.indices.stop] - before[part.indices.start]
-        if count == part.indices.stop - part.indices.start:
-            yield part
-        elif count and part.node is not None:
-            pending += tree.components(part.node)[::-1]
+        component = pending.pop()
+        count = before[component.indices.stop] - before[component.indices.start]
+        if count == component.indices.stop - component.indices.start:
+            yield component
+        elif count and component.node is not None:
+            pending += tree.components(component.node)[::-1]
 
 
 def globs_for(tree: Tree, indices: Mask) -> list[str]:
     """Return few globs that select just these indices. Names that differ only in indices share one if they can."""
     alike: dict[str, list[str]] = {}
-    for part in parts_within(tree, indices):
-        exact = exact_glob(tree, part)
+    for component in components_within(tree, indices):
+        exact = exact_glob(tree, component)
         alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", exact), []).append(exact)
     names, found = Names(tree.names), []
     for pattern, exact_ones in alike.items():

@@ -80,8 +80,12 @@ class Snapshot:
     def restore(self) -> None:
         """Put all back. An error in one part does not stop the others, and Ctrl-C waits."""
         with holding_off_ctrl_c(), ExitStack() as stack:
-            for part in (self._restore_generators, self._restore_gradients, self._restore_tensors):  # the last is first
-                stack.callback(part)
+            for restore in (
+                self._restore_generators,
+                self._restore_gradients,
+                self._restore_tensors,
+            ):  # the last is first
+                stack.callback(restore)
             self._restore_attributes()
 
     def _restore_attributes(self) -> None:
@@ -135,7 +139,7 @@ def _address(tensor: Tensor) -> int:
 def _is_same_view(tensor: Tensor, data: Tensor) -> bool:
     if tensor.layout != torch.strided:
         return False
-    now, before = ((own.data_ptr(), own.shape, own.stride(), own.dtype) for own in (tensor, data))
+    now, before = ((view.data_ptr(), view.shape, view.stride(), view.dtype) for view in (tensor, data))
     return now == before
 
 

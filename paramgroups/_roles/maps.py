@@ -84,9 +84,9 @@ def experts(tree: Tree) -> Mask:
     """Return the 3-D tensors outside convolutions that are called experts, or have a router with one output each."""
     mask = tree.nothing()
     for index in np.flatnonzero(tree.ndims == 3).tolist():
-        cls, parts = class_of(tree.modules[tree.owners[index]]), tree.names[index].split(".")
-        if min(tree.shapes[index]) > 1 and not is_map_class(cls) and parts[-1] not in _ADDED:
-            mask[index] = f"{'.'.join(parts[-3:])} {cls.__name__}" in _EXPERTS or _has_router(tree, index)
+        cls, segments = class_of(tree.modules[tree.owners[index]]), tree.names[index].split(".")
+        if min(tree.shapes[index]) > 1 and not is_map_class(cls) and segments[-1] not in _ADDED:
+            mask[index] = f"{'.'.join(segments[-3:])} {cls.__name__}" in _EXPERTS or _has_router(tree, index)
     return mask
 
 
@@ -122,7 +122,7 @@ def outputs_of(tree: Tree, index: int) -> Outputs:
     is_interleaved = takes_turns and "gate_up" in tree.names[index].rpartition(".")[2]
     if ndim == 3:
         return Outputs("stack", 0, {True: -1, False: -2}.get(is_inputs_first), is_interleaved)
-    if ndim == 2 and is_inputs_first is not None and tree.names[index].endswith("bias"):  # one index for each expert
+    if ndim == 2 and is_inputs_first is not None and tree.names[index].endswith("bias"):  # one row for each expert
         return Outputs(None, 0, 1, is_interleaved)
     dim = int(ndim == 2 and is_transposed(type(module)))
     return Outputs(None, dim, dim)

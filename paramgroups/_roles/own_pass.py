@@ -126,15 +126,15 @@ def _frozen_copies(tree: Tree, reached: Mask) -> Mask:
     """Return the frozen modules that have not run and equal one that has, such as a teacher."""
     have_run, idle = set(), []
     for node in tree.after:
-        own, start = tree.indices(node), len(tree.prefixes[node])
-        outline = type(tree.modules[node]), *(name[start:] for name in tree.names[own]), *tree.shapes[own]
-        if reached[own].any():
+        below, start = tree.indices(node), len(tree.prefixes[node])
+        outline = type(tree.modules[node]), *(name[start:] for name in tree.names[below]), *tree.shapes[below]
+        if reached[below].any():
             have_run.add(outline)
-        elif not tree.requires_grad[own].any():
-            idle.append((own, outline))
+        elif not tree.requires_grad[below].any():
+            idle.append((below, outline))
     copies = tree.nothing()
-    for own, outline in idle:
-        copies[own] |= outline in have_run
+    for below, outline in idle:
+        copies[below] |= outline in have_run
     return copies
 
 
@@ -177,7 +177,9 @@ def _calls(tree: Tree, node: int) -> Iterator[Call]:
     else:
         if size := (getattr(module, "pretrained_cfg", None) or {}).get("input_size"):  # timm
             yield Call((_data(*size),), {})
-        layers = [tree.modules[own] for own in tree.nodes_of(_is_layer) if node <= own < tree.after.get(node, node + 1)]
+        layers = [
+            tree.modules[inner] for inner in tree.nodes_of(_is_layer) if node <= inner < tree.after.get(node, node + 1)
+        ]
         # A table of tokens or a convolution is often declared after some Linear that comes later.
         entries = [layer for layer in layers if isinstance(layer, (*TABLES, CONVOLUTION))]
         for layer in dict.fromkeys(layers[:1] + entries[:1]):
@@ -299,7 +301,9 @@ class MetaCopier:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.copy(value.__self__, depth))
         if isinstance(value, functools.partial):
-            function, args, keywords = (self.copy(part, depth - 1) for part in (value.func, value.args, value.keywords))
+            function, args, keywords = (
+                self.copy(field, depth - 1) for field in (value.func, value.args, value.keywords)
+            )
             return functools.partial(function, *args, **keywords)
         if isinstance(value, types.FunctionType):
             cells = tuple(types.CellType(self.copy(cell.cell_contents, depth)) for cell in value.__closure__ or ())
@@ -345,7 +349,10 @@ class WithoutValues(TorchDispatchMode):
         if name == "_to_copy":
             kwargs["device"] = torch.device("meta")
         elif name == "index":  # the shape of its result follows from a mask's values
-            args = args[0], [_all_true(own) if own is not None and own.dtype == torch.bool else own for own in args[1]]
+            args = (
+                args[0],
+                [_all_true(index) if index is not None and index.dtype == torch.bool else index for index in args[1]],
+            )
         result = function(*args, **kwargs)
         if name in ("all", "eq"):
             self._true[result] = True

@@ -35,8 +35,8 @@ def unknown_head(tree: Tree, reason: str) -> ConfigError:
         "in the config": "roles: {head: [LAYER]}",
         "or as a tag": on_class if is_the_users else 'paramgroups.annotate(module, {"LAYER": "head"})',
     }
-    parts = some([part.name for part in tree.components(0)], 12)
-    text = f"the layers that give the outputs of {tree.model_name} are not known: {reason}. Its parts are {parts}."
+    names = some([component.name for component in tree.components(0)], 12)
+    text = f"the layers that give the outputs of {tree.model_name} are not known: {reason}. Its parts are {names}."
     return config_error([("roles.head", _with_remedies(tree, f"{text} Name the head", remedies))])
 
 
@@ -81,5 +81,9 @@ def _inputs_of(tree: Tree) -> str:
         return "**batch"
     forward = getattr(class_of(model), "forward", None)
     arguments = list(inspect.signature(forward).parameters.values())[1:] if inspect.isfunction(forward) else []
-    needed = [own.name for own in arguments if own.default is own.empty and own.kind is own.POSITIONAL_OR_KEYWORD]
+    needed = [
+        argument.name
+        for argument in arguments
+        if argument.default is argument.empty and argument.kind is argument.POSITIONAL_OR_KEYWORD
+    ]
     return ", ".join(needed) or "batch"

@@ -39,9 +39,11 @@ def is_norm_class(cls: type) -> bool:
     if issubclass(cls, _WEIGHTED):
         return False
     for base in cls.__mro__:
-        parts = words(base.__name__)
-        for index, word in enumerate(parts):
-            other = _OTHER_AFTER.intersection(parts[index:]) or _OTHER_BEFORE.intersection(parts[:index][-1:])
+        class_words = words(base.__name__)
+        for index, word in enumerate(class_words):
+            other = _OTHER_AFTER.intersection(class_words[index:]) or _OTHER_BEFORE.intersection(
+                class_words[:index][-1:]
+            )
             if _NORM.fullmatch(word) and not other:
                 return True
     return False
@@ -92,15 +94,15 @@ class Roles:
         biases = set(filter(_BIAS.search, set(last_names)))
         mask = self.tree.mask(map(biases.__contains__, last_names))
         for index in np.flatnonzero(mask & (self.tree.ndims > 1)).tolist():
-            mask[index] = self._is_shaped_to_broadcast(index) or self._has_a_index_for_each_expert(index)
+            mask[index] = self._is_shaped_to_broadcast(index) or self._has_a_row_for_each_expert(index)
         return mask
 
     def _is_shaped_to_broadcast(self, index: int) -> bool:
         return sum(size > 1 for size in self.tree.shapes[index]) <= 1
 
-    def _has_a_index_for_each_expert(self, index: int) -> bool:
+    def _has_a_row_for_each_expert(self, index: int) -> bool:
         tree = self.tree
-        beside = [tuple(tree.shapes[own]) for own in tree.own_indices(tree.owners[index])]
+        beside = [tuple(tree.shapes[other]) for other in tree.own_indices(tree.owners[index])]
         return any(len(other) == 3 and tuple(tree.shapes[index]) in (other[:2], other[::2]) for other in beside)
 
     @cached_property
@@ -184,7 +186,7 @@ def _maps_among(tree: Tree, bare: Mask, of_layers: Mask) -> Mask:
         seen = own_pass(tree, wanted, may_miss=wanted is bare)
         if not isinstance(seen, str):
             reached = bare & seen.reached
-            like_maps, like_tables = (with_twins(tree, reached & own) for own in (seen.weights, ~seen.weights))
+            like_maps, like_tables = (with_twins(tree, reached & kind) for kind in (seen.weights, ~seen.weights))
             by_twins = unknown & ~reached & (like_maps ^ like_tables)
             maps |= (reached & seen.weights) | (by_twins & like_maps)
             unknown &= ~(reached | by_twins | (wanted & (wanted is not bare)))  # a frozen copy need not be reached
@@ -279,15 +281,15 @@ def _classifiers(tree: Tree, node: int) -> list[int]:
     ):  # elsewhere it may mean anything
         return []
     given = model.get_classifier()
-    given = [unwrap(own) for own in (given if isinstance(given, (list, tuple)) else [given]) if own is not None]
+    given = [unwrap(layer) for layer in (given if isinstance(given, (list, tuple)) else [given]) if layer is not None]
     found = [_layers_in(tree, inner) for inner, module in enumerate(tree.modules) if module in given]
     if not found or any(len(layers) != 1 or not _is_linear(tree, layers[0]) for layers in found):
         return []
     layers, weights = [layers[0] for layers in found], layer_weights(tree)
     is_theirs = _indices_of(tree, layers)
     theirs, others = (
-        {output_width(tree, index) for index in np.flatnonzero(weights & own).tolist()}
-        for own in (is_theirs, ~is_theirs)
+        {output_width(tree, index) for index in np.flatnonzero(weights & side).tolist()}
+        for side in (is_theirs, ~is_theirs)
     )
     return [] if theirs & others else layers
 
@@ -304,8 +306,8 @@ def _layers_in(tree: Tree, node: int) -> list[int]:
     if node in tree.adapted:
         return [node]
     has_matrix = any(sum(size > 1 for size in tree.shapes[index]) > 1 for index in tree.own_indices(node))
-    own = [node] if has_matrix or isinstance(tree.modules[node], (nn.Linear, CONVOLUTION, *TABLES)) else []
-    return own + [layer for child in tree.children(node) for layer in _layers_in(tree, child)]
+    itself = [node] if has_matrix or isinstance(tree.modules[node], (nn.Linear, CONVOLUTION, *TABLES)) else []
+    return itself + [layer for child in tree.children(node) for layer in _layers_in(tree, child)]
 
 
 def _is_linear(tree: Tree, node: int) -> bool:
@@ -321,5 +323,7 @@ def _indices_of(tree: Tree, layers: list[int]) -> Mask:
 
 def _tagged(tree: Tree) -> Head | None:
     annotations = read_annotations(tree, Problems())
-    has_tag = [any(HEAD_TAG in tag.names for tag in annotations.chain(own)) for own in range(len(annotations.tags))]
+    has_tag = [
+        any(HEAD_TAG in tag.names for tag in annotations.chain(number)) for number in range(len(annotations.tags))
+    ]
     return Head(np.array(has_tag)[annotations.nearest], f'the tag "{HEAD_TAG}" covers it') if any(has_tag) else None

@@ -26,7 +26,9 @@ class Selection:
     def __init__(self, settings: Settings, tree: Tree, problems: Problems, excused: Collection[str] = ()) -> None:
         """Prepare to select from a tree. The entries named in `excused` may match nothing, as if they were optional."""
         self.tree = tree
-        self._may_unfreeze = any(own.frozen is False for own in (*settings.groups.values(), *settings.rules.values()))
+        self._may_unfreeze = any(
+            entry.frozen is False for entry in (*settings.groups.values(), *settings.rules.values())
+        )
         self.roles = Roles(tree, may_unfreeze=self._may_unfreeze)
         self.problems = problems
         self.indices_of_group: dict[str, Mask] = {}  # known once the groups are settled, in time for the rules

@@ -29,25 +29,25 @@ class Accumulation(Stage):
 
     def select(self, update: Update) -> None:
         slices, update.slices, update.waiting = update.slices, [], []
-        for part in slices:
-            every = part.info.configured.get(self.key)
+        for group_slice in slices:
+            every = group_slice.live.configured.get(self.key)
             if not every:
-                update.slices.append(part)
-            elif part.info.group.get(CALLS, 0) + 1 < every:
-                update.waiting.append(part)
+                update.slices.append(group_slice)
+            elif group_slice.live.group.get(CALLS, 0) + 1 < every:
+                update.waiting.append(group_slice)
             else:
-                update.slices.append(_with_all_gradients(update, part))
+                update.slices.append(_with_all_gradients(update, group_slice))
 
     @torch.no_grad()
     def before(self, update: Update) -> None:
         table = update.runtime.table
-        for part in update.waiting:
-            _gather(update, part)
-            table.add_keys(part.info, {CALLS: part.info.group.get(CALLS, 0) + 1})
-        for part in update.slices:
-            if part.info.configured.get(self.key):
-                _take_mean(update, part, part.info.group.get(CALLS, 0) + 1)
-                table.add_keys(part.info, {CALLS: 0})
+        for group_slice in update.waiting:
+            _gather(update, group_slice)
+            table.add_keys(group_slice.live, {CALLS: group_slice.live.group.get(CALLS, 0) + 1})
+        for group_slice in update.slices:
+            if group_slice.live.configured.get(self.key):
+                _take_mean(update, group_slice, group_slice.live.group.get(CALLS, 0) + 1)
+                table.add_keys(group_slice.live, {CALLS: 0})
         forget_norms(update)  # in every step, so that all stages of a pipeline measure equally often
 
     @torch.no_grad()
@@ -61,23 +61,23 @@ def first_state(like: Tensor) -> dict[str, Any]:
     return {SUM: torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32)), COUNT: 0}
 
 
-def _with_all_gradients(update: Update, part: Slice) -> Slice:
+def _with_all_gradients(update: Update, group_slice: Slice) -> Slice:
     """Give a gradient of zeros to the tensors that have none now, but have had one since the last update."""
-    grads = list(part.grads)
-    for place, param in enumerate(part.params):
+    grads = list(group_slice.grads)
+    for place, param in enumerate(group_slice.params):
         entry = update.optimizer.state.get(param, {})
         if grads[place] is None and entry.get(COUNT):
             grads[place] = torch.zeros_like(entry[SUM], dtype=getattr(param, "grad_dtype", None) or param.dtype)
             if grads[place].shape == param.shape and type(grads[place]) is type(param.detach()):
                 param.grad = grads[place]
-            if precision_in(part.info, param):
+            if precision_in(group_slice.live, param):
                 update.deferred_factors[id(grads[place])] = None
-    return dataclasses.replace(part, grads=grads)
+    return dataclasses.replace(group_slice, grads=grads)
 
 
-def _gather(update: Update, part: Slice) -> None:
+def _gather(update: Update, group_slice: Slice) -> None:
     cuts = update.runtime.model.cuts
-    for name, param, grad in zip(part.names, part.params, part.grads):
+    for name, param, grad in zip(group_slice.names, group_slice.params, group_slice.grads):
         if grad is None:
             continue
         entry = update.optimizer.state[param]
@@ -87,8 +87,8 @@ def _gather(update: Update, part: Slice) -> None:
         entry[COUNT] += 1
 
 
-def _take_mean(update: Update, part: Slice, calls: int) -> None:
-    for place, (param, grad) in enumerate(zip(part.params, part.grads)):
+def _take_mean(update: Update, group_slice: Slice, calls: int) -> None:
+    for place, (param, grad) in enumerate(zip(group_slice.params, group_slice.grads)):
         if grad is None:
             continue
         entry = update.optimizer.state[param]
@@ -97,9 +97,11 @@ def _take_mean(update: Update, part: Slice, calls: int) -> None:
         mean = entry[SUM].add_(update.true_gradient(grad)).div_(calls)
         if id(grad) in update.deferred_factors:  # the class gets it in float32, so it need not be rounded
             del update.deferred_factors[id(grad)]
-            part.grads[place] = mean.clone()
+            group_slice.grads[place] = mean.clone()
         else:
-            if part.names[place] in update.runtime.model.in_several_parts:  # the next part needs this step's gradient
+            if (
+                group_slice.names[place] in update.runtime.model.in_several_parts
+            ):  # the next part needs this step's gradient
                 update.notes.setdefault(_SHARED, []).append((grad, grad.clone()))
             grad.copy_(mean)
         entry[SUM].zero_()
@@ -110,8 +112,8 @@ def has_gathered(entry: TensorState) -> bool:
     return bool(entry.get(COUNT))
 
 
-def is_accumulating(*infos: LiveGroup) -> bool:
-    return any(info.configured.get(Accumulation.key) for info in infos)
+def is_accumulating(*live_groups: LiveGroup) -> bool:
+    return any(live.configured.get(Accumulation.key) for live in live_groups)
 
 
 def first_group_values(settings: Group) -> dict[str, int]:
@@ -121,7 +123,7 @@ def first_group_values(settings: Group) -> dict[str, int]:
 
 def join_the_count(table: GroupTable, new: Iterable[LiveGroup], before: Iterable[LiveGroup]) -> None:
     """Have each new torch group update in the same steps as the others of its group."""
-    calls = {(info.owner, info.configured.get(Accumulation.key)): info.group.get(CALLS) for info in before}
-    for info in new:
-        if count := calls.get((info.owner, info.configured.get(Accumulation.key))):
-            table.add_keys(info, {CALLS: count})
+    calls = {(live.owner, live.configured.get(Accumulation.key)): live.group.get(CALLS) for live in before}
+    for live in new:
+        if count := calls.get((live.owner, live.configured.get(Accumulation.key))):
+            table.add_keys(live, {CALLS: count})

@@ -41,8 +41,8 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: TorchGroup, subclas
         raise TypeError('add_param_group takes a dict with the key "params".')
     runtime.engine.require("add_param_group", Need.MODEL_TENSORS, Need.CHANGING_GROUPS)
     table, defaults, problems = runtime.table, runtime.defaults, Problems()
-    infos = table.sync_tensors(optimizer.param_groups)
-    taken: set[Any] = {*map(attrgetter("name"), infos), *map(dict.get, optimizer.param_groups, repeat("name"))}
+    live_groups = table.sync_tensors(optimizer.param_groups)
+    taken: set[Any] = {*map(attrgetter("name"), live_groups), *map(dict.get, optimizer.param_groups, repeat("name"))}
     name = given.get("name") or unique_name("added", taken)
     if name in taken:
         problems.add("name", f'a group is called "{name}" already. Choose another name.')
@@ -60,7 +60,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: TorchGroup, subclas
         optimizer,
         *(inner.instance for inner in runtime.inner_optimizers.values() if not inner.is_the_optimizer),
     ]
-    with undone_on_error([remember_optimizer(own) for instance in instances for own in with_wrapped(instance)]):
+    with undone_on_error([remember_optimizer(holder) for instance in instances for holder in with_wrapped(instance)]):
         if inner := runtime.inner_optimizers.get(label):
             with at_work(inner, optimizer, []) as instance:
                 group = filled_in(instance, inner.cls, {**dict(settings.group_options), **values, "params": params})
@@ -71,7 +71,7 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: TorchGroup, subclas
         if defaults.lr_like and not isinstance(group["lr"], Tensor):
             group["lr"] = tensor_lr(group["lr"], defaults.lr_like)
         name_of = dict(zip(params, names))
-        info = LiveGroup(
+        live = LiveGroup(
             group=group,
             name=name,
             owner=given.get("group") or (defaults.name if defaults.clips_alone and defaults.path else name),
@@ -82,16 +82,16 @@ def add_group(optimizer: Optimizer, runtime: Runtime, given: TorchGroup, subclas
             added=True,
         )
         if scheduling:
-            scheduling.admit(info)
+            scheduling.admit(live)
     runtime.inner_optimizers = {**runtime.inner_optimizers, label: inner}
-    if inner.traits.is_torch and not has_views({}, info):
+    if inner.traits.is_torch and not has_views({}, live):
         complete_state(inner.traits, group, optimizer.state)
-    table.add(info)
+    table.add(live)
     place_groups(optimizer, table.groups)
     if scheduling:
         if "lr" in values and "initial_lr" not in values:
-            _take_as_rate_in_force(scheduling, info)
-        scheduling.write_only(info)
+            _take_as_rate_in_force(scheduling, live)
+        scheduling.write_only(live)
 
 
 def _new_inner(cls: type, settings: Group, params: list[Tensor], values: dict[str, Any]) -> InnerOptimizer:
@@ -100,24 +100,24 @@ def _new_inner(cls: type, settings: Group, params: list[Tensor], values: dict[st
     return InnerOptimizer(settings.optimizer.cls, instance, for_trials)
 
 
-def _take_as_rate_in_force(scheduling: Scheduling, info: LiveGroup) -> None:
+def _take_as_rate_in_force(scheduling: Scheduling, live: LiveGroup) -> None:
     """Give the group the base value from which its schedule and the scales lead to its `lr` now.
 
     At step 0 `lr` is the base value, as for a group that a torch scheduler finds.
     """
-    wanted, step = info.configured["values"]["lr"], scheduling.last_epoch
-    if not info.configured["schedule"]:
-        info.scaled_by = scale_of(scheduling.scales, info)
+    wanted, step = live.configured["values"]["lr"], scheduling.last_epoch
+    if not live.configured["schedule"]:
+        live.scaled_by = scale_of(scheduling.scales, live)
         return
-    info.takes_stored_lr = True
-    if step <= 0 or not (first := scheduling.rate_at(info, step, scheduling.by_tokens)) or first == wanted:
+    live.takes_stored_lr = True
+    if step <= 0 or not (first := scheduling.rate_at(live, step, scheduling.by_tokens)) or first == wanted:
         return
-    scheduling.set_base_of_added(info, guess := wanted * wanted / first)
-    second = scheduling.rate_at(info, step, scheduling.by_tokens)
+    scheduling.set_base_of_added(live, guess := wanted * wanted / first)
+    second = scheduling.rate_at(live, step, scheduling.by_tokens)
     if (
         second is not None and second != first and not math.isclose(second, wanted)
     ):  # a floor is not in proportion to the base value
-        scheduling.set_base_of_added(info, max(guess + (wanted - second) * (guess - wanted) / (second - first), wanted))
+        scheduling.set_base_of_added(live, max(guess + (wanted - second) * (guess - wanted) / (second - first), wanted))
 
 
 def _named_params(
@@ -129,7 +129,7 @@ def _named_params(
     pairs = [item if isinstance(item, tuple) else (f"{name}.{index}", item) for index, item in enumerate(items)]
     params, names = [param for _, param in pairs], list(given.get("param_names") or [key for key, _ in pairs])
     # `head.named_parameters()` gives "weight" for every head.
-    if not set(names).isdisjoint(chain.from_iterable(map(attrgetter("names"), runtime.table.infos))):
+    if not set(names).isdisjoint(chain.from_iterable(map(attrgetter("names"), runtime.table.live_groups))):
         names = [f"{name}.{key}" for key in names]
     if not params:
         problems.add("params", "is empty. Pass at least one tensor.")

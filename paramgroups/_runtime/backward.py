@@ -44,7 +44,7 @@ class Hooks:
             return
         self._installed_for, self._places = runtime.table.version, {}
         in_backward, cuts = runtime.options.get("in_backward"), runtime.model.cuts
-        params = [param for info in runtime.table.infos for param in info.group["params"]]
+        params = [param for live in runtime.table.live_groups for param in live.group["params"]]
         take_off_hooks(params, keep=lambda other: other is not runtime and _are_parts_of_one(runtime, other))
         if not needs_gradient_hooks(runtime):
             STEP_HOOK.stop(self)
@@ -52,11 +52,11 @@ class Hooks:
         self._optimizer = weakref.ref(optimizer)
         self._seen.clear()
         hook, self._may_be_replica = _Hook(optimizer), not any(map(is_dtensor, params))
-        for info in runtime.table.infos:
-            for name, param in zip(info.names, info.group["params"]):
+        for live in runtime.table.live_groups:
+            for name, param in zip(live.names, live.group["params"]):
                 has_rows = name in cuts and cuts[name].rows is not None
                 if param.requires_grad and (in_backward or has_rows or name in runtime.model.frozen_at_times):
-                    self._places[id(param)] = info, name
+                    self._places[id(param)] = live, name
                     param.register_post_accumulate_grad_hook(hook)
         if self._places:
             STEP_HOOK.listen(self)
@@ -70,8 +70,8 @@ class Hooks:
         if self._seen.get(optimizer) == sizes or _are_parts_of_one(runtime, runtime_of(innermost(optimizer))):
             return
         self._seen[optimizer] = sizes
-        own = set(map(id, ours.param_groups))  # a wrapper around ours shows these too
-        params = [param for group in optimizer.param_groups if id(group) not in own for param in group["params"]]
+        group_ids = set(map(id, ours.param_groups))  # a wrapper around ours shows these too
+        params = [param for group in optimizer.param_groups if id(group) not in group_ids for param in group["params"]]
         take_off_hooks(params, keep=lambda other: other is not runtime)
 
     def is_frozen(self, runtime: Runtime, param: Tensor) -> bool:
@@ -88,12 +88,12 @@ class Hooks:
                 self._find_places(runtime)
         if id(param) not in self._places or param.grad is None or not needs_gradient_hooks(runtime):
             return
-        info, name = self._places[id(param)]
+        live, name = self._places[id(param)]
         if HOOKS_COME_EARLY and is_offloaded(param):
             torch.accelerator.synchronize()
         if stage:
             stage.note_gradient(name, param)
-            take_step_of_one(optimizer, runtime, info, name, param)
+            take_step_of_one(optimizer, runtime, live, name, param)
             param.grad = None
         elif name in runtime.model.frozen_at_times and _is_frozen_in_all_parts(param):
             # Zeros and not None, which DDP would refuse. They count in nobody's clipping, and hold no inf.
@@ -102,8 +102,10 @@ class Hooks:
             param.grad = without_other_rows(cut, param.grad)  # if it was resized, the step says so
 
     def _find_places(self, runtime: Runtime) -> None:
-        infos = runtime.table.infos
-        self._places = {id(p): (info, name) for info in infos for name, p in zip(info.names, info.group["params"])}
+        live_groups = runtime.table.live_groups
+        self._places = {
+            id(p): (live, name) for live in live_groups for name, p in zip(live.names, live.group["params"])
+        }
 
 
 def needs_gradient_hooks(runtime: Runtime) -> bool:

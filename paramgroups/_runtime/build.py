@@ -102,8 +102,8 @@ class Builder:
             for name, group in data.settings.groups.items()
             if name in self._timelines
         }
-        waiting = [own for own in data.planned_groups if any(own.group.freeze_times)]
-        timed = [data.names[index] for own in waiting for index in own.indices.tolist()]
+        waiting = [planned for planned in data.planned_groups if any(planned.group.freeze_times)]
+        timed = [data.names[index] for planned in waiting for index in planned.indices.tolist()]
         self._facts = ModelFacts(
             order=dict(zip(data.names, range(len(indices)))),
             other_names={data.names[index]: data.other_names(index) for index in data.ties},
@@ -158,9 +158,9 @@ class Builder:
         by_class: dict[type, list[PlannedGroup]] = {}
         for planned_group in planned_groups:
             by_class.setdefault(planned_group.group.optimizer.cls, []).append(planned_group)
-        for own in by_class.values():
-            self._check_class(own, len(by_class) > 1, problems)
-            check_one_rate(own, problems)
+        for of_class in by_class.values():
+            self._check_class(of_class, len(by_class) > 1, problems)
+            check_one_rate(of_class, problems)
         configured = list(dict.fromkeys(planned_group.group for planned_group in planned_groups))
         for settings in configured:
             check_class(self._engine, settings, problems)
@@ -168,10 +168,10 @@ class Builder:
         check_stages(self._engine, stages, problems)
         views = self._views(planned_groups, problems)
         stepping = {}
-        for cls, own in by_class.items():
-            has_views = views and any(param in views for planned in own for param in self.tensors_of(planned))
+        for cls, of_class in by_class.items():
+            has_views = views and any(param in views for planned in of_class for param in self.tensors_of(planned))
             if data.settings.in_backward or has_views:
-                stepping[cls] = try_stepping(planned_group.group for planned_group in own)
+                stepping[cls] = try_stepping(planned_group.group for planned_group in of_class)
         if data.settings.in_backward:
             check_in_backward(stages, configured, stepping, names is not None or bool(data.parts), problems)
         problems.raise_any()
@@ -196,18 +196,20 @@ class Builder:
 
     def finish(self, job: Job, instances: dict[type, Optimizer]) -> Built:
         """Return what our step and our scheduler need to know of the classes' instances."""
-        inner_optimizers, infos, timelines = {}, {}, {}
+        inner_optimizers, live_groups, timelines = {}, {}, {}
         for cls, instance in instances.items():
-            own, label = job.by_class[cls], job.labels[cls]
-            settings = dataclasses.replace(own[0].group.for_the_run(), schedules={})
+            of_class, label = job.by_class[cls], job.labels[cls]
+            settings = dataclasses.replace(of_class[0].group.for_the_run(), schedules={})
             inner_optimizers[label] = InnerOptimizer(cls, instance, settings)
-            for planned_group, group in zip(own, instance.param_groups):
+            for planned_group, group in zip(of_class, instance.param_groups):
                 timelines[planned_group.name] = self._timeline(planned_group, group)
-                infos[planned_group] = self._info(planned_group, group, label)
+                live_groups[planned_group] = self._live_group(planned_group, group, label)
 
         data, defaults = self._data, job.defaults.for_the_run()
         runtime = Runtime(
-            table=GroupTable(map(infos.__getitem__, job.planned_groups), TensorNames(self._identities, data.names)),
+            table=GroupTable(
+                map(live_groups.__getitem__, job.planned_groups), TensorNames(self._identities, data.names)
+            ),
             inner_optimizers=inner_optimizers,
             model=self._facts,
             defaults=dataclasses.replace(defaults, schedules={}),
@@ -259,10 +261,12 @@ class Builder:
         if not has_halves(self._tensors):
             return
         halves, problems = dict[Group, dict[str, torch.dtype]](), Problems()
-        for planned_group in [own for own in self._data.planned_groups if self._rounds_by_default(own.group)]:
+        for planned_group in [
+            planned for planned in self._data.planned_groups if self._rounds_by_default(planned.group)
+        ]:
             dtypes = {self._data.names[index]: self._tensors[index].dtype for index in planned_group.indices.tolist()}
             halves.setdefault(planned_group.group, {}).update(
-                {name: own for name, own in dtypes.items() if own in HALVES}
+                {name: dtype for name, dtype in dtypes.items() if dtype in HALVES}
             )
         for group, dtypes in halves.items():
             require_key(group.optimizer, dtypes, problems)
@@ -325,7 +329,7 @@ class Builder:
             text = f"{group.optimizer.title} keeps no {what} in its groups, so no schedule can move it. Remove this."
             raise config_error([(path, text)])
 
-    def _info(self, planned_group: PlannedGroup, group: TorchGroup, label: str) -> LiveGroup:
+    def _live_group(self, planned_group: PlannedGroup, group: TorchGroup, label: str) -> LiveGroup:
         data, settings = self._data, planned_group.group
         described, in_tokens, defaults = self._descriptions[settings.name]
         we_choose = leaves_kernel_to_us(settings.optimizer) and not data.sparse[planned_group.indices].any()
@@ -412,8 +416,12 @@ def check_one_rate(planned_groups: list[PlannedGroup], problems: Problems) -> No
     chain = [link.traits for link in first.optimizer.chain]
     if not any(traits.one_rate for traits in chain):
         return
-    moving = [own for own in planned_groups if own.base("lr") != 0 or not any(traits.rests_at_zero for traits in chain)]
-    rates = {(own.base("lr"), str(own.group.schedules.get("lr"))): own for own in moving}
+    moving = [
+        planned
+        for planned in planned_groups
+        if planned.base("lr") != 0 or not any(traits.rests_at_zero for traits in chain)
+    ]
+    rates = {(planned.base("lr"), str(planned.group.schedules.get("lr"))): planned for planned in moving}
     if len(rates) > 1:
         listed = some([f"{planned_group.name} ({lr})" for (lr, _), planned_group in rates.items()], 4)
         problems.add(

@@ -39,8 +39,11 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
 def slices_by_inner(runtime: Runtime, slices: list[Slice]) -> dict[InnerOptimizer, list[Slice]]:
     if len(runtime.inner_optimizers) == 1 and slices:
         return {next(iter(runtime.inner_optimizers.values())): slices}
-    slice_of = {part.info: part for part in slices}
-    return {inner: list(map(slice_of.__getitem__, own)) for inner, own in runtime.by_inner(list(slice_of)).items()}
+    slice_of = {group_slice.live: group_slice for group_slice in slices}
+    return {
+        inner: list(map(slice_of.__getitem__, its_groups))
+        for inner, its_groups in runtime.by_inner(list(slice_of)).items()
+    }
 
 
 def step_class(
@@ -104,13 +107,13 @@ def around_closure(
 def class_at_work(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> Iterator[Any]:
     """Yield the inner optimizer's instance with all its groups, in which only `slices` show gradients."""
     runtime = update.runtime
-    infos = runtime.by_inner(update.infos).get(inner, [])
+    live_groups = runtime.by_inner(update.live_groups).get(inner, [])
     with (
-        _one_rate_in_all_groups(update, inner, infos, slices),
-        _own_writes_noted(runtime, infos),
-        only_these_gradients(infos, slices),
-        at_work(inner, update.optimizer, infos) as instance,
-        in_views(runtime, inner, instance, infos) as targets,
+        _one_rate_in_all_groups(update, inner, live_groups, slices),
+        _own_writes_noted(runtime, live_groups),
+        only_these_gradients(live_groups, slices),
+        at_work(inner, update.optimizer, live_groups) as instance,
+        in_views(runtime, inner, instance, live_groups) as targets,
     ):
         if targets:
             for param, grad in zip(joined(slices, "params"), joined(slices, "grads")):
@@ -121,46 +124,46 @@ def class_at_work(update: Update, inner: InnerOptimizer, slices: list[Slice]) ->
             yield instance
         finally:
             runtime.class_is_stepping = False
-            for own in targets.values():
-                own.is_update = update.has_gradients
+            for view_tensors in targets.values():
+                view_tensors.is_update = update.has_gradients
 
 
 @contextmanager
 def _one_rate_in_all_groups(
-    update: Update, inner: InnerOptimizer, infos: list[LiveGroup], slices: list[Slice]
+    update: Update, inner: InnerOptimizer, live_groups: list[LiveGroup], slices: list[Slice]
 ) -> Iterator[None]:
     """Give the groups that are left out the others' rate. A class with one rate may read it from any group."""
     table, rates = update.runtime.table, {}
     has_one_rate = any(traits_of(type(holder)).one_rate for holder in with_wrapped(inner.within(update.optimizer)))
     if has_one_rate and slices:
-        active = {part.info for part in slices}
-        rates = {info: info.group["lr"] for info in infos if info not in active}
-    for info in rates:
-        table.set_unwatched(info, "lr", slices[0].info.group["lr"])
+        active = {group_slice.live for group_slice in slices}
+        rates = {live: live.group["lr"] for live in live_groups if live not in active}
+    for live in rates:
+        table.set_unwatched(live, "lr", slices[0].live.group["lr"])
     try:
         yield
     finally:
-        for info, lr in rates.items():
-            table.set_values(info, {"lr": lr})
+        for live, lr in rates.items():
+            table.set_values(live, {"lr": lr})
 
 
 @contextmanager
-def _own_writes_noted(runtime: Runtime, infos: list[LiveGroup]) -> Iterator[None]:
+def _own_writes_noted(runtime: Runtime, live_groups: list[LiveGroup]) -> Iterator[None]:
     """Keep what a class writes into its groups from counting as an edit by the user."""
-    before = [(info, what, get_value(info.group, what)) for info in infos for what in info.seen]
+    before = [(live, what, get_value(live.group, what)) for live in live_groups for what in live.seen]
     try:
         yield
     finally:
-        for info, what, value in before:
-            if get_value(info.group, what) is not value:
-                runtime.table.mark_seen(info, [what])
+        for live, what, value in before:
+            if get_value(live.group, what) is not value:
+                runtime.table.mark_seen(live, [what])
 
 
 # Shows an optimizer class an update: its gradients, and no others.
 
 
 @contextmanager
-def only_these_gradients(infos: list[LiveGroup], slices: list[Slice]) -> Iterator[None]:
+def only_these_gradients(live_groups: list[LiveGroup], slices: list[Slice]) -> Iterator[None]:
     """Hide the gradients that the groups have and the slices do not.
 
     The groups themselves stay, since a class such as Prodigy keeps running values in every group.
@@ -168,8 +171,8 @@ def only_these_gradients(infos: list[LiveGroup], slices: list[Slice]) -> Iterato
     pairs = zip(joined(slices, "params"), joined(slices, "grads"))
     shown = {id(param): param for param, grad in pairs if grad is not None}
     hidden = []
-    for info in infos:
-        for param in info.group["params"]:
+    for live in live_groups:
+        for param in live.group["params"]:
             if id(param) not in shown and param.grad is not None:
                 hidden.append((param, param.grad))
                 param.grad = None

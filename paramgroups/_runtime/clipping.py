@@ -47,7 +47,7 @@ class GradientNorms:
 
     def scopes(self, update: Update) -> list[Scope]:
         """Return the scopes. They are worked out again only when the groups have changed, or one has thawed."""
-        key = update.runtime.table.version, [part.info for part in update.slices]
+        key = update.runtime.table.version, [group_slice.live for group_slice in update.slices]
         if key != self._found_for:
             self._found_for, self._scopes = key, _find_scopes(update)
         return self._scopes
@@ -87,7 +87,7 @@ def _norm_of_waiting(update: Update) -> Tensor:
 
 
 def _any_tensor(update: Update) -> Tensor:
-    tensor: Tensor = next(param for info in update.runtime.table.infos for param in info.group["params"])
+    tensor: Tensor = next(param for live in update.runtime.table.live_groups for param in live.group["params"])
     return tensor
 
 
@@ -97,13 +97,13 @@ def _measure(update: Update) -> list[Measured]:
     params, grads = joined(update.slices, "params"), joined(update.slices, "grads")
     measured = []
     for scope in kept.scopes(update):
-        own = list(map(grads.__getitem__, scope.positions))
-        if update.deferred_factors and not update.deferred_factors.keys().isdisjoint(map(id, own)):
-            true = list(map(update.true_gradient, own))
+        in_scope = list(map(grads.__getitem__, scope.positions))
+        if update.deferred_factors and not update.deferred_factors.keys().isdisjoint(map(id, in_scope)):
+            true = list(map(update.true_gradient, in_scope))
             norm = engine.norm(map(params.__getitem__, scope.positions), true, NormMeter(in_float32=True))
         else:
-            norm = engine.norm(map(params.__getitem__, scope.positions), own, scope.meter)
-        measured.append(Measured(scope, norm, own))
+            norm = engine.norm(map(params.__getitem__, scope.positions), in_scope, scope.meter)
+        measured.append(Measured(scope, norm, in_scope))
     if update.runtime.peers.stage_keys:
         measured = _over_all_peers(update, measured)
     kept.latest = {scope.name: norm for scope, norm, _ in measured if scope.max_norm}
@@ -111,10 +111,10 @@ def _measure(update: Update) -> list[Measured]:
 
 
 def _over_all_peers(update: Update, measured: list[Measured]) -> list[Measured]:
-    own = {(item.scope.name, item.scope.max_norm): item for item in measured}
-    norms = update.runtime.peers.join_norms({key: item.norm for key, item in own.items()}, _any_tensor(update))
+    here = {(item.scope.name, item.scope.max_norm): item for item in measured}
+    norms = update.runtime.peers.join_norms({key: item.norm for key, item in here.items()}, _any_tensor(update))
     return [
-        own[key]._replace(norm=norm) if key in own else Measured(Scope(*key, [], NormMeter()), norm, [])
+        here[key]._replace(norm=norm) if key in here else Measured(Scope(*key, [], NormMeter()), norm, [])
         for key, norm in norms.items()
     ]
 
@@ -130,16 +130,18 @@ def _find_scopes(update: Update) -> list[Scope]:
     order, start = update.runtime.model.order, 0
     measures_all = any(stage.needs_every_norm for stage in update.stages)
     places: dict[ScopeKey, list[tuple[int, int]]] = {}
-    for part in update.slices:
-        configured = part.info.configured
-        owner = part.info.clipped_with or part.info.owner
+    for group_slice in update.slices:
+        configured = group_slice.live.configured
+        owner = group_slice.live.clipped_with or group_slice.live.owner
         name, limit = scope_key(owner, configured["max_grad_norm"], configured["clips_alone"])
         if limit or measures_all:
-            own = [(order.get(key, len(order)), position) for position, key in enumerate(part.names, start)]
-            places.setdefault((name, limit), []).extend(own)
-        start += len(part.names)
+            ranked = [(order.get(key, len(order)), position) for position, key in enumerate(group_slice.names, start)]
+            places.setdefault((name, limit), []).extend(ranked)
+        start += len(group_slice.names)
     # The order of a sum decides its rounding. This is the one of `clip_grad_norm_(model.parameters())`.
-    return [Scope(*scope, [position for _, position in sorted(own)], NormMeter()) for scope, own in places.items()]
+    return [
+        Scope(*scope, [position for _, position in sorted(ranked)], NormMeter()) for scope, ranked in places.items()
+    ]
 
 
 # `on_nonfinite`: skips an update whose gradients hold inf or NaN, or raises. Clipping checks without the key too.
@@ -300,7 +302,7 @@ class Clipping(Stage):
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[LiveGroup], step: int) -> None:
+    def why_not_captured(self, live_groups: list[LiveGroup], step: int) -> None:
         return None
 
 
@@ -313,8 +315,12 @@ class ClippingEach(Stage):
 
     @torch.no_grad()
     def before(self, update: Update) -> None:
-        limited = [(part, limit) for part in update.slices if (limit := part.info.configured.get(self.key))]
-        measured = [batch for part, limit in limited for batch in _measure_each(update, part, limit)]
+        limited = [
+            (group_slice, limit)
+            for group_slice in update.slices
+            if (limit := group_slice.live.configured.get(self.key))
+        ]
+        measured = [batch for group_slice, limit in limited for batch in _measure_each(update, group_slice, limit)]
         if not update.runtime.peers.stage_keys:  # the stages of a pipeline do not share these norms
             check_before_clipping(update, [norms.max() for _, _, norms in measured])
         for grads, limit, norms in measured:
@@ -325,14 +331,14 @@ class ClippingEach(Stage):
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[LiveGroup], step: int) -> None:
+    def why_not_captured(self, live_groups: list[LiveGroup], step: int) -> None:
         return None
 
 
-def _measure_each(update: Update, part: Slice, limit: float) -> Iterator[tuple[list[Any], float, Tensor]]:
+def _measure_each(update: Update, group_slice: Slice, limit: float) -> Iterator[tuple[list[Any], float, Tensor]]:
     """Yield gradients, their limit and a vector of their norms. Whole, dense ones on one device come together."""
     engine, whole = update.runtime.engine, dict[Any, list[Tensor]]()
-    for param, grad in zip(part.params, part.grads):
+    for param, grad in zip(group_slice.params, group_slice.grads):
         if engine.shows_shapes and type(grad) is Tensor and not grad.is_sparse:
             whole.setdefault((grad.device, grad.dtype), []).append(grad)
         elif grad is not None or not engine.shows_shapes:  # other processes may have a piece of it

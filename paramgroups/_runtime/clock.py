@@ -80,34 +80,34 @@ class Clock:
         """Note that the optimizer has got state in some other way than by a load or an update that can be counted."""
         self.is_fresh, self.loaded_step = False, 0
 
-    def count_update(self, infos: list[LiveGroup], has_torch_scheduler: bool) -> int:
+    def count_update(self, live_groups: list[LiveGroup], has_torch_scheduler: bool) -> int:
         """Count an update, report mistakes that show only now, and return the step that holds for the update."""
         if has_torch_scheduler and self.updates_since_move >= max(_PATIENCE - 1, 2 * self.updates_per_move):
-            self._refuse_to_stand_still(infos)
+            self._refuse_to_stand_still(live_groups)
         self.updates += 1
         self.updates_since_move += 1
         self.is_fresh, self.loaded_step = False, 0
         if self.updates_since_move == _PATIENCE and not self.step:
-            self._warn_if_stuck(infos, has_torch_scheduler)
+            self._warn_if_stuck(live_groups, has_torch_scheduler)
         return self.step
 
-    def _refuse_to_stand_still(self, infos: list[LiveGroup]) -> None:
+    def _refuse_to_stand_still(self, live_groups: list[LiveGroup]) -> None:
         """Raise if another scheduler has taken the place of ours, and a group should have thawed or stopped by now."""
         due = self.step + self.updates_since_move
-        if late := [info.name for info in infos if info.is_frozen_at(self.step) != info.is_frozen_at(due)]:
+        if late := [live.name for live in live_groups if live.is_frozen_at(self.step) != live.is_frozen_at(due)]:
             raise RuntimeError(
                 f"frozen_until and frozen_after of {some(late)} count the steps of the scheduler that the factory "
                 f"returned, and it has stood still for {self.updates_since_move} updates beside another scheduler. "
                 "Step it after every update too. For a count of epochs, write a duration such as 2 epochs."
             )
 
-    def _warn_if_stuck(self, infos: list[LiveGroup], has_torch_scheduler: bool) -> None:
-        def is_stuck(info: LiveGroup) -> bool:
-            if info.frozen_until:
+    def _warn_if_stuck(self, live_groups: list[LiveGroup], has_torch_scheduler: bool) -> None:
+        def is_stuck(live: LiveGroup) -> bool:
+            if live.frozen_until:
                 return not has_torch_scheduler  # then it is an error, once the thaw is due
-            return bool(info.configured["schedule"] and not info.group["lr"] and info.configured["values"]["lr"])
+            return bool(live.configured["schedule"] and not live.group["lr"] and live.configured["values"]["lr"])
 
-        if stuck := [info.name for info in infos if is_stuck(info)]:
+        if stuck := [live.name for live in live_groups if is_stuck(live)]:
             warn(
                 f"The optimizer has made {self.updates_since_move} updates, but its scheduler has not moved and holds "
                 f"the lr of {some(stuck)} at 0. Call scheduler.step() after optimizer.step()."

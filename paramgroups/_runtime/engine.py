@@ -54,7 +54,7 @@ class Engine:
         if text := self.refusal(what, needs):
             raise ValueError(text)
 
-    def warn_of(self, infos: list[LiveGroup], inner_optimizers: Mapping[str, InnerOptimizer]) -> None:
+    def warn_of(self, live_groups: list[LiveGroup], inner_optimizers: Mapping[str, InnerOptimizer]) -> None:
         """Warn of what will go wrong later with the groups that have just been built."""
 
     def outermost(self, optimizer: Optimizer) -> Optimizer:
@@ -64,14 +64,14 @@ class Engine:
     # The step
 
     def begin_step(self, optimizer: Optimizer, table: GroupTable, clock: Clock) -> tuple[list[LiveGroup], int]:
-        """Return the groups that this call of `step` is for, and the clock's reading for it."""
-        infos = table.sync_tensors(optimizer.param_groups)
+        """Return the groups that this call of `step` is for, and the step that holds for it."""
+        live_groups = table.sync_tensors(optimizer.param_groups)
         if clock.is_fresh and not optimizer.state:  # the model may have been cast since the build
-            for info in infos:
-                table.record_shapes_and_dtypes(info)
-        return infos, clock.count_update(infos, has_torch_scheduler(self.outermost(optimizer)))
+            for live in live_groups:
+                table.record_shapes_and_dtypes(live)
+        return live_groups, clock.count_update(live_groups, has_torch_scheduler(self.outermost(optimizer)))
 
-    def own_part(self, slices: list[Slice]) -> list[Slice]:
+    def own_share(self, slices: list[Slice]) -> list[Slice]:
         """Return what this process updates."""
         return slices
 
@@ -92,7 +92,7 @@ class Engine:
         """Return the state dict with the state that other processes keep."""
         return state_dict
 
-    def before_load(self, state_dict: object, infos: list[LiveGroup]) -> Any:
+    def before_load(self, state_dict: object, live_groups: list[LiveGroup]) -> Any:
         """Return the state dict with the right name at each index. What is given is not yet known to be one."""
         return state_dict
 
@@ -148,18 +148,18 @@ _GRAD = attrgetter("grad")
 class Slice:
     """Some tensors of one torch group. The lists are parallel. A stage replaces them, and never edits them."""
 
-    info: LiveGroup
+    live: LiveGroup
     names: list[str]
     params: list[Tensor]
     grads: list[Any]  # of the rows that train, or None for a tensor that is left out of the update
 
 
-def whole_groups(infos: list[LiveGroup]) -> list[Slice]:
+def whole_groups(live_groups: list[LiveGroup]) -> list[Slice]:
     """Return a slice with all tensors for each group, with the gradients that they have now."""
     slices = []
-    for info in infos:
-        params = info.group["params"]
-        slices.append(Slice(info, info.names, params, [*map(_GRAD, params)]))
+    for live in live_groups:
+        params = live.group["params"]
+        slices.append(Slice(live, live.names, params, [*map(_GRAD, params)]))
     return slices
 
 

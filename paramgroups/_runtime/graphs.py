@@ -42,40 +42,40 @@ def suits_compiler(optimizer: Optimizer, runtime: Runtime) -> bool:
         return False
     if Need.MODEL_TENSORS in runtime.engine.lacks:  # each call would be for other tensors
         return False
-    if is_accumulating(*runtime.table.infos):
+    if is_accumulating(*runtime.table.live_groups):
         return False
     if runtime.options.get("in_backward"):
         return False
-    if formed := [info for info in runtime.table.infos if has_views(runtime.model.cuts, info)]:
-        _warn_once(runtime, formed)
+    if viewed := [live for live in runtime.table.live_groups if has_views(runtime.model.cuts, live)]:
+        _warn_once(runtime, viewed)
         return False
     if any(inner.traits.needs_closure for inner in runtime.inner_optimizers.values()):
         return False
     # A step that creates state would be compiled just for itself.
     runtime.do_deferred()
-    infos = runtime.table.sync_tensors(optimizer.param_groups)
-    active = [info for info in infos if not info.is_frozen_at(runtime.clock.step_in_force)]
+    live_groups = runtime.table.sync_tensors(optimizer.param_groups)
+    active = [live for live in live_groups if not live.is_frozen_at(runtime.clock.step_in_force)]
     last = runtime.instance_of(_LastStep)
     is_first, last.active_groups = len(active) != last.active_groups, len(active)
-    return not is_first or all(optimizer.state.get(param) for info in active for param in info.group["params"])
+    return not is_first or all(optimizer.state.get(param) for live in active for param in live.group["params"])
 
 
-def _warn_once(runtime: Runtime, formed: list[LiveGroup]) -> None:
+def _warn_once(runtime: Runtime, viewed: list[LiveGroup]) -> None:
     """Say that the step is not compiled, unless it has a compiled kernel of our own."""
     last = runtime.instance_of(_LastStep)
     if last.has_warned:
         return
     last.has_warned = True
 
-    def has_kernel(info: LiveGroup) -> bool:
-        params, is_fused = info.group["params"], info.kernel_in_use == "fused"
-        is_plain = runtime.model.cuts.keys().isdisjoint(info.names) and all(p.dtype != torch.float16 for p in params)
-        is_direct = runtime.inner_optimizers[info.optimizer].traits.direct_kernel and not isinstance(
-            info.group["lr"], Tensor
+    def has_kernel(live: LiveGroup) -> bool:
+        params, is_fused = live.group["params"], live.kernel_in_use == "fused"
+        is_plain = runtime.model.cuts.keys().isdisjoint(live.names) and all(p.dtype != torch.float16 for p in params)
+        is_direct = runtime.inner_optimizers[live.optimizer].traits.direct_kernel and not isinstance(
+            live.group["lr"], Tensor
         )
         return bool(is_fused and is_plain and is_direct and has_compiler(params[0].device))
 
-    if names := [info.name for info in formed if not has_kernel(info)]:
+    if names := [live.name for live in viewed if not has_kernel(live)]:
         warn(
             f"torch.compile leaves this step as it is, since {some(names)} have half-precision weights, rows or "
             "pieces. Call optimizer.step itself. To compile it, set precision to false, which loses small updates, and "
@@ -84,7 +84,10 @@ def _warn_once(runtime: Runtime, formed: list[LiveGroup]) -> None:
 
 
 def prepare_compiled(update: Update, slices: list[Slice]) -> Apply:
-    calls = [(unhooked_step(inner.cls), inner, own) for inner, own in slices_by_inner(update.runtime, slices).items()]
+    calls = [
+        (unhooked_step(inner.cls), inner, class_slices)
+        for inner, class_slices in slices_by_inner(update.runtime, slices).items()
+    ]
     return functools.partial(_apply, update, calls)
 
 
@@ -114,13 +117,13 @@ def _close(view: ExitStack) -> None:
 def _fit_groups(update: Update, inner: InnerOptimizer) -> None:
     """Change the groups of one of torch's classes, for good, so that its step compiles once."""
     table = update.runtime.table
-    for info in update.runtime.by_inner(update.infos)[inner]:
-        group = info.group
+    for live in update.runtime.by_inner(update.live_groups)[inner]:
+        group = live.group
         complete_state(inner.traits, group, update.optimizer.state)
         if not isinstance(group["lr"], Tensor):  # a float would be a constant of the graph
-            table.hold_lr_as_tensor(info, torch.tensor(group["lr"], dtype=torch.float64, device="cpu"))
+            table.hold_lr_as_tensor(live, torch.tensor(group["lr"], dtype=torch.float64, device="cpu"))
         if group.get("foreach") and not inner.traits.foreach_takes_tensor_lr:
-            table.set_unwatched(info, "foreach", None)
+            table.set_unwatched(live, "foreach", None)
 
 
 # CUDA graphs. A replay runs no Python, so all that changes from step to step must be a tensor on the device.
@@ -138,43 +141,45 @@ class DeviceRates:
         if key == self._done_for and runtime.clock.updates:
             return
         self._done_for = key
-        for info in runtime.table.infos:
-            group = info.group
+        for live in runtime.table.live_groups:
+            group = live.group
             if not (group.get("capturable") and group["params"] and not isinstance(group.get("lr"), Tensor)):
                 continue
             device = group["params"][0].device
-            if runtime.inner_optimizers[info.optimizer].traits.is_torch and device.type not in ("cpu", "meta"):
+            if runtime.inner_optimizers[live.optimizer].traits.is_torch and device.type not in ("cpu", "meta"):
                 lr = torch.full((), group["lr"], dtype=torch.float32, device=device)
                 self._made[id(lr)] = lr
-                runtime.table.hold_lr_as_tensor(info, lr)
+                runtime.table.hold_lr_as_tensor(live, lr)
 
     def as_configured(self, lr: Any) -> Any:
         """Return a number for a tensor that we have made. A distributed load needs the type that was saved."""
         return lr.item() if id(lr) in self._made else lr
 
 
-def check_capture(runtime: Runtime, infos: list[LiveGroup], state: State) -> None:
+def check_capture(runtime: Runtime, live_groups: list[LiveGroup], state: State) -> None:
     """Raise if a replay of this step would not do what the config says."""
     reasons = [
-        stage.why_not_captured(infos, runtime.clock.step_in_force)
+        stage.why_not_captured(live_groups, runtime.clock.step_in_force)
         for stage in runtime.instance_of(ActiveStages).stages_for(runtime, has_halves=True)
     ]
-    reasons = list(filter(None, [*reasons, *_fixed_values(runtime, infos)])) or [*_missing_state(runtime, infos, state)]
+    reasons = list(filter(None, [*reasons, *_fixed_values(runtime, live_groups)])) or [
+        *_missing_state(runtime, live_groups, state)
+    ]
     if reasons:
         lines = "".join(f"\n  {reason}" for reason in reasons)
         raise RuntimeError(f"This step cannot be captured in a CUDA graph, and nothing was updated:{lines}")
 
 
-def _fixed_values(runtime: Runtime, infos: list[LiveGroup]) -> Iterator[str]:
+def _fixed_values(runtime: Runtime, live_groups: list[LiveGroup]) -> Iterator[str]:
     """Yield a line for each kind of value that has a schedule, and that the graph would keep as it is now."""
     scheduling, fixed = runtime.live_scheduling(), dict[str, list[str]]()
-    for info in infos:
+    for live in live_groups:
         if scheduling:
-            for what in scheduling.schedules.of(info).tracks:
-                value = get_value(info.group, what)
-                moves = what != "lr" or info.configured["schedule"]  # else it is only held at 0 by `frozen_until`
+            for what in scheduling.schedules.of(live).tracks:
+                value = get_value(live.group, what)
+                moves = what != "lr" or live.configured["schedule"]  # else it is only held at 0 by `frozen_until`
                 if moves and (not isinstance(value, Tensor) or value.is_cpu):
-                    fixed.setdefault(what, []).append(info.name)
+                    fixed.setdefault(what, []).append(live.name)
     for what, names in fixed.items():
         remedy = "Remove that schedule, or step outside the graph."
         if what == "lr":
@@ -182,12 +187,12 @@ def _fixed_values(runtime: Runtime, infos: list[LiveGroup]) -> Iterator[str]:
         yield f"{schedule_key(what)}: every replay would use the present {what} of {some(names)}. {remedy}"
 
 
-def _missing_state(runtime: Runtime, infos: list[LiveGroup], state: State) -> Iterator[str]:
+def _missing_state(runtime: Runtime, live_groups: list[LiveGroup], state: State) -> Iterator[str]:
     names = []
-    for info in infos:
-        traits = runtime.inner_optimizers[info.optimizer].traits
-        if traits.is_torch and (traits.counts_steps or moment_keys(traits, info.group)):
-            pairs = zip(info.names, info.group["params"])
+    for live in live_groups:
+        traits = runtime.inner_optimizers[live.optimizer].traits
+        if traits.is_torch and (traits.counts_steps or moment_keys(traits, live.group)):
+            pairs = zip(live.names, live.group["params"])
             names += [name for name, param in pairs if param.grad is not None and not state.get(param)]
     if names:
         yield f"every replay would create the state of {some(names)} anew. Take a step before the capture."

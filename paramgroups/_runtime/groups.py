@@ -74,7 +74,7 @@ class LiveGroup:
     names: list[str]
     configured: dict[str, Any]  # what the config set, so that a resumed run can tell what has changed
     defaults: tuple[str, ...] = ()  # entries of the schedules in `configured` that are as good as left out
-    in_tokens: dict[str, Any] = field(default_factory=dict)  # see `descriptions.describe_in_tokens`
+    in_tokens: dict[str, Any] = field(default_factory=dict)  # see `describe_in_tokens`
     is_held: bool | None = None  # whether it is frozen, once that goes by the tokens that the scheduler was given
     is_at_zero: bool | None = (
         None  # its lr, since it is frozen and has no schedule. None until the scheduler has looked.

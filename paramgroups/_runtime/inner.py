@@ -59,9 +59,9 @@ class InnerOptimizer:
 
     def take_back(self, optimizer: Optimizer) -> None:
         if self.instance is not None:
-            own = self.instance.state
-            for param in [key for key in own if isinstance(key, Tensor)]:
-                optimizer.state[param] = own.pop(param)
+            class_state = self.instance.state
+            for param in [key for key in class_state if isinstance(key, Tensor)]:
+                optimizer.state[param] = class_state.pop(param)
 
 
 def tensors_of(groups: Iterable[TorchGroup]) -> list[Tensor]:
@@ -103,9 +103,9 @@ def complete_state(traits: Traits, group: TorchGroup, state: State) -> None:
     if traits.initial_value_option and (
         fresh := [param for param in group["params"] if "step" not in state.get(param, ())]
     ):
-        own = [{"params": fresh, "fused": group["fused"]}]
+        groups = [{"params": fresh, "fused": group["fused"]}]
         for param, entry in torch.optim.Adagrad(
-            own, **{traits.initial_value_option: group[traits.initial_value_option]}
+            groups, **{traits.initial_value_option: group[traits.initial_value_option]}
         ).state.items():
             state[param] = {**state.get(param, {}), **entry}
     if not traits.counts_steps:
@@ -266,12 +266,12 @@ def _check_shared_options(
     kinds = {repr(request.settings.group_options): request for request in requests}
     samples = [_group(request, arguments) for request in kinds.values()]
     for request in requests:
-        group, own = _group(request, arguments), request.settings.optimizer
+        group, of_group = _group(request, arguments), request.settings.optimizer
         scaled = {"eps"} if request.multipliers.get("eps", 1.0) != 1 else set()
         # Each group is given the two rates, also where they are the constructor's and never move.
         scheduled = {key for key, schedule in request.settings.schedules.items() if not schedule.is_flat}
         plain = {key for key in _RATES if key not in scheduled and _same(group.get(key), arguments.get(key))}
-        for key in sorted((arguments.keys() | own.given.keys() | scaled) & group.keys() - settled - plain):
+        for key in sorted((arguments.keys() | of_group.given.keys() | scaled) & group.keys() - settled - plain):
             settled.add(key)
             makers = [_maker(settings, {**sample, key: group[key]}, arguments) for sample in samples]
             if any(trials.reads_from_groups(make, key) for make in makers):
@@ -284,7 +284,9 @@ def _check_shared_options(
 
 
 def _maker(settings: OptimizerSettings, group: TorchGroup, arguments: dict[str, Any]) -> trials.Make:
-    return lambda params: _instantiate(settings.cls, settings, [{**group, "params": own} for own in params], arguments)
+    return lambda params: _instantiate(
+        settings.cls, settings, [{**group, "params": tensors} for tensors in params], arguments
+    )
 
 
 def _report_unread(

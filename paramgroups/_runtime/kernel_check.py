@@ -45,10 +45,10 @@ class Verdict(NamedTuple):
         return self.fused and self.has_state and self.mesh is None and not self.by_class
 
 
-class SameVerdict(NamedTuple):
+class Batch(NamedTuple):
     """Tensors of one group that have the same verdict."""
 
-    info: LiveGroup
+    live: LiveGroup
     verdict: Verdict
     where: slice | list[int]  # in the columns
 
@@ -58,9 +58,9 @@ class Checked(NamedTuple):
     has_grad: list[bool] | None  # which tensors have a gradient; None if all have
     verdicts: Verdicts
 
-    def take(self, part: SameVerdict, columns: Iterable[Column]) -> list[Column]:
-        """Return, from each of `columns`, the entries of the part's tensors that have a gradient."""
-        where, has_grad = part.where, self.has_grad
+    def take(self, batch: Batch, columns: Iterable[Column]) -> list[Column]:
+        """Return, from each of `columns`, the entries of the batch's tensors that have a gradient."""
+        where, has_grad = batch.where, self.has_grad
         if isinstance(where, list):
             positions = [position for position in where if not has_grad or has_grad[position]]
             return [list(map(column.__getitem__, positions)) for column in columns]
@@ -77,10 +77,10 @@ class Verdicts:
 
         With `has_counts`, the last column has step counts that we advance.
         """
-        self.parts = _partition(verdicts, slices)
-        self.faulty = [part for part in self.parts if part.verdict.fault]
-        self.ready = [part for part in self.parts if part.verdict.is_ready]
-        self.unready = [part for part in self.parts if not part.verdict.is_ready]
+        self.batches = _partition(verdicts, slices)
+        self.faulty = [batch for batch in self.batches if batch.verdict.fault]
+        self.ready = [batch for batch in self.batches if batch.verdict.is_ready]
+        self.unready = [batch for batch in self.batches if not batch.verdict.is_ready]
         devices = {verdict.device for verdict in verdicts}
         self.device = devices.pop() if len(devices) == 1 else None  # if all are on one
         self.counters: Counters | None = None
@@ -88,15 +88,15 @@ class Verdicts:
         if has_counts and any(ready) and Counters.can_take(columns[-1], ready):
             self.counters = Counters(columns[-1], ready)
         self._tests: list[Callable[..., bool]] = []
-        for own in columns[:-1] if self.counters else columns:
+        for column in columns[:-1] if self.counters else columns:
             # Gradients and moments mostly lie alike, and a test that they share stays in the processor's cache.
-            is_alike = self._tests and self._tests[-1](*own)
-            self._tests.append(self._tests[-1] if is_alike else _test_of_layouts(own))
+            is_alike = self._tests and self._tests[-1](*column)
+            self._tests.append(self._tests[-1] if is_alike else _test_of_layouts(column))
 
     def hold_for(self, columns: list[Column]) -> bool:
         if self.counters and not self.counters.still_share_storage(columns[-1]):
             return False
-        return all(test(*own) for test, own in zip(self._tests, columns))
+        return all(test(*column) for test, column in zip(self._tests, columns))
 
 
 def _test_of_layouts(column: Column) -> Callable[..., bool]:
@@ -135,7 +135,7 @@ class KernelCheck:
         """Raise, by name, for a tensor that has a gradient and cannot be updated."""
         params, grads = joined(slices, "params"), joined(slices, "grads")
         lengths = list(map(len, map(attrgetter("params"), slices)))
-        tensors = list(map(attrgetter("info"), slices)), lengths, list(map(id, params))
+        tensors = list(map(attrgetter("live"), slices)), lengths, list(map(id, params))
         if self._tensors != tensors:
             self._tensors, self._verdicts, self._state_ids = tensors, None, None
         has_grad = None if all(flags := list(map(is_not, grads, repeat(None)))) else flags
@@ -145,12 +145,12 @@ class KernelCheck:
         entries = self._entries(params, state)
         columns: list[Column] = [params, grads, *[self._column(entries, key) for key in self._keys]]
         if not (self._verdicts and self._verdicts.hold_for(columns)):
-            verdicts = [judge(self._traits, self._keys, self._is_asked_for, *own) for own in zip(*columns)]
+            verdicts = [judge(self._traits, self._keys, self._is_asked_for, *row) for row in zip(*columns)]
             self._verdicts = Verdicts(verdicts, slices, columns, self._has_counts)
         checked = Checked(columns, has_grad, self._verdicts)
-        for part in self._verdicts.faulty:
-            if names := checked.take(part, [joined(slices, "names")])[0]:
-                raise RuntimeError(f"{names[0]} {part.verdict.fault} Nothing was updated.")
+        for batch in self._verdicts.faulty:
+            if names := checked.take(batch, [joined(slices, "names")])[0]:
+                raise RuntimeError(f"{names[0]} {batch.verdict.fault} Nothing was updated.")
         return checked
 
     def _entries(self, params: list[Tensor], state: State) -> list[Any]:
@@ -176,19 +176,19 @@ def _is_absent(value: object) -> bool:
     return value is None or (type(value) is Tensor and value.dtype == torch.bool and not value.numel())
 
 
-def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[SameVerdict]:
-    parts, start = [], 0
-    for piece in slices:
+def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[Batch]:
+    batches, start = [], 0
+    for group_slice in slices:
         alike: dict[Verdict, list[int]] = {}
-        stop = start + len(piece.params)
+        stop = start + len(group_slice.params)
         for position in range(start, stop):
             alike.setdefault(verdicts[position], []).append(position)
-        parts += [
-            SameVerdict(piece.info, verdict, slice(start, stop) if len(alike) == 1 else own)
-            for verdict, own in alike.items()
+        batches += [
+            Batch(group_slice.live, verdict, slice(start, stop) if len(alike) == 1 else positions)
+            for verdict, positions in alike.items()
         ]
         start = stop
-    return parts
+    return batches
 
 
 def judge(traits: Traits, keys: tuple[str, ...], is_asked_for: bool, param: Any, grad: Any, *state: Any) -> Verdict:

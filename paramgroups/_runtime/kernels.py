@@ -30,7 +30,7 @@ from .._views.blocks import Piece
 from .._views.showing import without_stage_state
 from .engine import Slice
 from .inner import InnerOptimizer, complete_state, moment_keys, shallow_copy
-from .kernel_check import Checked, Column, KernelCheck, SameVerdict
+from .kernel_check import Batch, Checked, Column, KernelCheck
 from .update import Update
 
 _NUMBERS = {float, int}
@@ -52,8 +52,8 @@ class KernelStep:
     def __init__(self, update: Update, inner: InnerOptimizer, slices: list[Slice]) -> None:
         self._update, self._inner, self._slices = update, inner, slices
         self._instance, self._state = inner.within(update.optimizer), update.optimizer.state
-        self._groups = groups = list(map(attrgetter("info.group"), slices))
-        self._direct: list[tuple[Checked, list[SameVerdict]]] = []  # for our own calls of the kernel
+        self._groups = groups = list(map(attrgetter("live.group"), slices))
+        self._direct: list[tuple[Checked, list[Batch]]] = []  # for our own calls of the kernel
         self._by_class: list[TorchGroup] = []  # for the class's own step
         self._needs_version_bump: list[Column] = []
         self._needs_counts_on_host: list[Tensor] = []
@@ -64,14 +64,14 @@ class KernelStep:
         if traits.initial_value_option or any(
             any(map(itemgetter(option), groups)) for option in traits.optional_moments
         ):
-            for part in slices:
-                complete_state(traits, part.info.with_kernel(), self._state)
-        for (kernel, keys, is_asked_for), own in self._to_check().items():
+            for group_slice in slices:
+                complete_state(traits, group_slice.live.with_kernel(), self._state)
+        for (kernel, keys, is_asked_for), class_slices in self._to_check().items():
             calls_directly = kernel == "fused" and self._may_call_directly()
             if (name := (inner.cls, kernel, keys, calls_directly, is_asked_for)) not in checks:
                 all_keys = (*keys, "step") if traits.counts_steps else keys
                 checks[name] = KernelCheck(traits, all_keys, calls_directly, is_asked_for)
-            self._assign(checks[name].check(own, self._state), kernel, calls_directly)
+            self._assign(checks[name].check(class_slices, self._state), kernel, calls_directly)
 
     def _may_call_directly(self) -> bool:
         # Only the class's step passes a scaler's values on to the kernel.
@@ -81,37 +81,39 @@ class KernelStep:
         """Sort the slices by kernel, keys of moments and whether the user set `fused`. The rest go to `_by_class`."""
         traits, slices, groups = self._inner.traits, self._slices, self._groups
         deciding = [
-            map(attrgetter("info.kernel"), slices),
+            map(attrgetter("live.kernel"), slices),
             *(map(dict.get, groups, repeat(key)) for key in ("fused", "foreach", "differentiable")),
             *(map(bool, map(dict.get, groups, repeat(key))) for key in traits.optional_moments),
         ]
         # Mostly all groups are alike, and then one stands for all.
-        batches = [slices] if len(set(zip(*deciding))) == 1 else [[part] for part in slices]
+        batches = [slices] if len(set(zip(*deciding))) == 1 else [[group_slice] for group_slice in slices]
         found: dict[tuple[str, tuple[str, ...], bool], list[Slice]] = {}
         for batch in batches:
-            group, kernel = batch[0].info.group, batch[0].info.kernel_in_use
+            group, kernel = batch[0].live.group, batch[0].live.kernel_in_use
             if kernel and not group["differentiable"] and not self._update.runtime.table.has_repeats:
                 found.setdefault((kernel, moment_keys(traits, group), bool(group.get("fused"))), []).extend(batch)
                 continue
             self.is_all_fused = False
-            for part in batch:
-                self._by_class.append({**_with_gradients(part), **(_DEFAULT_KERNEL if kernel else {})})
-                if (part.info.kernel == "fused" or kernel) and not group.get("capturable"):
-                    self._needs_counts_on_host += part.params
+            for group_slice in batch:
+                self._by_class.append({**_with_gradients(group_slice), **(_DEFAULT_KERNEL if kernel else {})})
+                if (group_slice.live.kernel == "fused" or kernel) and not group.get("capturable"):
+                    self._needs_counts_on_host += group_slice.params
         return found
 
     def _assign(self, checked: Checked, kernel: str, calls_directly: bool) -> None:
-        """Decide for each part of the checked tensors who updates it, and by which kernel."""
+        """Decide for each batch of the checked tensors who updates it, and by which kernel."""
         direct, others = checked.verdicts.ready, checked.verdicts.unready
         if not (calls_directly and _hold_only_numbers(self._groups)):
-            direct = [part for part in direct if calls_directly and suits_call(part.info.group, part.verdict.device)]
+            direct = [
+                batch for batch in direct if calls_directly and suits_call(batch.live.group, batch.verdict.device)
+            ]
             chosen = set(map(id, direct))
-            others = [part for part in checked.verdicts.parts if id(part) not in chosen]
+            others = [batch for batch in checked.verdicts.batches if id(batch) not in chosen]
         if direct:
             self._direct.append((checked, direct))
-        for part in others:
-            group, verdict, choice = part.info.group, part.verdict, dict(_DEFAULT_KERNEL)
-            (params,) = checked.take(part, checked.columns[:1])
+        for batch in others:
+            group, verdict, choice = batch.live.group, batch.verdict, dict(_DEFAULT_KERNEL)
+            (params,) = checked.take(batch, checked.columns[:1])
             if kernel == "fused" and verdict.fused:
                 self._needs_version_bump.append(params)
                 choice["fused"] = True
@@ -130,25 +132,25 @@ class KernelStep:
         if self._direct and "capturable" in self._groups[0] and torch.cuda.is_available():
             check_graph_capture(self._copy_with_groups(self._groups))
         if self._by_class:
-            with without_stage_state(self._state, [part.info for part in self._slices]):
+            with without_stage_state(self._state, [group_slice.live for group_slice in self._slices]):
                 _counts_to_host(list(map(self._state.get, self._needs_counts_on_host)))
                 step_twin(self._update, self._inner, self._copy_with_groups(self._by_class))
-        for checked, parts in self._direct:
+        for checked, batches in self._direct:
             with torch.no_grad():
-                self._call_kernel(checked, parts)
-            self._needs_version_bump += _by_device(checked, parts, checked.columns[0]).values()
+                self._call_kernel(checked, batches)
+            self._needs_version_bump += _by_device(checked, batches, checked.columns[0]).values()
         # The fused kernels do not tell autograd of the change, which would then go on using a stale graph.
         for params in self._needs_version_bump:
             torch.autograd.graph.increment_version(params)
 
-    def _call_kernel(self, checked: Checked, parts: list[SameVerdict]) -> None:
+    def _call_kernel(self, checked: Checked, batches: list[Batch]) -> None:
         traits, columns = self._inner.traits, checked.columns
         if traits.counts_steps:
-            columns = [*columns[:-1], _advance_steps(checked, parts, self._update)]
+            columns = [*columns[:-1], _advance_steps(checked, batches, self._update)]
         kernel = KERNELS[traits.direct_kernel]
-        for part in parts:
-            if (own := checked.take(part, columns))[0]:
-                kernel(part.info.group, own, self._update.found_inf_on(part.verdict.device))
+        for batch in batches:
+            if (operands := checked.take(batch, columns))[0]:
+                kernel(batch.live.group, operands, self._update.found_inf_on(batch.verdict.device))
 
     def _copy_with_groups(self, groups: list[TorchGroup]) -> Any:
         scaling = {key: vars(self._update.optimizer).get(key) for key in ("grad_scale", "found_inf")}
@@ -181,9 +183,12 @@ def _counts_to_host(entries: list[Any]) -> None:
             entry["step"] = step.cpu()
 
 
-def _with_gradients(part: Slice) -> TorchGroup:
+def _with_gradients(group_slice: Slice) -> TorchGroup:
     """Return a copy of the slice's group that has just the tensors which are to be updated."""
-    return {**part.info.group, "params": [param for param, grad in zip(part.params, part.grads) if grad is not None]}
+    return {
+        **group_slice.live.group,
+        "params": [param for param, grad in zip(group_slice.params, group_slice.grads) if grad is not None],
+    }
 
 
 def _hold_only_numbers(groups: list[TorchGroup], apart: str = "") -> bool:
@@ -199,22 +204,22 @@ def suits_call(group: TorchGroup, device: torch.device) -> bool:
     return takes_lr and _hold_only_numbers([group], apart="lr")
 
 
-def _by_device(checked: Checked, parts: list[SameVerdict], column: Column) -> dict[torch.device, Any]:
+def _by_device(checked: Checked, batches: list[Batch], column: Column) -> dict[torch.device, Any]:
     """Return a column's entries for those tensors of `parts` that have a gradient."""
-    if checked.verdicts.device and len(parts) == len(checked.verdicts.parts):
+    if checked.verdicts.device and len(batches) == len(checked.verdicts.batches):
         return {checked.verdicts.device: list(compress(column, checked.has_grad)) if checked.has_grad else column}
     found: dict[torch.device, list[Tensor]] = {}
-    for part in parts:
-        found.setdefault(part.verdict.device, []).extend(checked.take(part, [column])[0])
+    for batch in batches:
+        found.setdefault(batch.verdict.device, []).extend(checked.take(batch, [column])[0])
     return found
 
 
-def _advance_steps(checked: Checked, parts: list[SameVerdict], update: Update) -> Column:
+def _advance_steps(checked: Checked, batches: list[Batch], update: Update) -> Column:
     """Add 1 to the step counts, and return the column of counts for the kernel to read."""
     steps, counters = checked.columns[-1], checked.verdicts.counters
-    if counters and len(parts) == len(checked.verdicts.ready):
+    if counters and len(batches) == len(checked.verdicts.ready):
         return counters.advance(steps, checked.has_grad)
-    for device, counts in _by_device(checked, parts, steps).items():
+    for device, counts in _by_device(checked, batches, steps).items():
         if counts:
             advance(counts, update.found_inf_on(device))
     return steps

@@ -93,7 +93,11 @@ class Monitor(Stage):
         if not self._weights:
             return self.idle.look(self._engine)
         # A hook zeroes a frozen group's gradients, but some engines do not run it.
-        frozen = {id(info.group["params"]) for info in update.infos if info.is_frozen_at(update.step)} if update else ()
+        frozen = (
+            {id(live.group["params"]) for live in update.live_groups if live.is_frozen_at(update.step)}
+            if update
+            else ()
+        )
         training: dict[str, Tensor] = {}
         for name, group in self._sampled_groups():
             params = group["params"]
@@ -111,7 +115,7 @@ class Monitor(Stage):
     def _look_at_one(self, only: Slice) -> None:
         self.idle.look_at_one(self._engine, only.params[0], only.grads[0], is_sampled=bool(self._weights))
         if self._weights:
-            key = id(only.info.group["params"])
+            key = id(only.live.group["params"])
             self._squares[key] = self._squares.get(key, 0.0) + self._norm(only.params, only.grads) ** 2
 
     @torch.no_grad()
@@ -158,7 +162,7 @@ class LoggedMonitor(Monitor):
         # Optimizers that step apart log side by side, so their counts and their parts' groups need their own names.
         part, only = (scheduling.schedules.part, scheduling.schedules.only) if scheduling else (None, None)
         table, prefix, self._label = runtime.table, f"{part}/" if part else "", part or "+".join(only or ())
-        self.named_groups = lambda: {prefix + info.name: info.group for info in table.infos}
+        self.named_groups = lambda: {prefix + live.name: live.group for live in table.live_groups}
         self.every = runtime.options[self.key]["every"]
         if not self.steps:
             self.steps = update.number  # so that a resumed run samples the same steps
@@ -208,7 +212,9 @@ class _BetweenSamples:
         is_present = [grad is not None for grad in measured.grads]
         if self._owners.get(scope.name, (None,))[0] != (scope, is_present):
             of_tensor = list(
-                chain.from_iterable(repeat(id(part.info.group), len(part.params)) for part in update.slices)
+                chain.from_iterable(
+                    repeat(id(group_slice.live.group), len(group_slice.params)) for group_slice in update.slices
+                )
             )
             owners = [of_tensor[position] for position, present in zip(scope.positions, is_present) if present]
             number_of = {group: number for number, group in enumerate(dict.fromkeys(owners))}

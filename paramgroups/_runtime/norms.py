@@ -41,13 +41,13 @@ def float32_norms(tensors: list[Tensor]) -> list[Tensor]:
     for place, tensor in enumerate(tensors):
         alike.setdefault((type(tensor), tensor.device, tensor.dtype), []).append(place)
     for (cls, device, dtype), places in alike.items():
-        wide, own = torch.promote_types(dtype, torch.float32), list(map(tensors.__getitem__, places))
+        wide, of_kind = torch.promote_types(dtype, torch.float32), list(map(tensors.__getitem__, places))
         if cls is Tensor and device.type == "cpu" and wide != dtype:
-            found = list(map(_norm_in_pieces, own))
+            found = list(map(_norm_in_pieces, of_kind))
         elif cls is Tensor and device.type in ("cpu", "cuda", "xpu"):
-            found = list(foreach_norm(own, 2, dtype=wide))
+            found = list(foreach_norm(of_kind, 2, dtype=wide))
         else:
-            found = [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in own]
+            found = [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in of_kind]
         for place, norm in zip(places, found):
             norms[place] = norm
     return norms

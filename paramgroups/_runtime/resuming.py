@@ -110,21 +110,21 @@ def catch_up(scheduling: Any) -> None:
 
 def _why_not_by_step(scheduling: Any, resume: Resume, step: int) -> str | None:
     schedules = scheduling.schedules
-    scheduled = [info for info in scheduling.infos() if schedules.drives_lr(info)]
+    scheduled = [live for live in scheduling.live_groups() if schedules.drives_lr(live)]
     if scheduling.takes_metric:
         return "ReduceLROnPlateau needs the metrics so far"
     if resume.changed:
         return f"the schedule of {some(resume.changed)} has changed"
     if scheduled and step >= (schedules.sizes.total_steps or math.inf):
         return "the schedule has ended there"
-    for info in [info for info in scheduled if info.name in resume.rates]:
+    for live in [live for live in scheduled if live.name in resume.rates]:
         # A checkpoint may be written before the scheduler's step, and a class's own count leaves out skipped updates.
         near = [
-            scheduling.rate_at(info, max(step + shift, 0), scheduling.steps_for(resume.tokens)) for shift in (-1, 0, 1)
+            scheduling.rate_at(live, max(step + shift, 0), scheduling.steps_for(resume.tokens)) for shift in (-1, 0, 1)
         ]
-        stored = plain(resume.rates[info.name])
+        stored = plain(resume.rates[live.name])
         if not min(near) * 0.999 <= stored <= max(near) * 1.001:
-            return f'the schedule gives "{info.name}" the lr {near[1]:.3g} there, and {stored:.3g} was stored'
+            return f'the schedule gives "{live.name}" the lr {near[1]:.3g} there, and {stored:.3g} was stored'
     return None
 
 

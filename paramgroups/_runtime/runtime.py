@@ -86,18 +86,18 @@ class Runtime:
         for work in pending:
             work()
 
-    def by_inner(self, infos: list[LiveGroup]) -> dict[InnerOptimizer, list[LiveGroup]]:
-        """Return `infos` by the inner optimizer that steps them."""
+    def by_inner(self, live_groups: list[LiveGroup]) -> dict[InnerOptimizer, list[LiveGroup]]:
+        """Return `live_groups` by the inner optimizer that steps them."""
         if len(self.inner_optimizers) == 1 and (only := next(iter(self.inner_optimizers.values()))).instance is None:
-            return {only: infos} if infos else {}
+            return {only: live_groups} if live_groups else {}
         found: dict[InnerOptimizer, list[LiveGroup]] = {}
-        for info in infos:
-            if info.optimizer not in self.inner_optimizers:
+        for live in live_groups:
+            if live.optimizer not in self.inner_optimizers:
                 raise ValueError(
-                    f"Group {info.name!r} has the optimizer {info.optimizer!r}, which is none of "
+                    f"Group {live.name!r} has the optimizer {live.optimizer!r}, which is none of "
                     f"{', '.join(self.inner_optimizers)}. Add groups with add_param_group."
                 )
-            found.setdefault(self.inner_optimizers[info.optimizer], []).append(info)
+            found.setdefault(self.inner_optimizers[live.optimizer], []).append(live)
         return found
 
 
@@ -108,10 +108,10 @@ def runtime_of(optimizer: Optimizer) -> Runtime | None:
 
 
 @contextmanager
-def at_work(inner: InnerOptimizer, optimizer: Optimizer, infos: list[LiveGroup]) -> Iterator[Any]:
+def at_work(inner: InnerOptimizer, optimizer: Optimizer, live_groups: list[LiveGroup]) -> Iterator[Any]:
     """Yield the inner optimizer's instance, ready for a call of one of its class's methods on these groups."""
     try:
-        yield inner.hand_over(optimizer, [info.group for info in infos])
+        yield inner.hand_over(optimizer, [live.group for live in live_groups])
     finally:
         inner.take_back(optimizer)
 
@@ -129,7 +129,7 @@ def has_modes(optimizer: Optimizer) -> bool:
 def pack_runtime(runtime: Runtime) -> dict[str, Any]:
     inner_optimizers = runtime.inner_optimizers.items()
     return versioned(
-        groups=pack(runtime.table.infos),
+        groups=pack(runtime.table.live_groups),
         classes={label: (inner.cls, inner.instance, pack(inner.settings)) for label, inner in inner_optimizers},
         # Not copied, so that the parts of one model go on sharing them in the pickle.
         order=runtime.model.order,
@@ -150,12 +150,12 @@ def pack_runtime(runtime: Runtime) -> dict[str, Any]:
 
 
 def unpack_runtime(data: dict[str, Any], groups: list[TorchGroup]) -> Runtime:
-    infos = unpack(data["groups"])
-    for info, group in zip(infos, groups):
-        info.group, info.configured = group, info.configured or configured_as(group)
+    live_groups = unpack(data["groups"])
+    for live, group in zip(live_groups, groups):
+        live.group, live.configured = group, live.configured or configured_as(group)
     classes = data["classes"].items()
     return Runtime(
-        table=GroupTable(infos),
+        table=GroupTable(live_groups),
         inner_optimizers={
             label: InnerOptimizer(cls, instance, unpack(settings)) for label, (cls, instance, settings) in classes
         },

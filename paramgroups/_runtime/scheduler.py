@@ -251,22 +251,22 @@ class Scheduling:
         number = as_float(factor)
         if number is None or not 0 <= number < math.inf:
             raise ValueError(f"factor is {factor!r}. Pass a finite number that is not negative.")
-        infos = self.runtime.table.sync_groups(self.optimizer.param_groups)
-        renamed: dict[Any, str] = {info.group.get("name"): info.name for info in infos}
-        names = {**renamed, **{name: name for info in infos for name in keys_of(info) if name}}
+        live_groups = self.runtime.table.sync_groups(self.optimizer.param_groups)
+        renamed: dict[Any, str] = {live.group.get("name"): live.name for live in live_groups}
+        names = {**renamed, **{name: name for live in live_groups for name in keys_of(live) if name}}
         if group is not None and group not in names:
             raise ValueError(f'There is no group "{group}". {suggest(group, map(str, names))}')
         key = None if group is None else names[group]
-        for info in infos:
-            if key in keys_of(info) and info.group.get("lr") is None:
-                raise ValueError(f'Group "{info.name}" has no lr to scale. Name a group that has one.')
+        for live in live_groups:
+            if key in keys_of(live) and live.group.get("lr") is None:
+                raise ValueError(f'Group "{live.name}" has no lr to scale. Name a group that has one.')
         self._take_edits()
         self._accept_loaded_rates()
         self.scales = {**self.scales, key: self.scales.get(key, 1.0) * number}
         self.write()
 
     def base_lrs(self) -> list[Any]:
-        return BaseRates(self._base_rates(self.infos()), self.set_base_lrs)
+        return BaseRates(self._base_rates(self.live_groups()), self.set_base_lrs)
 
     def state_dict(self) -> StateDict:
         self._take_edits()
@@ -280,13 +280,15 @@ class Scheduling:
         position = read_position(state_dict, may_wait=self.is_in_sequence)
         if self.takes_metric and "metrics" not in state_dict:
             bases = [
-                info.configured["values"]["lr"] for info in self.infos() if self.schedules.of(info).plateau_schedulers
+                live.configured["values"]["lr"]
+                for live in self.live_groups()
+                if self.schedules.of(live).plateau_schedulers
             ]
             position.metrics.extend(plateau_of(state_dict, max(bases)))
         self.load(position)
         self.has_foreign_step = "metrics" not in state_dict
         self.convert_epochs()
-        warn_of_stored_base_lrs(state_dict.get("base_lrs"), self.infos(), self.schedules, self.scales)
+        warn_of_stored_base_lrs(state_dict.get("base_lrs"), self.live_groups(), self.schedules, self.scales)
 
     def load(self, position: Position) -> None:
         self.go_to(position, places=True)
@@ -318,7 +320,7 @@ class Scheduling:
 
     def _warn_of_unused_scales(self) -> None:
         self._checks_scales = False
-        if unused := unused_keys(self.scales, self.runtime.table.infos):
+        if unused := unused_keys(self.scales, self.runtime.table.live_groups):
             warn(
                 f"The scheduler's state has a scale for {some(unused)}, and no group has such a name now. If a group "
                 "was renamed, call scheduler.scale(factor, group) with its new name.",
@@ -330,17 +332,17 @@ class Scheduling:
         if self.has_foreign_step and self.schedules.counts_epochs:
             convert_epochs(self, self.schedules.sizes.steps_per_epoch)
 
-    def infos(self) -> list[LiveGroup]:
+    def live_groups(self) -> list[LiveGroup]:
         return self.runtime.table.sync_groups(self.optimizer.param_groups)
 
-    def _base_rates(self, infos: list[LiveGroup]) -> list[Any]:
-        return [scaled_base_rate(info, self.schedules, self.scales) for info in infos]
+    def _base_rates(self, live_groups: list[LiveGroup]) -> list[Any]:
+        return [scaled_base_rate(live, self.schedules, self.scales) for live in live_groups]
 
     def set_base_lrs(self, rates: list[Any]) -> None:
-        factors = factors_between(infos := self.infos(), self._base_rates(infos), rates)
+        factors = factors_between(live_groups := self.live_groups(), self._base_rates(live_groups), rates)
         self._accept_loaded_rates()
         for name, factor in factors.items():
-            self.scales = scaled_alone(self.scales, infos, name, factor)
+            self.scales = scaled_alone(self.scales, live_groups, name, factor)
 
     def _tokens_after(self, tokens: Any) -> int | None:
         """Return the count after a step with these tokens. Steps without a count have the planned number."""
@@ -371,12 +373,12 @@ class Scheduling:
     def keep_time(self, step: int) -> None:
         """Take a trainer's step while another scheduler sets the rates. A group that thaws gets its first from us."""
         clock = self.runtime.clock
-        waiting = [info for info in self.infos() if info.is_frozen_at(clock.step)]
+        waiting = [live for live in self.live_groups() if live.is_frozen_at(clock.step)]
         clock.move_to(step)
-        self._hold_by_tokens(self.infos())
-        for info in [info for info in waiting if not info.is_frozen_at(step) and not info.group.get("lr")]:
-            self.runtime.table.mark_seen(info)
-            self.write_only(info)
+        self._hold_by_tokens(self.live_groups())
+        for live in [live for live in waiting if not live.is_frozen_at(step) and not live.group.get("lr")]:
+            self.runtime.table.mark_seen(live)
+            self.write_only(live)
 
     def take_turn(self, step: int) -> None:
         self.runtime.clock.move_to(step)
@@ -405,148 +407,148 @@ class Scheduling:
             self._note_metric(metric, self.last_epoch)
         self.write()
 
-    def admit(self, info: LiveGroup) -> None:
+    def admit(self, live: LiveGroup) -> None:
         """Give a group that the user is adding the top-level schedules. Raises if they do not suit it."""
-        values = info.configured["values"]
+        values = live.configured["values"]
         if "lr" in self.schedules.defaults.schedules and "initial_lr" in values:  # as torch's schedulers read it
             values["lr"] = values["initial_lr"]
         timeline, description = self.schedules.for_added_group(values)
-        info.configured.update(description)
-        info.defaults = spelt_defaults(self.schedules.defaults)
-        plateau_schedulers = self.schedules.add(info.name, timeline).plateau_schedulers
+        live.configured.update(description)
+        live.defaults = spelt_defaults(self.schedules.defaults)
+        plateau_schedulers = self.schedules.add(live.name, timeline).plateau_schedulers
         self.plateau_schedulers = list(dict.fromkeys([*self.plateau_schedulers, *plateau_schedulers]))
 
-    def _admit_restored(self, infos: list[LiveGroup]) -> None:
+    def _admit_restored(self, live_groups: list[LiveGroup]) -> None:
         """Schedule the groups that were added in an earlier run, which a trainer has put back into `param_groups`."""
-        for info in infos:
-            is_scheduled = any(map(info.configured.get, (*SCHEDULE_KEYS.values(), "option_schedules")))
-            if info.added and is_scheduled and not info.split_from and info.name not in self.schedules.timelines:
-                self.admit(info)
+        for live in live_groups:
+            is_scheduled = any(map(live.configured.get, (*SCHEDULE_KEYS.values(), "option_schedules")))
+            if live.added and is_scheduled and not live.split_from and live.name not in self.schedules.timelines:
+                self.admit(live)
 
-    def set_base_of_added(self, info: LiveGroup, base: float) -> None:
+    def set_base_of_added(self, live: LiveGroup, base: float) -> None:
         """Draw the schedule of a group that the user has added from another base value."""
-        info.configured["values"]["lr"] = base
-        self.admit(info)
-        self.runtime.table.add_keys(info, {"initial_lr": base})
+        live.configured["values"]["lr"] = base
+        self.admit(live)
+        self.runtime.table.add_keys(live, {"initial_lr": base})
         self._followed = self._followed._replace(version=-1)
 
     def steps_for(self, tokens: int | None) -> float | None:
         return None if tokens is None else self.schedules.sizes.steps_for(tokens)
 
-    def rate_at(self, info: LiveGroup, step: int, by_tokens: float | None = None) -> float | None:
-        tracks = self.schedules.of(info).listed()
+    def rate_at(self, live: LiveGroup, step: int, by_tokens: float | None = None) -> float | None:
+        tracks = self.schedules.of(live).listed()
         rates = values_at([track for track in tracks if track.what == "lr"], step, self.metrics, by_tokens)
-        return rates[0] * scale_of(self.scales, info) if rates else None
+        return rates[0] * scale_of(self.scales, live) if rates else None
 
     def write(self, *, warns: bool = False) -> None:
         table = self.runtime.table
-        infos = table.sync_groups(self.optimizer.param_groups)
+        live_groups = table.sync_groups(self.optimizer.param_groups)
         if self._followed.version != table.version:
-            self._admit_restored(infos)
-            self._followed = self._follow(infos)
+            self._admit_restored(live_groups)
+            self._followed = self._follow(live_groups)
         edited = self._set(self._followed)
         if self._followed.pasted and self.schedules.follow_late_options(self._followed.pasted):
-            self._followed = self._follow(infos)
+            self._followed = self._follow(live_groups)
             self._set(self._followed)
         if self.schedules.sizes.tokens_per_step or self.schedules.sizes.counted == "epoch":
-            self._hold_by_tokens(infos)
+            self._hold_by_tokens(live_groups)
         if edited and warns and not self.has_warned:
-            self.has_warned, (info, what) = True, edited[0]
+            self.has_warned, (live, what) = True, edited[0]
             warn(
-                f'The {what} of group "{info.name}" was edited, and its schedule has now overwritten that. '
+                f'The {what} of group "{live.name}" was edited, and its schedule has now overwritten that. '
                 "To change a rate for good, call scheduler.scale(factor, group).",
                 callers=2,
             )
         initial_rates = list(map(dict.get, self._followed.groups, repeat("initial_lr")))
         if warns and not self.has_warned and initial_rates != self._followed.initial_rates:
-            self.has_warned = warn_of_edited_initial_lr(infos, self.schedules, self.scales)
+            self.has_warned = warn_of_edited_initial_lr(live_groups, self.schedules, self.scales)
         if self.scales or not warns:
-            self._scale_unscheduled(infos)
+            self._scale_unscheduled(live_groups)
 
-    def _hold_by_tokens(self, infos: list[LiveGroup]) -> None:
+    def _hold_by_tokens(self, live_groups: list[LiveGroup]) -> None:
         by_tokens, step = self.by_tokens, self.runtime.clock.step
-        for info in infos:
-            if any((timeline := self.schedules.of(info)).freezes_by_tokens):
-                self.runtime.table.hold(info, None if by_tokens is None else timeline.is_frozen_at(step, by_tokens))
+        for live in live_groups:
+            if any((timeline := self.schedules.of(live)).freezes_by_tokens):
+                self.runtime.table.hold(live, None if by_tokens is None else timeline.is_frozen_at(step, by_tokens))
 
-    def write_only(self, info: LiveGroup) -> None:
-        self._set(self._follow([info]))
-        self._scale_unscheduled([info])
+    def write_only(self, live: LiveGroup) -> None:
+        self._set(self._follow([live]))
+        self._scale_unscheduled([live])
 
     def _set(self, followed: _Followed) -> list[tuple[LiveGroup, str]]:
         """Set each target to its track's value, and return those that somebody else had edited."""
         targets = followed.targets
         factors = values_at(followed.curves, self.runtime.clock.step, self.metrics, self.by_tokens)
         if self.scales:
-            scales = [scale_of(self.scales, info) if what == "lr" else 1.0 for info, what, _, _ in targets]
+            scales = [scale_of(self.scales, live) if what == "lr" else 1.0 for live, what, _, _ in targets]
             factors = [factors[curve] * base for _, _, curve, base in targets]
             targets = [(*target[:2], number, scale) for number, (target, scale) in enumerate(zip(targets, scales))]
-        for info in followed.gated:
-            self._gate(info)
+        for live in followed.gated:
+            self._gate(live)
         return self.runtime.table.set_scheduled(targets, factors)
 
-    def _gate(self, info: LiveGroup) -> None:
+    def _gate(self, live: LiveGroup) -> None:
         """Hold a rate without a schedule at 0 while its group is frozen. At other times it is the user's."""
-        timeline, table = self.schedules.of(info), self.runtime.table
-        was_at_zero = not info.group["lr"] if info.is_at_zero is None else info.is_at_zero
-        info.is_at_zero = timeline.is_frozen_at(self.runtime.clock.step, self.by_tokens)
-        if info.is_at_zero and not (was_at_zero and not info.was_edited("lr")):
-            table.set_values(info, {"lr": 0.0})
-        elif was_at_zero and not info.is_at_zero:
-            info.scaled_by = scale_of(self.scales, info)
-            if not info.group["lr"]:  # else another scheduler has just set it
-                table.set_values(info, {"lr": timeline.tracks["lr"][1] * info.scaled_by})
+        timeline, table = self.schedules.of(live), self.runtime.table
+        was_at_zero = not live.group["lr"] if live.is_at_zero is None else live.is_at_zero
+        live.is_at_zero = timeline.is_frozen_at(self.runtime.clock.step, self.by_tokens)
+        if live.is_at_zero and not (was_at_zero and not live.was_edited("lr")):
+            table.set_values(live, {"lr": 0.0})
+        elif was_at_zero and not live.is_at_zero:
+            live.scaled_by = scale_of(self.scales, live)
+            if not live.group["lr"]:  # else another scheduler has just set it
+                table.set_values(live, {"lr": timeline.tracks["lr"][1] * live.scaled_by})
 
-    def _follow(self, infos: list[LiveGroup]) -> _Followed:
+    def _follow(self, live_groups: list[LiveGroup]) -> _Followed:
         followed = _Followed(self.runtime.table.version, [], [], [], [], [], [])
         numbers: dict[tuple[int, int], int] = {}
-        for info in infos:
-            timeline = self.schedules.of(info)
+        for live in live_groups:
+            timeline = self.schedules.of(live)
             for track in timeline.listed():
-                if track.what == "lr" and not self.schedules.drives_lr(info):
-                    followed.gated.append(info)
+                if track.what == "lr" and not self.schedules.drives_lr(live):
+                    followed.gated.append(live)
                 else:
                     curve = numbers.setdefault((id(track.source), id(track.zero_in)), len(numbers))
                     if curve == len(followed.curves):
                         followed.curves.append(track._replace(scale=1.0))
-                    followed.targets.append((info, track.what, curve, track.scale))
+                    followed.targets.append((live, track.what, curve, track.scale))
                 # That is where torch's schedulers look for the base.
                 if track.what == "lr":
-                    base = info.configured["values"]["lr"]
-                    self.runtime.table.add_keys(info, {"initial_lr": info.group.get("initial_lr", base)})
-                    followed.groups.append(info.group)
+                    base = live.configured["values"]["lr"]
+                    self.runtime.table.add_keys(live, {"initial_lr": live.group.get("initial_lr", base)})
+                    followed.groups.append(live.group)
                     followed.initial_rates.append(base)
             if timeline.replay:
-                followed.pasted.append(info)
+                followed.pasted.append(live)
         return followed
 
     def _take_edits(self) -> None:
         """Turn an edit of an lr into a scale, under a pasted scheduler under which it would last by hand."""
-        for info in self._followed.pasted:
-            if self.is_in_sequence or not info.group or not info.was_edited("lr"):
+        for live in self._followed.pasted:
+            if self.is_in_sequence or not live.group or not live.was_edited("lr"):
                 continue
-            replay, clock = self.schedules.of(info).replay, self.runtime.clock
-            if replay and replay.keeps_edits and (ours := self.rate_at(info, clock.step, self.by_tokens)):
-                factor = float(info.group["lr"]) / ours
-                self.scales = scaled_alone(self.scales, self.infos(), info.name, factor)
-                self.runtime.table.mark_seen(info, ["lr"])
+            replay, clock = self.schedules.of(live).replay, self.runtime.clock
+            if replay and replay.keeps_edits and (ours := self.rate_at(live, clock.step, self.by_tokens)):
+                factor = float(live.group["lr"]) / ours
+                self.scales = scaled_alone(self.scales, self.live_groups(), live.name, factor)
+                self.runtime.table.mark_seen(live, ["lr"])
 
-    def _scale_unscheduled(self, infos: list[LiveGroup]) -> None:
+    def _scale_unscheduled(self, live_groups: list[LiveGroup]) -> None:
         """Scale the rates that have no schedule. They are multiplied once, so that other edits of them last."""
-        for info in infos:
-            lr, wanted = info.group.get("lr"), scale_of(self.scales, info)
-            if lr is None or info.scaled_by in (None, wanted):
+        for live in live_groups:
+            lr, wanted = live.group.get("lr"), scale_of(self.scales, live)
+            if lr is None or live.scaled_by in (None, wanted):
                 continue
-            if not self.schedules.drives_lr(info) and not info.is_at_zero:
-                unscaled = float(lr) / info.scaled_by if info.scaled_by else info.configured["values"]["lr"]
-                self.runtime.table.set_values(info, {"lr": unscaled * wanted})
-            info.scaled_by = wanted
+            if not self.schedules.drives_lr(live) and not live.is_at_zero:
+                unscaled = float(lr) / live.scaled_by if live.scaled_by else live.configured["values"]["lr"]
+                self.runtime.table.set_values(live, {"lr": unscaled * wanted})
+            live.scaled_by = wanted
 
     def _accept_loaded_rates(self) -> None:
         """Note that a rate from a checkpoint has its scale, whichever of optimizer and scheduler is loaded first."""
-        for info in self.runtime.table.infos:
-            if info.scaled_by is None:
-                info.scaled_by = scale_of(self.scales, info)
+        for live in self.runtime.table.live_groups:
+            if live.scaled_by is None:
+                live.scaled_by = scale_of(self.scales, live)
 
 
 # Warnings of a schedule that has ended, or that never moves. They never raise, since the run may be about to save.
@@ -560,20 +562,24 @@ class ScheduleWatch:
         self._seen = 0
         self._has_warned_of_standstill = False
 
-    def check(self, optimizer: Optimizer, runtime: Runtime, infos: list[LiveGroup], step: int) -> None:
+    def check(self, optimizer: Optimizer, runtime: Runtime, live_groups: list[LiveGroup], step: int) -> None:
         if step and (scheduling := runtime.live_scheduling()):
-            self._check_the_end(scheduling, infos)
+            self._check_the_end(scheduling, live_groups)
         elif not step and not self._has_warned_of_standstill:
             # A search for the rate, such as Lightning's, puts a scheduler of its own in the place of ours.
             is_replaced = has_torch_scheduler(runtime.engine.outermost(optimizer))
-            self._has_warned_of_standstill = not is_replaced and _warn_if_never_moved(runtime, infos)
+            self._has_warned_of_standstill = not is_replaced and _warn_if_never_moved(runtime, live_groups)
 
-    def _check_the_end(self, scheduling: Scheduling, infos: list[LiveGroup]) -> None:
+    def _check_the_end(self, scheduling: Scheduling, live_groups: list[LiveGroup]) -> None:
         clock, schedules = scheduling.runtime.clock, scheduling.schedules
         total = schedules.sizes.total_steps or math.inf
         if clock.step < total or self._seen >= _PATIENCE:
             return
-        rates = [own.group["lr"] for own in infos if schedules.drives_lr(own) and not own.is_frozen_at(clock.step)]
+        rates = [
+            other.group["lr"]
+            for other in live_groups
+            if schedules.drives_lr(other) and not other.is_frozen_at(clock.step)
+        ]
         if not rates or any((isinstance(lr, Tensor) and not lr.is_cpu) or lr for lr in rates):  # reading would wait
             return
         self._seen += 1
@@ -588,7 +594,7 @@ class ScheduleWatch:
 _LONGEST_RUN = 10**7  # updates
 
 
-def _warn_if_never_moved(runtime: Runtime, infos: list[LiveGroup]) -> bool:
+def _warn_if_never_moved(runtime: Runtime, live_groups: list[LiveGroup]) -> bool:
     """Warn if a scheduler that is still at step 0 cannot be waiting for the end of the first epoch. Return if so.
 
     To step it once in each epoch is sound, and nothing tells how long an epoch is unless `steps_per_epoch` does.
@@ -598,7 +604,7 @@ def _warn_if_never_moved(runtime: Runtime, infos: list[LiveGroup]) -> bool:
     if not is_past_an_epoch and updates * (sizes.total_steps or 0) <= _LONGEST_RUN:
         return False
     # For a rate of 0, the clock has given its warning.
-    if names := [info.name for info in infos if info.configured["schedule"] and plain(info.group["lr"])]:
+    if names := [live.name for live in live_groups if live.configured["schedule"] and plain(live.group["lr"])]:
         warn(
             f"The optimizer has made {updates} updates, and its scheduler is still at step 0, so the schedule of "
             f"{some(names)} never moves. Call scheduler.step() after optimizer.step()."

@@ -46,18 +46,22 @@ class Schedules:
         self.timelines[name] = timeline.sharing(self.sources)
         return self.timelines[name]
 
-    def of(self, info: LiveGroup) -> Timeline:
-        return self.timelines.get(info.split_from or info.name, _UNSCHEDULED)
+    def of(self, live: LiveGroup) -> Timeline:
+        return self.timelines.get(live.split_from or live.name, _UNSCHEDULED)
 
-    def drives_lr(self, info: LiveGroup) -> bool:
+    def drives_lr(self, live: LiveGroup) -> bool:
         """Return whether the group's lr has a schedule. Else it is only held at 0 while the group is frozen."""
-        return bool(info.configured["schedule"]) and "lr" in self.of(info).tracks
+        return bool(live.configured["schedule"]) and "lr" in self.of(live).tracks
 
-    def follow_late_options(self, infos: list[LiveGroup]) -> bool:
+    def follow_late_options(self, live_groups: list[LiveGroup]) -> bool:
         """Add the options that pasted schedulers have begun to set, and return whether there were any."""
-        late = [info for info in infos if (own := self.of(info)).replay and own.replay.written - own.tracks.keys()]
-        for info in late:
-            self.timelines[info.split_from or info.name] = self.of(info).with_late_options(info.configured["values"])
+        late = [
+            live
+            for live in live_groups
+            if (timeline := self.of(live)).replay and timeline.replay.written - timeline.tracks.keys()
+        ]
+        for live in late:
+            self.timelines[live.split_from or live.name] = self.of(live).with_late_options(live.configured["values"])
         return bool(late)
 
     @property
@@ -119,42 +123,42 @@ class Schedules:
 Scales = dict[str | None, float]  # by the name of a group or a torch group, and None for all
 
 
-def scale_of(scales: Scales, info: LiveGroup) -> float:
-    keys = keys_of(info)
+def scale_of(scales: Scales, live: LiveGroup) -> float:
+    keys = keys_of(live)
     return math.prod(factor for key, factor in scales.items() if key in keys)
 
 
-def scaled_alone(scales: Scales, infos: list[LiveGroup], name: str, factor: float) -> Scales:
+def scaled_alone(scales: Scales, live_groups: list[LiveGroup], name: str, factor: float) -> Scales:
     """Return `scales` with a factor for one torch group. Its name may also be that of the group that it is from."""
-    others = {info.name: 1 / factor for info in infos if name in keys_of(info) and info.name != name and factor}
+    others = {live.name: 1 / factor for live in live_groups if name in keys_of(live) and live.name != name and factor}
     return {**scales, **{key: scales.get(key, 1.0) * value for key, value in {name: factor, **others}.items()}}
 
 
-def unused_keys(scales: Scales, infos: list[LiveGroup]) -> list[str]:
-    used = {key for info in infos for key in keys_of(info)}
+def unused_keys(scales: Scales, live_groups: list[LiveGroup]) -> list[str]:
+    used = {key for live in live_groups for key in keys_of(live)}
     return [key for key in scales if key is not None and key not in used]
 
 
-def follow_renamed_groups(scales: Scales, infos: list[LiveGroup]) -> Scales:
+def follow_renamed_groups(scales: Scales, live_groups: list[LiveGroup]) -> Scales:
     """Return `scales` with each name that no group has any more replaced by those of the groups that loaded from it."""
     if not scales:
         return scales
     renamed = dict(scales)
-    for old in unused_keys(scales, infos):
-        heirs = [info for info in infos if old in info.former_names]
+    for old in unused_keys(scales, live_groups):
+        heirs = [live for live in live_groups if old in live.former_names]
         if not heirs:
             continue
         # A whole group of the config goes by its own name, so that its later torch groups get the scale too.
-        in_part = {key for info in infos if old not in info.former_names for key in keys_of(info)}
+        in_part = {key for live in live_groups if old not in live.former_names for key in keys_of(live)}
         factor = renamed.pop(old)
-        for new in dict.fromkeys(info.name if info.owner in in_part else info.owner for info in heirs):
+        for new in dict.fromkeys(live.name if live.owner in in_part else live.owner for live in heirs):
             renamed[new] = renamed.get(new, 1.0) * factor
     return renamed
 
 
-def keys_of(info: LiveGroup) -> tuple[str | None, ...]:
+def keys_of(live: LiveGroup) -> tuple[str | None, ...]:
     """Return each key of `Scales` that reaches a torch group."""
-    return None, info.owner, info.name, info.split_from, *info.other_owners
+    return None, live.owner, live.name, live.split_from, *live.other_owners
 
 
 # `base_lrs` and `initial_lr`, through which people change the base rate under torch's schedulers.
@@ -180,52 +184,54 @@ class BaseRates(list[Any]):
         return list, (list(self),)
 
 
-def factors_between(infos: list[LiveGroup], old: list[float | Tensor], new: list[float | Tensor]) -> dict[str, float]:
+def factors_between(
+    live_groups: list[LiveGroup], old: list[float | Tensor], new: list[float | Tensor]
+) -> dict[str, float]:
     """Return the factor for each torch group whose base rate differs. Raise unless all can be had."""
     if len(new) != len(old):
         raise ValueError(f"base_lrs needs one rate for each of the {len(old)} groups, and not {len(new)}.")
     factors = {}
-    for info, before, after in zip(infos, map(plain, old), map(plain, new)):
+    for live, before, after in zip(live_groups, map(plain, old), map(plain, new)):
         if before == after:
             continue
         if not before or not isinstance(after, (int, float)) or not 0 <= after < math.inf:
-            raise ValueError(f'The base rate of "{info.name}" cannot go from {before} to {after!r}. {_REMEDY}')
-        factors[info.name] = after / before
+            raise ValueError(f'The base rate of "{live.name}" cannot go from {before} to {after!r}. {_REMEDY}')
+        factors[live.name] = after / before
     return factors
 
 
-def scaled_base_rate(info: LiveGroup, schedules: Schedules, scales: Scales) -> Any:
-    if "lr" in schedules.of(info).tracks:
-        return info.configured["values"]["lr"] * scale_of(scales, info)
-    lr = info.group.get("initial_lr", info.group.get("lr"))
-    if lr is None or not info.scaled_by or "initial_lr" in info.group:
+def scaled_base_rate(live: LiveGroup, schedules: Schedules, scales: Scales) -> Any:
+    if "lr" in schedules.of(live).tracks:
+        return live.configured["values"]["lr"] * scale_of(scales, live)
+    lr = live.group.get("initial_lr", live.group.get("lr"))
+    if lr is None or not live.scaled_by or "initial_lr" in live.group:
         return lr
-    return lr * scale_of(scales, info) / info.scaled_by  # an edit reaches the group only at the next step
+    return lr * scale_of(scales, live) / live.scaled_by  # an edit reaches the group only at the next step
 
 
-def warn_of_edited_initial_lr(infos: list[LiveGroup], schedules: Schedules, scales: Scales) -> bool:
+def warn_of_edited_initial_lr(live_groups: list[LiveGroup], schedules: Schedules, scales: Scales) -> bool:
     """Return whether there was such an edit."""
     names = []
-    for info in infos:
-        found, configured = info.group.get("initial_lr"), info.configured["values"].get("lr")
+    for live in live_groups:
+        found, configured = live.group.get("initial_lr"), live.configured["values"].get("lr")
         if found is configured or found is None or (type(found) is float and found == configured):
             continue
-        if "lr" in schedules.of(info).tracks and not _is_among(
-            found, [configured, scaled_base_rate(info, schedules, scales)]
+        if "lr" in schedules.of(live).tracks and not _is_among(
+            found, [configured, scaled_base_rate(live, schedules, scales)]
         ):
-            names.append(info.name)
+            names.append(live.name)
     if names:
         warn(f"The initial_lr of {some(names)} was edited, which its schedule does not read. {_REMEDY}", callers=3)
     return bool(names)
 
 
-def warn_of_stored_base_lrs(stored: object, infos: list[LiveGroup], schedules: Schedules, scales: Scales) -> None:
+def warn_of_stored_base_lrs(stored: object, live_groups: list[LiveGroup], schedules: Schedules, scales: Scales) -> None:
     if not isinstance(stored, list):
         return
     # OneCycleLR and CyclicLR keep the lowest rate there.
-    cyclic = [info for info in infos if (replay := schedules.of(info).replay) and replay.schedule.lr_argument]
-    scheduled = [info for info in infos if info.configured["schedule"] and info not in cyclic]
-    if names := [info.name for info in scheduled if not _is_among(scaled_base_rate(info, schedules, scales), stored)]:
+    cyclic = [live for live in live_groups if (replay := schedules.of(live).replay) and replay.schedule.lr_argument]
+    scheduled = [live for live in live_groups if live.configured["schedule"] and live not in cyclic]
+    if names := [live.name for live in scheduled if not _is_among(scaled_base_rate(live, schedules, scales), stored)]:
         text = f"The scheduler's state has base_lrs={stored}, but {some(names)} keep the rate of the config."
         warn(f"{text} {_REMEDY}", callers=2)
 

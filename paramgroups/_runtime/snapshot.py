@@ -48,13 +48,13 @@ def _remember(optimizer: Optimizer, scheduler: LRScheduler) -> Iterator[Callable
         yield remember_attributes(scheduling_of(scheduler) if isinstance(scheduler, GroupScheduler) else scheduler)
     if runtime:
         yield from map(remember_attributes, (runtime, runtime.clock))
-        for info in runtime.table.sync_groups(optimizer.param_groups):
-            yield remember_attributes(info)
+        for live in runtime.table.sync_groups(optimizer.param_groups):
+            yield remember_attributes(live)
             values = {
                 key: value.clone() if key == "lr" and isinstance(value, Tensor) else value
-                for key, value in info.group.items()
+                for key, value in live.group.items()
             }
-            yield lambda info=info, values=values: runtime.table.restore(info, values)  # type: ignore[misc]
+            yield lambda live=live, values=values: runtime.table.restore(live, values)  # type: ignore[misc]
 
 
 def remember_attributes(owner: object) -> Callable[[], None]:

@@ -83,7 +83,7 @@ class SkipSpikes(Stage):
 
     def _forget_after_a_thaw(self, update: Update) -> None:
         """The norm of other tensors says nothing. The stages of a pipeline cannot know of each other's thaws."""
-        tensors = sum(len(part.params) for part in (*update.slices, *update.waiting))
+        tensors = sum(len(group_slice.params) for group_slice in (*update.slices, *update.waiting))
         if tensors != self._tensors and not update.runtime.peers.stage_keys:
             self._norms = []
         self._tensors = tensors
@@ -93,7 +93,7 @@ class SkipSpikes(Stage):
         # Under the other engines, processes differ in their kernels and must all skip in the same way.
         is_whole = engine.shows_shapes and not engine.divides
         can_go_on = is_whole and update.kernels_can_skip and all(stage.tolerates_inf() for stage in update.stages)
-        if not can_go_on or any(param.is_cpu for part in update.slices for param in part.params):
+        if not can_go_on or any(param.is_cpu for group_slice in update.slices for param in group_slice.params):
             update.skipped = bool(is_spike)
             return
         update.skip_on_device(is_spike.float())

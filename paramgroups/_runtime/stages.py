@@ -79,13 +79,13 @@ class Freezing(Stage):
     needs = (Need.FROZEN_GRADIENTS,)
 
     def select(self, update: Update) -> None:
-        update.slices = [part for part in update.slices if not part.info.is_frozen_at(update.step)]
+        update.slices = [group_slice for group_slice in update.slices if not group_slice.live.is_frozen_at(update.step)]
 
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
-        if waiting := [info.name for info in infos if is_frozen(info.frozen_until, step)]:
+    def why_not_captured(self, live_groups: list[LiveGroup], step: int) -> str | None:
+        if waiting := [live.name for live in live_groups if is_frozen(live.frozen_until, step)]:
             return f"frozen_until: no replay would ever update {some(waiting)}. Capture after the last thaw."
         return None
 
@@ -93,8 +93,8 @@ class Freezing(Stage):
 class Stopping(Freezing):
     key = "frozen_after"
 
-    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
-        ends = {info.name: end for info in infos if (end := info.configured.get(self.key))}
+    def why_not_captured(self, live_groups: list[LiveGroup], step: int) -> str | None:
+        ends = {live.name: end for live in live_groups if (end := live.configured.get(self.key))}
         if going := [name for name, end in ends.items() if not has_stopped(end, step)]:
             return f"frozen_after: the replays would never stop updating {some(going)}. Capture after that."
         return None
@@ -111,16 +111,16 @@ class Rows(Stage):
     @torch.no_grad()
     def select(self, update: Update) -> None:
         cuts = update.runtime.model.cuts
-        for index, part in enumerate(update.slices):
-            if cuts.keys().isdisjoint(part.names):
+        for index, group_slice in enumerate(update.slices):
+            if cuts.keys().isdisjoint(group_slice.names):
                 continue
-            grads = list(part.grads)
-            for place, cut in enumerate(map(cuts.get, part.names)):
+            grads = list(group_slice.grads)
+            for place, cut in enumerate(map(cuts.get, group_slice.names)):
                 if cut and cut.rows is not None and grads[place] is not None and grads[place].shape == cut.shape:
                     grads[place] = take_rows(cut, grads[place])
-            update.slices[index] = dataclasses.replace(part, grads=grads)
+            update.slices[index] = dataclasses.replace(group_slice, grads=grads)
 
-    def why_not_captured(self, infos: list[LiveGroup], step: int) -> None:
+    def why_not_captured(self, live_groups: list[LiveGroup], step: int) -> None:
         return None
 
 
@@ -134,29 +134,31 @@ class Precision(Stage):
     changes_views = True
 
     def select(self, update: Update) -> None:
-        for part in update.slices:
-            if part.info.rounds_by_default:
-                _check_default(update, part)
-            pairs = zip(part.params, part.grads)
-            halves = [grad for param, grad in pairs if grad is not None and precision_in(part.info, param)]
+        for group_slice in update.slices:
+            if group_slice.live.rounds_by_default:
+                _check_default(update, group_slice)
+            pairs = zip(group_slice.params, group_slice.grads)
+            halves = [grad for param, grad in pairs if grad is not None and precision_in(group_slice.live, param)]
             update.deferred_factors.update(dict.fromkeys(map(id, halves)))
 
     def tolerates_inf(self) -> bool:
         return True
 
-    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
-        for info in infos:
-            counts_on_device = info.rounds_by_default and info.group.get("capturable")
-            if not counts_on_device and any(precision_in(info, p) == "stochastic" for p in info.group["params"]):
+    def why_not_captured(self, live_groups: list[LiveGroup], step: int) -> str | None:
+        for live in live_groups:
+            counts_on_device = live.rounds_by_default and live.group.get("capturable")
+            if not counts_on_device and any(precision_in(live, p) == "stochastic" for p in live.group["params"]):
                 return "precision: every replay would round with the same draws. Write master."
         return None
 
 
-def _check_default(update: Update, part: Slice) -> None:
+def _check_default(update: Update, group_slice: Slice) -> None:
     """Raise as the build does, for a model that was cast after it."""
     runtime = update.runtime
-    settings = runtime.inner_optimizers[part.info.optimizer].settings.optimizer
-    dtypes: dict[str, torch.dtype] = {name: p.dtype for name, p in zip(part.names, part.params) if p.dtype in HALVES}
+    settings = runtime.inner_optimizers[group_slice.live.optimizer].settings.optimizer
+    dtypes: dict[str, torch.dtype] = {
+        name: p.dtype for name, p in zip(group_slice.names, group_slice.params) if p.dtype in HALVES
+    }
     require_key(settings, dtypes, problems := Problems())
     problems.raise_any()
 
@@ -176,10 +178,10 @@ def step_handles_scaling(runtime: Runtime) -> bool:
     """Return whether a GradScaler should leave unscaling and skipping to the step."""
     if runtime.options.get(InBackward.key):  # so that the step learns of the scaler, and can refuse it
         return True
-    if views := views_in(runtime.model.cuts, runtime.table.infos):  # the scaler itself refuses float16 gradients
+    if views := views_in(runtime.model.cuts, runtime.table.live_groups):  # the scaler itself refuses float16 gradients
         return any(view.precision and param.dtype == torch.float16 for param, view in views.items())
     has_kernels = all(inner.traits.has_kernels for inner in runtime.inner_optimizers.values())
-    return has_kernels and all(info.group.get("fused") for info in runtime.table.infos)
+    return has_kernels and all(live.group.get("fused") for live in runtime.table.live_groups)
 
 
 class _Unscaling(Stage):
@@ -191,8 +193,8 @@ class _Unscaling(Stage):
         optimizer: Any = update.optimizer
         if optimizer.grad_scale is not None and (self._others or not update.kernel_reads_scaler):
             slices = [*update.slices, *update.waiting]
-            frozen = set(update.infos).difference(part.info for part in slices)
-            grads = joined([*slices, *whole_groups([info for info in update.infos if info in frozen])], "grads")
+            frozen = set(update.live_groups).difference(group_slice.live for group_slice in slices)
+            grads = joined([*slices, *whole_groups([live for live in update.live_groups if live in frozen])], "grads")
             update.multiply([grad for grad in grads if grad is not None], optimizer.grad_scale.float().reciprocal())
             optimizer.grad_scale = None
         if not all(stage.tolerates_inf() for stage in self._others):
@@ -245,7 +247,7 @@ def stages_set_by(settings: Settings, groups: list[Group]) -> list[type[Stage]]:
 
 def stages_set_in(runtime: Runtime) -> list[type[Stage]]:
     """Return the stages whose key a running optimizer has, at the top level or in some group."""
-    settings = [runtime.options, *(info.configured for info in runtime.table.infos)]
+    settings = [runtime.options, *(live.configured for live in runtime.table.live_groups)]
     keys = {stage.key for stage in STAGES if any(values.get(stage.key) for values in settings)}
     if runtime.model.cuts:
         keys.add(Rows.key)
@@ -277,7 +279,11 @@ class ActiveStages:
             self._found_for = runtime.table.version, engine
             chosen = stages_set_in(runtime)
             self._stages, self._with_halves = (
-                [runtime.instance_of(own) for own in STAGES if own in wanted and own.key not in engine.does_itself]
+                [
+                    runtime.instance_of(stage)
+                    for stage in STAGES
+                    if stage in wanted and stage.key not in engine.does_itself
+                ]
                 for wanted in (chosen, [*chosen, Precision])
             )
         # A watcher sees the gradients before any stage has changed them, and the weights after all have.

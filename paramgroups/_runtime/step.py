@@ -88,13 +88,13 @@ def take_step(
 
 def _needs_gradients_first(runtime: Runtime) -> bool:
     """Return whether the class may be called several times in a step, or not at all."""
-    return APART in runtime.stepping.values() or is_accumulating(*runtime.table.infos)
+    return APART in runtime.stepping.values() or is_accumulating(*runtime.table.live_groups)
 
 
-def take_step_of_one(optimizer: Optimizer, runtime: Runtime, info: LiveGroup, name: str, param: Tensor) -> None:
+def take_step_of_one(optimizer: Optimizer, runtime: Runtime, live: LiveGroup, name: str, param: Tensor) -> None:
     """Update one tensor from its backward hook. The `step` that follows counts the update."""
-    update = _new_update(optimizer, runtime, [info], runtime.clock.step_in_force, [param])
-    update.only = Slice(info, [name], [param], [param.grad])
+    update = _new_update(optimizer, runtime, [live], runtime.clock.step_in_force, [param])
+    update.only = Slice(live, [name], [param], [param.grad])
     run(update, functools.partial(prepare_usual, (), {}))
 
 
@@ -114,8 +114,8 @@ def take_half_step(optimizer: Optimizer, runtime: Runtime, method: str, *args: A
         return getattr(inner.cls, method)(optimizer, *args, **kwargs)
     if method == "first_step":
         runtime.do_deferred()
-        infos = runtime.table.sync_tensors(optimizer.param_groups)
-        update = _new_update(optimizer, runtime, infos, runtime.clock.step_in_force)
+        live_groups = runtime.table.sync_tensors(optimizer.param_groups)
+        update = _new_update(optimizer, runtime, live_groups, runtime.clock.step_in_force)
         update.has_gradients = False
     else:
         update = _next_update(optimizer, runtime)
@@ -134,26 +134,26 @@ def _next_update(optimizer: Optimizer, runtime: Runtime) -> Update:
         runtime.instance_of(DeviceRates).put_on_device(runtime)
         if runtime.watched and runtime.engine.shows_shapes:
             runtime.instance_of(Untrained).check(runtime.watched, runtime.table, runtime.clock.updates)
-    infos, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
-    runtime.instance_of(ScheduleWatch).check(optimizer, runtime, infos, step)
+    live_groups, step = runtime.engine.begin_step(optimizer, runtime.table, runtime.clock)
+    runtime.instance_of(ScheduleWatch).check(optimizer, runtime, live_groups, step)
     if len(runtime.inner_optimizers) > 1:
         runtime.table.pass_on_cycled_momentum()
-    return _new_update(optimizer, runtime, infos, step)
+    return _new_update(optimizer, runtime, live_groups, step)
 
 
 def _new_update(
-    optimizer: Optimizer, runtime: Runtime, infos: list[LiveGroup], step: int, params: list[Tensor] | None = None
+    optimizer: Optimizer, runtime: Runtime, live_groups: list[LiveGroup], step: int, params: list[Tensor] | None = None
 ) -> Update:
     if runtime.table.has_meta_tensors:
         raise RuntimeError(
             "This optimizer holds tensors on the meta device, and would train nothing. "
             "Give the model real tensors first, then call plan.build(model) or factory.refresh."
         )
-    halves = has_halves(params or chain.from_iterable(map(_PARAMS, map(_GROUP, infos))))
+    halves = has_halves(params or chain.from_iterable(map(_PARAMS, map(_GROUP, live_groups))))
     stages = runtime.instance_of(ActiveStages).stages_for(runtime, halves)
     if "found_inf" in vars(optimizer):
         stages = with_scaler(stages)
-    return Update(optimizer, runtime, stages, infos, step)
+    return Update(optimizer, runtime, stages, live_groups, step)
 
 
 # The usual backend: our checked kernels for torch's classes that have some, and each other class's own step.
@@ -164,22 +164,22 @@ def prepare_usual(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update,
     steps: list[Apply] = []
     is_all_fused = True
     has_arguments = bool(args or kwargs)
-    for inner, own in slices_by_inner(update.runtime, slices).items():
-        apart = [] if has_arguments else _to_step_apart(update, inner, own)
+    for inner, class_slices in slices_by_inner(update.runtime, slices).items():
+        apart = [] if has_arguments else _to_step_apart(update, inner, class_slices)
         if apart:
             step = step_halves if inner.traits.is_elementwise and update.has_views else step_apart
             steps.append(functools.partial(step, update, inner, apart))
             is_all_fused = False
             taken = set(apart)
-            own = [part for part in own if part not in taken]
-            if not own:
+            class_slices = [group_slice for group_slice in class_slices if group_slice not in taken]
+            if not class_slices:
                 continue
         if inner.traits.has_kernels and not has_arguments:
-            steps.append((kernel_step := KernelStep(update, inner, own)).run)
+            steps.append((kernel_step := KernelStep(update, inner, class_slices)).run)
             is_all_fused &= kernel_step.is_all_fused
         else:
             is_all_fused = False
-            steps.append(functools.partial(step_class, update, inner, own, args, kwargs))
+            steps.append(functools.partial(step_class, update, inner, class_slices, args, kwargs))
     update.kernel_reads_scaler = is_all_fused and scaler_is_on_device(update.optimizer)
     inners = update.runtime.inner_optimizers.values()
     update.kernels_can_skip = is_all_fused and all(inner.traits.direct_kernel for inner in inners)
@@ -198,8 +198,8 @@ def _to_step_apart(update: Update, inner: InnerOptimizer, slices: list[Slice]) -
         return slices
     if not update.has_views:
         return []
-    formed = {info for info in runtime.by_inner(update.infos)[inner] if has_views(runtime.model.cuts, info)}
-    if not formed or stepping_of(runtime, slices[0].info.optimizer) != APART:
+    viewed = {live for live in runtime.by_inner(update.live_groups)[inner] if has_views(runtime.model.cuts, live)}
+    if not viewed or stepping_of(runtime, slices[0].live.optimizer) != APART:
         return []
     # Our own calls of a kernel can leave groups out. A class's step would meet their tensors without their views.
-    return [part for part in slices if part.info in formed] if inner.traits.has_kernels else slices
+    return [group_slice for group_slice in slices if group_slice.live in viewed] if inner.traits.has_kernels else slices

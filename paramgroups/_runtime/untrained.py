@@ -42,7 +42,9 @@ class WatchedModel:
     def may_have_strays(self) -> bool:
         if (outside := self._outside) is None:
             return True
-        return any_requires_grad(outside) and any(own.requires_grad and own.grad is not None for own in outside)
+        return any_requires_grad(outside) and any(
+            tensor.requires_grad and tensor.grad is not None for tensor in outside
+        )
 
     def strays(self, table: GroupTable) -> dict[str, Tensor]:
         """Return by name the tensors with a gradient that are not in this optimizer, nor known to be in another."""

@@ -25,7 +25,7 @@ class Stage:
 
     key = ""
     needs: tuple[Need, ...] = ()
-    changes_views = False  # it shows the class other tensors than the model's; see `views`
+    changes_views = False  # it shows the class other tensors than the model's; see `_views`
     needs_every_norm = False  # also that of the groups which are not clipped
 
     @staticmethod
@@ -52,7 +52,7 @@ class Stage:
         """Return whether the stage may run on an update that the kernel then skips, without the host knowing."""
         return False
 
-    def why_not_captured(self, infos: list[LiveGroup], step: int) -> str | None:
+    def why_not_captured(self, live_groups: list[LiveGroup], step: int) -> str | None:
         """Return why the replays of a CUDA graph could not do the stage's work, with a remedy. None if they can."""
         return f"{self.key} decides anew at each step, which a replay cannot. Remove it, or step outside the graph."
 
@@ -62,8 +62,8 @@ class Update:
     optimizer: Optimizer
     runtime: Runtime
     stages: list[Stage]
-    infos: list[LiveGroup]  # all groups that the call is for. The class sees them, also those without a slice.
-    step: int  # the clock's reading
+    live_groups: list[LiveGroup]  # all groups that the call is for. The class sees them, also those without a slice.
+    step: int  # the clock's
     # False until a class has called its closure, and in the first of SAM's two half steps.
     has_gradients: bool = True
     skipped: bool = False
@@ -80,10 +80,14 @@ class Update:
 
     def select(self) -> list[Slice]:
         """Fetch the tensors and their gradients, let the stages choose, and return this process's part."""
-        self.slices, self.notes, self.deferred_factors = [self.only] if self.only else whole_groups(self.infos), {}, {}
+        self.slices, self.notes, self.deferred_factors = (
+            [self.only] if self.only else whole_groups(self.live_groups),
+            {},
+            {},
+        )
         for stage in self.stages:
             stage.select(self)
-        return self.runtime.engine.own_part(self.slices)
+        return self.runtime.engine.own_share(self.slices)
 
     def before(self) -> None:
         for stage in self.stages:

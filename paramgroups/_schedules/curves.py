@@ -42,9 +42,9 @@ class TimedCurve:
 
     def at_tokens(self, step: int, by_tokens: float, metrics: Sequence[Metric] = ()) -> float:
         """Return the value after `step` steps, in which as many tokens were seen as `by_tokens` steps would have."""
-        reading = self.token_clock.reading(step, by_tokens) if self.token_clock else step
+        counted = self.token_clock.step_at(step, by_tokens) if self.token_clock else step
         is_continuous = self.interval == 1 and hasattr(self.curve, "corners")  # a built-in curve
-        return self.at(reading if is_continuous else math.floor(reading + 1e-9), metrics)
+        return self.at(counted if is_continuous else math.floor(counted + 1e-9), metrics)
 
     def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
         step = max(step - self.begin, 0) + self.offset
@@ -67,8 +67,8 @@ class TimedCurve:
 
     def corners(self) -> list[int]:
         """Return the steps at which the value may bend or jump."""
-        own = [self.delay + step for step in getattr(self.curve, "corners", ())]
-        return [self.begin + max(step - self.offset, 0) for step in (0, self.warmup, self.end or 0, *own)]
+        of_curve = [self.delay + step for step in getattr(self.curve, "corners", ())]
+        return [self.begin + max(step - self.offset, 0) for step in (0, self.warmup, self.end or 0, *of_curve)]
 
 
 # The built-in curves, as pure functions from the step to a factor.

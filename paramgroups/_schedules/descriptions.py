@@ -44,7 +44,9 @@ def describe_in_tokens(group: Group, timeline: Timeline, sizes: Sizes) -> dict[s
 
 def _schedules(group: Group, timeline: Timeline, text_of: Callable[[str, Schedule], str]) -> dict[str, Any]:
     texts = {
-        what: text_of(what, own) for what, own in group.schedules.items() if what in timeline.tracks and not own.is_flat
+        what: text_of(what, schedule)
+        for what, schedule in group.schedules.items()
+        if what in timeline.tracks and not schedule.is_flat
     }
     described: dict[str, Any] = {key: texts.pop(what) for what, key in SCHEDULE_KEYS.items() if what in texts}
     return described | ({"option_schedules": tuple(sorted(texts.items()))} if texts else {})
@@ -69,7 +71,9 @@ def sizes_used(schedule: Schedule) -> set[str]:
 def sizes_used_by(groups: list[Group]) -> set[str]:
     """Return the sizes of the run on which the groups' schedules and timed freezing depend."""
     freezes = [size_for(duration) for group in groups for duration in group.freeze_times]
-    return set(filter(None, freezes)).union(*(sizes_used(own) for group in groups for own in group.schedules.values()))
+    return set(filter(None, freezes)).union(
+        *(sizes_used(schedule) for group in groups for schedule in group.schedules.values())
+    )
 
 
 def spelt_defaults(group: Group) -> tuple[str, ...]:
@@ -89,12 +93,12 @@ def _defaults(schedule: Schedule) -> Iterator[str]:
 def same_description(before: object, now: object, defaults: Collection[str]) -> bool:
     """Return whether two stored descriptions differ in nothing but defaults that one of them spells out."""
 
-    def parts(text: str) -> list[str]:
-        return [part for part in re.split(r"[(), ]+", text) if part and part not in defaults]
+    def tokens(text: str) -> list[str]:
+        return [token for token in re.split(r"[(), ]+", text) if token and token not in defaults]
 
     if isinstance(before, tuple) and isinstance(now, tuple) and len(before) == len(now):
         return all(same_description(one, other, defaults) for one, other in zip(before, now))
     if before == now or not (isinstance(before, str) and isinstance(now, str)):
         return bool(before == now)
     # Release 0.1 left out the length of the run where only milestones depended on it.
-    return parts(before) in (parts(now), parts(now.partition(" over ")[0]))
+    return tokens(before) in (tokens(now), tokens(now.partition(" over ")[0]))

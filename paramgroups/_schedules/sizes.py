@@ -106,12 +106,12 @@ def read_sizes(settings: Settings, arguments: Mapping[str, Any], problems: Probl
     for key in reversed(parse.SIZES):  # `total_steps` last, as it may need the others
         before = len(problems.errors)
         values = getattr(settings, key), block.get(key, parse.SIZES[key])
-        own, given = (value and sizes.steps(value, key, problems) for value in values)
+        in_config, given = (value and sizes.steps(value, key, problems) for value in values)
         if len(problems.errors) > before:
             problems.raise_any()  # or each schedule would ask for it again
-        if own and given and own != given:
-            problems.warn(key, f"using the config's {own}, and ignoring the call's {given}.")
-        found: dict[str, Any] = {key: own or given}
+        if in_config and given and in_config != given:
+            problems.warn(key, f"using the config's {in_config}, and ignoring the call's {given}.")
+        found: dict[str, Any] = {key: in_config or given}
         sizes = dataclasses.replace(sizes, **found)
         if isinstance(length := values[0] or values[1], Amount) and length.unit == "token":
             sizes = dataclasses.replace(sizes, total_tokens=math.ceil(length.count))
@@ -138,7 +138,7 @@ class TokenClock:
     ends_in_tokens: bool
     handover: int = 0
 
-    def reading(self, step: int, by_tokens: float) -> float:
+    def step_at(self, step: int, by_tokens: float) -> float:
         first, second = (step, by_tokens) if self.ends_in_tokens else (by_tokens, step)
         return first if first < self.handover else max(second, self.handover)
 

@@ -121,10 +121,10 @@ def make_timeline(group: Group, sizes: Sizes, problems: Problems) -> Timeline:
     for what, schedule in group.schedules.items():
         if (base := group.base(what)) and not schedule.is_flat:
             values, top_lr = _seen_by(schedule, group) if what == "lr" else ({}, None)
-            own = make_tracks(schedule, what, base, values, sizes, problems, top_lr)
-            if what == "momentum" and own and "momentum" not in group.options:
+            found = make_tracks(schedule, what, base, values, sizes, problems, top_lr)
+            if what == "momentum" and found and "momentum" not in group.options:
                 tracks.pop("beta1", None)  # which the scheduler of the lr sets
-            tracks |= own
+            tracks |= found
     frozen_until = sizes.steps(group.frozen_until, group.path_of("frozen_until"), problems)
     if sizes.total_steps and frozen_until >= sizes.total_steps:
         text = f"step {frozen_until} is not within the run's {sizes.total_steps}, so the group never trains. Lower it."
@@ -198,19 +198,19 @@ def make_tracks(
 
     Such a scheduler sees a group with these `values`, in an optimizer whose constructor has got `top_lr`.
     """
-    own = Problems()
-    steps = sizes.steps_in(schedule, own)
+    faults = Problems()
+    steps = sizes.steps_in(schedule, faults)
     end = steps.get("steps") if "steps" in schedule.own else None
     whole = end or sizes.steps_after(steps.get("start", 0) if "start" in schedule.own else 0)
     needed = [size for own_block in (schedule, *schedule.inner) for size in own_block.from_run.values()]
     if schedule.is_closed:
         needed.append("total_steps")
     for size in needed:
-        if (whole if size == "total_steps" else getattr(sizes, size)) is None and not own.errors:
-            own.add(schedule.path, f"{getattr(schedule.type, '__name__', schedule.type)} {lacks(size)}")
-    for path, text in own.errors:
+        if (whole if size == "total_steps" else getattr(sizes, size)) is None and not faults.errors:
+            faults.add(schedule.path, f"{getattr(schedule.type, '__name__', schedule.type)} {lacks(size)}")
+    for path, text in faults.errors:
         problems.add(path, text)
-    if own.errors:
+    if faults.errors:
         return {}
 
     timing = _timing(schedule, {key: value for key, value in steps.items() if key in schedule.own}, whole, problems)

@@ -110,7 +110,7 @@ def optimizer_of_version_1(attributes: dict[str, Any]) -> dict[str, Any]:
             instance.state = defaultdict(dict, shared)
     clock = {"step": book.scheduler_step, "updates": book.updates, "loaded_step": book.loaded_step}
     return versioned(
-        groups=[_group_info(group, index, book) for index, group in enumerate(attributes["param_groups"])],
+        groups=[_group_record(group, index, book) for index, group in enumerate(attributes["param_groups"])],
         classes={label: (cls, instances.get(label), None) for label, cls in book.classes.items()},
         order=book.order,
         other_names=book.other_names,
@@ -120,7 +120,7 @@ def optimizer_of_version_1(attributes: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _group_info(group: dict[str, Any], index: int, book: Any) -> dict[str, Any]:
+def _group_record(group: dict[str, Any], index: int, book: Any) -> dict[str, Any]:
     name, names = group.get("name", f"group{index}"), list(group.get("param_names", ()))
     names += [f"{name}.{place}" for place in range(len(names), len(group["params"]))]
     kernel_is_ours = name in book.compiling.fused_by_us or group.get("foreach")
@@ -200,13 +200,13 @@ def plan_of_version_2(state: dict[str, Any]) -> dict[str, Any]:
 
 def optimizer_of_version_2(old: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
     """Upgrade the runtime. `groups` is empty for a wrapper such as Lookahead, which has no kernel of our choice."""
-    facts, infos = _records(old["facts"]), _records(old["records"])
+    facts, live_groups = _records(old["facts"]), _records(old["records"])
     del facts["progress"]["is_distributed_load"]
-    for index, info in enumerate(infos):
-        info["kernel"] = take_kernel(groups[index]) if info.pop("kernel_is_ours") else None
-        del info["group"], info["ids"], info["seen"]
+    for index, live in enumerate(live_groups):
+        live["kernel"] = take_kernel(groups[index]) if live.pop("kernel_is_ours") else None
+        del live["group"], live["ids"], live["seen"]
     return versioned(
-        groups=infos,
+        groups=live_groups,
         classes={label: (cls, instance, None) for label, (cls, instance) in old["members"].items()},
         order=facts["model"]["order"],
         other_names=facts["model"]["other_names"],
@@ -263,7 +263,7 @@ class Attributes:
 
 
 _GONE = f"{__name__}:Attributes"
-# For each name in each module: a kind of record of `_pickles`, or the path of what takes its place.
+# For each name in each module: a kind of record of `records`, or the path of what takes its place.
 _MODULES = {
     "_layout.claims": {"Claim": "claim"},
     "_layout.curves": {"Curve": _GONE},

@@ -32,14 +32,14 @@ def find_unmarked_blanks(groups: Sequence[tuple[dict[str, Any], list[TensorState
     its first update, a tensor whose gradient was all zeros has that very state. So at that point of a run it counts as
     a blank only in a group with a `frozen_until`.
     """
-    entries = [entry for _, own in groups for entry in own]
+    entries = [entry for _, group_entries in groups for entry in group_entries]
     suspects = set(map(id, filter(_is_one_step_on_zeros, entries)))
     steps = [entry.get("step", 0) for entry in entries] + [values.get("scheduler_step", 0) for values, _ in groups]
     is_sure = len(suspects) == len(entries) or any(step > 1 for step in steps)
     blanks = set()
-    for values, own in groups:
+    for values, group_entries in groups:
         had_to_wait = values.get("configured", {}).get("frozen_until")
-        blanks |= {id(entry) for entry in own if is_sure or had_to_wait or "step" not in entry}
+        blanks |= {id(entry) for entry in group_entries if is_sure or had_to_wait or "step" not in entry}
     return blanks & suspects
 
 

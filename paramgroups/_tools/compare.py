@@ -115,7 +115,7 @@ def differences(a: ObservedOptimizer, b: ObservedOptimizer, *, only_lost_control
             found.append(Difference(name, "times listed", len(first), len(second)))
         for pair in zip(first, second):
             if pair not in known:
-                controls = [own for own in _of_controls(*pair) if own[1] or not only_lost_controls]
+                controls = [control for control in _of_controls(*pair) if control[1] or not only_lost_controls]
                 known[pair] = [*_of_groups(*pair), *controls]
             found += [Difference(name, *rest) for rest in known[pair]]
             mine, theirs = _features_of(a, *pair, index_a), _features_of(b, *pair[::-1], index_b)
@@ -126,7 +126,7 @@ def differences(a: ObservedOptimizer, b: ObservedOptimizer, *, only_lost_control
             (name, key): Difference(name, key, *rest) for name, key, *rest in differences_in_company(a, b)
         }.values()
     found += _of_statistics(a, b)
-    left, right = ([name for held in side.groups for name in held.unknown] for side in (a, b))
+    left, right = ([name for observed in side.groups for name in observed.unknown] for side in (a, b))
     found += [Difference(name, "frozen", False, True) for name in left if name not in right]
     return found + [Difference(name, "frozen", True, False) for name in right if name not in left]
 
@@ -154,10 +154,10 @@ def _of_groups(a: ObservedGroup, b: ObservedGroup) -> Iterator[tuple[str, Any, A
 
 
 def _of_controls(first: ObservedGroup, second: ObservedGroup) -> Iterator[tuple[str, Any, Any]]:
-    if first.info and second.info:
+    if first.live and second.live:
         for key in [name for name, key in CONTROLS.items() if not key.changes_update]:
-            a, b = first.info.configured.get(key), second.info.configured.get(key)
-            if not same_description(a, b, (*first.info.defaults, *second.info.defaults)):
+            a, b = first.live.configured.get(key), second.live.configured.get(key)
+            if not same_description(a, b, (*first.live.defaults, *second.live.defaults)):
                 yield key, a, b
         for key in {**first.unread, **second.unread}:  # `group_options` that may be for the user's loop
             if not same(first.unread.get(key), second.unread.get(key)):
@@ -171,7 +171,7 @@ def _of_controls(first: ObservedGroup, second: ObservedGroup) -> Iterator[tuple[
 
 def _of_statistics(a: ObservedOptimizer, b: ObservedOptimizer) -> list[Difference]:
     """Return the layers whose statistics only one side keeps, if both are ours."""
-    first, second = (next((held.runtime for held in side.groups), None) for side in (a, b))
+    first, second = (next((observed.runtime for observed in side.groups), None) for side in (a, b))
     if not first or not second:
         return []
     kept = first.model.frozen_stats
@@ -181,15 +181,15 @@ def _of_statistics(a: ObservedOptimizer, b: ObservedOptimizer) -> list[Differenc
     ]
 
 
-def _features_of(reading: ObservedOptimizer, held: ObservedGroup, other: ObservedGroup, index: int) -> dict[str, Any]:
+def _features_of(setup: ObservedOptimizer, observed: ObservedGroup, other: ObservedGroup, index: int) -> dict[str, Any]:
     """Return the keys that change one tensor's update, and that a hand-built optimizer lacks."""
-    if not held.info or not held.runtime:
+    if not observed.live or not observed.runtime:
         return {}
-    cut = held.runtime.model.cuts.get(reading.tree.stored_names[index])
+    cut = observed.runtime.model.cuts.get(setup.tree.stored_names[index])
     # Against a hand-built optimizer, the default's rounding is the same update, only more exact.
-    is_default = held.info.rounds_by_default and other.runtime is not None
-    features = {name: held.info.configured.get(name) for name, key in CONTROLS.items() if key.changes_update}
-    features["precision"] = precision_for(features["precision"], is_default, reading.tree.tensors[index])
+    is_default = observed.live.rounds_by_default and other.runtime is not None
+    features = {name: observed.live.configured.get(name) for name, key in CONTROLS.items() if key.changes_update}
+    features["precision"] = precision_for(features["precision"], is_default, setup.tree.tensors[index])
     features["rows and pieces"] = cut and cut.text
     return {key: value for key, value in features.items() if value}
 
@@ -201,32 +201,32 @@ ONE_SHAPE = "one shape"  # it stacks a group's tensors
 MEMBERS = "members"  # each tensor's update depends on the others in its group
 
 
-def needs_of(reading: ObservedOptimizer) -> dict[ObservedGroup, str]:
+def needs_of(setup: ObservedOptimizer) -> dict[ObservedGroup, str]:
     """Return what each group needs of its tensors, for the groups that need anything."""
     found: dict[str, str | None] = {}
     needs = {}
-    for held in reading.groups:
-        if not held.indices or traits_of(held.classes[0]).is_torch:
+    for observed in setup.groups:
+        if not observed.indices or traits_of(observed.classes[0]).is_torch:
             continue
         # Numbers, which may differ from group to group, do not choose between algorithms.
-        kind = repr((held.classes, [item for item in held.options.items() if not isinstance(item[1], float)]))
+        kind = repr((observed.classes, [item for item in observed.options.items() if not isinstance(item[1], float)]))
         if kind not in found:
-            found[kind] = _tried(held)
+            found[kind] = _tried(observed)
         if need := found[kind]:
-            needs[held] = need
+            needs[observed] = need
     return needs
 
 
-def _tried(held: ObservedGroup) -> str | None:
-    together, apart = _change(held, [[(8, 4), (8, 4)]]), _change(held, [[(8, 4)], [(8, 4)]])
+def _tried(observed: ObservedGroup) -> str | None:
+    together, apart = _change(observed, [[(8, 4), (8, 4)]]), _change(observed, [[(8, 4)], [(8, 4)]])
     if together is None or apart is None:
         return None
     if (together - apart).norm() > 0.05 * apart.norm():  # a batched product may round otherwise
         return MEMBERS
-    return ONE_SHAPE if _change(held, [[(8, 4), (4, 6)]]) is None else None
+    return ONE_SHAPE if _change(observed, [[(8, 4), (4, 6)]]) is None else None
 
 
-def _change(held: ObservedGroup, shapes: Sequence[Sequence[trials.Shape]]) -> torch.Tensor | None:
+def _change(observed: ObservedGroup, shapes: Sequence[Sequence[trials.Shape]]) -> torch.Tensor | None:
     """Return the change of the weights, or None if the class cannot train groups of these shapes."""
     with trials.attempt(), trials.isolated():
         torch.manual_seed(0)
@@ -234,7 +234,7 @@ def _change(held: ObservedGroup, shapes: Sequence[Sequence[trials.Shape]]) -> to
         for grads in gradients:
             grads[-1][-1] *= 8  # so that a norm over both differs from each one's own
         start = trials.flattened(params)
-        trials.trial(maker_for(held.settings), params, gradients)
+        trials.trial(maker_for(observed.settings), params, gradients)
         return trials.flattened(params) - start
     return None
 
@@ -243,18 +243,20 @@ def differences_in_company(a: ObservedOptimizer, b: ObservedOptimizer) -> Iterat
     """Yield a tensor's name, a key and the two sides, where the update differs because the groups do."""
     tree = a.tree
     for side, other in ((a, b), (b, a)):
-        for held, need in needs_of(side).items():
-            for theirs in dict.fromkeys(own[0] for index in held.indices if (own := other.holders.get(index))):
-                if theirs.classes != held.classes or set(theirs.indices) == set(held.indices):
+        for observed, need in needs_of(side).items():
+            for theirs in dict.fromkeys(
+                holders[0] for index in observed.indices if (holders := other.holders.get(index))
+            ):
+                if theirs.classes != observed.classes or set(theirs.indices) == set(observed.indices):
                     continue
-                pair = (held, theirs) if side is a else (theirs, held)
-                name = tree.stored_names[min(set(held.indices) & set(theirs.indices))]
-                shapes = [len({tuple(tree.shapes[index]) for index in own.indices}) for own in pair]
+                pair = (observed, theirs) if side is a else (theirs, observed)
+                name = tree.stored_names[min(set(observed.indices) & set(theirs.indices))]
+                shapes = [len({tuple(tree.shapes[index]) for index in side.indices}) for side in pair]
                 if need == MEMBERS:
                     yield (
                         name,
                         "tensors in its group",
-                        *([tree.stored_names[index] for index in own.indices] for own in pair),
+                        *([tree.stored_names[index] for index in side.indices] for side in pair),
                     )  # type: ignore[misc]
                 elif shapes[0] != shapes[1]:
                     yield name, "shapes in its group", shapes[0], shapes[1]
@@ -266,28 +268,28 @@ def differences_in_company(a: ObservedOptimizer, b: ObservedOptimizer) -> Iterat
 _ADDRESSED = 8  # with more groups than this, no loop goes by their positions
 
 
-def stepped_apart(reading: ObservedOptimizer) -> list[set[int]]:
+def stepped_apart(setup: ObservedOptimizer) -> list[set[int]]:
     """Return the indices of each optimizer, if two have one class. Those of different classes just share the work."""
     indices: dict[object, set[int]] = {}
     classes: dict[object, tuple[type, ...]] = {}
-    for held in [held for held in reading.groups if held.indices]:
-        indices.setdefault(held.unit, set()).update(held.indices)
-        classes[held.unit] = held.classes
+    for observed in [observed for observed in setup.groups if observed.indices]:
+        indices.setdefault(observed.unit, set()).update(observed.indices)
+        classes[observed.unit] = observed.classes
     return list(indices.values()) if max(Counter(classes.values()).values(), default=0) > 1 else []
 
 
 def loop_warnings(old: ObservedOptimizer, new: ObservedOptimizer, *, has_scheduler: bool = False) -> list[str]:
     """Return warnings about what only a training loop could notice: merged optimizers, lost keys and moved groups."""
-    if any(held.info for held in old.groups) or not all(held.info for held in new.groups):
+    if any(observed.live for observed in old.groups) or not all(observed.live for observed in new.groups):
         return []
     return [text for text in (_merged(old, new), _gone(old, new, has_scheduler), _moved(old, new)) if text]
 
 
 def _merged(old: ObservedOptimizer, new: ObservedOptimizer) -> str | None:
     apart, units = stepped_apart(old), dict[object, set[int]]()
-    for held in new.groups:
-        units.setdefault(held.unit, set()).update(held.indices)
-    if apart and any(not any(indices & set().union(*apart) <= own for own in apart) for indices in units.values()):
+    for observed in new.groups:
+        units.setdefault(observed.unit, set()).update(observed.indices)
+    if apart and any(not any(indices & set().union(*apart) <= unit for unit in apart) for indices in units.values()):
         return "The optimizers can be stepped apart, and in the config they cannot. Write parts, and call per_part."
     return None
 
@@ -295,19 +297,19 @@ def _merged(old: ObservedOptimizer, new: ObservedOptimizer) -> str | None:
 def _gone(old: ObservedOptimizer, new: ObservedOptimizer, has_scheduler: bool) -> str | None:
     keys: dict[str, None] = {}
     tried: dict[str, set[str]] = {}  # one trial serves all groups with the same classes and options
-    for held in old.groups:
-        heirs = [own[0].group for index in held.indices if (own := new.holders.get(index))]
-        unread = dict(held.unread)
-        if unread and not traits_of(held.classes[0]).is_torch:
+    for observed in old.groups:
+        heirs = [holders[0].group for index in observed.indices if (holders := new.holders.get(index))]
+        unread = dict(observed.unread)
+        if unread and not traits_of(observed.classes[0]).is_torch:
             # Some classes keep running values in their groups through helper functions, which only a trial shows.
-            kind = repr((held.classes, held.options))
+            kind = repr((observed.classes, observed.options))
             if kind not in tried:
-                tried[kind] = keys_after_a_step(held.settings, (4, 4))[1]
+                tried[kind] = keys_after_a_step(observed.settings, (4, 4))[1]
             unread = {key: value for key, value in unread.items() if key not in tried[kind]}
-        if held.group.get("lr_scale", 1) != 1 and not has_scheduler and "lr_scale" not in held.options:
-            unread["lr_scale"] = held.group["lr_scale"]
-        if "name" in held.group:
-            unread["name"] = held.group["name"]
+        if observed.group.get("lr_scale", 1) != 1 and not has_scheduler and "lr_scale" not in observed.options:
+            unread["lr_scale"] = observed.group["lr_scale"]
+        if "name" in observed.group:
+            unread["name"] = observed.group["name"]
         keys.update({str(key): None for key, value in unread.items() for heir in heirs if not _has(heir, key, value)})
     if not keys:
         return None
@@ -327,14 +329,18 @@ def _has(group: dict[str, object], key: str, value: object) -> bool:
 
 
 def _moved(old: ObservedOptimizer, new: ObservedOptimizer) -> str | None:
-    if not 1 < len(old.groups) <= _ADDRESSED or len({held.unit for held in old.groups}) > 1:
+    if not 1 < len(old.groups) <= _ADDRESSED or len({observed.unit for observed in old.groups}) > 1:
         return None
     moves = []
-    for index, held in enumerate(old.groups):
-        places = [place for place, own in enumerate(new.groups) if not set(own.indices).isdisjoint(held.indices)]
+    for index, observed in enumerate(old.groups):
+        places = [
+            place
+            for place, candidate in enumerate(new.groups)
+            if not set(candidate.indices).isdisjoint(observed.indices)
+        ]
         if len(places) > 1:
             moves.append(f"[{index}] is spread over {places}")
-        elif places and set(new.groups[places[0]].indices) != set(held.indices):
+        elif places and set(new.groups[places[0]].indices) != set(observed.indices):
             moves.append(f"[{index}] is a part of {places}")
         elif places and places != [index]:
             moves.append(f"[{index}] is {places}")

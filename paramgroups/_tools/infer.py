@@ -61,18 +61,18 @@ def infer_config(
     problems = Problems()
     total_steps = parse.Block({"total_steps": total_steps}, "", problems).get("total_steps", parse.count)
     problems.raise_any()
-    reading = read_optimizers(tree := Tree(model), optimizer)
-    _refuse_misfits(reading)
-    if own := _config_of_the_build(reading):
-        return own
-    schedules, total_steps = find_schedules(reading, scheduler, total_steps)
-    wanted, by_shape = _wanted(reading, schedules)
-    seen = ObservedOptimizer(with_example(Tree(model), example), reading.groups) if example else reading
+    setup = read_optimizers(tree := Tree(model), optimizer)
+    _refuse_misfits(setup)
+    if original := _config_of_the_build(setup):
+        return original
+    schedules, total_steps = find_schedules(setup, scheduler, total_steps)
+    wanted, by_shape = _wanted(setup, schedules)
+    seen = ObservedOptimizer(with_example(Tree(model), example), setup.groups) if example else setup
     faults, warned = list[str](), None
-    for config in drafts(seen.tree, wanted, stepped_apart(reading)):
+    for config in drafts(seen.tree, wanted, stepped_apart(setup)):
         try:
             config = _without_need_of_example(with_safe_globs(config), seen.tree, tree)
-            config, built, warnings, faults = _checked(config, by_shape, reading, schedules, total_steps)
+            config, built, warnings, faults = _checked(config, by_shape, setup, schedules, total_steps)
         except ConfigError as error:
             faults = [f"{path}: {text}" for path, text in error.problems]
         if not faults and (warned is None or len(warnings) < warned[0]):
@@ -82,7 +82,7 @@ def infer_config(
     if warned is None:
         shown = faults if len(faults) <= 8 else [*faults[:8], "..."]
         raise ValueError("No config gives what this optimizer does:\n  " + "\n  ".join(shown))
-    for text in loop_warnings(reading, warned[2], has_scheduler=scheduler is not None):
+    for text in loop_warnings(setup, warned[2], has_scheduler=scheduler is not None):
         warn(text)
     return warned[1]
 
@@ -107,12 +107,12 @@ def _torch_groups(data: PlanData) -> dict[str, list[int]]:
     return {planned_group.name: planned_group.indices.tolist() for planned_group in data.planned_groups}
 
 
-def _config_of_the_build(reading: ObservedOptimizer) -> dict[str, Any] | None:
+def _config_of_the_build(setup: ObservedOptimizer) -> dict[str, Any] | None:
     """Return the factory's own config, for an optimizer of ours that still does what that says."""
-    runtime = reading.groups[0].runtime
+    runtime = setup.groups[0].runtime
     if not runtime or not runtime.model.to_config:
         return None
-    config, tree = runtime.model.to_config(), copy.copy(reading.tree)
+    config, tree = runtime.model.to_config(), copy.copy(setup.tree)
     tree.observation = runtime.model.observation and runtime.model.observation.for_names(tree.stored_names)
     sizes = {key: size for key, size in runtime.model.sizes.named.items() if size and not config.get(key)}
     try:
@@ -121,61 +121,64 @@ def _config_of_the_build(reading: ObservedOptimizer) -> dict[str, Any] | None:
         return None
     for key in [key for key in sizes if key in sizes_used_by(data.groups)]:
         config = _with(config, key, sizes[key])
-    return None if differences(reading, read_plan(tree, data, range(len(tree)))) else config
+    return None if differences(setup, read_plan(tree, data, range(len(tree)))) else config
 
 
-def _refuse_misfits(reading: ObservedOptimizer) -> None:
-    if unknown := [name for held in reading.groups for name in held.unknown]:
+def _refuse_misfits(setup: ObservedOptimizer) -> None:
+    if unknown := [name for observed in setup.groups for name in observed.unknown]:
         raise ValueError(
             f"The optimizer has tensors that the model lacks: {some(unknown, 4)}. "
             'Pass a mapping that has them all, such as {"model": model, "loss": loss}.'
         )
-    listed = {index: [held.unit for held in holders] for index, holders in reading.holders.items()}
-    may_share = bool(stepped_apart(reading))
+    listed = {index: [observed.unit for observed in holders] for index, holders in setup.holders.items()}
+    may_share = bool(stepped_apart(setup))
     if twice := [
-        reading.tree.stored_names[index]
-        for index, own in listed.items()
-        if len(own) > (len({*own}) if may_share else 1)
+        setup.tree.stored_names[index]
+        for index, units in listed.items()
+        if len(units) > (len({*units}) if may_share else 1)
     ]:
         raise ValueError(f"The optimizer lists {some(twice, 4)} twice, and updates them as often. List each once.")
-    reading.refuse_if_empty()
+    setup.refuse_if_empty()
 
 
 def _wanted(
-    reading: ObservedOptimizer, schedules: dict[ObservedGroup, dict[str, Any]]
+    setup: ObservedOptimizer, schedules: dict[ObservedGroup, dict[str, Any]]
 ) -> tuple[dict[int, Values], set[int]]:
     """Return each tensor's values, and the indices whose group must say `group_by: shape`."""
     kinds: dict[str, Kind] = {}
     wanted: dict[int, Values] = {}
     by_shape: set[int] = set()
-    needs, labels = needs_of(reading), _labels(reading)
-    for held in reading.groups:
-        own = {key: held.unread[key] for key in labels if key in held.unread}
-        group_options = {**dict(held.settings.group_options), **own}
-        schedule = schedules.get(held)
+    needs, labels = needs_of(setup), _labels(setup)
+    for observed in setup.groups:
+        labelled = {key: observed.unread[key] for key in labels if key in observed.unread}
+        group_options = {**dict(observed.settings.group_options), **labelled}
+        schedule = schedules.get(observed)
         rounded = {
             key: f"{value:.9g}" if isinstance(value, float) else value for key, value in (schedule or {}).items()
         }
         options = {
-            key: f"{value:.11g}" if isinstance(value, float) else value for key, value in (held.options | own).items()
+            key: f"{value:.11g}" if isinstance(value, float) else value
+            for key, value in (observed.options | labelled).items()
         }
-        has_one_shape = needs.get(held) == ONE_SHAPE
-        members = held.indices if needs.get(held) == MEMBERS else None
+        has_one_shape = needs.get(observed) == ONE_SHAPE
+        members = observed.indices if needs.get(observed) == MEMBERS else None
         kind = kinds.setdefault(
-            repr((held.classes, options, rounded, has_one_shape, members)), Kind(held, group_options, schedule)
+            repr((observed.classes, options, rounded, has_one_shape, members)), Kind(observed, group_options, schedule)
         )
-        wanted |= dict.fromkeys(held.indices, Values(kind, held.settings.lr, held.settings.weight_decay or 0.0))
-        by_shape.update(held.indices if has_one_shape else ())
+        wanted |= dict.fromkeys(
+            observed.indices, Values(kind, observed.settings.lr, observed.settings.weight_decay or 0.0)
+        )
+        by_shape.update(observed.indices if has_one_shape else ())
     return wanted, by_shape
 
 
-def _labels(reading: ObservedOptimizer) -> list[str]:
+def _labels(setup: ObservedOptimizer) -> list[str]:
     """Return the keys that the class does not read, and by whose few words a loop may tell the groups apart."""
     values: dict[Any, list[Any]] = {}
-    for held in reading.groups:
-        for key, value in held.unread.items():
+    for observed in setup.groups:
+        for key, value in observed.unread.items():
             values.setdefault(key, []).append(value)
-    labels = [key for key, own in values.items() if isinstance(key, str) and all(map(_is_a_word, own))]
+    labels = [key for key, found in values.items() if isinstance(key, str) and all(map(_is_a_word, found))]
     return [key for key in labels if len(set(values[key])) <= _MOST_LABELS]
 
 
@@ -186,17 +189,17 @@ def _is_a_word(value: object) -> bool:
 def _checked(
     config: dict[str, Any],
     by_shape: set[int],
-    reading: ObservedOptimizer,
+    setup: ObservedOptimizer,
     schedules: dict[ObservedGroup, dict[str, Any]],
     total_steps: int | None,
 ) -> tuple[dict[str, Any], ObservedOptimizer, tuple[str, ...], list[str]]:
     """Return the config with what it turns out to need, what it builds, its warnings, and its differences."""
-    tree = reading.tree
+    tree = setup.tree
     settings = read_settings(config)
     if any(
-        "total_steps" in sizes_used(own) and own.is_built_in
+        "total_steps" in sizes_used(schedule) and schedule.is_built_in
         for g in settings.groups.values()
-        for own in g.schedules.values()
+        for schedule in g.schedules.values()
     ):
         config = _with(config, "total_steps", total_steps)
         settings = read_settings(config)
@@ -207,13 +210,15 @@ def _checked(
             raise
         config = _with(config, "strict", False)  # an annotation's key may name nothing
         data = make_plan(read_settings(config), tree, {})
-    if names := [own.group.name for own in data.planned_groups if not by_shape.isdisjoint(own.indices.tolist())]:
+    if names := [
+        planned.group.name for planned in data.planned_groups if not by_shape.isdisjoint(planned.indices.tolist())
+    ]:
         groups = config.get("groups", {})
         config = {**config, "groups": groups | {name: {**groups.get(name, {}), "group_by": "shape"} for name in names}}
         data = make_plan(read_settings(config), tree, {})
     built = read_plan(tree, data, range(len(tree)))
-    found = [*differences(reading, built, only_lost_controls=True), *_in_attributes(reading, built)]
-    found += differences_in_time(reading, data, schedules, total_steps)
+    found = [*differences(setup, built, only_lost_controls=True), *_in_attributes(setup, built)]
+    found += differences_in_time(setup, data, schedules, total_steps)
     return config, built, data.warnings, list(map(str, found))
 
 
@@ -223,23 +228,23 @@ def _with(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
     return {**first, key: value, **config}
 
 
-def _in_attributes(reading: ObservedOptimizer, built: ObservedOptimizer) -> list[Difference]:
+def _in_attributes(setup: ObservedOptimizer, built: ObservedOptimizer) -> list[Difference]:
     """Compare the options that a class keeps as attributes. That works only before its first step."""
     pairs = {
         (id(a[0].instance), id(b[0].instance)): (index, a[0], b[0])
-        for index, a in reading.holders.items()
+        for index, a in setup.holders.items()
         if (b := built.holders.get(index))
     }
     found = []
     for index, theirs, ours in pairs.values():
-        if not theirs.instance.state and not theirs.info and theirs.classes == ours.classes:
+        if not theirs.instance.state and not theirs.live and theirs.classes == ours.classes:
             for key, value in vars(ours.instance).items():
                 given = as_python(vars(theirs.instance).get(key, value))
                 is_option = isinstance(value, (bool, float, str)) and not key.lstrip("_").startswith(
                     ("lr", "weight_decay", "step_supports")
                 )
                 if is_option and is_builtin(given) and not same(given, value):
-                    found.append(Difference(reading.tree.stored_names[index], key, given, value))
+                    found.append(Difference(setup.tree.stored_names[index], key, given, value))
     return found
 
 
@@ -263,11 +268,17 @@ def named_state_dict(model: Model, optimizer: Optimizers) -> StateDict:
     """
     tree, optimizers = Tree(model), optimizers_in(optimizer)
     name_of = tree.names_by_id()
-    parts = [_named(inner, name_of) for inner in optimizers]
-    names = [name for part in parts for group in part["param_groups"] for name in group["param_names"]]
+    state_dicts = [_named(inner, name_of) for inner in optimizers]
+    names = [
+        name for state_dict in state_dicts for group in state_dict["param_groups"] for name in group["param_names"]
+    ]
     if twice := [name for name in dict.fromkeys(names) if len(set(names)) < len(names) and names.count(name) > 1]:
         raise ValueError(f"{some(twice)} stand in several groups, with a state in each. List each tensor once.")
-    return parts[0] if len(parts) == 1 else _joined(parts, [type(inner).__name__ for inner in optimizers])
+    return (
+        state_dicts[0]
+        if len(state_dicts) == 1
+        else _joined(state_dicts, [type(inner).__name__ for inner in optimizers])
+    )
 
 
 def _named(optimizer: Optimizer, name_of: dict[int, str]) -> dict[str, Any]:
@@ -279,30 +290,30 @@ def _named(optimizer: Optimizer, name_of: dict[int, str]) -> dict[str, Any]:
             f"{type(optimizer).__name__}'s state dict is not in torch's form. Pass the optimizer inside it."
         )
     groups = []
-    for position, (live, stored) in enumerate(zip(optimizer.param_groups, state_dict["param_groups"])):
-        if unknown := [str(tuple(param.shape)) for param in live["params"] if id(param) not in name_of]:
+    for position, (group, stored) in enumerate(zip(optimizer.param_groups, state_dict["param_groups"])):
+        if unknown := [str(tuple(param.shape)) for param in group["params"] if id(param) not in name_of]:
             raise ValueError(
                 f"param_groups[{position}] has tensors that the model lacks, of the shapes {some(unknown, 4)}. "
                 'Pass a mapping that has them all, such as {"model": model, "loss": loss}.'
             )
-        named = dict(zip(stored["params"], (name_of[id(param)] for param in live["params"])))  # once each
+        named = dict(zip(stored["params"], (name_of[id(param)] for param in group["params"])))  # once each
         groups.append({**stored, "params": list(named), "param_names": list(named.values())})
     # Merely reading `optimizer.state[p]` leaves an empty entry, and a load would take that for lost state.
     state = {key: entry for key, entry in state_dict.get("state", {}).items() if not isinstance(entry, dict) or entry}
     return {**state_dict, "state": state, "param_groups": groups}
 
 
-def _joined(parts: list[dict[str, Any]], labels: list[str]) -> dict[str, Any]:
+def _joined(state_dicts: list[dict[str, Any]], labels: list[str]) -> dict[str, Any]:
     """Join several state dicts, as a CombinedOptimizer stores those of its classes."""
     joined: dict[str, Any] = {"state": {}, "param_groups": []}
     count = 0
-    for part, label in zip(parts, labels):
-        state = dict(part["state"])
-        for group in part["param_groups"]:
+    for state_dict, label in zip(state_dicts, labels):
+        state = dict(state_dict["state"])
+        for group in state_dict["param_groups"]:
             indices = list(range(count, count := count + len(group["params"])))
             joined["state"].update({new: state.pop(old) for old, new in zip(group["params"], indices) if old in state})
             joined["param_groups"].append({**group, "params": indices})
-        extras = {key: value for key, value in part.items() if key not in ("state", "param_groups")}
+        extras = {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
         if extras := {**extras, **({"state": state} if state else {})}:
             if labels.count(label) > 1:
                 raise ValueError(f"Each {label} has state of its own beside its tensors'. Move them over one by one.")

@@ -173,8 +173,8 @@ class Grouper:
         settled = sum(bits for _, bits in claimed.values())
         taken = {"default", *self._annotated}
         for values, bits in cells.items():
-            if values != top and (own := bits & ~settled):
-                cover = self._coverer.cover(own, self._trained & ~bits)
+            if values != top and (unsettled := bits & ~settled):
+                cover = self._coverer.cover(unsettled, self._trained & ~bits)
                 name = _unique(_name(cover.match), taken)
                 groups[name] = {**cover.keys(), **in_a_group(values_of(*values), common)}
                 cost += _ENTRY + cover.cost
@@ -182,14 +182,14 @@ class Grouper:
         # An annotation must name something, and a rule that is null does nothing.
         off = dict.fromkeys(name for name in self._annotated if name not in claimed)
         sections = {"groups": groups, "rules": {**named, **off}}
-        config = {**at_the_top(common, top.kind), **{key: own for key, own in sections.items() if own}}
+        config = {**at_the_top(common, top.kind), **{key: section for key, section in sections.items() if section}}
         for group in groups.values():  # where the top level states it, it holds for another class too
             if "weight_decay" in group and group["weight_decay"] == config.get("weight_decay"):
                 del group["weight_decay"]
         if not top.weight_decay and any(values.weight_decay and values[:2] == top[:2] for values in cells):
             cost += _ENTRY  # people state the decay, and then its exceptions
         # On a tie, the top level has the values that the optimizer's constructor got.
-        return Draft(config, cost - 0.25 * (top.lr == top.kind.held.default_lr))
+        return Draft(config, cost - 0.25 * (top.lr == top.kind.observed.default_lr))
 
     def _claimed_by_annotations(self, cells: dict[Values, Bits]) -> dict[str, tuple[Values, Bits]]:
         """Return the model's own groups, if the tensors of each get the same."""
@@ -200,9 +200,12 @@ class Grouper:
             tag = tags[self._annotations.nearest[index]]
             if tag.source and tag.names[0] in self._annotated:
                 indices.setdefault(tag.names[0], []).append(index)
-        found = {name: bits_at(own) for name, own in indices.items()}
+        found = {name: bits_at(tagged) for name, tagged in indices.items()}
         claimed = {
-            name: (values, own) for name, own in found.items() for values, bits in cells.items() if not own & ~bits
+            name: (values, of_tag)
+            for name, of_tag in found.items()
+            for values, bits in cells.items()
+            if not of_tag & ~bits
         }
         return claimed if len(claimed) == len(found) else {}
 
@@ -221,12 +224,14 @@ def _merged(wanted: dict[int, Values]) -> dict[int, Values]:
 
 def _name(terms: list[Candidate]) -> str:
     selector = terms[0].selector
-    parts = selector.items() if isinstance(selector, dict) else [("name", selector)]
+    conditions = selector.items() if isinstance(selector, dict) else [("name", selector)]
     words = []
-    for key, value in parts:
+    for key, value in conditions:
         if key == "name":
             named = [
-                part for part in re.sub(r"[^\w.]", "", value.replace(":", "_")).split(".") if part not in ("", "weight")
+                segment
+                for segment in re.sub(r"[^\w.]", "", value.replace(":", "_")).split(".")
+                if segment not in ("", "weight")
             ]
             words += named[-2:] if named and named[-1].isdecimal() else named[-1:]
         else:
@@ -256,7 +261,7 @@ _EITHER = {"final_factor": "final_value", "warmup_from": "warmup_from_value"}
 class Kind:
     """All that a tensor gets but its lr and its weight decay."""
 
-    held: ObservedGroup  # the first torch group of this kind
+    observed: ObservedGroup  # the first torch group of this kind
     group_options: dict[str, Any]  # with the labels that a loop may read
     schedule: dict[str, Any] | None
 
@@ -267,8 +272,8 @@ def public_name(target: Callable[..., object]) -> Any:
         return target.__name__
     if not is_importable(target) or target.__module__ == "__main__":
         return target
-    parts = target.__module__.split(".")
-    for module in (".".join(parts[:end]) for end in range(1, len(parts))):
+    segments = target.__module__.split(".")
+    for module in (".".join(segments[:end]) for end in range(1, len(segments))):
         names = [name for name, value in vars(sys.modules[module]).items() if value is target]
         if names:
             return f"{module}.{target.__name__ if target.__name__ in names else names[0]}"
@@ -312,18 +317,18 @@ def values_of(kind: Kind, lr: float | None, weight_decay: float, *, literal: boo
 
     With `literal`, include what the class's constructor has derived.
     """
-    own = {**(kind.held.derived if literal else {}), **kind.group_options}
+    group_options = {**(kind.observed.derived if literal else {}), **kind.group_options}
     return {
-        "optimizer": _optimizer(kind.held.settings.optimizer),
+        "optimizer": _optimizer(kind.observed.settings.optimizer),
         "lr": lr,
         "weight_decay": weight_decay or 0,
-        "group_options": {key: written(value) for key, value in own.items()},
+        "group_options": {key: written(value) for key, value in group_options.items()},
         "schedule": _schedule(kind.schedule, lr or 0) if kind.schedule else {"type": "constant"},
     }
 
 
 def at_the_top(values: dict[str, Any], kind: Kind) -> dict[str, Any]:
-    named = signature_of(kind.held.classes[-1]).defaults
+    named = signature_of(kind.observed.classes[-1]).defaults
     default = named.get("weight_decay", 0 if named else True)  # a class that takes only groups has no default
     left_out = {
         "lr": None,
@@ -341,8 +346,8 @@ def in_a_group(values: dict[str, Any], top: dict[str, Any], *, literal: bool = F
     for key, value in values.items():
         if key in ("optimizer", "schedule", "group_options") and (literal or value != top[key]):
             amends = value.get("type") == top[key].get("type") and value.keys() >= top[key].keys() and not literal
-            own = {name: item for name, item in value.items() if not amends or top[key].get(name) != item}
-            found.update({key: short(own)} if own else {})
+            differing = {name: item for name, item in value.items() if not amends or top[key].get(name) != item}
+            found.update({key: short(differing)} if differing else {})
         elif value != top[key] or (key == "weight_decay" and values["optimizer"]["type"] != top["optimizer"]["type"]):
             found[key] = value
     return found

@@ -42,7 +42,7 @@ _MOST_VALUES = 2_000_000  # that a scheduler is asked for, where its own class c
 
 
 def find_schedules(
-    reading: ObservedOptimizer, given: object, total_steps: int | None
+    setup: ObservedOptimizer, given: object, total_steps: int | None
 ) -> tuple[dict[ObservedGroup, ScheduleKeys], int | None]:
     """Return a block for each group whose rate moves, and the length of the run."""
     schedulers = [
@@ -55,18 +55,18 @@ def find_schedules(
         if not isinstance(scheduler, GroupScheduler):  # whose schedules come from a config, and are not read back
             by_optimizer.setdefault(id(innermost(scheduler.optimizer)), []).append(scheduler)
         total_steps = total_steps or length_of(scheduler)
-    held_by = {id(held.group): held for held in reading.groups}
+    observed_by_id = {id(observed.group): observed for observed in setup.groups}
     blocks: dict[ObservedGroup, ScheduleKeys] = {}
-    for own in by_optimizer.values():
-        groups = [held_by.get(id(group)) for group in innermost(own[0].optimizer).param_groups]
+    for drivers in by_optimizer.values():
+        groups = [observed_by_id.get(id(group)) for group in innermost(drivers[0].optimizer).param_groups]
         if not all(groups):
-            raise ValueError(f"The {type(own[0]).__name__} drives another optimizer. Pass that one too.")
-        blocks |= _Driver(own, [held for held in groups if held], total_steps).blocks()
+            raise ValueError(f"The {type(drivers[0]).__name__} drives another optimizer. Pass that one too.")
+        blocks |= _Driver(drivers, [observed for observed in groups if observed], total_steps).blocks()
     return blocks, total_steps
 
 
 def differences_in_time(
-    reading: ObservedOptimizer, data: PlanData, schedules: dict[ObservedGroup, ScheduleKeys], total_steps: int | None
+    setup: ObservedOptimizer, data: PlanData, schedules: dict[ObservedGroup, ScheduleKeys], total_steps: int | None
 ) -> list[Difference]:
     """Check at some steps that each tensor has got the right schedule. Each schedule itself was checked before."""
     end = total_steps or _WITHOUT_END
@@ -74,13 +74,13 @@ def differences_in_time(
     ours = list(data.values_over(steps))
     curves: dict[str, list[float]] = {}
     found = []
-    for held in reading.groups:
-        block, lr = schedules.get(held), held.settings.lr or 0
+    for observed in setup.groups:
+        block, lr = schedules.get(observed), observed.settings.lr or 0
         if repr(block) not in curves:
             source = block and (sources_of(block, total_steps, {"momentum": 0.9}) or {}).get("lr")
             curves[repr(block)] = [source.at(step) if source else 1.0 for step in steps]
         for name, index in {
-            data.planned_group_of[index].name: index for index in held.indices if index in data.planned_group_of
+            data.planned_group_of[index].name: index for index in observed.indices if index in data.planned_group_of
         }.items():
             pairs = zip(steps, curves[repr(block)], (values[name]["lr"] for values in ours))
             wrong = [
@@ -103,51 +103,54 @@ class _Driver:
 
     def blocks(self) -> dict[ObservedGroup, ScheduleKeys]:
         found = {
-            held: self._block(index, held)
-            for index, held in enumerate(self._groups)
-            if held.indices and held.settings.lr
+            observed: self._block(index, observed)
+            for index, observed in enumerate(self._groups)
+            if observed.indices and observed.settings.lr
         }
-        return {held: block for held, block in found.items() if block != {"type": "constant"}}
+        return {observed: block for observed, block in found.items() if block != {"type": "constant"}}
 
-    def _block(self, index: int, held: ObservedGroup) -> ScheduleKeys:
-        base = float(as_python(base_rate(held.group, getattr(held.instance, "defaults", {}))))
+    def _block(self, index: int, observed: ObservedGroup) -> ScheduleKeys:
+        base = float(as_python(base_rate(observed.group, getattr(observed.instance, "defaults", {}))))
         blocks = [own_block(scheduler, index, base) for scheduler in self._schedulers]
-        own = None if None in blocks else blocks[0]
-        if own and len(blocks) > 1:
-            own = {"type": "ChainedScheduler", "schedulers": blocks}
-        if own and is_plateau(self._first):  # its values depend on the metrics, so only its arguments can be checked
-            return own
-        seen = self._rates_of(index, held, base, whole=own is None)
-        alike = self._known.setdefault(repr(own), [])
+        pasted = None if None in blocks else blocks[0]
+        if pasted and len(blocks) > 1:
+            pasted = {"type": "ChainedScheduler", "schedulers": blocks}
+        if pasted and is_plateau(self._first):  # its values depend on the metrics, so only its arguments can be checked
+            return pasted
+        seen = self._rates_of(index, observed, base, whole=pasted is None)
+        alike = self._known.setdefault(repr(pasted), [])
         for values, block in alike:
             if values.keys() == seen.keys() and all(
                 np.shape(seen[k]) == np.shape(v) and close(seen[k], v).all() for k, v in values.items()
             ):
                 return block
-        alike.append((seen, block := self._checked(own, seen, index, held, base)))
+        alike.append((seen, block := self._checked(pasted, seen, index, observed, base)))
         return block
 
-    def _rates_of(self, index: int, held: ObservedGroup, base: float, *, whole: bool) -> dict[str, Samples]:
+    def _rates_of(self, index: int, observed: ObservedGroup, base: float, *, whole: bool) -> dict[str, Samples]:
         """Return a group's values from the scheduler's present step on, with the lr as a multiple of the base."""
         steps = max((self._total or self._start + _WITHOUT_END) + 1 - self._start, 2)
         steps = steps if whole else min(steps, max(_MOST_VALUES // len(self._groups), _WITHOUT_END))
         if len(self._seen.get("lr", ())) < steps - 1:
             self._seen = run_on(self._schedulers, steps)
-        rates, scale = self._seen["lr"][:, index] / base, float(held.settings.lr or 0) / base
-        if "lr_scale" in held.group and hasattr(self._first, "update_groups"):  # timm's apply it
+        rates, scale = self._seen["lr"][:, index] / base, float(observed.settings.lr or 0) / base
+        if "lr_scale" in observed.group and hasattr(self._first, "update_groups"):  # timm's apply it
             rates = rates / scale
         elif not close(scale, 1) and not self._has_warned:
             self._has_warned = True
             warn(f"{self._title} does not apply the groups' lr_scale, but the config does, as a part of the rate.")
-        return {"lr": rates, **({"momentum": self._seen["momentum"][:, index]} if "max_momentum" in held.group else {})}
+        return {
+            "lr": rates,
+            **({"momentum": self._seen["momentum"][:, index]} if "max_momentum" in observed.group else {}),
+        }
 
     def _checked(
-        self, own: ScheduleKeys | None, seen: dict[str, Samples], index: int, held: ObservedGroup, base: float
+        self, pasted: ScheduleKeys | None, seen: dict[str, Samples], index: int, observed: ObservedGroup, base: float
     ) -> ScheduleKeys:
-        defaults = {key: value for key, value in held.options.items() if key in ("betas", "momentum")}
-        sources = own and sources_of(own, self._total, defaults)
+        defaults = {key: value for key, value in observed.options.items() if key in ("betas", "momentum")}
+        sources = pasted and sources_of(pasted, self._total, defaults)
         steps = range(self._start, self._start + len(seen["lr"]))
-        tolerance = 1e-6 if isinstance(held.group["lr"], Tensor) else 1e-8  # float32 has rounded where it stands
+        tolerance = 1e-6 if isinstance(observed.group["lr"], Tensor) else 1e-8  # float32 has rounded where it stands
         if sources and not all(close([sources[k].at(s) for s in steps], seen[k], tolerance).all() for k in seen):
             sources = None
         if self._total and len(seen) == 1:
@@ -155,11 +158,11 @@ class _Driver:
             if sources:
                 curve = np.array([sources["lr"].at(step) for step in range(self._total + 1)])
             elif self._start == 0:
-                curve = self._rates_of(index, held, base, whole=True)["lr"]
+                curve = self._rates_of(index, observed, base, whole=True)["lr"]
             if curve is not None and (built_in := fit(curve, self._total)):
                 return built_in
-        if own and sources:
-            return own
+        if pasted and sources:
+            return pasted
         if not self._total:
             remedy = "Pass total_steps. The command takes --total-steps."
         elif self._start:
@@ -167,8 +170,8 @@ class _Driver:
         else:
             remedy = "Leave it out, and paste its block as schedule."
         raise ValueError(
-            f"No built-in schedule gives the rates of {held.settings.path} under {self._title}, and neither does that "
-            f"class when it is built again from its attributes. {remedy}"
+            f"No built-in schedule gives the rates of {observed.settings.path} under {self._title}, and neither does "
+            f"that class when it is built again from its attributes. {remedy}"
         )
 
 
@@ -208,7 +211,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Samples]:
         id(lr): as_python(lr) for scheduler in schedulers for lr in getattr(scheduler, "base_lrs", ())
     }  # no tensors
     copies = copy.deepcopy(schedulers, {id(optimizer): twin, **rates})
-    indices = []
+    by_step = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the order of the calls
         for step in range(steps):
@@ -221,7 +224,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Samples]:
                         scheduler.step()
             except ValueError:  # OneCycleLR, past its end
                 break
-            indices.append([[float(get_value(g, what) or 0) for g in twin.param_groups] for what in ("lr", "momentum")])
+            by_step.append([[float(get_value(g, what) or 0) for g in twin.param_groups] for what in ("lr", "momentum")])
     for before, after in zip(groups, twin.param_groups):
         moved = [
             key
@@ -230,7 +233,7 @@ def run_on(schedulers: list[Any], steps: int) -> dict[str, Samples]:
         ]
         if moved:
             raise ValueError(f"The scheduler also moves {moved[0]}. Leave it out, and write the schedules by hand.")
-    return dict(zip(("lr", "momentum"), np.array(indices).transpose(1, 0, 2)))
+    return dict(zip(("lr", "momentum"), np.array(by_step).transpose(1, 0, 2)))
 
 
 def own_block(scheduler: LRScheduler, index: int, base: float) -> dict[str, Any] | None:
@@ -353,18 +356,18 @@ def _tails(curve: Samples, total: int, warmup: int, start: int) -> Iterator[Sche
         yield {"type": "multistep", "gamma": tidy(value), "milestones": jumps}
     ends = [end for end in dict.fromkeys([total, jumps[-1] if jumps else total, total - 1, total + 1]) if end > first]
     holds = [start] if start < warmup else dict.fromkeys([warmup, max(first - 1, warmup)])
-    for end, held in product(ends, holds):
-        span = {**({"steps": end} if end != total else {}), **({"decay": end - held} if held != start else {})}
-        yield from ({**closing, **span} for closing in _closings(curve, held, end))
-        if restarts := int((np.diff(curve[held:end]) > 1e-9).sum()):
+    for end, top in product(ends, holds):
+        span = {**({"steps": end} if end != total else {}), **({"decay": end - top} if top != start else {})}
+        yield from ({**closing, **span} for closing in _closings(curve, top, end))
+        if restarts := int((np.diff(curve[top:end]) > 1e-9).sum()):
             final = {"final_factor": float(curve[end])} if end < len(curve) and curve[end] else {}
             yield from ({"type": kind, **final, "cycles": restarts + 1, **span} for kind in _CLOSING)
 
 
-def _closings(curve: Samples, held: int, end: int) -> Iterator[ScheduleKeys]:
-    """Yield the closing types that could fall from step `held` to `end`, each with the final factor that fits."""
+def _closings(curve: Samples, top: int, end: int) -> Iterator[ScheduleKeys]:
+    """Yield the closing types that could fall from step `top` to `end`, each with the final factor that fits."""
     step = min(end, len(curve) - 1)
-    progress, value = (step - held) / (end - held), float(curve[step])
+    progress, value = (step - top) / (end - top), float(curve[step])
 
     def keys(kind: str, final: float) -> ScheduleKeys:
         return {"type": kind, **({"final_factor": final} if abs(final) > 1e-11 else {})}
@@ -375,7 +378,7 @@ def _closings(curve: Samples, held: int, end: int) -> Iterator[ScheduleKeys]:
             yield keys(kind, (value - share) / (1 - share))
     if value > 0 and progress > 0:
         yield keys("geometric", value ** (1 / progress))
-    middle, final = (held + step) // 2, value if step == end else 0.0
-    if held < middle < end and 0 < (share := (float(curve[middle]) - final) / (1 - final or 1)) < 1:
-        power = math.log(share) / math.log(1 - (middle - held) / (end - held))
+    middle, final = (top + step) // 2, value if step == end else 0.0
+    if top < middle < end and 0 < (share := (float(curve[middle]) - final) / (1 - final or 1)) < 1:
+        power = math.log(share) / math.log(1 - (middle - top) / (end - top))
         yield {**keys("poly", final), "power": tidy(power, 1e-8)}

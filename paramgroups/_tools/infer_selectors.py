@@ -90,8 +90,8 @@ def _names(roles: Roles) -> list[Candidate]:
     beginnings: dict[str, Bits] = {"*": bits_at(tree.first_indices.tolist())}
     patterns: set[str] = set()
     for name, first in zip(tree.names, tree.first_indices.tolist()):
-        parts = [glob.escape(part) for part in name.split(".")]
-        starred = ["*" if part.isdecimal() else part for part in parts]
+        parts = [glob.escape(segments) for segments in name.split(".")]
+        starred = ["*" if segment.isdecimal() else segment for segment in parts]
         for end in range(1, len(parts) + 1):
             prefix = ".".join(parts[:end])
             beginnings[prefix] = beginnings.get(prefix, 0) | 1 << first
@@ -103,8 +103,8 @@ def _names(roles: Roles) -> list[Candidate]:
                     patterns.add("*." + ".".join(parts[start:end]))
             if (position := starred.index("*") if "*" in starred[: end - 1] else -1) >= 0:
                 patterns.add(".".join([*starred[: position + 1], *parts[position + 1 : end]]))
-        for part in parts:
-            if found := re.match(r"(lora|adapter|prompt)_|.*?(norm|gamma|bias|embed|token|scale)", part):
+        for segment in parts:
+            if found := re.match(r"(lora|adapter|prompt)_|.*?(norm|gamma|bias|embed|token|scale)", segment):
                 patterns.add(f"*.{found[0]}*" if found[1] else f"*{found[2]}*")
     terms = [Candidate(text, bits, _cost(text, NAME)) for text, bits in beginnings.items()]
     if magnitudes := [index for index, name in enumerate(tree.stored_names) if name.endswith(":g")]:
@@ -115,10 +115,10 @@ def _names(roles: Roles) -> list[Candidate]:
 
 
 def _cost(text: str, least: float) -> float:
-    parts = text.split(".")
-    first_index = next((part for part in parts[1:] if part.isdecimal() or part == "*"), parts[0])
-    is_pinned = first_index.isdecimal() or parts[0].isdecimal()
-    return (INDEXED if is_pinned else least) + 0.02 * len(parts) + 0.1 * bool(re.search(r"\w\*|\*\w", text))
+    segments = text.split(".")
+    first_index = next((segment for segment in segments[1:] if segment.isdecimal() or segment == "*"), segments[0])
+    is_pinned = first_index.isdecimal() or segments[0].isdecimal()
+    return (INDEXED if is_pinned else least) + 0.02 * len(segments) + 0.1 * bool(re.search(r"\w\*|\*\w", text))
 
 
 def _classes(roles: Roles) -> Iterator[Candidate]:
@@ -256,7 +256,7 @@ def find_layer_decay(roles: Roles, rates: Rates, coverer: Coverer) -> tuple[list
         if fitting := [decay for decay in tried if decay and not decay.reach & taken and _is_one_chain(roles, decay)]:
             best = min(fitting, key=lambda decay: (*_clutter(decay.rates), len(decay.rule)))
             # Another tower may still have all the rates that this rule has explained.
-            before, after = ({index: own[index] for index in indices_in(best.reach)} for own in (rates, best.rates))
+            before, after = ({index: side[index] for index in indices_in(best.reach)} for side in (rates, best.rates))
             is_plainer = _clutter(best.rates) < _clutter(rates) or _clutter(best.rates)[0] == 1
             if is_plainer or (len(decaying) > 1 and _clutter(after) < _clutter(before)):
                 rules.append(best.rule)
@@ -291,7 +291,7 @@ def _is_one_chain(roles: Roles, decay: Decay) -> bool:
     indices = [
         [index for index in range(len(tree))[tree.indices(stack.blocks[0])] if index in decay.rates] for stack in stacks
     ]
-    found = [{f"{decay.rates[index]:.8g}" for index in own} for own in indices if own]
+    found = [{f"{decay.rates[index]:.8g}" for index in in_block} for in_block in indices if in_block]
     return not found or bool(set.intersection(*found))
 
 
@@ -312,14 +312,17 @@ def _takes_from_others(roles: Roles, decay: Decay, stack: Stack, decaying: list[
 
     names = [tree.names[index] for index in indices_in(decay.reach)] if outside else []
     return any(
-        max(nearness(name, own) for own in outside) > max(nearness(name, own) for own in inside) for name in names
+        max(nearness(name, candidate) for candidate in outside) > max(nearness(name, candidate) for candidate in inside)
+        for name in names
     )
 
 
 def _scopes(roles: Roles, stack: Stack, others: list[Stack]) -> Iterator[dict[str, Any]]:
     """Yield the selectors that a rule for this stack could have, from the whole model inward."""
-    parts = roles.tree.prefixes[stack.blocks[0]].split(".")[:-2]
-    paths = [".".join(parts[:end]) for end in range(len(parts) + 1) if not any(map(str.isdecimal, parts[:end]))]
+    segments = roles.tree.prefixes[stack.blocks[0]].split(".")[:-2]
+    paths = [
+        ".".join(segments[:end]) for end in range(len(segments) + 1) if not any(map(str.isdecimal, segments[:end]))
+    ]
     beside = [other.glob for other in roles.stacks if other.holder == stack.holder]
     every = [other.glob for other in roles.stacks]
     lists = [stack.glob, *([globs for globs in (beside, every) if len(globs) > 1])]

@@ -160,30 +160,30 @@ def lint(model: Model, optimizer: Optimizers, *, example: Example | None = None)
     return findings(read_optimizers(with_example(Tree(model), example), optimizer), optimizer)
 
 
-def findings(reading: ObservedOptimizer, optimizer: Any) -> list[Finding]:
-    tree, roles = reading.tree, Roles(reading.tree)
+def findings(setup: ObservedOptimizer, optimizer: Any) -> list[Finding]:
+    tree, roles = setup.tree, Roles(setup.tree)
     trained, decayed = tree.nothing(), tree.nothing()
-    for index, holders in reading.holders.items():
-        trained[index], decayed[index] = True, any(held.settings.weight_decay for held in holders)
+    for index, holders in setup.holders.items():
+        trained[index], decayed[index] = True, any(observed.settings.weight_decay for observed in holders)
     declared = tree.under_any_name(roles.declared_no_decay) & decayed
     text = "is decayed, but the model declares it free of decay. Put it in a group with weight_decay=0."
     return [
-        *_without_target_networks(reading, audit_tree(tree, optimizer)),
+        *_without_target_networks(setup, audit_tree(tree, optimizer)),
         *_decayed_unlike_others(roles, trained & ~decayed, decayed & ~declared, decayed),
         *(Finding("declared", name, f"{name} {text}") for name in _names(tree, declared)),
-        *_misspelt(reading),
-        *(finding for inner in optimizers_in(optimizer) for finding in _unapplied_scale(reading, inner)),
-        *_on_muon(reading, roles),
-        *_masked(reading, roles),
-        *_rounded_away(reading),
+        *_misspelt(setup),
+        *(finding for inner in optimizers_in(optimizer) for finding in _unapplied_scale(setup, inner)),
+        *_on_muon(setup, roles),
+        *_masked(setup, roles),
+        *_rounded_away(setup),
     ]
 
 
-def _without_target_networks(reading: ObservedOptimizer, found: list[Finding]) -> list[Finding]:
+def _without_target_networks(setup: ObservedOptimizer, found: list[Finding]) -> list[Finding]:
     """Leave out the tensors of a network that follows a trained one by averaging. No optimizer should have them."""
-    tree = reading.tree
+    tree = setup.tree
     kinds = {name: (name.rpartition(".")[2], tuple(shape)) for name, shape in zip(tree.stored_names, tree.shapes)}
-    trained = {kinds[tree.stored_names[index]] for index in reading.holders}
+    trained = {kinds[tree.stored_names[index]] for index in setup.holders}
     followers = {name for name, kind in kinds.items() if kind in trained and _FOLLOWER.search(name)}
     return [finding for finding in found if finding.kind != "missing" or finding.name not in followers]
 
@@ -218,78 +218,86 @@ def _decayed_unlike_others(roles: Roles, spared: Mask, suspects: Mask, decayed: 
                     )
 
 
-def _misspelt(reading: ObservedOptimizer) -> Iterator[Finding]:
-    for held in reading.groups:
-        read = ["lr", "weight_decay", *held.options]
-        for key in (key for key in held.unread if isinstance(key, str) and not _DELIBERATE.search(key)):
+def _misspelt(setup: ObservedOptimizer) -> Iterator[Finding]:
+    for observed in setup.groups:
+        read = ["lr", "weight_decay", *observed.options]
+        for key in (key for key in observed.unread if isinstance(key, str) and not _DELIBERATE.search(key)):
             word = key.lower().replace("-", "_")
             near = [_SYNONYMS[word]] if word in _SYNONYMS else difflib.get_close_matches(word, read, 1, 0.75)
             if near and near[0] in read:
-                text = f'{held.settings.path} has the key "{key}", which {held.classes[0].__name__} does not read.'
-                yield Finding("misspelt", held.name, f'{text} Rename it to "{near[0]}".')
+                text = (
+                    f'{observed.settings.path} has the key "{key}", which {observed.classes[0].__name__} does not read.'
+                )
+                yield Finding("misspelt", observed.name, f'{text} Rename it to "{near[0]}".')
 
 
-def _unapplied_scale(reading: ObservedOptimizer, optimizer: Optimizer) -> Iterator[Finding]:
+def _unapplied_scale(setup: ObservedOptimizer, optimizer: Optimizer) -> Iterator[Finding]:
     groups = optimizer.param_groups
     unscaled = groups[0].get("initial_lr", getattr(optimizer, "defaults", {}).get("lr")) if groups else None
     if includes_scale([group.get("lr") for group in groups], groups, unscaled):
         return
-    own = set(map(id, groups))
-    for held in reading.groups:
-        is_read = "lr_scale" in held.options
-        if id(held.group) in own and held.group.get("lr_scale", 1) != 1 and held.indices and not is_read:
-            text = (
-                f"{held.settings.path} has the lr_scale {float(held.group['lr_scale']):.4g}, which nothing has applied."
+    group_ids = set(map(id, groups))
+    for observed in setup.groups:
+        is_read = "lr_scale" in observed.options
+        if (
+            id(observed.group) in group_ids
+            and observed.group.get("lr_scale", 1) != 1
+            and observed.indices
+            and not is_read
+        ):
+            scale = float(observed.group["lr_scale"])
+            text = f"{observed.settings.path} has the lr_scale {scale:.4g}, which nothing has applied."
+            yield Finding(
+                "lr_scale", observed.name, f"{text} Only timm's schedulers read that key: multiply the lr by it."
             )
-            yield Finding("lr_scale", held.name, f"{text} Only timm's schedulers read that key: multiply the lr by it.")
 
 
-def _on_muon(reading: ObservedOptimizer, roles: Roles) -> Iterator[Finding]:
-    tree = reading.tree
-    for held in reading.groups:
-        if not _is_under_muon(held):
+def _on_muon(setup: ObservedOptimizer, roles: Roles) -> Iterator[Finding]:
+    tree = setup.tree
+    for observed in setup.groups:
+        if not _is_under_muon(observed):
             continue
         known_head = tree.nothing() if roles.found_head.indices is None else roles.head
         embedding, head = tree.under_any_name(roles.embedding), tree.under_any_name(known_head)
-        for index in (index for index in held.indices if (embedding | head)[index] and tree.ndims[index] > 1):
+        for index in (index for index in observed.indices if (embedding | head)[index] and tree.ndims[index] > 1):
             what = "is an embedding table" if embedding[index] else "is the model's head"
             name = tree.stored_names[index]
             yield Finding("muon", name, f"{name} {what}, and Muon is for hidden matrices. Train it with AdamW.")
 
 
-def _is_under_muon(held: ObservedGroup) -> bool:
+def _is_under_muon(observed: ObservedGroup) -> bool:
     """Return whether Muon updates this group. A class with two kinds of update tells by a flag or a word."""
-    options = {**held.unread, **held.options}
+    options = {**observed.unread, **observed.options}
     flags = {str(key).lower(): value for key, value in options.items() if isinstance(value, bool)}
-    own = [*dict(held.settings.group_options).values(), *held.unread.values()]
-    words = [value for value in own if isinstance(value, str) and "muon" not in value.lower()]
+    settings = [*dict(observed.settings.group_options).values(), *observed.unread.values()]
+    words = [value for value in settings if isinstance(value, str) and "muon" not in value.lower()]
     is_off = any(not value for key, value in flags.items() if re.fullmatch(r"(use|is)_muon", key))
     is_off |= any(value for key, value in flags.items() if re.fullmatch(r"(use|is)_(fallback|adamw?)", key))
-    return "muon" in held.classes[-1].__name__.lower() and not is_off and not any(map(_OTHER_UPDATE.match, words))
+    return "muon" in observed.classes[-1].__name__.lower() and not is_off and not any(map(_OTHER_UPDATE.match, words))
 
 
-def _masked(reading: ObservedOptimizer, roles: Roles) -> Iterator[Finding]:
+def _masked(setup: ObservedOptimizer, roles: Roles) -> Iterator[Finding]:
     """Find decayed tables with a hook on their gradient. It is not called, since it may record what it gets."""
-    tree = reading.tree
-    hooked = [index for index in reading.holders if incoming_gradient_hooks(tree.tensors[index])]
-    if len(hooked) == len(reading.holders) > 1:  # a logger's
+    tree = setup.tree
+    hooked = [index for index in setup.holders if incoming_gradient_hooks(tree.tensors[index])]
+    if len(hooked) == len(setup.holders) > 1:  # a logger's
         return
-    tables = {tuple(tree.shapes[index]) for index in np.flatnonzero(roles.embedding)}  # a head has the same indices
+    tables = {tuple(tree.shapes[index]) for index in np.flatnonzero(roles.embedding)}  # a head has the same rows
     for index in hooked:
-        if reading.holders[index][0].settings.weight_decay and tuple(tree.shapes[index]) in tables:
+        if setup.holders[index][0].settings.weight_decay and tuple(tree.shapes[index]) in tables:
             name = tree.stored_names[index]
             text = f"{name} has a hook on its gradient. If that zeroes rows, weight decay still shrinks them."
             yield Finding("masked", name, f"{text} Select the others with the key rows.")
 
 
-def _rounded_away(reading: ObservedOptimizer) -> Iterator[Finding]:
-    tree = reading.tree
-    for index, (held, *_) in reading.holders.items():
-        tensor, lr = tree.tensors[index], held.settings.lr
-        if tensor.dtype not in HALVES or not lr or not _BY_LR.search(held.classes[-1].__name__):
+def _rounded_away(setup: ObservedOptimizer) -> Iterator[Finding]:
+    tree = setup.tree
+    for index, (observed, *_) in setup.holders.items():
+        tensor, lr = tree.tensors[index], observed.settings.lr
+        if tensor.dtype not in HALVES or not lr or not _BY_LR.search(observed.classes[-1].__name__):
             continue
-        is_settled = held.info and ("precision" in held.info.configured or held.info.rounds_by_default)
-        if is_settled or has_own_remedy(map(traits_of, held.classes), held.options):
+        is_settled = observed.live and ("precision" in observed.live.configured or observed.live.rounds_by_default)
+        if is_settled or has_own_remedy(map(traits_of, observed.classes), observed.options):
             continue
         name, limit = tree.stored_names[index], 4 * lr / torch.finfo(tensor.dtype).eps
         if (share := _share_unmoved(tensor, lr)) is None:
@@ -332,20 +340,22 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
     >>> describe(model, optimizer).to_dict()["tensors"]["bias"]["lr"]
     0.2
     """
-    reading = read_optimizers(tree := Tree(model), optimizer)
-    reading.refuse_if_empty()
-    first = next(held for held in reading.groups if held.indices)
+    setup = read_optimizers(tree := Tree(model), optimizer)
+    setup.refuse_if_empty()
+    first = next(observed for observed in setup.groups if observed.indices)
     groups: dict[str, Group] = {}
     planned_groups, claims, winner = [], list[Claim](), np.full(len(tree), -1)
-    for held in reading.groups:
-        indices = [index for index in dict.fromkeys(held.indices) if reading.holders[index][0] is held]
+    for observed in setup.groups:
+        indices = [index for index in dict.fromkeys(observed.indices) if setup.holders[index][0] is observed]
         if indices:
             winner[indices] = len(claims)
-            claims.append(Claim(len(groups), f"{held.settings.path} lists it"))
-            name = unique_name(held.info.owner if held.info else re.sub(r"[./:@]", "_", held.name), groups)
-            group = groups[name] = replace(held.settings, name=name)
+            claims.append(Claim(len(groups), f"{observed.settings.path} lists it"))
+            name = unique_name(observed.live.owner if observed.live else re.sub(r"[./:@]", "_", observed.name), groups)
+            group = groups[name] = replace(observed.settings, name=name)
             planned_groups.append(
-                PlannedGroup(name=held.name, group=group, rules=(), depths={}, factors=(), indices=np.array(indices))
+                PlannedGroup(
+                    name=observed.name, group=group, rules=(), depths={}, factors=(), indices=np.array(indices)
+                )
             )
     winner = winner[tree.first_indices]
     trainable = winner >= 0
@@ -379,30 +389,32 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
         excluded={},
         blocks={},
         planned_groups=tuple(planned_groups),
-        warnings=tuple(map(str, findings(reading, optimizer))),
+        warnings=tuple(map(str, findings(setup, optimizer))),
         cuts={
             index: cut
-            for index, (held, *_) in reading.holders.items()
-            if (cut := _cut_of(held, tree.stored_names[index]))
+            for index, (observed, *_) in setup.holders.items()
+            if (cut := _cut_of(observed, tree.stored_names[index]))
         },
         dtypes=[tensor.dtype for tensor in tree.tensors],
-        notes=tuple(dict.fromkeys(note for held in reading.groups for note in _notes(held))),
+        notes=tuple(dict.fromkeys(note for observed in setup.groups for note in _notes(observed))),
     )
     return Plan(data)
 
 
-def _cut_of(held: ObservedGroup, name: str) -> Any:
-    return held.runtime and held.runtime.model.cuts.get(name)
+def _cut_of(observed: ObservedGroup, name: str) -> Any:
+    return observed.runtime and observed.runtime.model.cuts.get(name)
 
 
-def _notes(held: ObservedGroup) -> list[str]:
+def _notes(observed: ObservedGroup) -> list[str]:
     notes = []
-    if held.info:
+    if observed.live:
         notes += [
-            f"{held.info.owner}: {key} {text}" for key in SCHEDULE_KEYS.values() if (text := held.info.configured[key])
+            f"{observed.live.owner}: {key} {text}"
+            for key in SCHEDULE_KEYS.values()
+            if (text := observed.live.configured[key])
         ]
-    elif "initial_lr" in held.group:
+    elif "initial_lr" in observed.group:
         notes.append("A scheduler drives the rates, and these are its base rates.")
-    if "lr_scale" in held.group and not held.info:
+    if "lr_scale" in observed.group and not observed.live:
         notes.append("Each rate includes its group's lr_scale.")
     return notes

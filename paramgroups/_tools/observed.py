@@ -50,7 +50,7 @@ class ObservedGroup:
     default_lr: Any  # what the constructor got
     group: TorchGroup
     instance: Any
-    info: LiveGroup | None  # in an optimizer of ours
+    live: LiveGroup | None  # in an optimizer of ours
     name: str = ""
     runtime: Runtime | None = None
     unit: object = None  # the same for groups that can only be stepped together
@@ -104,7 +104,7 @@ def as_python(value: Any) -> Any:
 
 
 def read_group(
-    place: str, cls: type, instance: Optimizer, group: TorchGroup, lr: float | Tensor, info: LiveGroup | None
+    place: str, cls: type, instance: Optimizer, group: TorchGroup, lr: float | Tensor, live: LiveGroup | None
 ) -> ObservedGroup:
     """Read what an optimizer does to one torch group. `cls` is the user's class, without our subclass."""
     holders = with_wrapped(instance)
@@ -125,29 +125,29 @@ def read_group(
     named = _NO_OPTIONS.union(*(signature_of(link).defaults for link in classes))
     further = {key: value for key, value in values.items() if key not in {*named, *written, *SCHEDULERS_KEYS[:-1]}}
     read = _read_keys(trial, further)
-    own, derived, unread = dict[str, Any](), dict[str, Any](), dict[str, Any]()
+    per_group, derived, unread = dict[str, Any](), dict[str, Any](), dict[str, Any]()
     for key, value in ((key, as_python(value)) for key, value in values.items() if key not in named | written):
         if key in defaults and (key in read or not traits_of(cls).ignores_unknown_options):
-            (derived if same(value, as_python(defaults[key])) else own)[key] = value
+            (derived if same(value, as_python(defaults[key])) else per_group)[key] = value
         elif key in read:
-            own[key] = value
+            per_group[key] = value
         elif key not in SCHEDULERS_KEYS:
             unread[key] = value
     decay = values.get("weight_decay", getattr(holders[-1], "weight_decay", 0))
     settings = dataclasses.replace(
-        _settings(place, _optimizer(classes, given, place), as_python(lr), info.configured if info else {}),
+        _settings(place, _optimizer(classes, given, place), as_python(lr), live.configured if live else {}),
         weight_decay=as_python(decay) or 0.0,
-        group_options=tuple(own.items()),
+        group_options=tuple(per_group.items()),
     )
     return ObservedGroup(
         settings=settings,
-        options={**derived, **{key: value for options in given for key, value in options.items()}, **own},
+        options={**derived, **{key: value for options in given for key, value in options.items()}, **per_group},
         derived=derived,
         unread=unread,
         default_lr=as_python(defaults.get("lr")),
-        group=info.group if info else group,
+        group=live.group if live else group,
         instance=instance,
-        info=info,
+        live=live,
     )
 
 
@@ -222,9 +222,9 @@ class ObservedOptimizer:
 
     def __post_init__(self) -> None:
         self.holders: dict[int, list[ObservedGroup]] = {}  # by the first index of each tensor that trains
-        for held in self.groups:
-            for index in held.indices:
-                self.holders.setdefault(index, []).append(held)
+        for observed in self.groups:
+            for index in observed.indices:
+                self.holders.setdefault(index, []).append(observed)
 
     def refuse_if_empty(self) -> None:
         if not self.holders:
@@ -238,18 +238,18 @@ def read_optimizers(tree: Tree, given: object) -> ObservedOptimizer:
     for unit, optimizer in enumerate(optimizers):
         runtime = runtime_of(optimizer)
         owner = f"optimizer {unit}'s " if len(optimizers) > 1 else ""
-        for held in _ours(optimizer, runtime, owner) if runtime else _theirs(optimizer, owner):
-            held.unit = unit
-            held.name = unique_name(str(held.group.get("name", f"group{len(groups)}")), taken)
-            taken.add(held.name)
-            for index, param in enumerate(held.group["params"]):
+        for observed in _ours(optimizer, runtime, owner) if runtime else _theirs(optimizer, owner):
+            observed.unit = unit
+            observed.name = unique_name(str(observed.group.get("name", f"group{len(groups)}")), taken)
+            taken.add(observed.name)
+            for index, param in enumerate(observed.group["params"]):
                 if not param.requires_grad:
                     continue
                 if id(param) in index_of:
-                    held.indices.append(index_of[id(param)])
+                    observed.indices.append(index_of[id(param)])
                 else:
-                    held.unknown.append(f"{held.name}[{index}]")
-            groups.append(held)
+                    observed.unknown.append(f"{observed.name}[{index}]")
+            groups.append(observed)
     return ObservedOptimizer(tree, groups)
 
 
@@ -263,12 +263,12 @@ def read_plan(tree: Tree, data: PlanData, indices: Any) -> ObservedOptimizer:
     index_of = {id(tensor): int(tree.first_indices[index]) for index, tensor in enumerate(twins)}
     groups = []
     for part, runtime in runtimes.items():
-        for held in _ours(None, runtime):
-            held.indices, held.unit = (
-                [index_of[id(param)] for param in held.group["params"]],
-                part or held.group["group"],
+        for observed in _ours(None, runtime):
+            observed.indices, observed.unit = (
+                [index_of[id(param)] for param in observed.group["params"]],
+                part or observed.group["group"],
             )
-            groups.append(held)
+            groups.append(observed)
     return ObservedOptimizer(tree, groups)
 
 
@@ -281,15 +281,15 @@ def _theirs(optimizer: Optimizer, owner: str) -> list[ObservedGroup]:
         ]
 
     found = read(scaled=True)
-    is_applied_by_the_class = any("lr_scale" in held.options for held in found)
+    is_applied_by_the_class = any("lr_scale" in observed.options for observed in found)
     return read(scaled=False) if is_applied_by_the_class else found
 
 
 def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[ObservedGroup]:
-    infos = runtime.table.sync_groups(optimizer.param_groups) if optimizer else runtime.table.infos
-    for index, info in enumerate(infos):
-        group, inner, configured = dict(info.group), runtime.inner_optimizers[info.optimizer], info.configured
-        rate_moves = configured["schedule"] or info.is_frozen_at_times
+    live_groups = runtime.table.sync_groups(optimizer.param_groups) if optimizer else runtime.table.live_groups
+    for index, live in enumerate(live_groups):
+        group, inner, configured = dict(live.group), runtime.inner_optimizers[live.optimizer], live.configured
+        rate_moves = configured["schedule"] or live.is_frozen_at_times
         for what in (*SCHEDULE_KEYS, *dict(configured.get("option_schedules", ()))):
             is_moved = configured.get(SCHEDULE_KEYS.get(what, "option_schedules")) or (
                 what != "weight_decay" and rate_moves
@@ -298,9 +298,9 @@ def _ours(optimizer: Any, runtime: Runtime, owner: str = "") -> Iterator[Observe
                 group[key_of(group, what)] = configured["values"][key_of(group, what)]
         group.pop(CALLS, None)
         (lr,) = base_rates([group], {}, scaled=False)
-        held = read_group(f"{owner}param_groups[{index}]", inner.cls, inner.within(optimizer), group, lr, info)
-        held.name, held.runtime = info.name, runtime
-        yield held
+        observed = read_group(f"{owner}param_groups[{index}]", inner.cls, inner.within(optimizer), group, lr, live)
+        observed.name, observed.runtime = live.name, runtime
+        yield observed
 
 
 # Numbers as a person would have written them.

@@ -238,8 +238,10 @@ def with_rates(config: Mapping[str, Any], groups: Mapping[str, Group], rates: Ma
     for name, rate in rates.items():
         *path, last = keys_of_rate(groups[name])
         block = changed
-        for part in path:
-            key = next((key for key in block if str(key) == part), part)  # YAML reads a name such as 0 as a number
+        for segment in path:
+            key = next(
+                (key for key in block if str(key) == segment), segment
+            )  # YAML reads a name such as 0 as a number
             block[key] = copy.copy(block.get(key) or {})
             block = block[key]
         like = groups[name].lr_like
@@ -252,7 +254,7 @@ def choose_groups(
 ) -> tuple[dict[str, float], dict[str, str]]:
     """Return the configured rate of each group to search, and for the groups that cannot be searched, why not.
 
-    `plan` gives the layout under other rates, and `steps` are some at which to compare the two.
+    `plan` gives the plan under other rates, and `steps` are some at which to compare the two.
     """
     known, problems = data.settings.written_groups, Problems()
     origins = {origin.name for group in data.groups for origin in group.origins}

@@ -37,7 +37,7 @@ _ON_CPU, _ELSEWHERE = 2**19, 2**24
 
 
 class _Item(NamedTuple):
-    info: LiveGroup
+    live: LiveGroup
     view: View
     param: Tensor
     grad: Tensor
@@ -50,14 +50,14 @@ def step_apart(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> No
         state, opened = new_state(), []
         places, tensors = [(update.optimizer.state, state)], dict[LiveGroup, list[Tensor]]()
         try:
-            for info, view, param, grad in chunk:
+            for live, view, param, grad in chunk:
                 targets = ViewTensorsWithValues(view, param, inner.traits, scratch=scratch)
                 if view.precision == "stochastic":
-                    targets.count, targets.kept_by_class = update.count, kept_in_halves(update.runtime, info.optimizer)
+                    targets.count, targets.kept_by_class = update.count, kept_in_halves(update.runtime, live.optimizer)
                 targets.open(places)
                 opened.append(targets)
                 targets.set_gradient(grad, update.deferred_factors.get(id(grad)))
-                tensors.setdefault(info, []).extend(targets.tensors)
+                tensors.setdefault(live, []).extend(targets.tensors)
             step_targets(update, inner, tensors, state)
         finally:
             for targets in opened:
@@ -67,12 +67,12 @@ def step_apart(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> No
 
 def _chunks(update: Update, slices: list[Slice]) -> Iterator[list[_Item]]:
     chunk, size = list[_Item](), 0
-    for part in slices:
-        for name, param, grad in zip(part.names, part.params, part.grads):
+    for group_slice in slices:
+        for name, param, grad in zip(group_slice.names, group_slice.params, group_slice.grads):
             if grad is None:
                 continue
-            view = view_of(update.runtime.model.cuts, part.info, name, param) or View(name=name)
-            chunk.append(_Item(part.info, view, param, grad))
+            view = view_of(update.runtime.model.cuts, group_slice.live, name, param) or View(name=name)
+            chunk.append(_Item(group_slice.live, view, param, grad))
             size += grad.numel()
             if size >= (_ON_CPU if param.is_cpu else _ELSEWHERE):
                 yield chunk
@@ -83,7 +83,7 @@ def _chunks(update: Update, slices: list[Slice]) -> Iterator[list[_Item]]:
 
 def step_targets(update: Update, inner: InnerOptimizer, tensors: dict[LiveGroup, list[Tensor]], state: State) -> None:
     """Have the class step these tensors, with the options of their groups and with this state."""
-    groups = [group for info, own in tensors.items() for group in _groups(inner, info, own, state)]
+    groups = [group for live, chosen in tensors.items() for group in _groups(inner, live, chosen, state)]
     if inner.cls is torch.optim.Muon:
         groups = step_in_batches(groups, state)
     if groups:
@@ -93,13 +93,13 @@ def step_targets(update: Update, inner: InnerOptimizer, tensors: dict[LiveGroup,
         step_twin(update, inner, twin)
 
 
-def _groups(inner: InnerOptimizer, info: LiveGroup, tensors: list[Tensor], state: State) -> list[TorchGroup]:
+def _groups(inner: InnerOptimizer, live: LiveGroup, tensors: list[Tensor], state: State) -> list[TorchGroup]:
     """Return copies of the group, each with tensors that one kernel can take together."""
-    traits, kernel = inner.traits, info.kernel_in_use
+    traits, kernel = inner.traits, live.kernel_in_use
     if not traits.is_torch:
-        return [{**info.group, "params": tensors}]
-    complete_state(traits, {**info.with_kernel(), "params": tensors}, state)
-    keys = moment_keys(traits, info.group)
+        return [{**live.group, "params": tensors}]
+    complete_state(traits, {**live.with_kernel(), "params": tensors}, state)
+    keys = moment_keys(traits, live.group)
     if traits.counts_steps:
         keys = (*keys, "step")
     alike: dict[Any, list[Tensor]] = {}
@@ -107,12 +107,12 @@ def _groups(inner: InnerOptimizer, info: LiveGroup, tensors: list[Tensor], state
         is_fused = has_state = False
         if kernel == "fused":
             entry = state.get(tensor, {})
-            verdict = judge(traits, keys, bool(info.group["fused"]), tensor, tensor.grad, *map(entry.get, keys))
+            verdict = judge(traits, keys, bool(live.group["fused"]), tensor, tensor.grad, *map(entry.get, keys))
             is_fused, has_state = verdict.fused, verdict.has_state
         alike.setdefault((is_fused, has_state, is_dtensor(tensor)), []).append(tensor)
     if kernel != "fused":
-        return [{**info.group, "params": own} for own in alike.values()]
-    return [{**info.group, "params": own, "fused": key[0] or None} for key, own in alike.items()]
+        return [{**live.group, "params": chosen} for chosen in alike.values()]
+    return [{**live.group, "params": chosen, "fused": key[0] or None} for key, chosen in alike.items()]
 
 
 # torch's Muon on many matrices of one shape, such as the heads of an attention layer, with batched products.
@@ -189,8 +189,8 @@ def _equals_torchs() -> bool:
             ours, theirs, state = list(start.clone()), list(start.clone()), new_state()
             muon = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.2, momentum=0.5, **options)  # type: ignore[arg-type]
             for grad in grads:
-                for tensor, own in zip([*ours, *theirs], [*grad, *grad]):
-                    tensor.grad = own.clone()
+                for tensor, gradient in zip([*ours, *theirs], [*grad, *grad]):
+                    tensor.grad = gradient.clone()
                 _step(muon.param_groups[0], ours, state)
                 unhooked_step(torch.optim.Muon)(muon)
             error = (torch.stack(ours) - torch.stack(theirs)).norm() / (torch.stack(theirs) - start).norm()

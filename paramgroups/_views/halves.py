@@ -27,7 +27,7 @@ from .view import View, view_of
 class _Kind(NamedTuple):
     """Tensors of one kind can share a block."""
 
-    info: LiveGroup
+    live: LiveGroup
     precision: str | None
     dtype: torch.dtype
     grad_dtype: torch.dtype
@@ -45,21 +45,25 @@ class _Item(NamedTuple):
 def step_halves(update: Update, inner: InnerOptimizer, slices: list[Slice]) -> None:
     """Update the slices of a class that works element by element. What cannot be stepped flat is stepped apart."""
     alike, others = dict[_Kind, list[_Item]](), []
-    for part in slices:
-        keys, grads = moment_keys(inner.traits, part.info.group), list(part.grads)
-        for place, (name, param, grad) in enumerate(zip(part.names, part.params, part.grads)):
-            view = None if grad is None else view_of(update.runtime.model.cuts, part.info, name, param)
-            if view and not view.cut and (kind := _kind(update, inner, part.info, keys, _Item(view, param, grad))):
+    for group_slice in slices:
+        keys, grads = moment_keys(inner.traits, group_slice.live.group), list(group_slice.grads)
+        for place, (name, param, grad) in enumerate(zip(group_slice.names, group_slice.params, group_slice.grads)):
+            view = None if grad is None else view_of(update.runtime.model.cuts, group_slice.live, name, param)
+            if (
+                view
+                and not view.cut
+                and (kind := _kind(update, inner, group_slice.live, keys, _Item(view, param, grad)))
+            ):
                 alike.setdefault(kind, []).append(_Item(view, param, grad))
                 grads[place] = None
-        others.append(dataclasses.replace(part, grads=grads))
+        others.append(dataclasses.replace(group_slice, grads=grads))
     elements = sum(precision.local(item.param).numel() for items in alike.values() for item in items)
     for kind, items in alike.items():
         _step_alike(update, inner, kind, items, block_size(kind.device, elements, kind.precision == "master"))
     step_apart(update, inner, others)
 
 
-def _kind(update: Update, inner: InnerOptimizer, info: LiveGroup, keys: tuple[str, ...], item: _Item) -> _Kind | None:
+def _kind(update: Update, inner: InnerOptimizer, live: LiveGroup, keys: tuple[str, ...], item: _Item) -> _Kind | None:
     """Return None unless the tensor, its gradient and its state are dense, and lie alike in memory."""
     (view, param, grad), entry = item, update.optimizer.state.get(item.param, {})
     moments = [entry[key] for key in keys if key in entry]
@@ -71,19 +75,21 @@ def _kind(update: Update, inner: InnerOptimizer, info: LiveGroup, keys: tuple[st
         return None
     tensors: list[Any] = [grad, *moments, *(entry[key] for key in (precision.LOW, precision.MASTER) if key in entry)]
     if is_dtensor(param):
-        if not all(is_dtensor(own) and own.placements == param.placements for own in tensors):
+        if not all(is_dtensor(other) and other.placements == param.placements for other in tensors):
             return None
         param, tensors = precision.local(param), list(map(precision.local, tensors))
     if not (type(param) in PLAIN_TYPES and is_dense(param) and not param.is_meta):
         return None
-    if not all(type(own) is Tensor and own.layout == torch.strided and lie_alike(param, own) for own in tensors):
+    if not all(
+        type(other) is Tensor and other.layout == torch.strided and lie_alike(param, other) for other in tensors
+    ):
         return None
     suits = has_state and param.device.type in inner.traits.fused_on and is_counter(entry.get("step"), param)
-    return _Kind(info, view.precision, param.dtype, grad.dtype, param.device, has_state, suits)
+    return _Kind(live, view.precision, param.dtype, grad.dtype, param.device, has_state, suits)
 
 
 def _step_alike(update: Update, inner: InnerOptimizer, kind: _Kind, items: list[_Item], size: int) -> None:
-    group, state = kind.info.group, update.optimizer.state
+    group, state = kind.live.group, update.optimizer.state
     keys, wide = moment_keys(inner.traits, group), torch.float32 if kind.precision == "master" else torch.bfloat16
     with torch.no_grad():
         entries = [
@@ -138,22 +144,24 @@ def _flattened(tensor: Tensor) -> Tensor:
 
 
 def _may_call_directly(inner: InnerOptimizer, kind: _Kind) -> bool:
-    if not kind.suits_fused_kernel or kind.info.kernel_in_use != "fused":
+    if not kind.suits_fused_kernel or kind.live.kernel_in_use != "fused":
         return False
     if is_capturing():  # the class checks whether it may be captured
         return False
-    return may_call_directly(inner.cls, [kind.info.group]) and suits_call(kind.info.group, kind.device)
+    return may_call_directly(inner.cls, [kind.live.group]) and suits_call(kind.live.group, kind.device)
 
 
 def _update_by_class(update: Update, inner: InnerOptimizer, kind: _Kind, block: list[Piece], columns: Columns) -> None:
     """Have the class step the pieces as tensors of their own. That of a tensor's last piece advances its counts."""
-    keys, state = moment_keys(inner.traits, kind.info.group), new_state()
+    keys, state = moment_keys(inner.traits, kind.live.group), new_state()
     for piece, weight, grad, *moments in zip(block, *columns):
         weight.grad = grad
         if kind.has_state:
-            counts = {key: own for key, own in piece.flat.entry.items() if key not in keys and not is_stage_key(key)}
+            counts = {
+                key: value for key, value in piece.flat.entry.items() if key not in keys and not is_stage_key(key)
+            }
             state[weight] = {**(counts if piece.is_last else _copies(counts)), **dict(zip(keys, moments))}
-    step_targets(update, inner, {kind.info: columns[0]}, state)
+    step_targets(update, inner, {kind.live: columns[0]}, state)
     made, places = [], []
     for piece, weight, _, *moments in zip(block, *columns):
         entry, weight.grad = state.get(weight, {}), None
@@ -162,10 +170,10 @@ def _update_by_class(update: Update, inner: InnerOptimizer, kind: _Kind, block: 
                 made.append(entry[key])
                 places.append(moment)
         if piece.is_last:
-            piece.flat.entry.update({key: own for key, own in entry.items() if key not in keys})
+            piece.flat.entry.update({key: value for key, value in entry.items() if key not in keys})
     if made:
         foreach_copy_(places, made)
 
 
 def _copies(counts: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: own.clone() if isinstance(own, Tensor) else own for key, own in counts.items()}
+    return {key: value.clone() if isinstance(value, Tensor) else value for key, value in counts.items()}

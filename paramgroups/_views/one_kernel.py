@@ -186,11 +186,11 @@ def _sgd(
 def _checked_kernel(variant: Variant) -> Callable[..., None] | None:
     """Return the compiled kernel, or None if it fails or differs from the blocks."""
     # A copy of the code, because torch compiles one function only a few times.
-    own = types.FunctionType(_kernel.__code__.replace(), _kernel.__globals__, _kernel.__name__)
+    copied = types.FunctionType(_kernel.__code__.replace(), _kernel.__globals__, _kernel.__name__)
     try:
         if not torch.compile(_is_compiled, backend="eager")():  # uncompiled, it would need far more memory
             return None
-        kernel = functools.partial(torch.compile(own, fullgraph=True, dynamic=True), variant)
+        kernel = functools.partial(torch.compile(copied, fullgraph=True, dynamic=True), variant)
         if _agrees(kernel, variant):
             return kernel
         LOGGER.info("The compiled kernel for half precision gives other numbers here, so it is not used.")

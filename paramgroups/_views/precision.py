@@ -45,14 +45,14 @@ def local(tensor: Tensor) -> Tensor:
     return local_shard(tensor) if is_dtensor(tensor) else tensor
 
 
-def widened(weight: Tensor, own: TensorState, scratch: Scratch) -> Tensor:
+def widened(weight: Tensor, stage_state: TensorState, scratch: Scratch) -> Tensor:
     """Return the float32 value of a weight, as a new tensor."""
     value = scratch.as_float(weight)
-    if LOW in own:
-        for values, lows in _blocks(local(value), local(own[LOW])):
+    if LOW in stage_state:
+        for values, lows in _blocks(local(value), local(stage_state[LOW])):
             add_remainder(values, lows)
-    elif MASTER in own:
-        take_master(local(value), local(own[MASTER]), weight.dtype)
+    elif MASTER in stage_state:
+        take_master(local(value), local(stage_state[MASTER]), weight.dtype)
     return value
 
 
@@ -95,18 +95,18 @@ def _suits_numpy(value: Tensor) -> bool:
     return value.is_cpu and type(value) is Tensor
 
 
-def rest_of(weight: Tensor, own: TensorState) -> Tensor:
+def rest_of(weight: Tensor, stage_state: TensorState) -> Tensor:
     """Return what `master` keeps beside the weight, which is made here at first."""
     key = LOW if weight.dtype == torch.bfloat16 else MASTER
-    if key not in own:
-        own[key] = torch.zeros_like(weight, dtype=torch.int16) if key == LOW else weight.detach().float()
-    rest: Tensor = own[key]
+    if key not in stage_state:
+        stage_state[key] = torch.zeros_like(weight, dtype=torch.int16) if key == LOW else weight.detach().float()
+    rest: Tensor = stage_state[key]
     return rest
 
 
-def store_master(value: Tensor, weight: Tensor, own: TensorState) -> None:
+def store_master(value: Tensor, weight: Tensor, stage_state: TensorState) -> None:
     """Set the weight to `value`, rounded to nearest, and keep the rest."""
-    rest = rest_of(weight, own)
+    rest = rest_of(weight, stage_state)
     if weight.dtype != torch.bfloat16:
         local(weight).copy_(local(value))
         rest.copy_(value)
@@ -145,17 +145,17 @@ class RandomRounding:
 
 
 def widen_moments(
-    entry: TensorState, own: TensorState, scratch: Scratch, kept_by_class: Collection[Any] = ()
+    entry: TensorState, stage_state: TensorState, scratch: Scratch, kept_by_class: Collection[Any] = ()
 ) -> dict[tuple[int, Any], Any]:
     """Turn bfloat16 state into float32. Return the old values, by their dict's id and their key.
 
     Without a note of what we have narrowed, that is all but `kept_by_class`: it may be from plain bfloat16 training.
     """
-    narrow, keys = {}, own[NARROW].split() if NARROW in own else None
+    narrow, keys = {}, stage_state[NARROW].split() if NARROW in stage_state else None
     for key, value in entry.items():
         is_chosen = key not in kept_by_class if keys is None else key in keys
         if isinstance(value, dict):
-            narrow.update(widen_moments(value, own, scratch, kept_by_class))
+            narrow.update(widen_moments(value, stage_state, scratch, kept_by_class))
         elif is_chosen and _is_narrow(value):
             narrow[id(entry), key], entry[key] = value, scratch.as_float(value)
         elif is_chosen and type(value) is list and any(map(_is_narrow, value)):  # such as Shampoo's factors
@@ -173,8 +173,8 @@ def _is_narrow(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.bfloat16 and not is_wrapper(local(value))
 
 
-def note_narrow(own: TensorState, key: str) -> None:
-    own[NARROW] = " ".join(sorted({*own.get(NARROW, "").split(), key}))
+def note_narrow(stage_state: TensorState, key: str) -> None:
+    stage_state[NARROW] = " ".join(sorted({*stage_state.get(NARROW, "").split(), key}))
 
 
 def averages_in(entry: TensorState, shape: torch.Size, traits: Traits) -> Iterator[tuple[TensorState, Any]]:

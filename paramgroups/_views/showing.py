@@ -39,9 +39,9 @@ def targets_in_groups(instance: Optimizer, groups: Sequence[TorchGroup], targets
     places, opened = places_in(instance), []
     lists = [group["params"] for group in groups]
     try:
-        for own in targets.values():
-            own.open(places)
-            opened.append(own)
+        for view_tensors in targets.values():
+            view_tensors.open(places)
+            opened.append(view_tensors)
         for group, params in zip(groups, lists):
             group["params"] = [tensor for p in params for tensor in (targets[p].tensors if p in targets else [p])]
         yield
@@ -49,17 +49,22 @@ def targets_in_groups(instance: Optimizer, groups: Sequence[TorchGroup], targets
         for group, params in zip(groups, lists):
             group["params"] = params
         places = places_in(instance)  # a class's load replaces its state
-        for own in opened:
-            own.close(places)
+        for view_tensors in opened:
+            view_tensors.close(places)
 
 
 @contextmanager
 def in_views(
-    runtime: Runtime, inner: InnerOptimizer, instance: Optimizer, infos: list[LiveGroup], *, with_values: bool = True
+    runtime: Runtime,
+    inner: InnerOptimizer,
+    instance: Optimizer,
+    live_groups: list[LiveGroup],
+    *,
+    with_values: bool = True,
 ) -> Iterator[dict[Tensor, Any]]:
     """Show the instance its tensors in their views, without the stages' state. Yield the `ViewTensors` by parameter."""
-    views, targets = views_in(runtime.model.cuts, infos), dict[Tensor, Any]()
-    is_resident = bool(views) and stepping_of(runtime, infos[0].optimizer) == RESIDENT
+    views, targets = views_in(runtime.model.cuts, live_groups), dict[Tensor, Any]()
+    is_resident = bool(views) and stepping_of(runtime, live_groups[0].optimizer) == RESIDENT
     for param, view in views.items():
         resident = runtime.resident.setdefault(view.name, []) if is_resident else None
         targets[param] = (
@@ -69,29 +74,29 @@ def in_views(
         )
         if view.precision == "stochastic":
             targets[param].count = runtime.clock.count()
-            targets[param].kept_by_class = kept_in_halves(runtime, infos[0].optimizer)
-    for param in _with_stage_state(instance.state, infos):
+            targets[param].kept_by_class = kept_in_halves(runtime, live_groups[0].optimizer)
+    for param in _with_stage_state(instance.state, live_groups):
         targets.setdefault(param, ViewTensorsWithValues(View(), param, inner.traits))
-    with targets_in_groups(instance, [info.group for info in infos], targets):
+    with targets_in_groups(instance, [live.group for live in live_groups], targets):
         if views and inner.traits.joint_state:
             point_lbfgs_at_its_group(instance)
         yield targets
 
 
 @contextmanager
-def without_stage_state(state: Any, infos: list[LiveGroup]) -> Iterator[None]:
+def without_stage_state(state: Any, live_groups: list[LiveGroup]) -> Iterator[None]:
     """Hide the stages' keys. torch's classes create their state only in an empty entry."""
-    hidden = {param: take_stage_state(state[param]) for param in _with_stage_state(state, infos)}
+    hidden = {param: take_stage_state(state[param]) for param in _with_stage_state(state, live_groups)}
     try:
         yield
     finally:
-        for param, own in hidden.items():
-            state[param].update(own)
+        for param, stage_state in hidden.items():
+            state[param].update(stage_state)
 
 
-def _with_stage_state(state: Any, infos: list[LiveGroup]) -> list[Tensor]:
+def _with_stage_state(state: Any, live_groups: list[LiveGroup]) -> list[Tensor]:
     """Return the tensors for which a stage keeps something although they have no view."""
-    params = [param for info in infos if is_accumulating(info) for param in info.group["params"]]
+    params = [param for live in live_groups if is_accumulating(live) for param in live.group["params"]]
     return [param for param in params if any(map(is_stage_key, state.get(param, ())))]
 
 
@@ -119,19 +124,19 @@ def construct_in_views(
         targets[param] = ViewTensorsWithValues(views[param], param, traits, kept)
         targets[param].writes_back = False
         targets[param].open([])
-    param_of = {id(tensor): param for param, own in targets.items() for tensor in own.tensors}
+    param_of = {id(tensor): param for param, view_tensors in targets.items() for tensor in view_tensors.tensors}
     shown = [
         [tensor for param in request.params for tensor in (targets[param].tensors if param in targets else [param])]
         for request in requests
     ]
-    groups = [{**request.group, "params": own} for request, own in zip(requests, shown)]
+    groups = [{**request.group, "params": tensors} for request, tensors in zip(requests, shown)]
     instance = construct(
-        cls, defaults, [dataclasses.replace(request, group=own) for request, own in zip(requests, groups)]
+        cls, defaults, [dataclasses.replace(request, group=tensors) for request, tensors in zip(requests, groups)]
     )
     for group in instance.param_groups:  # in the class's order, since some sort their tensors
         group["params"] = list(dict.fromkeys(param_of.get(id(tensor), tensor) for tensor in group["params"]))
-    for own in targets.values():
-        own.close(places_in(instance))
+    for view_tensors in targets.values():
+        view_tensors.close(places_in(instance))
     return instance
 
 
@@ -162,7 +167,7 @@ def kept_in_halves(runtime: Runtime, label: str) -> frozenset[Any]:
         known[label] = frozenset()
         if not inner.traits.is_torch:
             with trials.attempt():
-                states = [own.state for own in with_wrapped(_train(inner.settings, None)[2])]
+                states = [holder.state for holder in with_wrapped(_train(inner.settings, None)[2])]
                 found = [widen_moments(dict(state), {}, Scratch()) for state in states]
                 known[label] = frozenset(key for narrow in found for _, key in narrow)
     return known[label]
@@ -220,7 +225,9 @@ def _running_values(optimizer: Optimizer) -> str:
     shared = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
     holders = [vars(optimizer), *optimizer.param_groups]
     values = [{key: plain(value) for key, value in holder.items()} for holder in holders]
-    return repr([shared, *({key: value for key, value in own.items() if is_builtin(value)} for own in values)])
+    return repr(
+        [shared, *({key: value for key, value in of_holder.items() if is_builtin(value)} for of_holder in values)]
+    )
 
 
 def _copy_of(param: Tensor) -> Tensor:
@@ -241,17 +248,17 @@ def _exchange(optimizer: Optimizer, old: trials.Groups, new: trials.Groups) -> N
 
 
 def _step_together(optimizer: Optimizer, params: trials.Groups) -> list[Tensor]:
-    copies = [list(map(_copy_of, own)) for own in params]
+    copies = [list(map(_copy_of, tensors)) for tensors in params]
     _exchange(optimizer, params, copies)
     unhooked_step(type(optimizer))(optimizer)
     _exchange(optimizer, copies, params)
-    return [copy for own in copies for copy in own]
+    return [copy for tensors in copies for copy in tensors]
 
 
 def _step_apart(optimizer: Optimizer, params: trials.Groups) -> list[Tensor]:
     copies = []
-    for group, own in zip(optimizer.param_groups, params):
-        for param in own:
+    for group, tensors in zip(optimizer.param_groups, params):
+        for param in tensors:
             copies.append(copy := _copy_of(param))
             state = new_state({copy: optimizer.state[param]} if param in optimizer.state else {})
             twin = shallow_copy(optimizer, type(optimizer), param_groups=[{**group, "params": [copy]}], state=state)

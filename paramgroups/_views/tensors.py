@@ -37,14 +37,14 @@ class ViewTensors:
         `resident` is for a class that holds on to its tensors: it is filled once, and reused.
         """
         self.view, self.param, self._resident = view, param, resident
-        self.own: TensorState = {}  # the stages' keys
+        self.stage_state: TensorState = {}  # the stages' keys
         self.tensors: list[Tensor] = []
         self._entries: list[TensorState] = []  # the parameter's, which others may refer to
 
     def open(self, places: Places) -> None:
         self._entries = [source.get(self.param, {}) for source, _ in places]
         split = [split_entry(entry, self.view.target_count) for entry in self._entries]
-        self.own = split[0][0] if split else {}
+        self.stage_state = split[0][0] if split else {}
         self.tensors = self._make_tensors()
         for (source, shown), whole, (_, entries) in zip(places, self._entries, split):
             if self._keeps_dict:
@@ -60,7 +60,7 @@ class ViewTensors:
         for found in entries:
             self._finish(found)
         for index, (source, _) in enumerate(places):
-            joined = join_entries(self.view, self.own if index == 0 else {}, entries[index])
+            joined = join_entries(self.view, self.stage_state if index == 0 else {}, entries[index])
             entry = entries[index][0] if self._keeps_dict else self._entries[index]
             entry.clear()
             entry.update(joined)
@@ -118,7 +118,7 @@ class ViewTensorsWithValues(ViewTensors):
         for _, shown in places:
             for tensor in self.tensors:
                 self._narrow.update(
-                    precision.widen_moments(shown.get(tensor, {}), self.own, self._scratch, self.kept_by_class)
+                    precision.widen_moments(shown.get(tensor, {}), self.stage_state, self._scratch, self.kept_by_class)
                 )
 
     @torch.no_grad()
@@ -136,8 +136,8 @@ class ViewTensorsWithValues(ViewTensors):
         grads = [grad]
         if cut := self.view.cut:
             grads = list(map(self._as_target, pieces_of(cut, arranged(cut, gathered(grad)))))
-        for tensor, own in zip(self.tensors, grads):
-            tensor.grad = own
+        for tensor, piece in zip(self.tensors, grads):
+            tensor.grad = piece
 
     @torch.no_grad()
     def close(self, places: Places) -> None:
@@ -159,7 +159,7 @@ class ViewTensorsWithValues(ViewTensors):
         self._sees_whole_pieces = bool(
             cut and is_dtensor(self._rows) and self._traits.is_torch and self._traits.needs_shapes
         )
-        self._value = precision.widened(self._rows, self.own, self._scratch) if kind else self._rows
+        self._value = precision.widened(self._rows, self.stage_state, self._scratch) if kind else self._rows
         self._views = [self._value]
         if cut:
             self._value = arranged(cut, gathered(self._value))
@@ -188,9 +188,11 @@ class ViewTensorsWithValues(ViewTensors):
             value = placed_like(unarranged(cut, value), self._rows)
         # A tensor that has never been updated gets no state from us either.
         has_state = self.view.is_default and any(shown.get(self.tensors[0]) for _, shown in places)
-        is_in_use = self._has_gradient or has_state or precision.key_for(self.view, self.param.dtype) in self.own
+        is_in_use = (
+            self._has_gradient or has_state or precision.key_for(self.view, self.param.dtype) in self.stage_state
+        )
         if kind == "master" and is_in_use:
-            precision.store_master(value, self._rows, self.own)
+            precision.store_master(value, self._rows, self.stage_state)
         elif kind == "stochastic" and is_in_use:
             self._rounding = self._new_rounding(places)
             self._rounding.into(value, self._rows)
@@ -208,7 +210,7 @@ class ViewTensorsWithValues(ViewTensors):
         is_update = self._has_gradient and self.is_update
         count: Count = self.count
         if self.view.stores_draws:
-            count = self.own[precision.DRAWS] = self.own.get(precision.DRAWS, 0) + is_update
+            count = self.stage_state[precision.DRAWS] = self.stage_state.get(precision.DRAWS, 0) + is_update
         else:
             pairs = zip(self._counts, self._counts_in(places))
             count = next((now for old, now in pairs if isinstance(now, Tensor) or now not in (None, old)), count)
@@ -225,7 +227,7 @@ class ViewTensorsWithValues(ViewTensors):
     def _narrow_averages(self, tensor: Tensor, found: TensorState) -> None:
         for entry, key in precision.averages_in(found, tensor.shape, self._traits):
             if self.view.stores_draws:
-                precision.note_narrow(self.own, key)
+                precision.note_narrow(self.stage_state, key)
             wide, narrow = entry[key], self._narrow.get((id(entry), key))
             if narrow is None:
                 narrow = torch.empty_like(wide, dtype=torch.bfloat16)
@@ -300,9 +302,9 @@ def _found_rows(
     cut: Pieces, mesh: DeviceMesh, placements: Sequence[Placement], device: torch.device
 ) -> tuple[Tensor, Tensor]:
     place_of = {row: place for place, row in enumerate(cut.rows or ())}
-    own = own_indices(cut.shape, cut.dim, mesh, placements)
-    here = tuple(index for index, row in enumerate(own) if row in place_of)
-    return _index(here, device), _index(tuple(place_of[own[index]] for index in here), device)
+    in_shard = own_indices(cut.shape, cut.dim, mesh, placements)
+    here = tuple(index for index, row in enumerate(in_shard) if row in place_of)
+    return _index(here, device), _index(tuple(place_of[in_shard[index]] for index in here), device)
 
 
 def arranged(cut: Pieces, rows: Tensor) -> Tensor:
@@ -374,17 +376,17 @@ def summed(mine: Tensor, like: Any, dim: int, shape: Sequence[int]) -> Tensor:
     """Return a whole tensor from parts that are sharded as `like`, except that along `dim` each has zeros for gaps."""
     from torch.distributed.tensor import DTensor, Partial
 
-    placements = [Partial() if _divides(own, dim) else own for own in like.placements]
+    placements = [Partial() if _divides(placement, dim) else placement for placement in like.placements]
     stride = torch.empty(tuple(shape), device="meta").stride()
-    parts = DTensor.from_local(mine, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)
-    return parts.full_tensor().to(mine.device)
+    partial = DTensor.from_local(mine, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+    return partial.full_tensor().to(mine.device)
 
 
 def part_beside(whole: Tensor, like: Any, dim: int) -> Tensor:
     """Return this process's part of a tensor, sharded as `like` in all dimensions but `dim`."""
     from torch.distributed.tensor import Replicate
 
-    placements = [Replicate() if _divides(own, dim) else own for own in like.placements]
+    placements = [Replicate() if _divides(placement, dim) else placement for placement in like.placements]
     return local_shard(_distributed(whole, like, placements))
 
 
@@ -392,8 +394,8 @@ def own_indices(shape: Sequence[int], dim: int, mesh: DeviceMesh, placements: Se
     """Return which indices along `dim` this process's shard has."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
-    indices = torch.arange(shape[dim]).view([-1 if own == dim else 1 for own in range(len(shape))])
-    along = [own if _divides(own, dim) else Replicate() for own in placements]
+    indices = torch.arange(shape[dim]).view([-1 if axis == dim else 1 for axis in range(len(shape))])
+    along = [placement if _divides(placement, dim) else Replicate() for placement in placements]
     return local_shard(distribute_tensor(indices, mesh, along, src_data_rank=None)).flatten().tolist()
 
 
@@ -404,7 +406,7 @@ def _divides(placement: Placement, dim: int) -> bool:
 def _by_rows(tensor: Any) -> tuple[Any, ...]:
     from torch.distributed.tensor import Replicate, Shard
 
-    return tuple(Replicate() if own.is_replicate() else Shard(0) for own in tensor.placements)
+    return tuple(Replicate() if placement.is_replicate() else Shard(0) for placement in tensor.placements)
 
 
 def _rows_of_shard(whole: Tensor, like: Any) -> Tensor:
@@ -419,5 +421,5 @@ def _rows_of_shard(whole: Tensor, like: Any) -> Tensor:
 def _distributed(whole: Tensor, like: Any, placements: Sequence[Placement]) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
-    part: Tensor = distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None)
-    return part.cpu() if is_offloaded(like) else part  # torch has moved it to the mesh's device
+    shard: Tensor = distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None)
+    return shard.cpu() if is_offloaded(like) else shard  # torch has moved it to the mesh's device

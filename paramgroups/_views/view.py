@@ -47,45 +47,45 @@ def precision_for(setting: str | bool | None, rounds_by_default: bool, param: Te
     return setting if param.dtype == torch.bfloat16 else "master"  # it may have become float16 after the build
 
 
-def precision_in(info: LiveGroup, param: Tensor) -> str | None:
-    return precision_for(info.configured.get("precision"), info.rounds_by_default, param)
+def precision_in(live: LiveGroup, param: Tensor) -> str | None:
+    return precision_for(live.configured.get("precision"), live.rounds_by_default, param)
 
 
 def has_halves(params: Iterable[Tensor]) -> bool:
     return not _HALVES.isdisjoint(map(_DTYPE, params))
 
 
-def dtypes_seen(info: LiveGroup) -> list[str]:
+def dtypes_seen(live: LiveGroup) -> list[str]:
     """Return, as text, the dtype in which the class sees each tensor of a group."""
-    dtypes = map(_DTYPE, info.group["params"])
-    if info.configured.get("precision"):
+    dtypes = map(_DTYPE, live.group["params"])
+    if live.configured.get("precision"):
         return [_text_of(torch.float32 if dtype in HALVES else dtype) for dtype in dtypes]
     return list(map(_text_of, dtypes))
 
 
-def view_of(cuts: Mapping[str, Pieces], info: LiveGroup, name: str, param: Tensor) -> View | None:
+def view_of(cuts: Mapping[str, Pieces], live: LiveGroup, name: str, param: Tensor) -> View | None:
     """Return None for a tensor that the class sees as it is."""
-    precision, cut = precision_in(info, param), cuts.get(name)
+    precision, cut = precision_in(live, param), cuts.get(name)
     if cut and cut.shape != param.shape:
         raise RuntimeError(
             f"{name} has the shape {tuple(param.shape)}, but the plan has {cut.text}. "
             "After such a change of the model, call factory.refresh."
         )
-    return View(precision, cut, name, info.rounds_by_default) if precision or cut else None
+    return View(precision, cut, name, live.rounds_by_default) if precision or cut else None
 
 
-def has_views(cuts: Mapping[str, Pieces], info: LiveGroup) -> bool:
-    if cuts and not cuts.keys().isdisjoint(info.names):
+def has_views(cuts: Mapping[str, Pieces], live: LiveGroup) -> bool:
+    if cuts and not cuts.keys().isdisjoint(live.names):
         return True
-    return bool(info.rounds_by_default or info.configured.get("precision")) and has_halves(info.group["params"])
+    return bool(live.rounds_by_default or live.configured.get("precision")) and has_halves(live.group["params"])
 
 
-def views_in(cuts: Mapping[str, Pieces], infos: Iterable[LiveGroup]) -> dict[Tensor, View]:
+def views_in(cuts: Mapping[str, Pieces], live_groups: Iterable[LiveGroup]) -> dict[Tensor, View]:
     views = {}
-    for info in infos:
-        if has_views(cuts, info):
-            for name, param in zip(info.names, info.group["params"]):
-                if view := view_of(cuts, info, name, param):
+    for live in live_groups:
+        if has_views(cuts, live):
+            for name, param in zip(live.names, live.group["params"]):
+                if view := view_of(cuts, live, name, param):
                     views[param] = view
     return views
 
@@ -99,20 +99,20 @@ CUT = entry_key("cut", "text")  # says which rows and pieces the state is for
 
 def split_entry(entry: TensorState, count: int) -> tuple[TensorState, list[TensorState]]:
     """Return the stages' keys, and the class's entry for each of `count` targets."""
-    own, pieces = {}, [TensorState() for _ in range(count)]
+    stage_state, pieces = {}, [TensorState() for _ in range(count)]
     for key, value in entry.items():
         if is_stage_key(key):
-            own[key] = value
+            stage_state[key] = value
         elif count > 1 and isinstance(key, str) and (found := _OF_PIECE.match(key)):
             pieces[int(found[1])][key[found.end() :]] = value
         elif count > 1 and isinstance(key, tuple):
             pieces[key[0]][key[1]] = value
         else:
             pieces[0][key] = value
-    return own, pieces
+    return stage_state, pieces
 
 
-def join_entries(view: View, own: TensorState, pieces: Sequence[TensorState]) -> TensorState:
+def join_entries(view: View, stage_state: TensorState, pieces: Sequence[TensorState]) -> TensorState:
     """Return one flat dict, because distributed checkpoints take no other.
 
     The first target's keys stay as they are, since torch's classes look for `step` when they are unpickled.
@@ -120,7 +120,7 @@ def join_entries(view: View, own: TensorState, pieces: Sequence[TensorState]) ->
     entry = dict(pieces[0])
     for index, piece in enumerate(pieces[1:], 1):
         entry.update({f"piece {index}:{key}" if isinstance(key, str) else (index, key): piece[key] for key in piece})
-    entry.update(own)
+    entry.update(stage_state)
     if view.cut and entry:
         entry[CUT] = view.cut.text
     return entry

@@ -230,7 +230,7 @@ class KeepStatistics(_Ours):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         layers = filter(has_frozen_stats, pl_module.modules())
         self._kept = {
-            layer: {name: own.clone() for name, own in layer.named_buffers(recurse=False)} for layer in layers
+            layer: {name: buffer.clone() for name, buffer in layer.named_buffers(recurse=False)} for layer in layers
         }
 
     def on_train_batch_start(self, *_: object) -> None:

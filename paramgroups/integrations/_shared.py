@@ -104,9 +104,9 @@ def follow_swapped_tensors(optimizer: Optimizer, model: Any) -> None:
     tree, runtime = tree_to_train(model), runtime_of(optimizer)
     assert runtime
     by_name = dict(zip(tree.stored_names, tree.tensors))
-    for info in runtime.table.sync_groups(optimizer.param_groups):
-        if not info.added:
-            info.group["params"][:] = map(by_name.get, info.names, info.group["params"])
+    for live in runtime.table.sync_groups(optimizer.param_groups):
+        if not live.added:
+            live.group["params"][:] = map(by_name.get, live.names, live.group["params"])
     sync_gradient_hooks(optimizer)
 
 

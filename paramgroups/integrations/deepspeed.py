@@ -57,10 +57,14 @@ def initialize(
 
     if taken := sorted(kwargs.keys() & {"optimizer", "lr_scheduler", "model_parameters"}):
         raise TypeError(f"The factory makes the optimizer and the scheduler. Leave out {' and '.join(taken)}.")
-    own: Any = config
+    plain_config: Any = config
     if isinstance(config, (str, os.PathLike)):
-        own = hjson.loads(Path(config).read_text(encoding="utf-8-sig"))
-    own = OmegaConf.to_container(own, resolve=True) if isinstance(own, DictConfig) else copy.deepcopy(dict(own))
+        plain_config = hjson.loads(Path(config).read_text(encoding="utf-8-sig"))
+    plain_config = (
+        OmegaConf.to_container(plain_config, resolve=True)
+        if isinstance(plain_config, DictConfig)
+        else copy.deepcopy(dict(plain_config))
+    )
     with example_is_passed_as("initialize(model, factory, config, ..., example=lambda: model({inputs}))"):
         plan = factory.plan(
             model,
@@ -72,10 +76,10 @@ def initialize(
     if any(timeline.plateau_schedulers for timeline in data_of(plan).timelines().values()):
         text = "DeepSpeed steps the scheduler itself, without a metric. Use another type, or Accelerate's prepare."
         raise config_error([("schedule", text)])
-    engine = engine_in_config(own, model, kwargs.get("mpu"))
-    reconcile(plan, own, engine)
-    optimizer, scheduler = build(plan, model, own, engine)
-    made = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=own, **kwargs)
+    engine = engine_in_config(plain_config, model, kwargs.get("mpu"))
+    reconcile(plan, plain_config, engine)
+    optimizer, scheduler = build(plan, model, plain_config, engine)
+    made = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=plain_config, **kwargs)
     send_samples(scheduler, functools.partial(_send, weakref.proxy(made[0])))
     return made
 

@@ -221,7 +221,7 @@ def _reads_gradients_before_the_step(module: Any) -> bool:
 
 def _callbacks(trainer: Any, name: str) -> list[Any]:
     """Return the callbacks of a class, by its name, since either of Lightning's two packages may have it."""
-    return [callback for callback in trainer.callbacks if any(own == name for _, own in lineage(type(callback)))]
+    return [callback for callback in trainer.callbacks if any(base == name for _, base in lineage(type(callback)))]
 
 
 def _check_split(module: LightningModule, plan: Plan, optimizers: Sequence[str | Sequence[str]]) -> None:

@@ -272,7 +272,7 @@ class _WithFactory(_Mixin):
     def _get_learning_rate(self) -> Any:
         if self._scheduler:  # called between the update and the scheduler's step, so these are the rates just used
             self._rates, runtime = learning_rates(self.optimizer), scheduling_of(self._scheduler).runtime
-            if training := [info for info in runtime.table.infos if not info.is_frozen_at(runtime.clock.step)]:
+            if training := [live for live in runtime.table.live_groups if not live.is_frozen_at(runtime.clock.step)]:
                 return plain(training[0].group.get("lr")) or 0.0
         return super()._get_learning_rate()
 
@@ -342,14 +342,14 @@ def with_loss(model: nn.Module, trainer: Any) -> Any:
     loss = Container(loss, "loss", 0) if isinstance(loss, Mapping) else loss
     if not isinstance(loss, nn.Module):
         return model
-    own = _without(loss, unwrap(model))
-    if not {id(param) for param in own.parameters() if param.requires_grad} - set(map(id, model.parameters())):
+    of_loss = _without(loss, unwrap(model))
+    if not {id(param) for param in of_loss.parameters() if param.requires_grad} - set(map(id, model.parameters())):
         return model
     if "loss" in own_children(model):
         raise config_error(
             [("loss", "the model has a submodule of this name, which the loss's tensors need. Rename it.")]
         )
-    return _view(model, {**own_children(model), "loss": own})
+    return _view(model, {**own_children(model), "loss": of_loss})
 
 
 def _view(module: nn.Module, children: dict[str, Any]) -> nn.Module:

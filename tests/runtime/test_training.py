@@ -16,7 +16,7 @@ GENERAL = [cls for cls in CLASSES if cls not in (optim.LBFGS, optim.Muon, optim.
 
 
 def kernels(optimizer):
-    groups = [info.with_kernel() for info in runtime_of(optimizer).table.infos]
+    groups = [live.with_kernel() for live in runtime_of(optimizer).table.live_groups]
     return [{key: group[key] for key in ("fused", "foreach") if group.get(key)} for group in groups]
 
 
