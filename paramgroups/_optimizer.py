@@ -137,7 +137,7 @@ class CombinedOptimizer(_Methods):
 
     __module__ = "paramgroups"
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("A CombinedOptimizer has no one class to construct. Call the factory for another.")
 
     @classmethod
@@ -213,7 +213,7 @@ def _mode_switch(cls: type, method: str) -> Callable[..., Any]:
     """Return `train` or `eval` of a class that may exchange the weights in them, as the schedule-free ones do."""
 
     @functools.wraps(getattr(cls, method))
-    def switch(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def switch(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         optimizer, runtime = _with_runtime(self)
         if not runtime or runtime.class_is_stepping:
             return getattr(cls, method)(self, *args, **kwargs)
@@ -230,7 +230,7 @@ def _mode_switch(cls: type, method: str) -> Callable[..., Any]:
 
 def _half_step(cls: type, method: str) -> Callable[..., Any]:
     @functools.wraps(getattr(cls, method))
-    def half_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def half_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         optimizer, runtime = _with_runtime(self)
         if not runtime:
             return getattr(cls, method)(self, *args, **kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -80,7 +81,7 @@ class GroupOptimizers(Mapping[str, tuple[Optimizer, GroupScheduler]]):
                 callers=1,
             )
 
-    def step(self, name: PartNames = None, *, scaler: Any = None) -> None:
+    def step(self, name: PartNames = None, *, scaler: torch.amp.GradScaler | None = None) -> None:
         """Step the optimizers that have a gradient.
 
         Args:

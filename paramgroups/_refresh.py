@@ -325,9 +325,10 @@ def _change_classes(optimizer: Optimizer, runtime: Runtime, inner_optimizers: di
     combine(optimizer, runtime.inner_optimizers.values())
 
 
-def _detached(optimizer: Any, cls: type) -> Any:
+def _detached(optimizer: Optimizer, cls: type) -> Optimizer:
     """Return the optimizer as it was, as an object of its own. It leaves the groups and the tensors' state behind."""
-    state, groups = optimizer.state, optimizer.param_groups
+    state: State = optimizer.state
+    groups = optimizer.param_groups
     instance = shallow_copy(optimizer, type(optimizer))
     del vars(instance)[ATTRIBUTE]
     for name in HOOKS.values():

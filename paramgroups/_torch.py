@@ -7,7 +7,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from ._helpers import by_class
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.distributed.tensor import DTensor
+    from torch.nn.utils.prune import BasePruningMethod
 
 # The dicts of torch's optimizers. Each class may put anything into them.
 
@@ -59,11 +61,11 @@ def module_machinery() -> frozenset[str]:
     return frozenset({name for name in vars(nn.Module()) if "hook" in name} | {"_compiled_call_impl"})
 
 
-def pruned_name(hook: Any) -> str:
+def pruned_name(hook: BasePruningMethod) -> str:
     return str(hook._tensor_name)
 
 
-def scripted_class(module: nn.Module) -> Any:
+def scripted_class(module: nn.Module) -> type | None:
     """Return the class that a scripted module was made from, or None."""
     return getattr(getattr(module, "_concrete_type", None), "py_class", None)
 
@@ -225,7 +227,7 @@ def incoming_gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | 
     return list((tensor._backward_hooks or {}).values())
 
 
-def is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
     return _is_dtensor_class(type(value))
 
 

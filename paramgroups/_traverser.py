@@ -20,7 +20,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -39,6 +39,9 @@ from ._torch import (
     own_parameters,
     pre_hooks,
 )
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 MAX_DEPTH = 200
 MAX_REPEATS = 500_000  # further names of modules that are shared
@@ -87,7 +90,7 @@ class Tree:
         above: dict[int, str] = {}  # the ancestors of the module that is being visited, by id
         check_at = MAX_REPEATS
 
-        def visit(components: Any, parent: str, dot: str) -> None:
+        def visit(components: Mapping[str, Any], parent: str, dot: str) -> None:
             nonlocal check_at
             for component, module in components.items():
                 if module is None:
@@ -287,7 +290,7 @@ class Tree:
         """FSDP1 makes every tensor look flat. By id: the real shape, and the processes that share the tensor."""
         return {id(tensor): (shape, group) for layer in self.fsdp1 for tensor, shape, group in fsdp1_parameters(layer)}
 
-    def shard_group(self, index: int) -> Any:
+    def shard_group(self, index: int) -> ProcessGroup | None:
         """Return the process group over which FSDP1 has spread an index's tensor, if it has."""
         return self._fsdp1_parameters.get(id(self.tensors[index]), (None, None))[1]
 

@@ -19,7 +19,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 
 from ._helpers import by_class
-from ._torch import WRAPPED, own_children, own_parameters, pre_hooks, pruned_name, scripted_class
+from ._torch import WRAPPED, TorchGroup, own_children, own_parameters, pre_hooks, pruned_name, scripted_class
 
 # (package, class) -> the child that holds the wrapped module. By name, so that nothing has to be imported.
 _INNER = {
@@ -208,7 +208,7 @@ def optimizers_in(given: object) -> list[Optimizer]:
     return found
 
 
-def named_groups(given: Any) -> dict[str, dict[str, Any]]:
+def named_groups(given: Any) -> dict[str, TorchGroup]:
     """Return every torch group by its name. One without a name of its own is called by its position."""
     named: dict[str, dict[str, Any]] = {}
     optimizers = optimizers_in(given)

@@ -77,11 +77,11 @@ class ImplicitronOptimizerFactory:
         self,
         last_epoch: int,
         model: nn.Module,
-        accelerator: Any = None,
+        accelerator: object = None,
         exp_dir: str | os.PathLike[str] | None = None,
         resume: bool = True,
         resume_epoch: int = -1,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> tuple[Optimizer, GroupScheduler]:
         """Return the optimizer and scheduler at `last_epoch`, with the state found in `exp_dir` if `resume` is set.
 

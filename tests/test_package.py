@@ -69,14 +69,16 @@ def test_every_public_name_imports_without_an_extra():
     assert all(getattr(sys.modules["paramgroups"], name).__doc__ for name in paramgroups.__all__)
 
 
-def imports():
+def imports(for_types=True):
     """Each module's dotted name within the package -> those that it imports, also inside functions."""
     package = ROOT / "paramgroups"
     modules = {".".join(path.relative_to(package).with_suffix("").parts): path for path in package.rglob("*.py")}
     found = {}
     for name, path in modules.items():
         found[name] = set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        tree.body = [node for node in tree.body if for_types or not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = [*name.split(".")[: -node.level], *filter(None, [node.module])]
                 found[name] |= {
@@ -97,7 +99,7 @@ def test_each_layer_imports_only_those_before_it():
 
 
 def test_no_modules_import_each_other():
-    assert len(list(graphlib.TopologicalSorter(imports()).static_order())) > 80
+    assert len(list(graphlib.TopologicalSorter(imports(for_types=False)).static_order())) > 80
 
 
 def test_private_names_of_torch_stand_in_one_file_and_none_of_hydras_is_used():

@@ -7,7 +7,7 @@ import enum
 import math
 import sys
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +26,9 @@ _SMALL = 4096  # bytes
 _AS_IS = (str, int, bool, type(None))
 
 
+Json = str | int | float | list[Any] | dict[str, Any] | None
+
+
 class Unsupported(TypeError):
     def __init__(self, value: object) -> None:
         self.kind, self.path = type(value).__name__, list[Any]()
@@ -35,11 +38,11 @@ class Encoder:
     def __init__(self) -> None:
         self.entries: list[Tensor | list[Tensor]] = []  # still on their devices. A list is stored as its stack.
         self._stacks: dict[tuple[Any, ...], int] = {}
-        self._encoded: dict[int, tuple[Tensor, Any]] = {}  # by id, which stays unique while we hold the tensor
+        self._encoded: dict[int, tuple[Tensor, Json]] = {}  # by id, which stays unique while we hold the tensor
 
-    def encode(self, value: object) -> Any:
+    def encode(self, value: object) -> Json:
         if type(value) in _AS_IS:
-            return value
+            return cast(Json, value)
         if isinstance(value, Tensor):
             if id(value) not in self._encoded:
                 self._encoded[id(value)] = value, self._tensor(value)
@@ -76,17 +79,17 @@ class Encoder:
             return self._items([value.start, value.stop, value.step])
         return self._items([value.real, value.imag]) if isinstance(value, complex) else [str(value)]
 
-    def _items(self, items: Any) -> list[Any]:
+    def _items(self, items: Iterable[object]) -> list[Any]:
         return [item if type(item) in _AS_IS else self._item(index, item) for index, item in enumerate(items)]
 
-    def _item(self, key: object, value: object) -> Any:
+    def _item(self, key: object, value: object) -> Json:
         try:
             return self.encode(value)
         except Unsupported as error:
             error.path.insert(0, key)
             raise
 
-    def _tensor(self, tensor: Tensor) -> Any:
+    def _tensor(self, tensor: Tensor) -> Json:
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             return self._subclass(tensor)
         if tensor.is_sparse:  # SGD's momentum for a sparse table
@@ -113,7 +116,7 @@ class Encoder:
         self.entries.append(tensor)
         return {"$tensor": len(self.entries) - 1}
 
-    def _subclass(self, tensor: Any) -> Any:
+    def _subclass(self, tensor: Any) -> Json:
         if is_dtensor(tensor):
             raise ValueError(SHARDED)
         if not is_wrapper(tensor):

@@ -95,8 +95,8 @@ class StateConverter:
 
 
 def _converted(
-    value: Any, key: Any, dtype: torch.dtype, param: Any, group: TorchGroup, is_moment: bool, taken: Taken
-) -> Any:
+    value: Tensor, key: object, dtype: torch.dtype, param: Tensor, group: TorchGroup, is_moment: bool, taken: Taken
+) -> Tensor:
     """Return the tensor as the parameter needs it. `taken` is applied where it needs no change."""
     device = param.device
     if key == "step" and not is_wrapper(value):
@@ -119,7 +119,7 @@ def _converted(
     return map_inside(value, taken)
 
 
-def _layout_of(tensor: Any) -> Hashable:
+def _layout_of(tensor: Tensor) -> Hashable:
     if is_dtensor(tensor):
         return tensor.device_mesh, tensor.placements, local_shard(tensor).stride()
     return tensor.stride()
@@ -166,7 +166,7 @@ def converted_entry(
     param: Tensor,
     entry: TensorState,
     traits: Traits,
-    dtype: Any,
+    dtype: str | None,
 ) -> TensorState:
     """Convert one tensor's saved state for its present view. `dtype` is what the class saw when it was saved."""
     group = live.with_kernel()

@@ -6,7 +6,7 @@ import dataclasses
 import operator
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -34,10 +34,16 @@ from .match import LoadReport, differing_tensors, match_state, warn_of
 from .saved import SavedState, read_state_dict
 
 
+class Scheduler(Protocol):
+    """Any scheduler, also inside a trainer's wrapper."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
 def save_state(
     directory: str | os.PathLike[str],
     optimizer: Optimizer | Mapping[str, Any],
-    scheduler: Any = None,
+    scheduler: Scheduler | None = None,
     *,
     step: int | None = None,
 ) -> None:
@@ -79,7 +85,7 @@ def save_state(
 def load_state(
     directory: str | os.PathLike[str],
     optimizer: Optimizer | Mapping[str, Any],
-    scheduler: Any = None,
+    scheduler: Scheduler | None = None,
     *,
     step: int | None = None,
     strict: bool = False,
@@ -140,7 +146,7 @@ def load_state(
     return dataclasses.replace(load.report, step=step)
 
 
-def _unwrapped(optimizer: Any, scheduler: LRScheduler) -> tuple[Any, Any]:
+def _unwrapped(optimizer: Any, scheduler: Scheduler | None) -> tuple[Any, Any]:
     optimizers_in(optimizer)  # checks its type
     if isinstance(optimizer, Mapping) and scheduler is not None:
         raise TypeError("GroupOptimizers holds its own schedulers. Pass no other.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
@@ -333,7 +332,7 @@ def restacked(group: SavedGroup, taken: list[Saved | None]) -> list[Saved | None
     if order == sorted(order):
         return taken
 
-    def in_order(value: object) -> Any:
+    def in_order(value: object) -> object:
         return value[order] if isinstance(value, Tensor) and value.shape[:1] == (len(order),) else value
 
     entry = {key: in_order(value) for key, value in (group.tensors[0].entry or {}).items()}

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._errors import some
@@ -70,7 +71,7 @@ def _pairings(live_groups: list[LiveGroup], groups: list[list[Saved]], model_nam
         yield {live: list(group[: len(live.names)]) for live, group in zip(live_groups, groups)}
 
 
-def shape_of_state(saved: Saved | None) -> Any:
+def shape_of_state(saved: Saved | None) -> torch.Size | None:
     """Return the shape of the largest tensor in the state, which for most classes is the parameter's."""
     tensors = [value for value in ((saved and saved.entry) or {}).values() if isinstance(value, Tensor)]
     return max(tensors, key=lambda tensor: (tensor.numel(), tensor.ndim)).shape if tensors else None

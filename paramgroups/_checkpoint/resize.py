@@ -16,7 +16,7 @@ from .._helpers import is_wrapper, map_tensors, plain_tensors
 from .._runtime.groups import LiveGroup, is_builtin
 from .._runtime.inner import InnerOptimizer, maker_for
 from .._runtime.runtime import ModelFacts
-from .._torch import is_dtensor
+from .._torch import TensorState, is_dtensor
 from .._views.tensors import gathered
 from .._views.view import split_entry
 from .saved import Saved
@@ -42,7 +42,9 @@ class Resizer:
     def dim_of(self, name: str) -> int:
         return int(name in self.model.rows_in_columns)
 
-    def resized(self, live: LiveGroup, name: str, param: Tensor, entry: object, old_shape: tuple[int, ...]) -> Any:
+    def resized(
+        self, live: LiveGroup, name: str, param: Tensor, entry: object, old_shape: tuple[int, ...]
+    ) -> TensorState | None:
         """Return the entry for the tensor's present rows, or None if its state does not go by rows."""
         dim = self.dim_of(name)
         if self._settings(live).optimizer.inner:  # part of the state is the inner optimizer's

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Saved(NamedTuple):
     group_ref: weakref.ref[SavedGroup]  # weak, or a cycle would keep all the state alive after a load
     name: str | None
     entry: TensorState | None  # None where it had no state
-    shape: Any = None
+    shape: Sequence[int] | None = None
     dtype: str | None = None
     tensor: Tensor | None = None  # itself, in a refresh
     tied: tuple[str, ...] = ()  # its other names, in a refresh

@@ -117,7 +117,7 @@ def _by_parameter(
     return {**state_dict, "state": {**state, **joined}, "param_groups": groups}
 
 
-def _of_instance(cls: Any, instance: Optimizer) -> dict[str, Any]:
+def _of_instance(cls: type[Optimizer], instance: Optimizer) -> dict[str, Any]:
     state_dict: StateDict = cls.state_dict(instance)
     if "param_groups" in state_dict:
         return state_dict

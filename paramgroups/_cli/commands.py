@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from .._errors import quiet, suggest
 from .._report.text import plural, printable
+from .._roles.example import Example
 from .._traverser import Model
 from . import Mistake, named_function
 from .compose import compose_file
@@ -255,7 +256,7 @@ def describe(args: argparse.Namespace) -> None:
     show(plan, args)
 
 
-def _example(args: argparse.Namespace, model: Model) -> Any:
+def _example(args: argparse.Namespace, model: Model) -> Example | None:
     from .models import example_for
 
     return example_for(named_function("--example", args.example), model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -107,5 +108,5 @@ def check_interpolations(path: Path, root: object) -> None:
         )
 
 
-def _items(value: object) -> Any:
+def _items(value: object) -> Iterable[tuple[object, object]]:
     return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()

@@ -34,7 +34,7 @@ def with_model(spec: str | None, config: DictConfig, use: Callable[[Any], T]) ->
     return use(build_model(spec, config, with_weights=True))
 
 
-def build_model(spec: str | None, config: DictConfig, *, with_weights: bool = False, pretrained: bool = False) -> Any:
+def build_model(spec: str | None, config: DictConfig, *, with_weights: bool = False, pretrained: bool = False) -> Model:
     """Build the model that the command line names. `pretrained` asks for the hub's weights."""
     label = spec or "the config's model node"
     # What the user's code prints must not end up in --json.
@@ -56,7 +56,7 @@ def example_for(function: Callable[[Any], Any] | None, model: Model) -> Callable
     if function is None:
         return None
 
-    def example() -> Any:
+    def example() -> object:
         is_on_meta = any(tensor.is_meta for tensor in tensors)
         with torch.device("meta") if is_on_meta else contextlib.nullcontext(), contextlib.redirect_stdout(sys.stderr):
             return function(model)

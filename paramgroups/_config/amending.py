@@ -24,14 +24,15 @@ def amend(
 
     `steps_of` turns a duration into steps.
     """
-    reader: GroupReader = settings.readers[group.name]
+    assert settings.readers
+    reader = settings.readers[group.name]
     for tag in tags:
         _check_frozen(group, tag, problems)
-        tag_reader: GroupReader = settings.readers[tag.name]
+        tag_reader = settings.readers[tag.name]
         if tag_reader.names_a_class:
             group, reader = tag, tag_reader
             continue
-        block = Block(_inherited_keys(settings, group, tag, problems), tag.path, problems)
+        block = Block(_inherited_keys(settings, group, tag, tag_reader.block, problems), tag.path, problems)
         _add_other_keys(block, [(group, reader.block), (tag, tag_reader.block)], steps_of)
         reader, made_of = GroupReader(block, reader), (*group.origins, tag)
         merged = reader.group("/".join(origin.name for origin in made_of))
@@ -65,10 +66,9 @@ def _check_frozen(group: Group, tag: Group, problems: Problems) -> None:
         )
 
 
-def _inherited_keys(settings: Settings, group: Group, tag: Group, problems: Problems) -> dict[str, Any]:
+def _inherited_keys(settings: Settings, group: Group, tag: Group, block: Block, problems: Problems) -> dict[str, Any]:
     """Return those of the tag's keys that the top level has too. They were written for the top level's class."""
-    written = settings.readers[tag.name].block.entries
-    entries = {key: written[key] for key in tag.written & INHERITED_KEYS.keys()}
+    entries = {key: block.entries[key] for key in tag.written & INHERITED_KEYS.keys()}
     if not has_a_class_of_its_own(settings, group):
         return entries
     for key in ("optimizer", "group_options", "lr", "weight_decay"):

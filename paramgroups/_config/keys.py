@@ -113,7 +113,7 @@ class Switch:
             raise Invalid(f'has the unknown key "{name}". {suggest(name, self.keys)}')
         return {name: self._value(name, value.get(name)) for name in self.keys}
 
-    def _value(self, name: str, given: object) -> Any:
+    def _value(self, name: str, given: object) -> object:
         try:
             return self.keys[name].default if given is None else self.keys[name](given)
         except Invalid as error:

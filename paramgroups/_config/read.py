@@ -168,7 +168,7 @@ def _group_options(owner: Block) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _group_option(value: object) -> Any:
+def _group_option(value: object) -> object:
     """Return the value as it is, except for a number that arrived as text, as `1e-4` does from PyYAML."""
     return as_option(None, value) if isinstance(value, str) else value
 

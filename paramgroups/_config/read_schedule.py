@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+from .._errors import Problems
 from . import values as parse
 from .schedules import BUILT_IN, COMMON_KEYS, DEFAULTS, DURATIONS, Schedule, arguments_of, takes_optimizer
 from .trials import takes_keyword
@@ -31,7 +32,7 @@ LIGHTNING_KEYS = {
 }
 
 
-def schedule_block(value: object, path: str, problems: Any, inherited: Block | None) -> Block:
+def schedule_block(value: object, path: str, problems: Problems, inherited: Block | None) -> Block:
     """Bring every spelling to `{type, ...options}`. A block without a type amends `inherited`."""
     if isinstance(value, dict) and value.get("scheduler") is not None and not value.keys() & {"type", "_target_"}:
         return _from_lightning(Block(value, path, problems))
@@ -53,7 +54,7 @@ def _drop_replaced(entries: dict[Any, Any], written: dict[Any, Any], pairs: tupl
             entries.pop(pair[pair[0] == given[0]], None)
 
 
-def _amended(inherited: object, written: object) -> Any:
+def _amended(inherited: object, written: object) -> object:
     if not isinstance(inherited, dict) or not isinstance(written, dict):
         return inherited if written is None else written
     phase = {**inherited, **{key: value for key, value in written.items() if value is not None}}
@@ -148,7 +149,7 @@ def _check_order(milestones: Sequence[int], path: str, block: Block) -> None:
         block.problems.add(path, text)
 
 
-def _common_keys(kind: object, block: Block) -> list[str]:
+def _common_keys(kind: Callable[..., object], block: Block) -> list[str]:
     """Return the block's keys of `COMMON_KEYS` that the class or function does not take itself."""
     signature = arguments_of(kind)
     keys = [key for key in COMMON_KEYS if key in block.entries and key not in signature.defaults]
@@ -186,7 +187,7 @@ def _own_keys(kind: str, block: Block) -> dict[str, Any]:
     block.allow(["type", *keys], f"key of a {kind} schedule", _hints() | IN_SCHEDULES)
     interval = block.get("interval", keys["interval"]) or 1
 
-    def timed(parser: Any, value: object) -> Any:
+    def timed(parser: Callable[[object], Any], value: object) -> Any:
         value = parser([*map(fraction, value)] if isinstance(value, list) else fraction(value))
         if interval != 1:
             return value
@@ -218,7 +219,7 @@ def _own_keys(kind: str, block: Block) -> dict[str, Any]:
     return options
 
 
-def _fraction_of(interval: Duration, value: object) -> Any:
+def _fraction_of(interval: Duration, value: object) -> object:
     """Give a fraction of an interval its unit: `2.5` under `interval: epoch` becomes `2.5 epochs`."""
     number = parse.as_float(value)
     if interval == 1 or isinstance(interval, parse.Percent) or number is None or parse.number(value).is_integer():
@@ -227,7 +228,7 @@ def _fraction_of(interval: Duration, value: object) -> Any:
     return f"{float(Fraction(str(number)) * count)} {unit}"
 
 
-def _arguments(kind: object, block: Block) -> dict[str, Any]:
+def _arguments(kind: Callable[..., object], block: Block) -> dict[str, Any]:
     """Read the arguments of a scheduler, or of a function of the step."""
     owner, signature = dotted_name(kind).rpartition(".")[2], arguments_of(kind)
     is_scheduler = takes_optimizer(kind)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,7 +123,7 @@ class Schedule:
     def path_of(self, key: str) -> str:
         return self.paths.get(key, f"{self.path}.{key}")
 
-    def is_a(self, *classes: Any) -> bool:
+    def is_a(self, *classes: type) -> bool:
         return isinstance(self.type, type) and issubclass(self.type, classes)
 
     @property
@@ -233,13 +233,13 @@ def _call(target: object, options: dict[str, Any]) -> str:
     return f"{_name(target)}({listed})" if listed else _name(target)
 
 
-def takes_optimizer(target: Any) -> bool:
+def takes_optimizer(target: Callable[..., object]) -> bool:
     if isinstance(target, type) and issubclass(target, lr_scheduler.LRScheduler):
         return True
     signature = signature_of(target)
     return "optimizer" in (signature.first, *signature.required)
 
 
-def arguments_of(target: Any) -> Signature:
+def arguments_of(target: Callable[..., object]) -> Signature:
     """Return what a block may give a scheduler or a function of the step."""
     return signature_of(target, supplied="optimizer" if takes_optimizer(target) else "")

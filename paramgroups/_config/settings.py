@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +15,9 @@ from .optimizers import OptimizerSettings
 from .schedules import Schedule
 from .selectors import Selector
 from .values import Amount, Duration
+
+if TYPE_CHECKING:
+    from .read import GroupReader
 
 DEFAULT = "default"
 # The keys that we add to each torch group.
@@ -169,7 +172,7 @@ class Settings:
     base_shapes: tuple[tuple[str, BaseShape], ...] = ()
     optional_tags: bool = False
     # Each group's `GroupReader` by its name, since only a model shows which tags amend it. No pickle holds these.
-    readers: Any = field(default=None, compare=False)
+    readers: dict[str, GroupReader] | None = field(default=None, compare=False)
 
     @property
     def options(self) -> dict[str, Any]:

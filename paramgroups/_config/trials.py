@@ -51,7 +51,7 @@ def trial(
     gradients: Iterable[Groups],
     step: Step | None = None,
     cuda_devices: Sequence[torch.device] = (),
-) -> Any:
+) -> Optimizer:
     """Construct an optimizer for `params`, step it once for each of `gradients`, and return it.
 
     `step` takes the place of the class's own. Whatever the class raises is passed on.
@@ -128,7 +128,7 @@ def _step_each_group(optimizer: Optimizer) -> None:
 def takes_only_tensors(construct: Callable[[Any], Any]) -> bool:
     """Return whether a constructor fails on the plainest list of groups, and works on a list of tensors."""
 
-    def works(params: Any) -> bool:
+    def works(params: object) -> bool:
         try:
             construct(params)
         except Exception:
@@ -144,7 +144,7 @@ def reads_from_groups(make: Make, key: str) -> bool:
     """Return whether the class looks `key` up in its groups while it steps. `make` puts the key into the groups."""
     watched = _WatchedKey(key)
 
-    def make_watched(params: Groups) -> Any:
+    def make_watched(params: Groups) -> Optimizer:
         optimizer = make(params)
         for group in optimizer.param_groups:
             group[watched] = group.pop(key)
@@ -172,7 +172,7 @@ def keys_written(make: Make) -> set[str]:
     """Return the keys of its groups that the class assigns to while it steps, if only the value that they had."""
     groups: list[NotingGroup] = []
 
-    def make_noting(params: Groups) -> Any:
+    def make_noting(params: Groups) -> Optimizer:
         optimizer = make(params)
         groups.extend(map(NotingGroup, optimizer.param_groups))
         optimizer.param_groups[:] = groups

@@ -43,7 +43,7 @@ def typed_block(value: object, path: str, problems: Problems, inherited: Block |
     return block
 
 
-def locate(name: Any, known: Mapping[str, Any]) -> Any:
+def locate(name: object, known: Mapping[str, Any]) -> Any:
     """Return what a known name in any letter case, or a dotted path, stands for."""
     if callable(name):
         return name

@@ -43,11 +43,11 @@ def _within_block(keys: KeyPath) -> KeyPath:
     return keys if keys and keys[0] in _FOREIGN else ()
 
 
-def to_plain(config: Any, problems: Problems, root: str = "") -> Any:
+def to_plain(config: object, problems: Problems, root: str = "") -> Any:
     """Return a deep copy with interpolations resolved. With a `root`, it holds options for other people's code."""
     count = 0
 
-    def convert(value: Any, path: str, keys: KeyPath) -> Any:
+    def convert(value: Any, path: str, keys: KeyPath) -> object:
         nonlocal count
         count += 1
         if len(keys) > MAX_DEPTH:
@@ -64,7 +64,7 @@ def to_plain(config: Any, problems: Problems, root: str = "") -> Any:
             return [item(value, index, path, keys) for index in range(len(value))]
         return value
 
-    def item(container: Any, key: object, path: str, keys: KeyPath) -> Any:
+    def item(container: Any, key: object, path: str, keys: KeyPath) -> object:
         # A structured config of a torch class leaves these open, for the caller to pass.
         is_for_us = key in ("params", "optimizer") and bool(_within_block(keys))
         try:

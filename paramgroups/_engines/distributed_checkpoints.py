@@ -8,7 +8,7 @@ save. So for that package, and for no other caller, such a tensor has blank stat
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from types import FrameType
@@ -136,7 +136,7 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runti
         made: dict[Any, ViewTensorsWithValues] = {}
         for param in params:
             view = views.get(param, View())._replace(name="")
-            kind: Any = (
+            kind: Hashable = (
                 id(param)
                 if one_each
                 else (param.shape, param.dtype, param.device, getattr(param, "placements", 0), view)
@@ -149,7 +149,7 @@ def _add_blanks(blanks: Blanks, stateless: Tensors, inner: InnerOptimizer, runti
 
     keys_before: list[set[str]] = []
 
-    def make(params: trials.Groups) -> Any:
+    def make(params: trials.Groups) -> Optimizer:
         optimizer = maker_for(settings)(params)
         for live, group in zip(stateless, optimizer.param_groups):
             group.update(_values_for_trial(live, inner))

@@ -86,7 +86,7 @@ class ZeroRedundancyOptimizer(optim.ZeroRedundancyOptimizer):
     __module__ = "paramgroups"
 
     def __init__(self, inner: Optimizer, engine: ZeroRedundancy) -> None:
-        def note_own_share(groups: list[TorchGroup]) -> Any:
+        def note_own_share(groups: list[TorchGroup]) -> Optimizer:
             engine.own_ids = set(map(id, tensors_of(groups)))
             return inner
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from .._views.view import precision_for
 from .text import plural
 
 
-def elements(data: PlanData, indices: Any) -> int:
+def elements(data: PlanData, indices: Iterable[int]) -> int:
     """Return the number of elements. Of a tensor with `rows`, only those count."""
     cuts = data.cuts
     return sum(math.prod(cuts[index].chosen_shape if index in cuts else data.shapes[index]) for index in indices)
@@ -41,7 +41,7 @@ def block_factors(data: PlanData, rule: str) -> dict[str, float]:
     return {block: rate**power for block, power in zip(data.blocks[rule], data.block_powers[rule])}
 
 
-def _json(value: object) -> Any:
+def _json(value: object) -> object:
     value = plain(value)
     if isinstance(value, tuple):
         return list(map(_json, value))
@@ -247,11 +247,12 @@ def tag_reasons(data: PlanData, index: int, group: Group) -> Iterator[str]:
             elif tag.source and name not in settings.groups and name not in settings.rules:
                 yield f"tag: {name}, by {tag}, passed over, as the config does not name it"
     if group.made_of and has_a_class_of_its_own(settings, group):
-        for inner in group.made_of[1:]:
-            if sets(inner, "lr"):
-                yield f"{inner.sources['lr']}: scales the lr of {group.made_of[0].path} by its ratio to the top-level lr"
-            for key in sorted(inner.written & {"optimizer", "group_options"}):
-                yield f"{inner.path}.{key}: is for {inner.optimizer.title}, and does not pass to {group.optimizer.title}"
+        taker, title = group.made_of[0].path, group.optimizer.title
+        for of_tag in group.made_of[1:]:
+            if sets(of_tag, "lr"):
+                yield f"{of_tag.sources['lr']}: scales the lr of {taker} by its ratio to the top-level lr"
+            for key in sorted(of_tag.written & {"optimizer", "group_options"}):
+                yield f"{of_tag.path}.{key}: is for {of_tag.optimizer.title}, and does not pass to {title}"
 
 
 # How many bytes each torch group will take, worked out from shapes and dtypes alone.

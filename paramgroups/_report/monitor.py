@@ -150,7 +150,7 @@ def _joined(earlier: Sample, later: Sample) -> Sample:
     return joined
 
 
-def _groups_of(optimizer: Optimizer, all_optimizers: object) -> dict[str, dict[str, Any]]:
+def _groups_of(optimizer: Optimizer, all_optimizers: Optimizers) -> dict[str, dict[str, Any]]:
     """Return one optimizer's groups, by names that no group of the others has."""
     group_ids = set(map(id, optimizer.param_groups))
     return {name: group for name, group in named_groups(all_optimizers).items() if id(group) in group_ids}
@@ -177,7 +177,7 @@ def _before_step(monitor: Monitor, optimizer: Optimizer, args: Any, kwargs: dict
     if closure is None:
         return monitor.look_at_gradients()
 
-    def watched() -> Any:  # the gradients exist only once the closure has run
+    def watched() -> object:  # the gradients exist only once the closure has run
         loss = closure()
         monitor.look_at_gradients()
         return loss

@@ -73,7 +73,10 @@ class Flow:
         ran = [index for index in indices if index in self._turns]
         # A tensor that all blocks share, such as a table of positions, says nothing of their order.
         untied = [index for index in ran if index not in self.tree.ties] or ran
-        upstream, turn = union(map(self.seen.upstream.get, ran)), min(map(self._turns.__getitem__, untied), default=-1)
+        upstream, turn = (
+            union(map(self.seen.upstream.__getitem__, ran)),
+            min(map(self._turns.__getitem__, untied), default=-1),
+        )
         return SeenBlock(nodes, union(1 << index for index in untied), upstream, turn)
 
     def is_bypassed(self, node: int) -> bool:

@@ -205,7 +205,7 @@ def _outermost_matches(globs: list[str], tree: Tree, rule: Rule, problems: Probl
         problems.add(f"{rule.path}.layers", text)
 
 
-def as_layers(depths: Depths, indices: Mask, roles: Roles, *, head: Mask) -> Any:
+def as_layers(depths: Depths, indices: Mask, roles: Roles, *, head: Mask) -> object:
     """Return the value of `layers` that gives the same depths without a pass. `head` is in `roles.head`."""
     tree, powers = roles.tree, depths.powers
     alone = {block.power: block.components[0] for block in depths.blocks if len(block.components) == 1}

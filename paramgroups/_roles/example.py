@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -135,7 +135,7 @@ class Tracer(TorchDispatchMode):
             self._known[tensor] = replace(value)
         return result
 
-    def _combined(self, function: Any, name: str, args: Any, operands: list[Value]) -> Value:
+    def _combined(self, function: Any, name: str, args: tuple[Any, ...], operands: list[Value]) -> Value:
         value = Value()
         for operand in operands:
             value.made_of |= operand.made_of
@@ -197,7 +197,7 @@ class Tracer(TorchDispatchMode):
                 self.fed_by[weight] &= ~value.made_of
             self._known[tensor] = Value(value.made_of, value.made_of)
 
-    def _weight_of(self, name: str, args: Any, operands: list[Value]) -> Bits:
+    def _weight_of(self, name: str, args: tuple[Any, ...], operands: list[Value]) -> Bits:
         if name in _RECURRENT:
             return union(operand.made_of for operand in operands if not operand.is_data)
         candidates = [self.value_of(args[place]) for place in _MAPS.get(name, ()) if isinstance(args[place], Tensor)]
@@ -213,7 +213,7 @@ class Tracer(TorchDispatchMode):
         )
 
 
-def union(sets: Any) -> Bits:
+def union(sets: Iterable[Bits]) -> Bits:
     found = 0
     for bits in sets:
         found |= bits
@@ -310,7 +310,7 @@ def _trace(tree: Tree, example: Example) -> tuple[Tracer, list[Tensor]]:
 
 def _tensors_in(value: object, depth: int = 0, seen: dict[int, Any] | None = None) -> Iterator[Tensor]:
     """Look into any nesting, also of dataclasses and of objects such as torch's distributions."""
-    items: Any = ()
+    items: Iterable[object] = ()
     seen = {} if seen is None else seen  # it holds them, so that no id is used again
     if id(value) in seen:
         return

@@ -61,7 +61,7 @@ def nearest_glob(glob: str, names: list[str]) -> str | None:
 _LIKE_A_NUMBER = re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+")
 
 
-def as_yaml(value: Any) -> str:
+def as_yaml(value: str | list[Any] | tuple[Any, ...] | dict[str, Any]) -> str:
     """Return one line of YAML."""
     if isinstance(value, dict):
         pairs = ", ".join(f"{key}: {as_yaml(item)}" for key, item in value.items())
@@ -122,7 +122,7 @@ def _in_entry(entry: dict[str, Any]) -> dict[str, Any]:
     return {key: _safe(value) if key in ("match", "exclude", "layers") else value for key, value in entry.items()}
 
 
-def _safe(selector: Any) -> Any:
+def _safe(selector: Any) -> object:
     if isinstance(selector, list):
         return list(map(_safe, selector))
     if isinstance(selector, dict):

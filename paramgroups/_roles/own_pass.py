@@ -12,7 +12,7 @@ import types
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -234,6 +234,7 @@ def _tokens(length: int) -> Tensor:
 
 # How far the copy follows objects that are no modules. A model may hold its trainer, and through that all else.
 _OBJECTS_DEEP = 2
+T = TypeVar("T")
 _LONGEST = 10_000  # A longer list holds data, and its items are not looked into.
 _SHARED = (type, enum.Enum, types.ModuleType, str, int, float)
 
@@ -263,7 +264,7 @@ class MetaCopier:
             return tuple(self.copy(item, depth) for item in value)
         return self._object(value, depth + 1) if depth < _OBJECTS_DEEP else value
 
-    def _note(self, original: object, copied: object) -> Any:
+    def _note(self, original: object, copied: T) -> T:
         self._copies[id(original)] = original, copied
         return copied
 
@@ -271,7 +272,7 @@ class MetaCopier:
         empty = torch.empty(shape, dtype=torch.float32 if tensor.is_floating_point() else tensor.dtype, device="meta")
         return nn.Parameter(empty, tensor.requires_grad) if id(tensor) in self._shapes else empty
 
-    def _module(self, module: nn.Module) -> Any:
+    def _module(self, module: nn.Module) -> nn.Module:
         if (inner := wrappers.without_engines(module)) is not module:
             return self.copy(inner)
         cls = next(base for base in type(module).__mro__ if wrappers.DISTRIBUTED.isdisjoint(wrappers.lineage(base)))
@@ -279,7 +280,7 @@ class MetaCopier:
             sizes = module.in_features, module.out_features
             layer = nn.Linear(*sizes, bias=module.bias is not None, device="meta", dtype=torch.float32)
             return self._note(module, layer.requires_grad_(False))
-        twin = self._note(module, object.__new__(cls))
+        twin: nn.Module = self._note(module, object.__new__(cls))
         nn.Module.__init__(twin)
         for name, value in vars(module).items():
             if name in (PARAMETERS, CHILDREN):
@@ -297,7 +298,7 @@ class MetaCopier:
                 copied[key] = self.copy(items[key], depth)
         return copied
 
-    def _object(self, value: object, depth: int) -> Any:
+    def _object(self, value: object, depth: int) -> object:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.copy(value.__self__, depth))
         if isinstance(value, functools.partial):

@@ -181,18 +181,23 @@ class Roles:
 
 def _maps_among(tree: Tree, bare: Mask, of_layers: Mask) -> Mask:
     """Return the bare tensors that a pass multiplies the data with. No class tells those from tables."""
-    maps, unknown, wanted = tree.nothing(), bare & matrices(tree), bare
-    while wanted.any():
-        seen = own_pass(tree, wanted, may_miss=wanted is bare)
-        if not isinstance(seen, str):
-            reached = bare & seen.reached
-            like_maps, like_tables = (with_twins(tree, reached & kind) for kind in (seen.weights, ~seen.weights))
-            by_twins = unknown & ~reached & (like_maps ^ like_tables)
-            maps |= (reached & seen.weights) | (by_twins & like_maps)
-            unknown &= ~(reached | by_twins | (wanted & (wanted is not bare)))  # a frozen copy need not be reached
-        elif wanted is not bare:
+    maps, unknown = tree.nothing(), bare & matrices(tree)
+
+    def learn_from(seen: Observation) -> None:
+        reached = bare & seen.reached
+        like_maps, like_tables = (with_twins(tree, reached & kind) for kind in (seen.weights, ~seen.weights))
+        by_twins = unknown & ~reached & (like_maps ^ like_tables)
+        maps[(reached & seen.weights) | (by_twins & like_maps)] = True
+        unknown[reached | by_twins] = False
+
+    if bare.any() and not isinstance(seen := own_pass(tree, bare, may_miss=True), str):
+        learn_from(seen)
+    while unknown.any():  # the module that has the next one may run by itself
+        first = unknown & (np.cumsum(unknown) == 1)
+        if isinstance(seen := own_pass(tree, first), str):
             raise unknown_hidden(tree, bare & matrices(tree), of_layers, seen)
-        wanted = unknown & (np.cumsum(unknown) == 1)  # the module that has the next one may run by itself
+        learn_from(seen)
+        unknown[first] = False  # a frozen copy need not be reached
     return maps
 
 

@@ -115,7 +115,7 @@ def _is_part(value: object) -> bool:
     return isinstance(value, nn.Module) or (isinstance(value, list) and any(map(torch.is_tensor, value)))
 
 
-def _instantiated(block: dict[str, Any]) -> Any:
+def _instantiated(block: dict[str, Any]) -> object:
     from hydra.utils import instantiate  # slow to import
 
     try:

@@ -71,7 +71,7 @@ def _series(tree: Tree, node: int) -> dict[str, list[int]]:
     return series
 
 
-def _kind(tree: Tree, node: int) -> Any:
+def _kind(tree: Tree, node: int) -> object:
     """Return a key that is equal for modules which are repeats of each other."""
     cls = type(tree.modules[node])
     if _is_simple(tree, node):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from .._torch import HOOKS_COME_EARLY, gradient_hooks, is_dtensor, never_compiled
 from .._views.tensors import is_offloaded, without_other_rows
@@ -191,7 +192,7 @@ class _StepHook:
 
     def __init__(self) -> None:
         self._listeners: dict[weakref.ref[Listener], None] = {}
-        self._handle: Any = None
+        self._handle: RemovableHandle | None = None
         self._is_running = False
 
     def listen(self, listener: Listener) -> None:

@@ -29,7 +29,7 @@ class _Skipped(BaseException):
     """Leaves a class's step from inside its closure. It is no Exception, so that the class does not catch it."""
 
 
-def evaluate(closure: Callable[[], Any] | None) -> Any:
+def evaluate(closure: Callable[[], Any] | None) -> object:
     if closure is None:
         return None
     with torch.enable_grad():
@@ -48,7 +48,7 @@ def slices_by_inner(runtime: Runtime, slices: list[Slice]) -> dict[InnerOptimize
 
 def step_class(
     update: Update, inner: InnerOptimizer, slices: list[Slice], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+) -> object:
     with class_at_work(update, inner, slices) as instance:
         return unhooked_step(inner.cls)(instance, *args, **kwargs)
 
@@ -59,7 +59,7 @@ def call_method(
     """Prepare a call of another method than `step`, on an optimizer of one class."""
     (inner,) = update.runtime.inner_optimizers.values()
 
-    def apply() -> Any:
+    def apply() -> object:
         with class_at_work(update, inner, slices) as instance:
             return getattr(inner.cls, method)(instance, *args, **kwargs)
 
@@ -73,7 +73,7 @@ def around_closure(
     (inner,) = update.runtime.inner_optimizers.values()
     view, losses = ExitStack(), []
 
-    def closure_with_stages() -> Any:
+    def closure_with_stages() -> object:
         view.close()  # so that the closure sees the optimizer as it is, and can clear all gradients
         losses.append(closure())
         update.has_gradients = True
@@ -84,7 +84,7 @@ def around_closure(
         view.enter_context(class_at_work(update, inner, chosen))
         return losses[-1]
 
-    def apply() -> Any:
+    def apply() -> object:
         if not slices:  # all groups are frozen
             update.has_gradients = True
             return evaluate(closure)

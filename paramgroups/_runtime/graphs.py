@@ -151,7 +151,7 @@ class DeviceRates:
                 self._made[id(lr)] = lr
                 runtime.table.hold_lr_as_tensor(live, lr)
 
-    def as_configured(self, lr: Any) -> Any:
+    def as_configured(self, lr: Tensor) -> Tensor | float:
         """Return a number for a tensor that we have made. A distributed load needs the type that was saved."""
         return lr.item() if id(lr) in self._made else lr
 

@@ -41,10 +41,10 @@ class InnerOptimizer:
     def traits(self) -> Traits:
         return traits_of(self.cls)
 
-    def within(self, optimizer: Optimizer) -> Any:
+    def within(self, optimizer: Optimizer) -> Optimizer:
         return optimizer if self.instance is None else self.instance
 
-    def hand_over(self, optimizer: Optimizer, groups: list[TorchGroup]) -> Any:
+    def hand_over(self, optimizer: Optimizer, groups: list[TorchGroup]) -> Optimizer:
         """Return the instance, with `groups` and their state in it. Call `take_back` after using it.
 
         A CombinedOptimizer owns all groups and all state. Its inner optimizers have their part only while they work,
@@ -185,7 +185,7 @@ def maker_for(settings: Group, multipliers: dict[str, float] | None = None) -> t
     return make
 
 
-def filled_in(instance: Optimizer, cls: Any, group: TorchGroup) -> TorchGroup:
+def filled_in(instance: Optimizer, cls: type[Optimizer], group: TorchGroup) -> TorchGroup:
     """Let the class complete and check a group, without adding it.
 
     It sees none of the other groups: it would refuse their labels, or compare each with each in quadratic time.

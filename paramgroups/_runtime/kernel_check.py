@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, eq, is_not, itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from .._torch import State, has_layout_test, is_dtensor, layout_test, local_shar
 from .engine import Slice, joined
 from .groups import LiveGroup
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 Column = Sequence[Any]
 
 
@@ -33,9 +36,9 @@ class Verdict(NamedTuple):
     fused: bool = False  # it suits the fused kernel
     foreach: bool = False
     has_state: bool = False
-    device: Any = None
-    dtype: Any = None
-    mesh: Any = None  # of a DTensor
+    device: torch.device = torch.device("meta")
+    dtype: torch.dtype | None = None
+    mesh: DeviceMesh | None = None  # of a DTensor
     by_class: bool = False  # only the class's own step may call the fused kernel on it
     counts_on_device: bool = False  # its `step` is on an accelerator, or should be
 
@@ -108,7 +111,7 @@ def _test_of_layouts(column: Column) -> Callable[..., bool]:
     return lambda *others: all(map(eq, map(_layout_of, others), layouts))
 
 
-def _layout_of(value: Any) -> Any:
+def _layout_of(value: Any) -> object:
     if type(value) not in PLAIN_TYPES:
         if is_dtensor(value):
             return value.shape, value.placements, id(value.device_mesh), _layout_of(local_shard(value))
@@ -124,7 +127,7 @@ class KernelCheck:
         """Prepare to check one class's tensors. `is_asked_for` says that the user has set `fused`, and not we."""
         self._traits, self._keys, self._has_counts = traits, keys, calls_directly and "step" in keys
         self._is_asked_for = is_asked_for
-        self._tensors: Any = None  # which groups and which of their tensors took part last
+        self._tensors: object = None  # which groups and which of their tensors took part last
         self._verdicts: Verdicts | None = None
         self._state_ids: list[int] | None = None
         self._places: list[int] = []  # of each parameter's entry among the state's values
@@ -191,7 +194,7 @@ def _partition(verdicts: list[Verdict], slices: list[Slice]) -> list[Batch]:
     return batches
 
 
-def judge(traits: Traits, keys: tuple[str, ...], is_asked_for: bool, param: Any, grad: Any, *state: Any) -> Verdict:
+def judge(traits: Traits, keys: tuple[str, ...], is_asked_for: bool, param: Tensor, grad: Any, *state: Any) -> Verdict:
     present = {key: value for key, value in zip(keys, state) if not _is_absent(value)}
     if not all(isinstance(value, Tensor) for value in present.values()):
         return Verdict()

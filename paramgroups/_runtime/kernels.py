@@ -152,7 +152,7 @@ class KernelStep:
             if (operands := checked.take(batch, columns))[0]:
                 kernel(batch.live.group, operands, self._update.found_inf_on(batch.verdict.device))
 
-    def _copy_with_groups(self, groups: list[TorchGroup]) -> Any:
+    def _copy_with_groups(self, groups: list[TorchGroup]) -> Optimizer:
         scaling = {key: vars(self._update.optimizer).get(key) for key in ("grad_scale", "found_inf")}
         twin = shallow_copy(self._instance, self._inner.cls, param_groups=groups, state=self._state, **scaling)
         silence_capturable_warning(twin)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import some
 from .._schedules.curves import PLATEAU, Metric
 from .clock import SKIPPED
 from .groups import plain
 from .schedules import Scales
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduling
 
 
 class Position(NamedTuple):
@@ -47,7 +50,7 @@ def read_position(state_dict: object, *, may_wait: bool = False) -> Position:
     return position
 
 
-def stored_metric(metric: Metric) -> Any:
+def stored_metric(metric: Metric) -> float | tuple[str | float, ...]:
     """Return the item of the state dict that `read_position` reads as this metric."""
     if isinstance(metric, dict):
         return "plateau", *map(metric.__getitem__, PLATEAU)
@@ -92,7 +95,7 @@ class Resume:
         self.tokens: int | None = None
 
 
-def catch_up(scheduling: Any) -> None:
+def catch_up(scheduling: Scheduling) -> None:
     """Go on from the optimizer's stored step, if nobody has loaded the scheduler. Raise if that could be wrong."""
     runtime = scheduling.runtime
     clock, resume = runtime.clock, runtime.instance_of(Resume)
@@ -108,7 +111,7 @@ def catch_up(scheduling: Any) -> None:
     scheduling.load(scheduling.position._replace(step=clock.step_in_force, tokens=tokens))
 
 
-def _why_not_by_step(scheduling: Any, resume: Resume, step: int) -> str | None:
+def _why_not_by_step(scheduling: Scheduling, resume: Resume, step: int) -> str | None:
     schedules = scheduling.schedules
     scheduled = [live for live in scheduling.live_groups() if schedules.drives_lr(live)]
     if scheduling.takes_metric:
@@ -119,16 +122,15 @@ def _why_not_by_step(scheduling: Any, resume: Resume, step: int) -> str | None:
         return "the schedule has ended there"
     for live in [live for live in scheduled if live.name in resume.rates]:
         # A checkpoint may be written before the scheduler's step, and a class's own count leaves out skipped updates.
-        near = [
-            scheduling.rate_at(live, max(step + shift, 0), scheduling.steps_for(resume.tokens)) for shift in (-1, 0, 1)
-        ]
+        by_tokens = scheduling.steps_for(resume.tokens)
+        near = [scheduling.rate_at(live, max(step + shift, 0), by_tokens) or 0.0 for shift in (-1, 0, 1)]
         stored = plain(resume.rates[live.name])
         if not min(near) * 0.999 <= stored <= max(near) * 1.001:
             return f'the schedule gives "{live.name}" the lr {near[1]:.3g} there, and {stored:.3g} was stored'
     return None
 
 
-def convert_epochs(scheduling: Any, per_epoch: float | None) -> None:
+def convert_epochs(scheduling: Scheduling, per_epoch: float | None) -> None:
     """Go to the optimizer's count of updates, if the loaded step is that count in epochs of `per_epoch` updates."""
     clock, position = scheduling.runtime.clock, scheduling.position
     if not (per_epoch and clock.loaded_updates and _disagree(position.step, clock.loaded_updates)):
@@ -139,7 +141,7 @@ def convert_epochs(scheduling: Any, per_epoch: float | None) -> None:
         scheduling.load(Position(step, *position[1:]))
 
 
-def refuse_other_unit(scheduling: Any, resumed_at: int) -> None:
+def refuse_other_unit(scheduling: Scheduling, resumed_at: int) -> None:
     """Raise if the loaded step does not fit the optimizer's count. It takes two moves to know the scheduler's pace."""
     clock = scheduling.runtime.clock
     if clock.step - resumed_at < 2 or not clock.updates_per_move:

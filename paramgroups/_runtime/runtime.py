@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,6 +23,10 @@ from .groups import LiveGroup, configured_as
 from .inner import InnerOptimizer
 from .table import GroupTable
 from .untrained import WatchedModel
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduling
+    from .update import Stage
 
 ATTRIBUTE = "_paramgroups"  # where an optimizer keeps its Runtime
 T = TypeVar("T")
@@ -59,16 +63,16 @@ class Runtime:
     # The rest is not pickled.
     engine: Engine = field(default_factory=Engine)
     peers: Peers = field(default_factory=Peers)
-    scheduling: weakref.ref[Any] | None = None  # weak, because it refers to the optimizer
+    scheduling: weakref.ref[Scheduling] | None = None  # weak, because it refers to the optimizer
     planned_order: list[str] = field(default_factory=list)  # of the torch groups, once a refresh has kept another
     watched: WatchedModel | None = None
-    watchers: list[Any] = field(default_factory=list)  # stages that the user has attached, such as a monitor
+    watchers: list[Stage] = field(default_factory=list)  # stages that the user has attached, such as a monitor
     class_is_stepping: bool = False
     _kept: dict[Any, Any] = field(default_factory=dict)
     _deferred: list[Callable[[], None]] = field(default_factory=list)
 
-    def live_scheduling(self) -> Any:
-        return self.scheduling and self.scheduling()
+    def live_scheduling(self) -> Scheduling | None:
+        return self.scheduling() if self.scheduling else None
 
     def instance_of(self, cls: type[T]) -> T:
         """Return this optimizer's one instance of `cls`, for what a stage or a backend remembers between steps."""

@@ -344,7 +344,7 @@ class Scheduling:
         for name, factor in factors.items():
             self.scales = scaled_alone(self.scales, live_groups, name, factor)
 
-    def _tokens_after(self, tokens: Any) -> int | None:
+    def _tokens_after(self, tokens: int | Tensor | None) -> int | None:
         """Return the count after a step with these tokens. Steps without a count have the planned number."""
         clock, planned = self.runtime.clock, self.schedules.sizes.tokens_per_step
         number = planned or 0 if tokens is None else as_float(tokens)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from torch import Tensor
 from .._torch import is_fake
 from .clipping import all_norms
 from .engine import Need
-from .update import Stage, Update
+from .update import History, Stage, Update
 
 _ROUNDING = 1.001  # where all norms are equal, their mean may come out a little lower
 
@@ -41,7 +40,7 @@ class SkipSpikes(Stage):
         norms = self._norms.tolist() if isinstance(self._norms, Tensor) else self._norms
         return (self._tensors, tuple(norms)) if norms else None
 
-    def set_history(self, history: Any) -> None:
+    def set_history(self, history: History | None) -> None:
         self._tensors: int = history[0] if history else 0  # how many were training when the norms were taken
         self._norms: list[float] | Tensor = list(history[1]) if history else []
 

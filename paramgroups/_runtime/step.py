@@ -40,7 +40,7 @@ _GROUP, _PARAMS = attrgetter("group"), itemgetter("params")
 
 
 @not_traced  # so that the compiler sees the class's step, and none of our counters
-def run(update: Update, backend: Backend) -> Any:
+def run(update: Update, backend: Backend) -> object:
     """Take one update through the stages and the backend, and return what the backend does."""
     apply = _prepare(update, backend)
     result = None if update.skipped else apply()
@@ -69,7 +69,7 @@ def _finish(update: Update) -> None:
 @never_compiled
 def take_step(
     optimizer: Optimizer, runtime: Runtime, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+) -> object:
     """Do what `optimizer.step(closure, *args, **kwargs)` asks for."""
     first = next(iter(runtime.inner_optimizers.values()))
     if (
@@ -99,7 +99,7 @@ def take_step_of_one(optimizer: Optimizer, runtime: Runtime, live: LiveGroup, na
 
 
 @not_traced
-def take_compiled_step(optimizer: Optimizer, runtime: Runtime, closure: Closure | None) -> Any:
+def take_compiled_step(optimizer: Optimizer, runtime: Runtime, closure: Closure | None) -> object:
     """Do the same under `torch.compile`, once `suits_compiler` has agreed."""
     loss = evaluate(closure)
     run(_next_update(optimizer, runtime), prepare_compiled)
@@ -184,7 +184,7 @@ def prepare_usual(args: tuple[Any, ...], kwargs: dict[str, Any], update: Update,
     inners = update.runtime.inner_optimizers.values()
     update.kernels_can_skip = is_all_fused and all(inner.traits.direct_kernel for inner in inners)
 
-    def apply() -> Any:
+    def apply() -> object:
         results = [step() for step in steps]
         return results[0] if results and len(update.runtime.inner_optimizers) == 1 else None
 

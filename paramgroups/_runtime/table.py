@@ -330,7 +330,7 @@ def identities_of(tensors: Iterable[Tensor]) -> list[Identity]:
 class _Known(NamedTuple):
     identity: Identity
     name: str
-    shape: Any
+    shape: tuple[int, ...]
     dtype: str
 
 

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
 from .._errors import some
-from .._torch import any_requires_grad, is_dtensor, own_children, own_parameters
+from .._torch import any_requires_grad, is_dtensor, local_shard, own_children, own_parameters
 from .._traverser import Container, Mask, Tree
 from .table import GroupTable, identities_of
 
@@ -140,8 +140,8 @@ def _by_identity(tensors: list[Tensor]) -> dict[int, Any]:
     return dict(zip(map(id, identities), identities))
 
 
-def _sum_of(tensor: Any) -> float:
-    local = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+def _sum_of(tensor: Tensor) -> float:
+    local = (local_shard(tensor) if is_dtensor(tensor) else tensor).detach()
     return float(local.abs().sum(dtype=torch.float64 if local.is_cpu else torch.float32))
 
 

@@ -15,6 +15,8 @@ from .groups import LiveGroup
 from .norms import multiply_all
 from .runtime import Runtime
 
+History = tuple[Any, ...]  # of numbers, and of tuples of those
+
 
 class Stage:
     """One feature of the step. An optimizer has one instance of each, made without arguments.
@@ -42,10 +44,10 @@ class Stage:
     def after(self, update: Update) -> None:
         """Look at the result, or write it back. It is called for a skipped update too."""
 
-    def history(self) -> Any:
-        """Return what a checkpoint must keep beside the tensors' state, as numbers in tuples. None for nothing."""
+    def history(self) -> History | None:
+        """Return what a checkpoint must keep beside the tensors' state. None for nothing."""
 
-    def set_history(self, history: object) -> None:
+    def set_history(self, history: History | None) -> None:
         """Take what `history` gave, or None."""
 
     def tolerates_inf(self) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from .._errors import config_error
+from .sizes import TokenClock
 
 # A metric for a plateau scheduler. It comes with its step where that decides whether it is used.
 # The first may be a dict with the keys of `PLATEAU`, which stands for the history of torch's own scheduler.
@@ -38,7 +39,7 @@ class TimedCurve:
     target: float | None = 1.0  # where the warm-up leads; None for the curve's present value
     start_factor: float = 0.0  # of the target
     start: float | None = None  # in place of that
-    token_clock: Any = None  # a `TokenClock`, if some of its durations are in tokens
+    token_clock: TokenClock | None = None  # if some of its durations are in tokens
 
     def at_tokens(self, step: int, by_tokens: float, metrics: Sequence[Metric] = ()) -> float:
         """Return the value after `step` steps, in which as many tokens were seen as `by_tokens` steps would have."""
@@ -46,7 +47,7 @@ class TimedCurve:
         is_continuous = self.interval == 1 and hasattr(self.curve, "corners")  # a built-in curve
         return self.at(counted if is_continuous else math.floor(counted + 1e-9), metrics)
 
-    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
+    def at(self, step: float, metrics: Sequence[Metric] = ()) -> float:
         step = max(step - self.begin, 0) + self.offset
         moved = step if self.interval == 1 else step - step % self.interval
         if self.end is not None and step > self.end:
@@ -62,7 +63,7 @@ class TimedCurve:
             return target * (self.start_factor + (1 - self.start_factor) * rise)
         return self.start + (target - self.start) * rise
 
-    def _strides(self, steps: Any) -> Any:
+    def _strides(self, steps: float) -> float:
         return steps if self.stride == 1 else steps // self.stride
 
     def corners(self) -> list[int]:
@@ -105,7 +106,7 @@ class Curve:
     timescale: int = 1
     milestones: tuple[int, ...] = ()
 
-    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
+    def at(self, step: float, metrics: Sequence[Metric] = ()) -> float:
         if self.decay:
             return self._closing(step - (self.steps - self.decay))
         if self.type == "exponential":
@@ -121,7 +122,7 @@ class Curve:
             text = f"{self.gamma} to the power of {exponent:g} is too large for a number. Write a gamma below 1."
             raise config_error([(f"gamma of the {self.type} schedule", text)]) from None
 
-    def _closing(self, since: int) -> float:
+    def _closing(self, since: float) -> float:
         if since <= 0:
             return 1.0
         if since >= self.decay:
@@ -146,7 +147,7 @@ class Phases:
     corners: tuple[int, ...]  # where each phase begins, and where the last one ends
     phases: tuple[Phase, ...]
 
-    def at(self, step: Any, metrics: Sequence[Metric] = ()) -> float:
+    def at(self, step: float, metrics: Sequence[Metric] = ()) -> float:
         index = bisect_right(self.corners, step) - 1
         if index == len(self.phases):
             return self.phases[-1].end

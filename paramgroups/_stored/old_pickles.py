@@ -33,7 +33,7 @@ def factory_state(state: Pickled) -> Pickled:
     return state
 
 
-def plan_state(state: Any) -> Pickled:
+def plan_state(state: Pickled | tuple[None, Pickled]) -> Pickled:
     if not isinstance(state, dict):
         state = plan_of_version_1(state)
     elif "version" not in state:
@@ -258,7 +258,7 @@ def _records(value: Any) -> Any:
 class Attributes:
     """Stands for a class that is gone, and takes the attributes of its instance."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.arguments = arguments  # where it was pickled as a call of its constructor
 
 

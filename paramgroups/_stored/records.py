@@ -93,7 +93,7 @@ def attributes_of(kind: str) -> dict[str, str]:
     return {field.partition("=")[0]: field.rpartition("=")[2] for field in RECORDS[kind][1].split()}
 
 
-def versioned(**data: Any) -> dict[str, Any]:
+def versioned(**data: object) -> dict[str, Any]:
     return {"version": VERSION, **data}
 
 
@@ -125,7 +125,7 @@ def pack(value: Any, done: dict[int, Any] | None = None) -> Any:
 def unpack(value: Any) -> Any:
     """Return the objects that `pack` was given."""
 
-    def as_object(items: dict[str, Any]) -> Any:
+    def as_object(items: dict[str, Any]) -> object:
         if not (kind := items.pop(KIND, None)):
             return items
         attributes = attributes_of(kind)

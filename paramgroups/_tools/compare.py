@@ -84,7 +84,7 @@ def compare(
     return differences(first, second)
 
 
-def _read(tree: Tree, given: object, other: Any) -> ObservedOptimizer:
+def _read(tree: Tree, given: object, other: object) -> ObservedOptimizer:
     if isinstance(given, Plan):
         return read_plan(tree, data_of(given), bind(data_of(given), tree))
     if isinstance(given, OptimizerFactory):

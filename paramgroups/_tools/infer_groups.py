@@ -266,7 +266,7 @@ class Kind:
     schedule: dict[str, Any] | None
 
 
-def public_name(target: Callable[..., object]) -> Any:
+def public_name(target: Callable[..., object]) -> str | Callable[..., object]:
     """Return the shortest dotted path of a class or function, or the object itself if it has none."""
     if target in TORCH_OPTIMIZERS.values() or getattr(target, "__module__", "") == "torch.optim.lr_scheduler":
         return target.__name__
@@ -280,7 +280,7 @@ def public_name(target: Callable[..., object]) -> Any:
     return dotted_name(target)
 
 
-def written(value: object) -> Any:
+def written(value: object) -> object:
     if isinstance(value, (tuple, list)):
         return [written(item) for item in value]
     if isinstance(value, torch.dtype) or (callable(value) and is_importable(value) and value.__module__ != "__main__"):
@@ -294,7 +294,7 @@ def _optimizer(settings: OptimizerSettings) -> dict[str, Any]:
     return {"type": public_name(settings.cls), **options, **inner}
 
 
-def short(block: dict[str, Any]) -> Any:
+def short(block: dict[str, Any]) -> object:
     return block["type"] if [*block] == ["type"] else block
 
 

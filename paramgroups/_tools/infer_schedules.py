@@ -240,7 +240,7 @@ def own_block(scheduler: LRScheduler, index: int, base: float) -> dict[str, Any]
     """Write a scheduler as a block for one group, with rates as multiples of `base`. Return None if that fails."""
     cls, group = type(scheduler), innermost(scheduler.optimizer).param_groups[index]
     known = scheduler_arguments(scheduler, group, index)
-    block = {"type": public_name(cls)}
+    block: ScheduleKeys = {"type": public_name(cls)}
     for key, default in arguments_of(cls).defaults.items():
         if key == "last_epoch":
             continue
@@ -260,7 +260,7 @@ def own_block(scheduler: LRScheduler, index: int, base: float) -> dict[str, Any]
     return block
 
 
-def _written(value: Any) -> Any:
+def _written(value: Any) -> object:
     is_partial = isinstance(value, functools.partial) and isinstance(public_name(value.func), str)
     if is_partial and not value.args and all(map(is_builtin, value.keywords.values())):
         return {"_target_": dotted_name(value.func), "_partial_": True, **value.keywords}
@@ -280,7 +280,7 @@ _CLOSING = ("linear", "cosine", "sqrt", "geometric")
 _MOST_MILESTONES = 32
 
 
-def close(a: Any, b: Any, tolerance: float = 1e-8) -> Any:
+def close(a: npt.ArrayLike, b: npt.ArrayLike, tolerance: float = 1e-8) -> Any:
     return np.isclose(a, b, rtol=tolerance, atol=1e-11)
 
 

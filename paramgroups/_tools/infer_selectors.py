@@ -164,7 +164,7 @@ class Cover(NamedTuple):
         return {key: spelt(terms) for key, terms in self._asdict().items() if terms}
 
 
-def spelt(terms: list[Candidate]) -> Any:
+def spelt(terms: list[Candidate]) -> object:
     """Write the terms as one selector, with all roles in one mapping."""
     roles = [
         term.selector["role"] for term in terms if isinstance(term.selector, dict) and [*term.selector] == ["role"]

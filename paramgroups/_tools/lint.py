@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from .._grouping import Claim
 from .._plan import Plan
 from .._planning.data import PlanData, PlannedGroup, unique_name
 from .._planning.limits import HALVES, has_own_remedy
+from .._planning.pieces import Pieces
 from .._roles.example import Example, with_example
 from .._roles.roles import Roles
 from .._runtime.engine import Need
@@ -77,7 +78,7 @@ def audit(model: Model, optimizer: Optimizers) -> list[Finding]:
     return audit_tree(Tree(model), optimizer)
 
 
-def audit_tree(tree: Tree, optimizer: Any) -> list[Finding]:
+def audit_tree(tree: Tree, optimizer: Optimizers) -> list[Finding]:
     for inner in optimizers_in(optimizer):
         if runtime := runtime_of(inner):
             runtime.engine.require("An audit", Need.MODEL_TENSORS)
@@ -160,7 +161,7 @@ def lint(model: Model, optimizer: Optimizers, *, example: Example | None = None)
     return findings(read_optimizers(with_example(Tree(model), example), optimizer), optimizer)
 
 
-def findings(setup: ObservedOptimizer, optimizer: Any) -> list[Finding]:
+def findings(setup: ObservedOptimizer, optimizer: Optimizers) -> list[Finding]:
     tree, roles = setup.tree, Roles(setup.tree)
     trained, decayed = tree.nothing(), tree.nothing()
     for index, holders in setup.holders.items():
@@ -401,8 +402,8 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
     return Plan(data)
 
 
-def _cut_of(observed: ObservedGroup, name: str) -> Any:
-    return observed.runtime and observed.runtime.model.cuts.get(name)
+def _cut_of(observed: ObservedGroup, name: str) -> Pieces | None:
+    return observed.runtime.model.cuts.get(name) if observed.runtime else None
 
 
 def _notes(observed: ObservedGroup) -> list[str]:

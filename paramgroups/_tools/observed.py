@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,9 +47,9 @@ class ObservedGroup:
     options: dict[str, Any]  # all that its classes read, also what has its default
     derived: dict[str, Any]  # keys that the constructor has put into the group, and does not name
     unread: dict[str, Any]
-    default_lr: Any  # what the constructor got
+    default_lr: float | None  # what the constructor got
     group: TorchGroup
-    instance: Any
+    instance: Optimizer
     live: LiveGroup | None  # in an optimizer of ours
     name: str = ""
     runtime: Runtime | None = None
@@ -253,7 +253,7 @@ def read_optimizers(tree: Tree, given: object) -> ObservedOptimizer:
     return ObservedOptimizer(tree, groups)
 
 
-def read_plan(tree: Tree, data: PlanData, indices: Any) -> ObservedOptimizer:
+def read_plan(tree: Tree, data: PlanData, indices: Sequence[int]) -> ObservedOptimizer:
     """Read what a plan gives by building it on aliases of the tensors, since a constructor may change values."""
     trained = {indices[index] for index in data.planned_group_of}
     twins: list[Tensor] = [nn.Parameter(t.detach()) if index in trained else t for index, t in enumerate(tree.tensors)]

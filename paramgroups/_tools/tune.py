@@ -214,13 +214,13 @@ def keys_of_rate(group: Group) -> tuple[str, ...]:
     return "groups", group.name, "lr"
 
 
-def override_for(prefix: str, group: Group, name: Any, rate: float) -> str:
+def override_for(prefix: str, group: Group, name: str | int, rate: float) -> str:
     """Return the override that gives a group this rate. `name` is its key in the config, which may be a number."""
     _, _, *inside = keys_of_rate(group)
     if isinstance(name, str) and re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
         return f"++{prefix}groups.{name}.{'.'.join(inside)}={rate!r}"
     # Hydra's paths take few characters, and the keys of its mappings some more.
-    value: Any = rate
+    value: object = rate
     text = repr(rate)
     for key in reversed(inside):
         value, text = {key: value}, f"{{{key}:{text}}}"

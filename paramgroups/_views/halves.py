@@ -38,7 +38,7 @@ class _Kind(NamedTuple):
 
 class _Item(NamedTuple):
     view: View
-    param: Any
+    param: Tensor
     grad: Tensor
 
 

@@ -19,7 +19,7 @@ from .._runtime.accumulation import is_accumulating
 from .._runtime.groups import LiveGroup, is_builtin, is_stage_key, plain, take_stage_state
 from .._runtime.inner import InnerOptimizer, Request, construct, maker_for, new_state, shallow_copy, with_wrapped
 from .._runtime.runtime import Runtime
-from .._torch import TorchGroup, point_lbfgs_at_its_group, unhooked_step
+from .._torch import State, TorchGroup, point_lbfgs_at_its_group, unhooked_step
 from .precision import Scratch, widen_moments
 from .tensors import Places, ViewTensors, ViewTensorsWithValues
 from .view import View, views_in
@@ -84,7 +84,7 @@ def in_views(
 
 
 @contextmanager
-def without_stage_state(state: Any, live_groups: list[LiveGroup]) -> Iterator[None]:
+def without_stage_state(state: State, live_groups: list[LiveGroup]) -> Iterator[None]:
     """Hide the stages' keys. torch's classes create their state only in an empty entry."""
     hidden = {param: take_stage_state(state[param]) for param in _with_stage_state(state, live_groups)}
     try:
@@ -94,7 +94,7 @@ def without_stage_state(state: Any, live_groups: list[LiveGroup]) -> Iterator[No
             state[param].update(stage_state)
 
 
-def _with_stage_state(state: Any, live_groups: list[LiveGroup]) -> list[Tensor]:
+def _with_stage_state(state: State, live_groups: list[LiveGroup]) -> list[Tensor]:
     """Return the tensors for which a stage keeps something although they have no view."""
     params = [param for live in live_groups if is_accumulating(live) for param in live.group["params"]]
     return [param for param in params if any(map(is_stage_key, state.get(param, ())))]
@@ -200,7 +200,7 @@ def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool, Any]:
     used: list[weakref.ref[Tensor]] = []
     running: list[str] = []  # after each step
 
-    def make(params: trials.Groups) -> Any:
+    def make(params: trials.Groups) -> Optimizer:
         made = trials.as_parameters(params) if step else params
         optimizer = maker_for(settings)(made)
         _exchange(optimizer, made, params)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .view import View, join_entries, split_entry
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import Placement
+    from torch.distributed.tensor import DTensor, Placement
 
 # Where the parameter's entry is, and where the class looks for its targets'. The first is the optimizer's own state.
 Places = Sequence[tuple[State, State]]
@@ -292,7 +292,7 @@ def without_other_rows(cut: Pieces, grad: Tensor) -> Tensor:
     return result
 
 
-def _own_rows(cut: Pieces, tensor: Any) -> tuple[Tensor, Tensor]:
+def _own_rows(cut: Pieces, tensor: DTensor) -> tuple[Tensor, Tensor]:
     """Return where this process's shard has rows that train, and their places among all that do."""
     return _found_rows(cut, tensor.device_mesh, tensor.placements, local_shard(tensor).device)
 
@@ -333,20 +333,21 @@ def pieces_of(cut: Pieces, tensor: Tensor) -> list[Tensor]:
 # Moves between DTensors and whole tensors, with few collectives. Every process must make the same calls.
 
 
-def is_offloaded(tensor: Any) -> bool:
+def is_offloaded(tensor: Tensor) -> bool:
     """Return whether it is a DTensor whose shard lies on the host, and whose mesh is of accelerators."""
     return is_dtensor(tensor) and local_shard(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"
 
 
-def gathered(tensor: Any) -> Tensor:
+def gathered(tensor: Tensor) -> Tensor:
     """Return the whole of a DTensor. Any other tensor is whole already."""
+    if not is_dtensor(tensor):
+        return tensor
     if is_offloaded(tensor):  # the mesh may be unable to send from the host
-        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor().cpu()
-    whole: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-    return whole
+        return cast("DTensor", tensor.to(tensor.device_mesh.device_type)).full_tensor().cpu()
+    return tensor.full_tensor()
 
 
-def placed_like(whole: Tensor, other: Any) -> Tensor:
+def placed_like(whole: Tensor, other: Tensor) -> Tensor:
     """Return this process's part of a tensor that all have, if `other` is a DTensor."""
     return _distributed(whole, other, other.placements) if is_dtensor(other) else whole
 
@@ -372,7 +373,7 @@ def all_gathered(tensors: Sequence[Any]) -> list[Tensor]:
     return list(map(gathered, found))
 
 
-def summed(mine: Tensor, like: Any, dim: int, shape: Sequence[int]) -> Tensor:
+def summed(mine: Tensor, like: DTensor, dim: int, shape: Sequence[int]) -> Tensor:
     """Return a whole tensor from parts that are sharded as `like`, except that along `dim` each has zeros for gaps."""
     from torch.distributed.tensor import DTensor, Partial
 
@@ -382,7 +383,7 @@ def summed(mine: Tensor, like: Any, dim: int, shape: Sequence[int]) -> Tensor:
     return partial.full_tensor().to(mine.device)
 
 
-def part_beside(whole: Tensor, like: Any, dim: int) -> Tensor:
+def part_beside(whole: Tensor, like: DTensor, dim: int) -> Tensor:
     """Return this process's part of a tensor, sharded as `like` in all dimensions but `dim`."""
     from torch.distributed.tensor import Replicate
 
@@ -403,22 +404,23 @@ def _divides(placement: Placement, dim: int) -> bool:
     return getattr(placement, "dim", None) == dim
 
 
-def _by_rows(tensor: Any) -> tuple[Any, ...]:
+def _by_rows(tensor: DTensor) -> tuple[Any, ...]:
     from torch.distributed.tensor import Replicate, Shard
 
     return tuple(Replicate() if placement.is_replicate() else Shard(0) for placement in tensor.placements)
 
 
-def _rows_of_shard(whole: Tensor, like: Any) -> Tensor:
+def _rows_of_shard(whole: Tensor, like: DTensor) -> Tensor:
     """Return a view of the rows that this process has under `_by_rows`."""
-    for placement, count, index in zip(like.placements, like.device_mesh.shape, like.device_mesh.get_coordinate()):
+    mesh = like.device_mesh
+    for placement, count, index in zip(like.placements, mesh.shape, mesh.get_coordinate() or ()):
         if not placement.is_replicate():
             size = -(-len(whole) // count)
             whole = whole[size * index : size * (index + 1)]
     return whole
 
 
-def _distributed(whole: Tensor, like: Any, placements: Sequence[Placement]) -> Tensor:
+def _distributed(whole: Tensor, like: DTensor, placements: Sequence[Placement]) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     shard: Tensor = distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None)

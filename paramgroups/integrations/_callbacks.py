@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import suggest
@@ -75,7 +76,7 @@ class FeedMetric(_Ours):
         self._scheduler, self._monitor, self._unit, self._frequency = scheduler, monitor, unit, frequency
         self._fed_at = 0
         self._is_due = self._has_validated = self._is_of_validation = False
-        self._before_validation: Any = None
+        self._before_validation: Tensor | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fed_at = self._scheduler.last_epoch  # a resumed run may validate again where it was saved

@@ -32,9 +32,9 @@ def _stage(config: dict[str, Any]) -> int:
     return int(zero.get("stage", 0) if isinstance(zero, dict) else zero)
 
 
-def engine_in_config(config: dict[str, Any], model: Any, mpu: object = None) -> DeepSpeedClips | None:
+def engine_in_config(config: dict[str, Any], model: Model, mpu: object = None) -> DeepSpeedClips | None:
     """Return what DeepSpeed will do with the tensors, or None if every process has all of them, as they are."""
-    require_one_module(model, "DeepSpeed")
+    model = require_one_module(model, "DeepSpeed")
     if _stage(config) or any((config.get(key) or {}).get("enabled") is True for key in ("fp16", "bf16", "bfloat16")):
         return DeepSpeed()
     from deepspeed.module_inject.layers import is_autotp_training_mode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,9 @@ from .._runtime.scheduler import GroupScheduler, scheduling_of
 from .._schedules.descriptions import sizes_used
 from .._torch import StateDict
 from .._traverser import Model
+
+if TYPE_CHECKING:
+    from lightning import Fabric, Trainer
 
 
 def build_for_trainer(
@@ -54,7 +57,7 @@ def send_samples(scheduler: GroupScheduler, send: Callable[[dict[str, float], in
     scheduling_of(scheduler).runtime.instance_of(LoggedMonitor).send = send
 
 
-def send_to_loggers(owner: Any, sample: dict[str, float], step: int) -> bool:
+def send_to_loggers(owner: Trainer | Fabric, sample: dict[str, float], step: int) -> bool:
     """Log through Lightning's Trainer or Fabric."""
     for logger in owner.loggers:
         logger.log_metrics(sample, step=step)
@@ -99,7 +102,7 @@ def deepspeed_config_of(strategy: Any) -> Any:
     return strategy.config if is_deepspeed else None
 
 
-def follow_swapped_tensors(optimizer: Optimizer, model: Any) -> None:
+def follow_swapped_tensors(optimizer: Optimizer, model: Model) -> None:
     """Give the optimizer the tensors that Accelerate has made, by name. Its version 1.15 mixes up those from meta."""
     tree, runtime = tree_to_train(model), runtime_of(optimizer)
     assert runtime
@@ -141,7 +144,7 @@ class TokenCounter:
             text = "no duration counts tokens. Write total_steps in tokens, and tokens_per_step as an estimate."
             raise config_error([("count_tokens", text)])
         self._device = device
-        self._tokens: Any = 0
+        self._tokens: int | Tensor = 0
         scheduling_of(scheduler).count_tokens = self._take
 
     def add(self, tokens: int | Tensor) -> None:
@@ -159,7 +162,7 @@ class TokenCounter:
 
 
 def prepare_each(
-    model: Any, prepare_module: Callable[[nn.Module], Any], device: torch.device, processes: int
+    model: Model, prepare_module: Callable[[nn.Module], Any], device: torch.device, processes: int
 ) -> tuple[Any, list[Tensor]]:
     """Return the model in its own shape with each module prepared, and the bare tensors that it has.
 
@@ -167,7 +170,7 @@ def prepare_each(
     """
     prepared: dict[int, Any] = {}
 
-    def visit(item: Any) -> Any:
+    def visit(item: Any) -> object:
         if isinstance(item, Mapping):
             return {key: visit(inner) for key, inner in item.items()}
         if isinstance(item, (list, tuple)):
@@ -180,10 +183,11 @@ def prepare_each(
     return visit(model), [item for item in prepared.values() if isinstance(item, Tensor)]
 
 
-def require_one_module(model: Any, engine: str) -> None:
+def require_one_module(model: Model, engine: str) -> nn.Module:
     if isinstance(model, Mapping):
         text = f"is a mapping, and {engine} takes one module. Put them into an nn.Module whose forward calls them."
         raise config_error([("model", text)])
+    return model
 
 
 def _replicated(tensor: Tensor, device: torch.device, processes: int) -> Tensor:

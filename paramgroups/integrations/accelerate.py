@@ -121,7 +121,7 @@ def _batch_size(accelerator: Accelerator) -> int:
     return size
 
 
-def _prepare_module(accelerator: Accelerator, module: nn.Module) -> Any:
+def _prepare_module(accelerator: Accelerator, module: nn.Module) -> nn.Module:
     """Prepare one module. On the CPU, Accelerate would hand DDP one with nothing to train, which DDP refuses."""
     if accelerator.distributed_type == "MULTI_CPU" and not any(param.requires_grad for param in module.parameters()):
         return accelerator.prepare_model(module, evaluation_mode=True)

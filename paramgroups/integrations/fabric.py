@@ -64,7 +64,7 @@ def setup(fabric: Any, model: Model, factory: OptimizerFactory, **run: Unpack[Ru
     return model, optimizer, scheduler
 
 
-def _set_up(fabric: Fabric, module: nn.Module) -> Any:
+def _set_up(fabric: Fabric, module: nn.Module) -> nn.Module:
     """Set one module up. DDP refuses one with nothing to train, so that gets the device and the precision alone."""
     is_ddp = any(name == "DDPStrategy" for _, name in lineage(type(fabric.strategy)))
     if not is_ddp or any(param.requires_grad for param in module.parameters()):

@@ -195,7 +195,9 @@ def _refuse_shared_steps(plan: Plan, trainer: Trainer, count: int) -> None:
         raise config_error([("total_steps", text)])
 
 
-def _manual_pairs(plan: Plan, model: nn.Module, optimizers: Any, trainer: Trainer) -> list[Any]:
+def _manual_pairs(
+    plan: Plan, model: nn.Module, optimizers: Sequence[str | Sequence[str]] | None, trainer: Trainer
+) -> list[Any]:
     count = len(optimizers or data_of(plan).parts or {group.steps_with for group in data_of(plan).groups})
     _refuse_shared_steps(plan, trainer, count)
     if (config := deepspeed_config_of(trainer.strategy)) is not None:

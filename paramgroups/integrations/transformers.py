@@ -16,7 +16,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
-from transformers import TrainerCallback
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
 from .._errors import config_error, warn
@@ -70,7 +73,7 @@ class _EndInEvaluationMode(transformers.TrainerCallback):
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if control.should_training_stop or state.global_step >= state.max_steps:
             self._optimizer.eval()
 
@@ -78,7 +81,7 @@ class _EndInEvaluationMode(transformers.TrainerCallback):
 class _WithFactory(_Mixin):
     """What a Trainer needs for its optimizer and its schedule to come from `optimizer_factory`."""
 
-    args: Any
+    args: TrainingArguments
     optimizer: Any
     lr_scheduler: Any
 
@@ -171,7 +174,9 @@ class _WithFactory(_Mixin):
             self.args = copy.copy(self.args)  # the caller may use them for another trainer
             self.args.max_grad_norm = 0.0
 
-    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **kwargs: Any) -> Any:
+    def set_initial_training_values(
+        self, args: TrainingArguments, dataloader: DataLoader[Any], *more: Any, **kwargs: Any
+    ) -> Any:
         values = super().set_initial_training_values(args, dataloader, *more, **kwargs)
         self._steps_per_epoch = values[1] if has_length(dataloader) else None
         return values
@@ -198,7 +203,7 @@ class _WithFactory(_Mixin):
             self._token_counter = TokenCounter(self._scheduler, self.args.device)
         return prepared
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, model: nn.Module, inputs: object, *args: Any, **kwargs: Any) -> Any:
         if self._token_counter and self._count_tokens:
             self._token_counter.add(self._count_tokens(inputs))
         return super().training_step(model, inputs, *args, **kwargs)
@@ -208,7 +213,7 @@ class _WithFactory(_Mixin):
             self._make_plan(num_training_steps)
         super().create_optimizer_and_scheduler(num_training_steps)
 
-    def create_optimizer(self, model: Any = None) -> Any:
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         if self.optimizer_factory and self.optimizer is None:
             if self._plan is None:
                 self._make_plan(self.args.max_steps if self.args.max_steps > 0 else None)
@@ -233,7 +238,7 @@ class _WithFactory(_Mixin):
         transformers.Trainer.log(self, dict(sample))  # a subclass's `log` would add its running means, and clear them
         return True
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
         self.lr_scheduler = self._scheduler or self.lr_scheduler
         return super().create_scheduler(num_training_steps, optimizer)
 
@@ -269,7 +274,7 @@ class _WithFactory(_Mixin):
     def _loss_tensors(self) -> list[Any]:
         return [callback for callback in self.callback_handler.callbacks if isinstance(callback, LossTensors)]
 
-    def _get_learning_rate(self) -> Any:
+    def _get_learning_rate(self) -> float:
         if self._scheduler:  # called between the update and the scheduler's step, so these are the rates just used
             self._rates, runtime = learning_rates(self.optimizer), scheduling_of(self._scheduler).runtime
             if training := [live for live in runtime.table.live_groups if not live.is_frozen_at(runtime.clock.step)]:
@@ -281,7 +286,7 @@ class _WithFactory(_Mixin):
             logs.update({f"lr/{name}": lr for name, lr in self._rates.items()})
         super().log(logs, *args, **kwargs)
 
-    def _evaluate(self, trial: object, ignore_keys_for_eval: object, skip_scheduler: bool = False) -> Any:
+    def _evaluate(self, trial: object, ignore_keys_for_eval: object, skip_scheduler: bool = False) -> dict[str, float]:
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         if self._scheduler and scheduling_of(self._scheduler).takes_metric and not skip_scheduler:
             key = "eval_" + (self.args.metric_for_best_model or "loss").removeprefix("eval_")
@@ -371,12 +376,12 @@ class LossTensors(TrainerCallback):
     def __init__(self, loss: nn.Module) -> None:
         self._params = {name: param for name, param in loss.named_parameters() if param.requires_grad}
 
-    def on_train_begin(self, args: Any, *_: object, **kwargs: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: object, **kwargs: Any) -> None:
         if args.world_size > 1:
             for param in self._params.values():
                 dist.broadcast(param.data, 0)
 
-    def on_pre_optimizer_step(self, args: Any, *_: object, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(self, args: TrainingArguments, *_: object, **kwargs: Any) -> None:
         if args.world_size == 1:
             return
         params = list(self._params.values())
@@ -386,7 +391,7 @@ class LossTensors(TrainerCallback):
             param.grad = torch.zeros_like(param) if param.grad is None else param.grad
             dist.all_reduce(param.grad.div_(args.world_size))
 
-    def on_step_end(self, *_: object, **kwargs: Any) -> None:
+    def on_step_end(self, *_: object, **kwargs: object) -> None:
         for param in self._params.values():
             param.grad = None
 

@@ -85,7 +85,7 @@ def test_sgd_beside_adagrad_is_copied_after_a_load():
 
 @pytest.mark.parametrize("kind", _pickles.RECORDS)
 def test_a_record_stores_every_field_that_cannot_be_worked_out_again(kind):
-    cls = _pickles.class_of(kind)
+    cls = _pickles.record_class(kind)
     left_out = set(inspect.signature(cls).parameters) ^ set(_pickles.attributes_of(kind).values())
     unstored = {
         "torch group": {"group", "identities", "seen", "former_names", "is_at_zero"},
