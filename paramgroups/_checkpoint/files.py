@@ -28,6 +28,9 @@ from .index import INDEX_NAME, TENSORS_NAME, damaged, index_path, index_text, re
 
 SCRATCH = ".saving-"
 _ABANDONED_AFTER = 3600  # seconds without a change
+# Clearing up lists the whole directory. A large one is listed less often, or a run's saves would take quadratic time.
+_FILES_PER_SAVE = 200
+_saves_until_clearing: dict[Path, int] = {}
 
 
 def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
@@ -42,6 +45,7 @@ def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
         ) from None
     index = index_path(directory, step)
     directory.mkdir(parents=True, exist_ok=True)
+    is_replaced = index.exists()
     # No other save has this token. So once an index that named the tensor file is replaced, none will name it again.
     token = secrets.token_hex(8)
     with tempfile.TemporaryDirectory(prefix=f"{SCRATCH}{token}-", dir=directory, ignore_cleanup_errors=True) as scratch:
@@ -66,7 +70,12 @@ def write_step(directory: Path, step: int, state: dict[str, Any]) -> None:
             tensors.unlink(missing_ok=True)
             raise
         _flush_directory(directory)
-    _clear_leftovers(directory)
+    if (waiting := _saves_until_clearing.pop(directory, 0)) and not is_replaced:
+        _saves_until_clearing[directory] = waiting - 1
+    else:
+        names = os.listdir(directory)
+        _clear_leftovers(directory, names)
+        _saves_until_clearing[directory] = len(names) // _FILES_PER_SAVE
 
 
 def _on_host(entries: Sequence[Tensor | list[Tensor]]) -> list[Tensor]:
@@ -95,9 +104,8 @@ def _digest(tensors: Iterable[Tensor]) -> str:
     return hasher.hexdigest()
 
 
-def _clear_leftovers(directory: Path) -> None:
+def _clear_leftovers(directory: Path, names: list[str]) -> None:
     """Remove the scratch folders of killed saves, and the tensor files that no index names or will name."""
-    names = os.listdir(directory)
     for scratch in [directory / name for name in names if name.startswith(SCRATCH)]:
         with contextlib.suppress(OSError):  # its save has just finished
             if all(map(_is_old, (scratch, *scratch.iterdir()))):

@@ -179,7 +179,7 @@ class Settings:
         """Those of `OPTIMIZER_KEYS` that are set."""
         return _those_set(self, OPTIMIZER_KEYS)
 
-    @property
+    @cached_property
     def written_groups(self) -> dict[str, Group]:
         """The groups that the config names, without their amended forms."""
         return {name: group for name, group in self.groups.items() if not group.made_of}

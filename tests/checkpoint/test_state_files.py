@@ -476,3 +476,17 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 def test_a_models_file_is_not_taken_for_another_tools_state(tmp_path):
     (tmp_path / "model_optimized.pt").touch()
     assert load_state(tmp_path, *build(Net()), missing_ok=True).step is None
+
+
+def test_the_work_of_clearing_up_grows_no_faster_than_the_saves(tmp_path, monkeypatch):
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.extend(names := listdir(path)) or names)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    optimizer, _ = OptimizerFactory(lr=0.1)(torch.nn.Linear(2, 2))
+    for step in range(600):
+        save_state(tmp_path, optimizer, step=step)
+        if step == 500:
+            (tmp_path / ".saving-killed").mkdir()
+            os.utime(tmp_path / ".saving-killed", (0, 0))
+    save_state(tmp_path, optimizer, step=3)
+    assert len(listed) < 600 * 200 and len(listdir(tmp_path)) == 2 * 600
