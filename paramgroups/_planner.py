@@ -67,7 +67,8 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
 
     # The torch groups.
     depths = _depths_by_rule(settings, membership, trainable, problems)
-    pieces = find_pieces(membership.indices, tree, trained, problems)
+    has_pieces = any(entry.cut_keys for entry in membership.indices)
+    pieces = find_pieces(membership.indices, tree, trained, problems) if has_pieces else {}
     if pieces and any(entry.multipliers for entry in membership.indices):
         selection.fans = fans_of_pieces(selection.fans, pieces, tree)
     planned_groups = _split_groups(settings, trained, membership, depths.keys(), problems)
@@ -76,7 +77,7 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     planned_groups = with_unique_names(planned_groups)
     if any(group.group_by for group in claims.groups):
         planned_groups = split_by_shape(planned_groups, tree, pieces)
-    parts = find_parts(settings, selection, trained, problems)
+    parts = find_parts(settings, selection, trained, problems) if settings.parts else {}
 
     # Whether those can train.
     _check_rates(planned_groups, tree, problems)
@@ -118,7 +119,16 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
         blocks={rule: found.block_names(tree) for rule, found in depths.items()},
         block_powers={rule: [block.power for block in found.blocks] for rule, found in depths.items()},
     )
-    return _with_notes(data, settings, planned_groups, selection, depths)
+    notes = (
+        *notes_on_statistics(tree, trainable, dict(data.frozen_stats)),
+        *notes_on_rounding(planned_groups, dtypes),
+        *notes_on_unused_values(settings, data.groups),
+        *notes_on_layout(planned_groups, tree),
+    )
+    data = dataclasses.replace(data, notes=notes)
+    has_decay = any(rule.layer_decay for rule in settings.rules.values())
+    is_inferred = has_decay or settings.roles or selection.roles_used or selection.inferences
+    return _with_inferences(data, settings, selection, depths) if is_inferred else data
 
 
 def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str, float]) -> TorchGroup:
@@ -284,33 +294,20 @@ def _check_schedules(planned_groups: Sequence[PlannedGroup], sizes: Sizes, probl
     check_pasted(timelines, sizes.total_steps, problems)
 
 
-def _with_notes(
-    data: PlanData,
-    settings: Settings,
-    planned_groups: Sequence[PlannedGroup],
-    selection: Selection,
-    depths: dict[str, Depths],
-) -> PlanData:
-    """Add what a reader of the plan should know: what was inferred, and how, and what has no effect."""
+def _with_inferences(data: PlanData, settings: Settings, selection: Selection, depths: dict[str, Depths]) -> PlanData:
+    """Add which roles and depths were inferred and how, and the keys that would do without the example."""
     tree, roles, used = selection.tree, selection.roles, selection.roles_used
     inferences = [*explain_roles(settings, roles, used), *selection.inferences]
     for rule, found in depths.items():
         inferences += explain_depths(settings.rules[rule], found, roles)
     decayed = {rule: data.ruled[rule] & data.trainable for rule in depths}
     keys = keys_in_place_of_example(settings, roles, used, depths, decayed)
-    notes = (
-        *notes_on_example(roles, data.trainable, keys),
-        *notes_on_statistics(tree, data.trainable, dict(data.frozen_stats)),
-        *notes_on_rounding(planned_groups, data.dtypes or []),
-        *notes_on_unused_values(settings, data.groups),
-        *notes_on_layout(planned_groups, tree),
-    )
     has_depths = selection.inferences or any(rule.layer_decay for rule in settings.rules.values())
     needs_example = has_depths or (used & _OBSERVED) - dict(settings.roles).keys()
     return dataclasses.replace(
         data,
         inferences=tuple(inferences),
-        notes=notes,
+        notes=(*notes_on_example(roles, data.trainable, keys), *data.notes),
         keys_in_place_of_example=keys,
         observation=tree.observation if needs_example else None,
     )

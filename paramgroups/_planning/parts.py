@@ -26,7 +26,7 @@ Split = Callable[[PlannedGroup], Iterable[tuple[str | None, list[int]]]]
 def find_parts(settings: Settings, selection: Selection, trained: Mask, problems: Problems) -> dict[str, Mask]:
     tree = selection.tree
     parts = {name: tree.under_any_name(selection.indices(selector, None)) for name, selector in settings.parts}
-    if parts and (left := np.flatnonzero(trained & ~np.logical_or.reduce(list(parts.values()))).tolist()):
+    if left := np.flatnonzero(trained & ~np.logical_or.reduce(list(parts.values()))).tolist():
         names = some([tree.stored_names[index] for index in left])
         problems.add("parts", f"no part has {names}, which would never train. Add them to one, or freeze them.")
     return parts
