@@ -32,7 +32,11 @@ _POLICIES = ("MultiStepLR", "Exponential", "LinearExponential")
 
 @dataclass
 class ImplicitronOptimizerFactory:
-    """Has the fields and the call of pytorch3d's class of this name. A step of its scheduler is an epoch."""
+    """Has the fields and the call of pytorch3d's class of this name. A step of its scheduler is an epoch.
+
+    `breed` is Adam, SGD or Adagrad, and `lr_policy` is MultiStepLR, Exponential or LinearExponential. A model's own
+    `_get_param_groups(lr, wd=...)` replaces its annotations.
+    """
 
     betas: Sequence[float] = (0.9, 0.999)
     breed: str = "Adam"
@@ -85,8 +89,9 @@ class ImplicitronOptimizerFactory:
     ) -> tuple[Optimizer, GroupScheduler]:
         """Return the optimizer and scheduler at `last_epoch`, with the state found in `exp_dir` if `resume` is set.
 
-        State goes to each parameter's own device, so `accelerator` is not needed. It and `kwargs` are accepted
-        because Implicitron's trainer passes them.
+        It reads `model_epoch_NNNNNNNN_opt.pth` with `weights_only=True`: that of `resume_epoch` if that is above 0, or
+        else the latest, if there is one. State goes to each parameter's own device, so `accelerator` is not needed.
+        It and `kwargs` are accepted because Implicitron's trainer passes them.
         """
         config, target = self.to_config(), unwrap(model)
         if "default" in self.group_learning_rates:

@@ -1,4 +1,5 @@
 # BERT fine-tuning. Numbers: optimization.py and the README's GLUE command in google-research/bert@eedf571.
+# The original's Adam has no bias correction, and its decay counts from step 0.
 defaults:
   - base
   - override schedule: linear

@@ -1,5 +1,6 @@
 # LoRA on {"unet": ..., "text_encoder": ...}, where the text encoder stops half-way.
 # So does that of train_dreambooth_lora_sdxl_advanced.py in huggingface/diffusers@007afd0. The rates are starting points.
+# That script goes on counting the stopped encoder in the clipped norm, and this does not.
 defaults:
   - base
   - _self_

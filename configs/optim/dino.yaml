@@ -1,4 +1,5 @@
 # DINO's student. Numbers: main_dino.py of facebookresearch/dino@7c446df, at batch 256 over 100 epochs.
+# The original's warm-up is one step shorter.
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # DINOv2's student. Numbers: ssl_default_config.yaml of facebookresearch/dinov2@b8931f7, at batch 1024 over 100 epochs.
+# The original clips each head apart, and gathers moments for the last layer while it is held.
 defaults:
   - base
   - override schedule: cosine

@@ -1,4 +1,5 @@
 # GPT pre-training. Numbers: train.py of karpathy/nanoGPT@3adf61e1, for GPT-2 over 600,000 steps.
+# nanoGPT counts its warm-up from 1/2001, and this from 0.
 defaults:
   - base
   - override schedule: cosine

@@ -1,5 +1,6 @@
 # A linear probe: only the head trains. Numbers: main_linprobe.py of facebookresearch/mae@efb2a80, at batch 256.
 # That uses LARS, which torch lacks. This uses SGD with the same momentum.
+# If the head has earlier layers, they stay frozen unless roles.head names them.
 defaults:
   - base
   - override optimizer: sgd

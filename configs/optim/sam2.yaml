@@ -1,4 +1,5 @@
 # SAM 2 fine-tuning. Numbers: sam2.1_hiera_b+_MOSE_finetune.yaml of facebookresearch/sam2.
+# Layer decay covers that trunk, without its positions.
 defaults:
   - base
   - override schedule: cosine

@@ -1,4 +1,23 @@
-"""Turns a state dict into JSON and a list of tensors, and back, without losing a type."""
+"""Turns a state dict into JSON and a list of tensors, and back, without losing a type.
+
+These objects stand for what JSON lacks. Any other type is refused before a file is written.
+
+    {"$tensor": 3}                          entry 3 of the tensor file; equal references are one shared tensor
+    {"$row": [3, 7]}                        row 7 of entry 3, which is a stack of small tensors
+    {"$sparse": [indices, values, shape, coalesced]}
+    {"$complex": tensor}                    from its real view
+    {"$permuted": [tensor, dimensions]}     a dense tensor that is not contiguous, as `tensor.permute(dimensions)`
+    {"$subclass": [module, class, tensors, context, shape, strides]}      from `__tensor_flatten__`
+    {"$array": tensor}                      of numpy
+    {"$tuple": [...]}, {"$size": [...]}
+    {"$deque_of": [[...], maxlen]}          its arguments; likewise set, frozenset, complex, range, slice and device
+    {"$bytes_of": ["BASE64"]}               likewise bytearray
+    {"$enum": [module, class, value]}
+    {"$dict": [[key, value], ...]}          with a key that is not text, or starts with `$`; likewise "$counter"
+    {"$float": "inf"}, {"$dtype": "float16"}
+
+Version 1 has no `$permuted`, `$subclass`, `$array`, `$size` or `$enum`, and none of the forms with `_of`.
+"""
 
 from __future__ import annotations
 

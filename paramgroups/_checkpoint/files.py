@@ -97,6 +97,7 @@ def _label_of(tensor: Tensor) -> bytes:
 
 
 def _digest(tensors: Iterable[Tensor]) -> str:
+    """Return the index's `sha256`. It takes each entry's label, such as `torch.float32[2, 3]`, and then its bytes."""
     hasher = hashlib.sha256()
     for tensor in tensors:
         hasher.update(_label_of(tensor))

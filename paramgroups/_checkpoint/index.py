@@ -45,6 +45,7 @@ def _dumps(content: object) -> str:
 
 
 def index_text(content: dict[str, Any]) -> str:
+    """Return the file's text. Its `crc32` is that of the content, as ASCII JSON without spaces."""
     text = _dumps(content)
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "crc32": {zlib.crc32(text.encode())}, "content": {text}}}\n'
 

@@ -303,7 +303,10 @@ _TEXTS = (CUT, NARROW)
 
 
 def for_distributed(entry: TensorState) -> TensorState:
-    """Return one tensor's state with our texts as numbers, and with sharded low bits in a type that can be sent."""
+    """Return one tensor's state with our texts as numbers, and with sharded low bits as int32.
+
+    `torch.distributed.checkpoint` cannot carry text in every layout, nor gather int16.
+    """
     if entry.keys() == {SUM, COUNT, CUT}:  # the blank for it has no text, and a full load needs the same keys
         return {SUM: entry[SUM], COUNT: entry[COUNT]}
     changed: TensorState = {key: int.from_bytes(entry[key].encode(), "big") for key in _TEXTS if key in entry}

@@ -1,4 +1,17 @@
-"""Makes an optimizer's state dict."""
+"""Makes an optimizer's state dict. It is torch's own, and a key that the config does not set adds nothing to it.
+
+Beside its live keys, a group stores `scheduler_step`, and under `update_every` its `gathered_steps`. Once the optimizer
+has stepped or loaded, it also stores `param_shapes` and `param_dtypes`. A `CombinedOptimizer` adds `extras` for any
+class that stores more than `state` and `param_groups`. Under `paramgroups:` keys, a tensor's entry has the low bits or
+the master of `precision`, the count of roundings of `stochastic`, the sum of `update_every`, and its rows and pieces.
+
+A distributed load asks for every key, so a new key would keep older checkpoints from loading. Two facts therefore
+travel in the value of `configured["clips_alone"]`: a number marks a distributed checkpoint of release 0.4 or later, and
+under `skip_spikes` the first group has a pair there, of that value and the last norms.
+
+For the same reason, all that a scheduler stores beside `last_epoch` is in its list `metrics`: what was taken over from
+torch's ReduceLROnPlateau, the values that ours got, each scale, and the tokens. See `resuming.read_position`.
+"""
 
 from __future__ import annotations
 

@@ -48,7 +48,11 @@ def _parser() -> argparse.ArgumentParser:
 
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("config", type=Path, metavar="CONFIG", help="a Hydra config, or a plain YAML file")
-    common.add_argument("--model", help="module:callable or hf:NAME_OR_FOLDER (default: the config's model node)")
+    about = (
+        "module:callable, also from the working directory, the config's folder or its parent; or hf:NAME_OR_FOLDER, "
+        "which reads no weights (default: the config's model node)"
+    )
+    common.add_argument("--model", help=about)
     common.add_argument("--key", help="where the settings are (default: by their _target_, at optim, or at the root)")
     about = "import this first, for your own resolvers and structured configs; it may be repeated"
     common.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=about)
@@ -91,7 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help=about, description=about)
     inspect.add_argument("directory", type=Path, metavar="DIRECTORY", help="what save_state was given")
     about = "print the JSON Schema of a config, for completion and checks in an editor"
-    commands.add_parser("schema", help=about, description=about)
+    limits = (
+        "It sees one file before Hydra composes it, so it requires no key. It does not know the options of optimizer "
+        "classes and pasted schedulers."
+    )
+    commands.add_parser("schema", help=about, description=about, epilog=limits)
     return parser
 
 

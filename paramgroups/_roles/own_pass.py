@@ -1,4 +1,11 @@
-"""Our own forward pass, for a config that needs one and has no `example`. It runs a copy on the meta device."""
+"""Our own forward pass, for a config that needs one and has no `example`. It runs a copy on the meta device.
+
+Made-up input may leave parts of a model out, so what the pass must reach goes by the question:
+
+- the head: every matrix, apart from a frozen copy of the model, such as a teacher, and the pooler of a BERT;
+- `hidden`: the matrices that lie in no Linear, whose modules may run by themselves;
+- layer decay: each part that the rule selects and that trains. The module that holds them may run by itself.
+"""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ def _is_one_step_on_zeros(entry: TensorState) -> bool:
     return not any(map(Tensor.any, plain_tensors(moments)))
 
 
-# The checksum of the state files that release 0.1 wrote.
+# The checksum of the state files that release 0.1 wrote. It stands in the middle of the tensor file's name.
 
 
 def version_1_checksum(entries: Iterable[tuple[bytes, Any]]) -> str:

@@ -64,6 +64,7 @@ def compare(
     It compares whether each tensor is `frozen`, its `optimizer` class and every option, with `lr` and `weight_decay` as
     they are before any schedule. Schedules and clipping count only where both sides are ours. Which tensors
     share a group counts where the class depends on it. What only a loop could read gets a warning.
+    Numbers may differ by one part in a billion, and kernels do not count.
 
     Args:
         model: the model that both are for. It is left as it is.

@@ -144,8 +144,15 @@ _OTHER_UPDATE = re.compile(r"adam|sgd|lion|sign|rmsprop", re.IGNORECASE)
 def lint(model: Model, optimizer: Optimizers, *, example: Example | None = None) -> list[Finding]:
     """List likely mistakes in any optimizer's groups, each with a `kind`, a `name` and a `message` with the remedy.
 
-    The kinds are `audit`'s, and `decayed`, `declared`, `misspelt`, `lr_scale`, `muon`, `masked` and `rounding`.
-    The list is empty for a sound optimizer.
+    The list is empty for a sound optimizer. The kinds are `audit`'s, and these:
+
+    - `decayed`: a norm's tensor or a bias that is decayed, although one of its kind is spared.
+    - `declared`: a decayed tensor that the model declares free of decay, as by `no_weight_decay`.
+    - `misspelt`: a group's key that the class does not read, and that is near one that it does.
+    - `lr_scale`: an `lr_scale` that nothing has applied.
+    - `muon`: an embedding table or the head under Muon.
+    - `masked`: a decayed table with a hook on its gradient. Rows that the hook masks shrink all the same.
+    - `rounding`: a half-precision tensor in which a hand-built Adam, or its like, leaves most weights unchanged.
 
     Args:
         model: the model that the optimizer trains.

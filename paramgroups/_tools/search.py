@@ -1,4 +1,10 @@
-"""The search of `tune`: which rates to try next, and the short runs that try them."""
+"""The search of `tune`: which rates to try next, and the short runs that try them.
+
+1. All rates move together by factors of 4, for as long as the score falls. If none does better than no training, the
+   trials are too short, and the search starts again with a few long ones.
+2. Each group's rate moves alone, by factors of 4 and then of 2.
+3. The result is lowered for the real run's length, since short runs favour high rates.
+"""
 
 from __future__ import annotations
 
