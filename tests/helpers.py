@@ -1,5 +1,6 @@
 """Small models and loops that many tests use."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -128,6 +129,7 @@ def python(*args, cwd=None, env=None, warns=False):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     # Scripts, examples and the commands in the docs are sound runs, so a warning of ours is a fault.
     assert ("ParamGroupsWarning: " in done.stderr) == warns, done.stderr[-6000:]
+    assert not re.search(r'Exception ignored.*\n.*\n(  .*\n)*  File ".*/paramgroups/', done.stderr), done.stderr[-6000:]
     return done.stdout
 
 

@@ -36,8 +36,8 @@ class WatchedModel:
         self._watchers: list[weakref.ref[nn.Module]] = []  # for their callbacks
 
     def forget(self) -> None:
+        """Have the next glance walk the model. This also runs as Python exits, when no global name may be used."""
         self._outside = None
-        _WATCHED.discard(self)
 
     def may_have_strays(self) -> bool:
         if (outside := self._outside) is None:
@@ -119,8 +119,10 @@ def _forget(reference: weakref.ref[WatchedModel], _: object) -> None:
 @functools.cache
 def _listen_for_new_parameters() -> None:
     def forget_all(*_: object) -> None:
-        for model in list(_WATCHED) if _WATCHED else ():
-            model.forget()
+        if _WATCHED:
+            for model in list(_WATCHED):
+                model.forget()
+            _WATCHED.clear()
 
     register_module_parameter_registration_hook(forget_all)
 

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Net, assert_same_weights, batch, build, loss_of, train
+from helpers import Net, assert_same_weights, batch, build, loss_of, python, train
 from torch import nn, optim
 
 from paramgroups import OptimizerFactory
@@ -118,3 +118,16 @@ def test_the_optimizer_keeps_no_frozen_module_alive():
     gc.collect()
     pair[0].step()
     assert table() is None
+
+
+@pytest.mark.slow
+def test_a_script_that_keeps_its_model_in_a_global_exits_without_a_traceback():
+    script = """
+import torch, paramgroups
+model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+factory = lambda: paramgroups.OptimizerFactory(lr=1)  # a function keeps the script's names alive until late in the exit
+optimizer, scheduler = factory()(model)
+optimizer.step()
+print("done")
+"""
+    assert python("-c", script) == "done\n"  # it also looks at stderr
