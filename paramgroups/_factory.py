@@ -1,7 +1,7 @@
 """`OptimizerFactory`: the way in. It reads the config once, and each call takes a model through the other six files.
 
 tree = Tree(model)                      # `_traverser`, through `_wrappers`
-data = make_plan(settings, tree, ...)   # `_planner`, which asks `_grouping`, which asks `_annotations`
+data = make_plan(settings, tree, ...)   # in `plan_for` below: `_planner` asks `_grouping`, which asks `_annotations`
 build_pair(data, tree, ...)             # `_plan`
 """
 

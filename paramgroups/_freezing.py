@@ -172,7 +172,7 @@ def select_layers(settings: Settings, tree: Tree, sizes: Sizes, problems: Proble
 
     return {
         entry: [node for node in layers if selects(entry, indices, node)]
-        for entry, indices in membership.indices.items()
+        for entry, indices in membership.masks.items()
         if entry.frozen_stats is not None
     }
 

@@ -36,7 +36,7 @@ class Membership:
     """The tensors of each group and each rule, as masks. An *entry* is a group or a rule of the config.
 
     Attributes:
-        indices: those that get an entry's settings. Where a tag has amended a group, as `encoder` may amend `hidden`,
+        masks: those that get an entry's settings. Where a tag has amended a group, as `encoder` may amend `hidden`,
             there is a further group here, `hidden/encoder`.
         named: those that answer to an entry's name. So the tensors of `hidden/encoder` count for both.
         ruled: those of each rule, by its name.
@@ -55,27 +55,30 @@ class Membership:
             self.selection.replace_roles()
         self.claims = Claims(settings, self.selection, self.annotations, sizes, problems)
         self.group_of = self.claims.group_of
-        self.indices: dict[Entry, Mask] = {
+        self.masks: dict[Entry, Mask] = {
             group: self.group_of == number for number, group in enumerate(self.claims.groups)
         }
-        self.named: dict[Entry, Mask] = {group: self.indices[group] for group in settings.groups.values()}
+        self.named: dict[Entry, Mask] = {group: self.masks[group] for group in settings.groups.values()}
         for group in self.claims.groups:
-            for origin in group.made_of:
-                self.named[origin] = self.named[origin] | self.indices[group]
+            for origin in group.made_of:  # empty, unless a tag has amended the group
+                self.named[origin] = self.named[origin] | self.masks[group]
         # The rules come last, since their `match` may name a group.
         self.selection.indices_of_group = {group.name: indices for group, indices in self.named.items()}
         self.ruled = {name: self._tensors_of_rule(rule) for name, rule in settings.rules.items()}
-        for by_entry in (self.indices, self.named):
+        for by_entry in (self.masks, self.named):
             by_entry.update({settings.rules[name]: indices for name, indices in self.ruled.items()})
 
     def _tensors_of_rule(self, rule: Rule) -> Mask:
         """Return the indices that a rule applies to. They are the same for all names of a tensor."""
         tree, selection = self._tree, self.selection
-        named: list[bool] = []  # for each tag, whether it or one around it names the rule
+        tag_names_it: list[bool] = []  # for each tag, whether it or one around it names the rule
         for tag in self.annotations.tags:
-            named.append((bool(tag.source) and rule.name in tag.names) or (tag.outer > 0 and named[tag.outer]))
-        indices = selection.indices(rule.match, rule) | np.array(named)[self.annotations.nearest]
-        if rule.match is None and not any(named):
+            is_inherited = tag.outer > 0 and tag_names_it[tag.outer]
+            tag_names_it.append(is_inherited or (bool(tag.source) and rule.name in tag.names))
+        by_tag = np.array(tag_names_it)[self.annotations.nearest]
+        by_match = selection.indices(rule.match, rule)
+        indices = by_match | by_tag
+        if rule.match is None and not any(tag_names_it):
             if rule.layer_decay:
                 indices = ~tree.nothing()
             elif not rule.optional:
@@ -103,7 +106,7 @@ class Membership:
     @property
     def frozen(self) -> Mask:
         """The indices for which the config says `frozen: true`."""
-        masks = [mask for entry, mask in self.indices.items() if entry.frozen]
+        masks = [mask for entry, mask in self.masks.items() if entry.frozen]
         frozen: Mask = np.logical_or.reduce([self._tree.nothing(), *masks])
         return frozen
 
@@ -129,9 +132,7 @@ class Membership:
         # Its settings are the top level's. Those may be there for other groups, or for the adapters of a frozen base.
         source = self._settings.top.sources.get("lr")
         heirs = (other for other in self.claims.groups if other.sources.get("lr") == source)
-        return (
-            bool(source) and not self._tree.adapted and not any(trainable[self.indices[heir]].any() for heir in heirs)
-        )
+        return bool(source) and not self._tree.adapted and not any(trainable[self.masks[heir]].any() for heir in heirs)
 
     def _yields_to_tags(self, group: Group) -> bool:
         """Return whether a group would have tensors but for tags that keep theirs to themselves."""
@@ -204,11 +205,12 @@ class Claims:
     """Puts every tensor into a group. Each `match` and each tag bids for its tensors, and `_decide` picks the winner.
 
     Most tensors get the same bids as many others, so each set of bids, a *contest*, is decided once. Its result is a
-    *claim*. With `backbone` tagged `slow`:
+    *claim*. With `backbone` and `neck` both tagged `slow`:
 
-        tensor            contest_of  contests[...]         winner  claims[...]
-        backbone.weight   1           one bid, for `slow`   1       group 1, as the tag names "slow"
-        head.weight       0           no bids               0       group 0, which is `default`
+        tensor            contest_of  contests[...]             winner  claims[...]                      group_of
+        head.weight       0           no bids                   0       group 0, `default`               0
+        backbone.weight   1           `slow`, by the first tag  1       group 1, as the first tag says   1
+        neck.weight       2           `slow`, by the second     2       group 1, as the second tag says  1
 
     Attributes:
         groups: those of the config, each followed by the forms of it that tags have amended.
@@ -289,13 +291,13 @@ class Claims:
 
     def _decide(self, contest: Contest) -> Bid:
         """Return the last match, or else the nearest tag, or else `default`. Only `keep_tags` changes that."""
-        winner = contest.bids[0] if contest.bids else self._nobody
+        strongest = contest.bids[0] if contest.bids else self._nobody
         if not any(bid.group.keep_tags for bid in (*contest.bids, self._nobody)):
-            return winner
+            return strongest
         outer = contest.matches[0] if contest.matches else self._nobody
         tags = [bid for bid in contest.kept_tags if bid.group is not outer.group]
         a_tag_keeps_tags = not contest.matches and len(tags) > 1
-        return self._with_tags(outer, tags) if tags and (outer.group.keep_tags or a_tag_keeps_tags) else winner
+        return self._with_tags(outer, tags) if tags and (outer.group.keep_tags or a_tag_keeps_tags) else strongest
 
     def _with_tags(self, first: Bid, tags: list[Bid]) -> Bid:
         """Return the outermost group that says `keep_tags`, as the tags inside it amend it."""

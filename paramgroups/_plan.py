@@ -164,10 +164,14 @@ def build_optimizer(builder: Builder, only: str | Sequence[str] | None = None, p
         ]
         # This is `cls(groups, ...)` with the config's options, but of a subclass whose step also clips and the like.
         instances[cls] = builder.construct(job, with_our_methods(cls), planned_groups, groups)
-        # The names come afterwards, since some classes refuse keys that they do not know.
         for planned, group in zip(planned_groups, instances[cls].param_groups):
+            # The class has filled in its defaults. If the config has no weight decay, the rules multiply the class's.
+            if planned.group.weight_decay is None and group.get("weight_decay"):
+                group["weight_decay"] *= planned.multipliers["weight_decay"]
+            # The names come only now, since some classes refuse keys that they do not know.
             group["name"], group["param_names"] = planned.name, builder.names_in(planned, group)
-    return builder.finish(job, instances)  # the instances, with what our step and our scheduler need to know of them
+    # This adds the last keys: `group`, `optimizer`, and `configured`, by which a resume tells what has changed.
+    return builder.finish(job, instances)
 
 
 def build_pair(

@@ -61,15 +61,15 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     selection, claims = membership.selection, membership.claims
     if len(claims.groups) > len(settings.groups):  # tags have amended some
         check_groups(claims.groups, problems)
-    trainable = _trainable(tree, membership.indices, problems) if freezes else tree.requires_grad
+    trainable = _trainable(tree, membership.masks, problems) if freezes else tree.requires_grad
     trained = trainable & tree.is_first
     _check_membership(membership, tree, trainable, problems)
 
     # The torch groups.
     depths = _depths_by_rule(settings, membership, trainable, problems)
-    has_pieces = any(entry.cut_keys for entry in membership.indices)
-    pieces = find_pieces(membership.indices, tree, trained, problems) if has_pieces else {}
-    if pieces and any(entry.multipliers for entry in membership.indices):
+    has_pieces = any(entry.cut_keys for entry in membership.masks)
+    pieces = find_pieces(membership.masks, tree, trained, problems) if has_pieces else {}
+    if pieces and any(entry.multipliers for entry in membership.masks):
         selection.fans = fans_of_pieces(selection.fans, pieces, tree)
     planned_groups = _split_groups(settings, trained, membership, depths.keys(), problems)
     if depths:
@@ -132,9 +132,10 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
 
 
 def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str, float]) -> TorchGroup:
-    """Return an entry for `optimizer.param_groups`, such as `{"params": [weight, bias], "lr": 0.01}`.
+    """Return a dict for an optimizer's constructor, such as `{"params": [weight, bias], "lr": 0.01}`.
 
-    `multipliers` has, for `lr`, `weight_decay` and `eps`, the product of a planned group's `factors`.
+    `multipliers` has, for `lr`, `weight_decay` and `eps`, the product of a planned group's `factors`. A value that the
+    config leaves out is None in `group`. It is left to the class here, and `build_optimizer` multiplies that.
     """
     made: TorchGroup = {"params": list(params)}
     if group.lr is not None:
@@ -173,7 +174,7 @@ def _split_groups(
     """
     ruled, varying = membership.ruled, _varying_multipliers(membership, trained, problems)
 
-    # A column has a number for each tensor. The sets are sorted by the first column, then by the second, and so on.
+    # A column has a number for each tensor. `alike` yields the tensors that agree in all columns, sorted by those.
     columns: list[Mask | Ints] = [membership.group_of]
     columns += [ruled[name] for name in sorted(ruled, key=lambda name: name in layer_decays)]
     columns += [np.unique(values, return_inverse=True)[1] for values in varying.values()]
@@ -209,7 +210,7 @@ def _varying_multipliers(membership: Membership, trained: Mask, problems: Proble
 def _factors(entries: list[Entry], varying: Varying, index: int, problems: Problems) -> Iterator[Factor]:
     """Yield a factor for each `lr_mult`, `weight_decay_mult` and `eps_mult` of one tensor's group and rules."""
     for entry in entries:
-        for what, multiplier in entry.multipliers.items():
+        for what, multiplier in entry.multipliers.items():  # `weight_decay_mult: 0` is {"weight_decay": 0} here
             value, path = _constant(multiplier), f"{entry.path}.{what}_mult"
             if (entry.name, what) in varying:
                 value *= varying[entry.name, what].item(index)

@@ -90,7 +90,7 @@ def check_roles(membership: Membership, trainable: Mask, problems: Problems) -> 
     used, roles = membership.selection.roles_used, membership.selection.roles
     if "hidden" in used:
         _check_experts(membership, trainable, problems)
-    if "head" in used and not roles.given("head").any() and any(entry.frozen for entry in membership.indices):
+    if "head" in used and not roles.given("head").any() and any(entry.frozen for entry in membership.masks):
         _check_frozen_head_layers(membership, trainable, problems)
 
 
@@ -99,7 +99,7 @@ def _check_experts(membership: Membership, trainable: Mask, problems: Problems) 
     tree, trained = roles.tree, trainable & roles.tree.is_first
     takers = [
         entry
-        for entry in membership.indices
+        for entry in membership.masks
         if entry.name not in membership.ruled
         and any(test.kind == "role" and test.value == "hidden" for test in tests_of(entry.match))
     ]

@@ -316,8 +316,6 @@ def _finish(optimizer: Optimizer, request: Request, group: TorchGroup, defaults:
         factor = derived_factor(optimizer.defaults, key, getattr(defaults, key))
         if factor != 1 and inherits and key not in request.extra and derived_factor(group, key, ours) == 1:
             group[key] = optimizer.defaults[key] if ours == getattr(defaults, key) else group[key] * factor
-    if settings.weight_decay is None and group.get("weight_decay") and "weight_decay" not in request.extra:
-        group["weight_decay"] *= request.multipliers.get("weight_decay", 1.0)
     if settings.lr_like:
         group["lr"] = tensor_lr(group["lr"], settings.lr_like)
     # A tensor that groups share would be scheduled for all of them at once.
