@@ -1,5 +1,5 @@
 # SAM 2 fine-tuning. Numbers: sam2.1_hiera_b+_MOSE_finetune.yaml of facebookresearch/sam2.
-# Layer decay covers that trunk, without its positions.
+# Layer decay covers the image encoder's trunk, without its positions.
 defaults:
   - base
   - override schedule: cosine
