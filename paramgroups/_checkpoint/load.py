@@ -106,39 +106,18 @@ def prepare_load(
     If the caller keeps the state dict, later steps must not write into it. Where a model has several optimizers,
     `all_parts` has the state of the tensors that have moved from one to another.
     """
-    live_groups, model, engine = runtime.table.sync_groups(optimizer.param_groups), runtime.model, runtime.engine
-    inner_optimizers = runtime.by_inner(live_groups)
-    classes = {label: inner.cls for label, inner in runtime.inner_optimizers.items()}
-    aliases = {name for names in model.other_names.values() for name in names}
-    names = [name for name in model.order if name not in aliases] if saved.by_name is None else list(model.order)
-    resizer = Resizer(model, runtime.inner_optimizers)
-    match = match_state(
-        live_groups, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
-    )
-    if not all_parts:
-        _refuse_other_names(match, saved)
-    _refuse_misfits(optimizer, match, inner_optimizers, saved)
-    if not all_parts and saved.by_name is not None:
-        match.report.dropped.extend(match.unclaimed(saved, model.order))
-    _note_lost_state(runtime, match)
-    _check_order(engine.outermost(optimizer), match, live_groups, saved)
-    _refuse_missing_state(_thawed_without_state(optimizer, runtime, match, saved), saved)
-    # These were saved with the placeholder state of `blanks`.
+    live_groups, engine = runtime.table.sync_groups(optimizer.param_groups), runtime.engine
+    match = _checked_match(optimizer, runtime, live_groups, saved, all_parts)
+    # These were saved with the placeholder state of a distributed checkpoint.
     saved_as_blank = [
         param
         for live, found in match.saved.items()
         for param, source in zip(live.group["params"], found)
         if source and source.entry is None and not source.is_missing
     ]
-
     borrower = Borrower()
-    converter, entries, values = StateConverter(borrower if caller_keeps_state else None, optimizer.state), State(), {}
-    for inner, its_groups in inner_optimizers.items():
-        for live in its_groups:
-            pairs = zip(live.group["params"], match.saved[live])
-            match.saved[live] = [found if engine.keeps_state_of(param) else None for param, found in pairs]
-            values[live] = converted_values(match, live, inner.cls)
-            entries.update(converted_entries(converter, live, match, inner.traits, model.cuts))
+    converter = StateConverter(borrower if caller_keeps_state else None, optimizer.state)
+    entries, values = _converted(runtime, live_groups, match, converter)
     _note_jumps(runtime, match, saved)
     if caller_keeps_state:
         values = dict(zip(values, copy.deepcopy(list(values.values()))))
@@ -166,6 +145,47 @@ def prepare_load(
             hook(optimizer)
 
     return Load(match.report, commit), match
+
+
+def _checked_match(
+    optimizer: Optimizer,
+    runtime: Runtime,
+    live_groups: list[LiveGroup],
+    saved: SavedState,
+    all_parts: SavedState | None,
+) -> Match:
+    """Pair each tensor with its saved state, and raise where that state does not fit."""
+    model = runtime.model
+    classes = {label: inner.cls for label, inner in runtime.inner_optimizers.items()}
+    aliases = {name for names in model.other_names.values() for name in names}
+    names = [name for name in model.order if name not in aliases] if saved.by_name is None else list(model.order)
+    resizer = Resizer(model, runtime.inner_optimizers)
+    match = match_state(
+        live_groups, classes, saved, model.other_names, all_parts=all_parts, model_names=names, resizer=resizer
+    )
+    if not all_parts:
+        _refuse_other_names(match, saved)
+    _refuse_misfits(optimizer, match, runtime.by_inner(live_groups), saved)
+    if not all_parts and saved.by_name is not None:
+        match.report.dropped.extend(match.unclaimed(saved, model.order))
+    _note_lost_state(runtime, match)
+    _check_order(runtime.engine.outermost(optimizer), match, live_groups, saved)
+    _refuse_missing_state(_thawed_without_state(optimizer, runtime, match, saved), saved)
+    return match
+
+
+def _converted(
+    runtime: Runtime, live_groups: list[LiveGroup], match: Match, converter: StateConverter
+) -> tuple[State, dict[LiveGroup, dict[str, Any]]]:
+    """Return the state of the tensors that this process keeps, and each group's values."""
+    entries, values = State(), {}
+    for inner, its_groups in runtime.by_inner(live_groups).items():
+        for live in its_groups:
+            pairs = zip(live.group["params"], match.saved[live])
+            match.saved[live] = [found if runtime.engine.keeps_state_of(param) else None for param, found in pairs]
+            values[live] = converted_values(match, live, inner.cls)
+            entries.update(converted_entries(converter, live, match, inner.traits, runtime.model.cuts))
+    return entries, values
 
 
 def _tell_scheduler(runtime: Runtime, match: Match, saved: SavedState, values: dict[LiveGroup, dict[str, Any]]) -> None:
