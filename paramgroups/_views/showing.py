@@ -197,25 +197,28 @@ def _try(settings: Group) -> str:
 def _train(settings: Group, step: _Step | None) -> tuple[Tensor, bool, Any]:
     """Return the last weights, whether the class keeps running values, and the instance. Raise if it keeps a tensor."""
     params, gradients = trials.trial_data()
-    used: list[weakref.ref[Tensor]] = []
+    # They live until the end. Else a later one could get the same id, and a class that keeps state by id would pass.
+    stand_ins: list[Tensor] = []
     running: list[str] = []  # after each step
 
     def make(params: trials.Groups) -> Optimizer:
         made = trials.as_parameters(params) if step else params
         optimizer = maker_for(settings)(made)
         _exchange(optimizer, made, params)
-        used.extend(weakref.ref(tensor) for group in made for tensor in group if step)
+        stand_ins.extend(tensor for group in made for tensor in group if step)
         return optimizer
 
     def take_step(optimizer: Optimizer) -> None:
         if step:
-            used.extend(map(weakref.ref, step(optimizer, params)))
+            stand_ins.extend(step(optimizer, params))
         else:
             unhooked_step(settings.optimizer.cls)(optimizer)
         running.append(_running_values(optimizer))
 
     optimizer = trials.trial(make, params, gradients, take_step)
-    if any(reference() is not None for reference in used):
+    references = list(map(weakref.ref, stand_ins))
+    stand_ins.clear()
+    if any(reference() is not None for reference in references):
         raise LookupError("The class holds on to its tensors.")
     # A flag that the first step sets is no running value.
     return trials.flattened(params), running[0] != running[-1] or len(with_wrapped(optimizer)) > 1, optimizer

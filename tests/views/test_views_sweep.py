@@ -4,7 +4,10 @@ import pkgutil
 
 import forms
 import pytest
+import torch
 from optimizers import EQUAL, REFUSED
+
+from paramgroups import OptimizerFactory
 
 pytestmark = pytest.mark.slow
 
@@ -32,3 +35,30 @@ def test_each_class_equals_the_run_by_hand_or_is_refused_by_name(path, mode):
     else:
         others = {"combines": REFUSED} if path.endswith("SAM") else {}
         assert len(outcomes) > 1 and outcomes == dict.fromkeys(outcomes, EQUAL) | others
+
+
+class KeepsStateById(torch.optim.Optimizer):
+    """SGD with a momentum that it keeps beside `state`, as pytorch-optimizer's Magma keeps its own."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.sums = {}
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                self.sums[id(param)] = self.sums.get(id(param), 0) + param.grad
+                param -= group["lr"] * self.sums[id(param)]
+
+
+def test_a_class_that_keeps_state_by_id_is_right_in_every_build():
+    """Python gives the id of a freed tensor to a later one, so such a class could pass a trial by luck."""
+    for _ in range(300):
+        weight = torch.zeros(2, 1, requires_grad=True)
+        factory = OptimizerFactory(optimizer=KeepsStateById, lr=1, rules={"halves": {"match": "*", "split": 2}})
+        optimizer, _ = factory({"weight": weight})
+        for _ in range(3):
+            weight.grad = torch.tensor([[1.0], [10.0]])
+            optimizer.step()
+        assert weight.flatten().tolist() == [-6, -60]
