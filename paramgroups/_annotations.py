@@ -84,7 +84,7 @@ def read_annotations(tree: Tree, problems: Problems) -> Annotations:
     # Outer tags are written first, so that the nearest one is left standing.
     for placed in sorted(_place_tags(tree, problems), key=_OUTERMOST_FIRST):
         tensors = slice(placed.target, placed.target + 1) if placed.is_on_tensor else tree.indices(placed.target)
-        outer = nearest.item(tensors.start)
+        outer = nearest.item(tensors.start)  # so far all these tensors have one tag, which encloses this one
         nearest[tensors] = numbers.setdefault((outer, placed.names, placed.source, placed.key), len(numbers))
     return Annotations([Tag(*fields) for fields in numbers], nearest[:-1])
 

@@ -132,7 +132,7 @@ class OptimizerFactory:
         zero_redundancy: bool = False,
         norm_group: ProcessGroup | None = None,
     ) -> tuple[Optimizer, GroupScheduler]:
-        """Plan, freeze and build: gives the optimizer and its scheduler.
+        """Return the model's optimizer and its scheduler, and apply the `frozen` keys.
 
         Args:
             model: a module, or a mapping from names to modules, parameters or lists of parameters.

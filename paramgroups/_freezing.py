@@ -165,9 +165,9 @@ def select_layers(settings: Settings, tree: Tree, sizes: Sizes, problems: Proble
     membership = Membership(settings, padded, sizes, problems)
     in_head = _before_the_head(layers, tree, membership) if "head" in membership.selection.roles_used else {}
 
-    def selects(entry: Entry, indices: Mask, node: int) -> bool:
+    def selects(entry: Entry, mask: Mask, node: int) -> bool:
         return bool(
-            indices[in_head[node] if node in in_head and isinstance(entry, Group) else padded.own_indices(node)].any()
+            mask[in_head[node] if node in in_head and isinstance(entry, Group) else padded.own_indices(node)].any()
         )
 
     return {
@@ -182,7 +182,7 @@ def _before_the_head(layers: list[int], tree: Tree, padded: Membership) -> dict[
 
     Such a layer has no pretrained statistics. It goes with the head, as in a linear probe.
     """
-    head, default = padded.selection.roles.head, padded.selection.indices_of_group[DEFAULT]
+    head, default = padded.selection.roles.head, padded.selection.mask_of_group[DEFAULT]
     indices = {node: padded.selection.tree.own_indices(node).start for node in layers if not tree.own_indices(node)}
     return {node: index + 1 for node, index in indices.items() if default[index] and head[index + 1 : index + 2].any()}
 

@@ -63,40 +63,35 @@ class Membership:
             for origin in group.made_of:  # empty, unless a tag has amended the group
                 self.named[origin] = self.named[origin] | self.masks[group]
         # The rules come last, since their `match` may name a group.
-        self.selection.indices_of_group = {group.name: indices for group, indices in self.named.items()}
+        self.selection.mask_of_group = {group.name: mask for group, mask in self.named.items()}
         self.ruled = {name: self._tensors_of_rule(rule) for name, rule in settings.rules.items()}
         for by_entry in (self.masks, self.named):
-            by_entry.update({settings.rules[name]: indices for name, indices in self.ruled.items()})
+            by_entry.update({settings.rules[name]: mask for name, mask in self.ruled.items()})
 
     def _tensors_of_rule(self, rule: Rule) -> Mask:
-        """Return the indices that a rule applies to. They are the same for all names of a tensor."""
+        """Return the tensors that a rule applies to, each under all its names."""
         tree, selection = self._tree, self.selection
         tag_names_it: list[bool] = []  # for each tag, whether it or one around it names the rule
         for tag in self.annotations.tags:
             is_inherited = tag.outer > 0 and tag_names_it[tag.outer]
             tag_names_it.append(is_inherited or (bool(tag.source) and rule.name in tag.names))
         by_tag = np.array(tag_names_it)[self.annotations.nearest]
-        by_match = selection.indices(rule.match, rule)
-        indices = by_match | by_tag
+        by_match = selection.mask(rule.match, rule)  # `*` crosses dots, so `*.bias` is a `bias` at any depth
+        mask = by_match | by_tag
         if rule.match is None and not any(tag_names_it):
             if rule.layer_decay:
-                indices = ~tree.nothing()
+                mask = ~tree.nothing()
             elif not rule.optional:
                 text = f"has no match, and no annotation names it. {self._annotation_hint(rule.name)}Add a match."
                 self._problems.add_if_strict(rule.path, text)
-        indices = tree.under_any_name(indices)
+        mask = tree.under_any_name(mask)
         if rule.exclude:
-            selection.taken_back[rule.name] = indices & selection.excluded(rule)
-            indices = indices & ~selection.taken_back[rule.name]
+            selection.taken_back[rule.name] = mask & selection.excluded(rule)
+            mask = mask & ~selection.taken_back[rule.name]
         spelt = any(test.kind in SPELT for test in tests_of(rule.match))
-        if (
-            (spelt or rule.layer_decay)
-            and not indices.any()
-            and not rule.optional
-            and rule.name not in selection.reported
-        ):
+        if (spelt or rule.layer_decay) and not mask.any() and not rule.optional and rule.name not in selection.reported:
             self._problems.warn(rule.path, "selects no parameter, so it does nothing. Loosen its match or exclude.")
-        return indices
+        return mask
 
     def _annotation_hint(self, name: str) -> str:
         near = nearest_spelling(name, sorted(named_by_annotations(self.annotations) - {name}))
@@ -105,7 +100,7 @@ class Membership:
 
     @property
     def frozen(self) -> Mask:
-        """The indices for which the config says `frozen: true`."""
+        """The tensors for which the config says `frozen: true`."""
         masks = [mask for entry, mask in self.masks.items() if entry.frozen]
         frozen: Mask = np.logical_or.reduce([self._tree.nothing(), *masks])
         return frozen
@@ -114,15 +109,13 @@ class Membership:
         """Report each group that is empty, or in which nothing trains."""
         frozen = self.frozen
         for group in self._settings.groups.values():
-            indices = self.named[group]
+            mask = self.named[group]
             if group.name in self.selection.reported:
                 continue
-            if not indices.any():
+            if not mask.any():
                 if not group.optional and not self._yields_to_tags(group):
                     self._report_empty(group)
-            elif (
-                not trainable[indices].any() and not frozen[indices].all() and self._is_meant_to_train(group, trainable)
-            ):
+            elif not trainable[mask].any() and not frozen[mask].all() and self._is_meant_to_train(group, trainable):
                 remedy = "Set frozen to false to train them, or to true if that is meant."
                 self._problems.warn(group.path, f"all its parameters are frozen, so its settings do nothing. {remedy}")
 
@@ -207,15 +200,15 @@ class Claims:
     Most tensors get the same bids as many others, so each set of bids, a *contest*, is decided once. Its result is a
     *claim*. With `backbone` and `neck` both tagged `slow`:
 
-        tensor            contest_of  contests[...]             winner  claims[...]                      group_of
-        head.weight       0           no bids                   0       group 0, `default`               0
-        backbone.weight   1           `slow`, by the first tag  1       group 1, as the first tag says   1
-        neck.weight       2           `slow`, by the second     2       group 1, as the second tag says  1
+        tensor            contest_of  contests[...]             claim_of  claims[...]                      group_of
+        head.weight       0           no bids                   0         group 0, `default`               0
+        backbone.weight   1           `slow`, by the first tag  1         group 1, as the first tag says   1
+        neck.weight       2           `slow`, by the second     2         group 1, as the second tag says  1
 
     Attributes:
         groups: those of the config, each followed by the forms of it that tags have amended.
         claims: each that occurs.
-        winner: for each tensor, the number of its claim. It is the same under all its names.
+        claim_of: for each tensor, the number of its claim. It is the same under all its names.
         contests: each set of bids that occurs.
         contest_of: for each name of a tensor, the number of its contest.
         conflicts: by its first index, the problem of a tied tensor that two groups claim under different names.
@@ -232,17 +225,17 @@ class Claims:
 
         claim_numbers: dict[Bid, int] = {}  # each winning bid is one claim
 
-        def claim_of(contest: Contest) -> int:
+        def number_of_claim(contest: Contest) -> int:
             return claim_numbers.setdefault(self._decide(contest), len(claim_numbers))
 
         # Decide each contest that an untied tensor has. A tied one has a contest for each name, which are joined first.
         claim_of_contest = np.zeros(len(self.contests), np.int64)
         is_untied = np.bincount(self._tree.first_indices, minlength=len(self._tree))[self._tree.first_indices] == 1
         for number in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():
-            claim_of_contest[number] = claim_of(self.contests[number])
-        self.winner = claim_of_contest[self.contest_of]
+            claim_of_contest[number] = number_of_claim(self.contests[number])
+        self.claim_of = claim_of_contest[self.contest_of]
         for tied in self._tree.ties.values():
-            self.winner[tied] = claim_of(self._joined(tied))
+            self.claim_of[tied] = number_of_claim(self._joined(tied))
 
         place_in_config = {name: place for place, name in enumerate(settings.groups)}
         found = dict.fromkeys([*settings.groups.values(), *(bid.group for bid in claim_numbers)])
@@ -253,12 +246,12 @@ class Claims:
     @property
     def group_of(self) -> Ints:
         """For each tensor, the number of its group in `groups`."""
-        return np.array([claim.group for claim in self.claims], np.int64)[self.winner]
+        return np.array([claim.group for claim in self.claims], np.int64)[self.claim_of]
 
     def cut_out(self, trainable: Mask) -> tuple[CutOut, ...]:
         """Return where tensors that train would be stepped with another group, were it not for a `match`."""
         found = []
-        for number, claim in dict(zip(self.contest_of[trainable].tolist(), self.winner[trainable].tolist())).items():
+        for number, claim in dict(zip(self.contest_of[trainable].tolist(), self.claim_of[trainable].tolist())).items():
             contest, group = self.contests[number], self.groups[self.claims[claim].group]
             if contest.matches and group.steps_with == contest.matches[0].group.name:
                 losers = [bid.group.name for bid in contest.bids if bid.group not in group.origins]
@@ -276,17 +269,17 @@ class Claims:
         for group in groups.values():
             if group.match is not None:
                 bid = Bid(group, f"{group.path}.match: {selector_text(group.match)}")
-                self._change(selection.indices(group.match, group), _with_match, bid)
+                self._change(selection.mask(group.match, group), _with_match, bid)
         for group in [group for group in groups.values() if group.exclude]:
             excluded = selection.excluded(group)
             has_bid = np.array([any(bid.group is group for bid in contest.bids) for contest in self.contests])
             selection.taken_back[group.name] = self._tree.under_any_name(excluded & has_bid[self.contest_of])
             self._change(excluded, _without_group, Bid(group, ""))
 
-    def _change(self, indices: Mask, change: Callable[[Contest, Bid], Contest], bid: Bid) -> None:
+    def _change(self, mask: Mask, change: Callable[[Contest, Bid], Contest], bid: Bid) -> None:
         """Change the contests of some tensors. Those that shared one go on sharing one, so there are few."""
-        old, place_among_new = np.unique(self.contest_of[indices], return_inverse=True)
-        self.contest_of[indices] = len(self.contests) + place_among_new
+        old, place_among_new = np.unique(self.contest_of[mask], return_inverse=True)
+        self.contest_of[mask] = len(self.contests) + place_among_new
         self.contests += [change(self.contests[number], bid) for number in old.tolist()]
 
     def _decide(self, contest: Contest) -> Bid:

@@ -103,7 +103,7 @@ class Plan:
         zero_redundancy: bool = False,
         norm_group: ProcessGroup | None = None,
     ) -> tuple[Optimizer, GroupScheduler]:
-        """Freeze, and build the optimizer and its scheduler.
+        """Build the optimizer and its scheduler, and apply the `frozen` keys.
 
         Args:
             model: the model that was planned. Tensors are found by name, so it may be wrapped by now.
@@ -185,7 +185,7 @@ def build_pair(
     peers: Peers | None = None,
     trainer: Takeover = NO_TAKEOVER,
 ) -> tuple[Optimizer, GroupScheduler]:
-    """Freeze, and build one optimizer and its scheduler. `indices` says where each tensor of the plan is in `tree`."""
+    """Build one optimizer and its scheduler, and freeze. `indices` says where each tensor of the plan is in `tree`."""
     problems = Problems()
     start = parse.Block({"start_step": start_step}, "", problems).get("start_step", parse.whole)
     if shared := data.in_several_parts:

@@ -111,7 +111,7 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
         # How each tensor got there.
         annotations=membership.annotations,
         claims=claims.claims,
-        winner=claims.winner,
+        claim_of=claims.claim_of,
         cut_out=claims.cut_out(trainable),
         ruled=membership.ruled,
         excluded=selection.taken_back,
@@ -134,8 +134,9 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
 def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str, float]) -> TorchGroup:
     """Return a dict for an optimizer's constructor, such as `{"params": [weight, bias], "lr": 0.01}`.
 
-    `multipliers` has, for `lr`, `weight_decay` and `eps`, the product of a planned group's `factors`. A value that the
-    config leaves out is None in `group`. It is left to the class here, and `build_optimizer` multiplies that.
+    `group.lr` is the group's own, or else the top level's. `multipliers` has, for `lr`, `weight_decay` and `eps`, the
+    product of a planned group's `factors`. A weight decay that neither sets is None, and is left to the class here;
+    `build_optimizer` multiplies that one.
     """
     made: TorchGroup = {"params": list(params)}
     if group.lr is not None:
@@ -148,16 +149,16 @@ def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str
     return made
 
 
-def _trainable(tree: Tree, membership: dict[Entry, Mask], problems: Problems) -> Mask:
+def _trainable(tree: Tree, masks: dict[Entry, Mask], problems: Problems) -> Mask:
     """Return what trains: `requires_grad`, as the `frozen` keys change it."""
     trainable = tree.requires_grad.copy()
     for frozen in (False, True):  # any true wins
-        for entry, indices in membership.items():
+        for entry, mask in masks.items():
             if entry.frozen is frozen:
-                trainable[indices] = not frozen
+                trainable[mask] = not frozen
     for index in np.flatnonzero(trainable & ~tree.requires_grad).tolist():
         if not ((tensor := tree.tensors[index]).is_floating_point() or tensor.is_complex()):
-            entry = next(entry for entry, indices in membership.items() if entry.frozen is False and indices[index])
+            entry = next(entry for entry, mask in masks.items() if entry.frozen is False and mask[index])
             problems.add(
                 entry.path_of("frozen"), f"{tree.names[index]} is {tensor.dtype} and cannot train. Exclude it."
             )
@@ -200,8 +201,8 @@ def _split_groups(
 
 def _varying_multipliers(membership: Membership, trained: Mask, problems: Problems) -> Varying:
     return {
-        (entry.name, what): _by_tensor(entry, what, membership.selection, indices & trained, problems)
-        for entry, indices in membership.named.items()
+        (entry.name, what): _by_tensor(entry, what, membership.selection, mask & trained, problems)
+        for entry, mask in membership.named.items()
         for what, multiplier in entry.multipliers.items()
         if any(map(_is_by_tensor, terms(multiplier)))
     }
@@ -241,16 +242,16 @@ def _constant(multiplier: Multiplier) -> float:
 
 
 def _by_tensor(
-    entry: Entry, what: str, selection: Selection, indices: Mask, problems: Problems
+    entry: Entry, what: str, selection: Selection, mask: Mask, problems: Problems
 ) -> npt.NDArray[np.float64]:
     """Return, for each index, the product of the terms that differ between tensors."""
     tree, path = selection.tree, f"{entry.path}.{what}_mult"
-    values, chosen = np.ones(len(tree)), np.flatnonzero(indices).tolist()
+    values, chosen = np.ones(len(tree)), np.flatnonzero(mask).tolist()
     for term in filter(_is_by_tensor, terms(entry.multipliers[what])):
         if isinstance(term, Law):
             fans = selection.fans
-            if term.base != BASE_SHAPES or has_base_shapes(fans, tree, indices, path, problems):
-                values[indices] *= [factor(term, *fans.numbers(term, index)) for index in chosen]
+            if term.base != BASE_SHAPES or has_base_shapes(fans, tree, mask, path, problems):
+                values[mask] *= [factor(term, *fans.numbers(term, index)) for index in chosen]
             continue
         assert callable(term)
         for index in chosen:

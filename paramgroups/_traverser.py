@@ -86,7 +86,7 @@ class Tree:
     def _walk(self, root: nn.Module) -> None:
         """Fill the lists. This runs for every module, so it reads torch's dicts directly where nothing is special."""
         names, tensors, prefixes, modules, starts = self.names, self.tensors, self.prefixes, self.modules, self.starts
-        ordinary: set[type] = set()  # the classes that are no wrappers and have no tags
+        ordinary: set[type] = set()  # the classes that are no wrappers or embeddings, and have no tags
         above: dict[int, str] = {}  # the ancestors of the module that is being visited, by id
         check_at = MAX_REPEATS
 
@@ -143,6 +143,7 @@ class Tree:
 
     def _add_wrapped(self, module: nn.Module, node: int) -> dict[str, Any]:
         """Enter a module and its wrappers as one node, with its tensors. Return its children."""
+        # Mostly that is one module, without a suffix. PEFT's `modules_to_save` has several under one name.
         copies = module if isinstance(module, wrappers.Copies) else wrappers.Copies([(module, "")])
         unwrapped = wrappers.unwrapped(copies)
         self.modules[node] = wrappers.unwrap(copies[0][0])
@@ -163,7 +164,7 @@ class Tree:
                 self.suffixes[len(self.names)] = suffix
             self.names.append(self.prefixes[node] + name)
             self.tensors.append(tensor)
-        return {name: kin[0][0] if len(kin) == 1 and not kin[0][1] else kin for name, kin in unwrapped.children.items()}
+        return {name: copies.simplest() for name, copies in unwrapped.children.items()}
 
     def _check_repeats(self) -> int:
         """Raise if shared modules have too many names, which can grow exponentially. Return when to check again."""

@@ -99,6 +99,11 @@ def _named_class(name: str) -> type:
 class Copies(list[tuple[nn.Module, str]]):
     """Modules that stand under one name, each with the suffix that keeps its tensors' stored names unique."""
 
+    def simplest(self) -> nn.Module | Copies:
+        """Return the module itself if there is just one, without a suffix."""
+        (module, suffix), *others = self
+        return self if suffix or others else module
+
 
 @dataclass
 class Unwrapped:

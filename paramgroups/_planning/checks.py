@@ -41,7 +41,7 @@ def check_overlaps(claims: Claims, selection: Selection, trainable: Mask, proble
         for alternative in taker.match or ():
             kinds = {test.kind for tests in alternative for test in tests}
             if kinds & set(BLOCK_COUNTS) or (sets_the_same and kinds & {"name", "regex"}):
-                indices |= selection.indices((alternative,), taker)
+                indices |= selection.mask((alternative,), taker)
             elif kinds == {"name"}:
                 indices |= np.logical_or.reduce([_in_one_place(selection, test) for test in alternative[0]])
         return indices
@@ -103,7 +103,7 @@ def _check_experts(membership: Membership, trainable: Mask, problems: Problems) 
         if entry.name not in membership.ruled
         and any(test.kind == "role" and test.value == "hidden" for test in tests_of(entry.match))
     ]
-    left = roles.expert & trained & membership.selection.indices_of_group[DEFAULT]
+    left = roles.expert & trained & membership.selection.mask_of_group[DEFAULT]
     if takers and left.any():
         sizes = np.array([math.prod(shape) for shape in tree.shapes], float)
         names = some([tree.names[index] for index in np.flatnonzero(left)], 2)

@@ -79,7 +79,7 @@ class PlanData:
     sparse: Mask
     annotations: Annotations
     claims: list[Claim]
-    winner: Ints
+    claim_of: Ints
     ruled: dict[str, Mask]  # what each rule applies to
     excluded: dict[str, Mask]  # for each group or rule, what its exclude took back
     blocks: dict[str, list[str]]  # for each layer-decay rule, its blocks' names
@@ -118,7 +118,7 @@ class PlanData:
         return [self.names[index] for index in self.planned_group_of if counts[index] > 1]
 
     def group_of(self, index: int) -> Group:
-        return list(self.settings.groups.values())[self.claims[self.winner[index]].group]
+        return list(self.settings.groups.values())[self.claims[self.claim_of[index]].group]
 
     def rules_of(self, index: int) -> list[str]:
         return [name for name, indices in self.ruled.items() if indices[index]]

@@ -25,16 +25,16 @@ Split = Callable[[PlannedGroup], Iterable[tuple[str | None, list[int]]]]
 
 def find_parts(settings: Settings, selection: Selection, trained: Mask, problems: Problems) -> dict[str, Mask]:
     tree = selection.tree
-    parts = {name: tree.under_any_name(selection.indices(selector, None)) for name, selector in settings.parts}
+    parts = {name: tree.under_any_name(selection.mask(selector, None)) for name, selector in settings.parts}
     if left := np.flatnonzero(trained & ~np.logical_or.reduce(list(parts.values()))).tolist():
         names = some([tree.stored_names[index] for index in left])
         problems.add("parts", f"no part has {names}, which would never train. Add them to one, or freeze them.")
     return parts
 
 
-def in_part(planned_groups: Sequence[PlannedGroup], indices: Mask) -> list[PlannedGroup]:
+def in_part(planned_groups: Sequence[PlannedGroup], mask: Mask) -> list[PlannedGroup]:
     """Return the planned groups that have some of a part's tensors, with only those."""
-    kept = [(planned_group, planned_group.indices[indices[planned_group.indices]]) for planned_group in planned_groups]
+    kept = [(planned_group, planned_group.indices[mask[planned_group.indices]]) for planned_group in planned_groups]
     return [dataclasses.replace(planned_group, indices=chosen) for planned_group, chosen in kept if len(chosen)]
 
 

@@ -221,7 +221,7 @@ def reasons(data: PlanData, index: int) -> Iterator[str]:
     group, rules = data.group_of(index), [data.settings.rules[name] for name in data.rules_of(index)]
     if others := data.other_names(index):
         yield f"tied to: {some(others)}"
-    yield f"group: {group.name}, as {data.claims[data.winner[index]].reason}"
+    yield f"group: {group.name}, as {data.claims[data.claim_of[index]].reason}"
     yield from tag_reasons(data, index, group)
     annotations = data.annotations
     tags = [tag for name in data.ties.get(index, [index]) for tag in annotations.chain(annotations.nearest[name])]

@@ -66,11 +66,11 @@ def find_depths(rule: Rule, selected: Mask, trainable: Mask, roles: Roles, probl
     powers, evidence = np.full(len(tree), _UNKNOWN), []
     before = max(block.power for block in blocks) + 1
 
-    def place(indices: Mask, power: int | Ints, why: str = "") -> Mask:
+    def place(mask: Mask, power: int | Ints, why: str = "") -> Mask:
         """Place those of the indices that have no place yet. Return those that still need one."""
-        indices = indices & (powers == _UNKNOWN) & (power != _UNKNOWN)
-        np.copyto(powers, power, where=indices)
-        evidence.extend([(indices & wanted, why)] if why else [])
+        mask = mask & (powers == _UNKNOWN) & (power != _UNKNOWN)
+        np.copyto(powers, power, where=mask)
+        evidence.extend([(mask & wanted, why)] if why else [])
         return wanted & ~tree.under_any_name(powers != _UNKNOWN)
 
     for block in blocks:
@@ -138,10 +138,10 @@ def _as_seen(tree: Tree, seen: Observation, blocks: list[DepthBlock], rule: Rule
     return powers[tree.first_indices]
 
 
-def _as_their_neighbours(tree: Tree, powers: Ints, indices: Mask) -> Ints:
+def _as_their_neighbours(tree: Tree, powers: Ints, mask: Mask) -> Ints:
     """Return, for a tensor that has not run, the one power of its module's other tensors. A mask token is such."""
     found = np.full(len(tree), _UNKNOWN)
-    for node in set(tree.owners[indices].tolist()):
+    for node in set(tree.owners[mask].tolist()):
         beside, below = (
             set(powers[span].tolist()) - {_UNKNOWN} for span in (tree.own_indices(node), tree.indices(node))
         )
@@ -205,18 +205,18 @@ def _outermost_matches(globs: list[str], tree: Tree, rule: Rule, problems: Probl
         problems.add(f"{rule.path}.layers", text)
 
 
-def as_layers(depths: Depths, indices: Mask, roles: Roles, *, head: Mask) -> object:
+def as_layers(depths: Depths, mask: Mask, roles: Roles, *, head: Mask) -> object:
     """Return the value of `layers` that gives the same depths without a pass. `head` is in `roles.head`."""
     tree, powers = roles.tree, depths.powers
     alone = {block.power: block.components[0] for block in depths.blocks if len(block.components) == 1}
     inside = depths.in_blocks(tree)
     levels: list[Component | list[str]] = []
     for power in range(depths.levels, 0, -1):
-        level, component = (powers == power) & (indices | inside), alone.get(power)
-        is_one_module = component and level[component.indices].sum() == level.sum() and indices[component.indices].any()
+        level, component = (powers == power) & (mask | inside), alone.get(power)
+        is_one_module = component and level[component.indices].sum() == level.sum() and mask[component.indices].any()
         levels.append(component if component and is_one_module else globs_for(tree, level))
     blocks = list(_with_whole_lists(tree, levels))
-    outside = indices & ~inside & tree.is_first
+    outside = mask & ~inside & tree.is_first
     before = outside & (powers > depths.levels) & ~roles.embedding
     after = outside & (powers == 0) & ~(head & ~roles.embedding)
     sides = {"before": globs_for(tree, before), "blocks": blocks, "after": globs_for(tree, after)}

@@ -368,9 +368,9 @@ def _fill_in_twins(tree: Tree, reached: Mask, weights: Mask, head: Mask) -> None
             reached[indices], (weights[indices], head[indices]) = True, verdicts.pop()
 
 
-def with_twins(tree: Tree, indices: Mask) -> Mask:
+def with_twins(tree: Tree, mask: Mask) -> Mask:
     outlines = [_outline(tree, index) for index in range(len(tree))]
-    return tree.mask(map(set(compress(outlines, indices)).__contains__, outlines))
+    return tree.mask(map(set(compress(outlines, mask)).__contains__, outlines))
 
 
 def _outline(tree: Tree, index: int) -> tuple[str, tuple[int, ...]]:

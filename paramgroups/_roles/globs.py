@@ -82,9 +82,9 @@ def exact_glob(tree: Tree, component: Component) -> str:
     return glob.escape(tree.stored_names[component.indices.start] if component.node is None else tree.path(component))
 
 
-def components_within(tree: Tree, indices: Mask) -> Iterator[Component]:
+def components_within(tree: Tree, mask: Mask) -> Iterator[Component]:
     """Yield the largest modules, and else the tensors, that lie wholly among these indices, in model order."""
-    before = np.concatenate([[0], np.cumsum(indices)]).tolist()
+    before = np.concatenate([[0], np.cumsum(mask)]).tolist()
     pending = tree.components(0)[::-1]
     while pending:
         component = pending.pop()
@@ -95,15 +95,15 @@ def components_within(tree: Tree, indices: Mask) -> Iterator[Component]:
             pending += tree.components(component.node)[::-1]
 
 
-def globs_for(tree: Tree, indices: Mask) -> list[str]:
+def globs_for(tree: Tree, mask: Mask) -> list[str]:
     """Return few globs that select just these indices. Names that differ only in indices share one if they can."""
     alike: dict[str, list[str]] = {}
-    for component in components_within(tree, indices):
+    for component in components_within(tree, mask):
         exact = exact_glob(tree, component)
         alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", exact), []).append(exact)
     names, found = Names(tree.names), []
     for pattern, exact_ones in alike.items():
-        is_safe = len(exact_ones) > 1 and ":" not in pattern and not (names.matching(pattern) & ~indices).any()
+        is_safe = len(exact_ones) > 1 and ":" not in pattern and not (names.matching(pattern) & ~mask).any()
         found += [pattern] if is_safe else exact_ones
     return found
 

@@ -58,29 +58,29 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-def own_pass(tree: Tree, indices: Mask, *, may_miss: bool = False) -> Observation | str:
+def own_pass(tree: Tree, mask: Mask, *, may_miss: bool = False) -> Observation | str:
     """Return what a pass shows that reaches all matrices among these indices, or else why there is none.
 
     The whole model is tried first, and then each holder further in. With `may_miss`, any pass is better than none.
     """
     failures, incomplete = [], []
-    for node in holders_of(tree, indices):
+    for node in holders_of(tree, mask):
         if node not in tree.own_passes:
             tree.own_passes[node] = _try_inputs(tree, node)
         if isinstance(found := tree.own_passes[node], str):
             failures.append(found)
             continue
         seen = found.for_names(tree.stored_names)
-        if not (missed := _missed(tree, indices, seen)):
+        if not (missed := _missed(tree, mask, seen)):
             return seen
         incomplete.append(seen)
         failures.append(f"a pass on made-up input does not reach {some(missed, 3)}")
     return incomplete[0] if incomplete and may_miss else next(filter(None, failures), "it has no forward method")
 
 
-def holders_of(tree: Tree, indices: Mask) -> Iterator[int]:
+def holders_of(tree: Tree, mask: Mask) -> Iterator[int]:
     """Yield the modules that have all these indices, from the model inward."""
-    wanted, node = np.flatnonzero(indices & tree.is_first), 0
+    wanted, node = np.flatnonzero(mask & tree.is_first), 0
     while len(wanted):
         yield node
         inner = [child for child in tree.children(node) if tree.starts[child] <= wanted[0]]
@@ -116,9 +116,9 @@ def _try_inputs(tree: Tree, node: int) -> Observation | str:
     return errors[0] if errors else "nothing tells what input it takes"
 
 
-def _missed(tree: Tree, indices: Mask, seen: Observation) -> list[str]:
+def _missed(tree: Tree, mask: Mask, seen: Observation) -> list[str]:
     reached = tree.under_any_name(seen.reached)
-    missed = indices & matrices(tree) & ~reached
+    missed = mask & matrices(tree) & ~reached
     if (missed & ~tree.requires_grad).any():
         missed &= ~_frozen_copies(tree, reached)
     for node in tree.nodes_of(lambda cls: ("transformers", "PreTrainedModel") in lineage(cls)):

@@ -55,8 +55,8 @@ def unknown_order(tree: Tree, path: str, stacks: list[Stack], reason: str) -> tu
     return f"{path}.layer_decay", _with_remedies(tree, f"{text}Name them from input to output", remedies)
 
 
-def unknown_place(tree: Tree, rule: Rule, indices: Mask, reason: str) -> tuple[str, str]:
-    names = some(globs_for(tree, indices), 12)
+def unknown_place(tree: Tree, rule: Rule, mask: Mask, reason: str) -> tuple[str, str]:
+    names = some(globs_for(tree, mask), 12)
     text = f"it is not known whether these run before the blocks or after them, as {reason}: {names}. Name each"
     before, after = (", ".join([*map(as_yaml, globs), "NAME"]) for globs in (rule.before, rule.after))
     blocks = "" if rule.layers is None else f"blocks: {as_yaml(rule.layers)}, "

@@ -59,9 +59,9 @@ class Roles:
         self._given, self._may_unfreeze = given or {}, may_unfreeze
         vars(self).update(self._given)
 
-    def seen(self, indices: Mask, *, may_miss: bool = False) -> Observation | str:
+    def seen(self, mask: Mask, *, may_miss: bool = False) -> Observation | str:
         """Return what the example shows, or else our own pass over these indices, or else why there is no pass."""
-        return self.tree.observation or own_pass(self.tree, indices, may_miss=may_miss)
+        return self.tree.observation or own_pass(self.tree, mask, may_miss=may_miss)
 
     def given(self, *roles: str) -> Mask:
         return np.logical_or.reduce([self._given.get(role, self.tree.nothing()) for role in roles])

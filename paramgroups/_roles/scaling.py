@@ -86,9 +86,9 @@ def _filled(base: BaseShape, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size if given is None else given for given, size in zip(base, shape))
 
 
-def has_base_shapes(fans: Fans, tree: Tree, indices: Mask, path: str, problems: Problems) -> bool:
+def has_base_shapes(fans: Fans, tree: Tree, mask: Mask, path: str, problems: Problems) -> bool:
     if lacking := [
-        tree.stored_names[index] for index in np.flatnonzero(indices).tolist() if index not in fans.base_shapes
+        tree.stored_names[index] for index in np.flatnonzero(mask).tolist() if index not in fans.base_shapes
     ]:
         remedy = "Give a model of the same depth, or their shapes."
         problems.add(BASE_SHAPES, f"has no shape for {some(lacking, 4)}, which {path} needs. {remedy}")

@@ -31,7 +31,7 @@ class Selection:
         )
         self.roles = Roles(tree, may_unfreeze=self._may_unfreeze)
         self.problems = problems
-        self.indices_of_group: dict[str, Mask] = {}  # known once the groups are settled, in time for the rules
+        self.mask_of_group: dict[str, Mask] = {}  # known once the groups are settled, in time for the rules
         self.taken_back: dict[str, Mask] = {}  # by group or rule, for `why`
         self.reported: set[str] = set(excused)  # entries whose emptiness needs no further word
         self.roles_used: set[str] = set()
@@ -48,10 +48,10 @@ class Selection:
 
     def replace_roles(self) -> None:
         """Apply the key `roles`. Inside it a role is the inferred one, so that `[{role: head}, extra]` adds to it."""
-        given = {role: self.indices(selector, None) for role, selector in self._settings.roles}
+        given = {role: self.mask(selector, None) for role, selector in self._settings.roles}
         self.roles, self.roles_used = Roles(self.tree, given, may_unfreeze=self._may_unfreeze), set()
 
-    def indices(self, selector: Selector | None, entry: Entry | None) -> Mask:
+    def mask(self, selector: Selector | None, entry: Entry | None) -> Mask:
         """Return the indices that `selector` selects. A tied tensor may be selected under only some of its names."""
         selected = self.tree.nothing()
         for entries in selector or ():
@@ -67,7 +67,7 @@ class Selection:
         return selected
 
     def excluded(self, entry: Entry) -> Mask:
-        return self.tree.under_any_name(self.indices(entry.exclude, entry))
+        return self.tree.under_any_name(self.mask(entry.exclude, entry))
 
     def _checked(self, test: Test, entry: Entry | None) -> Mask:
         mask = self._evaluate(test)
@@ -119,7 +119,7 @@ class Selection:
         if test.kind == "attr":
             return self.roles.with_attribute(value)
         if test.kind == "group":
-            return self.indices_of_group[value]
+            return self.mask_of_group[value]
         if test.kind == "role":
             self.roles_used.add(value)
             try:

@@ -165,9 +165,9 @@ def _are_stages(tree: Tree, inner: dict[int, tuple[str, list[int]]]) -> bool:
     return not path and len(blocks) > 1 and len({_shapes(tree, block) for block in blocks}) == 1
 
 
-def stacks_among(tree: Tree, stacks: list[Stack], indices: Mask) -> list[Stack]:
+def stacks_among(tree: Tree, stacks: list[Stack], mask: Mask) -> list[Stack]:
     """Return the stacks that hold some of the indices, without lists of single layers if there are others."""
-    stacks = [stack for stack in stacks if _holding(tree, stack.blocks, indices)]
+    stacks = [stack for stack in stacks if _holding(tree, stack.blocks, mask)]
     return [stack for stack in stacks if not stack.is_simple] or stacks
 
 

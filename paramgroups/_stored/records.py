@@ -62,7 +62,7 @@ RECORDS = {
     "layout": (
         "_planning.data:PlanData",
         "settings sizes model_name names shapes ties is_first arrived_trainable trainable sparse annotations claims "
-        "winner ruled excluded blocks subgroups=planned_groups "
+        "winner=claim_of ruled excluded blocks subgroups=planned_groups "
         "warnings guesses=inferences frozen_stats notes fans cuts dtypes "
         "rows_in_columns parts block_powers observation cut_out frozen_by_config",
     ),

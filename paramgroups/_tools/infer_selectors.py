@@ -38,10 +38,8 @@ class Candidate(NamedTuple):
     cost: float
 
 
-def bits_of(tree: Tree, indices: Mask) -> Bits:
-    return int.from_bytes(
-        np.packbits(tree.under_any_name(indices) & tree.is_first, bitorder="little").tobytes(), "little"
-    )
+def bits_of(tree: Tree, mask: Mask) -> Bits:
+    return int.from_bytes(np.packbits(tree.under_any_name(mask) & tree.is_first, bitorder="little").tobytes(), "little")
 
 
 def bits_at(indices: Iterable[int]) -> Bits:

@@ -196,8 +196,8 @@ def _without_target_networks(setup: ObservedOptimizer, found: list[Finding]) -> 
     return [finding for finding in found if finding.kind != "missing" or finding.name not in followers]
 
 
-def _names(tree: Tree, indices: Mask) -> list[str]:
-    return [tree.stored_names[index] for index in np.flatnonzero(indices).tolist()]
+def _names(tree: Tree, mask: Mask) -> list[str]:
+    return [tree.stored_names[index] for index in np.flatnonzero(mask).tolist()]
 
 
 def _decayed_unlike_others(roles: Roles, spared: Mask, suspects: Mask, decayed: Mask) -> Iterator[Finding]:
@@ -352,11 +352,11 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
     setup.refuse_if_empty()
     first = next(observed for observed in setup.groups if observed.indices)
     groups: dict[str, Group] = {}
-    planned_groups, claims, winner = [], list[Claim](), np.full(len(tree), -1)
+    planned_groups, claims, claim_of = [], list[Claim](), np.full(len(tree), -1)
     for observed in setup.groups:
         indices = [index for index in dict.fromkeys(observed.indices) if setup.holders[index][0] is observed]
         if indices:
-            winner[indices] = len(claims)
+            claim_of[indices] = len(claims)
             claims.append(Claim(len(groups), f"{observed.settings.path} lists it"))
             name = unique_name(observed.live.owner if observed.live else re.sub(r"[./:@]", "_", observed.name), groups)
             group = groups[name] = replace(observed.settings, name=name)
@@ -365,9 +365,9 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
                     name=observed.name, group=group, rules=(), depths={}, factors=(), indices=np.array(indices)
                 )
             )
-    winner = winner[tree.first_indices]
-    trainable = winner >= 0
-    winner[~trainable] = len(claims)
+    claim_of = claim_of[tree.first_indices]
+    trainable = claim_of >= 0
+    claim_of[~trainable] = len(claims)
     claims.append(Claim(len(groups), "the optimizer does not update it"))
     name = unique_name(_NOT_HELD, groups)
     groups[name] = replace(first.settings, name=name)
@@ -392,7 +392,7 @@ def describe(model: Model, optimizer: Optimizers) -> Plan:
         sparse=tree.nothing(),
         annotations=read_annotations(tree, Problems()),
         claims=claims,
-        winner=winner,
+        claim_of=claim_of,
         ruled={},
         excluded={},
         blocks={},
