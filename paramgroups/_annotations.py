@@ -1,6 +1,6 @@
 """What modules declare: `param_groups = {"backbone": "slow"}` tags all tensors of `self.backbone` as `slow`.
 
-Each entry of such a mapping is a *tag*. Tags nest as modules do, and each knows the one around it.
+Each entry of such a mapping is a *tag*, and the key `self` tags the module itself. Tags nest as modules do.
 `read_annotations` finds the nearest for each tensor. What the name `slow` means is up to the config, in `_grouping`.
 
 A tensor is known by its index in a `Tree`, which `_traverser` explains.
@@ -39,7 +39,7 @@ class Tag(NamedTuple):
 
 class Annotations(NamedTuple):
     tags: list[Tag]  # Number 0 means "no tag". A tag comes after the one that encloses it.
-    nearest: Ints  # for each tensor, the number of its nearest tag
+    nearest: Ints  # for each index, the number of its nearest tag
 
     def chain(self, number: int) -> Iterator[Tag]:
         """Yield a tag, and then each one that encloses it."""
@@ -79,14 +79,15 @@ def read_annotations(tree: Tree, problems: Problems) -> Annotations:
     A tag on a parameter is nearer than one on its module, and that is nearer than one on a module around it. Of two
     tags on one thing, the nearer is the one that the inner module has written.
     """
-    numbers: dict[tuple[int, tuple[str, ...], str, str], int] = {(0, (), "", ""): 0}  # by the fields of each tag
+    numbers = {Tag(0, (), "", ""): 0}
     nearest = np.zeros(len(tree) + 1, np.int64)  # the extra place is for tags that cover nothing
     # Outer tags are written first, so that the nearest one is left standing.
     for placed in sorted(_place_tags(tree, problems), key=_OUTERMOST_FIRST):
         tensors = slice(placed.target, placed.target + 1) if placed.is_on_tensor else tree.indices(placed.target)
         outer = nearest.item(tensors.start)  # so far all these tensors have one tag, which encloses this one
-        nearest[tensors] = numbers.setdefault((outer, placed.names, placed.source, placed.key), len(numbers))
-    return Annotations([Tag(*fields) for fields in numbers], nearest[:-1])
+        tag = Tag(outer, placed.names, placed.source, placed.key)
+        nearest[tensors] = numbers.setdefault(tag, len(numbers))  # a new tag gets the next number
+    return Annotations(list(numbers), nearest[:-1])
 
 
 class _Placed(NamedTuple):

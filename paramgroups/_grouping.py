@@ -158,7 +158,7 @@ class Membership:
 class Claim(NamedTuple):
     """The group that some tensors have ended in."""
 
-    group: int  # its number among the plan's groups; 0 is `default`
+    group_number: int  # among the plan's groups; 0 is `default`
     reason: str
 
 
@@ -230,8 +230,7 @@ class Claims:
 
         # Decide each contest that an untied tensor has. A tied one has a contest for each name, which are joined first.
         claim_of_contest = np.zeros(len(self.contests), np.int64)
-        is_untied = np.bincount(self._tree.first_indices, minlength=len(self._tree))[self._tree.first_indices] == 1
-        for number in np.flatnonzero(np.bincount(self.contest_of[is_untied])).tolist():
+        for number in np.flatnonzero(np.bincount(self.contest_of[self._tree.is_untied])).tolist():
             claim_of_contest[number] = number_of_claim(self.contests[number])
         self.claim_of = claim_of_contest[self.contest_of]
         for tied in self._tree.ties.values():
@@ -246,13 +245,13 @@ class Claims:
     @property
     def group_of(self) -> Ints:
         """For each tensor, the number of its group in `groups`."""
-        return np.array([claim.group for claim in self.claims], np.int64)[self.claim_of]
+        return np.array([claim.group_number for claim in self.claims], np.int64)[self.claim_of]
 
     def cut_out(self, trainable: Mask) -> tuple[CutOut, ...]:
         """Return where tensors that train would be stepped with another group, were it not for a `match`."""
         found = []
         for number, claim in dict(zip(self.contest_of[trainable].tolist(), self.claim_of[trainable].tolist())).items():
-            contest, group = self.contests[number], self.groups[self.claims[claim].group]
+            contest, group = self.contests[number], self.groups[self.claims[claim].group_number]
             if contest.matches and group.steps_with == contest.matches[0].group.name:
                 losers = [bid.group.name for bid in contest.bids if bid.group not in group.origins]
                 found += [(group.steps_with, name) for name in losers[:1] if name != DEFAULT]
@@ -264,8 +263,9 @@ class Claims:
         self.contests = [Contest()]  # at first, one for each tag
         for tag in annotations.tags[1:]:
             bids = [Bid(groups[name], f'{tag} names "{name}"') for name in tag.names if name in groups]
+            # A tag that names a second group has been reported by `check_tags`.
             self.contests.append(Contest(tags=(*bids[:1], *self.contests[tag.outer].tags)))
-        self.contest_of = annotations.nearest.copy()
+        self.contest_of = annotations.nearest.copy()  # since so far each contest has its tag's number
         for group in groups.values():
             if group.match is not None:
                 bid = Bid(group, f"{group.path}.match: {selector_text(group.match)}")

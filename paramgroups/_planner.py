@@ -74,7 +74,7 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     planned_groups = _split_groups(settings, trained, membership, depths.keys(), problems)
     if depths:
         planned_groups = split_by_depth(planned_groups, settings.rules, membership.ruled, depths, tree)
-    planned_groups = with_unique_names(planned_groups)
+    planned_groups = with_unique_names(planned_groups)  # where only a multiplier differs: `slow`, `slow/2`
     if any(group.group_by for group in claims.groups):
         planned_groups = split_by_shape(planned_groups, tree, pieces)
     parts = find_parts(settings, selection, trained, problems) if settings.parts else {}
@@ -87,10 +87,12 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
     check_precision(planned_groups, tree, dtypes, problems)
     problems.raise_any()
 
+    # Only tensors that cannot share a kernel, as dense and sparse ones, are split further.
+    final_groups = tuple(split_by_kernel(planned_groups, tree, sparse))
     data = PlanData(
         settings=dataclasses.replace(settings, groups={group.name: group for group in claims.groups}),
         sizes=sizes,
-        planned_groups=tuple(split_by_kernel(planned_groups, tree, sparse)),
+        planned_groups=final_groups,
         parts=parts,
         cuts=pieces,
         warnings=tuple(problems.warnings),
@@ -134,9 +136,9 @@ def make_plan(settings: Settings, tree: Tree, given: Mapping[str, Any], *, freez
 def torch_group(group: Group, params: Iterable[Tensor], multipliers: Mapping[str, float]) -> TorchGroup:
     """Return a dict for an optimizer's constructor, such as `{"params": [weight, bias], "lr": 0.01}`.
 
-    `group.lr` is the group's own, or else the top level's. `multipliers` has, for `lr`, `weight_decay` and `eps`, the
-    product of a planned group's `factors`. A weight decay that neither sets is None, and is left to the class here;
-    `build_optimizer` multiplies that one.
+    `group.lr` is the group's own, or else the top level's. `multipliers` has the product of a planned group's `factors`
+    for `lr`, for `weight_decay`, and under an `eps_mult` for `eps`. A weight decay that the config does not set is
+    None, and is left to the class here; `build_optimizer` multiplies that one.
     """
     made: TorchGroup = {"params": list(params)}
     if group.lr is not None:

@@ -76,7 +76,7 @@ class Tree:
         self.observation: Observation | None = None
         self.own_passes: dict[int, Observation | str] = {}  # text says why the pass has failed
 
-        self._bare: dict[type, bool] = {}
+        self._bare: dict[type, bool] = {}  # what `is_bare` has said of each class
         self._walk(as_module(model))
         self.starts.append(len(self.names))
         self.ties = _find_ties(self.tensors)
@@ -135,7 +135,7 @@ class Tree:
             self.annotated.append((node, module))
             parameters, children = own_parameters(module), own_children(module)
         else:
-            parameters, children = {}, self._add_wrapped(module, node)
+            parameters, children = {}, self._add_wrapped(module, node)  # which enters the tensors itself
         core = self.modules[node]
         if isinstance(core, _TABLES) and core.sparse:
             self.sparse_tables.append(node)
@@ -273,6 +273,13 @@ class Tree:
     def is_first(self) -> Mask:
         """Each tensor once: a tied one under its first name."""
         return self.first_indices == np.arange(len(self))
+
+    @property
+    def is_untied(self) -> Mask:
+        """The tensors that have just one name."""
+        names_of_tensor: Ints = np.bincount(self.first_indices, minlength=len(self))
+        is_untied: Mask = names_of_tensor[self.first_indices] == 1
+        return is_untied
 
     @cached_property
     def stored_names(self) -> list[str]:

@@ -59,7 +59,7 @@ def _inner_name(module: nn.Module) -> str | None:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Return whether modules of this class are neither wrappers nor parametrized, so that they can skip `unwrapped`."""
+    """Return whether modules of this class are no wrappers, nor parametrized or scripted, and can skip `unwrapped`."""
     special = lineage(type(module)) & {*_INNER, *DISTRIBUTED, ("torch", "ScriptModule")}
     return not special and not parametrize.is_parametrized(module)
 

@@ -118,7 +118,7 @@ class PlanData:
         return [self.names[index] for index in self.planned_group_of if counts[index] > 1]
 
     def group_of(self, index: int) -> Group:
-        return list(self.settings.groups.values())[self.claims[self.claim_of[index]].group]
+        return list(self.settings.groups.values())[self.claims[self.claim_of[index]].group_number]
 
     def rules_of(self, index: int) -> list[str]:
         return [name for name, indices in self.ruled.items() if indices[index]]

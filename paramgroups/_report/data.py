@@ -216,7 +216,7 @@ def tags_of(data: PlanData) -> dict[str, dict[str, Any]]:
                 covered.setdefault(name, set()).update(indices)
     for name, about in found.items():
         indices, is_group = sorted(covered[name]), about["names"] == "group"
-        counts = Counter(groups[data.claims[claim].group] for claim in data.claim_of[indices].tolist())
+        counts = Counter(groups[data.claims[claim].group_number] for claim in data.claim_of[indices].tolist())
         lost = {group: n for group, n in counts.items() if is_group and settings.groups[name] not in group.origins}
         about["annotations"] = list(about["annotations"])
         about["tensors"] = [data.names[index] for index in indices]

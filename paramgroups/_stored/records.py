@@ -54,7 +54,7 @@ RECORDS = {
     "replay": ("_schedules.replay:Replay", "schedule defaults filled deaf_until=ignores_until interval top_lr"),
     "timeline": ("_schedules.timeline:Timeline", "tracks frozen_until counts_epochs frozen_after freezes_by_tokens"),
     "token clock": ("_schedules.sizes:TokenClock", "ends_in_tokens handover"),
-    "claim": ("_grouping:Claim", "group reason"),
+    "claim": ("_grouping:Claim", "group=group_number reason"),
     "cut": ("_planning.pieces:Pieces", "shape dim rows matrices sizes split_dim is_interleaved"),
     "fans": ("_roles.scaling:Fans", "shapes base_shapes transposed"),
     "factor": ("_planning.data:Factor", "what value source"),
