@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the core's tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Under --quick, do not even import a file that is slow as a whole: requirements/quick.txt lacks what it needs."""
+    if config.getoption("quick") and collection_path.match("test_*.py"):
+        marks = re.search(r"^pytestmark = \[?\s*(.*)", collection_path.read_text(encoding="utf-8"), re.MULTILINE)
+        if marks and marks[1].startswith("pytest.mark.slow"):
+            return True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
