@@ -277,9 +277,10 @@ class Tree:
     @property
     def is_untied(self) -> Mask:
         """The tensors that have just one name."""
-        names_of_tensor: Ints = np.bincount(self.first_indices, minlength=len(self))
-        is_untied: Mask = names_of_tensor[self.first_indices] == 1
-        return is_untied
+        untied = ~self.nothing()
+        for indices in self.ties.values():
+            untied[indices] = False
+        return untied
 
     @cached_property
     def stored_names(self) -> list[str]:

@@ -119,9 +119,10 @@ class Key:
 
     def as_kept(self, parsed: object) -> Any:
         """Return what a group keeps of a parsed value. One that spells out the default counts as left out."""
-        if plain_steps(parsed) in (None, self.default):
+        value = plain_steps(parsed)
+        if value in (None, self.default):
             return self.default if self.stored is Stored.ALWAYS else None
-        return plain_steps(parsed)
+        return value
 
 
 def as_float(value: object) -> float | None:
